@@ -1,0 +1,60 @@
+"""The flags that several commands take."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from porter.cli import terminal
+from porter.errors import PorterError
+
+if TYPE_CHECKING:
+    from porter.registry import Registry
+
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON document instead.")]
+Force = Annotated[bool, typer.Option("--force", help="Replace files that already exist.")]
+Arch = Annotated[str, typer.Argument(metavar="ARCH", help="The architecture; `porter list` shows them.")]
+From = Annotated[
+    str | None, typer.Option("--from", metavar="F", help="The source's flavour, or tf or torch. [default: detected]")
+]
+Input = Annotated[
+    Path | None, typer.Option("--input", metavar="PATH", help="An image, a folder of images, or a .npy array.")
+]
+ReferenceFile = Annotated[
+    str | None, typer.Option("--reference", metavar="R.npz", help="Judge by recorded activations, not a live source.")
+]
+OptionList = Annotated[
+    list[str] | None, typer.Option("--option", metavar="K=V", help="Repeatable; `porter list ARCH` shows them.")
+]
+Tolerance = Annotated[float | None, typer.Option(metavar="T", help="The largest relative L2 error. [default: 1e-4]")]
+PluginFiles = Annotated[
+    list[Path] | None, typer.Option("--plugin-file", metavar="FILE.py", help="Also load this one-file plugin.")
+]
+
+
+def pairs(items: list[str] | None, flag: str = "--option", form: str = "KEY=VALUE") -> dict[str, str]:
+    found: dict[str, str] = {}
+    for item in items or []:
+        key, equals, value = (part.strip() for part in item.partition("="))
+        if not equals or not key:
+            raise PorterError(f"{flag} takes {form}, not {item!r}.")
+        if key == "leave" and key in found:
+            value = f"{found[key]},{value}"
+        elif found.get(key, value) != value:
+            raise PorterError(f"{flag} gives {key} twice, as {found[key]} and as {value}. Keep one.")
+        found[key] = value
+    return found
+
+
+def registry(context: typer.Context, plugin_files: list[Path] | None = None) -> "Registry":
+    """Its problems are shown once the command ends, however it ends."""
+    from porter.registry import Registry
+
+    found = Registry(plugin_files or ())
+
+    def report() -> None:
+        for plugin, problem in dict.fromkeys(found.problems):
+            terminal.warn(f"the plugin {plugin} {problem}")
+
+    context.call_on_close(report)
+    return found

@@ -1,0 +1,111 @@
+"""Results to stdout, errors and progress to stderr, and never a control code from a file."""
+
+import io
+import json
+import math
+import os
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, NoReturn
+
+import typer
+
+from porter import progress
+
+JSON_VERSION = 1
+_spinner = ExitStack()
+
+
+def prepare() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+
+
+def printable(text: str) -> str:
+    if text.isprintable():
+        return text
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _print_json(document: Mapping[str, Any]) -> None:
+    whole = {"version": JSON_VERSION, **document}
+    try:
+        print(json.dumps(whole, allow_nan=False, default=str))
+    except ValueError:
+        print(json.dumps(_finite(whole), default=str))
+
+
+def finish(document: Mapping[str, Any], as_json: bool, lines: Iterable[str]) -> NoReturn:
+    """Print the result, and exit with 1 if it says that a check did not pass."""
+    _spinner.close()
+    try:
+        if as_json:
+            _print_json(document)
+        else:
+            sys.stdout.writelines(printable(line).rstrip() + "\n" for line in lines)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # The reader has seen enough. The verdict still decides the status.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    raise typer.Exit(1 if document.get("passed") is False else 0)
+
+
+def warn(message: str, heading: str = "warning") -> None:
+    print(f"{heading}: " + "\n".join(map(printable, message.split("\n"))), file=sys.stderr)
+
+
+def fail(message: str, status: int, as_json: bool) -> int:
+    warn(message, "error")
+    if as_json:
+        _print_json({"error": message, "exit_status": status, "passed": None})
+    return status
+
+
+@contextmanager
+def showing_progress() -> Iterator[None]:
+    """A spinner on a terminal; otherwise a line for each stage."""
+    shown: list[Any] = []
+
+    def spin(text: str) -> None:
+        from rich.console import Console
+        from rich.text import Text
+
+        if not shown:
+            shown.append(_spinner.enter_context(Console(stderr=True).status("")))
+        shown[0].update(Text(printable(text)))
+
+    def log(text: str) -> None:
+        stage = text.partition(", batch ")[0]
+        if shown[-1:] != [stage]:
+            shown.append(stage)
+            print(f"{printable(stage)} ...", file=sys.stderr, flush=True)
+
+    token = progress.listener.set(spin if sys.stderr.isatty() else log)
+    try:
+        yield
+    finally:
+        progress.listener.reset(token)
+        _spinner.close()
+
+
+def table(rows: Sequence[Sequence[str]], indent: str = "") -> Iterator[str]:
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [min(max(map(len, column)), 90) for column in zip(*cells, strict=True)]
+    for row in cells:
+        yield indent + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True))
+
+
+def entry(heading: str, items: Iterable[str]) -> Iterator[str]:
+    """Lines under one heading in the margin."""
+    for number, item in enumerate(items):
+        yield f"  {'' if number else heading:9} {item}"

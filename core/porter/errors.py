@@ -1,0 +1,38 @@
+"""The errors that reach users, and the helpers that word them."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+
+
+class PorterError(Exception):
+    """Bad input or usage. The message names the file, the cause and the next step."""
+
+    exit_status = 2
+
+
+class WorkerError(PorterError):
+    """A worker process crashed, or the model code in it failed."""
+
+    exit_status = 3
+
+
+def nearest(name: str, known: Iterable[str], count: int = 3) -> list[str]:
+    return difflib.get_close_matches(name, list(known), count, cutoff=0.5)
+
+
+def unknown(what: str, name: str, known: Iterable[str]) -> PorterError:
+    """Say that there is no such name, and what to choose instead."""
+    choices = list(known)
+    close = nearest(name, choices)
+    message = f"unknown {what} {name!r}."
+    if close:
+        message += f" Did you mean {' or '.join(close)}?"
+    if choices and (len(choices) <= 12 or not close):
+        message += f" Choose from: {some(choices, 12)}"
+    return PorterError(message)
+
+
+def some(names: Sequence[str], most: int = 5) -> str:
+    """A list short enough for one line."""
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest

@@ -1,0 +1,142 @@
+"""What a format reads and writes: named tensors, loaded on demand."""
+
+import hashlib
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from porter.formats.dtypes import DType
+from porter.formats.faults import MAX_RANK, Damaged, reading
+from porter.formats.spans import Bytes, Span
+
+Array = NDArray[Any]
+Shape = tuple[int, ...]
+
+
+def checked_shape(sizes: Iterable[Any]) -> Shape:
+    shape = tuple(sizes)
+    if len(shape) > MAX_RANK or not all(type(size) is int and size >= 0 for size in shape):
+        raise Damaged("a tensor's shape is not valid")
+    if math.prod(size or 1 for size in shape) >= 1 << 56:
+        raise Damaged(f"a tensor claims the shape {shape}")
+    return shape
+
+
+@dataclass(eq=False, slots=True)
+class Tensor:
+    """A shape, a dtype, and the means to get the values."""
+
+    shape: Shape
+    dtype: DType
+    load: Callable[[], Array]
+    stream: Callable[[], Iterator[Bytes]] | None = None
+
+    @classmethod
+    def of(cls, values: Array) -> "Tensor":
+        return cls(
+            values.shape, values.dtype.newbyteorder("=") if not values.dtype.isnative else values.dtype, lambda: values
+        )
+
+    @classmethod
+    def stored(
+        cls, span: Span, shape: Iterable[Any], dtype: DType, start: int = 0, *, fortran: bool = False
+    ) -> "Tensor":
+        """A tensor whose values lie in one piece from `start`."""
+        sizes = checked_shape(shape)
+        size = math.prod(sizes) * dtype.itemsize
+        if start < 0 or (size and start + size > span.size):
+            raise Damaged(f"a tensor of shape {sizes} needs {start + size:,} bytes, but has {span.size:,}")
+        start = min(start, span.size)
+
+        def load() -> Array:
+            return span.read(start, size).view(dtype).reshape(sizes, order="F" if fortran else "C")
+
+        if dtype.isnative and not fortran:
+            return cls(sizes, dtype, load, lambda: span.chunks(start, size))
+        return cls(sizes, dtype.newbyteorder("="), load)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def read(self) -> Array:
+        """The values, in C order and the machine's byte order."""
+        return np.asarray(self.load(), self.dtype, order="C")
+
+    def chunks(self) -> Iterator[Bytes]:
+        """The bytes of `read()`, in bounded memory where the format allows it."""
+        return self.stream() if self.stream else iter([self.read().reshape(-1).view(np.uint8)])
+
+    def sha256(self) -> str:
+        digest = hashlib.sha256()
+        for chunk in self.chunks():
+            digest.update(chunk.data)
+        return digest.hexdigest()
+
+
+@dataclass(eq=False, repr=False)
+class Checkpoint(Mapping[str, Array]):
+    """Named tensors in a file. Indexing reads one; nothing is kept in memory."""
+
+    tensors: dict[str, Tensor]
+    #: Strings and plain numbers, such as `epoch`.
+    metadata: dict[str, Any] = field(default_factory=dict)
+    #: The names that the model itself uses, where the stored ones differ.
+    real_names: dict[str, str] = field(default_factory=dict)
+    #: Pickled objects that were not executed, and their classes.
+    objects: dict[str, str] = field(default_factory=dict)
+    #: Tensors of a kind that porter cannot read, and the kind.
+    unreadable: dict[str, str] = field(default_factory=dict)
+    #: The model's stored configuration: Keras's, or a hub `config.json`.
+    config: dict[str, Any] | None = None
+    #: The nested containers that held the tensors, where the format has any.
+    tree: Any = None
+    notes: list[str] = field(default_factory=list)
+    files: list[Path] = field(default_factory=list)
+    format: str = ""
+    path: Path = Path()
+
+    def __getitem__(self, name: str) -> Array:
+        tensor = self.tensors[name]
+        with reading(self.path):
+            return tensor.read()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.tensors
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.tensors)
+
+    def __len__(self) -> int:
+        return len(self.tensors)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """A checkpoint holds no open file, so `with` is allowed but not needed."""
+
+    def __repr__(self) -> str:
+        return f"<Checkpoint {str(self.path)!r}: {self.format}, {len(self)} tensors>"
+
+
+@dataclass(frozen=True)
+class Format:
+    """One kind of file."""
+
+    name: str
+    #: Given the path and its first 1024 bytes, is the file of this kind?
+    detect: Callable[[Path, bytes], bool]
+    read: Callable[[Path], Checkpoint]
+    write: Callable[[Checkpoint, Path], None] | None = None
+    #: The endings of output names that choose this format for writing.
+    extensions: tuple[str, ...] = ()

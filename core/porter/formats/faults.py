@@ -1,0 +1,81 @@
+"""The ways in which a file can be wrong, and the limits past which it is refused."""
+
+import struct
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from porter.errors import PorterError
+
+MAX_HEADER_BYTES = 256 << 20
+MAX_NESTING = 100
+MAX_TENSORS = 2_000_000
+MAX_VALUES = 20_000_000
+MAX_RANK = 32
+# Deflate cannot compress by more than 1032 to 1.
+MAX_EXPANSION = 1100
+MAX_REPEATED_BYTES = 256 << 20
+
+
+class FormatError(Exception):
+    """A reader's reason. `reading` adds the file and the next step."""
+
+    template = "cannot read {path}: {reason}."
+
+
+class Damaged(FormatError):
+    template = "{path} is damaged: {reason}. Download or copy it again."
+
+
+class Truncated(FormatError):
+    template = "{path} is truncated: {reason}. The download or copy was cut short; fetch it again."
+
+
+class Missing(FormatError):
+    template = "{path} is incomplete: {reason} is missing. Put it in the same folder."
+
+
+class OverLimit(FormatError):
+    template = "{path} is damaged or past a limit: {reason}. If the file is sound, split it."
+
+
+class Unsupported(FormatError):
+    template = "cannot read {path}: {reason}. Save it again from the library that wrote it."
+
+
+# What indexing and unpacking raise when a header does not have the structure that its format promises.
+_MALFORMED = (
+    ValueError, TypeError, LookupError, AttributeError, ArithmeticError, EOFError, RuntimeError,
+    struct.error, zlib.error, zipfile.BadZipFile, tarfile.TarError,
+)  # fmt: skip
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """The boundary at which a reader's reason becomes an error for the user."""
+    try:
+        yield
+    except FormatError as error:
+        raise PorterError(error.template.format(path=path, reason=str(error)[:400])) from None
+    except OSError as error:
+        where = error.filename or path
+        raise PorterError(f"cannot read {where}: {error.strerror or error}. Check the file.") from None
+    except MemoryError:
+        raise PorterError(f"cannot read {path}: it needs more memory than is free.") from None
+    except _MALFORMED as error:
+        reason = f"its structure is not valid ({str(error)[:160] or type(error).__name__})"
+        raise PorterError(Damaged.template.format(path=path, reason=reason)) from error
+
+
+def check_header_size(size: int, what: str = "its header") -> None:
+    if size > MAX_HEADER_BYTES:
+        raise OverLimit(f"{what} claims {size:,} bytes, over the limit of {MAX_HEADER_BYTES:,}")
+
+
+def check_repetition(claimed: int, stored: int) -> None:
+    """For tensors that repeat their stored values: expanded views and one-value constants."""
+    if claimed > max(stored, MAX_REPEATED_BYTES):
+        raise OverLimit(f"a tensor expands {stored:,} stored bytes to {claimed:,}")

@@ -1,0 +1,156 @@
+"""numpy's `.npy` and `.npz`, and plain pickles of arrays."""
+
+import ast
+import io
+import pickle
+import struct
+from collections.abc import Iterator
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from porter.formats import dtypes, zips
+from porter.formats.checkpoint import Checkpoint, Format, Tensor, checked_shape
+from porter.formats.faults import Damaged, OverLimit, Truncated, check_header_size
+from porter.formats.pickle_writer import Raw, call, dump, named
+from porter.formats.pickled import Interpreter
+from porter.formats.spans import File, Span
+from porter.formats.tree import Placeholder, Unreadable, flatten
+from porter.formats.unpickle import Parser
+
+_MAGIC = b"\x93NUMPY"
+_MAX_HEADER = 10_000  # numpy's own limit
+
+
+def _value(span: Span) -> Any:
+    """What one `.npy` holds: a tensor, strings, or pickled objects."""
+    head = span.peek(_MAX_HEADER + 12)
+    if not head.startswith(_MAGIC):
+        raise Damaged("an array's header is corrupt")
+    begin = 10 if head[6:7] == b"\x01" else 12
+    start = begin + int.from_bytes(head[8:begin], "little")
+    if start > span.size:
+        raise Truncated("an array's header ends early")
+    if start > len(head):
+        raise OverLimit(f"an array's header is longer than {_MAX_HEADER:,} bytes")
+    try:
+        # Python 2 wrote long integers as `3L`.
+        header = ast.literal_eval(head[begin:start].decode().replace("L,", ",").replace("L)", ")"))
+    except (SyntaxError, ValueError):
+        raise Damaged("an array's header is corrupt") from None
+    shape = checked_shape(header["shape"])
+    if not isinstance(header["descr"], str):
+        return Placeholder("numpy record array")
+    if not header["descr"][1:].isalnum():
+        return Placeholder(f"numpy array of {header['descr']}")
+    dtype = np.dtype(header["descr"])
+    if dtype.kind == "O":
+        parser = Parser(span)
+        parser.position = start
+        return Interpreter()(parser.parse())
+    needed = start + int(np.prod(shape, dtype=object)) * dtype.itemsize
+    if needed != span.size:
+        raise (Truncated if needed > span.size else Damaged)(
+            f"an array of shape {shape} needs {needed:,} bytes, but has {span.size:,}"
+        )
+    if dtype.kind in "SU":
+        check_header_size(span.size, "an array of strings")
+        return span.read(start).view(dtype).reshape(shape).tolist() if needed > start else []
+    if not dtypes.is_numeric(dtype):
+        return Unreadable("array of raw bytes; numpy does not record dtypes such as bfloat16")
+    return Tensor.stored(span, shape, dtype, start, fortran=header["fortran_order"])
+
+
+def _header(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
+    buffer = io.BytesIO()
+    np.lib.format.write_array_header_1_0(buffer, {"descr": dtype.str, "fortran_order": False, "shape": shape})
+    return buffer.getvalue()
+
+
+def _array(shape: tuple[int, ...], dtype: np.dtype[Any], data: Any) -> Raw:
+    # numpy 1 has no `numpy._core`, while numpy 2 still answers to `numpy.core`.
+    flags = 63 if dtype.kind == "O" else 0
+    code = "O8" if dtype.kind == "O" else dtype.str[1:]
+    kind = call(named("numpy", "dtype"), code, False, True, state=(3, dtype.str[0], None, None, None, -1, -1, flags))
+    empty = (named("numpy", "ndarray"), (0,), Raw([pickle.SHORT_BINBYTES + b"\x01b"]))
+    return call(named("numpy.core.multiarray", "_reconstruct"), *empty, state=(1, shape, kind, False, data))
+
+
+def _pickled(tensor: Tensor) -> Raw:
+    data = Raw(chain([pickle.BINBYTES8 + struct.pack("<Q", tensor.nbytes)], tensor.chunks()))
+    return _array(tensor.shape, tensor.dtype, data)
+
+
+def _pickle_pieces(checkpoint: Checkpoint) -> Iterator[Any]:
+    dtypes.require_held(checkpoint.tensors, dtypes.NUMPY, "a numpy file")
+    return dump(checkpoint.tensors if checkpoint.tree is None else checkpoint.tree, 4, _pickled)
+
+
+def _write_pickle(checkpoint: Checkpoint, path: Path) -> None:
+    with path.open("wb") as file:
+        file.writelines(_pickle_pieces(checkpoint))
+
+
+def _write_npy(checkpoint: Checkpoint, path: Path) -> None:
+    pieces = _pickle_pieces(checkpoint)
+    if isinstance(lone := checkpoint.tree, Tensor):
+        pieces = chain([_header(lone.dtype, lone.shape)], lone.chunks())
+    else:
+        # np.save wraps a dict in a 0-d array of objects.
+        protocol, inner = next(pieces), Raw(piece for piece in pieces if piece is not pickle.STOP)
+        wrapped = _array((), np.dtype("O"), [inner])
+        pieces = chain([_header(np.dtype("O"), ()), protocol], wrapped.pieces, [pickle.STOP])
+    with path.open("wb") as file:
+        file.writelines(pieces)
+
+
+def _write_npz(checkpoint: Checkpoint, path: Path) -> None:
+    dtypes.require_held(checkpoint.tensors, dtypes.NUMPY, "an .npz file")
+
+    def contents() -> Iterator[tuple[str, int, Any]]:
+        for name, tensor in checkpoint.tensors.items():
+            header = _header(tensor.dtype, tensor.shape)
+            yield f"{name}.npy", len(header) + tensor.nbytes, chain([header], tensor.chunks())
+        if "__porter__" in checkpoint.metadata:
+            text = np.array(checkpoint.metadata["__porter__"])
+            yield "__porter__.npy", text.nbytes, [_header(text.dtype, ()), text.tobytes()]
+
+    zips.write_zip(path, contents())
+
+
+def _read_npz(path: Path) -> Checkpoint:
+    members = zips.members(path).items()
+    return flatten({name[:-4]: _value(span) for name, span in members if name.endswith(".npy")})
+
+
+def _is_pickle(_: Path, head: bytes) -> bool:
+    # Protocols 0 and 1 have no magic number, and start with a dict, a list or a class.
+    old = (b"(dp", b"(lp", b"}q", b"]q", b"ccollections\n", b"cnumpy", b"ccopy_reg\n")
+    return head.startswith(old) or (head[:1] == pickle.PROTO and head[1:2] in (b"\2", b"\3", b"\4", b"\5"))
+
+
+def _read_pickle(path: Path) -> Checkpoint:
+    parser = Parser(File(path).whole())
+    checkpoint = flatten(Interpreter()(parser.parse()))
+    if parser.position < parser.span.size:
+        checkpoint.notes.append("More data follows the first pickle in the file; it was not read.")
+    return checkpoint
+
+
+NPY = Format(
+    "npy",
+    lambda _, head: head.startswith(_MAGIC),
+    lambda path: flatten(_value(File(path).whole())),
+    _write_npy,
+    (".npy",),
+)
+NPZ = Format(
+    "npz",
+    lambda path, head: any(name.endswith(".npy") for name in zips.member_names(path, head)),
+    _read_npz,
+    _write_npz,
+    (".npz",),
+)
+PICKLE = Format("pickle", _is_pickle, _read_pickle, _write_pickle, (".pkl", ".pickle"))

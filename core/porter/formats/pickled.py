@@ -1,0 +1,202 @@
+"""Give meaning to a parsed pickle: the short list of constructors that porter imitates."""
+
+import math
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from porter.formats import dtypes
+from porter.formats.checkpoint import Array, Tensor, checked_shape
+from porter.formats.faults import MAX_NESTING, MAX_VALUES, Damaged, OverLimit
+from porter.formats.tree import Placeholder, is_plain
+from porter.formats.unpickle import Blob, Global, Instance, Persistent, Python2Text
+
+Constructor = Callable[["Interpreter", Instance], Any]
+
+
+def class_name(maker: Any) -> str:
+    """The dotted name of what an instance would call, in one spelling for all versions."""
+    if isinstance(maker, Persistent) and isinstance(maker.key, tuple):
+        # Old torch stores a module's class together with its source code.
+        maker = next((part for part in maker.key if isinstance(part, Global)), None)
+    if not isinstance(maker, Global):
+        return "object"
+    name = maker.name.replace("numpy._core.", "numpy.core.")
+    return name.replace("__builtin__.", "builtins.").replace("copy_reg.", "copyreg.")
+
+
+class Interpreter:
+    """Turns parsed values into a tree of tensors, plain values and placeholders."""
+
+    def __init__(self, constructors: Mapping[str, Constructor] | None = None) -> None:
+        self._constructors = {**CONSTRUCTORS, **(constructors or {})}
+        # id -> (parsed value, meaning, values under it). The parsed value is kept so that its id stays its own.
+        self._known: dict[int, tuple[Any, Any, int]] = {}
+        self._depth = self._values = 0
+
+    def __call__(self, value: Any) -> Any:
+        self._values += 1
+        if is_plain(value):
+            return str(value) if isinstance(value, Python2Text) else value
+        if isinstance(value, Global):
+            return Placeholder(class_name(value))
+        if id(value) in self._known:
+            _, meaning, size = self._known[id(value)]
+            self._values += size
+            if self._values > MAX_VALUES:
+                raise OverLimit(f"its containers expand to more than {MAX_VALUES:,} values")
+            return meaning
+        self._depth += 1
+        if self._depth > MAX_NESTING:
+            raise OverLimit(f"its containers are nested more than {MAX_NESTING} deep")
+        before = self._values
+        self._known[id(value)] = (value, Placeholder("a reference to its own container"), 0)
+        meaning = self._meaning(value)
+        self._known[id(value)] = (value, meaning, self._values - before)
+        self._depth -= 1
+        return meaning
+
+    def _meaning(self, value: Any) -> Any:
+        if isinstance(value, Blob):
+            return self(value.value())
+        if isinstance(value, list | tuple):
+            return type(value)([self(item) for item in value])
+        if isinstance(value, Persistent):
+            return self.persistent(value)
+        return self._constructors.get(class_name(value.maker), type(self).unknown)(self, value)
+
+    def persistent(self, reference: Persistent) -> Any:
+        return Placeholder("persistent object")
+
+    def mapping(self, pairs: Any) -> dict[Any, Any]:
+        found = {}
+        for key, value in pairs:
+            key = self(key)
+            simple = is_plain(key) or (isinstance(key, tuple) and len(key) < 100 and all(map(is_plain, key)))
+            found[key if simple else f"<key {len(found)}>"] = self(value)
+        return found
+
+    def unknown(self, instance: Instance) -> Any:
+        name = class_name(instance.maker)
+        if name in ("copyreg._reconstructor", "copyreg.__newobj__"):
+            name = class_name(instance.args[0])
+        if instance.pairs:
+            return Placeholder(name, self.mapping(instance.pairs))
+        return Placeholder(name, self(instance.items or instance.state or instance.args))
+
+
+def _dict(meaning: Interpreter, instance: Instance) -> Any:
+    # Python 2 passes an OrderedDict its items as an argument.
+    first = instance.args[0] if instance.args else None
+    given = first if isinstance(first, list) else first.pairs if isinstance(first, Instance) else []
+    return meaning.mapping([*given, *instance.pairs])
+
+
+def _dtype(instance: Instance) -> dtypes.DType | None:
+    """None for what is no number, string or object: records, dates."""
+    code = instance.args[0]
+    if isinstance(code, Global):
+        name = code.name.rpartition(".")[2]
+        return dtypes.named(name) if name in dtypes.EXTENDED + dtypes.NUMPY else None
+    if not re.fullmatch(r"[biufcOSU]\d{0,6}", code):
+        return None
+    order = instance.state[1] if instance.state else "="
+    return np.dtype("O" if code[0] == "O" else (order if order in ("<", ">") else "=") + code)
+
+
+def _raw(data: Any) -> Blob | bytes:
+    """The bytes behind an array, however the protocol spelled them."""
+    if isinstance(data, Instance) and class_name(data.maker) in ("builtins.bytes", "builtins.bytearray"):
+        data = data.args[0] if data.args else b""
+    if isinstance(data, Instance) and class_name(data.maker) == "_codecs.encode":
+        data = data.args[0]
+    if isinstance(data, str):
+        return data.raw if isinstance(data, Python2Text) else data.encode("latin-1")
+    if not isinstance(data, Blob | bytes):
+        raise Damaged("a pickled array has no data")
+    return data
+
+
+def _in_memory(data: Blob | bytes) -> bytes:
+    if isinstance(data, bytes):
+        return data
+    raw = data.span.read().tobytes()
+    return raw.decode().encode("latin-1") if data.kind == "text" else raw
+
+
+def _array(meaning: Interpreter, sizes: Any, kind: Instance, fortran: bool, data: Any) -> Any:
+    shape, dtype = checked_shape(meaning(sizes)), _dtype(kind)
+    if dtype is None:
+        return Placeholder("numpy.ndarray")
+    if dtype.kind == "O":
+        return meaning(data[0] if shape == () else data)
+    raw, size = _raw(data), math.prod(shape) * dtype.itemsize
+    if isinstance(raw, Blob) and raw.kind == "text":
+        fits = size <= raw.span.size <= 2 * size
+    else:
+        fits = size == (len(raw) if isinstance(raw, bytes) else raw.span.size)
+    if not fits:
+        raise Damaged(f"a pickled array of shape {shape} has the wrong amount of data")
+
+    def load() -> Array:
+        return np.frombuffer(bytearray(_in_memory(raw)), dtype).reshape(shape, order="F" if fortran else "C")
+
+    if not dtypes.is_numeric(dtype):
+        return load().tolist() if size else []
+    if isinstance(raw, Blob) and raw.kind != "text":
+        return Tensor.stored(raw.span, shape, dtype, fortran=fortran)
+    return Tensor(shape, dtype if dtype.isnative else dtype.newbyteorder("="), load)
+
+
+def _reconstruct(meaning: Interpreter, instance: Instance) -> Any:
+    shape, kind, fortran, data = instance.state[-4:]
+    return _array(meaning, shape, kind, bool(fortran), data)
+
+
+def _frombuffer(meaning: Interpreter, instance: Instance) -> Any:
+    data, kind, shape, order, *axes = instance.args
+    stored = _array(meaning, shape, kind, order == "F", data)
+    if order != "K" or not isinstance(stored, Tensor):
+        return stored
+    permutation = checked_shape(axes[0])
+    if sorted(permutation) != list(range(len(stored.shape))):
+        raise Damaged("a pickled array has an impossible axis order")
+    shape = tuple(stored.shape[axis] for axis in permutation)
+    return Tensor(shape, stored.dtype, lambda: stored.read().transpose(permutation))
+
+
+def _scalar(meaning: Interpreter, instance: Instance) -> Any:
+    dtype = _dtype(instance.args[0])
+    if dtype is None or dtype.kind == "O":
+        return Placeholder("numpy scalar")
+    value = np.frombuffer(_in_memory(_raw(instance.args[1])), dtype)[0].item() if dtype.itemsize else ""
+    return value if is_plain(value) else float(value)
+
+
+def _bytes(meaning: Interpreter, instance: Instance) -> Any:
+    given = instance.args[0] if instance.args else b""
+    return _in_memory(_raw(instance)) if not isinstance(given, int | list) else Placeholder("bytes")
+
+
+def _sequence(meaning: Interpreter, instance: Instance) -> Any:
+    return [*meaning(instance.args[0] if instance.args else []), *meaning(instance.items)]
+
+
+CONSTRUCTORS: dict[str, Constructor] = {
+    "builtins.dict": _dict,
+    "collections.OrderedDict": _dict,
+    "collections.defaultdict": _dict,
+    "collections.Counter": _dict,
+    "builtins.set": _sequence,
+    "builtins.frozenset": _sequence,
+    "builtins.list": _sequence,
+    "collections.deque": _sequence,
+    "builtins.bytes": _bytes,
+    "builtins.bytearray": _bytes,
+    "_codecs.encode": _bytes,
+    "numpy.core.multiarray._reconstruct": _reconstruct,
+    "numpy.core.multiarray.scalar": _scalar,
+    "numpy.core.numeric._frombuffer": _frombuffer,
+}

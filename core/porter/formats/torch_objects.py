@@ -1,0 +1,189 @@
+"""What torch's pickles mean: tensors as views of storages, and modules as state dicts."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from porter.formats import dtypes
+from porter.formats.checkpoint import Array, Tensor, checked_shape
+from porter.formats.faults import Damaged, Unsupported, check_repetition
+from porter.formats.pickled import Constructor, Interpreter, class_name
+from porter.formats.spans import Span
+from porter.formats.tree import Placeholder, Unreadable
+from porter.formats.unpickle import Instance, Persistent
+
+STORAGE_DTYPES = {
+    "Float": "float32", "Double": "float64", "Half": "float16", "BFloat16": "bfloat16",
+    "Long": "int64", "Int": "int32", "Short": "int16", "Char": "int8", "Byte": "uint8", "Bool": "bool",
+    "ComplexFloat": "complex64", "ComplexDouble": "complex128",
+}  # fmt: skip
+_OTHER_STORAGES = {
+    "Untyped": "uint8", "QInt8": "int8", "QUInt8": "uint8", "QInt32": "int32",
+    "QUInt4x2": "uint8", "QUInt2x4": "uint8",
+}  # fmt: skip
+
+
+@dataclass(frozen=True, slots=True)
+class Storage:
+    span: Span
+    dtype: dtypes.DType
+    start: int = 0
+    big_endian: bool = False
+
+
+def storage_dtype(kind: Any) -> dtypes.DType:
+    name = class_name(kind).rpartition(".")[2].removesuffix("Storage")
+    dtype = STORAGE_DTYPES.get(name) or _OTHER_STORAGES.get(name)
+    if dtype is None:
+        raise Unsupported(f"it holds a storage of the unknown type {class_name(kind)}")
+    return dtypes.named(dtype)
+
+
+def view(storage: Storage, offset: int, sizes: Any, steps: Any, dtype: dtypes.DType | None = None) -> Tensor:
+    """The tensor that starts `offset` elements into the storage and moves by `steps`."""
+    kind = storage.dtype if dtype is None else dtype
+    shape, strides = checked_shape(sizes), tuple(steps)
+    if len(strides) != len(shape) or not all(type(step) is int and step >= 0 for step in (offset, *strides)):
+        raise Damaged("a tensor's strides are not valid")
+    start = storage.start + offset * kind.itemsize
+    dense = all(size == 1 or strides[axis] == math.prod(shape[axis + 1 :]) for axis, size in enumerate(shape))
+    if 0 in shape or (dense and not storage.big_endian):
+        return Tensor.stored(storage.span, shape, kind, start)
+    reach = 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
+    flat = Tensor.stored(storage.span, (reach,), kind, start)
+    check_repetition(math.prod(shape) * kind.itemsize, flat.nbytes)
+    byte_strides = [step * kind.itemsize if size > 1 else 0 for size, step in zip(shape, strides, strict=True)]
+
+    def load() -> Array:
+        values = flat.read().byteswap() if storage.big_endian else flat.read()
+        raw = np.lib.stride_tricks.as_strided(values.view(f"V{kind.itemsize}"), shape, byte_strides)
+        return raw.copy().view(kind)
+
+    return Tensor(shape, kind, load)
+
+
+class TorchInterpreter(Interpreter):
+    def __init__(
+        self, find: Callable[[Any], Storage | Tensor], script_state: Mapping[str, list[str]] | None = None
+    ) -> None:
+        """`script_state` gives the parameters and buffers of each TorchScript class."""
+        super().__init__(_CONSTRUCTORS)
+        self._find, self._script_state = find, script_state or {}
+
+    def storage(self, reference: Any) -> Storage:
+        found = self._find(reference.key)
+        if not isinstance(found, Storage):
+            raise Damaged("a tensor has no storage")
+        return found
+
+    def persistent(self, reference: Persistent) -> Any:
+        if class_name(reference) != "object" and reference.key[0] == "module":
+            return Placeholder(class_name(reference))
+        found = self._find(reference.key)
+        if isinstance(found, Tensor):
+            return found
+        return view(found, 0, ((found.span.size - found.start) // found.dtype.itemsize,), (1,))
+
+    def unknown(self, instance: Instance) -> Any:
+        name = class_name(instance.maker)
+        if name == "copyreg._reconstructor":
+            name = class_name(instance.args[0])
+        if name.startswith("torch.") and name.endswith(("Tensor", ".Parameter", ".Variable")):
+            return self._old_tensor(instance)
+        if name.startswith("torch._utils._rebuild"):
+            return Unreadable(_UNREADABLE.get(name.rpartition("_rebuild_")[2], "tensor of a special kind"))
+        state = instance.state
+        fields = dict(pair for pair in state.pairs if isinstance(pair[0], str)) if isinstance(state, Instance) else {}
+        if "_parameters" in fields and "_modules" in fields:
+            return Placeholder(name, self._state_dict(fields))
+        if name in self._script_state and fields:
+            own = {key: self(fields[key]) for key in self._script_state[name] if key in fields}
+            children = {
+                key: self(value)
+                for key, value in fields.items()
+                if isinstance(value, Instance) and class_name(value.maker).startswith("__torch__.")
+            }
+            return Placeholder(name, _joined(own, children))
+        return super().unknown(instance)
+
+    def _old_tensor(self, instance: Instance) -> Any:
+        """Before 0.4, a tensor was its class and a state, and a parameter wrapped one."""
+        parts = instance.state if isinstance(instance.state, tuple) else instance.args
+        if len(parts) == 4 and isinstance(parts[0], Persistent) and isinstance(parts[2], tuple | Instance):
+            return view(self.storage(parts[0]), parts[1], self(parts[2]), self(parts[3]))
+        found = self(parts[0]) if parts else None
+        return found if isinstance(found, Tensor) else Unreadable("tensor without data")
+
+    def _state_dict(self, fields: dict[str, Any]) -> dict[str, Any]:
+        transient = self(fields.get("_non_persistent_buffers_set", []))
+        buffers = self(fields["_buffers"]) if "_buffers" in fields else {}
+        own = self(fields["_parameters"]) | {key: buffers[key] for key in buffers if key not in transient}
+        return _joined(own, self(fields["_modules"]))
+
+
+def _joined(own: dict[str, Any], children: dict[str, Any]) -> dict[str, Any]:
+    state = {key: value for key, value in own.items() if value is not None}
+    for name, child in children.items():
+        contents = child.contents if isinstance(child, Placeholder) else None
+        if isinstance(contents, dict):
+            state |= {f"{name}.{key}": value for key, value in contents.items()}
+        elif contents:
+            state[name] = child
+    return state
+
+
+_UNREADABLE = {
+    "sparse_tensor": "sparse tensor",
+    "qtensor": "quantized tensor",
+    "meta_tensor_no_storage": "meta tensor, which has no values",
+    "nested_tensor": "nested tensor",
+}
+
+
+def _tensor(meaning: Any, instance: Instance) -> Any:
+    reference, offset, shape, strides, *rest = instance.args
+    dtype = None
+    if class_name(instance.maker).endswith("v3"):
+        name = class_name(rest.pop(2)).removeprefix("torch.")
+        if name not in dtypes.NUMPY + dtypes.EXTENDED:
+            return Unreadable(f"tensor of dtype {name}")
+        dtype = dtypes.named(name)
+    stored = view(meaning.storage(reference), offset, meaning(shape), meaning(strides), dtype)
+    flags = meaning(rest[2]) if len(rest) > 2 else None
+    if not flags:
+        return stored
+
+    def load() -> Array:
+        # torch stores a conjugated or negated view as the original and a flag.
+        values = stored.read().conj() if flags.get("conj") else stored.read()
+        return -values if flags.get("neg") else values
+
+    return Tensor(stored.shape, stored.dtype, load)
+
+
+def _first_argument(meaning: Interpreter, instance: Instance) -> Any:
+    return meaning(instance.args[0])
+
+
+def _subclass(meaning: Interpreter, instance: Instance) -> Any:
+    return meaning(Instance(instance.args[0], instance.args[2]))
+
+
+_CONSTRUCTORS: dict[str, Constructor] = {
+    "torch._utils._rebuild_tensor": _tensor,
+    "torch._utils._rebuild_tensor_v2": _tensor,
+    "torch._utils._rebuild_tensor_v3": _tensor,
+    "torch._utils._rebuild_parameter": _first_argument,
+    "torch._utils._rebuild_parameter_with_state": _first_argument,
+    "torch._utils._rebuild_device_tensor_from_numpy": _first_argument,
+    "torch._utils._rebuild_device_tensor_from_cpu_tensor": _first_argument,
+    "torch._tensor._rebuild_from_type": _subclass,
+    "torch._tensor._rebuild_from_type_v2": _subclass,
+    "torch.Size": _first_argument,
+    "torch.jit._pickle.build_intlist": _first_argument,
+    "torch.jit._pickle.build_tensorlist": _first_argument,
+    "torch.jit._pickle.restore_type_tag": _first_argument,
+}

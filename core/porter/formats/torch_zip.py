@@ -1,0 +1,102 @@
+"""torch's zip container, written since 1.6, and TorchScript archives."""
+
+import pickle
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from porter.formats import dtypes, zips
+from porter.formats.checkpoint import Checkpoint, Format, Tensor
+from porter.formats.faults import Damaged, check_header_size
+from porter.formats.pickle_writer import Raw, call, dump, encode, named
+from porter.formats.spans import Span
+from porter.formats.torch_objects import STORAGE_DTYPES, Storage, TorchInterpreter, storage_dtype
+from porter.formats.tree import flatten
+from porter.formats.unpickle import Parser
+
+_PICKLE = re.compile(r"([^/]*/)data\.pkl")
+# torch.load skips members that it does not know, so a bare state dict can still carry porter's note.
+_NOTE = "porter.json"
+
+
+def _detect(path: Path, head: bytes) -> bool:
+    return any(map(_PICKLE.fullmatch, zips.member_names(path, head)))
+
+
+def _read(path: Path) -> Checkpoint:
+    everything = zips.members(path)
+    root = next(filter(None, map(_PICKLE.fullmatch, everything)))[1]
+    members = {name.removeprefix(root): span for name, span in everything.items()}
+    big_endian = "byteorder" in members and zips.read_header(members["byteorder"], "byteorder") == b"big"
+    script_state = _script_state(members)
+
+    def load(name: str) -> Any:
+        def find(key: Any) -> Storage:
+            if not isinstance(key[2], str) or f"{name}/{key[2]}" not in members:
+                raise Damaged("a tensor's storage is missing from the archive")
+            return Storage(members[f"{name}/{key[2]}"], storage_dtype(key[1]), big_endian=big_endian)
+
+        if members[f"{name}.pkl"].file.size < members[f"{name}.pkl"].size:
+            check_header_size(members[f"{name}.pkl"].size, "its compressed pickle")
+        return TorchInterpreter(find, script_state)(Parser(members[f"{name}.pkl"]).parse())
+
+    checkpoint = flatten(load("data"))
+    if "constants.pkl" in members and (constants := load("constants")):
+        if checkpoint.tensors:
+            checkpoint.notes.append(f"{len(constants)} constants of the TorchScript code are not listed.")
+        else:
+            # A frozen module has turned its weights into constants.
+            checkpoint = flatten({"constants": constants})
+    if _NOTE in members:
+        checkpoint.metadata["porter"] = zips.read_header(members[_NOTE], _NOTE).decode()
+    return checkpoint
+
+
+def _script_state(members: dict[str, Span]) -> dict[str, list[str]]:
+    """Each TorchScript class's parameters and buffers, read from its code as text."""
+    state: dict[str, list[str]] = {}
+    for name, span in members.items():
+        if name.startswith("code/") and name.endswith(".py"):
+            module, current = name[5:-3].replace("/", "."), ""
+            for line in zips.read_header(span, name).decode().splitlines():
+                if declared := re.match(r"class (\w+)\(Module\)", line):
+                    state[current := f"{module}.{declared[1]}"] = []
+                elif current and line.startswith(("  __parameters__ =", "  __buffers__ =")):
+                    state[current] += re.findall(r'"([^"]*)"', line)
+    return state
+
+
+def _write(checkpoint: Checkpoint, path: Path) -> None:
+    dtypes.require_held(checkpoint.tensors, dtypes.NUMPY + dtypes.EXTENDED, "a torch file")
+    storages: dict[Tensor, int] = {}
+    classes = {dtype: f"{name}Storage" for name, dtype in STORAGE_DTYPES.items()}
+
+    def rebuild(tensor: Tensor) -> Raw:
+        key, dtype = str(storages.setdefault(tensor, len(storages))), dtypes.name_of(tensor.dtype)
+        typed = dtype in classes
+        kind = named("torch", classes[dtype]) if typed else named("torch.storage", "UntypedStorage")
+        count = tensor.size if typed else tensor.nbytes
+        storage = Raw([*encode(("storage", kind, key, "cpu", count)), pickle.BINPERSID])
+        strides = [1]
+        for size in reversed(tensor.shape):
+            strides.insert(0, strides[0] * max(size, 1))
+        arguments = (storage, 0, tensor.shape, tuple(strides[1:]), False, call(named("collections", "OrderedDict")))
+        if typed:
+            return call(named("torch._utils", "_rebuild_tensor_v2"), *arguments)
+        return call(named("torch._utils", "_rebuild_tensor_v3"), *arguments, named("torch", dtype))
+
+    def contents() -> Iterator[tuple[str, int, Any]]:
+        tree = checkpoint.tensors if checkpoint.tree is None else checkpoint.tree
+        small = {"data.pkl": b"".join(dump(tree, 2, rebuild)), "byteorder": b"little", "version": b"3\n"}
+        if isinstance(note := checkpoint.metadata.get("porter"), str):
+            small[_NOTE] = note.encode()
+        for name, data in small.items():
+            yield f"archive/{name}", len(data), [data]
+        for tensor, key in storages.items():
+            yield f"archive/data/{key}", tensor.nbytes, tensor.chunks()
+
+    zips.write_zip(path, contents())
+
+
+FORMAT = Format("torch-zip", _detect, _read, _write, (".pt", ".pth", ".bin", ".pth.tar"))

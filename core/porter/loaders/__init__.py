@@ -1,0 +1,1 @@
+"""The plain Python file that is written beside ported weights."""

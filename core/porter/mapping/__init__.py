@@ -1,0 +1,1 @@
+"""Rules to a plan to tensors. No I/O."""

@@ -1,0 +1,166 @@
+"""The key maps of two flavours, joined for one checkpoint. Every tensor on both sides has a step."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from porter.errors import PorterError, some
+from porter.mapping.architecture import Flavour, Layer, Model
+from porter.mapping.layout import spelled
+from porter.mapping.rules import Fixed, Fold
+from porter.mapping.table import Row, expand
+
+Array = NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Step:
+    action: Literal["map", "fill", "fold", "drop"]
+    source: str | None
+    target: str | None
+    detail: str = ""
+
+
+def retarget(source: Model, flavour: Flavour, *, trim: bool = False) -> Model:
+    """The model of another flavour that computes the same function."""
+    architecture = source.architecture
+    if not flavour.offers(source.settings):
+        size = ", ".join(f"{key} {source.settings[key]}" for key in architecture.sizes[0])
+        having = [other.name for other in architecture.flavours if other.offers(source.settings)]
+        raise PorterError(f"{flavour.name} has no {architecture.name} of {size}. These have: {', '.join(having)}")
+    changes: dict[str, Any] = dict.fromkeys(flavour.lacks, False)
+    changes |= {rule.trait: flavour.traits[rule.trait] for rule in flavour.rules if isinstance(rule, Fixed)}
+    if flavour is not source.flavour:
+        changes |= {trait.name: flavour.traits[trait.name] for trait in architecture.traits if not trait.carried}
+    if trim and architecture.trim:
+        changes[architecture.trim.dimension] = architecture.trim.length - 1
+    return Model(architecture, flavour, {**source.settings, **changes})
+
+
+class Plan:
+    def __init__(
+        self,
+        source: Model,
+        target: Model,
+        read: Callable[[str], Array],
+        labels: Mapping[str, str] | None = None,
+        dropped: Mapping[str, str] | None = None,
+    ) -> None:
+        """`read` takes the source flavour's names. `labels` gives the file's own, for the steps."""
+        self.source, self.target, self._read, self._labels = source, target, read, labels or {}
+        self._from, self._to = expand(source), expand(target)
+        self._origins = {name: row for row in self._from.rows.values() for name in row.canonical}
+        self._homes = {name: row for row in self._to.rows.values() for name in row.canonical}
+        self._folds: dict[str, list[tuple[str, Fold]]] = {}
+        self._folded_layer = lru_cache(maxsize=1)(self._fold_layer)
+        #: What was folded, and whether that holds only in inference.
+        self.folds: dict[str, bool] = {}
+        leaving = self._settle_absent()
+        self._settle_traits()
+        self.steps = [self._step(name, row) for row in self._to.rows.values() for name in row.canonical]
+        self.steps += [Step("fill", None, name, "a counter, 0") for name in self._to.counters]
+        self.steps += leaving + [Step("drop", name, None, why) for name, why in (dropped or {}).items()]
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """The tensors to write."""
+        shapes = {name: row.shapes(self.target)[0] for name, row in self._to.rows.items()}
+        return shapes | dict.fromkeys(self._to.counters, ())
+
+    def dtype(self, name: str, source_dtypes: Mapping[str, np.dtype[Any]]) -> np.dtype[Any]:
+        """The source's own where the target's library takes it and nothing is computed; else float32."""
+        if name not in self._to.rows:
+            return np.dtype(np.int64)
+        kinds = {
+            source_dtypes[self._origins[one].stored] if one in self._origins and not self._changes(one) else None
+            for one in self._to.rows[name].canonical
+        }
+        kept = kinds.pop() if len(kinds) == 1 and self.target.flavour.framework == "torch" else None
+        return np.dtype(np.float32) if kept is None else kept
+
+    def tensor(self, name: str) -> Array:
+        if name not in self._to.rows:
+            return np.zeros((), np.int64)
+        row = self._to.rows[name]
+        return row.write([self._final(canonical) for canonical in row.canonical], self.target)
+
+    def _canonical(self, name: str) -> Array:
+        if name in self._origins:
+            row = self._origins[name]
+            return row.read(self._read(row.stored), self.source)[name]
+        layer, role = self._from.owners[name]
+        return np.full(self.source.shape(layer.tensors[role]), self._from.absent[name].value, np.float32)
+
+    def _changes(self, name: str) -> list[str]:
+        layer, role = self._to.owners[name]
+        return [what for what, fold in self._folds.get(layer.name, []) if role in fold.into]
+
+    def _fold_layer(self, name: str, roles: tuple[str, ...]) -> dict[str, Array]:
+        tensors = {role: self._canonical(f"{name}.{role}").astype(np.float64) for role in roles}
+        for _, fold in self._folds[name]:
+            tensors |= fold.apply(tensors, self.source.settings, self.target.settings)
+        return tensors
+
+    def _final(self, name: str) -> Array:
+        layer, role = self._to.owners[name]
+        if self._changes(name):
+            values = self._folded_layer(layer.name, tuple(layer.tensors))[role].astype(np.float32)
+        else:
+            values = self._canonical(name)
+        # Only a trim makes the target's shape smaller, and it takes from the front.
+        shape = self.target.shape(layer.tensors[role])
+        return values[tuple(slice(have - want, None) for have, want in zip(values.shape, shape, strict=True))]
+
+    def _label(self, row: Row) -> str:
+        return self._labels.get(row.stored, row.stored)
+
+    def _add_fold(self, layer: Layer, what: str, fold: Fold) -> str:
+        homes = [self._homes.get(f"{layer.name}.{role}") for role in fold.into]
+        if not all(homes):
+            raise PorterError(f"{self.target} folds {what} into a tensor that it lacks. Correct the plugin's rules.")
+        self._folds.setdefault(layer.name, []).append((what, fold))
+        self.folds[f"{what} into {' and '.join(fold.into)}"] = fold.inference_only
+        return ", ".join(home.stored for home in homes if home)
+
+    def _settle_absent(self) -> list[Step]:
+        """Drop what equals the target's constant, else fold it, else refuse."""
+        steps, refused, flavour = [], [], self.target.flavour.name
+        for name, (layer, role) in self._from.owners.items():
+            label = self._label(self._origins[name]) if name in self._origins else None
+            rule = self._to.absent.get(name)
+            if name not in self._to.owners:
+                steps.append(Step("drop", label, None, f"{flavour} has no {layer.part} part"))
+            elif rule and (self._canonical(name) == rule.value).all():
+                steps.append(Step("drop", label, None, f"all {rule.value:g}, as {flavour} assumes"))
+            elif rule and rule.fold:
+                steps.append(Step("fold", label, None, f"into {self._add_fold(layer, role, rule.fold)}"))
+            elif rule:
+                refused.append(label or name)
+        if refused:
+            raise PorterError(f"{flavour} has no place for {some(refused)}. Port to another flavour.")
+        return [step for step in steps if step.source]
+
+    def _settle_traits(self) -> None:
+        for rule in self.target.flavour.rules:
+            if isinstance(rule, Fixed) and self.source.settings[rule.trait] != self.target.settings[rule.trait]:
+                for layer in self.target.layers():
+                    if layer.kind == rule.kind:
+                        self._add_fold(layer, f"{rule.trait} {self.source.settings[rule.trait]:g}", rule.fold)
+
+    def _step(self, name: str, row: Row) -> Step:
+        folded = [f"with {what} folded in" for what in self._changes(name)]
+        if name not in self._origins:
+            return Step("fill", None, row.stored, ", ".join([f"all {self._from.absent[name].value:g}", *folded]))
+        origin = self._origins[name]
+        return Step("map", self._label(origin), row.stored, ", ".join([*_layouts(origin, row), *folded]))
+
+
+def _layouts(origin: Row, home: Row) -> list[str]:
+    if origin.rule.layout == home.rule.layout:
+        return []
+    before = spelled(origin.layout.stored if origin.rule.layout else home.layout.canonical)
+    after = spelled(home.layout.stored if home.rule.layout else origin.layout.canonical)
+    return [f"{before} -> {after}"]

@@ -1,0 +1,217 @@
+"""Find an architecture among a checkpoint's tensors: its flavour, its size, and where it lies."""
+
+import collections
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+
+from porter.errors import PorterError, nearest, some
+from porter.mapping import names
+from porter.mapping.architecture import Architecture, Flavour, Listing, Model
+from porter.mapping.rules import Ignore
+from porter.mapping.table import Table, expand, whole
+
+_WRAPPER_SEGMENT = re.compile(r"(?<![^./])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+
+
+@dataclass(frozen=True)
+class Choices:
+    """What the user has said about which tensors to take."""
+
+    prefix: str | None = None
+    leave: tuple[str, ...] = ()
+    ema: bool = False
+
+
+@dataclass
+class Found:
+    """One reading of a checkpoint. Its names are the listing's."""
+
+    model: Model
+    prefix: str
+    #: The listing's name for each of the flavour's tensors.
+    names: dict[str, str]
+    missing: list[str]
+    misshapen: dict[str, tuple[int, ...]]
+    dropped: dict[str, str] = field(default_factory=dict)
+    unused: list[str] = field(default_factory=list)
+
+    @property
+    def complete(self) -> bool:
+        return not self.missing and not self.misshapen
+
+
+def candidates(
+    architecture: Architecture, flavours: Sequence[Flavour], listing: Listing, choices: Choices
+) -> list[Found]:
+    """The best size for each flavour and prefix, the most convincing first."""
+    found = [one for flavour in flavours for one in _readings(architecture, flavour, listing, choices)]
+    return sorted(found, key=lambda one: (not one.complete, len(one.missing) + len(one.misshapen) - len(one.names)))
+
+
+def _readings(architecture: Architecture, flavour: Flavour, listing: Listing, choices: Choices) -> Iterator[Found]:
+    renamed = flavour.standardise(listing) if flavour.standardise else {}
+    # standard name -> the listing's. Names that would collide keep their own, and end up unused.
+    present: dict[str, str] = {}
+    for name in listing.shapes:
+        standard = _WRAPPER_SEGMENT.sub("", renamed.get(name, name))
+        taken = standard in present or (standard != name and standard in listing.shapes and standard not in renamed)
+        present[f"{name} (a duplicate)" if taken else standard] = name
+    if choices.ema:
+        suffix = "/ExponentialMovingAverage"
+        twins = {name.removesuffix(suffix): name for name in present if name.endswith(suffix)}
+        for name, twin in twins.items():
+            present[name] = present.pop(twin)
+    models = [whole(Model(architecture, flavour, size)) for size in architecture.sizes if flavour.offers(size)]
+    endings = {re.split(r"[/.]", name)[-1] for name in present}
+    tables = [expand(model) for model in models[:1]]
+    if not any(re.split(r"[/.]", name)[-1] in endings for table in tables for name in table.rows):
+        return
+    tables += [expand(model) for model in models[1:]]
+    known = {name for table in tables for name in table.rows}
+    votes = collections.Counter(prefix for name in present for prefix, rest in names.splits(name) if rest in known)
+    smallest = min(len(table.rows) for table in tables)
+    for rank, (prefix, count) in enumerate(votes.most_common(16)):
+        if rank == 0 or count >= smallest / 2:
+            inside = {name.removeprefix(prefix): own for name, own in present.items() if name.startswith(prefix)}
+            best = min(range(len(tables)), key=lambda index: _distance(tables[index], inside))
+            yield _reading(models[best], tables[best], prefix, inside, listing, choices)
+
+
+def _distance(table: Table, inside: dict[str, str]) -> int:
+    return sum(-1 if name in inside else row.part is None for name, row in table.rows.items())
+
+
+def _reading(
+    model: Model, table: Table, prefix: str, inside: dict[str, str], listing: Listing, choices: Choices
+) -> Found:
+    def left(name: str, patterns: Sequence[str]) -> bool:
+        return any(fnmatchcase(name, glob) or fnmatchcase(name, f"*[/.]{glob}") for glob in patterns)
+
+    named = [glob for glob in choices.leave if glob != "*"]
+    parts = {row.part: False for row in table.rows.values() if row.part}
+    for name, row in table.rows.items():
+        if row.part and name in inside and not left(inside[name], named):
+            parts[row.part] = True
+    rows = [row for row in table.rows.values() if row.part is None or parts[row.part]]
+    own = {row.stored: inside[row.stored] for row in rows if row.stored in inside}
+    # By majority, so that one misshapen tensor is the one blamed.
+    votes = collections.Counter(
+        pair for row in rows if row.stored in own for pair in row.dimensions(listing.shapes[own[row.stored]])
+    )
+    dimensions = dict(pair for pair, _ in reversed(votes.most_common()) if pair[1])
+    model = model.changed(**parts, **{**model.architecture.dimensions, **dimensions})
+    misshapen = {
+        own[row.stored]: accepted[0]
+        for row in rows
+        if row.stored in own and listing.shapes[own[row.stored]] not in (accepted := row.shapes(model))
+    }
+    found = Found(model, prefix, own, [prefix + row.stored for row in rows if row.stored not in own], misshapen)
+
+    used, standard = set(own.values()), {name: key for key, name in inside.items()}
+    counters, container = set(table.counters), prefix[: prefix.rfind("/") + 1]
+    ignored = [rule for rule in model.flavour.rules if isinstance(rule, Ignore)]
+    for name, shape in listing.shapes.items():
+        if name in used:
+            continue
+        key = standard.get(name, name)
+        reason = next((rule.reason for rule in ignored if fnmatchcase(key, rule.stored)), None)
+        if key in counters and name in standard:
+            reason = "a counter, not a weight"
+        elif f"{name}/ExponentialMovingAverage" in used:
+            reason = "its EMA copy is used instead"
+        elif not name.startswith(container) and shape in ((), (1,)):
+            reason = reason or names.role(name) or f"a number outside {container[:-1]}"
+        reason = reason or names.role(key) or ("left by --option leave" if left(name, choices.leave) else None)
+        if reason:
+            found.dropped[name] = reason
+        else:
+            found.unused.append(name)
+    return found
+
+
+def recognise(
+    architecture: Architecture, flavours: Sequence[Flavour], listing: Listing, choices: Choices, label: str
+) -> list[Found]:
+    """The readings that account for every tensor. There are several only if flavours share their names."""
+    if architecture.lookalike and (what := architecture.lookalike(listing)):
+        raise PorterError(f"{label} is {what}. The {architecture.name} plugin does not port it.")
+    every = candidates(architecture, flavours, listing, choices)
+    if not every or len(every[0].names) < len(every[0].missing):
+        elsewhere = candidates(architecture, architecture.flavours, listing, choices)
+        if elsewhere and elsewhere[0].complete:
+            other = elsewhere[0].model.flavour
+            raise PorterError(
+                f"{label} is in the flavour {other.name} ({other.framework}), not {flavours[0].name}. "
+                "Leave --from out, or correct it."
+            )
+    if not every:
+        raise PorterError(
+            f"{label} holds none of the tensors of {architecture.name} "
+            f"({', '.join(flavour.name for flavour in flavours)}). It has {some(list(listing.shapes), 3)}.\n"
+            f"See every tensor with: porter inspect {label}"
+        )
+    chosen = _at_one_prefix(every, choices, label)
+    best = chosen[0]
+    others = {name: one.prefix for one in every if one.complete for name in one.names.values()}
+    for one in chosen:
+        copies = {name for name in one.unused if others.get(name, best.prefix) != best.prefix}
+        # What the model's other copy has besides its weights goes with it.
+        elsewhere_prefixes = tuple({others[name] for name in copies} - {""})
+        copies |= {
+            name for name in one.unused if name.endswith("num_batches_tracked") and copies
+            and (name.startswith(elsewhere_prefixes) or not name.startswith(best.prefix))
+        }  # fmt: skip
+        one.dropped |= dict.fromkeys(sorted(copies), "part of another copy of the model")
+        one.unused = [name for name in one.unused if name not in copies]
+    if not best.complete or best.unused:
+        raise PorterError(_complaint(best, listing, label))
+    if choices.ema and not any(names.role(name) == names.EMA for name in best.names.values()):
+        raise PorterError(f"{label} has no EMA copy of the weights. Leave out --option ema=true.")
+    return [one for one in chosen if one.complete and not one.unused]
+
+
+def _at_one_prefix(every: list[Found], choices: Choices, label: str) -> list[Found]:
+    prefixes = list(dict.fromkeys(one.prefix for one in every))
+    if choices.prefix is not None:
+        wanted = choices.prefix.rstrip("/.")
+        prefixes = [prefix for prefix in prefixes if prefix.rstrip("/.") == wanted] or [
+            prefix for prefix in prefixes if re.search(rf"(^|[/.]){re.escape(wanted)}[/.]", prefix)
+        ]
+        if not prefixes:
+            known = ", ".join(dict.fromkeys(repr(one.prefix) for one in every))
+            raise PorterError(f"{label} has no model under the prefix {choices.prefix!r}. It has: {known}")
+    # Optimizers keep state under the weights' own names, and an EMA copy is taken only on request.
+    preferred = [prefix for prefix in prefixes if names.role(prefix) == (names.EMA if choices.ema else None)]
+    prefixes = preferred or prefixes
+    complete = [prefix for prefix in prefixes if any(one.complete and one.prefix == prefix for one in every)]
+    if len(complete) > 1:
+        lines = "".join(f"\n  --option prefix={prefix}" for prefix in complete)
+        name = every[0].model.architecture.name
+        raise PorterError(f"{label} holds {len(complete)} {name} models. Choose one:{lines}")
+    return [one for one in every if one.prefix == (complete or prefixes)[0]]
+
+
+def _complaint(found: Found, listing: Listing, label: str) -> str:
+    model, total = found.model, len(found.names) + len(found.missing)
+    if found.complete:
+        lines = [f"{label} holds tensors that are no part of {model}"]
+    else:
+        count = f"{model.flavour.name}: {len(found.names) - len(found.misshapen)} of {total} tensors"
+        lines = [f"{label} is not a complete {model.architecture.name} checkpoint ({count})"]
+    rows = expand(model).rows
+    wanted = {shape for name in found.missing for shape in rows[name.removeprefix(found.prefix)].shapes(model)}
+
+    def hint(name: str) -> str:
+        renamed = listing.shapes.get(name) in wanted and nearest(name, found.missing[:50], 1)
+        return "   (same shape; renamed?)" if renamed else ""
+
+    shapes = [f"{name} is {listing.shapes[name]}, not {shape}" for name, shape in found.misshapen.items()]
+    unused = [name + hint(name) for name in names.brief(found.unused)[:200]]
+    for heading, items in (("missing", names.brief(found.missing)), ("shape", shapes), ("unused", unused)):
+        lines += [f"  {heading:8} {item}" for item in items[:6]]
+        lines += [f"  {'':8} and {len(items) - 6} more"] if len(items) > 6 else []
+    if found.complete:
+        lines.append("To port without them, add --option leave='*', or a narrower glob.")
+    return "\n".join([*lines, f"See every tensor with: porter inspect {label}"])

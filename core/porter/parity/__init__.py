@@ -1,0 +1,1 @@
+"""References, comparison and diagnosis. numpy and the runner protocol only; no framework."""

@@ -1,0 +1,120 @@
+"""References: an input and the activations that the source computed from it."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from porter.errors import PorterError, some
+from porter.mapping import inputs
+from porter.mapping.architecture import Model, View
+from porter.parity.measure import Array, log_probabilities, log_softmax
+
+VERSION = 1
+NOTE = "__porter__"
+
+
+@dataclass(frozen=True)
+class Observation:
+    """What the source gave at one probe, in the canonical layout."""
+
+    probe: str
+    #: The source's own name for it.
+    name: str
+    values: Array | None
+    view: View = ""
+
+    def beside(self, actual: Array | None) -> tuple[Array | None, Array | None]:
+        """Both sides, on the scale on which they are compared."""
+        expected = self.values
+        if expected is None or actual is None or not self.view:
+            return expected, actual
+        if self.view == "relu":
+            return expected, np.maximum(actual, 0)
+        if actual.ndim < 2 or not actual.size:
+            return expected, actual
+        return log_probabilities(expected), log_softmax(actual)
+
+
+def provenance(metadata: Mapping[str, Any], label: str) -> dict[str, Any]:
+    try:
+        note: dict[str, Any] = json.loads(metadata.get(NOTE, "{}"))
+        newer = note.get("version", VERSION) > VERSION
+    except (ValueError, TypeError, AttributeError):
+        raise PorterError(
+            f"{label} has a {NOTE} key that is not porter's. Record it again, or remove the key."
+        ) from None
+    if newer:
+        raise PorterError(f"{label} is a reference of version {note['version']}. Upgrade porter to read it.")
+    return note
+
+
+class Reference:
+    """The arrays of an `.npz`, read under one flavour's names."""
+
+    def __init__(self, arrays: Mapping[str, Array], model: Model, label: str) -> None:
+        self._arrays, self.model, self.label = arrays, model, label
+        self._keys = {
+            key: (probe, view) for probe, tap in model.taps().items() for key, view in tap.keys.items() if key in arrays
+        }
+        self.unused = [key for key in arrays if key not in self._keys and key not in ("input", NOTE)]
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    def require_outputs(self) -> None:
+        taps, held = self.model.taps(), {probe for probe, _ in self._keys.values()}
+        lacking = [
+            next(iter(taps[one.name].keys)) for one in self.model.probes() if one.output and one.name not in held
+        ]
+        if lacking:
+            raise PorterError(
+                f"{self.label} lacks the output {some(lacking)} of {self.model}, so it cannot prove a port. "
+                f"It has {some(list(self._arrays))}. Record every output, as `porter record` does."
+            )
+
+    def input(self) -> Array:
+        """The canonical input."""
+        return fed_input(self.model, self._arrays["input"], f"the input in {self.label}")
+
+    def observations(self) -> list[Observation]:
+        probes = {probe.name: probe for probe in self.model.probes()}
+        return [
+            Observation(probe, key, inputs.to_canonical(self.model, probes[probe], self._arrays[key]), view)
+            for key, (probe, view) in self._keys.items()
+        ]
+
+
+def fits(model: Model, shape: tuple[int, ...]) -> bool:
+    """Whether a batch of this shape is in the flavour's layout."""
+    channel_axis = 3 if model.flavour.framework == "tf" else 1
+    return not model.flavour.preprocess or (len(shape) == 4 and shape[channel_axis] == 3)
+
+
+def fed_input(model: Model, fed: Array, label: str) -> Array:
+    if not fits(model, fed.shape) or not fed.size:
+        layout = "(N, H, W, 3)" if model.flavour.framework == "tf" else "(N, 3, H, W)"
+        raise PorterError(f"{label} has the shape {fed.shape}, but {model.flavour.name} takes {layout}.")
+    if not np.isfinite(fed).all():
+        raise PorterError(f"{label} holds NaN or infinity. Give finite values.")
+    return inputs.from_fed(model, fed)
+
+
+def recorded(model: Model, canonical_input: Array, values: Mapping[str, Array]) -> dict[str, Array]:
+    """A reference's arrays, under the flavour's own names and layouts."""
+    arrays = {"input": inputs.to_fed(model, canonical_input)}
+    for probe, tap in model.taps().items():
+        for key, view in tap.keys.items():
+            if probe in values:
+                arrays[key] = inputs.to_own(model, _viewed(values[probe], view))
+            if not view:
+                break  # the other names add nothing to this one
+    return arrays
+
+
+def _viewed(values: Array, view: View) -> Array:
+    if view == "softmax":
+        return np.asarray(np.exp(log_softmax(values)), np.float32)
+    return np.asarray(np.maximum(values, 0)) if view == "relu" else values

@@ -1,0 +1,1 @@
+"""Ports and their proofs: formats, plans, runners and parity put together."""

@@ -1,0 +1,91 @@
+"""What a port is judged against: the source running live, or a reference recorded from it."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from typing import Protocol
+
+from porter import files
+from porter.errors import PorterError, some
+from porter.mapping.architecture import Model
+from porter.parity import reference as references
+from porter.parity.reference import Observation, Reference
+from porter.porting.batches import Batch
+from porter.porting.sides import Side
+from porter.porting.source import Source
+from porter.registry import Registry
+
+
+class Oracle(Protocol):
+    model: Model
+    #: The probes that it can observe.
+    probes: set[str]
+    batches: Iterator[Batch]
+    notes: list[str]
+
+    def start(self, batch: Batch) -> Callable[[], list[Observation]]:
+        """Begin a run. Call the result to wait for it."""
+
+
+class Live:
+    def __init__(self, source: Source, batches: Iterator[Batch], stack: ExitStack) -> None:
+        self.model, self.batches, self.source = source.model, batches, source
+        self.notes: list[str] = []
+        self.side = stack.enter_context(Side(source.model))
+        self.probes = set(self.side.taps)
+        self._filled = False
+
+    def fill(self) -> None:
+        if not self._filled:
+            self._filled = True
+            self.side.fill(self.source)
+
+    def start(self, batch: Batch) -> Callable[[], list[Observation]]:
+        self.fill()
+        answer = self.side.start(batch, self.probes)
+
+        def observations() -> list[Observation]:
+            values = answer()
+            return [
+                Observation(probe, next(iter(tap.keys)), values.get(probe)) for probe, tap in self.side.taps.items()
+            ]
+
+        return observations
+
+
+class Recorded:
+    def __init__(self, registry: Registry, path: files.PathLike, models: Sequence[Model]) -> None:
+        """`models` are the flavours that it may have been recorded from, the likeliest first."""
+        label, arrays = os.fspath(path), files.open_with(registry, path)
+        if "input" not in arrays:
+            raise PorterError(
+                f"{label} is no reference: it has no `input`, only {some(list(arrays))}. Make one with `porter record`."
+            )
+        self.provenance = references.provenance(arrays.metadata, label)
+        architecture = models[0].architecture.name
+        if self.provenance.get("architecture", architecture) != architecture:
+            raise PorterError(f"{label} was recorded from {self.provenance['architecture']}, not {architecture}.")
+        self._reference = max(
+            (Reference(arrays, self._as_recorded(model), label) for model in models),
+            key=lambda one: (
+                one.model.flavour.name == self.provenance.get("flavour"),
+                references.fits(one.model, arrays.tensors["input"].shape),
+                len(one),
+            ),
+        )
+        self.model = self._reference.model
+        self.batches = iter([Batch("reference", self._reference.input())])
+        self._reference.require_outputs()
+        self._observations = self._reference.observations()
+        self.probes = {observation.probe for observation in self._observations}
+        unused = self._reference.unused
+        self.notes = [f"Unused in {label}, as they are no probe: {some(unused)}."] if unused else []
+
+    def _as_recorded(self, model: Model) -> Model:
+        """With the traits that say how the recorded model took its input."""
+        settings = self.provenance.get("settings", {})
+        local = [trait.name for trait in model.architecture.traits if not trait.carried]
+        return model.changed(**{name: settings[name] for name in local if name in settings})
+
+    def start(self, batch: Batch) -> Callable[[], list[Observation]]:
+        return lambda: self._observations

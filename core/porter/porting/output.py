@@ -1,0 +1,115 @@
+"""Where a port goes, in which flavour and format, and how it is written."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from porter import files
+from porter.errors import PorterError
+from porter.formats.checkpoint import Checkpoint, Tensor
+from porter.loaders.compose import ARRAY_FORMATS, loader_name
+from porter.mapping.architecture import Architecture, Flavour
+from porter.mapping.plan import Plan
+from porter.porting import record as records
+from porter.porting.sides import Side
+from porter.porting.source import Source
+from porter.registry import Registry
+
+#: Formats that only the library itself can write, in the worker.
+BY_LIBRARY = ("keras-archive", "keras-h5")
+_USUAL: dict[str, Mapping[str, str]] = {
+    "torch": {".pt": "torch-zip"},
+    "keras": {".keras": "keras-archive", ".h5": "keras-h5"},
+    "graph": {".ckpt": "tf-bundle"},
+}
+
+
+@dataclass(frozen=True)
+class Output:
+    path: Path
+    flavour: Flavour
+    format: str
+
+    @property
+    def loader(self) -> Path:
+        return self.path.with_name(loader_name(self.path))
+
+    @property
+    def record(self) -> Path:
+        return self.path.with_name(self.path.name + records.SUFFIX)
+
+
+def _endings(flavour: Flavour) -> Mapping[str, str]:
+    return {"": "folder"} if flavour.folder else flavour.writes or _USUAL[flavour.runner]
+
+
+def choose(registry: Registry, source: Source, to: str | None, out: files.PathLike | None) -> Output:
+    architecture = source.model.architecture
+    path = None if out is None else Path(out).expanduser()
+    flavour = architecture.choose(to)[0] if to else _implied(architecture, source.model.flavour, path)
+    default = architecture.name + "-untrained" * source.untrained + next(iter(_endings(flavour)))
+    if path is None or not path.name or path.name == ".." or (path.is_dir() and not flavour.folder):
+        path = (path or Path()) / default
+    for ending, name in _endings(flavour).items():
+        if ending and path.name.endswith(ending):
+            return Output(path, flavour, name)
+    try:
+        name = files.format_for(registry, path).name
+    except PorterError:
+        name = "folder" if flavour.folder else ""
+    if name not in (*ARRAY_FORMATS, "folder") or (name == "torch-zip" and flavour.framework != "torch"):
+        usual = " or ".join(_endings(flavour))
+        raise PorterError(
+            f"cannot write {path} for {flavour.name}. End its name in {usual} or .safetensors, or change --to."
+        )
+    return Output(path, flavour, name)
+
+
+def _implied(architecture: Architecture, source: Flavour, path: Path | None) -> Flavour:
+    """The other framework's default, unless the output's name belongs to another flavour."""
+    others = [flavour for flavour in architecture.flavours if flavour.framework != source.framework]
+    for flavour in [*others, *architecture.flavours]:
+        if path and any(ending and path.name.endswith(ending) for ending in _endings(flavour)):
+            return flavour
+    return (others or architecture.choose("tf" if source.framework == "torch" else "torch"))[0]
+
+
+def may_replace(output: Output, source: Source) -> tuple[Callable[[Path], bool], list[Path]]:
+    """Allows only unchanged files from the same source. Also gives the files of that earlier port."""
+    try:
+        earlier = records.read(output.record)
+    except PorterError:
+        return lambda _: False, []
+    ours = [output.path.parent / name for name in earlier.files if ".." not in name and not Path(name).is_absolute()]
+    return lambda path: earlier.source_hash == source.sha256 and earlier.vouches_for(path), ours
+
+
+def planned_tensors(source: Source, plan: Plan) -> dict[str, Tensor]:
+    kinds = {name: source.checkpoint.tensors[stored].dtype for name, stored in source.stored.items()}
+    return {
+        name: Tensor(shape, plan.dtype(name, kinds), partial(plan.tensor, name))
+        for name, shape in plan.shapes().items()
+    }
+
+
+def write(
+    registry: Registry, output: Output, folder: Path, checkpoint: Checkpoint, plan: Plan, side: Side | None
+) -> None:
+    path = folder / output.path.name
+    if output.format in BY_LIBRARY:
+        assert side
+        for name, tensor in checkpoint.tensors.items():
+            side.worker.tell("put", name, np.asarray(tensor.read(), np.float32))
+        side.worker.tell("build")
+        side.ask("save", str(path.absolute()), checkpoint.metadata["porter"])
+    elif output.format == "folder":
+        assert output.flavour.folder
+        path.mkdir()
+        files.write(registry.formats["safetensors"], checkpoint, path / "model.safetensors")
+        for name, text in output.flavour.folder(plan.target.settings).items():
+            (path / name).write_text(text, encoding="utf-8")
+    else:
+        files.write(registry.formats[output.format], checkpoint, path)

@@ -1,0 +1,262 @@
+"""`porter.port`: plan, write, prove, and only then hand over."""
+
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from porter import files, progress, requirements
+from porter.errors import PorterError
+from porter.formats.checkpoint import Checkpoint
+from porter.loaders.compose import compose
+from porter.mapping.architecture import Architecture
+from porter.mapping.plan import Plan, retarget
+from porter.parity.report import Cause, Report
+from porter.parity.tally import checked_tolerance
+from porter.porting import options as option_parser
+from porter.porting import output as outputs
+from porter.porting import record as records
+from porter.porting import source as sources
+from porter.porting import stock
+from porter.porting.batches import batches
+from porter.porting.oracles import Live, Oracle, Recorded
+from porter.porting.output import Output
+from porter.porting.proof import Proof
+from porter.porting.sides import Side, needs
+from porter.porting.source import Source
+from porter.registry import Registry
+from porter.staging import Stage, staged
+
+_WITHOUT_SOURCE = (
+    "Or prove against activations recorded elsewhere (--reference R.npz), or skip the proof (--no-verify)."
+)
+
+
+@dataclass(frozen=True)
+class Request:
+    """Everything about a port but its source."""
+
+    to: str | None = None
+    out: files.PathLike | None = None
+    reference: files.PathLike | None = None
+    inputs: files.PathLike | None = None
+    tolerance: float | None = None
+    verify: bool = True
+    dry_run: bool = False
+    force: bool = False
+
+
+@dataclass
+class Port:
+    """What `porter.port` did. `output`, `loader` and `record` are None if nothing was written."""
+
+    report: Report
+    _source: Source = field(repr=False)
+    _plan: Plan = field(repr=False)
+    _stock: stock.Stock = field(repr=False)
+    output: Path | None = None
+    loader: Path | None = None
+    record: Path | None = None
+
+    @property
+    def passed(self) -> bool | None:
+        return self.report.passed
+
+    @property
+    def first_divergence(self) -> str | None:
+        return self.report.first_divergence
+
+    @property
+    def cause(self) -> Cause | None:
+        return self.report.cause
+
+    @property
+    def needs_patch(self) -> bool | None:
+        return self._stock.needs_patch
+
+    def __bool__(self) -> bool:
+        return self.passed is not False
+
+    def to_json(self) -> dict[str, Any]:
+        source, target = self._plan.source, self._plan.target
+        paths = {"output": self.output, "loader": self.loader, "record": self.record}
+        return {
+            "architecture": source.architecture.name,
+            "source": self._source.label,
+            "untrained": self._source.untrained,
+            "from": source.flavour.name,
+            "to": target.flavour.name,
+            "settings": target.settings,
+            **{key: path and str(path) for key, path in paths.items()},
+            "needs_patch": self.needs_patch,
+            "stock": asdict(self._stock),
+            **self.report.to_json(),
+            "plan": [vars(step) for step in self._plan.steps],
+        }
+
+
+def port(
+    arch: str,
+    source: files.PathLike | None = None,
+    *,
+    to: str | None = None,
+    out: files.PathLike | None = None,
+    from_: str | None = None,
+    reference: files.PathLike | None = None,
+    inputs: files.PathLike | None = None,
+    options: Mapping[str, Any] | None = None,
+    tolerance: float | None = None,
+    verify: bool = True,
+    force: bool = False,
+) -> Port:
+    """Port a checkpoint and prove it. If the proof fails, `passed` is False and nothing is written."""
+    request = Request(to, out, reference, inputs, tolerance, verify, force=force)
+    return run(Registry(), arch, source, from_, options, request)
+
+
+def find_source(
+    registry: Registry,
+    architecture: Architecture,
+    path: files.PathLike | None,
+    flavour: str | None,
+    options: option_parser.Options,
+) -> Source:
+    if path is not None:
+        return sources.open_source(registry, architecture, path, flavour, options)
+    in_tf = [one for one in architecture.flavours if one.framework == "tf"]
+    return sources.sample(
+        architecture, (architecture.choose(flavour) if flavour else in_tf or architecture.flavours)[0], options
+    )
+
+
+def run(
+    registry: Registry,
+    arch: str,
+    path: files.PathLike | None,
+    flavour: str | None,
+    given: Mapping[str, Any] | None,
+    request: Request,
+) -> Port:
+    architecture = registry.architecture(arch)
+    options = option_parser.parse(architecture, given)
+    _check(request)
+    progress.say("Reading the source")
+    return port_source(
+        registry, find_source(registry, architecture, path, flavour, options), request, trim=options.trim
+    )
+
+
+def _check(request: Request) -> None:
+    checked_tolerance(request.tolerance)
+    if request.reference and request.inputs:
+        raise PorterError("a reference brings its own input. Give --reference or --input, not both.")
+    if not request.verify and (request.reference or request.inputs):
+        raise PorterError("--reference and --input are for the proof, which --no-verify skips. Leave one out.")
+
+
+def port_source(registry: Registry, source: Source, request: Request, *, trim: bool = False) -> Port:
+    output = outputs.choose(registry, source, request.to, request.out)
+    notes = [*source.notes, *_trim_notes(source, trim)]
+    plan = source.plan(retarget(source.model, output.flavour, trim=trim))
+    result = Port(Report(assumptions=source.assumptions()), source, plan, stock.departures(plan.target))
+    if not request.dry_run:
+        allowed, earlier = outputs.may_replace(output, source)
+        spared = [*source.checkpoint.files, *(Path(one) for one in (request.reference, request.inputs) if one)]
+        with staged(output.path, sources=spared, may_replace=(lambda _: True) if request.force else allowed) as stage:
+            for path in [output.loader, output.record, *[output.path] * (output.format != "folder")]:
+                stage.check(path.name)
+            with ThreadPoolExecutor(1) as background:
+                hashing = background.submit(lambda: source.sha256)
+                _write_and_prove(registry, result, request, output, stage, trim)
+                hashing.result()
+            if result.passed is not False:
+                _record(result, output, stage, request, trim)
+                stage.commit([path for path in earlier if path.is_file() and allowed(path)])
+                result.output, result.loader, result.record = output.path, output.loader, output.record
+    result.report.notes[:0] = notes
+    return result
+
+
+def _trim_notes(source: Source, trim: bool) -> list[str]:
+    rule = source.model.architecture.trim
+    layers = source.model.layers()
+    applies = rule and source.model.settings.get(rule.dimension) == rule.length
+    if rule and applies and any(rule.dimension in shape for layer in layers for shape in layer.tensors.values()):
+        state = "It was dropped." if trim else f"It was kept; --option {rule.option}=drop removes it."
+        return [f"{rule.length} {rule.dimension}: {rule.help}. {state}"]
+    if rule and trim:
+        raise PorterError(
+            f"{rule.option}=drop is for {rule.length} {rule.dimension}, which {source.label} does not have."
+        )
+    return []
+
+
+def _write_and_prove(
+    registry: Registry, result: Port, request: Request, output: Output, stage: Stage, trim: bool
+) -> None:
+    source, plan = result._source, result._plan
+    runs_target = request.verify or output.format in outputs.BY_LIBRARY
+    if request.verify and not request.reference:
+        requirements.require(needs(source.model.flavour) | needs(output.flavour), "proving this port", _WITHOUT_SOURCE)
+    elif request.verify:
+        requirements.require(needs(output.flavour), "proving this port", "Or skip the proof with --no-verify.")
+    elif runs_target:
+        requirements.require(needs(output.flavour), f"writing {output.path.name}")
+    loader = stage.folder / output.loader.name
+    loader.write_text(compose(plan.target, output.path.name, output.format), encoding="utf-8")
+    with ExitStack() as stack:
+        oracle: Oracle | None = None
+        if request.reference:
+            oracle = Recorded(registry, request.reference, [source.model])
+        elif request.verify:
+            oracle = Live(source, batches(source.model, request.inputs), stack)
+        target = stack.enter_context(Side(plan.target, loader)) if runs_target else None
+        progress.say(f"Writing {output.path}" + " while the frameworks start" * runs_target)
+        if isinstance(oracle, Live):
+            oracle.fill()
+        note = sources.note_for(plan.target, _still_assumed(source, request))
+        checkpoint = Checkpoint(outputs.planned_tensors(source, plan), {"porter": note})
+        outputs.write(registry, output, stage.folder, checkpoint, plan, target)
+        if oracle and target:
+            target.worker.tell("load")
+            proof = Proof(
+                oracle, target, checked_tolerance(request.tolerance, source.model.architecture.tolerance), trim=trim
+            )
+            result.report = proof.run()
+            result.report.assumptions = source.assumptions(network=not (request.reference and result.passed))
+            if result.passed:
+                result._stock = stock.measure(proof)
+
+
+def _still_assumed(source: Source, request: Request) -> list[str]:
+    """A port that is handed over has passed, so its reference has confirmed the network's traits."""
+    return [name for name in source.assumed if not request.reference or name == "preprocess"]
+
+
+def _record(result: Port, output: Output, stage: Stage, request: Request, trim: bool) -> None:
+    source, target, summary = result._source, result._plan.target, result.to_json()
+    content = {
+        "architecture": target.architecture.name,
+        "source": {
+            "name": Path(source.label).name,
+            "sha256": source.sha256,
+            "flavour": source.model.flavour.name,
+            "settings": source.model.settings,
+            "assumed": _still_assumed(source, request),
+            "untrained": source.untrained,
+        },
+        "target": {
+            "flavour": target.flavour.name,
+            "format": output.format,
+            "settings": target.settings,
+            "trimmed": trim,
+            "files": {name.as_posix(): records.file_hash(stage.folder / name) for name in stage.files()},
+        },
+        "versions": requirements.versions(*needs(source.model.flavour), *needs(target.flavour)),
+        "stock": summary["stock"],
+        "parity": result.report.to_json(),
+        "plan": summary["plan"],
+    }
+    records.write(stage.folder / output.record.name, content)

@@ -1,0 +1,72 @@
+"""One side of a proof: a flavour's model, running in a worker of its own."""
+
+import tempfile
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from porter import requirements
+from porter.formats.checkpoint import Array
+from porter.loaders.compose import compose
+from porter.mapping import inputs
+from porter.mapping.architecture import Flavour, Model, Tap
+from porter.porting.batches import Batch
+from porter.porting.source import Source
+from porter.runners.worker import Worker
+
+Values = dict[str, Array]
+
+
+def needs(flavour: Flavour) -> dict[str, str]:
+    """The modules that a flavour runs on, and their extras."""
+    return {**requirements.RUNNERS[flavour.runner], **flavour.requires}
+
+
+class Side:
+    """Starts importing its framework at once. Nothing waits for that until a result is needed."""
+
+    def __init__(self, model: Model, loader: Path | None = None) -> None:
+        self.model, self.taps = model, model.taps()
+        self._probes = {probe.name: probe for probe in model.probes()}
+        self._through_loader = loader is not None
+        self._scratch = tempfile.TemporaryDirectory(prefix="porter-")
+        if loader is None:
+            loader = Path(self._scratch.name, f"{model.flavour.name}_model.py")
+            loader.write_text(compose(model), encoding="utf-8")
+        self.worker = Worker(f"the {model.flavour.name} model", needs(model.flavour))
+        self.worker.tell("prepare", loader.absolute(), model.flavour.runner)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.worker.close()
+        self._scratch.cleanup()
+
+    def fill(self, source: Source) -> None:
+        for name, values in source.weights():
+            self.worker.tell("put", name, values)
+        self.worker.tell("build")
+
+    def ask(self, method: str, *arguments: Any) -> Any:
+        """Call the runner."""
+        return self.worker.call("ask", "main", method, *arguments)
+
+    def vary(self, settings: Mapping[str, Any], replaced: Values | None = None) -> None:
+        self.worker.tell("vary", {**self.model.settings, **settings}, replaced)
+
+    def start(self, batch: Batch, probes: Collection[str], *, variant: bool = False) -> Callable[[], Values]:
+        """Begin a run. Call the result to get the canonical values."""
+        taps = self._taps_for(probes)
+        if self._through_loader and batch.images is not None and not variant:
+            answer = self.worker.submit("tap_images", batch.images, taps)
+        else:
+            fed = inputs.to_fed(self.model, batch.values)
+            answer = self.worker.submit("ask", "variant" if variant else "main", "tap", fed, taps)
+        return lambda: {
+            probe: inputs.to_canonical(self.model, self._probes[probe], values) for probe, values in answer().items()
+        }
+
+    def _taps_for(self, probes: Collection[str]) -> list[Tap]:
+        feeds = {tap.feed for probe, tap in self.taps.items() if probe in probes}
+        return [tap for probe, tap in self.taps.items() if probe in probes or probe in feeds]

@@ -1,0 +1,212 @@
+"""A checkpoint, recognised as one model, with each of its traits traced to where it came from."""
+
+import collections
+import hashlib
+import json
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from porter import files
+from porter.errors import PorterError, some
+from porter.formats import dtypes
+from porter.formats.checkpoint import Array, Checkpoint, Tensor
+from porter.mapping.architecture import Architecture, Flavour, Listing, Model
+from porter.mapping.plan import Plan
+from porter.mapping.recognise import Found, recognise
+from porter.mapping.sample import released_settings, sample_model, sample_tensors
+from porter.mapping.table import expand
+from porter.porting import record as records
+from porter.porting.options import Options, parse, spelled
+from porter.registry import Registry
+
+
+@dataclass
+class Source:
+    label: str
+    checkpoint: Checkpoint
+    model: Model
+    #: The file's own name for each of the flavour's tensors.
+    stored: dict[str, str]
+    dropped: dict[str, str] = field(default_factory=dict)
+    #: The settings that nothing stated, `preprocess` among them.
+    assumed: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    record: records.Record | None = None
+    untrained: bool = False
+
+    def read(self, name: str) -> Array:
+        return self.checkpoint[self.stored[name]]
+
+    def weights(self) -> Iterator[tuple[str, Array]]:
+        """The tensors as the flavour's own model takes them. They do not pass through its key map."""
+        table = expand(self.model)
+        for name, row in table.rows.items():
+            yield name, self.read(name).astype(np.float32, copy=False).reshape(row.shapes(self.model)[0])
+        yield from ((name, np.zeros((), np.int64)) for name in table.counters)
+
+    def plan(self, target: Model) -> Plan:
+        return Plan(self.model, target, self.read, self.stored, self.dropped)
+
+    @cached_property
+    def sha256(self) -> str:
+        if self.checkpoint.files:
+            return records.files_hash(self.checkpoint.files)
+        hashes = [f"{name} {tensor.sha256()}" for name, tensor in self.checkpoint.tensors.items()]
+        return hashlib.sha256("\n".join(hashes).encode()).hexdigest()
+
+    def assumptions(self, *, network: bool = True) -> list[str]:
+        """Without `network`, only those that a matching reference would not confirm."""
+        settings, found = self.model.settings, []
+        for trait in self.model.architecture.traits:
+            if trait.name in self.assumed and (network or not trait.carried):
+                others = [spelled(choice) for choice in trait.choices if choice != settings[trait.name]]
+                change = f"--option {trait.name}={'|'.join(others) or 'NUMBER'}"
+                found.append(f"{trait.name}={spelled(settings[trait.name])} ({trait.help}); else {change}")
+        if "preprocess" in self.assumed:
+            found.append(f"trained on {described(settings['preprocess'])}; else --option channels=, mean=, std=")
+        return found
+
+
+def described(preprocess: Mapping[str, Any]) -> str:
+    mean, std = (
+        spelled(values[:1] if len(set(values)) == 1 else values) for values in (preprocess["mean"], preprocess["std"])
+    )
+    steps = [preprocess["channels"].upper(), *[f"minus {mean}"] * (mean != "0"), *[f"over {std}"] * (std != "1")]
+    return " ".join(steps)
+
+
+def sample(architecture: Architecture, flavour: Flavour, options: Options, seed: int = 0) -> Source:
+    model = sample_model(architecture, flavour)
+    model = model.changed(**options.traits, preprocess=_merged(model.settings["preprocess"], options.preprocess))
+    tensors = {name: Tensor.of(values) for name, values in sample_tensors(model, seed).items()}
+    stored = {name: name for name in tensors}
+    return Source("the built-in untrained sample", Checkpoint(tensors), model, stored, untrained=True)
+
+
+def _merged(preprocess: Mapping[str, Any] | None, changes: Mapping[str, Any]) -> dict[str, Any] | None:
+    return {**preprocess, **changes} if preprocess else None
+
+
+def listing_of(checkpoint: Checkpoint) -> tuple[Listing, dict[str, str]]:
+    """The checkpoint under the model's own names, and the stored name for each."""
+    uses = collections.Counter(checkpoint.real_names.get(name, name) for name in checkpoint)
+    stored = {real if uses[real := checkpoint.real_names.get(name, name)] == 1 else name: name for name in checkpoint}
+    shapes = {real: checkpoint.tensors[name].shape for real, name in stored.items()}
+    return Listing(shapes, checkpoint.config or {}), stored
+
+
+def open_source(
+    registry: Registry,
+    architecture: Architecture,
+    path: files.PathLike,
+    flavour: str | None,
+    options: Options,
+    *,
+    stock: bool = False,
+) -> Source:
+    """With `stock`, what nothing states is as the library's class has it, whatever the file's note says."""
+    label, checkpoint = os.fspath(path), files.open_with(registry, path)
+    if checkpoint.unreadable:
+        kinds = [f"{name} ({kind})" for name, kind in checkpoint.unreadable.items()]
+        raise PorterError(f"{label} holds tensors that porter cannot read: {some(kinds)}. Save them as dense floats.")
+    notes, record = list(checkpoint.notes), records.beside(checkpoint)
+    if record and record.architecture != architecture.name:
+        record = None
+    known = _known(architecture, checkpoint, record, notes, stock)
+    listing, stored = listing_of(checkpoint)
+    listing = replace(listing, given={**known.traits, **options.traits})
+    flavours = architecture.choose(flavour) if flavour else architecture.flavours
+    readings = recognise(architecture, flavours, listing, options.choices, label)
+    found, stated = _pick(readings, listing, known.flavour, label)
+    if known.flavour and known.flavour not in [one.model.flavour.name for one in readings] and not flavour:
+        raise PorterError(
+            f"{label} is in the flavour {found.model.flavour.name}, but its record says {known.flavour}. "
+            f"Remove {record.path if record else 'the stale record'}, and give the traits with --option."
+        )
+
+    defaults = released_settings(found.model.flavour)
+    if stock:
+        defaults |= {trait.name: found.model.flavour.traits[trait.name] for trait in architecture.traits}
+    told = {**stated, **known.traits, **({"preprocess": known.preprocess} if known.preprocess else {})}
+    settings = {**defaults, **told, **options.traits}
+    settings["preprocess"] = _merged(settings["preprocess"], options.preprocess)
+    settled = {*told} - {*known.assumed} | {*options.traits} | ({"preprocess"} if options.preprocess else set())
+    assumed = [name for name, value in defaults.items() if name not in settled and value is not None]
+    # A trait that only one flavour's class has is no assumption about the others.
+    assumed = [name for name in assumed if name in found.model.flavour.released or _is_carried(architecture, name)]
+
+    if found.prefix:
+        notes.append(f"The weights were taken from under {found.prefix}")
+    names = {name: stored[own] for name, own in found.names.items()}
+    _require_floats(checkpoint, names, label)
+    dropped = {stored[name]: reason for name, reason in found.dropped.items()}
+    return Source(label, checkpoint, found.model.changed(**settings), names, dropped, assumed, notes, record)
+
+
+def _is_carried(architecture: Architecture, name: str) -> bool:
+    return all(trait.carried for trait in architecture.traits if trait.name == name)
+
+
+@dataclass(frozen=True)
+class _Known:
+    """What porter itself stored about a file that it wrote."""
+
+    flavour: str | None = None
+    traits: dict[str, Any] = field(default_factory=dict)
+    preprocess: dict[str, Any] = field(default_factory=dict)
+    assumed: tuple[str, ...] = ()
+
+
+def note_for(model: Model, assumed: list[str]) -> str:
+    """What goes inside the weights file, so that its traits outlive the record."""
+    names = {"architecture": model.architecture.name, "flavour": model.flavour.name}
+    return json.dumps({"version": records.VERSION, **names, "settings": model.settings, "assumed": assumed})
+
+
+def _known(
+    architecture: Architecture, checkpoint: Checkpoint, record: records.Record | None, notes: list[str], stock: bool
+) -> _Known:
+    where = record.path if record else checkpoint.path
+    try:
+        if record:
+            flavour, settings, assumed = record.flavour, record.settings, record.assumed
+            changed = not all(record.vouches_for(file.absolute()) for file in checkpoint.files)
+            notes.append(f"Traits from {record.path.name}" + ("; the weights have changed since." if changed else "."))
+        else:
+            note = json.loads(checkpoint.metadata.get("porter", "{}"))
+            if note.get("architecture") != architecture.name:
+                return _Known()
+            flavour, settings, assumed = note["flavour"], note["settings"], note["assumed"]
+        given = {trait.name: settings[trait.name] for trait in architecture.traits if trait.name in settings}
+        checked = parse(architecture, {**given, **(settings.get("preprocess") or {})})
+    except (PorterError, ValueError, TypeError, KeyError, AttributeError) as error:
+        raise PorterError(f"the settings stored in {where} are not valid: {error} Restore the file.") from None
+    if record or not stock:
+        notes += [] if record else ["Traits from the note that porter left in the file."]
+        return _Known(flavour, checked.traits, checked.preprocess, tuple(assumed))
+    return _Known(flavour, preprocess=checked.preprocess)
+
+
+def _pick(readings: list[Found], listing: Listing, recorded: str | None, label: str) -> tuple[Found, Mapping[str, Any]]:
+    """Among flavours that share their names: the recorded one, one that the config names, or the first."""
+    readings = [one for one in readings if one.model.flavour.name == recorded] or readings
+    for found in readings:
+        hook = found.model.flavour.stated
+        try:
+            stated = hook(listing, found.model.settings) if hook else None
+        except PorterError as error:
+            raise PorterError(f"{label} {error}") from None
+        if stated is not None:
+            return found, stated
+    return readings[0], {}
+
+
+def _require_floats(checkpoint: Checkpoint, names: Mapping[str, str], label: str) -> None:
+    kinds = {name: checkpoint.tensors[name].dtype for name in names.values()}
+    if wrong := [f"{name} ({kind})" for name, kind in kinds.items() if not dtypes.is_float(kind)]:
+        raise PorterError(f"{label} holds weights that are not floats: {some(wrong)}. Port the unquantized model.")

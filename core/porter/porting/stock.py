@@ -1,0 +1,42 @@
+"""What the library's own class would make of the ported weights (measured, not assumed)."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from porter import progress
+from porter.mapping.architecture import Model
+from porter.porting.proof import Proof
+
+
+@dataclass(frozen=True)
+class Stock:
+    #: The traits that the loader sets through the constructor, and those that it patches in.
+    arguments: dict[str, Any] = field(default_factory=dict)
+    patches: dict[str, Any] = field(default_factory=dict)
+    #: Whether the class as its constructor builds it would disagree. None if that was not run.
+    needs_patch: bool | None = False
+    #: Whether the class with default arguments agrees, and its error at the outputs.
+    default_agrees: bool | None = True
+    default_error: float | None = None
+
+
+def departures(model: Model) -> Stock:
+    """What can be said without running anything."""
+    stock = model.flavour.traits
+    carried = [trait.name for trait in model.architecture.traits if trait.carried]
+    changed = {name: model.settings[name] for name in carried if model.settings[name] != stock[name]}
+    patches = {name: value for name, value in changed.items() if name in model.flavour.patches}
+    arguments = {name: value for name, value in changed.items() if name not in patches}
+    return Stock(arguments, patches, None if patches else False, None if changed else True)
+
+
+def measure(proof: Proof) -> Stock:
+    known, stock = departures(proof.target.model), proof.target.model.flavour.traits
+    if not known.arguments and not known.patches:
+        return known
+    progress.say("Trying the stock class")
+    default = unpatched = proof.trial({name: stock[name] for name in [*known.arguments, *known.patches]})
+    if known.arguments and known.patches:
+        unpatched = proof.trial({name: stock[name] for name in known.patches})
+    needs_patch = bool(known.patches) and not unpatched.agrees
+    return Stock(known.arguments, known.patches, needs_patch, default.agrees, default.output_error)

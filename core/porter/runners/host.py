@@ -1,0 +1,63 @@
+"""What a worker does: build models from a loader, and hold their runners."""
+
+import importlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from porter.mapping.architecture import Tap
+from porter.modules import execute
+from porter.parity.measure import Array
+
+_RUNNERS = {
+    "torch": ("torch_runner", "TorchRunner"),
+    "keras": ("keras_runner", "KerasRunner"),
+    "graph": ("graph_runner", "GraphRunner"),
+}
+
+
+def runner_class(kind: str) -> Any:
+    module, name = _RUNNERS[kind]
+    return getattr(importlib.import_module(f"porter.runners.{module}"), name)
+
+
+class Host:
+    """Runners live in named slots: "main" is the model under proof, and "variant" an experiment on it."""
+
+    def __init__(self) -> None:
+        self._slots: dict[str, Any] = {}
+        self._weights: dict[str, Array] = {}
+
+    def prepare(self, loader: Path, kind: str) -> None:
+        # The loader goes first: model code may have to set the environment before its framework starts.
+        self._loader = execute(loader)
+        self._wrap = runner_class(kind)
+
+    def put(self, name: str, values: Array) -> None:
+        self._weights[name] = values
+
+    def build(self) -> None:
+        """The model, with the weights that were `put`."""
+        weights, self._weights = self._weights, {}
+        self._slots["main"] = self._wrap(self._loader._fill(self._loader.build(self._loader.SETTINGS), weights))
+
+    def load(self) -> None:
+        """The model, as the user gets it."""
+        self._slots.clear()
+        self._slots["main"] = self._wrap(self._loader.load())
+
+    def vary(self, settings: Mapping[str, Any], replaced: Mapping[str, Array] | None = None) -> None:
+        """The same model with other settings, or some other weights."""
+        self._slots.pop("variant", None)
+        given = {name.removesuffix(":0"): values for name, values in (replaced or {}).items()}
+        weights = self._slots["main"].weights() | given
+        self._slots["variant"] = self._wrap(self._loader._fill(self._loader.build(settings), weights))
+
+    def tap_images(self, images: Array, taps: Sequence[Tap]) -> Any:
+        """Through the loader's own `preprocess`, which is part of what is proven."""
+        return self._slots["main"].tap(np.asarray(self._loader.preprocess(images)), taps)
+
+    def ask(self, slot: str, method: str, *arguments: Any) -> Any:
+        return getattr(self._slots[slot], method)(*arguments)

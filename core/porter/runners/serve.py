@@ -1,0 +1,54 @@
+"""A worker process: answers pickled requests on its standard streams until its parent goes away."""
+
+import os
+import pickle
+import queue
+import sys
+import threading
+from typing import IO, Any
+
+
+def _listen(source: IO[bytes], requests: "queue.SimpleQueue[Any]") -> None:
+    try:
+        while True:
+            requests.put(pickle.load(source))
+    finally:
+        # The parent is gone, however it ended. Do not finish a long call first.
+        os._exit(0)
+
+
+def main() -> None:
+    source, sink = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    # Frameworks print as they start. That goes to the log, not among the answers.
+    os.dup2(2, 1)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    sys.path[:] = pickle.load(source)
+
+    from porter.errors import PorterError
+    from porter.modules import failure
+    from porter.runners.host import Host
+
+    requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(source, requests), daemon=True).start()
+    host, fault = Host(), None
+    while True:
+        method, arguments, wants_answer = requests.get()
+        value = None
+        try:
+            if fault is None:
+                value = getattr(host, method)(*arguments)
+        except PorterError as error:
+            fault = ("refused", str(error))
+        except ImportError as error:
+            fault = ("import", (error.name, failure(error)))
+        except Exception as error:
+            fault = ("failed", failure(error))
+        if wants_answer:
+            pickle.dump(fault or ("ok", value), sink, protocol=5)
+            sink.flush()
+            fault = None
+        del value, arguments
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,57 @@
+"""The check itself: what must never pass, and what must."""
+
+import numpy as np
+import pytest
+
+from porter.parity.reference import Observation
+from porter.parity.tally import Pair, Tally
+
+GOOD = np.random.default_rng(0).normal(size=(2, 4)).astype(np.float32)
+
+
+def judge(*sides, output=True):
+    tally = Tally(1e-4)
+    tally.add("case", [Pair(f"p{n}", "s", f"t{n}", *pair, output) for n, pair in enumerate(sides)])
+    return tally.report()
+
+
+def test_rounding_passes_and_a_small_real_error_does_not():
+    assert judge((GOOD, GOOD * (1 + 5e-6))).passed
+    assert judge((GOOD * 1e30, GOOD * 1e30), (GOOD * 1e-30, GOOD * 1e-30)).passed
+    assert judge((GOOD, GOOD), (GOOD * 1e-9, GOOD * 1.0002e-9)).first_divergence == "t1"
+
+
+@pytest.mark.parametrize(
+    "sides",
+    [
+        (GOOD, GOOD[:1]),
+        (np.zeros((0, 4)), np.zeros((1, 4))),
+        (np.zeros((0, 4)), np.zeros((0, 4))),
+        (GOOD, GOOD * np.nan),
+        (GOOD * np.nan, GOOD * np.nan),
+        (GOOD * np.inf, GOOD * np.inf),
+        (GOOD, None),
+        (GOOD * 0, GOOD),
+        (np.ones((2, 4)), np.ones((2, 4))),
+    ],
+)
+def test_never_a_pass(sides):
+    report = judge(sides)
+    assert report.passed is False and report.cause and not report
+
+
+def test_nothing_to_compare_is_no_pass():
+    assert judge().passed is False
+    assert judge((GOOD, GOOD), output=False).passed is False
+
+
+def test_a_sudden_rise_is_noted_below_the_tolerance():
+    report = judge((GOOD, GOOD), (GOOD, GOOD * (1 + 6e-5)))
+    assert report.passed and "suddenly at t1" in report.notes[0]
+
+
+def test_a_saturated_softmax_is_judged_at_its_input():
+    logits = np.array([[30.0, -10.0], [25.0, -80.0]], np.float32)
+    seen = Observation("p", "p", np.exp(logits - logits[:, :1]), "softmax")
+    assert judge(seen.beside(logits * np.float32(1 + 2e-6))).passed
+    assert not judge(seen.beside(logits * np.float32(0.9))).passed

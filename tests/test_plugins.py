@@ -1,0 +1,54 @@
+"""Discovery through entry points: one plugin's fault stops no other."""
+
+import pytest
+
+from helpers import FRAMEWORKS, run
+
+VARIANT = """
+from dataclasses import replace
+from pathlib import Path
+import porter_s3fd
+from porter.plugin import *
+torch = replace(porter_s3fd.face_alignment, model=Path(porter_s3fd.__file__).with_name("face_alignment_model.py"))
+base = replace(porter_s3fd.s3fd, name="mine", flavours=[torch])
+def rules(*rules): return replace(base, flavours=[replace(torch, rules=list(rules))])
+@hookimpl
+def porter_architectures(): return [{}]
+"""
+
+
+def install(folder, code):
+    (folder / "stranger.py").write_text(code)
+    (info := folder / "stranger-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: stranger\nVersion: 1")
+    (info / "entry_points.txt").write_text("[porter]\na-stranger = stranger")
+
+
+def test_a_strangers_plugin_is_found_with_no_framework(tmp_path):
+    install(tmp_path, VARIANT.format("base"))
+    listed = run("list", "--json", path=tmp_path, without=FRAMEWORKS).json
+    assert {"mine", "s3fd"} <= {one["name"] for one in listed["architectures"]}
+    assert listed["problems"] == []
+
+
+@pytest.mark.parametrize(
+    ("code", "words"),
+    [
+        ("import not_installed", "not_installed"),
+        ("raise SystemExit(4)", "SystemExit"),
+        ("", "implements no hook"),
+        ("from porter.plugin import *\n@hookimpl\ndef porter_architecture(): ...", "porter_architecture"),
+        (VARIANT.format("1 / 0"), "ZeroDivisionError"),
+        (VARIANT.format("'mine'"), "list of Architecture"),
+        (VARIANT.format("replace(base, name='s3fd')"), "already has"),
+        (VARIANT.format("replace(base, flavours=[replace(torch, framework='jax')])"), "flavours.0.framework"),
+        (VARIANT.format("rules(*torch.rules[:2])"), "no rule for conv3_3_norm.weight"),
+        (VARIANT.format("rules(*torch.rules, torch.rules[0])"), "two rules"),
+        (VARIANT.format("rules(Map('{conv}.weight', 'w', 'o i -> i x'))"), "each axis once"),
+    ],
+)
+def test_a_faulty_plugin_is_named_and_stops_no_other(tmp_path, code, words):
+    install(tmp_path, code)
+    done = run("list", path=tmp_path)
+    assert "a-stranger" in done.err and words in done.err
+    assert "deepfacelab" in done.out and "mine" not in done.out
