@@ -1,14 +1,17 @@
 """`porter.open` and `porter.save`."""
 
+import glob
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from porter import hub
 from porter.errors import PorterError
-from porter.formats import dtypes, locate
+from porter.formats import dtypes, locate, shards
 from porter.formats.checkpoint import Checkpoint, Format, Tensor
 from porter.formats.faults import reading
 from porter.formats.tree import flatten, is_plain
@@ -24,7 +27,21 @@ def open(path: PathLike) -> Checkpoint:
 
 
 def open_with(registry: Registry, path: PathLike) -> Checkpoint:
-    return locate.read(Path(path).expanduser(), registry.formats.values())
+    name = os.fspath(path)
+    # A Path has already turned the two slashes into one.
+    name = re.sub(r"^hf:[/\\]+", hub.SCHEME, name)
+    if re.match(r"https?:[/\\]", name):
+        raise PorterError(f"{name} is a URL. Download it first, or for the hub, write hf://OWNER/REPO/FILE.")
+    local = hub.fetch(name) if name.startswith(hub.SCHEME) else Path(name).expanduser()
+    return locate.read(local, list(registry.formats.values()))
+
+
+def earlier_shards(out: Path) -> list[Path]:
+    """What an earlier write to this name left, whole or sharded. It would shadow the new output."""
+    if out.suffix != ".safetensors":
+        return []
+    numbered = out.parent.glob(f"{glob.escape(out.stem)}-?????-of-?????.safetensors")
+    return [out, out.with_name(out.name + shards.INDEX), *numbered]
 
 
 def save(tensors: Mapping[str, Any], path: PathLike) -> None:
@@ -37,7 +54,7 @@ def save(tensors: Mapping[str, Any], path: PathLike) -> None:
         raise PorterError(f"there are no tensors to write to {out}. Give a mapping from names to arrays.")
     with staged(out, sources=checkpoint.files, may_replace=lambda _: True) as stage:
         write(form, checkpoint, stage.folder / out.name)
-        stage.commit()
+        stage.commit(earlier_shards(out))
 
 
 def format_for(registry: Registry, out: Path) -> Format:

@@ -7,7 +7,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from porter.cli import porting, terminal
+from porter.cli import checkpoints, porting, terminal
 from porter.errors import PorterError
 
 app = typer.Typer(
@@ -21,6 +21,9 @@ app.command("port")(porting.port)
 app.command("verify")(porting.verify)
 app.command("record")(porting.record)
 app.command("list")(porting.list_architectures)
+app.command("inspect")(checkpoints.inspect)
+app.command("convert")(checkpoints.convert)
+app.command("diff")(checkpoints.diff)
 
 
 def _show_version(wanted: bool) -> None:

@@ -1,5 +1,33 @@
-"""porter's own formats, in the order in which they are tried."""
+"""porter's own formats, in the order in which they are tried: the surest signs first."""
 
-from porter.formats import numpy_files, safetensors, torch_zip
+from dataclasses import replace
 
-FORMATS = (safetensors.FORMAT, torch_zip.FORMAT, numpy_files.NPZ, numpy_files.NPY, numpy_files.PICKLE)
+from porter.formats import (
+    keras_files,
+    numpy_files,
+    onnx_weights,
+    safetensors,
+    shards,
+    tf_bundle,
+    tf_graph,
+    tf_v1,
+    torch_legacy,
+    torch_zip,
+)
+
+FORMATS = (
+    torch_zip.FORMAT,
+    keras_files.ARCHIVE,
+    numpy_files.NPZ,
+    numpy_files.NPY,
+    keras_files.HDF5,
+    torch_legacy.STREAM,
+    torch_legacy.TAR,
+    replace(safetensors.FORMAT, write=shards.write_safetensors),
+    tf_bundle.FORMAT,
+    tf_v1.FORMAT,
+    shards.FORMAT,
+    numpy_files.PICKLE,
+    tf_graph.FORMAT,
+    onnx_weights.FORMAT,
+)

@@ -54,13 +54,15 @@ _MALFORMED = (
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[None]:
+def reading(path: Path, *, os_errors: bool = True) -> Iterator[None]:
     """The boundary at which a reader's reason becomes an error for the user."""
     try:
         yield
     except FormatError as error:
         raise PorterError(error.template.format(path=path, reason=str(error)[:400])) from None
     except OSError as error:
+        if not os_errors:
+            raise  # while writing, it is more likely the output's
         where = error.filename or path
         raise PorterError(f"cannot read {where}: {error.strerror or error}. Check the file.") from None
     except MemoryError:

@@ -1,18 +1,159 @@
-"""From what the user typed to the file that a format can read."""
+"""From what the user typed (a file, a folder or a prefix) to the file that a format reads."""
 
-from collections.abc import Iterable
-from pathlib import Path
+import glob
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path, PureWindowsPath
 
+from porter.errors import PorterError, nearest, some
 from porter.formats.checkpoint import Checkpoint, Format
-from porter.formats.faults import FormatError, reading
+from porter.formats.detect import head_of, read_file, require_tensors
+from porter.formats.faults import Missing, reading
+from porter.formats.shards import INDEX
+from porter.formats.tf_v1 import SHARD
+
+#: What a hub folder's weights are called, the preferred first.
+USUAL_NAMES = (
+    "model.safetensors", f"model.safetensors{INDEX}", "pytorch_model.bin", f"pytorch_model.bin{INDEX}",
+    "diffusion_pytorch_model.safetensors", f"diffusion_pytorch_model.safetensors{INDEX}",
+    "model.weights.h5", "model.weights.json", "tf_model.h5", "model.onnx", "onnx/model.onnx",
+)  # fmt: skip
+_BUNDLE_PART = re.compile(r"(.*)\.(meta|data-\d{5}-of-\d{5})")
+_SAVED_MODEL_PARTS = ("saved_model.pb", "saved_model.pbtxt", "keras_metadata.pb", "fingerprint.pb")
+_NUMBERED_SHARD = re.compile(r".*(-\d{5}-of-\d{5}\.(safetensors|bin)|_\d{5}\.weights\.h5)")
 
 
-def read(path: Path, formats: Iterable[Format]) -> Checkpoint:
+def read(path: Path, formats: Sequence[Format]) -> Checkpoint:
+    notes: list[str] = []
     with reading(path):
-        head = path.open("rb").read(1024)
-        for one in formats:
-            if one.detect(path, head):
-                found = one.read(path)
-                found.path, found.format, found.files = path, one.name, [path]
-                return found
-        raise FormatError("unknown format")
+        file = _in_folder(path, formats, notes) if path.is_dir() else _for_name(path, formats, notes)
+        if not file.is_file():
+            raise PorterError(f"{file} is a pipe or a device, not a file. Save it to a file first.")
+    checkpoint = read_file(file, formats)
+    require_tensors(checkpoint)
+    if _NUMBERED_SHARD.fullmatch(file.name):
+        notes.append(f"{file.name} is one shard. Name its folder or its index to read them all.")
+    checkpoint.notes[:0] = notes
+    config = file.with_name("config.json")
+    if checkpoint.config is None and file.name in USUAL_NAMES and config.is_file():
+        try:
+            checkpoint.config = dict(json.loads(config.read_bytes()))
+        except (ValueError, TypeError, OSError, RecursionError) as error:
+            raise PorterError(f"{config} is not valid JSON ({error}). Correct it, or move it away.") from None
+    return checkpoint
+
+
+def _with(path: Path, ending: str) -> Path:
+    return path.with_name(path.name + ending)
+
+
+def _for_prefix(prefix: Path) -> Path | None:
+    name = glob.escape(numbered[1] if (numbered := SHARD.fullmatch(prefix.name)) else prefix.name)
+    first_shard = sorted(prefix.parent.glob(f"{name}-[0-9][0-9][0-9][0-9][0-9]-of-[0-9][0-9][0-9][0-9][0-9]"))[:1]
+    return next(
+        (one for one in [prefix, _with(prefix, ".index"), _with(prefix, INDEX), *first_shard] if one.is_file()), None
+    )
+
+
+def _for_name(path: Path, formats: Sequence[Format], notes: list[str]) -> Path:
+    if not path.exists():
+        if found := _for_prefix(path):
+            return found
+        if any(path.parent.glob(f"{glob.escape(path.name)}.data-*")):
+            raise Missing(f"its index {path.name}.index")
+        if path.is_symlink():
+            raise PorterError(f"{path} is a link to {path.readlink()}, which does not exist. Fetch the file again.")
+        close = nearest(path.name, [one.name for one in path.parent.glob("*")][:5000], 1)
+        raise PorterError(
+            f"{path} does not exist. " + (f"Did you mean {path.with_name(close[0])}?" if close else "Check the path.")
+        )
+    if not path.is_file():
+        return path
+    if part := _BUNDLE_PART.fullmatch(path.name):
+        if found := _for_prefix(path.with_name(part[1])):
+            return found
+        if part[2] != "meta" or _format_of(path, formats) is None:
+            raise Missing(f"its index {part[1]}.index")
+    if path.name in _SAVED_MODEL_PARTS or (path.name == "checkpoint" and b"model_checkpoint_path" in head_of(path)):
+        return _in_folder(path.parent, formats, notes)
+    return path
+
+
+def _format_of(path: Path, formats: Sequence[Format]) -> Format | None:
+    head = head_of(path)
+    try:
+        with reading(path):
+            return next((one for one in formats if one.detect(path, head)), None)
+    except PorterError:
+        # It looks like a checkpoint. Reading it will say what is wrong.
+        return formats[0]
+
+
+def _in_folder(folder: Path, formats: Sequence[Format], notes: list[str]) -> Path:
+    if (variables := folder / "variables" / "variables.index").is_file():
+        return variables
+    if (graph := folder / "saved_model.pb").is_file():
+        if b"VarHandleOp" in (data := graph.read_bytes()) or b"VariableV2" in data:
+            raise Missing("variables/variables.index")
+        return graph
+    named = _named_by_state(folder)
+    if named and (found := _for_prefix(folder / named)):
+        notes.append(f"Read {found.name}, which the folder's `checkpoint` file names.")
+        return found
+    files = sorted(one for one in folder.iterdir() if one.is_file() and not one.name.startswith("."))
+    found = next((folder / name for name in USUAL_NAMES if (folder / name).is_file()), None) or _only(
+        folder, files, formats
+    )
+    gone = f" The `checkpoint` file names {named}, which is not here." if named else ""
+    notes.append(f"Read {found.relative_to(folder).as_posix()}.{gone}")
+    return found
+
+
+def _named_by_state(folder: Path) -> str | None:
+    """The name alone, since the path is often that of the machine that trained the model."""
+    state = folder / "checkpoint"
+    found = (
+        re.search(rb'^\W*model_checkpoint_path:\s*"(.*)"', head_of(state), re.MULTILINE) if state.is_file() else None
+    )
+    if not found:
+        return None
+    # Protobuf's text form writes other bytes than ASCII in octal.
+    return PureWindowsPath(
+        re.sub(
+            rb"\\(\\|[0-3][0-7]{2})", lambda one: b"\\" if one[1] == b"\\" else bytes([int(one[1], 8)]), found[1]
+        ).decode(errors="replace")
+    ).name
+
+
+def _only(folder: Path, files: list[Path], formats: Sequence[Format]) -> Path:
+    kinds = {
+        file: form.name
+        for file in files
+        if not _BUNDLE_PART.fullmatch(file.name) and file.name != "training_args.bin"
+        if not (shard := SHARD.fullmatch(file.name)) or shard[2] == "00000"
+        if (form := _format_of(file, formats))
+    }
+    indexed = "sharded" in kinds.values()
+    found = [file for file in kinds if not _NUMBERED_SHARD.fullmatch(file.name)]
+    if kinds and not found and not indexed:
+        raise Missing("the JSON index of its shards")
+    if len(found) == 1:
+        return found[0]
+    steps = [
+        re.fullmatch(r"(.*)-(\d+)(\.index)?", file.name) for file in found if kinds[file] in ("tf-bundle", "tf-v1")
+    ]
+    if steps and all(steps) and len({step[1] for step in steps if step}) == 1:
+        return folder / max(filter(None, steps), key=lambda step: int(step[2]))[0]
+    if found:
+        raise PorterError(f"{folder} holds {len(found)} checkpoints: {some([one.name for one in found], 8)}. Name one.")
+    weights = [
+        one for one in files if re.search(r"\.(pt|pth|bin|h5|keras|safetensors|onnx|npz|index|data-.*)$", one.name)
+    ]
+    if weights:
+        return _for_name(weights[0], formats, [])  # reading it says what it is
+    inner = [one.name for one in sorted(folder.iterdir()) if one.is_dir() and not one.name.startswith(".")]
+    if inner and all(name.isdigit() for name in inner):
+        return _in_folder(folder / max(inner, key=int), formats, [])  # TensorFlow Serving's versions
+    hint = f"Name the weights file, or a subfolder: {some(inner)}" if inner else "Name the weights file."
+    raise PorterError(f"there is no checkpoint in the folder {folder}. {hint}")

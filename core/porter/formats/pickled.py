@@ -71,7 +71,7 @@ class Interpreter:
         return Placeholder("persistent object")
 
     def mapping(self, pairs: Any) -> dict[Any, Any]:
-        found = {}
+        found: dict[Any, Any] = {}
         for key, value in pairs:
             key = self(key)
             simple = is_plain(key) or (isinstance(key, tuple) and len(key) < 100 and all(map(is_plain, key)))

@@ -57,7 +57,7 @@ def _read(path: Path) -> Checkpoint:
     return checkpoint
 
 
-def _write(checkpoint: Checkpoint, path: Path) -> None:
+def write(checkpoint: Checkpoint, path: Path) -> None:
     dtypes.require_held(checkpoint.tensors, _CODES, "safetensors")
     if "__metadata__" in checkpoint.tensors:
         raise PorterError("safetensors cannot hold a tensor named __metadata__. Choose another format.")
@@ -82,4 +82,4 @@ def _write(checkpoint: Checkpoint, path: Path) -> None:
             file.writelines(chunk.data for chunk in tensor.chunks())
 
 
-FORMAT = Format("safetensors", _detect, _read, _write, (".safetensors",))
+FORMAT = Format("safetensors", _detect, _read, write, (".safetensors",))

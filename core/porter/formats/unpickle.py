@@ -68,6 +68,7 @@ def _decode(raw: bytes, kind: str) -> str | bytes:
     return text
 
 
+DICT = Global("builtins.dict")
 _OPCODES = {opcode.code.encode("latin-1"): opcode for opcode in pickletools.opcodes}
 # opcode: bytes in its length, kind
 _STRINGS = {
@@ -83,7 +84,6 @@ _CONSTANTS: dict[str, Callable[[], Any]] = {
     # Keys are hashed only once they are known to be small.
     "EMPTY_DICT": lambda: Instance(DICT, ()),
 }  # fmt: skip
-DICT = Global("builtins.dict")
 
 
 class Parser:

@@ -98,7 +98,7 @@ class _Deflated(Span):
     def _inflate(inflater: Any, data: Any, most: int) -> bytes:
         try:
             return inflater.decompress(data, most)  # type: ignore[no-any-return]
-        except zlib_ng.error:
+        except zlib_ng.error:  # type: ignore[misc]
             raise Damaged("its compressed data is corrupt") from None
 
     def _inflated(self) -> Iterator[bytes]:

@@ -36,7 +36,7 @@ def from_images(model: Model, images: Array) -> Array:
     """The canonical input for uint8 RGB images."""
     preprocess = model.settings["preprocess"]
     pixels = np.moveaxis(images[..., ::-1] if preprocess["channels"] == "bgr" else images, -1, 1)
-    return (pixels.astype(np.float32) - _per_channel(preprocess["mean"])) / _per_channel(preprocess["std"])  # type: ignore[no-any-return]
+    return (pixels.astype(np.float32) - _per_channel(preprocess["mean"])) / _per_channel(preprocess["std"])
 
 
 def to_fed(model: Model, canonical: Array) -> Array:

@@ -52,9 +52,11 @@ def spelled(groups: Groups) -> str:
 def _rearranged(values: NDArray[Any], before: Groups, after: Groups, lengths: dict[str, int]) -> NDArray[Any]:
     if before == after:
         return values
-    import einops
-
-    return einops.rearrange(values, f"{spelled(before)} -> {spelled(after)}", **lengths)
+    # Not through einops, which looks for every framework in the process; the lengths are known here anyway.
+    axes = [axis for group in before for axis in group]
+    split = values.reshape([lengths[axis] for axis in axes])
+    moved = split.transpose([axes.index(axis) for group in after for axis in group])
+    return moved.reshape([math.prod(lengths[axis] for axis in group) for group in after])
 
 
 @cache

@@ -38,7 +38,7 @@ def sample_tensors(model: Model, seed: int = 0) -> dict[str, NDArray[Any]]:
 def _draw(layer: Layer, _: Settings, random: np.random.RandomState) -> Mapping[str, NDArray[Any]]:
     """Keeps activations near 1, and leaves nothing at 0 or 1, where it could hide a mistake."""
 
-    def values(role: str, shape: Any) -> NDArray[Any]:
+    def values(role: str, shape: Any) -> Any:
         if len(shape) > 1:
             return random.uniform(-1, 1, shape) * math.sqrt(4.5 / math.prod(shape[1:]))
         scales = any(word in role for word in ("weight", "gamma", "scale", "var"))

@@ -51,4 +51,4 @@ def log_softmax(logits: Array, axis: int = 1) -> Array:
 def log_probabilities(probabilities: Array) -> Array:
     """A softmax taken back to its input, where saturation hides nothing."""
     with np.errstate(all="ignore"):
-        return np.maximum(np.log(probabilities.astype(np.float64)), _LOG_FLOOR)  # type: ignore[no-any-return]
+        return np.maximum(np.log(probabilities.astype(np.float64)), _LOG_FLOOR)

@@ -70,7 +70,7 @@ def read(path: Path) -> Record:
     except (OSError, ValueError, TypeError, KeyError) as error:
         reason = f"it has no {error}" if isinstance(error, KeyError) else error
         raise PorterError(
-            f"{path} is not a readable port record ({reason}). Restore it, or remove it and give the traits with --option."
+            f"{path} is not a readable port record ({reason}). Restore it, or remove it and use --option."
         ) from None
 
 

@@ -1,6 +1,5 @@
 """A checkpoint, recognised as one model, with each of its traits traced to where it came from."""
 
-import collections
 import hashlib
 import json
 import os
@@ -21,6 +20,7 @@ from porter.mapping.recognise import Found, recognise
 from porter.mapping.sample import released_settings, sample_model, sample_tensors
 from porter.mapping.table import expand
 from porter.porting import record as records
+from porter.porting.listing import listing_of
 from porter.porting.options import Options, parse, spelled
 from porter.registry import Registry
 
@@ -90,14 +90,6 @@ def sample(architecture: Architecture, flavour: Flavour, options: Options, seed:
 
 def _merged(preprocess: Mapping[str, Any] | None, changes: Mapping[str, Any]) -> dict[str, Any] | None:
     return {**preprocess, **changes} if preprocess else None
-
-
-def listing_of(checkpoint: Checkpoint) -> tuple[Listing, dict[str, str]]:
-    """The checkpoint under the model's own names, and the stored name for each."""
-    uses = collections.Counter(checkpoint.real_names.get(name, name) for name in checkpoint)
-    stored = {real if uses[real := checkpoint.real_names.get(name, name)] == 1 else name: name for name in checkpoint}
-    shapes = {real: checkpoint.tensors[name].shape for real, name in stored.items()}
-    return Listing(shapes, checkpoint.config or {}), stored
 
 
 def open_source(

@@ -30,7 +30,8 @@ def main() -> None:
 
     requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(source, requests), daemon=True).start()
-    host, fault = Host(), None
+    host = Host()
+    fault: tuple[str, Any] | None = None
     while True:
         method, arguments, wants_answer = requests.get()
         value = None

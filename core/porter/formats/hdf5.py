@@ -1,0 +1,72 @@
+"""The datasets of an HDF5 file, by path."""
+
+import json
+import math
+import os
+import subprocess
+import sys
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from porter.formats import dtypes
+from porter.formats.checkpoint import Array, Checkpoint, Tensor, checked_shape
+from porter.formats.faults import MAX_NESTING, MAX_TENSORS, Damaged, FormatError, OverLimit, Truncated
+from porter.formats.spans import File, Span
+
+MAGIC = b"\x89HDF\r\n\x1a\n"
+_FAULTS = {"truncated": Truncated, "damaged": Damaged, "limit": OverLimit}
+_CHILD_MEMORY = 1 << 30
+
+
+def _ask(span: Span, memory: int = 0, **request: Any) -> Any:
+    request |= {"path": str(span.file.path), "offset": span.offset, "size": span.size, "memory": _CHILD_MEMORY + memory}
+    done = subprocess.run(
+        [sys.executable, "-P", str(Path(__file__).with_name("hdf5_child.py"))],
+        input=json.dumps(request).encode(),
+        capture_output=True,
+        # No filter plugins: they are libraries that a file could ask to have loaded.
+        env=os.environ | {"HDF5_PLUGIN_PRELOAD": "::", "OPENBLAS_NUM_THREADS": "1"},
+    )
+    if b"ImportError" in done.stderr or b"ModuleNotFoundError" in done.stderr:
+        raise FormatError("h5py cannot be imported; install it again")
+    if done.returncode:
+        raise Damaged("it makes the HDF5 library crash or hang")
+    result = json.loads(done.stdout)
+    if "fault" in result:
+        kind, reason = result["fault"]
+        raise _FAULTS[kind](reason) if kind in _FAULTS else FormatError(f"{reason}; porter stays inside the one given")
+    return result["answer"]
+
+
+def read(span: Span) -> tuple[Checkpoint, dict[str, dict[str, Any]]]:
+    """The datasets, and each group's attributes."""
+    span = span if type(span) is Span else span.plain()
+    nodes = _ask(span, nesting=MAX_NESTING, count=min(2 * MAX_TENSORS, span.size))
+    checkpoint, chunked, size = Checkpoint({}), dict[str, int](), 0
+
+    @cache
+    def copied() -> Span:
+        largest = max(checkpoint.tensors[name].nbytes for name in chunked)
+        return File.spooled(lambda path: _ask(span.plain(), 3 * largest, copy=list(chunked), to=str(path))).whole()
+
+    def load(name: str, shape: tuple[int, ...], dtype: dtypes.DType) -> Array:
+        return Tensor.stored(copied(), shape, dtype, chunked[name]).read() if 0 not in shape else np.empty(shape, dtype)
+
+    for name, node in nodes.items():
+        if "value" in node:
+            checkpoint.metadata[name] = node["value"]
+        elif "dtype" in node:
+            shape = checked_shape(node["shape"])
+            dtype = dtypes.named("bfloat16") if node["dtype"] == "bfloat16" else np.dtype(node["dtype"])
+            if "offset" in node:
+                checkpoint.tensors[name] = Tensor.stored(span, shape, dtype, node["offset"])
+            else:
+                chunked[name], size = size, size + math.prod(shape) * dtype.itemsize
+                native = dtype if dtype.isnative else dtype.newbyteorder("=")
+                checkpoint.tensors[name] = Tensor(shape, native, partial(load, name, shape, dtype))
+    links = {name: node["link"] for name, node in nodes.items() if "link" in node}
+    checkpoint.tensors |= {name: checkpoint.tensors[to] for name, to in links.items() if to in checkpoint.tensors}
+    return checkpoint, {name: node["attributes"] for name, node in nodes.items() if "attributes" in node}

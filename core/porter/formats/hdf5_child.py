@@ -1,0 +1,134 @@
+"""List an HDF5 file, or copy out its chunked datasets. A script that answers one JSON request.
+
+The HDF5 library can crash or loop forever on a damaged file, so it never runs in porter's own process.
+"""
+
+import contextlib
+import faulthandler
+import io
+import json
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+_STALL_SECONDS = 8
+_ATTRIBUTES = ("layer_names", "weight_names", "name", "dtype", "model_config", "keras_version", "backend", "porter")
+_SHORT_STRING = 4096
+
+
+class Refusal(Exception):
+    """The kind of fault, and its reason."""
+
+
+class _Window(io.RawIOBase):
+    """A member of an archive, as a file."""
+
+    def __init__(self, path: str, offset: int, size: int) -> None:
+        self._file, self._offset, self._size, self._position = Path(path).open("rb"), offset, size, 0  # noqa: SIM115
+
+    def seek(self, position: int, whence: int = 0) -> int:
+        self._position = position + (0, self._position, self._size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        self._file.seek(self._offset + min(self._position, self._size))
+        count = self._file.readinto(memoryview(buffer)[: max(self._size - self._position, 0)])
+        self._position += count
+        return count
+
+
+def _alive(seconds: float = _STALL_SECONDS, since: list[float] = [0.0]) -> None:  # noqa: B006
+    """Push back the watchdog, which ends this process even if the library never returns."""
+    if seconds > _STALL_SECONDS or time.monotonic() - since[0] > 1:
+        since[0] = time.monotonic()
+        faulthandler.dump_traceback_later(seconds, exit=True)
+
+
+def _plain(value: Any) -> Any:
+    value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    return value if isinstance(value, str | int | float) else None
+
+
+def _attributes(node: Any) -> dict[str, Any]:
+    wanted = [name for name in node.attrs if node.name == "/" or name.rstrip("0123456789") in _ATTRIBUTES]
+    return {name: _plain(node.attrs[name]) for name in wanted}
+
+
+def _dataset(node: Any) -> dict[str, Any]:
+    if node.external or node.is_virtual:
+        raise Refusal("outside", f"{node.name} keeps its data in another file")
+    dtype, entry = node.dtype, {"shape": node.shape, "dtype": node.dtype.str}
+    if dtype.kind == "V" and not dtype.names and _attributes(node).get("dtype") == "bfloat16":
+        entry["dtype"] = "bfloat16"
+    elif dtype.kind not in "biufc" or node.shape is None:
+        short = dtype.kind in "OS" and node.shape == () and dtype.itemsize < _SHORT_STRING
+        return {"value": _plain(node[()]) if short else "(not numbers)"}
+    standard = dtype.kind == "V" or node.id.get_type() == h5py.h5t.py_create(dtype)
+    if standard and node.id.get_offset() is not None and node.id.get_storage_size():
+        if node.id.get_storage_size() != node.size * dtype.itemsize:
+            raise Refusal("damaged", f"the shape of {node.name} does not match its data")
+        entry["offset"] = node.id.get_offset()
+    return entry
+
+
+def _walk(group: Any, scope: str, above: tuple[Any, ...], request: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    if len(above) > request["nesting"]:
+        raise Refusal("limit", f"its groups are nested more than {request['nesting']} deep")
+    yield scope.rstrip("/"), {"attributes": _attributes(group)}
+    for name in group:
+        _alive()
+        request["count"] -= 1
+        if request["count"] < 0:
+            raise Refusal("limit", "it has too many groups and datasets")
+        link = group.get(name, getlink=True)
+        if isinstance(link, h5py.SoftLink):
+            yield scope + name, {"link": link.path.lstrip("/") if link.path.startswith("/") else scope + link.path}
+        elif not isinstance(link, h5py.HardLink):
+            raise Refusal("outside", f"{scope}{name} links to another file")
+        elif isinstance(node := group[name], h5py.Dataset):
+            yield scope + name, _dataset(node)
+        elif isinstance(node, h5py.Group) and node.id not in (*above, group.id):
+            yield from _walk(node, f"{scope}{name}/", (*above, group.id), request)
+
+
+def _answer(request: dict[str, Any]) -> Any:
+    whole = request["offset"] == 0 and request["size"] == Path(request["path"]).stat().st_size
+    source = request["path"] if whole else _Window(request["path"], request["offset"], request["size"])
+    with h5py.File(source, "r", **({"locking": False} if whole else {})) as file:
+        if "copy" not in request:
+            return dict(_walk(file, "", (), request))
+        with Path(request["to"]).open("wb") as out:
+            for name in request["copy"]:
+                _alive(_STALL_SECONDS + file[name].nbytes / 5e6)
+                out.write(np.ascontiguousarray(file[name][()]).reshape(-1).view(np.uint8).data)
+    return None
+
+
+def main() -> None:
+    request = json.load(sys.stdin)
+    with contextlib.suppress(ImportError, ValueError, OSError):
+        import resource
+
+        # A corrupt length must not turn into a huge allocation.
+        resource.setrlimit(resource.RLIMIT_DATA, (request["memory"], request["memory"]))
+    _alive()
+    try:
+        result = {"answer": _answer(request)}
+    except Refusal as error:
+        result = {"fault": error.args}
+    except Exception as error:
+        result = {"fault": ("truncated" if "truncated" in str(error) else "damaged", f"HDF5 says: {error}")}
+    json.dump(result, sys.stdout)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,123 @@
+"""The initializers of an ONNX model, with their external data."""
+
+import hashlib
+import math
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from porter.formats import dtypes
+from porter.formats.checkpoint import Array, Checkpoint, Format, Tensor, checked_shape
+from porter.formats.companions import companion
+from porter.formats.faults import MAX_NESTING, Damaged, OverLimit, Truncated
+from porter.formats.spans import File, Span
+from porter.formats.wire import Message, mapped
+
+_DTYPES = {
+    1: "float32", 2: "uint8", 3: "int8", 4: "uint16", 5: "int16", 6: "int32", 7: "int64", 9: "bool", 10: "float16",
+    11: "float64", 12: "uint32", 13: "uint64", 14: "complex64", 15: "complex128", 16: "bfloat16",
+    17: "float8_e4m3fn", 18: "float8_e4m3fnuz", 19: "float8_e5m2", 20: "float8_e5m2fnuz", 21: "uint4", 22: "int4",
+    24: "float8_e8m0fnu",
+}  # fmt: skip
+_STRING, _RAW, _EXTERNAL = 8, 9, 13
+_FLOAT_FIELDS = {"float32": 4, "complex64": 4, "float64": 10, "complex128": 10}
+_INTEGER_FIELDS = {"int64": 7, "uint32": 11, "uint64": 11}
+
+
+def _detect(_: Path, head: bytes) -> bool:
+    # The IR version, then the producer, its version, the domain, the model's version, the doc or the graph.
+    return len(head) > 2 and head[0] == 8 and 0 < head[1] < 64 and head[2] in b'\x12\x1a"(2:'
+
+
+def _graphs(graph: Message, scope: str = "", depth: int = 0) -> Iterator[tuple[str, Message]]:
+    if depth > MAX_NESTING:
+        raise OverLimit(f"its graphs are nested more than {MAX_NESTING} deep")
+    yield scope, graph
+    for position, node in enumerate(graph.children(1)):
+        for attribute in node.children(5):
+            for body in [*attribute.children(6), *attribute.children(11)]:
+                yield from _graphs(body, f"{scope}{node.text(3) or position}/{attribute.text(1)}/", depth + 1)
+
+
+def _listed(message: Message, dtype: dtypes.DType) -> Array:
+    """Values kept in a typed field. Types with no field of their own keep their bits in 32-bit integers."""
+    name = dtypes.name_of(dtype)
+    if name in _FLOAT_FIELDS:
+        return message.floats(_FLOAT_FIELDS[name], dtype)
+    return message.integers(_INTEGER_FIELDS.get(name, 5)).astype(f"u{dtype.itemsize}").view(dtype)
+
+
+class _Reader:
+    def __init__(self, path: Path) -> None:
+        self.file = File(path)
+        self.checkpoint = Checkpoint({}, files=[path])
+        self._data_file = cache(self._open_data_file)
+
+    def _open_data_file(self, location: str, sha1: str) -> File:
+        file = File(companion(self.file.path, location, "its external data file"))
+        if file.path not in self.checkpoint.files:
+            self.checkpoint.files.append(file.path)
+        if sha1:
+            with file.open() as handle:
+                if hashlib.file_digest(handle, "sha1").hexdigest() != sha1.lower():
+                    raise Damaged(f"the checksum of {location} does not match")
+        return file
+
+    def _bytes(self, message: Message, size: int) -> Span | None:
+        if message.number(14) != 1:
+            return message.span(self.file, _RAW) if _RAW in message.fields else None
+        place = {entry.text(1): entry.text(2) for entry in message.children(_EXTERNAL)}
+        file = self._data_file(place["location"], place.get("checksum", ""))
+        return Span(file, int(place.get("offset", 0)), int(place.get("length", 0)) or size)
+
+    def add(self, name: str, message: Message) -> None:
+        code, shape = message.number(2), checked_shape(message.integers(1).tolist())
+        if code == _STRING:
+            self.checkpoint.metadata[name] = "(strings)"
+            return
+        if code not in _DTYPES:
+            self.checkpoint.unreadable[name] = f"tensor of ONNX's dtype {code}"
+            return
+        if name in self.checkpoint.tensors:
+            raise Damaged(f"it has two initializers named {name}")
+        dtype, count = dtypes.named(_DTYPES[code]), math.prod(shape)
+        packed = _DTYPES[code].endswith("int4")
+        size = (count + 1) // 2 if packed else count * dtype.itemsize
+        raw, whole = self._bytes(message, size), message.span(self.file)
+        if (raw.size != size) if raw else (count > 2 * whole.size):
+            raise Damaged(f"the shape of {name} does not match its data")
+
+        def load() -> Array:
+            values = raw.read() if raw else _listed(Message(whole.read().data), dtype)
+            if packed:
+                pairs = values.view(np.uint8)
+                values = np.stack([pairs & 15, pairs >> 4], 1).reshape(-1)[:count].view(dtype)
+            return values.reshape(shape)
+
+        self.checkpoint.tensors[name] = (
+            Tensor.stored(raw, shape, dtype) if raw and not packed else Tensor(shape, dtype, load)
+        )
+
+
+def _read(path: Path) -> Checkpoint:
+    reader = _Reader(path)
+    with mapped(reader.file) as model:
+        if 7 not in model.fields or (8 not in model.fields and model.number(1) >= 3):
+            raise Truncated("the model ends before its graph or its opsets")
+        reader.checkpoint.metadata |= {entry.text(1): entry.text(2) for entry in model.children(14)}
+        for scope, graph in _graphs(model.child(7)):
+            for tensor in graph.children(5):
+                reader.add(scope + tensor.text(8), tensor)
+            for sparse in graph.children(15):
+                reader.checkpoint.unreadable[scope + sparse.child(1).text(8)] = "sparse tensor"
+        # Some exporters keep every weight in a Constant node instead.
+        for node in model.child(7).children(1) if not reader.checkpoint.tensors else ():
+            for attribute in node.children(5) if node.raw(4) == b"Constant" else ():
+                if 5 in attribute.fields:
+                    reader.add(node.text(2), attribute.child(5))
+    return reader.checkpoint
+
+
+FORMAT = Format("onnx", _detect, _read)

@@ -1,0 +1,119 @@
+"""TensorFlow's V2 checkpoints: an index table, and data files beside it."""
+
+import struct
+from functools import cache
+from pathlib import Path
+
+from porter.errors import PorterError
+from porter.formats import dtypes, tf_tensors
+from porter.formats.checkpoint import Checkpoint, Format, Tensor
+from porter.formats.faults import Damaged, Missing, Unsupported, check_header_size
+from porter.formats.spans import Checksum, File, Span
+from porter.formats.tf_table import Table, crc32c, is_table, masked, unmasked, write_table
+from porter.formats.wire import Message, encode, varint
+
+_OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
+_MAX_SHARDS = 99_999
+_SHORT_STRING = 4096
+_CODES = {name: code for code, name in tf_tensors.DTYPES.items()}
+
+
+def _detect(path: Path, _: bytes) -> bool:
+    # The first entry counts the shards. A V1 file has a message there.
+    return is_table(path) and isinstance(Message(Table(path).get(b"") or b"").fields.get(1, [None])[0], int)
+
+
+def _read(path: Path) -> Checkpoint:
+    entries = {key: Message(value) for key, value in Table(path).items()}
+    header, prefix = entries.pop(b""), path.name.removesuffix(".index")
+    count = header.number(1)
+    if not 0 < count <= _MAX_SHARDS:
+        raise Damaged(f"it claims {count} data files")
+    if header.number(2):
+        raise Unsupported("it was written on a big-endian machine")
+    checkpoint = Checkpoint({}, files=[path])
+
+    @cache
+    def shard(number: int) -> File:
+        data = path.with_name(f"{prefix}.data-{number:05d}-of-{count:05d}")
+        if not data.is_file():
+            raise Missing(f"its data file {data.name}")
+        checkpoint.files.append(data)
+        return File(data)
+
+    def span(entry: Message, name: str | None) -> Span:
+        checksum = Checksum(crc32c, unmasked(entry.number(6)), name) if name else None
+        return Span(shard(entry.number(3)), entry.number(4), entry.number(5), checksum)
+
+    def stored(entry: Message, name: str, dtype: dtypes.DType) -> Tensor:
+        tensor = Tensor.stored(span(entry, name), tf_tensors.shape_of(entry.child(2)), dtype)
+        if tensor.nbytes != entry.number(5):
+            raise Damaged(f"the shape of {name} does not match its size")
+        return tensor
+
+    for key, entry in entries.items():
+        if key.startswith(b"\0"):
+            continue  # a slice, reached through its variable
+        name, code = key.decode(errors="backslashreplace"), entry.number(1)
+        dtype = tf_tensors.dtype_of(code)
+        if dtype is not None and 7 in entry.fields:
+            extents = list(map(tf_tensors.extents_of, entry.children(7)))
+            keys = [tf_tensors.slice_key(key, one) for one in extents]
+            slices = [
+                (one, stored(entries[at], name, dtype)) for one, at in zip(extents, keys, strict=True) if at in entries
+            ]
+            pieces, size = [(one, part.read) for one, part in slices], sum(part.nbytes for _, part in slices)
+            checkpoint.tensors[name] = tf_tensors.assembled(
+                name, tf_tensors.shape_of(entry.child(2)), dtype, pieces, size
+            )
+        elif dtype is not None:
+            checkpoint.tensors[name] = stored(entry, name, dtype)
+        elif name == _OBJECT_GRAPH:
+            checkpoint.real_names = _real_names(Message(_string(span(entry, None), entry.number(6), name)))
+        elif code == tf_tensors.STRING:
+            short = not entry.child(2).fields and entry.number(5) < _SHORT_STRING
+            text = _string(span(entry, None), entry.number(6), name) if short else b"(strings)"
+            checkpoint.metadata[name] = text.decode(errors="backslashreplace")
+        elif code in (tf_tensors.RESOURCE, tf_tensors.VARIANT):
+            checkpoint.objects[name] = "TensorFlow variant"
+        else:
+            checkpoint.unreadable[name] = f"tensor of TensorFlow's dtype {code}"
+    return checkpoint
+
+
+def _string(span: Span, checksum: int, name: str) -> bytes:
+    """One string: its length, a checksum of that, and its bytes."""
+    check_header_size(span.size, name)
+    data = span.read().tobytes()
+    size, position = varint(data, 0)
+    if masked(crc32c(data[position:], crc32c(struct.pack("<I", size & 0xFFFFFFFF)))) != checksum:
+        raise Damaged(f"the checksum of {name} does not match")
+    return data[position + 4 :]
+
+
+def _real_names(graph: Message) -> dict[str, str]:
+    attributes = (attribute for node in graph.children(1) for attribute in node.children(2))
+    names = {attribute.text(3): attribute.text(2) for attribute in attributes}
+    # An optimizer names its slots after the weights, so only the stored name shows what they are.
+    return {key: real for key, real in names.items() if real not in ("", "Variable") and "optimizer" not in key.lower()}
+
+
+def _write(checkpoint: Checkpoint, path: Path) -> None:
+    dtypes.require_held(checkpoint.tensors, _CODES, "a TensorFlow checkpoint")
+    if any(not name or name.startswith("\0") for name in checkpoint.tensors):
+        raise PorterError("a TensorFlow checkpoint cannot hold a tensor with no name. Choose another format.")
+    entries = [(b"", encode(1, 1) + encode(3, encode(1, 1)))]
+    with path.with_name(f"{path.name}.data-00000-of-00001").open("wb") as file:
+        for name, tensor in checkpoint.tensors.items():
+            offset, crc = file.tell(), 0
+            for chunk in tensor.chunks():
+                crc = crc32c(chunk, crc)
+                file.write(chunk.data)
+            shape = b"".join(encode(2, encode(1, size)) for size in tensor.shape)
+            entry = encode(1, _CODES[dtypes.name_of(tensor.dtype)]) + encode(2, shape)
+            entry += encode(4, offset) + encode(5, tensor.nbytes) + struct.pack("<BI", 6 << 3 | 5, masked(crc))
+            entries.append((name.encode(), entry))
+    write_table(path.with_name(f"{path.name}.index"), sorted(entries))
+
+
+FORMAT = Format("tf-bundle", _detect, _read, _write, (".ckpt",))

@@ -1,0 +1,110 @@
+"""torch's two older containers: a stream of pickles (until 1.6), and a tar archive (until 0.1.11)."""
+
+import struct
+import tarfile
+from pathlib import Path
+from typing import Any
+
+from porter.formats.checkpoint import Checkpoint, Format, Tensor
+from porter.formats.faults import MAX_RANK, Damaged, Truncated
+from porter.formats.spans import File, Span
+from porter.formats.torch_objects import Storage, TorchInterpreter, storage_dtype, view
+from porter.formats.tree import flatten
+from porter.formats.unpickle import Parser
+
+_MAGIC = 0x1950A86A20F9469CFC6C
+_TAR_MEMBERS = ("storages", "tensors", "pickle")
+
+
+def _integers(parser: Parser, layout: str) -> tuple[int, ...]:
+    size = struct.calcsize(layout)
+    data = Span(parser.span.file, parser.span.offset + parser.position, size).peek(size)
+    parser.position += size
+    return struct.unpack(layout, data)
+
+
+def _storage(parser: Parser, kind: Any) -> Storage:
+    """A count of elements, then the elements."""
+    dtype, (count,) = storage_dtype(kind), _integers(parser, "<q")
+    span = Span(parser.span.file, parser.span.offset + parser.position, count * dtype.itemsize)
+    parser.position += span.size
+    return Storage(span, dtype)
+
+
+def _part(storage: Storage, offset: int, count: int) -> Storage:
+    size = storage.dtype.itemsize
+    if offset < 0 or (offset + count) * size > storage.span.size:
+        raise Damaged("a view lies outside its storage")
+    return Storage(Span(storage.span.file, storage.span.offset + offset * size, count * size), storage.dtype)
+
+
+def _simple(key: Any) -> str | int:
+    if not isinstance(key, str | int):
+        raise Damaged("a storage has no valid key")
+    return key
+
+
+def _is_stream(_: Path, head: bytes) -> bool:
+    return _MAGIC.to_bytes(10, "little") in head[:32] or str(_MAGIC).encode() in head[:32]
+
+
+def _read_stream(path: Path) -> Checkpoint:
+    parser = Parser(File(path).whole())
+    _magic, _version, _system, tree, keys = (parser.parse() for _ in range(5))
+    references = [one.key for one in parser.references if one.key[0] in ("storage", b"storage")]
+    declared = {_simple(key[2]): key for key in references}
+    storages = {key: _storage(parser, declared[_simple(key)][1]) for key in keys}
+    for key, storage in storages.items():
+        if storage.span.size != declared[key][4] * storage.dtype.itemsize:
+            raise Damaged("a storage does not have the size that its tensors declare")
+
+    def find(key: Any) -> Storage:
+        storage, part = storages[_simple(key[2])], key[5] if len(key) > 5 else None
+        return _part(storage, *part[1:]) if part else storage
+
+    return flatten(TorchInterpreter(find)(tree))
+
+
+def _is_tar(_: Path, head: bytes) -> bool:
+    return head[257:262] == b"ustar" and head.partition(b"\0")[0] in (
+        b"././@PaxHeader",
+        b"sys_info",
+        b"pickle",
+        b"storages",
+        b"tensors",
+    )
+
+
+def _read_tar(path: Path) -> Checkpoint:
+    file, members = File(path), {}
+    try:
+        with tarfile.open(path, "r:") as archive:
+            for member in archive:
+                if member.name in _TAR_MEMBERS:
+                    members[member.name] = Parser(Span(file, member.offset_data, member.size))
+    except tarfile.ReadError as error:
+        raise Truncated(f"the tar archive ends early or is corrupt ({error})") from None
+    if len(members) < len(_TAR_MEMBERS):
+        raise Truncated("the tar archive lacks torch's members; if it is an ordinary archive, unpack it")
+    storages: dict[Any, Storage] = {}
+    for _ in range((parser := members["storages"]).parse()):
+        key, _location, kind = parser.parse()
+        storages[_simple(key)] = _storage(parser, kind)
+    for key, root, offset, count in parser.parse():
+        storages[_simple(key)] = _part(storages[_simple(root)], offset, count)
+    tensors: dict[Any, Tensor] = {}
+    for _ in range((parser := members["tensors"]).parse()):
+        key, storage, _kind = parser.parse()
+        (rank,) = _integers(parser, "<i4x")
+        if not 0 <= rank <= MAX_RANK:
+            raise Damaged("a tensor's shape is not valid")
+        *sizes, offset = _integers(parser, f"<{2 * rank + 1}q")
+        # Scalars did not exist yet: no axes meant no elements.
+        shape, strides = (sizes[:rank], sizes[rank:]) if rank else ([0], [1])
+        tensors[_simple(key)] = view(storages[_simple(storage)], offset, shape, strides)
+    known: dict[Any, Storage | Tensor] = {**storages, **tensors}
+    return flatten(TorchInterpreter(lambda key: known[int(key)])(members["pickle"].parse()))
+
+
+STREAM = Format("torch-legacy", _is_stream, _read_stream)
+TAR = Format("torch-tar", _is_tar, _read_tar)

@@ -1,0 +1,1 @@
+"""Work on checkpoints as files, with no architecture: inspect, convert, diff."""

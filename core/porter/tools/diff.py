@@ -1,0 +1,74 @@
+"""How two checkpoints differ, whatever their formats."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from porter.errors import PorterError, some
+from porter.formats import dtypes
+from porter.formats.checkpoint import Array, Checkpoint
+from porter.parity.measure import relative_error
+from porter.tools.inspect import readable
+
+_BLOCK = 1 << 20
+
+
+def diff(first: Checkpoint, second: Checkpoint, tolerance: float | None = None) -> dict[str, Any]:
+    """With a tolerance, a tensor whose relative error is within it counts as the same, in any dtype."""
+    for checkpoint in (first, second):
+        if checkpoint.unreadable:
+            raise PorterError(
+                f"{checkpoint.path} holds tensors that cannot be compared: {some(list(checkpoint.unreadable))}."
+            )
+    ours, theirs = _comparable_names(first, second)
+    shared = [name for name in ours if name in theirs]
+    changed = [
+        {"name": name, **change}
+        for name in shared
+        if (change := _change(first[ours[name]], second[theirs[name]]))
+        if tolerance is None or change["error"] is None or change["error"] > tolerance
+    ]
+    only_a, only_b = [name for name in ours if name not in theirs], [name for name in theirs if name not in ours]
+    metadata = [
+        name
+        for name in first.metadata | second.metadata
+        if repr(first.metadata.get(name)) != repr(second.metadata.get(name))
+    ]
+    return {
+        "passed": bool(shared) and not (changed or only_a or only_b),
+        "same": len(shared) - len(changed),
+        "changed": changed,
+        "only_a": only_a,
+        "only_b": only_b,
+        "metadata_changed": [name for name in metadata if name not in ("porter", "format")],
+    }
+
+
+def _comparable_names(first: Checkpoint, second: Checkpoint) -> tuple[dict[str, str], dict[str, str]]:
+    """Keras stores one model under other names in each of its formats, so there the real ones are used."""
+    stored = [{name: name for name in one} for one in (first, second)]
+    real = [{one.real_names.get(name, name): name for name in one} for one in (first, second)]
+    unique = all(len(one) == len(other) for one, other in zip(real, stored, strict=True))
+    chosen = real if unique and len(real[0].keys() & real[1]) > len(stored[0].keys() & stored[1]) else stored
+    return chosen[0], chosen[1]
+
+
+def _change(one: Array, other: Array) -> dict[str, Any] | None:
+    kinds = [dtypes.name_of(values.dtype) for values in (one, other)]
+    change = {"shapes": [one.shape, other.shape], "dtypes": kinds, "count": None, "error": None, "max_abs": None}
+    if one.shape != other.shape:
+        return change
+    one, other = one.reshape(-1), other.reshape(-1)
+    if kinds[0] == kinds[1] and np.array_equal(one.view(np.uint8), other.view(np.uint8)):
+        return None
+    one, other, count, largest = readable(one), readable(other), 0, 0.0
+    for start in range(0, one.size, _BLOCK):
+        a, b = one[start : start + _BLOCK], other[start : start + _BLOCK]
+        with np.errstate(all="ignore"):
+            differs = (a != b) & ((a == a) | (b == b))
+            gaps = np.abs(a[differs].astype(np.result_type(a, b, np.float64)) - b[differs])
+        count, largest = count + int(differs.sum()), float(np.max(gaps, initial=largest))
+    error = relative_error(one, other) if count else 0.0
+    sizes = {key: value if math.isfinite(value) else None for key, value in (("error", error), ("max_abs", largest))}
+    return change | {"count": count, **sizes}
