@@ -1,9 +1,13 @@
 import os
 import pickle
+import subprocess
+import sys
 
 import pytest
+from filelock import FileLock
 from hypothesis import HealthCheck, settings
 
+from helpers import TESTS
 from oracles import make_checkpoint
 
 settings.register_profile(
@@ -19,6 +23,23 @@ os.environ.pop("PORTER_DEBUG", None)
 def empty_working_folder(tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path_factory.mktemp("work"))
     monkeypatch.setenv("PORTER_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
+
+
+@pytest.fixture(scope="session")
+def upstream(tmp_path_factory):
+    """A folder that the library itself wrote, with its own activations. Made once for all test processes."""
+    base = tmp_path_factory.getbasetemp()
+    root = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+
+    def make(flavour, *flags):
+        folder = root / "".join([flavour, *flags])
+        with FileLock(f"{folder}.lock"):
+            if not (folder / "reference.npz").exists():
+                command = [sys.executable, TESTS / "oracles/make_source.py", flavour, folder, "--all-layers", *flags]
+                subprocess.run(command, check=True, capture_output=True)
+        return folder
+
+    return make
 
 
 @pytest.fixture(scope="session")

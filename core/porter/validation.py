@@ -52,7 +52,10 @@ def validate(architecture: Any) -> None:
 def _validate_flavour(architecture: Architecture, flavour: Flavour) -> None:
     name, traits = flavour.name, {trait.name for trait in architecture.traits}
     _require(set(flavour.traits) == traits, f"{name} must give a value to exactly these traits: {sorted(traits)}")
-    _require(traits >= {*flavour.patches, *flavour.released}, f"{name} names a trait that is not declared")
+    _require(
+        traits >= {*(one.partition("=")[0] for one in flavour.patches), *flavour.released},
+        f"{name} names a trait that is not declared",
+    )
     _require(not isinstance(flavour.model, Path) or flavour.model.is_file(), f"{flavour.model} does not exist")
     _require(flavour.preprocess or all(case.make for case in architecture.cases), f"{name} needs `preprocess`")
     for rule in flavour.rules:

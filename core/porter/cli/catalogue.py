@@ -16,7 +16,7 @@ def describe(architecture: Architecture) -> dict[str, Any]:
         for trait in architecture.traits
     }
     if trim := architecture.trim:
-        options[trim.option] = f"keep | drop: with {trim.length} {trim.dimension}, {trim.help}"
+        options[trim.option] = f"keep | drop: with {trim.length} {trim.dimensions[0]}, {trim.help}"
     flavours = [
         {
             "name": flavour.name,

@@ -29,7 +29,9 @@ _HEADER = '''"""Written by porter, which it does not need.
 
 model = load()
 outputs = model(preprocess(images))  # images: uint8 RGB, (N, H, W, 3)
-"""'''
+"""
+
+from __future__ import annotations'''
 
 
 def loader_name(out: Path) -> str:
@@ -69,18 +71,27 @@ def _renamed(function: Callable[..., Any], name: str) -> str:
     return textwrap.dedent(inspect.getsource(function)).replace(function.__name__, name, 1).strip()
 
 
-def model_code(model: Any) -> str:
+def model_code(model: Any, written: set[Path] | None = None) -> str:
     """A model module's text, with the sibling modules that it imports from written out in place."""
     if callable(model):
         return _renamed(model, "build")
+    written = set() if written is None else written
+    if model in written:
+        return ""
+    written.add(model)
     text = Path(model).read_text(encoding="utf-8-sig")
     lines, tree = text.splitlines(), ast.parse(text)
-    for node in reversed(tree.body):
+    replacements = []
+    for node in tree.body:
         where = slice(node.lineno - 1, node.end_lineno)
         if isinstance(node, ast.ImportFrom) and node.level == 1:
-            lines[where] = [model_code(Path(model).with_name(f"{node.module}.py")), ""]
+            replacements.append((where, [model_code(Path(model).with_name(f"{node.module}.py"), written), ""]))
+        elif isinstance(node, ast.ImportFrom) and node.module == "__future__":
+            replacements.append((where, []))
         elif node is tree.body[0] and (summary := ast.get_docstring(tree)):
-            lines[where] = [f"# {line}".rstrip() for line in summary.splitlines()]
+            replacements.append((where, [f"# {line}".rstrip() for line in summary.splitlines()]))
+    for where, replacement in reversed(replacements):
+        lines[where] = replacement
     return "\n".join(lines).strip()
 
 

@@ -34,6 +34,8 @@ class Probe(Declared):
     part: str | None = None
     #: For one vector per sample, which some flavours keep as a 1×1 map: the name of its dimension.
     vector: str | None = None
+    #: For an output with no weights of its own: the probe that a reference may hold instead.
+    stand_in: str | None = None
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class Tap(Declared):
     """Where one flavour's model computes a probe."""
 
     probe: str
-    #: A torch module, a Keras layer or a TensorFlow operation.
+    #: A torch module, a Keras layer, or a TensorFlow operation or collection of one tensor.
     at: str
     #: The keys under which a reference may hold it, and what the library applies to it first.
     names: Mapping[str, View] = field(default_factory=dict)
@@ -51,6 +53,8 @@ class Tap(Declared):
     before: bool = False
     #: For a module that inference skips: call `at` on the value of this probe.
     feed: str | None = None
+    #: Tap this child of the torch module `at` instead.
+    inside: str = ""
 
     @property
     def keys(self) -> Mapping[str, View]:
@@ -82,10 +86,10 @@ class Trait(Declared):
 
 @dataclass(frozen=True)
 class Trim(Declared):
-    """`--option OPTION=drop` removes the first entry along `dimension`, when that has `length` entries."""
+    """`--option OPTION=drop` removes the first entry along each of `dimensions` that has `length` entries."""
 
     option: str
-    dimension: str
+    dimensions: tuple[str, ...]
     length: int
     help: str
 
@@ -101,6 +105,31 @@ class Preprocess(Declared):
     def setting(self) -> dict[str, Any]:
         return {"channels": self.channels, "mean": list(self.mean), "std": list(self.std)}
 
+    @staticmethod
+    def stated(mean: Sequence[float] | None, std: Sequence[float] | None, scale: float = 255) -> dict[str, Any]:
+        """What a config states by a mean and std for pixels of 0..1, ready to join other stated traits."""
+        if mean is None or std is None:
+            return {}
+        mean, std = ([round(float(value) * scale, 6) for value in values] for values in (mean, std))
+        return {"preprocess": {"channels": "rgb", "mean": mean, "std": std}}
+
+    @staticmethod
+    def of_processor(config: Mapping[str, Any] | None) -> dict[str, Any]:
+        """The same, from the hub's preprocessor_config.json."""
+        if not config:
+            return {}
+        scale = 1 / config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 1
+        if not config.get("do_normalize", True):
+            return Preprocess.stated([0] * 3, [1] * 3, scale)
+        return Preprocess.stated(config.get("image_mean"), config.get("image_std"), scale)
+
+    @staticmethod
+    def to_processor(preprocess: Mapping[str, Any]) -> dict[str, Any] | None:
+        """The keys for a preprocessor_config.json. None for BGR, which that file cannot express."""
+        if preprocess["channels"] != "rgb":
+            return None
+        return {f"image_{key}": [round(value / 255, 9) for value in preprocess[key]] for key in ("mean", "std")}
+
 
 @dataclass(frozen=True)
 class Listing:
@@ -111,6 +140,20 @@ class Listing:
     config: Mapping[str, Any] = field(default_factory=dict)
     #: What the user or a port record has stated.
     given: Mapping[str, Any] = field(default_factory=dict)
+    #: Reads a tensor, for the few that state a trait.
+    read: Callable[[str], Any] | None = None
+
+    def keras_layers(self) -> dict[str, Mapping[str, Any]]:
+        """Each layer's config by name, nested models' too. Empty unless the file stores a Keras config."""
+        found, pending = dict[str, Mapping[str, Any]](), [self.config]
+        while pending:
+            config = pending.pop().get("config")
+            inner = config.get("layers") if isinstance(config, dict) else config
+            if isinstance(inner, list):
+                pending += reversed(inner)
+            elif isinstance(config, dict) and "name" in config:
+                found[config["name"]] = config
+        return found
 
 
 @dataclass(frozen=True)
@@ -135,7 +178,7 @@ class Flavour(Declared):
     traits: Mapping[str, Any] = field(default_factory=dict)
     #: Where its released weights differ from that.
     released: Mapping[str, Any] = field(default_factory=dict)
-    #: The traits that `build` can change only by patching the class.
+    #: What `build` can give only by patching the class: a trait, or one value of it as "trait=value".
     patches: tuple[str, ...] = ()
     #: How its released weights take images. None if the input is no image.
     preprocess: Preprocess | None = None

@@ -37,7 +37,8 @@ def retarget(source: Model, flavour: Flavour, *, trim: bool = False) -> Model:
     if flavour is not source.flavour:
         changes |= {trait.name: flavour.traits[trait.name] for trait in architecture.traits if not trait.carried}
     if trim and architecture.trim:
-        changes[architecture.trim.dimension] = architecture.trim.length - 1
+        length = architecture.trim.length
+        changes |= {name: length - 1 for name in architecture.trim.dimensions if source.settings[name] == length}
     return Model(architecture, flavour, {**source.settings, **changes})
 
 

@@ -3,7 +3,7 @@
 import collections
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 
 from porter.errors import PorterError, nearest, some
@@ -13,6 +13,7 @@ from porter.mapping.rules import Ignore
 from porter.mapping.table import Table, expand, whole
 
 _WRAPPER_SEGMENT = re.compile(r"(?<![^./])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+_REPEATED_SCOPE = re.compile(r"(?<![^/])([^/]+)/\1(?:_\d+)?/(?=[^/]+$)")
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class Found:
     misshapen: dict[str, tuple[int, ...]]
     dropped: dict[str, str] = field(default_factory=dict)
     unused: list[str] = field(default_factory=list)
+    #: The unused tensors that lie inside the network's own layers, and so change what it computes.
+    intruders: list[str] = field(default_factory=list)
 
     @property
     def complete(self) -> bool:
@@ -51,22 +54,24 @@ def candidates(
 
 
 def _readings(architecture: Architecture, flavour: Flavour, listing: Listing, choices: Choices) -> Iterator[Found]:
-    renamed = flavour.standardise(listing) if flavour.standardise else {}
+    models = [whole(Model(architecture, flavour, size)) for size in architecture.sizes if flavour.offers(size)]
+    tables = [expand(model) for model in models[:1]]
+    renamed = _standard_names(flavour, listing, any(name.endswith(":0") for table in tables for name in table.rows))
     # standard name -> the listing's. Names that would collide keep their own, and end up unused.
     present: dict[str, str] = {}
     for name in listing.shapes:
-        standard = _WRAPPER_SEGMENT.sub("", renamed.get(name, name))
-        taken = standard in present or (standard != name and standard in listing.shapes and standard not in renamed)
+        standard = renamed[name]
+        taken = standard in present or (standard != name and renamed.get(standard) == standard)
         present[f"{name} (a duplicate)" if taken else standard] = name
     if choices.ema:
         suffix = "/ExponentialMovingAverage"
         twins = {name.removesuffix(suffix): name for name in present if name.endswith(suffix)}
         for name, twin in twins.items():
             present[name] = present.pop(twin)
-    models = [whole(Model(architecture, flavour, size)) for size in architecture.sizes if flavour.offers(size)]
-    endings = {re.split(r"[/.]", name)[-1] for name in present}
-    tables = [expand(model) for model in models[:1]]
-    if not any(re.split(r"[/.]", name)[-1] in endings for table in tables for name in table.rows):
+    # Expanding every size is the slow part, so first look for any sign of this flavour.
+    endings = {_ending(name) for name in present}
+    endings |= {ending.rpartition("/")[2] for ending in endings}
+    if not any(_ending(name) in endings for table in tables for name in table.rows):
         return
     tables += [expand(model) for model in models[1:]]
     known = {name for table in tables for name in table.rows}
@@ -77,6 +82,23 @@ def _readings(architecture: Architecture, flavour: Flavour, listing: Listing, ch
             inside = {name.removeprefix(prefix): own for name, own in present.items() if name.startswith(prefix)}
             best = min(range(len(tables)), key=lambda index: _distance(tables[index], inside))
             yield _reading(models[best], tables[best], prefix, inside, listing, choices)
+
+
+def _ending(name: str) -> str:
+    return "/".join(name.replace(".", "/").rsplit("/", 2)[-2:])
+
+
+def _standard_names(flavour: Flavour, listing: Listing, numbered: bool) -> dict[str, str]:
+    """Without what wrappers and containers add. `numbered` flavours keep TensorFlow's ":0"."""
+
+    def plain(name: str) -> str:
+        name = _WRAPPER_SEGMENT.sub("", name).removesuffix("/.ATTRIBUTES/VARIABLE_VALUE").removesuffix(":0")
+        return (_REPEATED_SCOPE.sub(r"\1/", name) if flavour.runner == "keras" else name) + ":0" * numbered
+
+    plains = {name: plain(name) for name in listing.shapes}
+    shapes = {plains[name]: shape for name, shape in listing.shapes.items()}
+    renamed = flavour.standardise(replace(listing, shapes=shapes)) if flavour.standardise else {}
+    return {name: renamed.get(one, one) for name, one in plains.items()}
 
 
 def _distance(table: Table, inside: dict[str, str]) -> int:
@@ -112,6 +134,7 @@ def _reading(
     used, standard = set(own.values()), {name: key for key, name in inside.items()}
     counters, container = set(table.counters), prefix[: prefix.rfind("/") + 1]
     ignored = [rule for rule in model.flavour.rules if isinstance(rule, Ignore)]
+    scopes = collections.Counter(scope for key in own for scope, _ in names.splits(key))
     for name, shape in listing.shapes.items():
         if name in used:
             continue
@@ -123,11 +146,15 @@ def _reading(
             reason = "its EMA copy is used instead"
         elif not name.startswith(container) and shape in ((), (1,)):
             reason = reason or names.role(name) or f"a number outside {container[:-1]}"
-        reason = reason or names.role(key) or ("left by --option leave" if left(name, choices.leave) else None)
+        intrudes = name in standard and any(0 < scopes[scope] < len(own) for scope, _ in names.splits(key))
+        reason = reason or names.role(key) or names.role(name)
+        if not reason and left(name, named if intrudes else choices.leave):
+            reason = "left by --option leave"
         if reason:
             found.dropped[name] = reason
         else:
             found.unused.append(name)
+            found.intruders += [name] * intrudes
     return found
 
 
@@ -212,6 +239,10 @@ def _complaint(found: Found, listing: Listing, label: str) -> str:
     for heading, items in (("missing", names.brief(found.missing)), ("shape", shapes), ("unused", unused)):
         lines += [f"  {heading:8} {item}" for item in items[:6]]
         lines += [f"  {'':8} and {len(items) - 6} more"] if len(items) > 6 else []
-    if found.complete:
+    if found.complete and set(found.intruders) & set(found.unused):
+        lines.append(
+            f"{found.intruders[0]} lies inside the network, so this is likely a variant that computes otherwise."
+        )
+    elif found.complete:
         lines.append("To port without them, add --option leave='*', or a narrower glob.")
     return "\n".join([*lines, f"See every tensor with: porter inspect {label}"])

@@ -9,7 +9,7 @@ import numpy as np
 
 from porter.errors import PorterError, some
 from porter.mapping import inputs
-from porter.mapping.architecture import Model, View
+from porter.mapping.architecture import Listing, Model, View
 from porter.parity.measure import Array, log_probabilities, log_softmax
 
 VERSION = 1
@@ -54,10 +54,17 @@ def provenance(metadata: Mapping[str, Any], label: str) -> dict[str, Any]:
 class Reference:
     """The arrays of an `.npz`, read under one flavour's names."""
 
-    def __init__(self, arrays: Mapping[str, Array], model: Model, label: str) -> None:
+    def __init__(
+        self, arrays: Mapping[str, Array], shapes: Mapping[str, tuple[int, ...]], model: Model, label: str
+    ) -> None:
         self._arrays, self.model, self.label = arrays, model, label
+        renamed = model.flavour.standardise(Listing(shapes)) if model.flavour.standardise else {}
+        own = {renamed.get(key, key): key for key in arrays}
         self._keys = {
-            key: (probe, view) for probe, tap in model.taps().items() for key, view in tap.keys.items() if key in arrays
+            own[key]: (probe, view)
+            for probe, tap in model.taps().items()
+            for key, view in tap.keys.items()
+            if key in own
         }
         self.unused = [key for key in arrays if key not in self._keys and key not in ("input", NOTE)]
 
@@ -67,7 +74,9 @@ class Reference:
     def require_outputs(self) -> None:
         taps, held = self.model.taps(), {probe for probe, _ in self._keys.values()}
         lacking = [
-            next(iter(taps[one.name].keys)) for one in self.model.probes() if one.output and one.name not in held
+            next(iter(taps[one.name].keys))
+            for one in self.model.probes()
+            if one.output and not held & {one.name, one.stand_in}
         ]
         if lacking:
             raise PorterError(

@@ -11,5 +11,8 @@ def listing_of(checkpoint: Checkpoint) -> tuple[Listing, dict[str, str]]:
     real = {name: checkpoint.real_names.get(name, name) for name in checkpoint}
     uses = collections.Counter(real.values())
     stored = {own if uses[own] == 1 else name: name for name, own in real.items()}
+    if checkpoint.format == "tf-graph":
+        # A graph's integer constants are axes, shapes and paddings.
+        stored = {own: name for own, name in stored.items() if checkpoint.tensors[name].dtype.kind not in "iub"}
     shapes = {own: checkpoint.tensors[name].shape for own, name in stored.items()}
-    return Listing(shapes, checkpoint.config or {}), stored
+    return Listing(shapes, checkpoint.config or {}, read=lambda name: checkpoint[stored[name]]), stored

@@ -40,6 +40,10 @@ class Live:
             self._filled = True
             self.side.fill(self.source)
 
+    def check_config(self) -> None:
+        self.fill()
+        self.notes += self.side.check_config(self.source)
+
     def start(self, batch: Batch) -> Callable[[], list[Observation]]:
         self.fill()
         answer = self.side.start(batch, self.probes)
@@ -65,8 +69,9 @@ class Recorded:
         architecture = models[0].architecture.name
         if self.provenance.get("architecture", architecture) != architecture:
             raise PorterError(f"{label} was recorded from {self.provenance['architecture']}, not {architecture}.")
+        shapes = {key: tensor.shape for key, tensor in arrays.tensors.items()}
         self._reference = max(
-            (Reference(arrays, self._as_recorded(model), label) for model in models),
+            (Reference(arrays, shapes, self._as_recorded(model), label) for model in models),
             key=lambda one: (
                 one.model.flavour.name == self.provenance.get("flavour"),
                 references.fits(one.model, arrays.tensors["input"].shape),
@@ -79,7 +84,7 @@ class Recorded:
         self._observations = self._reference.observations()
         self.probes = {observation.probe for observation in self._observations}
         unused = self._reference.unused
-        self.notes = [f"Unused in {label}, as they are no probe: {some(unused)}."] if unused else []
+        self.notes = [f"Unused in {label}, as they are no probe: {some(unused, 2)}."] if unused else []
 
     def _as_recorded(self, model: Model) -> Model:
         """With the traits that say how the recorded model took its input."""

@@ -182,13 +182,13 @@ def port_source(registry: Registry, source: Source, request: Request, *, trim: b
 def _trim_notes(source: Source, trim: bool) -> list[str]:
     rule = source.model.architecture.trim
     layers = source.model.layers()
-    applies = rule and source.model.settings.get(rule.dimension) == rule.length
-    if rule and applies and any(rule.dimension in shape for layer in layers for shape in layer.tensors.values()):
+    used = {size for layer in layers for shape in layer.tensors.values() for size in shape}
+    if rule and any(name in used and source.model.settings[name] == rule.length for name in rule.dimensions):
         state = "It was dropped." if trim else f"It was kept; --option {rule.option}=drop removes it."
-        return [f"{rule.length} {rule.dimension}: {rule.help}. {state}"]
+        return [f"{rule.length} {rule.dimensions[0]}: {rule.help}. {state}"]
     if rule and trim:
         raise PorterError(
-            f"{rule.option}=drop is for {rule.length} {rule.dimension}, which {source.label} does not have."
+            f"{rule.option}=drop is for {rule.length} {rule.dimensions[0]}, which {source.label} does not have."
         )
     return []
 
@@ -221,6 +221,8 @@ def _write_and_prove(
         outputs.write(registry, output, stage.folder, checkpoint, plan, target)
         if oracle and target:
             target.worker.tell("load")
+            if isinstance(oracle, Live):
+                oracle.check_config()
             proof = Proof(
                 oracle, target, checked_tolerance(request.tolerance, source.model.architecture.tolerance), trim=trim
             )

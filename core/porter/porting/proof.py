@@ -33,10 +33,15 @@ class Proof:
     def __init__(self, oracle: Oracle, target: Side, tolerance: float, *, trim: bool = False) -> None:
         self.oracle, self.target, self.tolerance, self._trim = oracle, target, tolerance, trim
         ours, theirs = ({probe.name: probe for probe in one.probes()} for one in (target.model, oracle.model))
+        every = theirs | ours
+        for name, probe in list(every.items()):
+            if probe.output and name not in oracle.probes and probe.stand_in in oracle.probes:
+                every[name] = replace(probe, output=False)
+                every[probe.stand_in] = replace(every[probe.stand_in], output=True)
         # An output that only one side has is a difference. An inner probe is just not compared.
         self._probes = {
             name: probe
-            for name, probe in (theirs | ours).items()
+            for name, probe in every.items()
             if probe.output or (name in oracle.probes and name in target.taps)
         }
         self.kept: list[tuple[Batch, list[Observation]]] = []
@@ -83,7 +88,7 @@ class Proof:
 
     def _trimmed(self, seen: Observation, dimension: str | None) -> Observation:
         trim = self.target.model.architecture.trim
-        if not (self._trim and trim and dimension == trim.dimension):
+        if not (self._trim and trim and dimension in trim.dimensions):
             return seen
         if seen.values is None or seen.values.shape[1:] != (trim.length,):
             return seen

@@ -39,6 +39,7 @@ def observe(source: Source, batch: Batch) -> Values:
     with Side(source.model) as side:
         progress.say(f"Starting {source.model.flavour.name}")
         side.fill(source)
+        source.notes += side.check_config(source)
         values = side.start(batch, side.taps)()
     if broken := [probe for probe, one in values.items() if not np.isfinite(one).all()]:
         raise PorterError(

@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any, Self
 
 from porter import requirements
+from porter.errors import PorterError, some
 from porter.formats.checkpoint import Array
 from porter.loaders.compose import compose
 from porter.mapping import inputs
 from porter.mapping.architecture import Flavour, Model, Tap
+from porter.parity import keras_config
 from porter.porting.batches import Batch
 from porter.porting.source import Source
 from porter.runners.worker import Worker
@@ -47,6 +49,27 @@ class Side:
         for name, values in source.weights():
             self.worker.tell("put", name, values)
         self.worker.tell("build")
+
+    def check_config(self, source: Source) -> list[str]:
+        """Refuse a Keras file whose own config describes another network than this one. Gives any notes."""
+        config = source.checkpoint.config or {}
+        if self.model.flavour.runner != "keras" or "class_name" not in config:
+            return []
+        built = self.ask("config")
+        try:
+            real = {name: source.checkpoint.real_names.get(stored, stored) for name, stored in source.stored.items()}
+            layers = {name.rpartition("/")[0]: own.split("/")[-2] for name, own in real.items()}
+            difference, before = keras_config.compare(config, built, layers)
+        except (LookupError, TypeError, AttributeError):
+            return [f"The config in {source.label} is in a form that porter could not check."]
+        if difference:
+            raise PorterError(
+                f"{source.label} is not the network of {self.model}: {difference}.\n"
+                "For a network of your own, use `porter match` or `porter compare`."
+            )
+        return [f"Not ported: {source.label} runs {some(before)} before the network. Check preprocess()."] * bool(
+            before
+        )
 
     def ask(self, method: str, *arguments: Any) -> Any:
         """Call the runner."""

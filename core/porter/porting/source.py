@@ -15,6 +15,7 @@ from porter.errors import PorterError, some
 from porter.formats import dtypes
 from porter.formats.checkpoint import Array, Checkpoint, Tensor
 from porter.mapping.architecture import Architecture, Flavour, Listing, Model
+from porter.mapping.names import brief
 from porter.mapping.plan import Plan
 from porter.mapping.recognise import Found, recognise
 from porter.mapping.sample import released_settings, sample_model, sample_tensors
@@ -111,7 +112,7 @@ def open_source(
         record = None
     known = _known(architecture, checkpoint, record, notes, stock)
     listing, stored = listing_of(checkpoint)
-    listing = replace(listing, given={**known.traits, **options.traits})
+    listing = replace(listing, config=_with_processor(checkpoint), given={**known.traits, **options.traits})
     flavours = architecture.choose(flavour) if flavour else architecture.flavours
     readings = recognise(architecture, flavours, listing, options.choices, label)
     found, stated = _pick(readings, listing, known.flavour, label)
@@ -137,7 +138,21 @@ def open_source(
     names = {name: stored[own] for name, own in found.names.items()}
     _require_floats(checkpoint, names, label)
     dropped = {stored[name]: reason for name, reason in found.dropped.items()}
+    dropped |= dict.fromkeys(sorted(set(checkpoint) - set(stored.values())), "a constant of the graph")
+    if left := [name for name, reason in found.dropped.items() if reason.startswith("left by")]:
+        notes.append(f"Left behind, so the port is of the network alone: {some(brief(left))}.")
     return Source(label, checkpoint, found.model.changed(**settings), names, dropped, assumed, notes, record)
+
+
+def _with_processor(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The stored config, and under `preprocessor` the hub's file that says how images are fed."""
+    path = checkpoint.path.with_name("preprocessor_config.json")
+    if not checkpoint.config or not path.is_file():
+        return checkpoint.config or {}
+    try:
+        return {**checkpoint.config, "preprocessor": dict(json.loads(path.read_bytes()))}
+    except (ValueError, TypeError) as error:
+        raise PorterError(f"{path} is not valid JSON ({error}). Correct it, or move it away.") from None
 
 
 def _is_carried(architecture: Architecture, name: str) -> bool:

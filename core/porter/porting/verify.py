@@ -74,6 +74,9 @@ def run(
         target = stack.enter_context(Side(ported.model))
         progress.say("Starting the frameworks")
         target.fill(ported)
+        if isinstance(oracle, Live):
+            oracle.check_config()
+        oracle.notes += target.check_config(ported)
         proof = Proof(oracle, target, tolerance, trim=options.trim or bool(ported.record and ported.record.trimmed))
         report = proof.run()
     report.assumptions = source.assumptions() if source else []

@@ -18,7 +18,8 @@ class GraphRunner:
     def _tensor(self, tap: Tap) -> Any:
         if tap.output is not None:
             return pick(self.model.outputs, tap.output)
-        operation = self._operations.get(tap.at)
+        collected = self.model.graph.get_collection(tap.at)
+        operation = collected[0].op if collected else self._operations.get(tap.at)
         return None if operation is None else operation.inputs[0] if tap.before else operation.outputs[0]
 
     def tap(self, batch: Array, taps: Sequence[Tap]) -> dict[str, Array]:

@@ -1,9 +1,12 @@
 """Run and tap a Keras model."""
 
+import json
+import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import h5py
 import keras
 import numpy as np
 
@@ -94,10 +97,15 @@ class KerasRunner:
     def weights(self) -> dict[str, Array]:
         return {name: copied(variable) for _, name, variable in self._variables()}
 
-    def save(self, path: str) -> None:
+    def save(self, path: str, note: str) -> None:
+        """Keras ignores the note, which keeps the traits with the weights."""
         (self.model.save_weights if path.endswith(".weights.h5") else self.model.save)(path)
+        if path.endswith(".h5"):
+            with h5py.File(path, "r+") as file:
+                file.attrs["porter"] = note
+        else:
+            with zipfile.ZipFile(path, "a") as archive:
+                archive.writestr("porter.json", note)
 
     def config(self) -> Any:
-        import json
-
         return json.loads(self.model.to_json())

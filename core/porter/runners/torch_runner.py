@@ -70,7 +70,7 @@ class TorchRunner:
         with ExitStack() as stack, torch.no_grad(), origins if self._unexercised is None else nullcontext():
             for tap in taps:
                 if tap.output is None and tap.at in modules:
-                    module = modules[tap.at]
+                    module = modules[f"{tap.at}.{tap.inside}".rstrip(".")]
                     register = module.register_forward_pre_hook if tap.before else module.register_forward_hook
                     stack.enter_context(register(lambda _, *seen, tap=tap: keep(tap, seen[-1])))
             outputs = self.model(torch.tensor(batch))

@@ -1,0 +1,60 @@
+"""ResNet v1 in Keras, tf_slim, torchvision, timm and transformers."""
+
+import re
+
+from porter.plugin import Architecture, Case, Listing, Trait, Trim, hookimpl
+
+from . import canonical
+from .tf_flavours import keras, slim
+from .torch_flavours import timm, torchvision, transformers
+
+_RELATIVES = {
+    r"resnet_v2_\d+/|_preact_bn/|(^|/)post_bn/|stages\.0\.blocks\.0\.norm1": "a pre-activation ResNet (v2)",
+    r"(^|[./])conv1\.[036]\.weight|downsample\.2\.running_mean": "a ResNet-D or -C (deep stem, pooled shortcuts)",
+    r"layer1\.0\.(se|se_module)\.": "a ResNet with squeeze-and-excitation blocks",
+    r"_2_conv/depthwise_kernel": "a ResNeXt",
+}
+_PLAIN = re.compile(r"(tv_|gluon_|ssl_|swsl_)?resnet(18|34|50|101|152)(_v1b)?")
+
+
+def _lookalike(listing: Listing) -> str | None:
+    names = "\n".join(listing.shapes)
+    if not re.search(r"layer1\.0\.|resnet|conv2_block1|blocks\.0\.norm1\.", names):
+        return None
+    for pattern, relative in _RELATIVES.items():
+        if re.search(pattern, names, re.MULTILINE):
+            return relative
+    for name, shape in listing.shapes.items():
+        if name.endswith("layer1.0.conv2.weight") and len(shape) == 4 and shape[0] != 64:
+            return "a ResNeXt, with grouped convolutions" if shape[0] != shape[1] else "a wide ResNet"
+    # timm has relatives with the same tensors, which only the config tells apart.
+    named, arguments = listing.config.get("architecture"), listing.config.get("model_args")
+    if named and (arguments or not _PLAIN.fullmatch(str(named))):
+        return f"timm's {named}{f' with {arguments}' if arguments else ''}, not a plain ResNet"
+    return None
+
+
+resnet = Architecture(
+    "resnet",
+    summary="ResNet v1, of 18 to 152 layers",
+    layers=canonical.layers,
+    probes=canonical.probes,
+    # Each side is odd at some strides and even at others, which tells every kind of padding apart.
+    cases=[Case("even 224×224", (224, 224)), Case("odd 97×131", (97, 131))],
+    flavours=[keras, slim, torchvision, timm, transformers],
+    sizes=[{"depth": depth} for depth in (50, 18, 34, 101, 152)],
+    dimensions={"classes": 1000},
+    traits=[
+        Trait("stride", "which convolution halves a stage", ("3x3", "1x1", "last"), cause="stride"),
+        Trait("pool", "how the first max pool is padded", ("symmetric", "same", "valid"), cause="pool-padding"),
+        Trait("epsilon", "the batch norms' epsilon", cause="norm-epsilon"),
+    ],
+    trim=Trim("background", ("classes",), 1001, "slim keeps class 0 for the background"),
+    sample=canonical.sample,
+    lookalike=_lookalike,
+)
+
+
+@hookimpl
+def porter_architectures() -> list[Architecture]:
+    return [resnet]
