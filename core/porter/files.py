@@ -1,5 +1,6 @@
 """`porter.open` and `porter.save`."""
 
+import enum
 import glob
 import os
 import re
@@ -10,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from porter import hub
-from porter.errors import PorterError
+from porter.errors import PorterError, some
 from porter.formats import dtypes, locate, shards
 from porter.formats.checkpoint import Checkpoint, Format, Tensor
-from porter.formats.faults import reading
+from porter.formats.faults import FormatError, reading
 from porter.formats.tree import flatten, is_plain
 from porter.registry import Registry
 from porter.staging import staged
@@ -38,6 +39,8 @@ def open_with(registry: Registry, path: PathLike) -> Checkpoint:
 
 def earlier_shards(out: Path) -> list[Path]:
     """What an earlier write to this name left, whole or sharded. It would shadow the new output."""
+    if out.suffix == ".ckpt":
+        return [out, *out.parent.glob(f"{glob.escape(out.name)}.data-?????-of-?????")]
     if out.suffix != ".safetensors":
         return []
     numbered = out.parent.glob(f"{glob.escape(out.stem)}-?????-of-?????.safetensors")
@@ -48,13 +51,24 @@ def save(tensors: Mapping[str, Any], path: PathLike) -> None:
     """Write arrays in the format that the name's ending chooses. An existing file is replaced, whole or not at all."""
     out = Path(path).expanduser()
     form = format_for(Registry(), out)
-    with reading(out):
+    try:
         checkpoint = tensors if isinstance(tensors, Checkpoint) else flatten(_tree(tensors, ""))
+    except FormatError as error:
+        raise PorterError(f"cannot write {out}: {error}.") from None
+    require_readable(checkpoint, checkpoint.path)
     if not checkpoint.tensors:
         raise PorterError(f"there are no tensors to write to {out}. Give a mapping from names to arrays.")
     with staged(out, sources=checkpoint.files, may_replace=lambda _: True) as stage:
-        write(form, checkpoint, stage.folder / out.name)
+        with reading(checkpoint.path if checkpoint.files else out, os_errors=False):
+            write(form, checkpoint, stage.folder / out.name)
         stage.commit(earlier_shards(out))
+
+
+def require_readable(checkpoint: Checkpoint, label: PathLike) -> None:
+    if kinds := [f"{name} ({what})" for name, what in checkpoint.unreadable.items()]:
+        raise PorterError(
+            f"{label} holds tensors that would be lost: {some(kinds)}. Make them dense, or --select around them."
+        )
 
 
 def format_for(registry: Registry, out: Path) -> Format:
@@ -68,17 +82,31 @@ def format_for(registry: Registry, out: Path) -> Format:
 def write(form: Format, checkpoint: Checkpoint, path: Path) -> None:
     if form.write is None:
         raise PorterError(f"porter reads {form.name} but does not write it. Choose another ending for {path.name}.")
+    if broken := [ascii(name) for name in checkpoint.tensors if re.search("[\ud800-\udfff]", name)]:
+        raise PorterError(f"cannot write {path.name}: the name {some(broken)} is not valid Unicode. Rename it.")
     form.write(checkpoint, path)
+
+
+def _key(key: Any) -> Any:
+    """Any other key would be pickled with its class, which the reader may not have."""
+    if isinstance(key, np.generic | enum.Enum):
+        return _key(key.item() if isinstance(key, np.generic) else key.value)
+    return tuple(map(_key, key)) if isinstance(key, tuple) else key if is_plain(key) else str(key)
 
 
 def _tree(value: Any, name: str) -> Any:
     if isinstance(value, Mapping):
-        return {key: _tree(child, str(key)) for key, child in value.items()}
+        return {_key(key): _tree(child, str(key)) for key, child in value.items()}
+    if isinstance(value, enum.Enum):
+        return _tree(value.value, name)
     if is_plain(value) and not isinstance(value, np.generic):
         return value
     if isinstance(value, list | tuple):
-        return [_tree(child, name) for child in value]
-    array = to_numpy(value)
+        return (list if isinstance(value, list) else tuple)(_tree(child, name) for child in value)
+    try:
+        array = to_numpy(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise PorterError(f"{name} cannot be made an array ({error}). Pass a dense tensor.") from None
     if not dtypes.is_numeric(array.dtype):
         raise PorterError(f"{name} holds {array.dtype}, not numbers. Leave it out, or pass it as a plain value.")
     return Tensor.of(array)
@@ -87,7 +115,7 @@ def _tree(value: Any, name: str) -> Any:
 def to_numpy(value: Any) -> np.ndarray[Any, Any]:
     """An array, also from a torch tensor of a dtype that numpy lacks."""
     if hasattr(value, "detach"):
-        value, name = value.detach().cpu(), str(value.dtype).removeprefix("torch.")
+        value, name = value.detach().cpu().resolve_conj().resolve_neg(), str(value.dtype).removeprefix("torch.")
         if name in dtypes.EXTENDED:
             raw = value.contiguous().reshape(-1).view(value.new_empty(0).byte().dtype).numpy()
             return np.asarray(raw.view(dtypes.named(name)).reshape(tuple(value.shape)))

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from porter.errors import PorterError, some
+from porter.formats.faults import Damaged
 
 if TYPE_CHECKING:
     from porter.formats.checkpoint import Tensor
@@ -44,11 +45,19 @@ def is_numeric(dtype: DType) -> bool:
     return dtype.kind in "biufc" or is_float(dtype) or name_of(dtype) in ("int4", "uint4")
 
 
+def strings(values: np.ndarray[Any, Any]) -> Any:
+    """An array of strings as plain values."""
+    # Past the last code point, numpy raises SystemError.
+    if values.dtype.kind == "U" and (np.frombuffer(values.tobytes(), values.dtype.str[0] + "u4") > 0x10FFFF).any():
+        raise Damaged("an array of strings is not valid text")
+    return values.tolist()
+
+
 def require_held(tensors: Mapping[str, "Tensor"], held: Collection[str], format_name: str) -> None:
     """Refuse, by name, the tensors whose dtype a format cannot hold."""
     kinds = {name: name_of(tensor.dtype) for name, tensor in tensors.items()}
     refused = [f"{name} ({kind})" for name, kind in kinds.items() if kind not in held]
     if refused:
-        raise PorterError(
-            f"{format_name} cannot hold {some(refused)}. Choose another format, or cast with --dtype float32."
-        )
+        floats = all("float" in kind for kind in kinds.values() if kind not in held)
+        cast = ", or cast with --dtype float32" if floats else ""
+        raise PorterError(f"{format_name} cannot hold {some(refused)}. Choose another format{cast}.")

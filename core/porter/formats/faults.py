@@ -1,7 +1,6 @@
 """The ways in which a file can be wrong, and the limits past which it is refused."""
 
 import struct
-import tarfile
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -49,7 +48,7 @@ class Unsupported(FormatError):
 # What indexing and unpacking raise when a header does not have the structure that its format promises.
 _MALFORMED = (
     ValueError, TypeError, LookupError, AttributeError, ArithmeticError, EOFError, RuntimeError,
-    struct.error, zlib.error, zipfile.BadZipFile, tarfile.TarError,
+    SyntaxError, StopIteration, struct.error, zlib.error, zipfile.BadZipFile,
 )  # fmt: skip
 
 

@@ -7,6 +7,7 @@ import contextlib
 import faulthandler
 import io
 import json
+import re
 import sys
 import time
 from collections.abc import Iterator
@@ -84,7 +85,8 @@ def _walk(group: Any, scope: str, above: tuple[Any, ...], request: dict[str, Any
     if len(above) > request["nesting"]:
         raise Refusal("limit", f"its groups are nested more than {request['nesting']} deep")
     yield scope.rstrip("/"), {"attributes": _attributes(group)}
-    for name in group:
+    # In the order of their numbers: HDF5 puts `10` before `2`.
+    for name in sorted(group, key=lambda name: re.sub(r"\d+", lambda number: number[0].zfill(12), name)):
         _alive()
         request["count"] -= 1
         if request["count"] < 0:

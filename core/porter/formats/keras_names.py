@@ -23,7 +23,7 @@ _CONTAINERS = ("layers", "_layer_checkpoint_dependencies", "_operations", "opera
 
 
 def real_names(tensors: Iterable[str], attributes: Attributes, config: Any) -> dict[str, str]:
-    found = dict(_by_weight_names(attributes)) or dict(_by_variables(list(tensors), attributes, config))
+    found = dict(_by_weight_names(attributes, config)) or dict(_by_variables(list(tensors), attributes, config))
     return {name: found[name] for name in tensors if name in found}
 
 
@@ -35,14 +35,15 @@ def _listed(attributes: Mapping[str, Any], name: str) -> list[str]:
     return [str(item) for piece in pieces for item in piece]
 
 
-def _by_weight_names(attributes: Attributes) -> Iterator[tuple[str, str]]:
+def _by_weight_names(attributes: Attributes, config: Any) -> Iterator[tuple[str, str]]:
     """Keras 1 and 2. A variable's own scope may differ from its layer's name, and then the layer's wins."""
     root = "model_weights/" if "model_weights" in attributes else ""
+    models = {own.get("name") for _, own in _configured(config, "") if "layers" in own}
     for layer in _listed(attributes.get(root.rstrip("/"), {}), "layer_names"):
         weights = _listed(attributes.get(root + layer, {}), "weight_names")
-        nested = len({weight.rpartition("/")[0] for weight in weights}) > 1
+        nested = layer in models or len({weight.rpartition("/")[0] for weight in weights}) > 1
         for weight in weights:
-            own = weight.removeprefix(f"{layer}/") if nested else weight.rpartition("/")[2]
+            own = f"/{weight}".split(f"/{layer}/", 1)[-1].lstrip("/") if nested else weight.rpartition("/")[2]
             yield f"{root}{layer}/{weight}", f"{layer}/{own.removesuffix(':0')}"
 
 

@@ -3,7 +3,9 @@
 import ast
 import io
 import pickle
+import re
 import struct
+import warnings
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
@@ -37,14 +39,17 @@ def _value(span: Span) -> Any:
         raise OverLimit(f"an array's header is longer than {_MAX_HEADER:,} bytes")
     try:
         # Python 2 wrote long integers as `3L`.
-        header = ast.literal_eval(head[begin:start].decode().replace("L,", ",").replace("L)", ")"))
+        with warnings.catch_warnings(action="ignore"):
+            header = ast.literal_eval(head[begin:start].decode().replace("L,", ",").replace("L)", ")"))
     except (SyntaxError, ValueError):
         raise Damaged("an array's header is corrupt") from None
     shape = checked_shape(header["shape"])
     if not isinstance(header["descr"], str):
-        return Placeholder("numpy record array")
-    if not header["descr"][1:].isalnum():
-        return Placeholder(f"numpy array of {header['descr']}")
+        return _unread(span, Placeholder("numpy record array"))
+    if re.fullmatch(r"[<>][Mm]8(\[\w+\])?", header["descr"]):
+        return _unread(span, Placeholder("numpy array of dates or durations"))
+    if not re.fullmatch(r"[<>|=]?[biufcOSUV]\d{0,9}", header["descr"]):
+        raise Damaged("an array's header names no dtype")
     dtype = np.dtype(header["descr"])
     if dtype.kind == "O":
         parser = Parser(span)
@@ -57,10 +62,16 @@ def _value(span: Span) -> Any:
         )
     if dtype.kind in "SU":
         check_header_size(span.size, "an array of strings")
-        return span.read(start).view(dtype).reshape(shape).tolist() if needed > start else []
+        return dtypes.strings(span.read(start).view(dtype).reshape(shape)) if needed > start else []
     if not dtypes.is_numeric(dtype):
-        return Unreadable("array of raw bytes; numpy does not record dtypes such as bfloat16")
+        return _unread(span, Unreadable("array of raw bytes; numpy does not record dtypes such as bfloat16"))
     return Tensor.stored(span, shape, dtype, start, fortran=header["fortran_order"])
+
+
+def _unread(span: Span, stand_in: Placeholder | Unreadable) -> Placeholder | Unreadable:
+    """Nothing will read this array later, so only its checksum can show that it was not a tensor once."""
+    span.plain()
+    return stand_in
 
 
 def _header(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:

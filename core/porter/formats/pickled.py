@@ -14,6 +14,8 @@ from porter.formats.tree import Placeholder, is_plain
 from porter.formats.unpickle import Blob, Global, Instance, Persistent, Python2Text
 
 Constructor = Callable[["Interpreter", Instance], Any]
+# Python refuses to print much longer integers, and torch.load to read them.
+_MAX_INTEGER_BITS = 2000
 
 
 def class_name(maker: Any) -> str:
@@ -38,6 +40,8 @@ class Interpreter:
 
     def __call__(self, value: Any) -> Any:
         self._values += 1
+        if isinstance(value, int) and value.bit_length() > _MAX_INTEGER_BITS:
+            return Placeholder(f"integer of {value.bit_length():,} bits")
         if is_plain(value):
             return str(value) if isinstance(value, Python2Text) else value
         if isinstance(value, Global):
@@ -80,6 +84,9 @@ class Interpreter:
 
     def unknown(self, instance: Instance) -> Any:
         name = class_name(instance.maker)
+        if name == "copyreg._reconstructor" and class_name(instance.args[1]) in ("builtins.dict", "builtins.list"):
+            # Before protocol 2, a subclass of a container gets its items as an argument.
+            return Placeholder(class_name(instance.args[0]), self(instance.args[2]))
         if name in ("copyreg._reconstructor", "copyreg.__newobj__"):
             name = class_name(instance.args[0])
         if instance.pairs:
@@ -144,7 +151,7 @@ def _array(meaning: Interpreter, sizes: Any, kind: Instance, fortran: bool, data
         return np.frombuffer(bytearray(_in_memory(raw)), dtype).reshape(shape, order="F" if fortran else "C")
 
     if not dtypes.is_numeric(dtype):
-        return load().tolist() if size else []
+        return dtypes.strings(load()) if size else []
     if isinstance(raw, Blob) and raw.kind != "text":
         return Tensor.stored(raw.span, shape, dtype, fortran=fortran)
     return Tensor(shape, dtype if dtype.isnative else dtype.newbyteorder("="), load)
@@ -171,7 +178,9 @@ def _scalar(meaning: Interpreter, instance: Instance) -> Any:
     dtype = _dtype(instance.args[0])
     if dtype is None or dtype.kind == "O":
         return Placeholder("numpy scalar")
-    value = np.frombuffer(_in_memory(_raw(instance.args[1])), dtype)[0].item() if dtype.itemsize else ""
+    if not dtype.itemsize:
+        return ""
+    value = dtypes.strings(np.frombuffer(_in_memory(_raw(instance.args[1])), dtype, 1))[0]
     return value if is_plain(value) else float(value)
 
 
@@ -184,7 +193,12 @@ def _sequence(meaning: Interpreter, instance: Instance) -> Any:
     return [*meaning(instance.args[0] if instance.args else []), *meaning(instance.items)]
 
 
+def _complex(meaning: Interpreter, instance: Instance) -> Any:
+    return complex(*meaning(instance.args))
+
+
 CONSTRUCTORS: dict[str, Constructor] = {
+    "builtins.complex": _complex,
     "builtins.dict": _dict,
     "collections.OrderedDict": _dict,
     "collections.defaultdict": _dict,

@@ -1,6 +1,7 @@
 """safetensors: a JSON header, then the tensors back to back."""
 
 import json
+import re
 import struct
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,8 @@ _DTYPES = {
     "F64": "float64", "C64": "complex64", "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2",
     "F8_E4M3FNUZ": "float8_e4m3fnuz", "F8_E5M2FNUZ": "float8_e5m2fnuz", "F8_E8M0": "float8_e8m0fnu",
 }  # fmt: skip
+# Floats of fewer than 8 bits are packed, and new 8-bit ones keep appearing.
+_OTHER_DTYPES = re.compile(r"F4|F[468]_E\dM\d[A-Z]*")
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
 
@@ -45,8 +48,10 @@ def _read(path: Path) -> Checkpoint:
         if begin != position or type(begin) is not int or type(end) is not int:
             raise Damaged(f"the data of {name} overlaps another tensor or leaves a gap")
         span, position = Span(file, 8 + header_size + begin, end - begin), end
-        if entry["dtype"] in ("F4", "F6_E2M3", "F6_E3M2"):
-            checkpoint.unreadable[name] = f"packed tensor of dtype {entry['dtype']}"
+        if entry["dtype"] not in _DTYPES:
+            if not _OTHER_DTYPES.fullmatch(entry["dtype"]):
+                raise Damaged(f"{name} has the unknown dtype {entry['dtype']}")
+            checkpoint.unreadable[name] = f"tensor of dtype {entry['dtype']}"
             continue
         tensor = Tensor.stored(span, entry["shape"], dtypes.named(_DTYPES[entry["dtype"]]))
         if tensor.nbytes != span.size:

@@ -2,6 +2,7 @@
 
 import struct
 import tarfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from porter.formats.unpickle import Parser
 
 _MAGIC = 0x1950A86A20F9469CFC6C
 _TAR_MEMBERS = ("storages", "tensors", "pickle")
+_TAR_BLOCK = 512
 
 
 def _integers(parser: Parser, layout: str) -> tuple[int, ...]:
@@ -75,15 +77,20 @@ def _is_tar(_: Path, head: bytes) -> bool:
     )
 
 
+def _tar_members(file: File) -> Iterator[tuple[str, Span]]:
+    """Not through `tarfile.open`, which allocates what an extended header claims and loops on a negative size."""
+    position = 0
+    while position < file.size and any(header := Span(file, position, _TAR_BLOCK).peek(_TAR_BLOCK)):
+        try:
+            member = tarfile.TarInfo.frombuf(header, "utf-8", "replace")
+        except tarfile.HeaderError as error:
+            raise Damaged(f"a header of the tar archive is corrupt ({error})") from None
+        yield member.name, Span(file, position + _TAR_BLOCK, member.size)
+        position += _TAR_BLOCK + member.size + -member.size % _TAR_BLOCK
+
+
 def _read_tar(path: Path) -> Checkpoint:
-    file, members = File(path), {}
-    try:
-        with tarfile.open(path, "r:") as archive:
-            for member in archive:
-                if member.name in _TAR_MEMBERS:
-                    members[member.name] = Parser(Span(file, member.offset_data, member.size))
-    except tarfile.ReadError as error:
-        raise Truncated(f"the tar archive ends early or is corrupt ({error})") from None
+    members = {name: Parser(span) for name, span in _tar_members(File(path)) if name in _TAR_MEMBERS}
     if len(members) < len(_TAR_MEMBERS):
         raise Truncated("the tar archive lacks torch's members; if it is an ordinary archive, unpack it")
     storages: dict[Any, Storage] = {}

@@ -6,6 +6,7 @@ Long strings stay in the file as `Blob`s, which keeps pickled arrays lazy.
 
 import codecs
 import pickletools
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -154,7 +155,10 @@ class Parser:
             return Blob(Span(self.span.file, start, size), kind)
         try:
             if opcode.name == "STRING":
-                return _decode(codecs.escape_decode(self._line()[1:-1])[0], "python2")  # type: ignore[arg-type,unused-ignore]
+                with warnings.catch_warnings(action="ignore"):  # about unknown escapes, in a damaged file
+                    return _decode(codecs.escape_decode(self._line()[1:-1])[0], "python2")  # type: ignore[arg-type,unused-ignore]
+            if opcode.name == "PERSID":
+                return self._line().decode()
             if opcode.name in ("GLOBAL", "INST"):
                 return Global(f"{self._line().decode()}.{self._line().decode()}")
             return opcode.arg.reader(self._file)

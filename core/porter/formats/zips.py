@@ -25,7 +25,7 @@ def _listing(path: Path) -> list[zipfile.ZipInfo]:
     if not zipfile.is_zipfile(path):
         raise Truncated("the zip archive has lost its end")
     with zipfile.ZipFile(path) as archive:
-        return [member for member in archive.infolist() if not member.is_dir()]
+        return [member for member in archive.infolist() if member.file_size or not member.filename.endswith("/")]
 
 
 def member_names(path: Path, head: bytes) -> list[str]:
@@ -138,8 +138,8 @@ def write_zip(path: Path, contents: Iterable[tuple[str, int, Iterable[Any]]]) ->
     """Store (name, size, chunks) members, aligned so that readers can map them."""
     with path.open("wb") as handle, zipfile.ZipFile(handle, "w") as archive:
         for name, size, chunks in contents:
-            if "\0" in name or "\\" in name:
-                raise PorterError(f"a zip archive cannot hold the name {name!r}. Choose another format.")
+            if "\0" in name or "\\" in name or len(name.encode()) > 0xFFFF:
+                raise PorterError(f"a zip archive cannot hold the name {name[:200]!r}. Choose another format.")
             member = zipfile.ZipInfo(name)
             member.external_attr = 0o644 << 16
             large = size * 1.05 > zipfile.ZIP64_LIMIT

@@ -52,13 +52,10 @@ def convert(
         result = flatten(tree) if tree is not source.tensors and tree is not source.tree else replace(source)
     if source.tree is None:
         result.metadata, result.unreadable = source.metadata, {} if select else source.unreadable
+        result.objects = source.objects
     elif "porter" in source.metadata:
         result.metadata = {"porter": source.metadata["porter"], **result.metadata}
-    if result.unreadable:
-        kinds = [f"{name} ({what})" for name, what in result.unreadable.items()]
-        raise PorterError(
-            f"{path} holds tensors that would be lost: {some(kinds)}. Make them dense, or --select around them."
-        )
+    files.require_readable(result, path)
     if not result.tensors:
         raise PorterError(f"there are no tensors to convert in {path}. See what it holds with: porter inspect {path}")
     progress.say(f"Writing {out}")
@@ -72,12 +69,12 @@ def convert(
         "format": form.name,
         "tensors": len(result),
         "overflow": {name: overflow[one] for name, one in result.tensors.items() if overflow.get(one)},
-        "notes": [*source.notes, *_losses(result, form.name)],
+        "notes": [*source.notes, *_losses(result, form.name, source.tree is not None)],
     }
 
 
-def _losses(result: Checkpoint, format_name: str) -> Iterator[str]:
-    nested = format_name in _KEEP_NESTING and result.tree is not None
+def _losses(result: Checkpoint, format_name: str, was_nested: bool) -> Iterator[str]:
+    nested = format_name in _KEEP_NESTING and was_nested
     if result.objects:
         kinds = some(sorted(set(result.objects.values())))
         yield f"Objects were not executed ({kinds}); only their {'data' if nested else 'tensors'} was kept."
@@ -107,6 +104,8 @@ def _selected(source: Checkpoint, tree: Any, key: str) -> Any:
         return {key.rpartition("/")[2]: found} if isinstance(found, Tensor) else found
     every = {**source.tensors, **dict.fromkeys(source.unreadable)}
     inside = {name[len(key) + 1 :]: one for name, one in every.items() if name.startswith((f"{key}/", f"{key}."))}
+    if key in every:
+        inside[key.rpartition("/")[2]] = every[key]
     if lost := [name for name, one in inside.items() if one is None]:
         raise PorterError(f"{source.path} holds tensors that would be lost: {some(lost)}. Make them dense.")
     if not inside:

@@ -8,7 +8,6 @@ import numpy as np
 from porter.errors import PorterError, some
 from porter.formats import dtypes
 from porter.formats.checkpoint import Array, Checkpoint
-from porter.parity.measure import relative_error
 from porter.tools.inspect import readable
 
 _BLOCK = 1 << 20
@@ -62,13 +61,16 @@ def _change(one: Array, other: Array) -> dict[str, Any] | None:
     one, other = one.reshape(-1), other.reshape(-1)
     if kinds[0] == kinds[1] and np.array_equal(one.view(np.uint8), other.view(np.uint8)):
         return None
-    one, other, count, largest = readable(one), readable(other), 0, 0.0
+    count, largest, distance, norm = 0, 0.0, 0.0, 0.0
     for start in range(0, one.size, _BLOCK):
-        a, b = one[start : start + _BLOCK], other[start : start + _BLOCK]
+        a, b = readable(one[start : start + _BLOCK]), readable(other[start : start + _BLOCK])
         with np.errstate(all="ignore"):
-            differs = (a != b) & ((a == a) | (b == b))
-            gaps = np.abs(a[differs].astype(np.result_type(a, b, np.float64)) - b[differs])
+            # A NaN or an infinity that both sides have, as in an attention mask, is no difference.
+            differs, wide = (a != b) & ((a == a) | (b == b)), a.astype(np.result_type(a, b, np.float64))
+            gaps = np.abs(wide[differs] - b[differs])
+            distance = math.hypot(distance, np.linalg.norm(gaps))
+            norm = math.hypot(norm, np.linalg.norm(wide[np.isfinite(wide)]))
         count, largest = count + int(differs.sum()), float(np.max(gaps, initial=largest))
-    error = relative_error(one, other) if count else 0.0
+    error = (distance / norm if norm else math.inf) if count else 0.0
     sizes = {key: value if math.isfinite(value) else None for key, value in (("error", error), ("max_abs", largest))}
     return change | {"count": count, **sizes}

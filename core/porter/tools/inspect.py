@@ -98,7 +98,7 @@ def describe(
                 "real_name": checkpoint.real_names.get(name),
                 "role": names.role(name),
                 "stats": statistics(tensor) if stats else None,
-                "values": readable(tensor.read()).tolist() if values else None,
+                "values": _listed(tensor) if values else None,
             }
             rows.append(row | {key: value for key, value in extra.items() if value is not None})
     tensors = checkpoint.tensors.values()
@@ -117,6 +117,11 @@ def describe(
         "notes": checkpoint.notes,
         "tensors": rows,
     }
+
+
+def _listed(tensor: Tensor) -> Any:
+    # A tensor with no values may still claim a billion empty rows.
+    return readable(tensor.read()).tolist() if tensor.size else []
 
 
 def readable(values: Array) -> Array:
