@@ -9,7 +9,7 @@ import pytest
 from formats_kit import case, command, read, sample, written
 
 import porter
-from helpers import files_here, same_bits
+from helpers import error, files_here, same_bits
 
 ONES = np.ones(2, np.float32)
 
@@ -203,6 +203,7 @@ def test_diff_across_formats():
         ([1, np.inf], [1, 2], False),
         ([0, 0], [0, 1e-9], False),
         ([1e200, 1.0], [1e200, 1e199], False),
+        ([2e154, 1.0], [2e154, 1e153], False),
         ([True, False], [True, True], False),
     ],
 )
@@ -210,6 +211,15 @@ def test_diff_tolerance(one, other, within):
     paths = saved({"w": np.array(one)}, "a.npz"), saved({"w": np.array(other)}, "b.npz")
     assert command("diff", *paths, "--json", status=1).json["changed"][0]["count"] == 1
     command("diff", *paths, "--tolerance", "1e-3", status=0 if within else 1)
+
+
+def test_diff_of_large_tensors_that_arrive_in_different_chunks():
+    values = np.random.default_rng(0).random(1_500_001, np.float32)
+    np.savez_compressed("a.npz", w=values)
+    changed = values.astype(np.float64)
+    changed[[0, 1 << 20, -1]] += 1
+    (change,) = command("diff", "a.npz", saved({"w": changed}), "--json", status=1).json["changed"]
+    assert (change["count"], change["error"]) == (3, pytest.approx(error(values, changed)))
 
 
 @pytest.fixture(scope="module")

@@ -21,7 +21,7 @@ from hypothesis import strategies as st
 
 import porter
 from helpers import same_bits
-from porter.formats import detect, faults
+from porter.formats import detect, faults, pickled
 
 CAUSE = re.compile(
     r"damaged|truncated|incomplete|is empty|not a checkpoint|no checkpoint|no tensors|cannot read|outside"
@@ -86,8 +86,9 @@ def test_cut_or_flipped_nearly_everywhere(target):
 @settings(max_examples=40)
 @given(place=st.integers(0, 1 << 16), claim=st.sampled_from([2**31 - 1, 2**32 - 1, 2**40, 2**63 - 1, 2**64 - 1]))
 def test_a_huge_number_anywhere_allocates_little(ending, place, claim):
-    porter.save({"w": sample(), "b": sample("int64")}, path := f"model{ending}")
-    data = bytearray(Path(path).read_bytes())
+    if not Path(sound := f"sound{ending}").exists():
+        porter.save({"w": sample(), "b": sample("int64")}, sound)
+    path, data = f"model{ending}", bytearray(Path(sound).read_bytes())
     at, width = place % len(data), 4 if claim < 2**32 else 8
     data[at : at + width] = claim.to_bytes(width, "little")
     written(path, data)
@@ -198,6 +199,38 @@ def test_a_zip_member_cannot_claim_more_than_deflate_allows():
         archive.writestr("w.npy", npy_of("|u1", (1 << 40,)))
         archive.infolist()[0].file_size = (1 << 40) + 128
     refused("model.npz", "claims to inflate")
+
+
+@pytest.mark.parametrize(
+    ("member", "data"),
+    [
+        ("archive/data.pkl", b"\x80\x02" + b"N" * 500_000),
+        ("config.json", b"[" + b"[]," * 200_000 + b"0]"),
+        ("w.npy", npy_of("|S1", (500_000,), bytes(500_000))),
+    ],
+    ids=["pickle", "json", "strings"],
+)
+def test_what_is_parsed_cannot_inflate_far(member, data, monkeypatch):
+    monkeypatch.setattr(faults, "PARSED_ALLOWANCE", 1000)
+    with zipfile.ZipFile("model", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr(member, data)
+        if member == "config.json":
+            archive.writestr("model.weights.h5", b"")
+    refused("model", "past a limit: .*(inflates|instructions)")
+
+
+@pytest.mark.parametrize(
+    ("shared", "maker"),
+    [
+        (pickle.dumps(bytes(64_000), 3), b"cbuiltins\nbytearray\n"),
+        (pickle.dumps([(number, 0) for number in range(500)], 3), b"ccollections\nOrderedDict\n"),
+    ],
+    ids=["bytes", "dict"],
+)
+def test_a_shared_value_cannot_be_copied_without_end(shared, maker, monkeypatch):
+    monkeypatch.setattr(pickled, "MAX_VALUES", 50_000)
+    written("model", shared[:-1] + b"0(" + (maker + b"h\x00\x85R") * 200 + b"l.")
+    refused("model", "expand to more than 50,000 values")
 
 
 def test_odd_but_harmless_values_can_be_shown():

@@ -29,12 +29,13 @@ def sparse_file(size):
 
 
 @pytest.mark.parametrize("ending", ENDINGS)
-def test_convert_streams(ending):
-    path = sparse_file(96 << 20)
+def test_convert_and_diff_stream(ending):
+    path = sparse_file(64 << 20)
     tracemalloc.start()
     try:
         command("convert", path, f"out{ending}")
         command("convert", f"out{ending}", "half.safetensors", "--dtype", "float16")
+        command("diff", path, f"out{ending}")
         assert tracemalloc.get_traced_memory()[1] < 40 << 20
     finally:
         tracemalloc.stop()

@@ -7,11 +7,14 @@ Zip members and table blocks are mutated under fresh checksums, or the parsers b
 import argparse
 import io
 import json
+import pickle
 import random
 import resource
 import shutil
 import signal
+import struct
 import sys
+import tarfile
 import tempfile
 import time
 import traceback
@@ -19,6 +22,8 @@ import warnings
 import zipfile
 from collections import Counter
 from pathlib import Path
+
+import numpy as np
 
 from porter import PorterError, files
 from porter.cli import contents
@@ -91,6 +96,28 @@ def exercise(registry, path, out):
         files.save(checkpoint, out)
 
 
+def extra_cases(root):
+    """What the stored cases lack: the text pickle protocols, arrays of strings, and torch's tar container."""
+    tree = {"w": np.ones((2, 3), "f2").T, "words": np.array(["a", "bc"]), "step": np.int64(1), "more": [{1}, b"x", 1j]}
+    contents = {f"pickle{protocol}": pickle.dumps(tree, protocol) for protocol in (0, 1, 2, 5)}
+    np.savez(buffer := io.BytesIO(), **tree | {"more": {"w": tree["w"]}})
+    contents["npz"], kind = buffer.getvalue(), b"ctorch\nFloatStorage\n"
+    members = {
+        "pickle": b"}Vw\nV2\nQs.",
+        "tensors": b"K\x01.(K\x02K\x01" + kind + b"t." + struct.pack("<i4x5q", 2, 2, 3, 1, 2, 0),
+        "storages": b"K\x01.(K\x01Vcpu\n" + kind + b"t." + struct.pack("<q", 6) + bytes(24) + b"].",
+    }
+    contents["tar"] = b""
+    for name, data in members.items():
+        member = tarfile.TarInfo(name)
+        member.size = len(data)
+        contents["tar"] += member.tobuf() + data.ljust(512, b"\0")
+    for name, data in contents.items():
+        (root / name).mkdir()
+        (root / name / "model").write_bytes(data)
+        yield root / name, {"path": "model", "tensors": list(files.open(root / name / "model"))}
+
+
 def hang(*_):
     raise Hang
 
@@ -102,6 +129,8 @@ def main():
     parser.add_argument("--keep", type=Path, default=Path(tempfile.gettempdir(), "porter-fuzz"))
     options = parser.parse_args()
     cases = {path.parent: json.loads(path.read_bytes()) for path in sorted(CASES.glob("*/case.json"))}
+    extras = tempfile.TemporaryDirectory()
+    cases.update(extra_cases(Path(extras.name)))
     folders = [folder for folder, case in cases.items() if "tensors" in case and len(case["tensors"]) < 200]
     # Each HDF5 file costs a process, and the parser in it is not porter's.
     weights = [0.03 if "keras" in folder.name else 1 for folder in folders]
@@ -132,6 +161,7 @@ def main():
                     print(f"{kept} ({folder.name}):\n{traceback.format_exc(-3)}", flush=True)
             finally:
                 signal.alarm(0)
+    extras.cleanup()
     print(f"{outcomes.total():,} inputs: {dict(outcomes)}")
     return bool(faults)
 

@@ -17,6 +17,9 @@ MAX_RANK = 32
 # Deflate cannot compress by more than 1032 to 1.
 MAX_EXPANSION = 1100
 MAX_REPEATED_BYTES = 256 << 20
+# Parsing turns a byte into an object of up to 200, so what is parsed may inflate far less than tensors may.
+MAX_PARSED_EXPANSION = 30
+PARSED_ALLOWANCE = 2 << 20
 
 
 class FormatError(Exception):
@@ -74,6 +77,11 @@ def reading(path: Path, *, os_errors: bool = True) -> Iterator[None]:
 def check_header_size(size: int, what: str = "its header") -> None:
     if size > MAX_HEADER_BYTES:
         raise OverLimit(f"{what} claims {size:,} bytes, over the limit of {MAX_HEADER_BYTES:,}")
+
+
+def most_parsed(stored: int) -> int:
+    """How many bytes of text, or pickle instructions, a file of this size may unpack to."""
+    return PARSED_ALLOWANCE + MAX_PARSED_EXPANSION * stored
 
 
 def check_repetition(claimed: int, stored: int) -> None:

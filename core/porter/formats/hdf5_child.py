@@ -81,12 +81,22 @@ def _dataset(node: Any) -> dict[str, Any]:
     return entry
 
 
+def _names(group: Any) -> list[str]:
+    """In the order of their numbers, where HDF5 puts `10` before `2`."""
+    keys = {}
+    for name in group:
+        if name in keys:
+            raise Refusal("damaged", f"a group lists {name} twice")
+        keys[name] = re.sub(r"\d+", lambda number: number[0].zfill(12), name)
+        _alive()
+    return sorted(keys, key=keys.__getitem__)
+
+
 def _walk(group: Any, scope: str, above: tuple[Any, ...], request: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     if len(above) > request["nesting"]:
         raise Refusal("limit", f"its groups are nested more than {request['nesting']} deep")
     yield scope.rstrip("/"), {"attributes": _attributes(group)}
-    # In the order of their numbers: HDF5 puts `10` before `2`.
-    for name in sorted(group, key=lambda name: re.sub(r"\d+", lambda number: number[0].zfill(12), name)):
+    for name in _names(group):
         _alive()
         request["count"] -= 1
         if request["count"] < 0:
@@ -129,6 +139,7 @@ def main() -> None:
         result = {"fault": error.args}
     except Exception as error:
         result = {"fault": ("truncated" if "truncated" in str(error) else "damaged", f"HDF5 says: {error}")}
+    faulthandler.cancel_dump_traceback_later()
     json.dump(result, sys.stdout)
 
 

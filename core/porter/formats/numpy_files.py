@@ -2,6 +2,7 @@
 
 import ast
 import io
+import math
 import pickle
 import re
 import struct
@@ -15,7 +16,7 @@ import numpy as np
 
 from porter.formats import dtypes, zips
 from porter.formats.checkpoint import Checkpoint, Format, Tensor, checked_shape
-from porter.formats.faults import Damaged, OverLimit, Truncated, check_header_size
+from porter.formats.faults import Damaged, OverLimit, Truncated, check_header_size, most_parsed
 from porter.formats.pickle_writer import Raw, call, dump, named
 from porter.formats.pickled import Interpreter
 from porter.formats.spans import File, Span
@@ -55,13 +56,15 @@ def _value(span: Span) -> Any:
         parser = Parser(span)
         parser.position = start
         return Interpreter()(parser.parse())
-    needed = start + int(np.prod(shape, dtype=object)) * dtype.itemsize
+    needed = start + math.prod(shape) * dtype.itemsize
     if needed != span.size:
         raise (Truncated if needed > span.size else Damaged)(
             f"an array of shape {shape} needs {needed:,} bytes, but has {span.size:,}"
         )
     if dtype.kind in "SU":
         check_header_size(span.size, "an array of strings")
+        if math.prod(shape) > most_parsed(span.file.size) and needed > start:
+            raise OverLimit(f"an array inflates to {math.prod(shape):,} strings")
         return dtypes.strings(span.read(start).view(dtype).reshape(shape)) if needed > start else []
     if not dtypes.is_numeric(dtype):
         return _unread(span, Unreadable("array of raw bytes; numpy does not record dtypes such as bfloat16"))

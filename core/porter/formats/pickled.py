@@ -16,6 +16,7 @@ from porter.formats.unpickle import Blob, Global, Instance, Persistent, Python2T
 Constructor = Callable[["Interpreter", Instance], Any]
 # Python refuses to print much longer integers, and torch.load to read them.
 _MAX_INTEGER_BITS = 2000
+_BYTES_PER_VALUE = 64
 
 
 def class_name(maker: Any) -> str:
@@ -38,8 +39,14 @@ class Interpreter:
         self._known: dict[int, tuple[Any, Any, int]] = {}
         self._depth = self._values = 0
 
+    def spend(self, values: int) -> None:
+        """A pickle can mention a long string or a large container any number of times, and each may be a copy."""
+        self._values += values
+        if self._values > MAX_VALUES:
+            raise OverLimit(f"its containers expand to more than {MAX_VALUES:,} values")
+
     def __call__(self, value: Any) -> Any:
-        self._values += 1
+        self.spend(1 + len(value) // _BYTES_PER_VALUE if isinstance(value, str | bytes) else 1)
         if isinstance(value, int) and value.bit_length() > _MAX_INTEGER_BITS:
             return Placeholder(f"integer of {value.bit_length():,} bits")
         if is_plain(value):
@@ -48,9 +55,7 @@ class Interpreter:
             return Placeholder(class_name(value))
         if id(value) in self._known:
             _, meaning, size = self._known[id(value)]
-            self._values += size
-            if self._values > MAX_VALUES:
-                raise OverLimit(f"its containers expand to more than {MAX_VALUES:,} values")
+            self.spend(size)
             return meaning
         self._depth += 1
         if self._depth > MAX_NESTING:
@@ -150,7 +155,10 @@ def _array(meaning: Interpreter, sizes: Any, kind: Instance, fortran: bool, data
     def load() -> Array:
         return np.frombuffer(bytearray(_in_memory(raw)), dtype).reshape(shape, order="F" if fortran else "C")
 
+    if isinstance(raw, bytes) or not dtypes.is_numeric(dtype):
+        meaning.spend(size // _BYTES_PER_VALUE)
     if not dtypes.is_numeric(dtype):
+        meaning.spend(math.prod(shape) if size else 0)
         return dtypes.strings(load()) if size else []
     if isinstance(raw, Blob) and raw.kind != "text":
         return Tensor.stored(raw.span, shape, dtype, fortran=fortran)
@@ -180,13 +188,13 @@ def _scalar(meaning: Interpreter, instance: Instance) -> Any:
         return Placeholder("numpy scalar")
     if not dtype.itemsize:
         return ""
-    value = dtypes.strings(np.frombuffer(_in_memory(_raw(instance.args[1])), dtype, 1))[0]
+    value = dtypes.strings(np.frombuffer(meaning(_in_memory(_raw(instance.args[1]))), dtype, 1))[0]
     return value if is_plain(value) else float(value)
 
 
 def _bytes(meaning: Interpreter, instance: Instance) -> Any:
     given = instance.args[0] if instance.args else b""
-    return _in_memory(_raw(instance)) if not isinstance(given, int | list) else Placeholder("bytes")
+    return meaning(_in_memory(_raw(instance))) if not isinstance(given, int | list) else Placeholder("bytes")
 
 
 def _sequence(meaning: Interpreter, instance: Instance) -> Any:

@@ -97,6 +97,7 @@ class TorchInterpreter(Interpreter):
             return Unreadable(_UNREADABLE.get(name.rpartition("_rebuild_")[2], "tensor of a special kind"))
         state = instance.state
         fields = dict(pair for pair in state.pairs if isinstance(pair[0], str)) if isinstance(state, Instance) else {}
+        self.spend(len(state.pairs) if isinstance(state, Instance) else 0)
         if "_parameters" in fields and "_modules" in fields:
             return Placeholder(name, self._state_dict(fields))
         if name in self._script_state and fields:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from porter.formats.faults import MAX_VALUES, Damaged, OverLimit, Truncated, Unsupported, check_header_size
+from porter.formats.faults import MAX_VALUES, Damaged, OverLimit, Truncated, Unsupported, check_header_size, most_parsed
 from porter.formats.spans import Span
 
 _LAZY_BYTES = 1024
@@ -91,6 +91,7 @@ class Parser:
     """Reads the pickles that follow one another in a span."""
 
     def __init__(self, span: Span) -> None:
+        self._most = min(10 * MAX_VALUES, most_parsed(span.file.size))
         self.span = span.plain()
         self._end = self.span.offset + self.span.size
         self.position = 0
@@ -110,7 +111,7 @@ class Parser:
         stack: list[Any] = []
         marks: list[int] = []
         memo: dict[int, Any] = {}
-        for _ in range(10 * MAX_VALUES):
+        for _ in range(self._most):
             code = self._file.read(1)
             if code not in _OPCODES:
                 raise Damaged("a pickle holds an unknown instruction") if code else Truncated("a pickle ends early")
@@ -136,7 +137,7 @@ class Parser:
                 _MARKED[name](stack, values, argument)
             else:
                 self._apply(name, argument, stack)
-        raise OverLimit(f"a pickle has more than {10 * MAX_VALUES:,} instructions")
+        raise OverLimit(f"a pickle has more than {self._most:,} instructions")
 
     def _argument(self, opcode: pickletools.OpcodeInfo) -> Any:
         if opcode.arg is None:

@@ -10,7 +10,16 @@ import numpy as np
 from zlib_ng import zlib_ng
 
 from porter.errors import PorterError
-from porter.formats.faults import MAX_EXPANSION, Damaged, Truncated, Unsupported, check_header_size, reading
+from porter.formats.faults import (
+    MAX_EXPANSION,
+    Damaged,
+    OverLimit,
+    Truncated,
+    Unsupported,
+    check_header_size,
+    most_parsed,
+    reading,
+)
 from porter.formats.spans import CHUNK_BYTES, Bytes, Checksum, File, Span, write_chunks
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
@@ -73,6 +82,8 @@ def _require_all_listed(handle: Any, size: int, files: int, path: Path) -> None:
 def read_header(span: Span, name: str) -> bytes:
     """A member that must fit in memory."""
     check_header_size(span.size, name)
+    if span.size > most_parsed(span.file.size):
+        raise OverLimit(f"{name} inflates to {span.size:,} bytes")
     return span.read().tobytes()
 
 

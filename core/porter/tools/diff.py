@@ -1,6 +1,7 @@
 """How two checkpoints differ, whatever their formats."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -8,9 +9,10 @@ import numpy as np
 from porter.errors import PorterError, some
 from porter.formats import dtypes
 from porter.formats.checkpoint import Array, Checkpoint
-from porter.tools.inspect import readable
+from porter.formats.faults import reading
+from porter.tools.inspect import blocks, readable
 
-_BLOCK = 1 << 20
+_PIECE = 1 << 18
 
 
 def diff(first: Checkpoint, second: Checkpoint, tolerance: float | None = None) -> dict[str, Any]:
@@ -25,7 +27,7 @@ def diff(first: Checkpoint, second: Checkpoint, tolerance: float | None = None) 
     changed = [
         {"name": name, **change}
         for name in shared
-        if (change := _change(first[ours[name]], second[theirs[name]]))
+        if (change := _change(first, ours[name], second, theirs[name]))
         if tolerance is None or change["error"] is None or change["error"] > tolerance
     ]
     only_a, only_b = [name for name in ours if name not in theirs], [name for name in theirs if name not in ours]
@@ -53,24 +55,40 @@ def _comparable_names(first: Checkpoint, second: Checkpoint) -> tuple[dict[str, 
     return chosen[0], chosen[1]
 
 
-def _change(one: Array, other: Array) -> dict[str, Any] | None:
-    kinds = [dtypes.name_of(values.dtype) for values in (one, other)]
-    change = {"shapes": [one.shape, other.shape], "dtypes": kinds, "count": None, "error": None, "max_abs": None}
-    if one.shape != other.shape:
+def _pieces(checkpoint: Checkpoint, name: str) -> Iterator[Array]:
+    """The flat values, cut at the same places whatever the dtype and the format."""
+    with reading(checkpoint.path):
+        pending = np.empty(0, checkpoint.tensors[name].dtype)
+        for block in blocks(checkpoint.tensors[name]):
+            pending = np.concatenate([pending, block]) if pending.size else block
+            while pending.size >= _PIECE:
+                yield pending[:_PIECE]
+                pending = pending[_PIECE:]
+        yield pending
+
+
+def _change(first: Checkpoint, name: str, second: Checkpoint, other_name: str) -> dict[str, Any] | None:
+    pair = first.tensors[name], second.tensors[other_name]
+    shapes, kinds = [one.shape for one in pair], [dtypes.name_of(one.dtype) for one in pair]
+    change = {"shapes": shapes, "dtypes": kinds, "count": None, "error": None, "max_abs": None}
+    if shapes[0] != shapes[1]:
         return change
-    one, other = one.reshape(-1), other.reshape(-1)
-    if kinds[0] == kinds[1] and np.array_equal(one.view(np.uint8), other.view(np.uint8)):
+
+    def pairs() -> Iterator[tuple[Array, Array]]:
+        return zip(_pieces(first, name), _pieces(second, other_name), strict=True)
+
+    if kinds[0] == kinds[1] and all(np.array_equal(a.view(np.uint8), b.view(np.uint8)) for a, b in pairs()):
         return None
     count, largest, distance, norm = 0, 0.0, 0.0, 0.0
-    for start in range(0, one.size, _BLOCK):
-        a, b = readable(one[start : start + _BLOCK]), readable(other[start : start + _BLOCK])
+    for one, other in pairs():
         with np.errstate(all="ignore"):
+            a, b = readable(one), readable(other)
             # A NaN or an infinity that both sides have, as in an attention mask, is no difference.
             differs, wide = (a != b) & ((a == a) | (b == b)), a.astype(np.result_type(a, b, np.float64))
             gaps = np.abs(wide[differs] - b[differs])
             distance = math.hypot(distance, np.linalg.norm(gaps))
             norm = math.hypot(norm, np.linalg.norm(wide[np.isfinite(wide)]))
         count, largest = count + int(differs.sum()), float(np.max(gaps, initial=largest))
-    error = (distance / norm if norm else math.inf) if count else 0.0
+    error = (distance / norm if 0 < norm < math.inf else math.inf) if count else 0.0
     sizes = {key: value if math.isfinite(value) else None for key, value in (("error", error), ("max_abs", largest))}
     return change | {"count": count, **sizes}
