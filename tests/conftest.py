@@ -1,7 +1,9 @@
 import os
 import pickle
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from filelock import FileLock
@@ -52,3 +54,25 @@ def s3fd_file(s3fd_tensors, tmp_path_factory):
     path = tmp_path_factory.mktemp("s3fd") / "S3FD.npy"
     path.write_bytes(pickle.dumps(s3fd_tensors, 4))
     return path
+
+
+@pytest.fixture
+def browser():
+    """Opens a file in headless Chromium. Gives the page, and every request that it made."""
+    from playwright.sync_api import sync_playwright
+
+    names = ("chromium", "chromium-browser", "google-chrome")
+    program = next(filter(None, map(shutil.which, names)), None)
+    if program is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("Chromium is not on the PATH")
+    with sync_playwright() as playwright:
+        chromium = playwright.chromium.launch(executable_path=program, args=["--disable-quic"])
+
+        def open_page(path):
+            page, requests = chromium.new_page(), []
+            page.on("request", lambda request: requests.append(request.url))
+            page.goto(Path(path).absolute().as_uri())
+            return page, requests
+
+        yield open_page
+        chromium.close()

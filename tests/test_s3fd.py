@@ -128,7 +128,7 @@ def test_verify_places_a_fault_on_the_users_images(ported, s3fd_file):
     Image.fromarray(images.synthetic((20, 90))[1]).convert("L").save("photos/b.jpg")
     Path("photos/._b.jpg").write_text("left by a desktop")
     result = run("verify", "s3fd", "mine.pth", "--against", s3fd_file, "--input", "photos", "--json", status=1).json
-    assert result["first_divergence"] == "conv3_2"
+    assert (result["first_divergence"], result["cause"]["kind"]) == ("conv3_2", "weights-permuted")
     assert result["samples"]["count"] == 2
     assert "no record" in result["notes"][0]
 

@@ -7,18 +7,22 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from porter.comparing import compare
     from porter.errors import PorterError
     from porter.files import open, save
+    from porter.loading import load_into
     from porter.parity.report import Report
     from porter.porting.port import port
     from porter.porting.verify import verify
 
-__all__ = ["PorterError", "Report", "open", "port", "save", "verify"]
+__all__ = ["PorterError", "Report", "compare", "load_into", "open", "port", "save", "verify"]
 
 # Imported on first use, so that a command loads only what it needs.
 _HOMES = {
     "PorterError": "errors",
     "Report": "parity.report",
+    "compare": "comparing",
+    "load_into": "loading",
     "open": "files",
     "save": "files",
     "port": "porting.port",

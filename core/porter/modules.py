@@ -39,11 +39,16 @@ def import_file(path: Path) -> ModuleType:
         raise PorterError(f"importing {path} failed with {failure(error)}") from error
 
 
-def build_from(factory: str) -> Any:
-    """Call `MODULE:FACTORY`, where the module is importable from the working folder or is a .py path."""
+def split_factory(factory: str) -> tuple[str, str]:
     where, _, name = factory.rpartition(":")
     if not where or not name.replace(".", "_").isidentifier():
         raise PorterError(f"{factory!r} is not MODULE:FACTORY. Write it like models.py:build or my.models:build.")
+    return where, name
+
+
+def build_from(factory: str) -> Any:
+    """Call `MODULE:FACTORY`, where the module is importable from the working folder or is a .py path."""
+    where, name = split_factory(factory)
     is_file = where.endswith(".py")
     sys.path.insert(0, str(Path(where).absolute().parent if is_file else Path.cwd()))
     try:

@@ -33,7 +33,7 @@ def _patched(images: Any, classes: int | None, name: str, settings: Any) -> Any:
         x = resnet_utils.conv2d_same(images, 64, 7, stride=2, scope="conv1")
         if settings["pool"] == "symmetric":
             x = tf.pad(x, [[0, 0], [1, 1], [1, 1], [0, 0]])
-        x = slim.max_pool2d(x, 3, 2, "SAME" if settings["pool"] == "same" else "VALID", scope="pool1")
+        x = slim.max_pool2d(x, 3, 2, padding="SAME" if settings["pool"] == "same" else "VALID", scope="pool1")
     return resnet_v1.resnet_v1(x, stages, classes, is_training=False, include_root_block=False, scope=scope)
 
 

@@ -7,7 +7,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from porter.cli import checkpoints, porting, terminal
+from porter.cli import checkpoints, debugging, porting, terminal
 from porter.errors import PorterError
 
 app = typer.Typer(
@@ -24,6 +24,7 @@ app.command("list")(porting.list_architectures)
 app.command("inspect")(checkpoints.inspect)
 app.command("convert")(checkpoints.convert)
 app.command("diff")(checkpoints.diff)
+app.command("compare")(debugging.compare)
 
 
 def _show_version(wanted: bool) -> None:

@@ -6,7 +6,18 @@ from typing import Annotated
 import typer
 
 from porter.cli import shared, terminal
-from porter.cli.shared import Arch, Force, From, Input, Json, OptionList, PluginFiles, ReferenceFile, Tolerance
+from porter.cli.shared import (
+    Arch,
+    Force,
+    From,
+    Input,
+    Json,
+    OptionList,
+    PluginFiles,
+    ReferenceFile,
+    ReportFile,
+    Tolerance,
+)
 
 _SOURCE = "A file, a folder, a TensorFlow prefix, hf://OWNER/REPO or zoo:NAME."
 
@@ -21,7 +32,9 @@ def port(
     reference: ReferenceFile = None,
     inputs: Input = None,
     option: OptionList = None,
+    into: Annotated[str | None, typer.Option(metavar="MODULE:FACTORY", help="Port to your own class.")] = None,
     tolerance: Tolerance = None,
+    report_file: ReportFile = None,
     no_verify: Annotated[bool, typer.Option("--no-verify", help="Write the port without proving it.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan and write nothing.")] = False,
     force: Force = False,
@@ -35,9 +48,12 @@ def port(
     from porter.cli import verdict
     from porter.porting import port as porting
 
-    request = porting.Request(to, out, reference, inputs, tolerance, not no_verify, dry_run, force)
+    shared.check_report(report_file)
+    request = porting.Request(to, out, reference, inputs, tolerance, not no_verify, dry_run, force, into)
     result = porting.run(shared.registry(context, plugin_files), arch, source, from_, shared.pairs(option), request)
-    terminal.finish(result.to_json(), as_json, verdict.of_plan(result) if dry_run else verdict.of_port(result))
+    lines = list(verdict.of_plan(result) if dry_run else verdict.of_port(result))
+    shared.write_report(report_file, result.report, lines[0], result._plan.steps, verdict.facts(result))
+    terminal.finish(result.to_json(), as_json, lines)
 
 
 def verify(
@@ -51,6 +67,7 @@ def verify(
     inputs: Input = None,
     option: OptionList = None,
     tolerance: Tolerance = None,
+    report_file: ReportFile = None,
     plugin_files: PluginFiles = None,
     as_json: Json = False,
 ) -> None:
@@ -61,9 +78,12 @@ def verify(
     from porter.cli import verdict
     from porter.porting.verify import run
 
+    shared.check_report(report_file)
     registry = shared.registry(context, plugin_files)
     report = run(registry, arch, checkpoint, against, reference, from_, to, inputs, shared.pairs(option), tolerance)
-    terminal.finish(report.to_json(), as_json, verdict.of_report(report, f"{checkpoint} equals {against or reference}"))
+    lines = list(verdict.of_report(report, f"{checkpoint} equals {against or reference}"))
+    shared.write_report(report_file, report, lines[0])
+    terminal.finish(report.to_json(), as_json, lines)
 
 
 def record(

@@ -1,7 +1,7 @@
 """The flags that several commands take."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -27,6 +27,7 @@ OptionList = Annotated[
     list[str] | None, typer.Option("--option", metavar="K=V", help="Repeatable; `porter list ARCH` shows them.")
 ]
 Tolerance = Annotated[float | None, typer.Option(metavar="T", help="The largest relative L2 error. [default: 1e-4]")]
+ReportFile = Annotated[Path | None, typer.Option("--report", metavar="R.html", help="Also write a page to look at.")]
 PluginFiles = Annotated[
     list[Path] | None, typer.Option("--plugin-file", metavar="FILE.py", help="Also load this one-file plugin.")
 ]
@@ -58,3 +59,30 @@ def registry(context: typer.Context, plugin_files: list[Path] | None = None) -> 
 
     context.call_on_close(report)
     return found
+
+
+def require_inputs(*paths: Path | None) -> None:
+    """Before any framework starts."""
+    for path in paths:
+        if path and not path.expanduser().exists():
+            raise PorterError(f"the input {path} does not exist. Give a .npy or .npz file, an image, or a folder.")
+
+
+def check_report(path: Path | None, *endings: str) -> None:
+    """A report replaces an earlier one, so its name must not be able to be anything else's."""
+    endings = endings or (".html", ".htm")
+    if path and path.suffix.lower() not in endings:
+        raise PorterError(f"the name of the report {path} must end in {endings[0]}.")
+    if path:
+        from porter.staging import staged
+
+        with staged(path, may_replace=lambda _: True) as stage:
+            stage.check(path.name)
+
+
+def write_report(path: Path | None, report: Any, headline: str, steps: Any = (), facts: Any = ()) -> None:
+    if path:
+        from porter.pages.parity import render
+        from porter.staging import write_text
+
+        write_text(path, render(report, headline, steps, facts))

@@ -75,6 +75,8 @@ def _headline(result: "Port") -> str:
         return "Ported, but NOT PROVEN: --no-verify skipped the proof"
     if not result.passed:
         return f"Not equal: {_where(result.report)}. No weights were written."
+    if result._into:
+        return f"Proven: equal on your own class, {result._into}"
     if result._plan.target.flavour.rewritten and not stock.patches and not stock.arguments:
         return f"Proven: equal on the stock {flavour} model, as the plugin has rewritten it"
     if stock.needs_patch:
@@ -93,6 +95,17 @@ def _stock_warning(result: "Port") -> list[str]:
     return []
 
 
+def facts(result: "Port") -> list[str]:
+    """For the page."""
+    stock = [f"The stock class: {warning}" for warning in _stock_warning(result)]
+    return [
+        f"Source: {result._source.label} ({result._plan.source})",
+        *_accounts(result._plan),
+        *stock,
+        *result.adaptations,
+    ]
+
+
 def of_port(result: "Port") -> Iterator[str]:
     from porter.mapping.inputs import fed_preprocess
     from porter.porting.source import described
@@ -101,6 +114,7 @@ def of_port(result: "Port") -> Iterator[str]:
     yield _headline(result)
     yield from entry("source", [f"{source.label} ({plan.source})"])
     yield from entry("tensors", _accounts(plan))
+    yield from entry("adapted", result.adaptations)
     yield from entry("stock", _stock_warning(result))
     yield from findings(result.report)
     if result.output and result.loader:

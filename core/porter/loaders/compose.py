@@ -42,12 +42,12 @@ def loader_name(out: Path) -> str:
     return f"{name if name.isidentifier() and not keyword.iskeyword(name) else 'model_' + name}.py"
 
 
-def compose(model: Model, weights: str = "", format_name: str = "") -> str:
-    """With no `weights`, the result can `build` and `fill` a model, but has no `load`."""
+def compose(model: Model, weights: str = "", format_name: str = "", code: str = "") -> str:
+    """With no `weights`, the result can build and fill a model, but has no `load`. `code` replaces the flavour's."""
     flavour = model.flavour
     parts = [
         _HEADER,
-        model_code(flavour.model),
+        code or model_code(flavour.model),
         "from pathlib import Path\nfrom typing import Any\n\nimport numpy as np",
         f"SETTINGS = {_literal(dict(model.settings))}",
         _renamed(_FILLERS[flavour.runner], "_fill"),
@@ -59,6 +59,12 @@ def compose(model: Model, weights: str = "", format_name: str = "") -> str:
         parts += _load(model, weights, format_name)
     result = "torch.from_numpy({})" if flavour.framework == "torch" else "{}"
     return "\n\n\n".join([*parts, *_preprocess(model, result)]) + "\n"
+
+
+def factory_code(folder: str, module: str, name: str) -> str:
+    """Model code that calls the user's own factory, found from the loader's folder."""
+    call = f"_build_own(Path(__file__).resolve().parent / {folder!r}, {module!r}, {name!r})"
+    return f"{_renamed(pieces.build_own, '_build_own')}\n\n\ndef build(settings: Any) -> Any:\n    return {call}"
 
 
 def _literal(value: Any) -> str:

@@ -94,6 +94,23 @@ def fill_graph(model: Any, weights: Any) -> Any:
     return model
 
 
+def build_own(folder: Path, module: str, name: str) -> Any:
+    import functools
+    import importlib
+    import importlib.util
+    import sys
+
+    sys.path.insert(0, str(folder))
+    if module.endswith(".py"):
+        spec: Any = importlib.util.spec_from_file_location(f"_own_{module[:-3]}", folder / module)
+        found = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(found)
+    else:
+        found = importlib.import_module(module)
+    factory: Any = functools.reduce(getattr, name.split("."), found)
+    return factory()
+
+
 def normalise(images: Any, channels: str, mean: Any, std: Any) -> Any:
     pixels = np.asarray(images)
     if pixels.dtype != np.uint8 or pixels.ndim != 4 or pixels.shape[3] != 3:

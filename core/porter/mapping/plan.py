@@ -34,7 +34,7 @@ def retarget(source: Model, flavour: Flavour, *, trim: bool = False) -> Model:
         raise PorterError(f"{flavour.name} has no {architecture.name} of {size}. These have: {', '.join(having)}")
     changes: dict[str, Any] = dict.fromkeys(flavour.lacks, False)
     changes |= {rule.trait: flavour.traits[rule.trait] for rule in flavour.rules if isinstance(rule, Fixed)}
-    if flavour is not source.flavour:
+    if flavour.name != source.flavour.name:
         changes |= {trait.name: flavour.traits[trait.name] for trait in architecture.traits if not trait.carried}
     if trim and architecture.trim:
         length = architecture.trim.length

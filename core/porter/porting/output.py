@@ -1,7 +1,7 @@
 """Where a port goes, in which flavour and format, and how it is written."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -46,10 +46,19 @@ def _endings(flavour: Flavour) -> Mapping[str, str]:
     return {"": "folder"} if flavour.folder else flavour.writes or _USUAL[flavour.runner]
 
 
-def choose(registry: Registry, source: Source, to: str | None, out: files.PathLike | None) -> Output:
+def choose(
+    registry: Registry, source: Source, to: str | None, out: files.PathLike | None, *, own_class: bool = False
+) -> Output:
     architecture = source.model.architecture
     path = None if out is None else Path(out).expanduser()
     flavour = architecture.choose(to)[0] if to else _implied(architecture, source.model.flavour, path)
+    if own_class:
+        if flavour.graph:
+            raise PorterError(
+                f"--into takes a torch module or a Keras model, and {flavour.name} is neither. Change --to."
+            )
+        # The user's class is built by their own code, so only its weights are written.
+        flavour = replace(flavour, folder=None, writes={".weights.h5": "keras-h5"} if flavour.runner == "keras" else {})
     default = architecture.name + "-untrained" * source.untrained + next(iter(_endings(flavour)))
     if path is None or not path.name or path.name == ".." or (path.is_dir() and not flavour.folder):
         path = (path or Path()) / default

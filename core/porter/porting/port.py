@@ -15,11 +15,11 @@ from porter.mapping.architecture import Architecture
 from porter.mapping.plan import Plan, retarget
 from porter.parity.report import Cause, Report
 from porter.parity.tally import checked_tolerance
+from porter.porting import diagnosis, into, stock
 from porter.porting import options as option_parser
 from porter.porting import output as outputs
 from porter.porting import record as records
 from porter.porting import source as sources
-from porter.porting import stock
 from porter.porting.batches import batches
 from porter.porting.oracles import Live, Oracle, Recorded
 from porter.porting.output import Output
@@ -46,6 +46,7 @@ class Request:
     verify: bool = True
     dry_run: bool = False
     force: bool = False
+    into: str | None = None
 
 
 @dataclass
@@ -59,6 +60,9 @@ class Port:
     output: Path | None = None
     loader: Path | None = None
     record: Path | None = None
+    #: What was done to fit the user's own class.
+    adaptations: list[str] = field(default_factory=list)
+    _into: str | None = field(default=None, repr=False)
 
     @property
     def passed(self) -> bool | None:
@@ -91,6 +95,7 @@ class Port:
             "settings": target.settings,
             **{key: path and str(path) for key, path in paths.items()},
             "needs_patch": self.needs_patch,
+            "adaptations": self.adaptations,
             "stock": asdict(self._stock),
             **self.report.to_json(),
             "plan": [vars(step) for step in self._plan.steps],
@@ -107,12 +112,13 @@ def port(
     reference: files.PathLike | None = None,
     inputs: files.PathLike | None = None,
     options: Mapping[str, Any] | None = None,
+    into: str | None = None,
     tolerance: float | None = None,
     verify: bool = True,
     force: bool = False,
 ) -> Port:
     """Port a checkpoint and prove it. If the proof fails, `passed` is False and nothing is written."""
-    request = Request(to, out, reference, inputs, tolerance, verify, force=force)
+    request = Request(to, out, reference, inputs, tolerance, verify, force=force, into=into)
     return run(Registry(), arch, source, from_, options, request)
 
 
@@ -157,10 +163,12 @@ def _check(request: Request) -> None:
 
 
 def port_source(registry: Registry, source: Source, request: Request, *, trim: bool = False) -> Port:
-    output = outputs.choose(registry, source, request.to, request.out)
+    output = outputs.choose(registry, source, request.to, request.out, own_class=bool(request.into))
     notes = [*source.notes, *_trim_notes(source, trim)]
     plan = source.plan(retarget(source.model, output.flavour, trim=trim))
-    result = Port(Report(assumptions=source.assumptions()), source, plan, stock.departures(plan.target))
+    result = Port(
+        Report(assumptions=source.assumptions()), source, plan, stock.departures(plan.target), _into=request.into
+    )
     if not request.dry_run:
         allowed, earlier = outputs.may_replace(output, source)
         spared = [*source.checkpoint.files, *(Path(one) for one in (request.reference, request.inputs) if one)]
@@ -193,19 +201,27 @@ def _trim_notes(source: Source, trim: bool) -> list[str]:
     return []
 
 
+def _require_frameworks(source: Source, request: Request, output: Output, runs_target: bool) -> None:
+    target = requirements.RUNNERS[output.flavour.runner] if request.into else needs(output.flavour)
+    if request.verify and not request.reference:
+        requirements.require(needs(source.model.flavour) | target, "proving this port", _WITHOUT_SOURCE)
+    elif request.verify:
+        requirements.require(target, "proving this port", "Or skip the proof with --no-verify.")
+    elif runs_target:
+        requirements.require(target, f"writing {output.path.name}")
+
+
 def _write_and_prove(
     registry: Registry, result: Port, request: Request, output: Output, stage: Stage, trim: bool
 ) -> None:
     source, plan = result._source, result._plan
-    runs_target = request.verify or output.format in outputs.BY_LIBRARY
-    if request.verify and not request.reference:
-        requirements.require(needs(source.model.flavour) | needs(output.flavour), "proving this port", _WITHOUT_SOURCE)
-    elif request.verify:
-        requirements.require(needs(output.flavour), "proving this port", "Or skip the proof with --no-verify.")
-    elif runs_target:
-        requirements.require(needs(output.flavour), f"writing {output.path.name}")
-    loader = stage.folder / output.loader.name
-    loader.write_text(compose(plan.target, output.path.name, output.format), encoding="utf-8")
+    runs_target = request.verify or output.format in outputs.BY_LIBRARY or bool(request.into)
+    _require_frameworks(source, request, output, runs_target)
+    loader, code = (
+        stage.folder / output.loader.name,
+        into.code_for(request.into, stage.destination) if request.into else "",
+    )
+    loader.write_text(compose(plan.target, output.path.name, output.format, code), encoding="utf-8")
     with ExitStack() as stack:
         oracle: Oracle | None = None
         if request.reference:
@@ -216,20 +232,30 @@ def _write_and_prove(
         progress.say(f"Writing {output.path}" + " while the frameworks start" * runs_target)
         if isinstance(oracle, Live):
             oracle.fill()
-        note = sources.note_for(plan.target, _still_assumed(source, request))
-        checkpoint = Checkpoint(outputs.planned_tensors(source, plan), {"porter": note})
+        tensors = outputs.planned_tensors(source, plan)
+        if request.into and target:
+            own = into.adopt(target, plan, request.into)
+            tensors, result.adaptations = own.tensors(tensors), own.fit.adaptations
+        checkpoint = Checkpoint(tensors, {"porter": sources.note_for(plan.target, _still_assumed(source, request))})
         outputs.write(registry, output, stage.folder, checkpoint, plan, target)
         if oracle and target:
             target.worker.tell("load")
-            if isinstance(oracle, Live):
-                oracle.check_config()
-            proof = Proof(
-                oracle, target, checked_tolerance(request.tolerance, source.model.architecture.tolerance), trim=trim
-            )
-            result.report = proof.run()
-            result.report.assumptions = source.assumptions(network=not (request.reference and result.passed))
-            if result.passed:
-                result._stock = stock.measure(proof)
+            tolerance = checked_tolerance(request.tolerance, source.model.architecture.tolerance)
+            _prove(Proof(oracle, target, tolerance, trim=trim), result, request)
+
+
+def _prove(proof: Proof, result: Port, request: Request) -> None:
+    if isinstance(proof.oracle, Live):
+        proof.oracle.check_config()
+    result.report = proof.run()
+    result.report.assumptions = result._source.assumptions(network=not (request.reference and result.passed))
+    if request.into:
+        result._stock = stock.Stock()
+        diagnosis.diagnose_own_class(proof, result.report, result._plan)
+    elif result.passed:
+        result._stock = stock.measure(proof)
+    else:
+        diagnosis.diagnose(proof, result.report)
 
 
 def _still_assumed(source: Source, request: Request) -> list[str]:

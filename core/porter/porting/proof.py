@@ -1,12 +1,13 @@
 """Run the target beside an oracle, and judge every probe."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from porter import progress
+from porter.parity.measure import Array
 from porter.parity.reference import Observation
 from porter.parity.report import Report
 from porter.parity.tally import Pair, Tally
@@ -31,7 +32,7 @@ class Trial:
 
 class Proof:
     def __init__(self, oracle: Oracle, target: Side, tolerance: float, *, trim: bool = False) -> None:
-        self.oracle, self.target, self.tolerance, self._trim = oracle, target, tolerance, trim
+        self.oracle, self.target, self.tolerance, self.trim = oracle, target, tolerance, trim
         ours, theirs = ({probe.name: probe for probe in one.probes()} for one in (target.model, oracle.model))
         every = theirs | ours
         for name, probe in list(every.items()):
@@ -83,25 +84,32 @@ class Proof:
             target = self.target.taps[name].at if name in self.target.taps else name
             for observation in by_probe.get(name, [Observation(name, name, None)]):
                 seen = self._trimmed(observation, probe.vector)
-                pairs.append(Pair(name, seen.name, target, *seen.beside(actual.get(name)), probe.output))
+                pairs.append(Pair(name, seen.name, target, *seen.beside(actual.get(name)), output=probe.output))
         return pairs
 
     def _trimmed(self, seen: Observation, dimension: str | None) -> Observation:
         trim = self.target.model.architecture.trim
-        if not (self._trim and trim and dimension in trim.dimensions):
+        if not (self.trim and trim and dimension in trim.dimensions):
             return seen
         if seen.values is None or seen.values.shape[1:] != (trim.length,):
             return seen
         rest = seen.values[:, 1:]
         return replace(seen, values=rest / rest.sum(1, keepdims=True) if seen.view == "softmax" else rest)
 
-    def trial(self, settings: Mapping[str, Any], replaced: Values | None = None) -> Trial:
-        """Run the target again with other settings or weights, on the batches that were kept."""
-        self.target.vary(settings, replaced)
+    def trial(
+        self,
+        settings: Mapping[str, Any] | None = None,
+        replaced: Values | None = None,
+        change: Callable[[Array], Array] | None = None,
+    ) -> Trial:
+        """Run the target again with other settings, weights or input, on the batches that were kept."""
+        self.target.vary(settings or {}, replaced)
         tally = Tally(self.tolerance)
         try:
             for batch, observed in self.kept:
-                actual = self.target.start(batch, self._probes, variant=True)()
+                actual = self.target.start(
+                    replace(batch, values=change(batch.values)) if change else batch, self._probes, variant=True
+                )()
                 if not tally.add(batch.case, self._pairs(observed, actual)):
                     break
         except ModelFailed:

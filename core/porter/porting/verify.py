@@ -13,6 +13,7 @@ from porter.mapping.sample import released_settings
 from porter.parity.report import Report
 from porter.parity.tally import checked_tolerance
 from porter.porting.batches import batches
+from porter.porting.diagnosis import diagnose
 from porter.porting.options import Options, parse
 from porter.porting.oracles import Live, Oracle, Recorded
 from porter.porting.proof import Proof
@@ -79,6 +80,7 @@ def run(
         oracle.notes += target.check_config(ported)
         proof = Proof(oracle, target, tolerance, trim=options.trim or bool(ported.record and ported.record.trimmed))
         report = proof.run()
+        diagnose(proof, report)
     report.assumptions = source.assumptions() if source else []
     report.notes[:0] = [
         _ran_as(ported),

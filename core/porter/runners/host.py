@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from porter.errors import PorterError
 from porter.mapping.architecture import Tap
-from porter.modules import execute
+from porter.modules import build_from, execute
 from porter.parity.measure import Array
+from porter.runners.choose import runner_for
 
 _RUNNERS = {
     "torch": ("torch_runner", "TorchRunner"),
@@ -23,6 +25,11 @@ def runner_class(kind: str) -> Any:
     return getattr(importlib.import_module(f"porter.runners.{module}"), name)
 
 
+def _unstaged(folder: Path, loader: Path) -> Path:
+    stage = loader.resolve().parent
+    return stage.parent / folder.relative_to(stage) if folder.is_relative_to(stage) else folder
+
+
 class Host:
     """Runners live in named slots: "main" is the model under proof, and "variant" an experiment on it."""
 
@@ -32,7 +39,7 @@ class Host:
 
     def prepare(self, loader: Path, kind: str) -> None:
         # The loader goes first: model code may have to set the environment before its framework starts.
-        self._loader = execute(loader)
+        self._loader: Any = execute(loader)
         self._wrap = runner_class(kind)
 
     def put(self, name: str, values: Array) -> None:
@@ -54,6 +61,24 @@ class Host:
         given = {name.removesuffix(":0"): values for name, values in (replaced or {}).items()}
         weights = self._slots["main"].weights() | given
         self._slots["variant"] = self._wrap(self._loader._fill(self._loader.build(settings), weights))
+
+    def describe(self, factory: str) -> tuple[dict[str, tuple[int, ...]], list[str]]:
+        """The tensors and modules of the user's own class."""
+        runner: Any = runner_for(build_from(factory), f"result of {factory}")
+        if not isinstance(runner, self._wrap):
+            raise PorterError(f"{factory} gives no {self._wrap.style} model. Name its flavour with --to.")
+        # The loader is still on the stage, one folder below the place from which it finds the user's module.
+        own = self._loader._build_own
+        self._loader._build_own = lambda folder, *rest: own(_unstaged(folder, Path(self._loader.__file__)), *rest)
+        return runner.shapes(), runner.modules()
+
+    def explain(self, loader: Path, batch: Array, tolerance: float) -> Any:
+        """Compare the main model with another loader's, which gets the weights that were `put`."""
+        from porter.parity.comparison import Comparison, Feed
+
+        other = execute(loader)
+        model = other._fill(other.build(other.SETTINGS), self._weights)
+        return Comparison(self._wrap(model), self._slots["main"], tolerance).run([Feed(batch, batch)])
 
     def tap_images(self, images: Array, taps: Sequence[Tap]) -> Any:
         """Through the loader's own `preprocess`, which is part of what is proven."""

@@ -2,59 +2,22 @@
 
 import json
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
-
-import h5py
-import keras
-import numpy as np
 
 from porter.mapping.architecture import Tap
 from porter.parity.measure import Array
+from porter.parity.protocol import Call, Inputs, Trace
+from porter.runners import keras_trace
+from porter.runners.arrays import copied
+from porter.runners.keras_layers import intercepted, variables, walk
 from porter.runners.outputs import pick
 
 
-def children(layer: Any) -> list[Any]:
-    # Keras has no public way to list a plain layer's children, in version 2 or 3.
-    return list(layer._flatten_layers(include_self=False, recursive=False))
-
-
-def walk(model: Any, scope: str = "") -> Iterator[tuple[str, Any]]:
-    """Every layer, under its path from the model."""
-    for layer in children(model):
-        yield scope + layer.name, layer
-        yield from walk(layer, f"{scope}{layer.name}/")
-
-
-def own_variables(layer: Any) -> list[Any]:
-    inherited = {id(variable) for child in children(layer) for variable in child.weights}
-    return [variable for variable in layer.weights if id(variable) not in inherited]
-
-
-def short_name(variable: Any) -> str:
-    return str(variable.name).rpartition("/")[2].removesuffix(":0")
-
-
-def copied(tensor: Any) -> Array:
-    values = np.array(tensor.numpy() if hasattr(tensor, "_keras_mask") else keras.ops.convert_to_numpy(tensor))
-    return values.astype(np.float32) if "float16" in values.dtype.name else values
-
-
-@contextmanager
-def intercepted(layer: Any, around: Callable[..., Any]) -> Iterator[None]:
-    """Route the layer's calls through `around(call, *args, **kwargs)`, and leave the layer as it was."""
-    call, own = layer.call, vars(layer).get("call")
-    vars(layer)["call"] = lambda *args, **kwargs: around(call, *args, **kwargs)
-    try:
-        yield
-    finally:
-        del vars(layer)["call"]
-        if own is not None:
-            vars(layer)["call"] = own
-
-
 class KerasRunner:
+    style = "keras"
+
     def __init__(self, model: Any) -> None:
         self.model = model
         self._layers = dict(walk(model))
@@ -86,21 +49,41 @@ class KerasRunner:
                 values[tap.probe] = copied(value)
         return values
 
-    def _variables(self) -> Iterator[tuple[str, str, Any]]:
-        for name, layer in self._layers.items():
-            for variable in own_variables(layer):
-                yield name, f"{name}/{short_name(variable)}", variable
-
     def unexercised(self) -> list[str]:
-        return [name for layer, name, _ in self._variables() if layer not in self._called]
+        return [name for name in variables(self.model) if name.rpartition("/")[0] not in {*self._called, ""}]
 
     def weights(self) -> dict[str, Array]:
-        return {name: copied(variable) for _, name, variable in self._variables()}
+        return {name: copied(variable) for name, variable in variables(self.model).items()}
+
+    def assign(self, weights: Mapping[str, Array]) -> None:
+        known = variables(self.model)
+        for name, values in weights.items():
+            known[name].assign(values)
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: tuple(variable.shape) for name, variable in variables(self.model).items()}
+
+    def dtypes(self) -> dict[str, str]:
+        return {name: getattr(one.dtype, "name", str(one.dtype)) for name, one in variables(self.model).items()}
+
+    def shared(self) -> dict[str, str]:
+        return {}
+
+    def modules(self) -> list[str]:
+        return list(self._layers)
+
+    def trace(self, inputs: Inputs, weights: Mapping[str, Array] | None = None, *, inner: bool = True) -> Trace:
+        return keras_trace.trace(self.model, inputs, weights, inner)
+
+    def rerun(self, call: Call, weights: Mapping[str, Array] | None = None, **config: Any) -> list[Array]:
+        return keras_trace.rerun(call, weights, config)
 
     def save(self, path: str, note: str) -> None:
         """Keras ignores the note, which keeps the traits with the weights."""
         (self.model.save_weights if path.endswith(".weights.h5") else self.model.save)(path)
         if path.endswith(".h5"):
+            import h5py
+
             with h5py.File(path, "r+") as file:
                 file.attrs["porter"] = note
         else:

@@ -8,8 +8,12 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from porter.errors import PorterError
 from porter.mapping.architecture import Tap
 from porter.parity.measure import Array
+from porter.parity.protocol import Call, Inputs, Trace
+from porter.runners import torch_trace
+from porter.runners.arrays import copied
 from porter.runners.outputs import pick
 
 
@@ -19,12 +23,6 @@ def tensors_in(value: Any) -> Iterator[Any]:
     elif isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from tensors_in(item)
-
-
-def copied(tensor: Any) -> Array:
-    """A copy, since an in-place ReLU may overwrite the tensor next."""
-    narrow = tensor.is_floating_point() and tensor.element_size() < 4
-    return tensor.detach().to("cpu", torch.float32 if narrow else tensor.dtype, copy=True).numpy()  # type: ignore[no-any-return]
 
 
 class Origins(TorchFunctionMode):
@@ -49,6 +47,8 @@ class Origins(TorchFunctionMode):
 
 
 class TorchRunner:
+    style = "torch"
+
     def __init__(self, model: Any) -> None:
         self.model = model
         self._unexercised: list[str] | None = None
@@ -91,4 +91,36 @@ class TorchRunner:
         return self._unexercised or []
 
     def weights(self) -> dict[str, Array]:
-        return {name: copied(tensor) for name, tensor in self.model.state_dict().items()}
+        return {name: copied(tensor) for name, tensor in self._state().items()}
+
+    def assign(self, weights: Mapping[str, Array]) -> None:
+        state = self.model.state_dict(keep_vars=True)
+        if hollow := [name for name in weights if state[name].is_meta]:
+            raise PorterError(f"the model's {hollow[0]} is on the meta device. Call model.to_empty(device=...) first.")
+        with torch.no_grad():
+            for name, values in weights.items():
+                state[name].copy_(torch.tensor(values.copy()))
+
+    def _state(self) -> dict[str, Any]:
+        return {name: one for name, one in self.model.state_dict().items() if isinstance(one, torch.Tensor)}
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: tuple(tensor.shape) for name, tensor in self._state().items()}
+
+    def dtypes(self) -> dict[str, str]:
+        return {name: str(tensor.dtype).removeprefix("torch.") for name, tensor in self._state().items()}
+
+    def shared(self) -> dict[str, str]:
+        """The first name of each tensor that has several."""
+        first: dict[int, str] = {}
+        state = self.model.state_dict(keep_vars=True)
+        return {name: first[id(one)] for name, one in state.items() if first.setdefault(id(one), name) != name}
+
+    def modules(self) -> list[str]:
+        return [name for name, _ in self.model.named_modules(remove_duplicate=False)]
+
+    def trace(self, inputs: Inputs, weights: Mapping[str, Array] | None = None, *, inner: bool = True) -> Trace:
+        return torch_trace.trace(self.model, inputs, weights, inner)
+
+    def rerun(self, call: Call, weights: Mapping[str, Array] | None = None, **config: Any) -> list[Array]:
+        return torch_trace.rerun(call, weights, config)

@@ -1,0 +1,56 @@
+"""Build HTML in which text stays text."""
+
+import html
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+_STYLE = """
+:root { color-scheme: light dark; --line: #8884; --good: #1a7f37; --bad: #cf222e; --warn: #9a6700; --dot: #0969da; }
+body { font: 15px/1.5 system-ui, sans-serif; max-width: 64rem; margin: 2rem auto; padding: 0 1rem; }
+h1 { font-size: 1.5rem; overflow-wrap: anywhere; } h2 { font-size: 1.1rem; margin-top: 2rem; }
+table { border-collapse: collapse; width: 100%; font-size: 13px; }
+td, th { text-align: left; padding: .25rem .6rem; border-bottom: 1px solid var(--line); overflow-wrap: anywhere; }
+summary { cursor: pointer; margin-top: 1rem; font-weight: 600; }
+figure { display: inline-block; margin: 0 1rem 1rem 0; } figcaption, .quiet { opacity: .7; font-size: 13px; }
+img { image-rendering: pixelated; width: 15rem; max-height: 20rem; min-height: 3rem; border: 1px solid var(--line); }
+svg text { font-size: 11px; fill: currentColor; } svg .grid { stroke: var(--line); }
+.passed { color: var(--good); } .failed, .error { color: var(--bad); } .skipped { color: var(--warn); }
+.cause { border-left: 4px solid var(--bad); padding: .5rem 1rem; background: #cf222e14; overflow-wrap: anywhere; }
+"""
+
+
+class Markup(str):
+    """Text that is already HTML."""
+
+
+def _escaped(content: Any) -> str:
+    if isinstance(content, Markup):
+        return content
+    if isinstance(content, str) or not isinstance(content, Iterable):
+        return html.escape("" if content is None else str(content))
+    return "".join(map(_escaped, content))
+
+
+def tag(name: str, /, *content: Any, **attributes: Any) -> Markup:
+    listed = "".join(
+        f' {key.rstrip("_").replace("_", "-")}="{html.escape(str(value))}"' for key, value in attributes.items()
+    )
+    return Markup(f"<{name}{listed}>" + ("" if name in ("img", "meta") else f"{_escaped(content)}</{name}>"))
+
+
+def table(heading: Sequence[str], rows: Iterable[Sequence[Any]]) -> Markup:
+    return tag(
+        "table",
+        tag("tr", (tag("th", cell) for cell in heading)),
+        (tag("tr", (tag("td", cell) for cell in row)) for row in rows),
+    )
+
+
+def page(title: str, *body: Any) -> str:
+    head = [
+        tag("meta", charset="utf-8"),
+        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        tag("title", title),
+        tag("style", Markup(_STYLE)),
+    ]
+    return "<!doctype html>\n" + tag("html", tag("head", head), tag("body", body), lang="en") + "\n"

@@ -1,0 +1,58 @@
+"""The output contract: which of the target's outputs answers each of the source's."""
+
+import numpy as np
+
+from porter.parity.measure import Array, log_probabilities, relative_error
+from porter.parity.protocol import Call, Trace
+from porter.parity.tally import Pair
+
+
+def sides(source: Call, target: Call) -> tuple[Array, Array]:
+    """Two outputs as they are compared. Only between frameworks may the channel axis move."""
+    expected, actual = source.outputs[0], target.outputs[0]
+    if source.style != target.style and expected.ndim >= 3:
+        options = [expected, np.moveaxis(expected, -1, 1), np.moveaxis(expected, 1, -1)]
+        options = [one for one in options if one.shape == actual.shape] or [expected]
+        expected = min(options, key=lambda one: relative_error(one, actual)) if options[1:] else options[0]
+    if expected.shape == actual.shape and _is_softmax(expected) and _is_softmax(actual):
+        # Saturation hides errors from the probabilities, and many classes dilute them in the logarithms.
+        logs = log_probabilities(expected), log_probabilities(actual)
+        if relative_error(*logs) > relative_error(expected, actual):
+            return logs
+    return expected, actual
+
+
+def _is_softmax(values: Array) -> bool:
+    if values.ndim < 2 or values.dtype.kind != "f" or not values.size or not values.min() >= 0:
+        return False
+    return any(values.shape[axis] > 1 and np.allclose(values.sum(axis), 1, 0, 1e-3) for axis in (1, -1))
+
+
+def error(source: Call, target: Call) -> float:
+    return relative_error(*sides(source, target))
+
+
+def pair_outputs(source: Trace, target: Trace, tolerance: float) -> list[tuple[Call, Call | None]]:
+    """By name where both sides have names in common, and by position where both have only an order."""
+    theirs, ours = source.outputs, target.outputs
+    if source.named == target.named and (not source.named or theirs.keys() & ours.keys()):
+        if len(theirs) == 1 and not source.named:
+            return [(next(iter(theirs.values())), next(iter(ours.values()), None))]
+        if source.named or list(theirs) == list(ours):
+            return [(call, ours.get(name)) for name, call in theirs.items()]
+        listed = list(ours.values())
+        return [(call, listed[at] if at < len(listed) else None) for at, call in enumerate(theirs.values())]
+    # Names that the other side lacks promise no order, so the values decide.
+    free, found = list(ours.values()), dict[Call, Call]()
+    for limit in (tolerance, np.inf):
+        for call in theirs.values():
+            best = min(free, key=lambda one: error(call, one), default=None)
+            if call not in found and best and error(call, best) <= limit:
+                free.remove(found.setdefault(call, best))
+    return [(call, found.get(call)) for call in theirs.values()]
+
+
+def as_pair(source: Call, target: Call | None) -> Pair:
+    if target is None:
+        return Pair(source.name, source.name, source.name, source.outputs[0], None, True)
+    return Pair(source.name, source.name, target.name, *sides(source, target), True)

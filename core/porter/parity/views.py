@@ -1,0 +1,89 @@
+"""One activation in another framework's layout."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from porter.parity.measure import Array, relative_error
+from porter.parity.protocol import Call
+
+#: What two exact computations of one thing may differ by in float32.
+ROUNDING = 2e-5
+
+
+def layouts(values: Array, shape: tuple[int, ...]) -> Iterator[Array]:
+    """The usual rearrangements that give this shape: channels moved, time first, batch axes merged."""
+    if values.size != math.prod(shape):
+        return
+    options = [values]
+    if values.ndim >= 3:
+        options += [np.moveaxis(values, -1, 1), np.moveaxis(values, 1, -1), values.swapaxes(0, 1)]
+    squeezed = [size for size in shape if size != 1]
+    for option in options:
+        merged = option.ndim != len(shape) and option.shape[-1:] == shape[-1:]
+        if merged or [size for size in option.shape if size != 1] == squeezed:
+            yield option.reshape(shape)
+
+
+def closest(expected: Iterable[Array], actual: Iterable[Array]) -> tuple[float, Array | None, Array | None]:
+    """The error of the best pair in the best layout, and that pair, laid out as `actual` is."""
+    best: tuple[float, Array | None, Array | None] = (math.inf, None, None)
+    for one, other in itertools.product(list(expected), list(actual)):
+        for view in layouts(one, other.shape):
+            error = relative_error(view, other)
+            if error < best[0] or best[1] is None:
+                best = (error, view, other)
+            if error <= ROUNDING:
+                return best
+    return best
+
+
+def channels_first(values: Array, call: Call) -> Array:
+    """For the maps of convolutions, norms and pools."""
+    last = call.config.get("channels_last", call.style == "keras")
+    return np.moveaxis(values, -1, 1) if last and values.ndim >= 3 else values
+
+
+def is_constant(values: Array) -> bool:
+    return not values.size or bool(values.min() == values.max())
+
+
+def same_values(one: Array, other: Array, tolerance: float = 0.0) -> bool:
+    """Whether one is the other in some order."""
+    return one.size == other.size and relative_error(np.sort(one, None), np.sort(other, None)) <= tolerance
+
+
+def flatten_order(source: Call, target: Call, tolerance: float) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
+    """If the two layers got one map flattened in different orders: its shape, and the target's order of its axes."""
+    theirs, ours = source.inputs[0], target.inputs[0]
+    if theirs.shape != ours.shape or theirs.ndim != 2 or relative_error(theirs, ours) <= tolerance:
+        return None
+    upstream = itertools.islice(source.ancestors(), 30)
+    shapes = {
+        one.shape[1:] for call in upstream for one in call.outputs if one.size == theirs.size and 2 < one.ndim < 6
+    }
+    for shape in sorted(one for one in shapes if math.prod(one) == theirs.shape[1]):
+        for order in itertools.permutations(range(len(shape))):
+            if relative_error(reordered(theirs, shape, order), ours) <= tolerance:
+                return shape, order
+    return None
+
+
+def reordered(rows: Array, shape: tuple[int, ...], order: tuple[int, ...]) -> Array:
+    return rows.reshape(len(rows), *shape).transpose(0, *(axis + 1 for axis in order)).reshape(len(rows), -1)
+
+
+def affine_fit(x: Array, y: Array) -> tuple[Array, Array, float]:
+    """Row by row, the a and b for which a·x + b is nearest to y, and the error that remains."""
+    x, y = x.astype(np.float64), y.astype(np.float64)
+    centred = x - x.mean(1, keepdims=True)
+    spread = (centred**2).sum(1, keepdims=True)
+    a = np.divide((centred * y).sum(1, keepdims=True), spread, out=np.ones_like(spread), where=spread > 0)
+    b = (y - a * x).mean(1, keepdims=True)
+    return a[:, 0], b[:, 0], relative_error(y, a * x + b)
+
+
+def by_channel(values: Array, axis: int) -> Array:
+    return np.moveaxis(values, axis, 0).reshape(values.shape[axis], -1)

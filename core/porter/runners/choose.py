@@ -1,0 +1,23 @@
+"""The runner for a model of any kind. A framework is imported only once one of its models shows up."""
+
+from typing import Any
+
+from porter.errors import PorterError
+from porter.parity.protocol import Runner
+
+
+def runner_for(model: Any, side: str = "model") -> Runner:
+    homes = {(kind.__module__.partition(".")[0], kind.__name__) for kind in type(model).__mro__}
+    if homes & {("keras", "Layer"), ("tf_keras", "Layer")}:
+        from porter.runners.keras_runner import KerasRunner
+
+        return KerasRunner(model)
+    if ("torch", "Module") in homes:
+        from porter.runners.torch_runner import TorchRunner
+
+        return TorchRunner(model)
+    if not callable(model) or isinstance(model, type):
+        raise PorterError(f"the {side} is a {type(model).__name__}. Give a Keras model, a torch module or a function.")
+    from porter.runners.callable_runner import CallableRunner
+
+    return CallableRunner(model)
