@@ -20,7 +20,8 @@ from torch import nn
 def build(padding):
     print("noise on stdout")
     torch.manual_seed(0)
-    layers = {"<b>conv": nn.Conv2d(3, 4, 3, padding=1, padding_mode=padding), "pool": nn.AdaptiveAvgPool2d(2), "flat": nn.Flatten()}
+    layers = {"<b>conv": nn.Conv2d(3, 4, 3, padding=1, padding_mode=padding)}
+    layers |= {"pool": nn.AdaptiveAvgPool2d(2), "flat": nn.Flatten()}
     return nn.Sequential(__import__("collections").OrderedDict(layers, fc=nn.Linear(16, 5))).eval()
 def original(): return build("zeros")
 def wrong(): return build("reflect")
@@ -151,7 +152,8 @@ def test_a_folder_runs_in_batches_with_a_last_one_of_one(folder):
 
 
 @pytest.mark.parametrize(
-    ("factory", "words"), [("models", "MODULE:FACTORY"), ("absent.py:f", "does not exist"), ("os:getcwd", "is a str")]
+    ("factory", "words"),
+    [("models", "MODULE:FACTORY"), ("absent.py:f", "does not exist"), ("os:getpid", "of the type int")],
 )
 def test_a_bad_factory_is_named(folder, factory, words):
     assert words in run("compare", factory, factory, "--input", "data", status=2).err

@@ -48,7 +48,11 @@ def test_wrappers_prefixes_and_counters_are_reconciled_and_reported():
     same_bits(model["backbone"].state_dict(), small(1).state_dict())
     assert all(
         word in said
-        for word in ("state_dict/module._orig_mod.0.weight -> backbone.0.weight", "num_batches_tracked", "optimizer")
+        for word in (
+            "state_dict/module._orig_mod.0.weight -> backbone.0.weight",
+            "num_batches_tracked",
+            "9 tensors beside",
+        )
     )
 
 

@@ -19,7 +19,7 @@ _FOLDER = tempfile.TemporaryDirectory()
 @cache
 def loader(architecture, source, target):
     out = Path(_FOLDER.name, f"{architecture}-{source}-{target}.safetensors")
-    return runpy.run_path(porter.port(architecture, from_=source, to=target, out=out, verify=False).loader)
+    return runpy.run_path(str(porter.port(architecture, from_=source, to=target, out=out, verify=False).loader))
 
 
 def pair(architecture, source, target, size, after=None, **settings):

@@ -33,6 +33,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name == "__version__":
         return importlib.import_module("importlib.metadata").version("zoo-porter")
+    if name == "onnx":
+        return importlib.import_module("porter.onnx")
     if name not in _HOMES:
         raise AttributeError(f"module 'porter' has no attribute {name!r}")
     return getattr(importlib.import_module(f"porter.{_HOMES[name]}"), name)

@@ -7,7 +7,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from porter.cli import checkpoints, debugging, porting, terminal
+from porter.cli import checkpoints, debugging, graphs, porting, terminal
 from porter.errors import PorterError
 
 app = typer.Typer(
@@ -25,6 +25,11 @@ app.command("inspect")(checkpoints.inspect)
 app.command("convert")(checkpoints.convert)
 app.command("diff")(checkpoints.diff)
 app.command("compare")(debugging.compare)
+onnx = typer.Typer(
+    no_args_is_help=True, help="Work on ONNX graphs.\n\nExample: porter onnx edit in.onnx -o out.onnx --batch N"
+)
+onnx.command("edit")(graphs.edit)
+app.add_typer(onnx, name="onnx")
 
 
 def _show_version(wanted: bool) -> None:

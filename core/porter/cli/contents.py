@@ -45,6 +45,7 @@ def of_checkpoint(found: dict[str, Any], values: Checkpoint | None, *, fold: boo
     yield from entry("objects", _first(objects))
     yield from entry("not read", _first([f"{name}: {kind}" for name, kind in found["unreadable"].items()]))
     yield from entry("note", found["notes"])
+    yield from _graph(found["graph"], nodes=fold) if "graph" in found else ()
     yield ""
     rows = [(row["name"], _cells(row)) for row in found["tensors"]]
     lines = [(name, cells, 1) for name, cells in rows] if not fold else names.folded(rows)
@@ -71,6 +72,22 @@ def of_checkpoint(found: dict[str, Any], values: Checkpoint | None, *, fold: boo
         yield line
         if values is not None:
             yield from (f"    {part}" for part in np.array2string(readable(values[name]), 116).splitlines())
+
+
+def _graph(graph: dict[str, Any], *, nodes: bool) -> Iterator[str]:
+    opsets = ", ".join(f"{domain} {version}" for domain, version in graph["opsets"].items())
+    yield from entry(
+        "versions",
+        [f"IR {graph['ir_version']}; opset {opsets}" + f"; by {graph['producer']}" * bool(graph["producer"])],
+    )
+    for side in ("inputs", "outputs"):
+        yield from entry(side, [f"{one['name']}: {one['dtype']} {_shape(one['shape'])}" for one in graph[side]])
+    if nodes:
+        rows = [
+            (one["name"] or "-", one["op"], f"{', '.join(one['inputs'])} -> {', '.join(one['outputs'])}")
+            for one in graph["nodes"]
+        ]
+        yield from ["", *table([("node", "op", "tensors"), *rows])]
 
 
 def _cells(row: dict[str, Any]) -> tuple[str, ...]:

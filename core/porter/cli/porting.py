@@ -32,6 +32,7 @@ def port(
     reference: ReferenceFile = None,
     inputs: Input = None,
     option: OptionList = None,
+    opset: Annotated[int | None, typer.Option(metavar="N", help="For --to onnx. [default: 18]")] = None,
     into: Annotated[str | None, typer.Option(metavar="MODULE:FACTORY", help="Port to your own class.")] = None,
     tolerance: Tolerance = None,
     report_file: ReportFile = None,
@@ -49,7 +50,7 @@ def port(
     from porter.porting import port as porting
 
     shared.check_report(report_file)
-    request = porting.Request(to, out, reference, inputs, tolerance, not no_verify, dry_run, force, into)
+    request = porting.Request(to, out, reference, inputs, tolerance, not no_verify, dry_run, force, into, opset)
     result = porting.run(shared.registry(context, plugin_files), arch, source, from_, shared.pairs(option), request)
     lines = list(verdict.of_plan(result) if dry_run else verdict.of_port(result))
     shared.write_report(report_file, result.report, lines[0], result._plan.steps, verdict.facts(result))

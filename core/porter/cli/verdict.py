@@ -75,6 +75,8 @@ def _headline(result: "Port") -> str:
         return "Ported, but NOT PROVEN: --no-verify skipped the proof"
     if not result.passed:
         return f"Not equal: {_where(result.report)}. No weights were written."
+    if result._target.flavour.runner == "onnx":
+        return f"Proven: equal in onnxruntime, exported from {flavour}"
     if result._into:
         return f"Proven: equal on your own class, {result._into}"
     if result._plan.target.flavour.rewritten and not stock.patches and not stock.arguments:

@@ -15,7 +15,7 @@ from porter.formats.faults import MAX_NESTING, Damaged, OverLimit, Truncated
 from porter.formats.spans import File, Span
 from porter.formats.wire import Message, mapped
 
-_DTYPES = {
+DTYPES = {
     1: "float32", 2: "uint8", 3: "int8", 4: "uint16", 5: "int16", 6: "int32", 7: "int64", 9: "bool", 10: "float16",
     11: "float64", 12: "uint32", 13: "uint64", 14: "complex64", 15: "complex128", 16: "bfloat16",
     17: "float8_e4m3fn", 18: "float8_e4m3fnuz", 19: "float8_e5m2", 20: "float8_e5m2fnuz", 21: "uint4", 22: "int4",
@@ -77,13 +77,13 @@ class _Reader:
         if code == _STRING:
             self.checkpoint.metadata[name] = "(strings)"
             return
-        if code not in _DTYPES:
+        if code not in DTYPES:
             self.checkpoint.unreadable[name] = f"tensor of ONNX's dtype {code}"
             return
         if name in self.checkpoint.tensors:
             raise Damaged(f"it has two initializers named {name}")
-        dtype, count = dtypes.named(_DTYPES[code]), math.prod(shape)
-        packed = _DTYPES[code].endswith("int4")
+        dtype, count = dtypes.named(DTYPES[code]), math.prod(shape)
+        packed = DTYPES[code].endswith("int4")
         size = (count + 1) // 2 if packed else count * dtype.itemsize
         raw, whole = self._bytes(message, size), message.span(self.file)
         if (raw.size != size) if raw else (count > 2 * whole.size):

@@ -45,19 +45,20 @@ def loader_name(out: Path) -> str:
 def compose(model: Model, weights: str = "", format_name: str = "", code: str = "") -> str:
     """With no `weights`, the result can build and fill a model, but has no `load`. `code` replaces the flavour's."""
     flavour = model.flavour
-    parts = [
-        _HEADER,
-        code or model_code(flavour.model),
+    common = [
         "from pathlib import Path\nfrom typing import Any\n\nimport numpy as np",
         f"SETTINGS = {_literal(dict(model.settings))}",
-        _renamed(_FILLERS[flavour.runner], "_fill"),
     ]
+    if flavour.runner == "onnx":
+        parts = [_HEADER, *common, _renamed(pieces.OnnxModel, "OnnxModel")]
+    else:
+        parts = [_HEADER, code or model_code(flavour.model), *common, _renamed(_FILLERS[flavour.runner], "_fill")]
     if flavour.graph:
         parts.append(_renamed(pieces.GraphModel, "GraphModel"))
         parts.append("def build(settings: Any) -> Any:\n    return GraphModel(network, settings)")
     if weights:
         parts += _load(model, weights, format_name)
-    result = "torch.from_numpy({})" if flavour.framework == "torch" else "{}"
+    result = "torch.from_numpy({})" if flavour.runner == "torch" else "{}"
     return "\n\n\n".join([*parts, *_preprocess(model, result)]) + "\n"
 
 
@@ -107,6 +108,8 @@ def _load(model: Model, weights: str, format_name: str) -> list[str]:
         body = "import keras\n\nreturn keras.saving.load_model(path, compile=False)"
     elif format_name == "keras-h5":
         body = "model = build(SETTINGS)\nmodel.load_weights(path)\nreturn model"
+    elif format_name == "onnx":
+        body = "return OnnxModel(path)"
     elif format_name == "folder":
         body = "return from_folder(path, SETTINGS)"
     else:

@@ -62,6 +62,20 @@ class GraphModel:
         return self.session.run(self.outputs, {self.input: batch})
 
 
+class OnnxModel:
+    """An onnxruntime session. Call it with a batch, and get an array, or a list if there are several outputs."""
+
+    def __init__(self, path: Path) -> None:
+        import onnxruntime
+
+        self.path = path
+        self.session = onnxruntime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
+
+    def __call__(self, batch: Any) -> Any:
+        outputs = self.session.run(None, {self.session.get_inputs()[0].name: np.asarray(batch)})
+        return outputs[0] if len(outputs) == 1 else outputs
+
+
 def fill_torch(model: Any, weights: Any) -> Any:
     import torch
 

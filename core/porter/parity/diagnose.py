@@ -43,7 +43,10 @@ def diagnose(pairing: Pairing, link: Link, runners: tuple[Runner, Runner], input
         return structure
     site = Site(pairing, link.source, link.target, runners, inputs)
     with np.errstate(all="ignore"):
-        return next(filter(None, (explain(site) for explain in _FAMILIES)), None) or structure or _evidence(site)
+        finding = next(filter(None, (explain(site) for explain in _FAMILIES)), None)
+        if finding and finding.kind == "weights-swapped" and not finding.at:
+            finding = upstream_weights.exchanged_before(site) or finding
+        return finding or structure or _evidence(site)
 
 
 def _evidence(site: Site) -> Finding:

@@ -70,12 +70,14 @@ class Tally:
         shown = error if math.isfinite(error) else None
         return ProbeResult(pair.name, pair.source, pair.target, case, shown, error <= self.tolerance, note)
 
-    def observe(self, outputs: Sequence[Pair]) -> None:
+    def observe(self, outputs: Sequence[Pair], *, afresh: bool = False) -> None:
         """Note which of the target's outputs differ from sample to sample by more than could be missed."""
         for pair in outputs:
             self._responsive.setdefault(pair.name, False)
             if pair.actual is None or self._responsive[pair.name]:
                 continue
+            if afresh:
+                self._first_rows.clear()
             for row in pair.actual if pair.actual.ndim else [pair.actual]:
                 first = self._first_rows.setdefault((pair.name, row.shape), row)
                 if row.size and relative_error(first, row) > TOLERANCE:

@@ -33,6 +33,8 @@ def diagnose(proof: Proof, report: Report) -> None:
     failure = proof.tally.first_failure
     if failure is None or report.cause is None or report.cause.kind != "unknown":
         return
+    if proof.target.model.flavour.runner == "onnx":
+        return  # a graph has no traits to try; `porter compare` can look into it
     progress.say("Looking for the cause")
     actual = {name.removesuffix(":0"): values for name, values in proof.target.ask("weights").items()}
     # With the source at hand, the right traits and weights are known. With a reference, they are guessed.
@@ -49,7 +51,7 @@ def diagnose(proof: Proof, report: Report) -> None:
 
 
 def _from_source(proof: Proof, actual: Mapping[str, Array]) -> Iterator[Hypothesis]:
-    if not isinstance(proof.oracle, Live):
+    if not isinstance(proof.oracle, Live) or proof.oracle.model.flavour.runner == "onnx":
         return
     source, model = proof.oracle.source, proof.target.model
     try:

@@ -39,6 +39,7 @@ class Live:
         if not self._filled:
             self._filled = True
             self.side.fill(self.source)
+            self.probes = set(self.side.taps)
 
     def check_config(self) -> None:
         self.fill()

@@ -13,6 +13,7 @@ from porter.formats.checkpoint import Checkpoint, Tensor
 from porter.loaders.compose import ARRAY_FORMATS, loader_name
 from porter.mapping.architecture import Architecture, Flavour
 from porter.mapping.plan import Plan
+from porter.porting import onnx_ports
 from porter.porting import record as records
 from porter.porting.sides import Side
 from porter.porting.source import Source
@@ -51,6 +52,12 @@ def choose(
 ) -> Output:
     architecture = source.model.architecture
     path = None if out is None else Path(out).expanduser()
+    stem = architecture.name + "-untrained" * source.untrained
+    if (to or "").lower() == "onnx" or (not to and path and path.suffix.lower() == ".onnx"):
+        path = (path or Path()) / f"{stem}.onnx" if path is None or path.is_dir() else path
+        if path.suffix.lower() != ".onnx" or own_class:
+            raise PorterError(f"cannot write {path} as ONNX. End its name in .onnx, and leave --into out.")
+        return Output(path, onnx_ports.origin(architecture), "onnx")
     flavour = architecture.choose(to)[0] if to else _implied(architecture, source.model.flavour, path)
     if own_class:
         if flavour.graph:
@@ -59,7 +66,7 @@ def choose(
             )
         # The user's class is built by their own code, so only its weights are written.
         flavour = replace(flavour, folder=None, writes={".weights.h5": "keras-h5"} if flavour.runner == "keras" else {})
-    default = architecture.name + "-untrained" * source.untrained + next(iter(_endings(flavour)))
+    default = stem + next(iter(_endings(flavour)))
     if path is None or not path.name or path.name == ".." or (path.is_dir() and not flavour.folder):
         path = (path or Path()) / default
     for ending, name in _endings(flavour).items():

@@ -11,11 +11,12 @@ from porter import files, progress, requirements
 from porter.errors import PorterError
 from porter.formats.checkpoint import Checkpoint
 from porter.loaders.compose import compose
-from porter.mapping.architecture import Architecture
+from porter.mapping.architecture import Architecture, Model
+from porter.mapping.exported import exported
 from porter.mapping.plan import Plan, retarget
 from porter.parity.report import Cause, Report
 from porter.parity.tally import checked_tolerance
-from porter.porting import diagnosis, into, stock
+from porter.porting import diagnosis, into, onnx_ports, stock
 from porter.porting import options as option_parser
 from porter.porting import output as outputs
 from porter.porting import record as records
@@ -47,6 +48,7 @@ class Request:
     dry_run: bool = False
     force: bool = False
     into: str | None = None
+    opset: int | None = None
 
 
 @dataclass
@@ -56,6 +58,7 @@ class Port:
     report: Report
     _source: Source = field(repr=False)
     _plan: Plan = field(repr=False)
+    _target: Model = field(repr=False)
     _stock: stock.Stock = field(repr=False)
     output: Path | None = None
     loader: Path | None = None
@@ -84,7 +87,7 @@ class Port:
         return self.passed is not False
 
     def to_json(self) -> dict[str, Any]:
-        source, target = self._plan.source, self._plan.target
+        source, target = self._plan.source, self._target
         paths = {"output": self.output, "loader": self.loader, "record": self.record}
         return {
             "architecture": source.architecture.name,
@@ -113,12 +116,13 @@ def port(
     inputs: files.PathLike | None = None,
     options: Mapping[str, Any] | None = None,
     into: str | None = None,
+    opset: int | None = None,
     tolerance: float | None = None,
     verify: bool = True,
     force: bool = False,
 ) -> Port:
     """Port a checkpoint and prove it. If the proof fails, `passed` is False and nothing is written."""
-    request = Request(to, out, reference, inputs, tolerance, verify, force=force, into=into)
+    request = Request(to, out, reference, inputs, tolerance, verify, force=force, into=into, opset=opset)
     return run(Registry(), arch, source, from_, options, request)
 
 
@@ -166,9 +170,12 @@ def port_source(registry: Registry, source: Source, request: Request, *, trim: b
     output = outputs.choose(registry, source, request.to, request.out, own_class=bool(request.into))
     notes = [*source.notes, *_trim_notes(source, trim)]
     plan = source.plan(retarget(source.model, output.flavour, trim=trim))
-    result = Port(
-        Report(assumptions=source.assumptions()), source, plan, stock.departures(plan.target), _into=request.into
-    )
+    if request.opset is not None and (output.format != "onnx" or request.opset < 7):
+        raise PorterError("--opset is for --to onnx, and takes 7 or more.")
+    target = exported(plan.target) if output.format == "onnx" else plan.target
+    # An exported graph has any patch built in.
+    departures = stock.Stock() if output.format == "onnx" else stock.departures(target)
+    result = Port(Report(assumptions=source.assumptions()), source, plan, target, departures, _into=request.into)
     if not request.dry_run:
         allowed, earlier = outputs.may_replace(output, source)
         spared = [*source.checkpoint.files, *(Path(one) for one in (request.reference, request.inputs) if one)]
@@ -203,6 +210,9 @@ def _trim_notes(source: Source, trim: bool) -> list[str]:
 
 def _require_frameworks(source: Source, request: Request, output: Output, runs_target: bool) -> None:
     target = requirements.RUNNERS[output.flavour.runner] if request.into else needs(output.flavour)
+    if output.format == "onnx":
+        requirements.require(target | onnx_ports.NEEDS, "exporting to ONNX")
+        target = requirements.RUNNERS["onnx"]
     if request.verify and not request.reference:
         requirements.require(needs(source.model.flavour) | target, "proving this port", _WITHOUT_SOURCE)
     elif request.verify:
@@ -221,14 +231,14 @@ def _write_and_prove(
         stage.folder / output.loader.name,
         into.code_for(request.into, stage.destination) if request.into else "",
     )
-    loader.write_text(compose(plan.target, output.path.name, output.format, code), encoding="utf-8")
+    loader.write_text(compose(result._target, output.path.name, output.format, code), encoding="utf-8")
     with ExitStack() as stack:
         oracle: Oracle | None = None
         if request.reference:
             oracle = Recorded(registry, request.reference, [source.model])
         elif request.verify:
             oracle = Live(source, batches(source.model, request.inputs), stack)
-        target = stack.enter_context(Side(plan.target, loader)) if runs_target else None
+        target = stack.enter_context(Side(result._target, loader)) if runs_target else None
         progress.say(f"Writing {output.path}" + " while the frameworks start" * runs_target)
         if isinstance(oracle, Live):
             oracle.fill()
@@ -236,10 +246,13 @@ def _write_and_prove(
         if request.into and target:
             own = into.adopt(target, plan, request.into)
             tensors, result.adaptations = own.tensors(tensors), own.fit.adaptations
-        checkpoint = Checkpoint(tensors, {"porter": sources.note_for(plan.target, _still_assumed(source, request))})
-        outputs.write(registry, output, stage.folder, checkpoint, plan, target)
+        checkpoint = Checkpoint(tensors, {"porter": sources.note_for(result._target, _still_assumed(source, request))})
+        if output.format == "onnx":
+            onnx_ports.export(plan.target, checkpoint, stage.folder / output.path.name, request.opset)
+        else:
+            outputs.write(registry, output, stage.folder, checkpoint, plan, target)
         if oracle and target:
-            target.worker.tell("load")
+            target.load()
             tolerance = checked_tolerance(request.tolerance, source.model.architecture.tolerance)
             _prove(Proof(oracle, target, tolerance, trim=trim), result, request)
 
@@ -252,7 +265,7 @@ def _prove(proof: Proof, result: Port, request: Request) -> None:
     if request.into:
         result._stock = stock.Stock()
         diagnosis.diagnose_own_class(proof, result.report, result._plan)
-    elif result.passed:
+    elif result.passed and proof.target.model.flavour.runner != "onnx":
         result._stock = stock.measure(proof)
     else:
         diagnosis.diagnose(proof, result.report)
@@ -264,7 +277,7 @@ def _still_assumed(source: Source, request: Request) -> list[str]:
 
 
 def _record(result: Port, output: Output, stage: Stage, request: Request, trim: bool) -> None:
-    source, target, summary = result._source, result._plan.target, result.to_json()
+    source, target, summary = result._source, result._target, result.to_json()
     content = {
         "architecture": target.architecture.name,
         "source": {

@@ -45,7 +45,20 @@ class Side:
         self.worker.close()
         self._scratch.cleanup()
 
+    def load(self) -> None:
+        self.worker.tell("load")
+        self._keep_surviving_taps()
+
+    def _keep_surviving_taps(self) -> None:
+        if self.model.flavour.runner == "onnx":
+            tensors = set(self.ask("tensors"))
+            self.taps = {probe: tap for probe, tap in self.taps.items() if tap.output is not None or tap.at in tensors}
+
     def fill(self, source: Source) -> None:
+        if self.model.flavour.runner == "onnx":
+            self.worker.tell("open", source.checkpoint.path.absolute())
+            self._keep_surviving_taps()
+            return
         for name, values in source.weights():
             self.worker.tell("put", name, values)
         self.worker.tell("build")

@@ -108,7 +108,7 @@ def open_source(
         kinds = [f"{name} ({kind})" for name, kind in checkpoint.unreadable.items()]
         raise PorterError(f"{label} holds tensors that porter cannot read: {some(kinds)}. Save them as dense floats.")
     notes, record = list(checkpoint.notes), records.beside(checkpoint)
-    if record and record.architecture != architecture.name:
+    if record and (record.architecture != architecture.name or record.flavour == "onnx"):
         record = None
     known = _known(architecture, checkpoint, record, notes, stock)
     listing, stored = listing_of(checkpoint)

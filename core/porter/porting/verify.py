@@ -12,6 +12,7 @@ from porter.mapping.recognise import Choices
 from porter.mapping.sample import released_settings
 from porter.parity.report import Report
 from porter.parity.tally import checked_tolerance
+from porter.porting import onnx_ports
 from porter.porting.batches import batches
 from porter.porting.diagnosis import diagnose
 from porter.porting.options import Options, parse
@@ -59,8 +60,16 @@ def run(
     progress.say("Reading the checkpoints")
     # Options describe the source, as they do for a port. With no source, they describe the checkpoint.
     own = replace(options, trim=False) if reference else Options(Choices(leave=options.choices.leave))
-    ported = open_source(registry, architecture, path, to, own, stock=True)
-    source = open_source(registry, architecture, against, from_, options) if against else None
+    graphs = {
+        one: found for one in (path, against) if one and (found := files.open_with(registry, one)).format == "onnx"
+    }
+    source = open_source(registry, architecture, against, from_, options) if against and against not in graphs else None
+    if path in graphs:
+        ported = onnx_ports.as_source(architecture, graphs[path], str(path), source.model if source else None)
+    else:
+        ported = open_source(registry, architecture, path, to, own, stock=True)
+    if against in graphs:
+        source = onnx_ports.as_source(architecture, graphs[against], str(against), ported.model)
     required = needs(ported.model.flavour) | (needs(source.model.flavour) if source else {})
     requirements.require(
         required, "verifying this port", "Or verify against a recording, with --reference R.npz." * bool(source)
@@ -91,6 +100,8 @@ def run(
 
 def _ran_as(ported: Source) -> str:
     flavour = ported.model.flavour
+    if flavour.runner == "onnx":
+        return f"{ported.label} ran in onnxruntime, as it is."
     if ported.record:
         return f"{ported.label} ran as {flavour.name}, with the traits in its record, {ported.record.path.name}."
     changed = [name for name, value in flavour.traits.items() if ported.model.settings[name] != value]

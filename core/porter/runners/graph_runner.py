@@ -9,6 +9,8 @@ from porter.runners.outputs import pick
 
 
 class GraphRunner:
+    style = "graph"
+
     def __init__(self, model: Any) -> None:
         self.model = model
         self._operations = {operation.name: operation for operation in model.graph.get_operations()}

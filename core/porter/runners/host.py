@@ -16,6 +16,7 @@ from porter.runners.choose import runner_for
 _RUNNERS = {
     "torch": ("torch_runner", "TorchRunner"),
     "keras": ("keras_runner", "KerasRunner"),
+    "onnx": ("onnx_runner", "OnnxRunner"),
     "graph": ("graph_runner", "GraphRunner"),
 }
 
@@ -53,7 +54,12 @@ class Host:
     def load(self) -> None:
         """The model, as the user gets it."""
         self._slots.clear()
-        self._slots["main"] = self._wrap(self._loader.load())
+        model = self._loader.load()
+        self._slots["main"] = self._wrap(model.path if self._wrap.style == "onnx" else model)
+
+    def open(self, path: Path) -> None:
+        """An ONNX file, which is its own model."""
+        self._slots["main"] = self._wrap(path)
 
     def vary(self, settings: Mapping[str, Any], replaced: Mapping[str, Array] | None = None) -> None:
         """The same model with other settings, or some other weights."""

@@ -110,6 +110,11 @@ class TorchRunner:
     def dtypes(self) -> dict[str, str]:
         return {name: str(tensor.dtype).removeprefix("torch.") for name, tensor in self._state().items()}
 
+    def export(self, *arguments: Any) -> None:
+        from porter.runners.torch_export import export
+
+        export(self.model, *arguments)
+
     def shared(self) -> dict[str, str]:
         """The first name of each tensor that has several."""
         first: dict[int, str] = {}

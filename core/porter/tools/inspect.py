@@ -11,6 +11,7 @@ from porter.errors import PorterError, nearest
 from porter.formats import dtypes
 from porter.formats.checkpoint import Array, Checkpoint, Tensor
 from porter.formats.faults import reading
+from porter.formats.onnx_graph import outline
 from porter.mapping import names
 from porter.mapping.recognise import Choices, candidates
 from porter.porting.listing import listing_of
@@ -115,6 +116,7 @@ def describe(
         "objects": checkpoint.objects,
         "unreadable": checkpoint.unreadable,
         "notes": checkpoint.notes,
+        **({"graph": outline(checkpoint.path)} if checkpoint.format == "onnx" else {}),
         "tensors": rows,
     }
 

@@ -71,6 +71,18 @@ def _from_source(site: Site, call: Call) -> Iterator[Trial]:
             yield expected, Finding(kind, f"{message} With the source's values, it agrees.", call.name)
 
 
+def exchanged_before(site: Site) -> Finding | None:
+    """Two layers that read the same tensor and have each other's weights make the *next* layers look swapped."""
+    consumers, order = site.pairing.consumers, site.pairing.target.calls.index
+    for call in (one for one in site.target.ancestors(lambda one: not one.weights) if one.weights):
+        siblings = {one for parent in call.parents for one in consumers[parent] if one.weights and one is not call}
+        for sibling in sorted(siblings, key=order):
+            for weights, finding in _exchanges(sorted([call, sibling], key=order)):
+                if site.model_restored_by(weights):
+                    return finding
+    return None
+
+
 def explain(site: Site) -> Finding | None:
     pairing = site.pairing
     upstream = [call for call in site.target.ancestors(lambda one: one not in pairing.agreed) if call.weights]

@@ -1,0 +1,75 @@
+"""The command onnx edit."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from porter.cli import shared, terminal
+from porter.cli.shared import Force, Json
+
+
+def edit(
+    model: Annotated[str, typer.Argument(metavar="IN", help="An ONNX file, or hf://OWNER/REPO[/FILE].")],
+    out: Annotated[Path, typer.Option("-o", "--output", help="The file to write.")],
+    rename: Annotated[list[str] | None, typer.Option(metavar="OLD=NEW", help="Rename a tensor. Repeatable.")] = None,
+    remove: Annotated[
+        list[str] | None, typer.Option(metavar="NODE", help="By its name or its output's. Repeatable.")
+    ] = None,
+    mean: Annotated[str | None, typer.Option(metavar="M", help="Subtract this: 127.5, or 104,117,123.")] = None,
+    std: Annotated[str | None, typer.Option(metavar="S", help="Then divide by this.")] = None,
+    swap_rb: Annotated[bool, typer.Option("--swap-rb", help="Exchange red and blue, before the mean.")] = False,
+    input_layout: Annotated[str | None, typer.Option(metavar="nhwc", help="Take images with channels last.")] = None,
+    input_dtype: Annotated[str | None, typer.Option(metavar="uint8", help="Take images as bytes.")] = None,
+    cut: Annotated[list[str] | None, typer.Option(metavar="TENSOR", help="End the graph here. Repeatable.")] = None,
+    batch: Annotated[str | None, typer.Option(metavar="N|NAME", help="A batch size, or a name for any.")] = None,
+    recipe: Annotated[
+        Path | None, typer.Option(metavar="R.toml", help="A list of edits, made before the flags'.")
+    ] = None,
+    inputs: Annotated[Path | None, typer.Option("--input", metavar="PATH", help="Prove on this .npy or .npz.")] = None,
+    no_verify: Annotated[bool, typer.Option("--no-verify", help="Write the model without proving it.")] = False,
+    force: Force = False,
+    as_json: Json = False,
+) -> None:
+    """Edit an ONNX graph, and prove the edit in onnxruntime.
+
+    Example: porter onnx edit face.onnx -o fixed.onnx --rename input_xxx=data --mean 127.5 --std 127.5
+    """
+    from porter.cli import verdict
+    from porter.onnx import editing
+    from porter.onnx.recipe import parse_edit, read_recipe
+
+    renames = shared.pairs(rename, "--rename", "OLD=NEW")
+    # Renames come last, so the other flags may use either name.
+    old_names = {new: old for old, new in renames.items()}
+    steps = {
+        "input_dtype": input_dtype,
+        "input_layout": input_layout,
+        "swap_rb": swap_rb or None,
+        "mean": mean,
+        "std": std,
+    }
+    entries: list[dict[str, Any]] = [{"kind": "remove", "node": old_names.get(name, name)} for name in remove or ()]
+    entries += [{"kind": "cut", "tensor": [old_names.get(name, name) for name in cut]}] if cut else []
+    entries += [{"kind": "batch", "size": batch}] if batch is not None else []
+    entries += (
+        [{"kind": "preprocess", **given}]
+        if (given := {key: one for key, one in steps.items() if one is not None})
+        else []
+    )
+    entries += [{"kind": "rename", "tensor": old, "to": new} for old, new in renames.items()]
+    edits = [*(read_recipe(recipe) if recipe else ()), *(parse_edit(entry, "the flags") for entry in entries)]
+    result = editing.edit(model, edits, out, inputs=inputs, verify=not no_verify, force=force)
+
+    claim = "what lies upstream of the changes is equal" if result.moved else "the edited model equals the original"
+    skipped = ["Edited, but NOT PROVEN: --no-verify skipped the proof"]
+    moved = [
+        f"{name}: " + ("its shape changed" if error is None else f"by {error:.2g}")
+        for name, error in result.moved.items()
+    ]
+    lines = [
+        *(skipped if result.passed is None else verdict.of_report(result.report, claim)),
+        *terminal.entry("moved", moved),
+        *terminal.entry("wrote", [str(result.output) if result.output else "nothing"]),
+    ]
+    terminal.finish(result.to_json(), as_json, lines)

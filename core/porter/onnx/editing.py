@@ -1,0 +1,113 @@
+"""`porter.onnx.edit`: apply, check, prove, and only then hand over."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from porter import files, progress, requirements
+from porter.errors import PorterError
+from porter.onnx import edits as kinds
+from porter.onnx import operators, preprocessing, rewiring, samples, storage
+from porter.onnx.draft import Draft
+from porter.onnx.edits import Edit
+from porter.parity.report import Report
+from porter.staging import staged
+
+_APPLY: dict[type, Callable[[Draft, Any], None]] = {
+    kinds.Rename: rewiring.rename,
+    kinds.Remove: rewiring.remove,
+    kinds.Cut: rewiring.cut,
+    kinds.Batch: rewiring.batch,
+    kinds.Insert: operators.insert,
+    kinds.SetAttribute: operators.set_attribute,
+    kinds.Preprocess: preprocessing.preprocess,
+}
+
+
+@dataclass
+class Edited:
+    """What `porter.onnx.edit` did. `output` is None if the proof failed."""
+
+    report: Report
+    output: Path | None = None
+    #: For each output that the edits changed on purpose, its relative change. None if its shape changed.
+    moved: dict[str, float | None] = field(default_factory=dict)
+
+    @property
+    def passed(self) -> bool | None:
+        return self.report.passed
+
+    def __bool__(self) -> bool:
+        return self.passed is not False
+
+    def to_json(self) -> dict[str, Any]:
+        return {"output": self.output and str(self.output), "moved": self.moved, **self.report.to_json()}
+
+
+def edit(
+    model: files.PathLike,
+    edits: Sequence[Edit],
+    out: files.PathLike,
+    *,
+    inputs: files.PathLike | None = None,
+    verify: bool = True,
+    force: bool = False,
+) -> Edited:
+    """Apply the edits in order. `inputs` is an .npy or .npz for the edited model; else they are made up."""
+    if not edits:
+        raise PorterError("there is no edit to make. Give one, such as --rename OLD=NEW, or a --recipe.")
+    if verify:
+        requirements.require(requirements.RUNNERS["onnx"], "proving the edit", "Or skip the proof with --no-verify.")
+    source, destination = files.open(model), Path(out).expanduser()
+    if source.format != "onnx":
+        raise PorterError(f"{model} is {source.format}, not ONNX. Export it with: porter port ARCH {model} --to onnx")
+    draft = Draft(storage.load(source.path))
+    for number, one in enumerate(edits, 1):
+        try:
+            _APPLY[type(one)](draft, one)
+        except PorterError as error:
+            raise PorterError(
+                f"{model}, edit {number} ({one.kind}): {error}\nSee the names with: porter inspect {model}"
+            ) from None
+        draft.prune()
+    moving = draft.downstream(draft.changed) | {one for one in draft.graph.outputs if one in draft.stand_ins}
+    proto = storage.with_fresh_shapes(draft.model, {one.name or "" for one in moving}, rebatched=draft.rebatched)
+
+    progress.say(f"Writing {destination}")
+    with staged(destination, sources=source.files, may_replace=lambda _: force) as stage:
+        path, result = stage.folder / destination.name, Edited(Report())
+        storage.write(proto, source.path, path, lambda name: _measured(draft, edits, inputs, path, name))
+        if verify:
+            from porter.onnx.proof import EditProof
+
+            progress.say("Running both models")
+            proof = EditProof(draft, source.path, path)
+            result = Edited(proof.run(_feeds(draft, edits, inputs)), moved=proof.moved)
+            del proof  # Windows cannot move a file that is still mapped
+        if result.passed is not False:
+            stage.commit()
+            result.output = destination
+    return result
+
+
+def _feeds(draft: Draft, edits: Sequence[Edit], inputs: files.PathLike | None) -> Iterable[list[dict[str, Any]]]:
+    if inputs is not None:
+        return [samples.given(draft.inputs(), files.open(inputs), str(inputs))]
+    in_pixels = any(
+        isinstance(one, kinds.Preprocess) and max([*(one.mean or [0]), *(one.std or [0])]) > 2 for one in edits
+    )
+    pixels = {value for value in draft.inputs() if in_pixels and value in draft.stand_ins}
+    return samples.guesses(draft.inputs(), 3 if draft.rebatched else 2, pixels)
+
+
+def _measured(draft: Draft, edits: Sequence[Edit], inputs: files.PathLike | None, path: Path, name: str) -> Any:
+    requirements.require(requirements.RUNNERS["onnx"], f"finding the rank of {name}")
+    from porter.runners.onnx_runner import OnnxRunner, RuntimeFailed
+
+    for feeds in _feeds(draft, edits, inputs):
+        try:
+            return OnnxRunner(path, lean=True).run(feeds[0], [name])[name]
+        except RuntimeFailed:
+            continue
+    raise PorterError(f"neither shape inference nor a run tells the rank of {name}. Give inputs with --input.")

@@ -1,0 +1,41 @@
+"""A list of edits in a TOML file."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from porter import toml_files
+from porter.errors import PorterError, unknown
+from porter.onnx.edits import KINDS, Edit
+from porter.validation import described
+
+VERSION = 1
+
+
+def parse_edit(entry: Mapping[str, Any], where: str) -> Edit:
+    kind = str(entry.get("kind", "")).strip().lower().replace("-", "_")
+    if kind not in KINDS:
+        raise PorterError(f"{where}: {unknown('kind', kind, KINDS)}")
+    try:
+        return KINDS[kind].model_validate(
+            {**{key.replace("-", "_"): value for key, value in entry.items()}, "kind": kind}
+        )
+    except ValidationError as error:
+        fields = ", ".join(name for name in KINDS[kind].model_fields if name != "kind")
+        raise PorterError(
+            f"{where} ({kind}): {described(error).removeprefix(': ')}. Its fields are: {fields}"
+        ) from None
+
+
+def read_recipe(path: str | os.PathLike[str]) -> list[Edit]:
+    document = toml_files.read(Path(path).expanduser(), VERSION)
+    entries, strays = document.get("edit"), sorted(set(document) - {"version", "edit"})
+    if strays or not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
+        problem = f"has the unknown key {strays[0]}" if strays else "has no list of edits"
+        raise PorterError(
+            f'{path} {problem}. Start each edit with [[edit]], and give it a kind, such as kind = "rename".'
+        )
+    return [parse_edit(entry, f"{path}, edit {number}") for number, entry in enumerate(entries, 1)]
