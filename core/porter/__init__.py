@@ -11,11 +11,12 @@ if TYPE_CHECKING:
     from porter.errors import PorterError
     from porter.files import open, save
     from porter.loading import load_into
+    from porter.matching.match import match
     from porter.parity.report import Report
     from porter.porting.port import port
     from porter.porting.verify import verify
 
-__all__ = ["PorterError", "Report", "compare", "load_into", "open", "port", "save", "verify"]
+__all__ = ["PorterError", "Report", "compare", "load_into", "match", "open", "port", "save", "verify"]
 
 # Imported on first use, so that a command loads only what it needs.
 _HOMES = {
@@ -23,6 +24,7 @@ _HOMES = {
     "Report": "parity.report",
     "compare": "comparing",
     "load_into": "loading",
+    "match": "matching.match",
     "open": "files",
     "save": "files",
     "port": "porting.port",

@@ -25,6 +25,8 @@ app.command("inspect")(checkpoints.inspect)
 app.command("convert")(checkpoints.convert)
 app.command("diff")(checkpoints.diff)
 app.command("compare")(debugging.compare)
+app.command("match")(debugging.match)
+app.command("new")(debugging.new)
 onnx = typer.Typer(
     no_args_is_help=True, help="Work on ONNX graphs.\n\nExample: porter onnx edit in.onnx -o out.onnx --batch N"
 )

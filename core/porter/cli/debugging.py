@@ -64,3 +64,61 @@ def compare(
     lines = list(verdict.of_report(report, f"{target} equals {source}"))
     shared.write_report(report_file, report, lines[0])
     terminal.finish(report.to_json(), as_json, lines)
+
+
+def match(
+    source: Model,
+    target: Model,
+    inputs: Inputs,
+    out: Annotated[Path, typer.Option("-o", "--output", help="For the target's weights: .pt, .weights.h5, ...")],
+    plugin: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Also write the map as a plugin, named after DIR.")
+    ] = None,
+    hint: Annotated[
+        list[str] | None, typer.Option(metavar="TARGET=SOURCE", help="Pair two layers. Repeatable.")
+    ] = None,
+    target_inputs: TargetInputs = None,
+    tolerance: Tolerance = None,
+    report_file: ReportFile = None,
+    force: shared.Force = False,
+    as_json: Json = False,
+) -> None:
+    """Find the key map from a model with weights to an empty one, fill that, and prove it.
+
+    Example: porter match models.py:original models.py:rewrite --input batch.npy -o rewrite.pt
+    """
+    from porter.cli import verdict
+    from porter.matching import command
+
+    shared.check_report(report_file)
+    shared.require_inputs(inputs, target_inputs)
+    hints = shared.pairs(hint, "--hint", "TARGET=SOURCE")
+    with running_users_code():
+        found, written = command.run((source, target), inputs, target_inputs, hints, tolerance, out, plugin, force)
+    lines = list(verdict.of_report(found.report, f"{target}, filled from {source}, equals it"))
+    lines += terminal.entry("tensors", [f"{len(found.key_map)} placed"] * found.placed)
+    lines += terminal.entry("wrote", [", ".join(map(str, filter(None, written.values()))) or "nothing"])
+    shared.write_report(report_file, found.report, lines[0], found._steps)
+    terminal.finish({**written, **found.to_json()}, as_json, lines)
+
+
+def new(
+    name: Annotated[str, typer.Argument(help="The architecture's name, such as my_net.")],
+    out: Annotated[Path | None, typer.Option("-o", "--output", metavar="DIR", help="[default: porter-NAME]")] = None,
+    force: shared.Force = False,
+    as_json: Json = False,
+) -> None:
+    """Write an installable plugin around a tiny working model.
+
+    Example: porter new my_net -o porter-my-net
+    """
+    import shlex
+
+    from porter import scaffold
+
+    folder = out or Path(f"porter-{name}")
+    written = scaffold.write(folder, scaffold.package(scaffold.checked_name(name)), force=force)
+    quoted = shlex.quote(str(folder if folder.is_absolute() else f"./{folder}"))
+    steps = [f"pip install -e {quoted}", f"porter port {name} --from tf", f"pytest {quoted}"]
+    lines = [f"Wrote the plugin {name} to {folder}. Next:", *(f"  {step}" for step in steps)]
+    terminal.finish({"output": str(folder), "files": list(map(str, written))}, as_json, lines)

@@ -16,6 +16,7 @@ _ROLES = {
         ["gamma", "beta", "moving_mean", "moving_variance"],
     ],
     r"(layer|group)_normalization": [["gamma", "beta"]],
+    r"p_re_lu": [["alpha"]],
     r"embedding": [["embeddings"]],
     r"cell": [["kernel", "recurrent_kernel"], ["kernel", "recurrent_kernel", "bias"]],
 }

@@ -84,13 +84,13 @@ def fill_torch(model: Any, weights: Any) -> Any:
 
 
 def fill_keras(model: Any, weights: Any) -> Any:
-    variables, pending = {}, [(layer, "") for layer in model.layers]
+    variables, pending = {}, [(model, "")]
     while pending:
-        layer, scope = pending.pop()
+        layer, scope = pending.pop(0)
         # Keras lists a layer's own variables and its children only privately.
         for variable in [*layer._trainable_variables, *layer._non_trainable_variables]:
-            variables[f"{scope}{layer.name}/{variable.name}"] = variable
-        pending += [(child, f"{scope}{layer.name}/") for child in layer._layers]
+            variables[scope + variable.name] = variable
+        pending += [(child, f"{scope}{child.name}/") for child in layer._layers]
     if set(variables) != set(weights):
         raise KeyError(f"the model and the weights differ in {sorted(set(variables) ^ set(weights))[:5]}")
     for name, variable in variables.items():

@@ -55,6 +55,8 @@ class Tap(Declared):
     feed: str | None = None
     #: Tap this child of the torch module `at` instead.
     inside: str = ""
+    #: For a fused layer: (which, of how many) equal parts of the last axis to take.
+    chunk: tuple[int, int] | None = None
 
     @property
     def keys(self) -> Mapping[str, View]:
@@ -66,8 +68,11 @@ class Case(Declared):
     """An input on which ports are proven: images of a size, or whatever `make(random)` returns."""
 
     name: str
-    size: tuple[int, int] | None = None
+    size: tuple[int, int] | Callable[[Settings], tuple[int, int]] | None = None
     make: Callable[[Any], Any] | None = None
+
+    def size_for(self, settings: Settings) -> tuple[int, int] | None:
+        return self.size(settings) if callable(self.size) else self.size
 
 
 @dataclass(frozen=True)
@@ -191,6 +196,8 @@ class Flavour(Declared):
     writes: Mapping[str, str] = field(default_factory=dict)
     #: For a library that loads folders: the text files to write beside `model.safetensors`.
     folder: Callable[[Settings], Mapping[str, str]] | None = None
+    #: The name that a tensor has in such a folder, where the library's class uses another.
+    saved_as: Callable[[str], str] | None = None
     #: New names for tensors that this library's files name in more than one way.
     standardise: Callable[[Listing], Mapping[str, str]] | None = None
     #: The traits that a file or its config states, or None if nothing says that it is of this flavour.
@@ -232,7 +239,7 @@ class Architecture(Declared):
     def choose(self, name: str) -> list[Flavour]:
         """The flavour of this name, or those of this framework, the default first."""
         name = {"tensorflow": "tf", "pytorch": "torch"}.get(name.lower(), name.lower())
-        found = [flavour for flavour in self.flavours if flavour.name == name and name not in FRAMEWORKS]
+        found = [flavour for flavour in self.flavours if flavour.name == name]
         found = found or [flavour for flavour in self.flavours if flavour.framework == name]
         if found:
             return found

@@ -73,6 +73,11 @@ class Site:
             return call is not None and contract.error(self.source, call) <= self.tolerance
         return views.closest(self.source.outputs, call.outputs)[0] <= self.tolerance
 
+    def outputs_restored_by(self, weights: Mapping[str, Array]) -> bool:
+        again = self.runners[1].trace(self.inputs[1], weights, inner=False)
+        pairs = contract.pair_outputs(self.pairing.source, again, self.tolerance)
+        return all(ours and contract.error(theirs, ours) <= self.tolerance for theirs, ours in pairs)
+
 
 def same_call(trace: Trace, call: Call, again: Trace) -> Call | None:
     """The call that a second run made in this one's place."""

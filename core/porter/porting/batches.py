@@ -30,8 +30,8 @@ class Batch:
 
 
 def of_case(model: Model, case: Case, seed: int = 0) -> Batch:
-    if case.size:
-        return _of_images(model, case.name, images.synthetic(case.size, seed))
+    if size := case.size_for(model.settings):
+        return _of_images(model, case.name, images.synthetic(size, seed))
     assert case.make
     return Batch(case.name, np.asarray(case.make(np.random.RandomState(seed))))
 
@@ -86,8 +86,8 @@ def _given(model: Model, path: Path) -> Iterator[Batch]:
 
 def _fitted(model: Model, image: Array) -> Array:
     least, case = model.architecture.min_side, model.architecture.cases[0]
-    if least is None and case.size:
-        return images.resized(image, case.size)
+    if least is None and (size := case.size_for(model.settings)):
+        return images.resized(image, size)
     scale = min(1.0, (MAX_PIXELS / (image.shape[0] * image.shape[1])) ** 0.5)
     height, width = (max(least or 1, round(side * scale)) for side in image.shape[:2])
     return images.resized(image, (height, width))

@@ -32,9 +32,10 @@ def origin(architecture: Architecture) -> Flavour:
 def export(model: Model, checkpoint: Checkpoint, path: Path, opset: int | None) -> None:
     """Traced at a batch size, and if possible an image size, that no proof uses."""
     case = model.architecture.cases[0]
-    if case.size:
-        sizes = [(case.size[0] + 8, case.size[1] + 14), case.size]
-        examples = [inputs.from_images(model, images.synthetic(size, count=3)) for size in sizes]
+    if size := case.size_for(model.settings):
+        examples = [
+            inputs.from_images(model, images.synthetic(one, count=3)) for one in ((size[0] + 8, size[1] + 14), size)
+        ]
     else:
         values = of_case(model, case).values
         examples = [np.concatenate([values, values[:1]])]

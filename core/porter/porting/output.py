@@ -90,7 +90,7 @@ def _implied(architecture: Architecture, source: Flavour, path: Path | None) -> 
     for flavour in [*others, *architecture.flavours]:
         if path and any(ending and path.name.endswith(ending) for ending in _endings(flavour)):
             return flavour
-    return (others or architecture.choose("tf" if source.framework == "torch" else "torch"))[0]
+    return (others or [flavour for flavour in architecture.flavours if flavour is not source] or [source])[0]
 
 
 def may_replace(output: Output, source: Source) -> tuple[Callable[[Path], bool], list[Path]]:
@@ -124,7 +124,10 @@ def write(
     elif output.format == "folder":
         assert output.flavour.folder
         path.mkdir()
-        files.write(registry.formats["safetensors"], checkpoint, path / "model.safetensors")
+        renamed = {(output.flavour.saved_as or str)(name): tensor for name, tensor in checkpoint.tensors.items()}
+        files.write(
+            registry.formats["safetensors"], Checkpoint(renamed, checkpoint.metadata), path / "model.safetensors"
+        )
         for name, text in output.flavour.folder(plan.target.settings).items():
             (path / name).write_text(text, encoding="utf-8")
     else:

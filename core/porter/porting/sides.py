@@ -5,6 +5,8 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
+
 from porter import requirements
 from porter.errors import PorterError, some
 from porter.formats.checkpoint import Array
@@ -22,6 +24,10 @@ Values = dict[str, Array]
 def needs(flavour: Flavour) -> dict[str, str]:
     """The modules that a flavour runs on, and their extras."""
     return {**requirements.RUNNERS[flavour.runner], **flavour.requires}
+
+
+def _chunk(tap: Tap, values: Array) -> Array:
+    return np.array_split(values, tap.chunk[1], -1)[tap.chunk[0]] if tap.chunk else values
 
 
 class Side:
@@ -100,7 +106,8 @@ class Side:
             fed = inputs.to_fed(self.model, batch.values)
             answer = self.worker.submit("ask", "variant" if variant else "main", "tap", fed, taps)
         return lambda: {
-            probe: inputs.to_canonical(self.model, self._probes[probe], values) for probe, values in answer().items()
+            probe: inputs.to_canonical(self.model, self._probes[probe], _chunk(self.taps[probe], values))
+            for probe, values in answer().items()
         }
 
     def _taps_for(self, probes: Collection[str]) -> list[Tap]:

@@ -1,6 +1,6 @@
 """Run and tap a TensorFlow 1 graph, held by a loader's `GraphModel`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from porter.mapping.architecture import Tap
@@ -37,6 +37,10 @@ class GraphRunner:
                 upstream.add(operation.name)
                 pending += [tensor.op for tensor in operation.inputs]
         return [name for name in self._variables if name not in upstream]
+
+    def assign(self, weights: Mapping[str, Array]) -> None:
+        setters = {name: self._variables[name.removesuffix(":0")].initializer for name in weights}
+        self.model.session.run(list(setters.values()), {op.inputs[1]: weights[name] for name, op in setters.items()})
 
     def weights(self) -> dict[str, Array]:
         return dict(self.model.session.run(self._variables))

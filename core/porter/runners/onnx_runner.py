@@ -50,7 +50,11 @@ class OnnxRunner:
             # Its shape inference reads small tensors, and cannot reach external ones.
             for tensor in graph.initializer:
                 if tensor.data_location == onnx.TensorProto.EXTERNAL and np.prod(tensor.dims) <= 128:
-                    tensor.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(tensor, str(self.path.parent)), tensor.name))
+                    tensor.CopyFrom(
+                        onnx.numpy_helper.from_array(
+                            onnx.numpy_helper.to_array(tensor, str(self.path.parent)), tensor.name
+                        )
+                    )
         self._initializers = {tensor.name: tensor for tensor in graph.initializer}
         self._inputs = {one.name: one.type.tensor_type for one in graph.input if one.name not in self._initializers}
         self._outputs = [output.name for output in graph.output]

@@ -29,7 +29,8 @@ class _Tapped(torch.nn.Module):
         modules, seen = dict(self.model.named_modules()), dict[str, Any]()
 
         def keep(tap: Tap, value: Any) -> None:
-            seen.setdefault(tap.probe, pick(value, 0).clone())
+            tensor = pick(value, 0)
+            seen.setdefault(tap.probe, (tensor.chunk(tap.chunk[1], -1)[tap.chunk[0]] if tap.chunk else tensor).clone())
 
         with ExitStack() as stack:
             for tap in self.taps:

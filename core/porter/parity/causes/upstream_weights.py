@@ -78,7 +78,7 @@ def exchanged_before(site: Site) -> Finding | None:
         siblings = {one for parent in call.parents for one in consumers[parent] if one.weights and one is not call}
         for sibling in sorted(siblings, key=order):
             for weights, finding in _exchanges(sorted([call, sibling], key=order)):
-                if site.model_restored_by(weights):
+                if site.outputs_restored_by(weights):
                     return finding
     return None
 

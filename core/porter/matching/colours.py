@@ -1,0 +1,95 @@
+"""Sort the units of two graphs into classes that cannot be told apart by structure."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+
+from porter.matching.graph import Unit
+from porter.parity.protocol import Call, Trace
+
+Feature = Callable[[Unit], Hashable]
+
+
+@dataclass(frozen=True)
+class Group:
+    source: tuple[Unit, ...]
+    target: tuple[Unit, ...]
+
+    @property
+    def settled(self) -> bool:
+        return len(self.source) == len(self.target) == 1
+
+    @property
+    def open(self) -> bool:
+        return len(self.source) == len(self.target) > 1
+
+
+def by(feature: Feature, group: Group) -> list[Group]:
+    parts: dict[Hashable, tuple[list[Unit], list[Unit]]] = {}
+    for side, members in enumerate((group.source, group.target)):
+        for unit in members:
+            parts.setdefault(feature(unit), ([], []))[side].append(unit)
+    return [Group(tuple(source), tuple(target)) for source, target in parts.values()]
+
+
+def split(feature: Feature, group: Group) -> list[Group]:
+    """Only the parts with as many units on each side come off, since the graphs may differ in places."""
+    parts = by(feature, group) if not group.settled else [group]
+    even = [part for part in parts if len(part.source) == len(part.target)]
+    taken = {unit for part in even for unit in (*part.source, *part.target)}
+    rest = Group(*(tuple(unit for unit in side if unit not in taken) for side in (group.source, group.target)))
+    return even + [rest] * bool(rest.source or rest.target)
+
+
+def refined(groups: list[Group], extras: tuple[Feature, ...] = ()) -> list[Group]:
+    """Split by the classes of parents and children until nothing changes. Then try each extra feature."""
+    colours: dict[Unit, int] = {}
+
+    def parents(unit: Unit) -> Hashable:
+        return tuple(sorted(colours[one] for one in unit.parents))
+
+    def children(unit: Unit) -> Hashable:
+        return tuple(sorted(colours[one] for one in unit.children))
+
+    while True:
+        colours.update({unit: number for number, group in enumerate(groups) for unit in (*group.source, *group.target)})
+        for feature in (lambda unit: (parents(unit), children(unit)), parents, children, *extras):
+            finer = [part for group in groups for part in split(feature, group)]
+            if len(finer) > len(groups):
+                groups = finer
+                break
+        else:
+            return groups
+
+
+def structural_features(source: Trace, target: Trace) -> tuple[Feature, ...]:
+    """What the steps without weights around a unit say about it."""
+    consumers = source.consumers() | target.consumers()
+    outputs = {call: position for trace in (source, target) for position, call in enumerate(trace.outputs.values())}
+    inputs = {
+        call: position
+        for trace in (source, target)
+        for position, call in enumerate(trace.calls)
+        if call.kind == "input"
+    }
+    shared = source.outputs.keys() & target.outputs.keys() if source.named and target.named else set()
+
+    def after_pool(unit: Unit) -> Hashable:
+        steps = unit.call.ancestors(lambda one: not one.weights and len(one.parents) == 1)
+        return any("pool" in one.label.lower() for one in steps)
+
+    def place_in_concatenation(unit: Unit) -> Hashable:
+        call: Call = unit.call
+        while len(after := consumers[call]) == 1 and not after[0].weights:
+            if after[0].label.lower().startswith(("cat", "concat", "stack")):
+                return after[0].parents.index(call)
+            call = after[0]
+        return None
+
+    def end(unit: Unit) -> Hashable:
+        return unit.name if unit.call in outputs and unit.name in shared else (outputs | inputs).get(unit.call)
+
+    return end, after_pool, place_in_concatenation
+
+
+def initial(source: list[Unit], target: list[Unit]) -> list[Group]:
+    return by(Unit.colour, Group(tuple(source), tuple(target)))

@@ -1,0 +1,168 @@
+"""Pair two models' units: by hints, by structure, and for what is left, by activations."""
+
+import itertools
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from porter import progress
+from porter.errors import PorterError, unknown
+from porter.matching import colours, graph
+from porter.matching.colours import Group
+from porter.matching.graph import Unit
+from porter.matching.placement import Pairs, flattened, place
+from porter.parity import contract, views
+from porter.parity.pairing import Pairing
+from porter.parity.protocol import Call, Inputs, Runner, Trace
+from porter.parity.site import same_call
+
+# Every order of this many is tried.
+_MOST_PERMUTED = 4
+# A map flattened in the wrong order is off by about 1, whatever small faults lie upstream.
+_ROUGHLY = 0.4
+
+
+@dataclass(frozen=True)
+class Doubt:
+    """Units that nothing told apart."""
+
+    group: Group
+    #: Whether each order gave the source's outputs, so that the choice does not matter.
+    harmless: bool
+
+
+class Search:
+    def __init__(self, source: Trace, target: Trace, runner: Runner, inputs: Inputs, tolerance: float) -> None:
+        self._source, self._target, self._runner, self._inputs, self._tolerance = (
+            source,
+            target,
+            runner,
+            inputs,
+            tolerance,
+        )
+        self._features = colours.structural_features(source, target)
+        self._units = graph.build(source, target), graph.build(target, source)
+        self._flattened: set[Unit] = set()
+        self.groups = colours.initial(*self._units)
+        self.doubts: list[Doubt] = []
+
+    def run(self, hints: Mapping[str, str]) -> Pairs:
+        hinted = {self._named(1, ours): self._named(0, theirs) for ours, theirs in hints.items()}
+        for ours, theirs in hinted.items():
+            if ours.colour() != theirs.colour() or list(hinted.values()).count(theirs) > 1:
+                raise PorterError(
+                    f"the hint {ours.name}={theirs.name} pairs layers of other kinds or shapes, or one layer twice."
+                )
+        self.groups = self._with(hinted)
+        while group := self._first_open():
+            progress.say("Telling look-alike layers apart")
+            self.groups = self._with(self._settle(group))
+        self._follow_flattening()
+        return self._pairs(self.groups, complete=False)
+
+    def _named(self, side: int, name: str) -> Unit:
+        known = {
+            key: unit
+            for unit in self._units[side]
+            if unit.slots
+            for key in (*(slot.name for slot in unit.slots), unit.name)
+        }
+        if name not in known:
+            raise unknown(f"layer of the {('source', 'target')[side]}:", name, [unit.name for unit in known.values()])
+        return known[name]
+
+    def _with(self, pairs: Pairs) -> list[Group]:
+        marks = {unit: number for number, two in enumerate(pairs.items()) for unit in two}
+        return colours.refined(
+            [part for group in self.groups for part in colours.split(marks.get, group)], self._features
+        )
+
+    def _first_open(self) -> Group | None:
+        order = {unit: number for number, unit in enumerate(self._units[1])}
+        found = [group for group in self.groups if group.open and group.target[0].slots]
+        return min(found, key=lambda group: order[group.target[0]], default=None)
+
+    def _pairs(self, groups: list[Group], *, complete: bool = True) -> Pairs:
+        """For a trial, what is still open is paired in any order."""
+        found = {
+            ours: theirs
+            for group in groups
+            if group.settled or (complete and group.open)
+            for ours, theirs in zip(group.target, group.source, strict=True)
+        }
+        return {unit: found[unit] for unit in self._units[1] if unit in found and unit.slots}
+
+    def _trial(self, groups: list[Group]) -> Trace:
+        return self._runner.trace(self._inputs, place(self._pairs(groups)).weights)
+
+    def _again(self, call: Call, trace: Trace) -> Call:
+        return same_call(self._target, call, trace) or call
+
+    def _follow_flattening(self) -> None:
+        """One at a time, since each dense layer's input depends on those before it."""
+        while suspects := [
+            (ours, theirs)
+            for ours, theirs in self._pairs(self.groups, complete=False).items()
+            if ours.kind == "dense" and theirs not in self._flattened and _follows_flatten(theirs.call)
+        ]:
+            ours, theirs = suspects[0]
+            self._flattened.add(theirs)
+            call = self._again(ours.call, self._trial(self.groups))
+            found = views.flatten_order(theirs.call, call, self._tolerance) or views.flatten_order(
+                theirs.call, call, _ROUGHLY
+            )
+            if found:
+                theirs.slots = [flattened(slot, found) if slot.roles == ("weight",) else slot for slot in theirs.slots]
+
+    def _settle(self, group: Group) -> Pairs:
+        self._follow_flattening()
+        trace = self._trial(self.groups)
+        for ours in group.target:
+            fed = self._again(ours.call, trace).inputs[:1]
+            alike = [one for one in group.source if views.closest(one.call.inputs[:1], fed)[0] <= self._tolerance]
+            rivals = [
+                one
+                for one in group.target
+                if views.closest(self._again(one.call, trace).inputs[:1], fed)[0] <= self._tolerance
+            ]
+            if len(alike) == len(rivals) == 1:
+                return {ours: alike[0]}
+        orders = [
+            dict(zip(group.target, order, strict=True))
+            for order in itertools.islice(itertools.permutations(group.source), 24)
+        ]
+        scores = [self._score(order) for order in orders] if len(group.source) <= _MOST_PERMUTED else []
+        best = [order for order, score in zip(orders, scores, strict=False) if score == max(scores)]
+        if len(best) == 1:
+            return best[0]
+        # Names decide only among orders that the activations cannot.
+        named = {
+            ours: theirs for ours in group.target for theirs in group.source if _words(ours.name) == _words(theirs.name)
+        }
+        if len(set(named.values())) == len(group.source) and (named in best or not best):
+            return named
+        chosen = (best or orders)[0]
+        tied = [ours for ours in group.target if not best or any(order[ours] is not chosen[ours] for order in best)]
+        self.doubts.append(
+            Doubt(Group(tuple(chosen[ours] for ours in tied), tuple(tied)), bool(scores and max(scores)[0]))
+        )
+        return chosen
+
+    def _score(self, order: Pairs) -> tuple[bool, int]:
+        """Whether the outputs agree, and how many steps give values that the source has too."""
+        pairing = Pairing(self._source, self._trial(self._with(order)), self._tolerance)
+        agree = all(ours and contract.error(theirs, ours) <= self._tolerance for theirs, ours in pairing.outputs)
+        return agree, 0 if agree else len(pairing.twins)
+
+
+def _words(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.lower())
+
+
+def _follows_flatten(call: Call) -> bool:
+    """Whether a map with more than one real axis became this layer's rows."""
+    size = call.inputs[0].size if call.inputs and call.inputs[0].ndim == 2 else None
+    steps = call.ancestors(lambda one: not one.weights and one.outputs[0].size == size)
+    return any(
+        one.size == size and sum(length > 1 for length in one.shape[1:]) > 1 for step in steps for one in step.outputs
+    )

@@ -1,0 +1,37 @@
+"""The canonical Vision Transformer, with Q, K and V apart."""
+
+import math
+from collections.abc import Iterator
+
+from porter.plugin import Layer, Probe, Settings
+
+STEPS = ("norm1", "q", "k", "v", "proj", "norm2", "fc1", "fc2")
+_SIZES = {"fc1": ("hidden", "width"), "fc2": ("width", "hidden")}
+
+
+def _tensors(step: str) -> dict[str, tuple[str, ...]]:
+    shape = ("width",) if "norm" in step else _SIZES.get(step, ("width", "width"))
+    return {f"{step}.weight": shape, f"{step}.bias": shape[:1]}
+
+
+def layers(settings: Settings) -> Iterator[Layer]:
+    tokens: dict[str, tuple[int | str, ...]] = {"class": (1, 1, "width"), "positions": (1, "tokens", "width")}
+    yield Layer("embed", "embedding", {"weight": ("width", 3, "patch", "patch"), "bias": ("width",), **tokens})
+    for number in range(settings["depth"]):
+        yield Layer(f"blocks.{number}", "block", {role: one for step in STEPS for role, one in _tensors(step).items()})
+    yield Layer("norm", "norm", {"weight": ("width",), "bias": ("width",)})
+    yield Layer("head", "head", {"weight": ("classes", "width"), "bias": ("classes",)}, part="top")
+
+
+def probes(settings: Settings) -> Iterator[Probe]:
+    yield from (Probe("patches"), Probe("tokens"))
+    for number in range(settings["depth"]):
+        yield from (Probe(f"blocks.{number}.{step}") for step in STEPS)
+        yield Probe(f"blocks.{number}")
+    yield Probe("norm")
+    yield Probe("logits" if settings["top"] else "features", output=True, stand_in=None if settings["top"] else "norm")
+
+
+def image_size(settings: Settings) -> tuple[int, int]:
+    side = math.isqrt(settings["tokens"] - 1) * settings["patch"]
+    return side, side

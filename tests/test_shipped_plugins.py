@@ -1,0 +1,15 @@
+"""Our own plugins, through the kit that strangers get. CI runs some flavours' models, and the nightly run all."""
+
+import pytest
+
+from porter.testing import plugin_tests
+
+TestS3fd = plugin_tests("s3fd", flavours=["face-alignment"])
+TestResnet = plugin_tests("resnet", flavours=[])
+TestInception = plugin_tests("inception_v3", flavours=[])
+TestVit = plugin_tests("vit")
+
+TestS3fdInFull = pytest.mark.nightly(plugin_tests("s3fd", every_tensor=True))
+TestResnetInFull = pytest.mark.nightly(plugin_tests("resnet"))
+TestInceptionInFull = pytest.mark.nightly(plugin_tests("inception_v3"))
+TestVitInFull = pytest.mark.nightly(plugin_tests("vit", every_tensor=True))
