@@ -14,11 +14,10 @@ from skimage import data, transform
 import porter
 from helpers import error, python, run
 from porter.mapping.plan import retarget
-from porter.porting.options import Options
+from porter.porting.finding import find
 from porter.porting.oracles import Recorded
 from porter.porting.proof import Proof
 from porter.porting.sides import Side
-from porter.porting.source import open_source
 from porter.registry import Registry
 
 nightly = pytest.mark.nightly
@@ -101,7 +100,7 @@ def test_upstream_sources_port_to_pytorch(upstream, source, form, target):
 def test_without_one_patch_or_fold_the_proof_fails_at_its_layer(upstream, source, target, removals):
     registry, folder = Registry(), upstream(source)
     found = registry.architecture(architecture(source))
-    opened = open_source(registry, found, folder / FORMS[source.partition("-")[0]][0], None, Options())
+    opened, _ = find(registry, found, folder / FORMS[source.partition("-")[0]][0], None, None)
     plan = opened.plan(retarget(opened.model, found.choose(target)[0]))
     with ExitStack() as stack:
         side = stack.enter_context(Side(plan.target))

@@ -171,12 +171,15 @@ def original():
     keras.utils.set_random_seed(0)
     stack = [keras.Input((6, 5, 3))]
     for _ in range(4):
-        stack += [layers.Conv2D(3, 3, padding="same", bias_initializer="normal"), layers.BatchNormalization(), layers.ELU()]
+        stack += [layers.Conv2D(3, 3, padding="same", bias_initializer="normal")]
+        stack += [layers.BatchNormalization(), layers.ELU()]
     return keras.Sequential([*stack, layers.Flatten(), layers.Dense(2)])
 
 def build():
     from torch import nn
-    blocks = [nn.Sequential(nn.Conv2d(3, 3, 3, padding=1, bias=False), nn.BatchNorm2d(3, 1e-3), nn.ELU()) for _ in range(4)]
+    blocks = [
+        nn.Sequential(nn.Conv2d(3, 3, 3, padding=1, bias=False), nn.BatchNorm2d(3, 1e-3), nn.ELU()) for _ in range(4)
+    ]
     return nn.Sequential(*blocks, nn.Flatten(), nn.Linear(90, 2))
 """
 

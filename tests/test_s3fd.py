@@ -16,11 +16,10 @@ from helpers import FRAMEWORKS, S3FD_REFERENCE, error, files_here, python, run, 
 from porter import images
 from porter.mapping.plan import retarget
 from porter.porting.batches import batches
-from porter.porting.options import Options
+from porter.porting.finding import find
 from porter.porting.oracles import Live
 from porter.porting.proof import Proof
 from porter.porting.sides import Side
-from porter.porting.source import open_source
 from porter.registry import Registry
 
 
@@ -95,7 +94,7 @@ def test_porting_back_is_bit_exact_in_a_numpy_1_pickle(ported, s3fd_tensors):
 def test_corrupting_any_tensor_fails_at_its_layer(s3fd_file):
     registry = Registry()
     architecture = registry.architecture("s3fd")
-    source = open_source(registry, architecture, s3fd_file, None, Options())
+    source, _ = find(registry, architecture, s3fd_file, None, None)
     plan = source.plan(retarget(source.model, architecture.choose("torch")[0]))
     np.save("small.npy", images.synthetic((64, 64)))
     with ExitStack() as stack:

@@ -16,6 +16,14 @@ class WorkerError(PorterError):
     exit_status = 3
 
 
+class WeightsChanged(PorterError):
+    """A zoo entry's source no longer has the hash that was stored."""
+
+
+class Interrupted(PorterError):
+    exit_status = 130
+
+
 def nearest(name: str, known: Iterable[str], count: int = 3) -> list[str]:
     return difflib.get_close_matches(name, list(known), count, cutoff=0.5)
 

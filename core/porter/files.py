@@ -20,15 +20,20 @@ from porter.registry import Registry
 from porter.staging import staged
 
 PathLike = str | os.PathLike[str]
+ZOO = "zoo:"
 
 
 def open(path: PathLike) -> Checkpoint:
-    """A lazy mapping from names to arrays, for a file, a folder, a TensorFlow prefix or `hf://OWNER/REPO`."""
+    """A lazy mapping from names to arrays, for a file, folder, TensorFlow prefix, `hf://OWNER/REPO` or `zoo:NAME`."""
     return open_with(Registry(), path)
 
 
 def open_with(registry: Registry, path: PathLike) -> Checkpoint:
     name = os.fspath(path)
+    if name.startswith(ZOO):
+        from porter.zoo import catalogue, weights
+
+        return weights.checked(registry, catalogue.find(registry, name))
     # A Path has already turned the two slashes into one.
     name = re.sub(r"^hf:[/\\]+", hub.SCHEME, name)
     if re.match(r"https?:[/\\]", name):

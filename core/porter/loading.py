@@ -14,10 +14,10 @@ from porter.mapping.plan import retarget
 from porter.mapping.reconcile import COUNTER, Fit, Shapes, reconcile
 from porter.porting import record as records
 from porter.porting import stock
+from porter.porting.finding import find
 from porter.porting.listing import listing_of
-from porter.porting.options import parse, spelled
+from porter.porting.options import spelled
 from porter.porting.output import planned_tensors
-from porter.porting.source import open_source
 from porter.registry import Registry
 from porter.runners.choose import runner_for
 from porter.tools.inspect import readable
@@ -91,9 +91,8 @@ def _ported(
     registry: Registry, arch: str, label: str, given: Mapping[str, Any], runner: Any, want: Shapes
 ) -> tuple[dict[str, Tensor], Fit, dict[str, Any]]:
     """Through whichever flavour has the model's names."""
-    architecture = registry.architecture(arch)
-    options = parse(architecture, given)
-    source, complaints = open_source(registry, architecture, label, None, options), []
+    architecture, complaints = registry.architecture(arch), []
+    source, options = find(registry, architecture, label, None, given)
     for flavour in (one for one in architecture.flavours if one.runner == runner.style):
         try:
             plan = source.plan(retarget(source.model, flavour, trim=options.trim))

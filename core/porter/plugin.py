@@ -5,6 +5,7 @@ in `Hooks`, each marked with `@hookimpl`.
 """
 
 from collections.abc import Iterable
+from pathlib import Path
 
 import pluggy
 
@@ -46,4 +47,9 @@ class Hooks:
     @_hookspec
     def porter_formats(self) -> Iterable[Format]:
         """The file formats that the plugin adds."""
+        return ()
+
+    @_hookspec
+    def porter_zoos(self) -> Iterable[Path]:
+        """Folders of zoo entries that the plugin brings."""
         return ()

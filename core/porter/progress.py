@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from contextvars import ContextVar
 
-listener: ContextVar[Callable[[str], None] | None] = ContextVar("listener", default=None)
+listener: ContextVar[Callable[[str, str], None] | None] = ContextVar("listener", default=None)
 
 
-def say(text: str) -> None:
+def say(stage: str, detail: str = "") -> None:
+    """`detail` may change many times a second."""
     if listen := listener.get():
-        listen(text)
+        listen(stage, detail)

@@ -28,7 +28,9 @@ class _BuiltIn:
 class Registry:
     """A plugin that fails to load, or clashes on a name, goes into `problems` and stops no other."""
 
-    def __init__(self, files: Sequence[Path] = ()) -> None:
+    def __init__(self, files: Sequence[Path] = (), zoo: Path | None = None) -> None:
+        """`files` are one-file plugins. `zoo` is a folder of entries that replaces all others."""
+        self.files, self.zoo = tuple(files), zoo and zoo.expanduser()
         #: (the plugin's name, what is wrong with it)
         self.problems: list[tuple[str, str]] = []
         self._manager = pluggy.PluginManager("porter")

@@ -7,7 +7,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from porter.cli import checkpoints, debugging, graphs, porting, terminal
+from porter.cli import checkpoints, debugging, graphs, porting, regress, terminal, zoo
 from porter.errors import PorterError
 
 app = typer.Typer(
@@ -32,6 +32,13 @@ onnx = typer.Typer(
 )
 onnx.command("edit")(graphs.edit)
 app.add_typer(onnx, name="onnx")
+entries = typer.Typer(no_args_is_help=True, help="Work with known checkpoints.\n\nExample: porter zoo list")
+entries.command("list")(zoo.list_entries)
+entries.command("fetch")(zoo.fetch)
+entries.command("add")(zoo.add)
+entries.command("update")(zoo.update)
+app.add_typer(entries, name="zoo")
+app.command("regress")(regress.regress)
 
 
 def _show_version(wanted: bool) -> None:

@@ -17,6 +17,7 @@ from porter.cli.shared import (
     ReferenceFile,
     ReportFile,
     Tolerance,
+    Zoo,
 )
 
 _SOURCE = "A file, a folder, a TensorFlow prefix, hf://OWNER/REPO or zoo:NAME."
@@ -39,6 +40,7 @@ def port(
     no_verify: Annotated[bool, typer.Option("--no-verify", help="Write the port without proving it.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan and write nothing.")] = False,
     force: Force = False,
+    zoo: Zoo = None,
     plugin_files: PluginFiles = None,
     as_json: Json = False,
 ) -> None:
@@ -51,7 +53,9 @@ def port(
 
     shared.check_report(report_file)
     request = porting.Request(to, out, reference, inputs, tolerance, not no_verify, dry_run, force, into, opset)
-    result = porting.run(shared.registry(context, plugin_files), arch, source, from_, shared.pairs(option), request)
+    result = porting.run(
+        shared.registry(context, plugin_files, zoo), arch, source, from_, shared.pairs(option), request
+    )
     lines = list(verdict.of_plan(result) if dry_run else verdict.of_port(result))
     shared.write_report(report_file, result.report, lines[0], result._plan.steps, verdict.facts(result))
     terminal.finish(result.to_json(), as_json, lines)
@@ -69,6 +73,7 @@ def verify(
     option: OptionList = None,
     tolerance: Tolerance = None,
     report_file: ReportFile = None,
+    zoo: Zoo = None,
     plugin_files: PluginFiles = None,
     as_json: Json = False,
 ) -> None:
@@ -80,7 +85,7 @@ def verify(
     from porter.porting.verify import run
 
     shared.check_report(report_file)
-    registry = shared.registry(context, plugin_files)
+    registry = shared.registry(context, plugin_files, zoo)
     report = run(registry, arch, checkpoint, against, reference, from_, to, inputs, shared.pairs(option), tolerance)
     lines = list(verdict.of_report(report, f"{checkpoint} equals {against or reference}"))
     shared.write_report(report_file, report, lines[0])
@@ -96,6 +101,7 @@ def record(
     inputs: Input = None,
     option: OptionList = None,
     force: Force = False,
+    zoo: Zoo = None,
     plugin_files: PluginFiles = None,
     as_json: Json = False,
 ) -> None:
@@ -103,12 +109,10 @@ def record(
 
     Example: porter record s3fd S3FD.npy -o reference.npz
     """
-    from porter.porting import options, recording
-    from porter.porting.port import find_source
+    from porter.porting import finding, recording
 
-    registry = shared.registry(context, plugin_files)
-    architecture = registry.architecture(arch)
-    found = find_source(registry, architecture, source, from_, options.parse(architecture, shared.pairs(option)))
+    registry = shared.registry(context, plugin_files, zoo)
+    found, _ = finding.find(registry, registry.architecture(arch), source, from_, shared.pairs(option))
     done = recording.record(registry, found, out, inputs, force)
     lines = [
         f"Recorded the input and {len(done['keys']) - 1} activations of {source} ({found.model}) in {out}",

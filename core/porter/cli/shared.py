@@ -31,6 +31,7 @@ ReportFile = Annotated[Path | None, typer.Option("--report", metavar="R.html", h
 PluginFiles = Annotated[
     list[Path] | None, typer.Option("--plugin-file", metavar="FILE.py", help="Also load this one-file plugin.")
 ]
+Zoo = Annotated[Path | None, typer.Option("--zoo", metavar="DIR", help="Use this zoo instead of the built-in one.")]
 
 
 def pairs(items: list[str] | None, flag: str = "--option", form: str = "KEY=VALUE") -> dict[str, str]:
@@ -47,11 +48,11 @@ def pairs(items: list[str] | None, flag: str = "--option", form: str = "KEY=VALU
     return found
 
 
-def registry(context: typer.Context, plugin_files: list[Path] | None = None) -> "Registry":
+def registry(context: typer.Context, plugin_files: list[Path] | None = None, zoo: Path | None = None) -> "Registry":
     """Its problems are shown once the command ends, however it ends."""
     from porter.registry import Registry
 
-    found = Registry(plugin_files or ())
+    found = Registry(plugin_files or (), zoo)
 
     def report() -> None:
         for plugin, problem in dict.fromkeys(found.problems):

@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 import typer
 
 from porter import progress
+from porter.errors import PorterError
 
 JSON_VERSION = 1
 _spinner = ExitStack()
@@ -45,9 +46,13 @@ def _print_json(document: Mapping[str, Any]) -> None:
         print(json.dumps(_finite(whole), default=str))
 
 
-def finish(document: Mapping[str, Any], as_json: bool, lines: Iterable[str]) -> NoReturn:
-    """Print the result, and exit with 1 if it says that a check did not pass."""
+def finish(
+    document: Mapping[str, Any], as_json: bool, lines: Iterable[str], error: PorterError | None = None
+) -> NoReturn:
+    """Print the result, and exit with 1 if it says that a check did not pass. With `error`, it is a partial one."""
     _spinner.close()
+    if error:
+        document = {**document, "error": str(error), "exit_status": error.exit_status}
     try:
         if as_json:
             _print_json(document)
@@ -57,6 +62,9 @@ def finish(document: Mapping[str, Any], as_json: bool, lines: Iterable[str]) -> 
     except BrokenPipeError:
         # The reader has seen enough. The verdict still decides the status.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    if error:
+        warn(str(error), "error")
+        raise typer.Exit(error.exit_status)
     raise typer.Exit(1 if document.get("passed") is False else 0)
 
 
@@ -76,16 +84,15 @@ def showing_progress() -> Iterator[None]:
     """A spinner on a terminal; otherwise a line for each stage."""
     shown: list[Any] = []
 
-    def spin(text: str) -> None:
+    def spin(stage: str, detail: str) -> None:
         from rich.console import Console
         from rich.text import Text
 
         if not shown:
             shown.append(_spinner.enter_context(Console(stderr=True).status("")))
-        shown[0].update(Text(printable(text)))
+        shown[0].update(Text(printable(f"{stage}  {detail}")))
 
-    def log(text: str) -> None:
-        stage = text.partition(", batch ")[0]
+    def log(stage: str, _: str) -> None:
         if shown[-1:] != [stage]:
             shown.append(stage)
             print(f"{printable(stage)} ...", file=sys.stderr, flush=True)

@@ -249,6 +249,18 @@ class Architecture(Declared):
         raise unknown(f"{self.name} flavour", name, dict.fromkeys([*names, *FRAMEWORKS]))
 
 
+def sample_flavour(architecture: Architecture, name: str | None) -> Flavour:
+    """The flavour in which the untrained sample comes."""
+    in_tf = [one for one in architecture.flavours if one.framework == "tf"]
+    return (architecture.choose(name) if name else in_tf or architecture.flavours)[0]
+
+
+def counterparts(architecture: Architecture, source: Flavour) -> list[Flavour]:
+    """Where a port goes if nobody says, the default first."""
+    others = [flavour for flavour in architecture.flavours if flavour is not source]
+    return [flavour for flavour in others if flavour.framework != source.framework] or others or [source]
+
+
 @dataclass(frozen=True)
 class Model:
     """One flavour of an architecture, with every setting decided."""

@@ -129,9 +129,8 @@ def _obstacle(search: Search, homeless: list[str]) -> Cause | None:
     lines += [f"nothing in the source answers the target's {some(brief(ours))}"] * bool(ours)
     for doubt in (one for one in search.doubts if not one.harmless):
         ours, theirs = _names(doubt.group.target), _names(doubt.group.source)
-        lines.append(
-            f"ambiguous: {some(ours)} may be any of {some(theirs)}. Say which with --hint {ours[0]}={theirs[0]}, or hints="
-        )
+        advice = f"Say which with --hint {ours[0]}={theirs[0]}, or hints="
+        lines.append(f"ambiguous: {some(ours)} may be any of {some(theirs)}. {advice}")
     if not any(unit.slots for group in search.groups for unit in group.target) and not lines:
         lines.append("neither model has weights that run")
     return (

@@ -16,6 +16,8 @@ img { image-rendering: pixelated; width: 15rem; max-height: 20rem; min-height: 3
 svg text { font-size: 11px; fill: currentColor; } svg .grid { stroke: var(--line); }
 .passed { color: var(--good); } .failed, .error { color: var(--bad); } .skipped { color: var(--warn); }
 .cause { border-left: 4px solid var(--bad); padding: .5rem 1rem; background: #cf222e14; overflow-wrap: anywhere; }
+.remark { border-left: 4px solid var(--warn); padding: .5rem 1rem; overflow-wrap: anywhere; }
+.cause, .remark { margin: .5rem 0; }
 """
 
 

@@ -38,7 +38,7 @@ class Comparison:
     def run(self, feeds: Iterable[Feed]) -> Report:
         first: tuple[Inputs, Inputs] | None = None
         for number, feed in enumerate(feeds, 1):
-            progress.say("Running both models" + f", batch {number}" * (number > 1))
+            progress.say("Running both models", f"batch {number}" * (number > 1))
             if first is None:
                 first = self._in_depth(feed)
                 continue

@@ -11,6 +11,7 @@ from porter.errors import PorterError, some
 from porter.mapping import inputs
 from porter.mapping.architecture import Listing, Model, View
 from porter.parity.measure import Array, log_probabilities, log_softmax
+from porter.parity.sampled import sample
 
 VERSION = 1
 NOTE = "__porter__"
@@ -25,10 +26,17 @@ class Observation:
     name: str
     values: Array | None
     view: View = ""
+    #: If `values` are a sample: the shape that it was drawn from.
+    drawn_from: tuple[int, ...] | None = None
 
     def beside(self, actual: Array | None) -> tuple[Array | None, Array | None]:
         """Both sides, on the scale on which they are compared."""
         expected = self.values
+        if self.drawn_from and expected is not None and actual is not None:
+            if actual.shape != self.drawn_from:
+                return np.broadcast_to(np.float32(0), self.drawn_from), actual
+            # A NaN counts wherever it is.
+            return expected, sample(actual, len(expected)) * (1 if np.isfinite(actual).all() else np.nan)
         if expected is None or actual is None or not self.view:
             return expected, actual
         if self.view == "relu":

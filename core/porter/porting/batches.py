@@ -31,12 +31,12 @@ class Batch:
 
 def of_case(model: Model, case: Case, seed: int = 0) -> Batch:
     if size := case.size_for(model.settings):
-        return _of_images(model, case.name, images.synthetic(size, seed))
+        return of_images(model, case.name, images.synthetic(size, seed))
     assert case.make
     return Batch(case.name, np.asarray(case.make(np.random.RandomState(seed))))
 
 
-def _of_images(model: Model, case: str, pixels: Array, samples: Sequence[str] = ()) -> Batch:
+def of_images(model: Model, case: str, pixels: Array, samples: Sequence[str] = ()) -> Batch:
     return Batch(case, inputs.from_images(model, pixels), pixels, samples)
 
 
@@ -99,4 +99,4 @@ def _grouped(model: Model, named: Iterator[tuple[str, Array]]) -> Iterator[Batch
         most = max(1, min(BATCH, MAX_PIXELS // (shape[0] * shape[1])))
         while group := list(itertools.islice(alike, most)):
             names, pixels = zip(*group, strict=True)
-            yield _of_images(model, "input", np.stack(pixels), names)
+            yield of_images(model, "input", np.stack(pixels), names)

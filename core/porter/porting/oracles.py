@@ -3,14 +3,16 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from typing import Protocol
+from typing import Any, Protocol
 
 from porter import files
 from porter.errors import PorterError, some
+from porter.formats.checkpoint import Checkpoint
 from porter.mapping.architecture import Model
 from porter.parity import reference as references
+from porter.parity import sampled
 from porter.parity.reference import Observation, Reference
-from porter.porting.batches import Batch
+from porter.porting.batches import Batch, of_images
 from porter.porting.sides import Side
 from porter.porting.source import Source
 from porter.registry import Registry
@@ -58,18 +60,56 @@ class Live:
         return observations
 
 
+def recorded(registry: Registry, path: files.PathLike, models: Sequence[Model]) -> "Recorded | Sampled":
+    """`models` are the flavours that it may have been recorded from, the likeliest first."""
+    label, arrays = os.fspath(path), files.open_with(registry, path)
+    provenance, architecture = references.provenance(arrays.metadata, label), models[0].architecture.name
+    if provenance.get("architecture", architecture) != architecture:
+        raise PorterError(f"{label} was recorded from {provenance['architecture']}, not {architecture}.")
+    if "cases" in provenance:
+        try:
+            return Sampled(arrays, provenance, models, label)
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            raise PorterError(f"{label} is a damaged reference ({error!r}). Restore it, or record it again.") from None
+    if "input" not in arrays:
+        raise PorterError(
+            f"{label} is no reference: it has no `input`, only {some(list(arrays))}. Make one with `porter record`."
+        )
+    return Recorded(arrays, provenance, models, label)
+
+
+class Sampled:
+    """A zoo entry's reference: every case, with whole outputs and a sample of each inner probe."""
+
+    def __init__(self, arrays: Checkpoint, provenance: dict[str, Any], models: Sequence[Model], label: str) -> None:
+        self.provenance = provenance
+        self.model = max(models, key=lambda one: one.flavour.name == provenance["flavour"])
+        as_fed = self.model.changed(preprocess=provenance["settings"]["preprocess"])
+        taps, made = self.model.taps(), []
+        self._observations: dict[str, list[Observation]] = {}
+        for number, case in enumerate(provenance["cases"]):
+            name, size = str(case["name"]), case["size"]
+            if size:
+                made.append(of_images(as_fed, name, sampled.tiled(arrays["tile"], size)))
+            else:
+                made.append(Batch(name, arrays[f"input{number}"]))
+            self._observations[name] = [
+                Observation(probe, taps[probe].at if probe in taps else probe, values, drawn_from=shape)
+                for probe, (values, shape) in sampled.unpacked(arrays[f"values{number}"], case["probes"]).items()
+            ]
+        self.batches = iter(made)
+        self.probes = {one.probe for case in self._observations.values() for one in case}
+        self.notes = [f"{label} holds whole outputs, but only {sampled.SAMPLE_SIZE} values of each inner probe."]
+
+    def start(self, batch: Batch) -> Callable[[], list[Observation]]:
+        return lambda: self._observations[batch.case]
+
+
 class Recorded:
-    def __init__(self, registry: Registry, path: files.PathLike, models: Sequence[Model]) -> None:
-        """`models` are the flavours that it may have been recorded from, the likeliest first."""
-        label, arrays = os.fspath(path), files.open_with(registry, path)
-        if "input" not in arrays:
-            raise PorterError(
-                f"{label} is no reference: it has no `input`, only {some(list(arrays))}. Make one with `porter record`."
-            )
-        self.provenance = references.provenance(arrays.metadata, label)
-        architecture = models[0].architecture.name
-        if self.provenance.get("architecture", architecture) != architecture:
-            raise PorterError(f"{label} was recorded from {self.provenance['architecture']}, not {architecture}.")
+    """A plain reference, under the source flavour's own names."""
+
+    def __init__(self, arrays: Checkpoint, provenance: dict[str, Any], models: Sequence[Model], label: str) -> None:
+        self.provenance = provenance
         shapes = {key: tensor.shape for key, tensor in arrays.tensors.items()}
         self._reference = max(
             (Reference(arrays, shapes, self._as_recorded(model), label) for model in models),

@@ -11,7 +11,7 @@ from porter import files
 from porter.errors import PorterError
 from porter.formats.checkpoint import Checkpoint, Tensor
 from porter.loaders.compose import ARRAY_FORMATS, loader_name
-from porter.mapping.architecture import Architecture, Flavour
+from porter.mapping.architecture import Architecture, Flavour, counterparts
 from porter.mapping.plan import Plan
 from porter.porting import onnx_ports
 from porter.porting import record as records
@@ -86,11 +86,11 @@ def choose(
 
 def _implied(architecture: Architecture, source: Flavour, path: Path | None) -> Flavour:
     """The other framework's default, unless the output's name belongs to another flavour."""
-    others = [flavour for flavour in architecture.flavours if flavour.framework != source.framework]
+    others = counterparts(architecture, source)
     for flavour in [*others, *architecture.flavours]:
         if path and any(ending and path.name.endswith(ending) for ending in _endings(flavour)):
             return flavour
-    return (others or [flavour for flavour in architecture.flavours if flavour is not source] or [source])[0]
+    return others[0]
 
 
 def may_replace(output: Output, source: Source) -> tuple[Callable[[Path], bool], list[Path]]:

@@ -7,22 +7,21 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from porter import files, progress, requirements
+from porter import files, hashing, progress, requirements
 from porter.errors import PorterError
 from porter.formats.checkpoint import Checkpoint
 from porter.loaders.compose import compose
-from porter.mapping.architecture import Architecture, Model
+from porter.mapping.architecture import Model
 from porter.mapping.exported import exported
 from porter.mapping.plan import Plan, retarget
 from porter.parity.report import Cause, Report
 from porter.parity.tally import checked_tolerance
-from porter.porting import diagnosis, into, onnx_ports, stock
-from porter.porting import options as option_parser
+from porter.porting import diagnosis, finding, into, onnx_ports, stock
 from porter.porting import output as outputs
 from porter.porting import record as records
 from porter.porting import source as sources
 from porter.porting.batches import batches
-from porter.porting.oracles import Live, Oracle, Recorded
+from porter.porting.oracles import Live, Oracle, recorded
 from porter.porting.output import Output
 from porter.porting.proof import Proof
 from porter.porting.sides import Side, needs
@@ -49,6 +48,8 @@ class Request:
     force: bool = False
     into: str | None = None
     opset: int | None = None
+    #: Whether to measure what the stock class would make of the weights.
+    try_stock: bool = True
 
 
 @dataclass
@@ -126,21 +127,6 @@ def port(
     return run(Registry(), arch, source, from_, options, request)
 
 
-def find_source(
-    registry: Registry,
-    architecture: Architecture,
-    path: files.PathLike | None,
-    flavour: str | None,
-    options: option_parser.Options,
-) -> Source:
-    if path is not None:
-        return sources.open_source(registry, architecture, path, flavour, options)
-    in_tf = [one for one in architecture.flavours if one.framework == "tf"]
-    return sources.sample(
-        architecture, (architecture.choose(flavour) if flavour else in_tf or architecture.flavours)[0], options
-    )
-
-
 def run(
     registry: Registry,
     arch: str,
@@ -150,12 +136,10 @@ def run(
     request: Request,
 ) -> Port:
     architecture = registry.architecture(arch)
-    options = option_parser.parse(architecture, given)
     _check(request)
     progress.say("Reading the source")
-    return port_source(
-        registry, find_source(registry, architecture, path, flavour, options), request, trim=options.trim
-    )
+    source, options = finding.find(registry, architecture, path, flavour, given)
+    return port_source(registry, source, request, trim=options.trim)
 
 
 def _check(request: Request) -> None:
@@ -183,9 +167,9 @@ def port_source(registry: Registry, source: Source, request: Request, *, trim: b
             for path in [output.loader, output.record, *[output.path] * (output.format != "folder")]:
                 stage.check(path.name)
             with ThreadPoolExecutor(1) as background:
-                hashing = background.submit(lambda: source.sha256)
+                hashed = background.submit(lambda: source.sha256)
                 _write_and_prove(registry, result, request, output, stage, trim)
-                hashing.result()
+                hashed.result()
             if result.passed is not False:
                 _record(result, output, stage, request, trim)
                 stage.commit([path for path in earlier if path.is_file() and allowed(path)])
@@ -235,7 +219,7 @@ def _write_and_prove(
     with ExitStack() as stack:
         oracle: Oracle | None = None
         if request.reference:
-            oracle = Recorded(registry, request.reference, [source.model])
+            oracle = recorded(registry, request.reference, [source.model])
         elif request.verify:
             oracle = Live(source, batches(source.model, request.inputs), stack)
         target = stack.enter_context(Side(result._target, loader)) if runs_target else None
@@ -266,7 +250,7 @@ def _prove(proof: Proof, result: Port, request: Request) -> None:
         result._stock = stock.Stock()
         diagnosis.diagnose_own_class(proof, result.report, result._plan)
     elif result.passed and proof.target.model.flavour.runner != "onnx":
-        result._stock = stock.measure(proof)
+        result._stock = stock.measure(proof) if request.try_stock else result._stock
     else:
         diagnosis.diagnose(proof, result.report)
 
@@ -293,7 +277,7 @@ def _record(result: Port, output: Output, stage: Stage, request: Request, trim: 
             "format": output.format,
             "settings": target.settings,
             "trimmed": trim,
-            "files": {name.as_posix(): records.file_hash(stage.folder / name) for name in stage.files()},
+            "files": {name.as_posix(): hashing.of_file(stage.folder / name) for name in stage.files()},
         },
         "versions": requirements.versions(*needs(source.model.flavour), *needs(target.flavour)),
         "stock": summary["stock"],

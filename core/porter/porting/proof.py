@@ -50,7 +50,7 @@ class Proof:
 
     def run(self) -> Report:
         for number, batch in enumerate(self.oracle.batches, 1):
-            progress.say(f"Running both sides: {batch.case}" + f", batch {number}" * bool(batch.samples))
+            progress.say(f"Running both sides: {batch.case}", f"batch {number}" * bool(batch.samples))
             expected, actual = self.oracle.start(batch), self.target.start(batch, self._probes)
             observed = expected()
             failed_before = self.tally.first_failure

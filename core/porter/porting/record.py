@@ -2,27 +2,16 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from porter import hashing
 from porter.errors import PorterError
 from porter.formats.checkpoint import Checkpoint
 
 VERSION = 1
 SUFFIX = ".porter.json"
-
-
-def file_hash(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def files_hash(paths: Iterable[Path]) -> str:
-    """A file's SHA-256, or for several, that of their hashes in the order of their names."""
-    hashes = [file_hash(path) for path in sorted(paths)]
-    return hashes[0] if len(hashes) == 1 else hashlib.sha256("".join(hashes).encode()).hexdigest()
 
 
 @dataclass(frozen=True)
@@ -44,7 +33,7 @@ class Record:
         if path == self.path:
             return self.document.get("sha256") == _seal(self.document)
         name = path.relative_to(self.path.parent).as_posix() if path.is_relative_to(self.path.parent) else ""
-        return name in self.files and self.files[name] == file_hash(path)
+        return name in self.files and self.files[name] == hashing.of_file(path)
 
 
 def _seal(document: dict[str, Any]) -> str:

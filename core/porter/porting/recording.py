@@ -2,16 +2,18 @@
 
 import hashlib
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from porter import files, progress, requirements
+from porter import files, images, progress, requirements
 from porter.errors import PorterError
 from porter.formats.checkpoint import Array, Checkpoint, Tensor
 from porter.parity import reference as references
-from porter.porting.batches import Batch, batches
+from porter.parity import sampled
+from porter.porting.batches import Batch, batches, of_case, of_images
 from porter.porting.sides import Side, Values, needs
 from porter.porting.source import Source
 from porter.registry import Registry
@@ -34,18 +36,19 @@ def one_batch(source: Source, inputs: files.PathLike | None) -> tuple[Batch, lis
     return Batch(first.case, np.concatenate(values)), notes
 
 
-def observe(source: Source, batch: Batch) -> Values:
+def observe(source: Source, *every: Batch) -> Iterator[Values]:
     requirements.require(needs(source.model.flavour), f"running {source.label}")
     with Side(source.model) as side:
         progress.say(f"Starting {source.model.flavour.name}")
         side.fill(source)
         source.notes += side.check_config(source)
-        values = side.start(batch, side.taps)()
-    if broken := [probe for probe, one in values.items() if not np.isfinite(one).all()]:
-        raise PorterError(
-            f"{source.label} gives NaN or infinity at {broken[0]}, so it is no reference. Check its weights."
-        )
-    return values
+        for batch in every:
+            values = side.start(batch, side.taps)()
+            if broken := [probe for probe, one in values.items() if not np.isfinite(one).all()]:
+                raise PorterError(
+                    f"{source.label} gives NaN or infinity at {broken[0]}, so it is no reference. Check its weights."
+                )
+            yield values
 
 
 def provenance(source: Source) -> dict[str, Any]:
@@ -74,7 +77,8 @@ def record(registry: Registry, source: Source, out: Path, inputs: files.PathLike
     spared = [*source.checkpoint.files, *([Path(inputs)] if inputs else [])]
     with staged(out, sources=spared, may_replace=lambda path: force or _recorded_from(registry, path, source)) as stage:
         stage.check(out.name)
-        arrays = references.recorded(source.model, batch.values, observe(source, batch))
+        (values,) = observe(source, batch)
+        arrays = references.recorded(source.model, batch.values, values)
         write(registry, stage.folder / out.name, arrays, {**provenance(source), "content": _content(arrays)})
         stage.commit()
     return {
@@ -83,6 +87,26 @@ def record(registry: Registry, source: Source, out: Path, inputs: files.PathLike
         "assumptions": source.assumptions(),
         "notes": source.notes + notes,
     }
+
+
+def record_sampled(registry: Registry, source: Source, path: Path) -> dict[str, str]:
+    """The small reference of a zoo entry. Gives the versions that recorded it."""
+    model, tile = source.model, images.synthetic(sampled.TILE)
+    sizes = [(case, case.size_for(model.settings)) for case in model.architecture.cases]
+    every = [
+        of_images(model, case.name, sampled.tiled(tile, size)) if size else of_case(model, case, seed)
+        for seed, (case, size) in enumerate(sizes)
+    ]
+    whole = {probe.name for probe in model.probes() if probe.output or probe.vector}
+    arrays, cases = {"tile": tile}, []
+    for number, values in enumerate(observe(source, *every)):
+        case, size = sizes[number]
+        arrays[f"values{number}"], index = sampled.packed(values, whole)
+        arrays |= {} if size else {f"input{number}": every[number].values}
+        cases.append({"name": case.name, "size": size, "probes": index})
+    note = {**provenance(source), "cases": cases}
+    write(registry, path, arrays, note)
+    return dict(note["versions"])
 
 
 def _content(arrays: Any) -> str:

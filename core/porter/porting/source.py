@@ -1,8 +1,6 @@
 """A checkpoint, recognised as one model, with each of its traits traced to where it came from."""
 
-import hashlib
 import json
-import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -10,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from porter import files
+from porter import hashing
 from porter.errors import PorterError, some
 from porter.formats import dtypes
 from porter.formats.checkpoint import Array, Checkpoint, Tensor
@@ -23,7 +21,6 @@ from porter.mapping.table import expand
 from porter.porting import record as records
 from porter.porting.listing import listing_of
 from porter.porting.options import Options, parse, spelled
-from porter.registry import Registry
 
 
 @dataclass
@@ -55,10 +52,7 @@ class Source:
 
     @cached_property
     def sha256(self) -> str:
-        if self.checkpoint.files:
-            return records.files_hash(self.checkpoint.files)
-        hashes = [f"{name} {tensor.sha256()}" for name, tensor in self.checkpoint.tensors.items()]
-        return hashlib.sha256("\n".join(hashes).encode()).hexdigest()
+        return hashing.of_checkpoint(self.checkpoint)
 
     def assumptions(self, *, network: bool = True) -> list[str]:
         """Without `network`, only those that a matching reference would not confirm."""
@@ -81,29 +75,28 @@ def described(preprocess: Mapping[str, Any]) -> str:
     return " ".join(steps)
 
 
-def sample(architecture: Architecture, flavour: Flavour, options: Options, seed: int = 0) -> Source:
+def sample(architecture: Architecture, flavour: Flavour, options: Options, drawn: Checkpoint | None = None) -> Source:
+    """`drawn` is a sample from another seed."""
     model = sample_model(architecture, flavour)
     model = model.changed(**options.traits, preprocess=_merged(model.settings["preprocess"], options.preprocess))
-    tensors = {name: Tensor.of(values) for name, values in sample_tensors(model, seed).items()}
-    stored = {name: name for name in tensors}
-    return Source("the built-in untrained sample", Checkpoint(tensors), model, stored, untrained=True)
+    drawn = drawn or Checkpoint({name: Tensor.of(values) for name, values in sample_tensors(model).items()})
+    return Source("the built-in untrained sample", drawn, model, {name: name for name in drawn}, untrained=True)
 
 
 def _merged(preprocess: Mapping[str, Any] | None, changes: Mapping[str, Any]) -> dict[str, Any] | None:
     return {**preprocess, **changes} if preprocess else None
 
 
-def open_source(
-    registry: Registry,
+def recognised(
     architecture: Architecture,
-    path: files.PathLike,
+    checkpoint: Checkpoint,
+    label: str,
     flavour: str | None,
     options: Options,
     *,
     stock: bool = False,
 ) -> Source:
     """With `stock`, what nothing states is as the library's class has it, whatever the file's note says."""
-    label, checkpoint = os.fspath(path), files.open_with(registry, path)
     if checkpoint.unreadable:
         kinds = [f"{name} ({kind})" for name, kind in checkpoint.unreadable.items()]
         raise PorterError(f"{label} holds tensors that porter cannot read: {some(kinds)}. Save them as dense floats.")

@@ -12,14 +12,14 @@ from porter.mapping.recognise import Choices
 from porter.mapping.sample import released_settings
 from porter.parity.report import Report
 from porter.parity.tally import checked_tolerance
-from porter.porting import onnx_ports
+from porter.porting import finding, onnx_ports
 from porter.porting.batches import batches
 from porter.porting.diagnosis import diagnose
 from porter.porting.options import Options, parse
-from porter.porting.oracles import Live, Oracle, Recorded
+from porter.porting.oracles import Live, Oracle, recorded
 from porter.porting.proof import Proof
 from porter.porting.sides import Side, needs
-from porter.porting.source import Source, open_source
+from porter.porting.source import Source, recognised
 from porter.registry import Registry
 
 
@@ -60,14 +60,14 @@ def run(
     progress.say("Reading the checkpoints")
     # Options describe the source, as they do for a port. With no source, they describe the checkpoint.
     own = replace(options, trim=False) if reference else Options(Choices(leave=options.choices.leave))
-    graphs = {
-        one: found for one in (path, against) if one and (found := files.open_with(registry, one)).format == "onnx"
-    }
-    source = open_source(registry, architecture, against, from_, options) if against and against not in graphs else None
+    opened = {one: files.open_with(registry, one) for one in (path, against) if one}
+    graphs, source = {one: found for one, found in opened.items() if found.format == "onnx"}, None
+    if against and against not in graphs:
+        source, options = finding.find(registry, architecture, against, from_, given)
     if path in graphs:
         ported = onnx_ports.as_source(architecture, graphs[path], str(path), source.model if source else None)
     else:
-        ported = open_source(registry, architecture, path, to, own, stock=True)
+        ported = recognised(architecture, opened[path], str(path), to, own, stock=True)
     if against in graphs:
         source = onnx_ports.as_source(architecture, graphs[against], str(against), ported.model)
     required = needs(ported.model.flavour) | (needs(source.model.flavour) if source else {})
@@ -80,7 +80,7 @@ def run(
             oracle = Live(source, batches(source.model, inputs), stack)
         else:
             assert reference
-            oracle = Recorded(registry, reference, _possible_sources(ported, from_))
+            oracle = recorded(registry, reference, _possible_sources(ported, from_))
         target = stack.enter_context(Side(ported.model))
         progress.say("Starting the frameworks")
         target.fill(ported)

@@ -68,6 +68,15 @@ def _fused_activation(layer: Any) -> Any:
     return activation if callable(activation) and getattr(activation, "__name__", "") != "linear" else None
 
 
+def _compiled(config: Any, run: Any, *args: Any, **kwargs: Any) -> Any:
+    """On the CPU, TensorFlow has some grouped convolutions only as compiled functions."""
+    config.run_functions_eagerly(False)
+    try:
+        return run(*args, **kwargs)
+    finally:
+        config.run_functions_eagerly(True)
+
+
 @contextmanager
 def undisturbed(model: Any, name: str, weights: Mapping[str, Array] | None) -> Iterator[None]:
     """Run eagerly and without TF32, then put back the weights and the norms' statistics."""
@@ -83,6 +92,9 @@ def undisturbed(model: Any, name: str, weights: Mapping[str, Array] | None) -> I
             )
             tf.config.run_functions_eagerly(True)
             experimental.enable_tensor_float_32_execution(False)
+            for _, layer in walk(model):
+                if _kind(layer) == "conv" and getattr(layer, "groups", 1) > 1:
+                    stack.enter_context(intercepted(layer, partial(_compiled, tf.config)))
         try:
             for key, values in (weights or {}).items():
                 known[key].assign(values)

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import pkgutil
 import queue
 import sys
 import threading
@@ -26,11 +27,11 @@ def main() -> None:
 
     from porter.errors import PorterError
     from porter.modules import failure
-    from porter.runners.host import Host
 
+    # Before the listener starts: unpickling imports too, and two threads that import numpy can deadlock.
+    host = pkgutil.resolve_name(sys.argv[1])()
     requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(source, requests), daemon=True).start()
-    host = Host()
     fault: tuple[str, Any] | None = None
     while True:
         method, arguments, wants_answer = requests.get()

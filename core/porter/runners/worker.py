@@ -30,16 +30,24 @@ class ModelFailed(WorkerError):
 
 
 class Worker:
-    def __init__(self, title: str, needs: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self,
+        title: str,
+        needs: Mapping[str, str] | None = None,
+        host: str = "porter.runners.host:Host",
+        environment: Mapping[str, str] | None = None,
+    ) -> None:
+        """`host` names the class whose methods answer the requests."""
         self.title, self._needs = title, needs or {}
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 - closed by `close`
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "porter.runners.serve"],
+            [sys.executable, "-P", "-m", "porter.runners.serve", host],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
-            env=os.environ | _ENVIRONMENT,
+            env=os.environ | _ENVIRONMENT | dict(environment or {}),
         )
+        self.pid = self._process.pid
         self._write(sys.path)
 
     def __enter__(self) -> Self:

@@ -1,0 +1,77 @@
+"""The command regress."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from porter.cli import shared, terminal
+from porter.cli.shared import Json, PluginFiles, ReportFile, Zoo
+from porter.errors import Interrupted, PorterError
+
+if TYPE_CHECKING:
+    from porter.regress.trends import Run
+
+
+def regress(
+    context: typer.Context,
+    names: Annotated[list[str] | None, typer.Argument(metavar="[NAME...]", help="[default: every entry]")] = None,
+    zoo: Zoo = None,
+    jobs: Annotated[int, typer.Option(metavar="N", min=1, help="Cases at once, as far as memory allows.")] = 1,
+    scheduler: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask cluster.")] = None,
+    junit: Annotated[Path | None, typer.Option(metavar="F.xml", help="Also write JUnit XML.")] = None,
+    report_file: ReportFile = None,
+    history: Annotated[Path | None, typer.Option(metavar="F", help="The SQLite file. [default: porter's own]")] = None,
+    timeout: Annotated[float, typer.Option(metavar="SECONDS", min=1, help="The longest that a case may take.")] = 900,
+    memory: Annotated[
+        float | None, typer.Option(metavar="GIB", min=0.01, max=1e6, help="The most for one case. [default: its share]")
+    ] = None,
+    plugin_files: PluginFiles = None,
+    as_json: Json = False,
+) -> None:
+    """Port each zoo entry to each of its targets, and check both sides against the stored reference.
+
+    Example: porter regress s3fd-deepfacelab --junit results.xml --report run.html
+    """
+    from porter import folders
+    from porter.pages import regression
+    from porter.regress import junit as junit_xml
+    from porter.regress import run as running
+    from porter.regress.jobs import Limits
+    from porter.staging import write_text
+
+    if scheduler and jobs > 1:
+        raise PorterError("on a cluster, the workers' threads decide how many cases run at once. Leave --jobs out.")
+    shared.check_report(report_file)
+    shared.check_report(junit, ".xml")
+    limits = Limits(timeout, None if memory is None else int(memory * 2**30))
+    registry, history = shared.registry(context, plugin_files, zoo), history or folders.data() / "history.sqlite"
+    run = running.regress(registry, names or [], history, limits, jobs, scheduler)
+    for path, render in ((junit, junit_xml.render), (report_file, regression.render)):
+        if path:
+            write_text(path, render(run))
+    stopped = Interrupted(f"interrupted. The results so far are in {history}.") if run.interrupted else None
+    terminal.finish({**run.to_json(), "history": str(history)}, as_json, _lines(run), stopped)
+
+
+def _lines(run: "Run") -> Iterator[str]:
+    rows = [
+        (
+            one.result.status,
+            one.result.name,
+            "" if one.result.error is None else f"{one.result.error:.1e}",
+            f"{one.result.seconds:.0f} s",
+            ", ".join(filter(None, [one.result.kind, *one.flags()])),
+        )
+        for one in run.outcomes
+    ]
+    yield from terminal.table(rows)
+    for outcome in (one for one in run.outcomes if one.remarks()):
+        where = outcome.result.first_divergence
+        yield from ["", outcome.result.name + f", first at {where}" * bool(where)]
+        yield from (f"  {line}" for remark in outcome.remarks() for line in remark.split("\n"))
+    yield from [""] * bool(run.outcomes)
+    if run.left_out:
+        yield f"Left out, as not yet verified: {', '.join(run.left_out)}"
+    yield run.headline()

@@ -1,0 +1,142 @@
+"""The commands zoo list, fetch, add and update."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
+
+import typer
+
+from porter.cli import shared, terminal
+from porter.cli.shared import Arch, Force, From, Json, OptionList, PluginFiles, Zoo
+from porter.errors import PorterError
+
+if TYPE_CHECKING:
+    from porter.regress.curating import Stored
+    from porter.zoo.entry import Entry
+
+_Name = Annotated[str, typer.Argument(metavar="NAME", help="The entry.")]
+_Given = Annotated[
+    Path | None, typer.Option("--reference", metavar="R.npz", help="Store this reference instead of recording one.")
+]
+_TRAINED = {True: "trained", False: "untrained", None: "unknown"}
+
+
+def _described(entry: "Entry") -> dict[str, Any]:
+    fields = entry.fields.model_dump(exclude={"version", "baselines"})
+    return {"name": entry.name, **fields, "trained": entry.trained, "file": str(entry.path)}
+
+
+def list_entries(
+    context: typer.Context, zoo: Zoo = None, plugin_files: PluginFiles = None, as_json: Json = False
+) -> None:
+    """List the entries, and check each one's fields.
+
+    Example: porter zoo list
+    """
+    from porter.regress.jobs import stated_targets
+    from porter.zoo import catalogue, entry
+
+    registry, found, mistakes = shared.registry(context, plugin_files, zoo), list[dict[str, Any]](), []
+    for path in catalogue.files(registry).values():
+        try:
+            read = entry.read(path)
+            found.append(_described(read) | {"targets": stated_targets(registry, read)})
+        except PorterError as error:
+            mistakes.append(str(error))
+    rows = [
+        (
+            one["name"],
+            one["architecture"],
+            one["flavour"] or "",
+            _TRAINED[one["trained"]] + ", not yet verified" * (not one["verified"]),
+            one["licence"],
+            ", ".join(one["targets"] or []),
+        )
+        for one in found
+    ]
+    heading = ("entry", "architecture", "flavour", "weights", "licence", "targets")
+    lines = list(terminal.table([heading, *rows])) if rows or mistakes else ["No entry yet. See: porter zoo add --help"]
+    terminal.finish({"entries": found}, as_json, lines, PorterError("\n".join(mistakes)) if mistakes else None)
+
+
+def fetch(
+    context: typer.Context, name: _Name, zoo: Zoo = None, plugin_files: PluginFiles = None, as_json: Json = False
+) -> None:
+    """Download an entry's weights if need be, check their hash, and print their path.
+
+    Example: porter zoo fetch resnet18-a1
+    """
+    from porter.zoo import catalogue, weights
+
+    registry = shared.registry(context, plugin_files, zoo)
+    entry = catalogue.find(registry, name)
+    checkpoint = weights.checked(registry, entry)
+    path = str(checkpoint.path) if checkpoint.files else None
+    line = path or f"{entry.name} is an untrained sample, made from a seed. Use it as zoo:{entry.name}"
+    terminal.finish({"name": entry.name, "path": path, "sha256": entry.fields.sha256}, as_json, [line])
+
+
+def add(
+    context: typer.Context,
+    name: _Name,
+    arch: Arch,
+    source: Annotated[str, typer.Argument(help="A path, hf://OWNER/REPO, an https URL, or sample:SEED.")],
+    reference: _Given = None,
+    from_: From = None,
+    to: Annotated[
+        list[str] | None, typer.Option(metavar="F", help="A target; repeatable. [default: the other framework]")
+    ] = None,
+    option: OptionList = None,
+    licence: Annotated[str | None, typer.Option("--licence", "--license", help="[default: unknown]")] = None,
+    trained: Annotated[bool | None, typer.Option("--trained/--untrained", help="[default: unknown]")] = None,
+    sha256: Annotated[str | None, typer.Option(metavar="HASH", help="The hash that the source must have.")] = None,
+    zoo: Zoo = None,
+    force: Force = False,
+    plugin_files: PluginFiles = None,
+    as_json: Json = False,
+) -> None:
+    """Add an entry: hash the source, record its reference, and try each target once.
+
+    Example: porter zoo add faces s3fd S3FD.npy --zoo team-zoo
+    """
+    from porter.regress import curating
+
+    fields = {"architecture": arch, "flavour": from_, "source": source, "sha256": sha256, "licence": licence}
+    more = {"trained": trained, "targets": ",".join(to or []) or None, "options": shared.pairs(option)}
+    stored = curating.add(shared.registry(context, plugin_files, zoo), name, fields | more, reference, force)
+    _finish("Added", stored, as_json)
+
+
+def update(
+    context: typer.Context,
+    name: _Name,
+    reference: _Given = None,
+    new_weights: Annotated[bool, typer.Option("--new-weights", help="Accept a source whose hash changed.")] = False,
+    zoo: Zoo = None,
+    plugin_files: PluginFiles = None,
+    as_json: Json = False,
+) -> None:
+    """Record an entry's reference again, with the libraries that are installed now.
+
+    Example: porter zoo update faces --zoo team-zoo
+    """
+    from porter.regress import curating
+
+    stored = curating.update(shared.registry(context, plugin_files, zoo), name, reference, new_weights)
+    _finish("Updated", stored, as_json)
+
+
+def _finish(verb: str, stored: "Stored", as_json: bool) -> NoReturn:
+    entry = stored.entry
+    cases = [{"target": one.target, "status": one.status, "message": one.message} for one in stored.results]
+
+    def lines() -> Iterator[str]:
+        yield f"{verb} {entry.name} ({entry.fields.architecture}, {entry.fields.flavour})"
+        yield from terminal.entry("wrote", [f"{entry.path}, {entry.reference_file()}"])
+        yield from terminal.entry("assumed", stored.assumptions)
+        for one in stored.results:
+            yield from terminal.entry(one.status, f"to {one.target}{': ' * bool(one.message)}{one.message}".split("\n"))
+
+    if broken := [one.target for one in stored.results if one.broken]:
+        terminal.warn(f"{entry.name} was stored, but does not pass to {', '.join(broken)}")
+    terminal.finish({**_described(entry), "assumptions": stored.assumptions, "cases": cases}, as_json, lines())

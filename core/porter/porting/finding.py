@@ -1,0 +1,30 @@
+"""What the user names as a source: a checkpoint, a zoo entry, or nothing."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from porter import files
+from porter.mapping.architecture import Architecture, sample_flavour
+from porter.porting import source as sources
+from porter.porting.options import Options, parse
+from porter.porting.source import Source
+from porter.registry import Registry
+
+
+def find(
+    registry: Registry,
+    architecture: Architecture,
+    path: files.PathLike | None,
+    flavour: str | None,
+    given: Mapping[str, Any] | None,
+) -> tuple[Source, Options]:
+    """The options are those `given`, over any that a zoo entry has."""
+    options = parse(architecture, given)
+    if path is None:
+        return sources.sample(architecture, sample_flavour(architecture, flavour), options), options
+    if os.fspath(path).startswith(files.ZOO):
+        from porter.porting import zoo_source
+
+        return zoo_source.named(registry, architecture, os.fspath(path), flavour, given)
+    return sources.recognised(architecture, files.open_with(registry, path), os.fspath(path), flavour, options), options

@@ -1,0 +1,58 @@
+"""Both sides were judged against the stored reference. Say whose fault a failure is."""
+
+import ast
+from collections.abc import Collection, Mapping
+
+from porter import hashing
+from porter.loaders.compose import compose
+from porter.mapping.architecture import Model
+from porter.mapping.plan import Plan
+from porter.porting.output import planned_tensors
+from porter.porting.source import Source
+from porter.regress.result import Kind
+from porter.zoo.entry import Baseline
+
+_DIGITS = 16
+
+
+def made(source: Source, plan: Plan) -> dict[str, str]:
+    """Hashes of all that porter and the plugin contribute to a case. None depends on a framework."""
+    hashes = {
+        "source": hashing.of_json([_how_it_runs(source.model), source.stored]),
+        "tensors": hashing.of_tensors(planned_tensors(source, plan)),
+        "target": hashing.of_json(_how_it_runs(plan.target)),
+    }
+    return {part: digest[:_DIGITS] for part, digest in hashes.items()}
+
+
+def _how_it_runs(model: Model) -> list[object]:
+    # Without comments and layout, which change nothing. Python versions differ in their brackets and quotes.
+    code = ast.unparse(ast.parse(compose(model))).translate(str.maketrans("", "", "()'\""))
+    return [code, {probe: [tap.at, tap.output, tap.before, tap.chunk] for probe, tap in model.taps().items()}]
+
+
+def changed_versions(before: Mapping[str, str], now: Mapping[str, str]) -> dict[str, tuple[str, str]]:
+    return {name: (before[name], now[name]) for name in now if before.get(name, now[name]) != now[name]}
+
+
+def of_source(now: Baseline, before: Baseline | None, libraries: Collection[str]) -> tuple[Kind, str]:
+    if before is None:
+        return "source-drift", "the source does not reproduce the reference"
+    return _of_side("source", now.source == before.source, now, before, libraries)
+
+
+def of_target(now: Baseline, before: Baseline | None, libraries: Collection[str]) -> tuple[Kind, str]:
+    if before is None:
+        return "port-broke", "the port differs from the reference, and has never passed"
+    if now.tensors != before.tensors:
+        return "port-broke", "porter writes other tensors than when the case last passed"
+    return _of_side("target", now.target == before.target, now, before, libraries)
+
+
+def _of_side(side: str, same: bool, now: Baseline, before: Baseline, libraries: Collection[str]) -> tuple[Kind, str]:
+    drift: Kind = "source-drift" if side == "source" else "target-drift"
+    if same:
+        return drift, f"the {side} library computes something else from the same tensors and code"
+    if changed_versions(before.versions, now.versions).keys() & libraries:
+        return drift, f"the {side} library changed, but so did porter's code or settings for it; check both"
+    return "port-broke", f"porter's code or settings for the {side} changed since the case last passed"

@@ -1,0 +1,122 @@
+"""Check one entry against one target. This runs in a process of its own."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from porter import requirements
+from porter.errors import PorterError, WeightsChanged
+from porter.mapping.plan import retarget
+from porter.parity.report import Report
+from porter.porting import onnx_ports, output, zoo_source
+from porter.porting.oracles import recorded
+from porter.porting.port import Request, port_source
+from porter.porting.proof import Proof
+from porter.porting.sides import Side, needs
+from porter.porting.source import Source
+from porter.registry import Registry
+from porter.regress import blame
+from porter.regress.result import Job, Result
+from porter.zoo import weights
+from porter.zoo.entry import Entry
+
+
+@dataclass(frozen=True)
+class _Libraries:
+    source: dict[str, str]
+    target: dict[str, str]
+
+
+class Checker:
+    def check(self, job: Job, folder: Path) -> Result:
+        result = Result(job.entry.name, job.target, "passed")
+        try:
+            _check(job, folder, result)
+        except WeightsChanged as error:
+            if job.entry.kind == "sample":
+                reason = "the plugin makes another sample from this seed: its key map or its sampler changed"
+                return replace(result, status="failed", kind="port-broke", message=reason)
+            return replace(result, status="failed", kind="weights-changed", message=str(error))
+        except PorterError as error:
+            return replace(result, status="error", kind="could-not-run", message=str(error))
+        return result
+
+
+def _unpacked(job: Job, folder: Path) -> Entry:
+    for name, content in job.weights.items():
+        (folder / "weights" / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / "weights" / name).write_bytes(content)
+    source = str(folder / "weights" / job.weights_name) if job.weights else job.entry.fields.source
+    return replace(job.entry, fields=job.entry.fields.model_copy(update={"source": source}))
+
+
+def _absent(modules: dict[str, str]) -> str:
+    return " and ".join(name for name in modules if not requirements.is_installed(name))
+
+
+def _libraries(registry: Registry, job: Job) -> _Libraries:
+    architecture, flavour = registry.architecture(job.entry.fields.architecture), job.entry.fields.flavour
+    if job.target == "onnx":
+        target = needs(onnx_ports.origin(architecture)) | onnx_ports.NEEDS | requirements.RUNNERS["onnx"]
+    else:
+        target = needs(architecture.choose(job.target)[0])
+    return _Libraries(needs(architecture.choose(flavour)[0]) if flavour else {}, target)
+
+
+def _check(job: Job, folder: Path, result: Result) -> None:
+    registry, entry = Registry(job.plugin_files), _unpacked(job, folder)
+    libraries = _libraries(registry, job)
+    result.versions = requirements.versions(*libraries.source, *libraries.target)
+    if absent := _absent(libraries.target | ({"huggingface_hub": "hub"} if entry.kind == "hub" else {})):
+        result.status, result.message = "skipped", f"needs {absent}, which is not installed"
+        return
+    checkpoint, trim = weights.checked(registry, entry), zoo_source.options_of(registry, entry).trim
+    try:
+        source = zoo_source.of_checkpoint(registry, entry, checkpoint)
+        plan = source.plan(retarget(source.model, output.choose(registry, source, job.target, None).flavour, trim=trim))
+        result.made = blame.made(source, plan)
+    except PorterError as error:
+        if not job.baseline:
+            raise
+        result.status, result.kind, result.message = "failed", "port-broke", f"the same weights no longer map: {error}"
+        return
+    libraries = replace(libraries, source=needs(source.model.flavour))
+    result.versions |= requirements.versions(*libraries.source)
+    reference = folder / f"{entry.name}.npz"
+    reference.write_bytes(job.reference)
+    (folder / "port").mkdir()
+    request = Request(job.target, folder / "port" / _output_name(registry, source, job), reference, try_stock=False)
+    with ThreadPoolExecutor(1) as background:
+        running = None if _absent(libraries.source) else background.submit(_run_source, registry, source, reference)
+        ported = port_source(registry, source, request, trim=trim).report
+        _judge(result, job, libraries, running.result() if running else None, ported)
+
+
+def _output_name(registry: Registry, source: Source, job: Job) -> str:
+    return output.choose(registry, source, job.target, None).path.name
+
+
+def _run_source(registry: Registry, source: Source, reference: Path) -> Report:
+    with Side(source.model) as side:
+        oracle = recorded(registry, reference, [source.model])
+        side.fill(source)
+        return Proof(oracle, side, source.model.architecture.tolerance).run()
+
+
+def _judge(result: Result, job: Job, libraries: _Libraries, source: Report | None, target: Report) -> None:
+    result.tolerance = target.tolerance
+    result.source_error, result.target_error = (
+        one.worst.error if one is not None and one.worst else None for one in (source, target)
+    )
+    if source is not None and not source.passed:
+        failed, (kind, reason) = source, blame.of_source(result.baseline(), job.baseline, libraries.source)
+        also = " The port still agrees with the reference." if target.passed else " The port differs from it too."
+    elif not target.passed:
+        failed, (kind, reason) = target, blame.of_target(result.baseline(), job.baseline, libraries.target)
+        also = " The source still agrees with the reference." * (source is not None)
+    else:
+        result.message = f"the source was not run, for want of {_absent(libraries.source)}" * (source is None)
+        return
+    detail = f" {failed.cause.message.rstrip('.')}." if failed.cause else ""
+    result.status, result.kind, result.first_divergence = "failed", kind, failed.first_divergence
+    result.message = f"{reason}:{detail}{also}"

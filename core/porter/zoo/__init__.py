@@ -1,0 +1,1 @@
+"""Known checkpoints: their entries, and the way to their weights."""
