@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, settings
 
 from helpers import TESTS
 from oracles import make_checkpoint
+from zoo_kit import Lab
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=60, database=None, suppress_health_check=list(HealthCheck)
@@ -76,3 +77,15 @@ def browser():
 
         yield open_page
         chromium.close()
+
+
+@pytest.fixture(scope="session")
+def _first_lab(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("lab")
+    Lab(folder).create()
+    return folder
+
+
+@pytest.fixture
+def lab(_first_lab, tmp_path):
+    return Lab(shutil.copytree(_first_lab, tmp_path / "lab"))
