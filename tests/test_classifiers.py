@@ -15,7 +15,7 @@ import porter
 from helpers import error, python, run
 from porter.mapping.plan import retarget
 from porter.porting.finding import find
-from porter.porting.oracles import Recorded
+from porter.porting.oracles import recorded
 from porter.porting.proof import Proof
 from porter.porting.sides import Side
 from porter.registry import Registry
@@ -107,7 +107,7 @@ def test_without_one_patch_or_fold_the_proof_fails_at_its_layer(upstream, source
         for name in plan.shapes():
             side.worker.tell("put", name, plan.tensor(name))
         side.worker.tell("build")
-        proof = Proof(Recorded(registry, folder / "reference.npz", [opened.model]), side, 1e-4)
+        proof = Proof(recorded(registry, folder / "reference.npz", [opened.model]), side, 1e-4)
         assert proof.run().passed
         for removal, probe in removals:
             unfolded = removal == "bias" and {"bn1.running_mean": opened.read("conv1_bn/moving_mean")}

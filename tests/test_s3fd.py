@@ -17,7 +17,7 @@ from porter import images
 from porter.mapping.plan import retarget
 from porter.porting.batches import batches
 from porter.porting.finding import find
-from porter.porting.oracles import Live
+from porter.porting.live import Live
 from porter.porting.proof import Proof
 from porter.porting.sides import Side
 from porter.registry import Registry

@@ -19,8 +19,8 @@ from porter.mapping.table import expand
 from porter.parity import relation
 from porter.parity.causes.norm_epsilon import USUAL
 from porter.parity.report import Cause, Report
+from porter.porting.live import Live
 from porter.porting.options import spelled
-from porter.porting.oracles import Live
 from porter.porting.proof import Proof
 from porter.runners.worker import ModelFailed
 

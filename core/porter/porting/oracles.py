@@ -1,8 +1,7 @@
-"""What a port is judged against: the source running live, or a reference recorded from it."""
+"""What a port is judged against, and the references that can play that part."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
 from typing import Any, Protocol
 
 from porter import files
@@ -13,51 +12,20 @@ from porter.parity import reference as references
 from porter.parity import sampled
 from porter.parity.reference import Observation, Reference
 from porter.porting.batches import Batch, of_images
-from porter.porting.sides import Side
-from porter.porting.source import Source
 from porter.registry import Registry
 
 
 class Oracle(Protocol):
     model: Model
-    #: The probes that it can observe.
-    probes: set[str]
     batches: Iterator[Batch]
     notes: list[str]
 
+    @property
+    def probes(self) -> set[str]:
+        """Those that it can observe."""
+
     def start(self, batch: Batch) -> Callable[[], list[Observation]]:
         """Begin a run. Call the result to wait for it."""
-
-
-class Live:
-    def __init__(self, source: Source, batches: Iterator[Batch], stack: ExitStack) -> None:
-        self.model, self.batches, self.source = source.model, batches, source
-        self.notes: list[str] = []
-        self.side = stack.enter_context(Side(source.model))
-        self.probes = set(self.side.taps)
-        self._filled = False
-
-    def fill(self) -> None:
-        if not self._filled:
-            self._filled = True
-            self.side.fill(self.source)
-            self.probes = set(self.side.taps)
-
-    def check_config(self) -> None:
-        self.fill()
-        self.notes += self.side.check_config(self.source)
-
-    def start(self, batch: Batch) -> Callable[[], list[Observation]]:
-        self.fill()
-        answer = self.side.start(batch, self.probes)
-
-        def observations() -> list[Observation]:
-            values = answer()
-            return [
-                Observation(probe, next(iter(tap.keys)), values.get(probe)) for probe, tap in self.side.taps.items()
-            ]
-
-        return observations
 
 
 def recorded(registry: Registry, path: files.PathLike, models: Sequence[Model]) -> "Recorded | Sampled":

@@ -21,7 +21,8 @@ from porter.porting import output as outputs
 from porter.porting import record as records
 from porter.porting import source as sources
 from porter.porting.batches import batches
-from porter.porting.oracles import Live, Oracle, recorded
+from porter.porting.live import Live
+from porter.porting.oracles import Oracle, recorded
 from porter.porting.output import Output
 from porter.porting.proof import Proof
 from porter.porting.sides import Side, needs
@@ -50,6 +51,8 @@ class Request:
     opset: int | None = None
     #: Whether to measure what the stock class would make of the weights.
     try_stock: bool = True
+    #: Whether the source's activations may come from the cache.
+    cached: bool = True
 
 
 @dataclass
@@ -221,7 +224,7 @@ def _write_and_prove(
         if request.reference:
             oracle = recorded(registry, request.reference, [source.model])
         elif request.verify:
-            oracle = Live(source, batches(source.model, request.inputs), stack)
+            oracle = Live(source, batches(source.model, request.inputs), stack, cached=request.cached)
         target = stack.enter_context(Side(result._target, loader)) if runs_target else None
         progress.say(f"Writing {output.path}" + " while the frameworks start" * runs_target)
         if isinstance(oracle, Live):

@@ -15,8 +15,9 @@ from porter.parity.tally import checked_tolerance
 from porter.porting import finding, onnx_ports
 from porter.porting.batches import batches
 from porter.porting.diagnosis import diagnose
+from porter.porting.live import Live
 from porter.porting.options import Options, parse
-from porter.porting.oracles import Live, Oracle, recorded
+from porter.porting.oracles import Oracle, recorded
 from porter.porting.proof import Proof
 from porter.porting.sides import Side, needs
 from porter.porting.source import Source, recognised
@@ -77,7 +78,7 @@ def run(
     with ExitStack() as stack:
         oracle: Oracle
         if source:
-            oracle = Live(source, batches(source.model, inputs), stack)
+            oracle = Live(source, batches(source.model, inputs), stack, cached=True)
         else:
             assert reference
             oracle = recorded(registry, reference, _possible_sources(ported, from_))
@@ -85,6 +86,7 @@ def run(
         progress.say("Starting the frameworks")
         target.fill(ported)
         if isinstance(oracle, Live):
+            oracle.fill()
             oracle.check_config()
         oracle.notes += target.check_config(ported)
         proof = Proof(oracle, target, tolerance, trim=options.trim or bool(ported.record and ported.record.trimmed))

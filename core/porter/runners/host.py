@@ -9,7 +9,7 @@ import numpy as np
 
 from porter.errors import PorterError
 from porter.mapping.architecture import Tap
-from porter.modules import build_from, execute
+from porter.modules import build_from, execute, stamps
 from porter.parity.measure import Array
 from porter.runners.choose import runner_for
 
@@ -89,6 +89,9 @@ class Host:
     def tap_images(self, images: Array, taps: Sequence[Tap]) -> Any:
         """Through the loader's own `preprocess`, which is part of what is proven."""
         return self._slots["main"].tap(np.asarray(self._loader.preprocess(images)), taps)
+
+    def stamps(self) -> dict[str, str]:
+        return stamps(but=self._loader)
 
     def ask(self, slot: str, method: str, *arguments: Any) -> Any:
         return getattr(self._slots[slot], method)(*arguments)

@@ -1,0 +1,121 @@
+"""porter against the scripts that it replaces: python benchmarks/speed.py [WORK...] [--rounds N] [--folder DIR]"""
+
+import argparse
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+from timing import PORTER, Cost, heading, in_turns, measure, row
+
+HERE = Path(__file__).resolve().parent
+ORACLES = HERE.parent / "tests/oracles"
+
+
+def baseline(name: str, *arguments: object) -> Cost:
+    return measure(sys.executable, HERE / f"baselines/{name}.py", *arguments)
+
+
+def made(path: str, *command: object) -> Path:
+    if not Path(path).exists():
+        measure(sys.executable, *command)
+    return Path(path)
+
+
+def out(name: str) -> Path:
+    """In an empty folder, with no earlier write still on its way to the disk."""
+    shutil.rmtree("out", ignore_errors=True)
+    Path("out").mkdir()
+    os.sync()
+    return Path("out", name)
+
+
+def inspect(rounds: int) -> None:
+    prefix = made("slim", ORACLES / "make_source.py", "slim-inception_v3", "slim") / "model.ckpt"
+    costs = in_turns(rounds, lambda: baseline("tf_list", prefix), lambda: measure(*PORTER, "inspect", prefix))
+    row("`inspect` a slim InceptionV3", *costs, 0.08, 100)
+
+
+def s3fd(rounds: int) -> None:
+    source = made("S3FD.npy", ORACLES / "make_checkpoint.py", "S3FD.npy")
+    costs = in_turns(
+        rounds,
+        lambda: baseline("s3fd_convert", source, out("s3fd.pt")),
+        lambda: measure(*PORTER, "port", "s3fd", source, "--no-verify", "-o", out("s3fd.pt")),
+    )
+    row("`port s3fd --no-verify`", *costs, 0.4, 250)
+
+
+def resnet(rounds: int) -> None:
+    source = made("keras", ORACLES / "make_source.py", "keras-resnet50", "keras") / "model.h5"
+
+    def port(*, cold: bool) -> Cost:
+        if cold:
+            shutil.rmtree("cache", ignore_errors=True)
+        return measure(*PORTER, "port", "resnet", source, "-o", out("resnet.pt"), PORTER_CACHE="cache")
+
+    script, cold, cached = in_turns(
+        rounds,
+        lambda: baseline("resnet_convert_and_check", source, out("resnet.pt")),
+        lambda: port(cold=True),
+        lambda: port(cold=False),
+    )
+    row("`port resnet` from Keras, empty cache", script, cold, 1.0, 2000)
+    row("The same, with cached activations", script, cached, 0.6, 2000)
+
+
+def _copy(source: Path) -> Cost:
+    return measure("sh", "-c", 'cp "$0" "$1" && sync', source, out("copy"))
+
+
+def _convert(rounds: int, mib: int) -> None:
+    source = made(f"{mib}.pt", HERE / "large_files.py", "torch", mib, f"{mib}.pt")
+    copy, script, ours = in_turns(
+        rounds,
+        lambda: _copy(source),
+        lambda: baseline("torch_to_safetensors", source, out("weights.safetensors")),
+        lambda: measure(*PORTER, "convert", source, out("weights.safetensors")),
+    )
+    row(f"`convert` {mib} MiB, against `cp` and `sync`", copy, ours, 1.3 if mib >= 2048 else None, 300)
+    row("The same, against `torch_to_safetensors.py`", script, ours)
+
+
+def convert(rounds: int) -> None:
+    for mib in (200, 2048, 5120):
+        _convert(rounds, mib)
+
+
+def onnx(rounds: int) -> None:
+    source = made("large.onnx", HERE / "large_files.py", "onnx", 2304, "large.onnx")
+    edit = [*PORTER, "onnx", "edit", source, "--rename", "x=features", "--batch", "N", "-o"]
+    copy, unproven, proven = in_turns(
+        rounds,
+        lambda: _copy(Path("large.onnx.data")),
+        lambda: measure(*edit, out("edited.onnx"), "--no-verify"),
+        lambda: measure(*edit, out("edited.onnx")),
+    )
+    row("`onnx edit --no-verify` 2304 MiB, against `cp` and `sync`", copy, unproven)
+    row("The same, proven in onnxruntime", copy, proven)
+
+
+def main() -> None:
+    works = {work.__name__: work for work in (inspect, s3fd, resnet, convert, onnx)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("work", nargs="*", help=f"any of {', '.join(works)}; by default all")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--folder", type=Path, help="keep the inputs here, on a real disk with 20 GB free")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.work) - set(works):
+        parser.error(f"unknown work: {', '.join(unknown)}")
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = arguments.folder or Path(scratch)
+        folder.mkdir(parents=True, exist_ok=True)
+        os.chdir(folder)
+        heading()
+        for name in arguments.work or works:
+            works[name](arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()

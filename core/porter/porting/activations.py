@@ -1,0 +1,111 @@
+"""The cache of what a source computed, so that a second proof need not start its framework."""
+
+import contextlib
+import json
+import math
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from porter import folders, hashing, requirements
+from porter.errors import PorterError
+from porter.formats.checkpoint import Checkpoint, Tensor
+from porter.formats.faults import reading
+from porter.formats.numpy_files import NPZ
+from porter.loaders.compose import compose
+from porter.mapping import inputs
+from porter.modules import stamp
+from porter.parity.reference import NOTE
+from porter.porting.batches import Batch
+from porter.porting.sides import Values, needs
+from porter.porting.source import Source
+
+_DEFAULT_GIB = 2
+_ABANDONED_SECONDS = 24 * 3600
+
+
+@dataclass(frozen=True)
+class Computed:
+    values: Values
+    #: What the check of the source's config had to say.
+    notes: list[str]
+
+
+def size_limit() -> int:
+    text = os.environ.get("PORTER_CACHE_GIB", "").strip() or str(_DEFAULT_GIB)
+    with contextlib.suppress(ValueError):
+        if 0 <= float(text) < math.inf:
+            return int(float(text) * 2**30)
+    raise PorterError(f"PORTER_CACHE_GIB is {text!r}. Set it to a number of GiB, or to 0 for no cache.")
+
+
+class Cache:
+    """One file a batch. Whatever is wrong with a file, or with the folder, only costs a run of the source."""
+
+    def __init__(self, source: Source) -> None:
+        self._model, self._folder, self._limit = source.model, folders.cache() / "activations", size_limit()
+        model, checkpoint, self._label = source.model, source.checkpoint, source.label
+        weights = [source.sha256, source.stored, repr(checkpoint.config)]
+        # The code holds every trait and option.
+        code = [compose(model), repr(model.probes()), repr(model.taps()), sys.path, sys.version]
+        self._key = hashing.of_json([weights, code, requirements.versions(*needs(model.flavour))])
+
+    def _path(self, batch: Batch) -> Path:
+        fed = Tensor.of(inputs.to_fed(self._model, batch.values))
+        return self._folder / f"{hashing.of_json([self._key, hashing.of_tensors({'input': fed})])}.npz"
+
+    def get(self, batch: Batch) -> Computed | None:
+        path, probes = self._path(batch), {probe.name: probe for probe in self._model.probes()}
+        try:
+            with reading(path):
+                arrays = NPZ.read(path)
+                note = json.loads(arrays.metadata[NOTE])
+                if note["notes"] and note["label"] != self._label:
+                    return None  # they name the file
+                # A version does not change when a library or a plugin is edited in place.
+                if any(stamp(file) != then for file, then in note["code"].items()):
+                    return None
+                values = {name: inputs.to_canonical(self._model, probes[name], arrays[name]) for name in note["probes"]}
+            os.utime(path)
+            return Computed(values, note["notes"])
+        except (PorterError, OSError, LookupError, ValueError):
+            return None
+
+    def put(self, batch: Batch, computed: Computed, code: dict[str, str]) -> None:
+        """`code` has the stamp of every module that had a part in it."""
+        tensors = {name: Tensor.of(inputs.to_own(self._model, one)) for name, one in computed.values.items()}
+        note = json.dumps({"probes": list(tensors), "notes": computed.notes, "label": self._label, "code": code})
+        size = sum(tensor.nbytes for tensor in tensors.values()) + 4 * len(note)
+        if size > self._limit:
+            return
+        with contextlib.suppress(PorterError, OSError):
+            self._folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=self._folder) as scratch:
+                assert NPZ.write
+                NPZ.write(Checkpoint(tensors, {NOTE: note}), Path(scratch, "partial"))
+                Path(scratch, "partial").replace(self._path(batch))
+            self._evict()
+
+    def _evict(self) -> None:
+        """The least recently used go first."""
+        used = 0
+        for status, path in _newest_first(self._folder.glob("*.npz")):
+            used += status.st_size
+            if used > self._limit:
+                path.unlink(missing_ok=True)
+        for status, path in _newest_first(self._folder.glob("*/partial")):
+            if time.time() - status.st_mtime > _ABANDONED_SECONDS:
+                path.unlink()
+                path.parent.rmdir()
+
+
+def _newest_first(paths: Iterable[Path]) -> list[tuple[os.stat_result, Path]]:
+    found = []
+    for path in paths:
+        with contextlib.suppress(OSError):  # another porter has just removed it
+            found.append((path.stat(), path))
+    return sorted(found, key=lambda one: -one[0].st_mtime_ns)

@@ -1,0 +1,73 @@
+"""Cached activations are used only where a fresh run would give the same."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import porter
+from helpers import run
+from zoo_kit import weights
+
+
+@pytest.fixture
+def port(lab, tmp_path, monkeypatch):
+    """Ports, and says whether the source's library was imported."""
+    monkeypatch.setenv("PORTER_CACHE", str(tmp_path / "cache"))
+    lab.change("oldlib", "from torch", "open('started', 'w').close()\nfrom torch")
+    porter.save(weights(), "net.npz")
+
+    def source_ran(*flags, status=0):
+        Path("started").unlink(missing_ok=True)
+        done = run("port", "tiny", "net.npz", "--force", *flags, path=lab.site, status=status)
+        assert ("from the cache" in done.out) != Path("started").exists()
+        return Path("started").exists()
+
+    return source_ran
+
+
+def entries():
+    return list(Path(os.environ["PORTER_CACHE"], "activations").iterdir())
+
+
+def test_only_the_same_weights_input_code_and_versions_hit(lab, port):
+    assert port() and not port()
+    porter.save(weights(1), "net.npz")
+    assert port()
+    np.save("rows.npy", np.eye(6, dtype="float32")[:4])
+    assert port("--input", "rows.npy")
+    (lab.site / "oldlib-1.dist-info/METADATA").write_text("Name: oldlib\nVersion: 2")
+    assert port()
+    lab.change("tiny", "import *", "import *\nedited = True")
+    assert port()
+    lab.change("oldlib", ".tanh()", ".relu()")
+    assert port(status=1)
+
+
+def test_a_hit_still_fails_a_wrong_target_and_a_damaged_entry_is_made_again(lab, port):
+    assert port()
+    lab.change("newlib", ".tanh()", ".relu()")
+    assert not port(status=1)
+    (entry,) = entries()
+    data = bytearray(entry.read_bytes())
+    data[500] ^= 1
+    entry.write_bytes(data)
+    assert port(status=1)
+
+
+def test_two_porters_share_a_cache_that_keeps_to_its_limit(lab, port, monkeypatch):
+    def other(name):
+        run("port", "tiny", "net.npz", "-o", name, path=lab.site)
+
+    with ThreadPoolExecutor(2) as both:
+        list(both.map(other, ["a.pt", "b.pt"]))
+    (entry,) = entries()
+    monkeypatch.setenv("PORTER_CACHE_GIB", str(1.5 * entry.stat().st_size / 2**30))
+    porter.save(weights(1), "net.npz")
+    assert port() and len(entries()) == 1 and not entry.exists()
+    monkeypatch.setenv("PORTER_CACHE_GIB", "0")
+    assert port()
+    monkeypatch.setenv("PORTER_CACHE_GIB", "lots")
+    assert "PORTER_CACHE_GIB is 'lots'" in run("port", "tiny", "net.npz", "--force", path=lab.site, status=2).err

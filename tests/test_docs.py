@@ -1,0 +1,71 @@
+"""The docs' examples run, and show what porter really prints."""
+
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import typer
+
+from examples import BLOCK, ROOT, commands, run_code, run_command
+from helpers import DATA, python
+from porter.cli.app import app
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.fixture
+def example_files(page, s3fd_file, upstream):
+    shutil.copy(s3fd_file, "S3FD.npy")
+    if page.name == "port.md":
+        shutil.copy(upstream("keras-resnet50") / "model.h5", "model.h5")
+    if page.name == "formats.md":
+        for path in (DATA / "checkpoints/tf1_prefix_adam_ema").glob("model.ckpt-1000.*"):
+            shutil.copy(path, path.name.replace("-1000", ""))
+        shutil.copy(DATA / "checkpoints/torch_py2_net_wrapper/ckpt.t7", ".")
+        shutil.copy(DATA / "checkpoints/keras3_archive/model.keras", ".")
+
+
+def first_words(output):
+    return re.sub(r"[\d.]+(e-\d+)?", "#", output.partition("\n")[0]).split()[:4]
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if "```console" in page.read_text()], ids=lambda one: one.name)
+def test_the_examples_run(page, example_files):
+    for language, block in BLOCK.findall(page.read_text(encoding="utf-8")):
+        run_code(language, block)
+        for line, shown in commands(block) if language == "console" else ():
+            done = run_command(line)
+            assert done.returncode == shown.startswith("Not equal"), f"{line}\n{done.stdout}{done.stderr}"
+            assert not shown or first_words(done.stdout) == first_words(shown), line
+
+
+def test_the_matrix_of_ports_is_current():
+    assert python((ROOT / "docs/matrix.py").read_text()) in (ROOT / "docs/port.md").read_text()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda one: one.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text())
+            assert anchor in [re.sub(r"[^\w-]", "", one.lower().replace(" ", "-")) for one in headings]
+
+
+def test_every_help_has_an_example_that_parses():
+    root = typer.main.get_command(app)
+
+    def walk(command):
+        yield command
+        for child in getattr(command, "commands", {}).values():
+            yield from walk(child)
+
+    for command in walk(root):
+        words, found = command.help.partition("Example: porter ")[2].split(), root
+        while hasattr(found, "commands"):
+            found = found.commands[words.pop(0)]
+        assert found is command or hasattr(command, "commands")
+        found.make_context("porter", words)
+    assert not list(Path().iterdir())
