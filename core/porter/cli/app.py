@@ -1,5 +1,6 @@
 """Put the commands together, and turn every way of ending into a message and an exit status."""
 
+import gc
 import os
 import signal
 import sys
@@ -70,8 +71,13 @@ def main() -> NoReturn:
             signal.signal(getattr(signal, name), _interrupt)
     # Its idle threads cost more start-up time than porter's few matrix products win back.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Collecting costs a tenth of a short command. Only users' own models leave much garbage.
+    if not {"compare", "match"} & {*sys.argv[1:2]}:
+        gc.set_threshold(100_000)
     terminal.prepare()
-    sys.exit(_run(sys.argv[1:]))
+    status = _run(sys.argv[1:])
+    gc.freeze()
+    sys.exit(status)
 
 
 def _run(arguments: list[str]) -> int:

@@ -42,24 +42,6 @@ class Tensor:
             values.shape, values.dtype.newbyteorder("=") if not values.dtype.isnative else values.dtype, lambda: values
         )
 
-    @classmethod
-    def stored(
-        cls, span: Span, shape: Iterable[Any], dtype: DType, start: int = 0, *, fortran: bool = False
-    ) -> "Tensor":
-        """A tensor whose values lie in one piece from `start`."""
-        sizes = checked_shape(shape)
-        size = math.prod(sizes) * dtype.itemsize
-        if start < 0 or (size and start + size > span.size):
-            raise Damaged(f"a tensor of shape {sizes} needs {start + size:,} bytes, but has {span.size:,}")
-        start = min(start, span.size)
-
-        def load() -> Array:
-            return span.read(start, size).view(dtype).reshape(sizes, order="F" if fortran else "C")
-
-        if dtype.isnative and not fortran:
-            return cls(sizes, dtype, load, lambda: span.chunks(start, size))
-        return cls(sizes, dtype.newbyteorder("="), load)
-
     @property
     def size(self) -> int:
         return math.prod(self.shape)
@@ -81,6 +63,22 @@ class Tensor:
         for chunk in self.chunks():
             digest.update(chunk.data)
         return digest.hexdigest()
+
+
+def stored_tensor(span: Span, shape: Iterable[Any], dtype: DType, start: int = 0, *, fortran: bool = False) -> Tensor:
+    """A tensor whose values lie in one piece from `start`."""
+    sizes = checked_shape(shape)
+    size = math.prod(sizes) * dtype.itemsize
+    if start < 0 or (size and start + size > span.size):
+        raise Damaged(f"a tensor of shape {sizes} needs {start + size:,} bytes, but has {span.size:,}")
+    start = min(start, span.size)
+
+    def load() -> Array:
+        return span.read(start, size).view(dtype).reshape(sizes, order="F" if fortran else "C")
+
+    if dtype.isnative and not fortran:
+        return Tensor(sizes, dtype, load, lambda: span.chunks(start, size))
+    return Tensor(sizes, dtype.newbyteorder("="), load)
 
 
 @dataclass(eq=False, repr=False)

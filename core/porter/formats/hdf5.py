@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from porter.formats import dtypes
-from porter.formats.checkpoint import Array, Checkpoint, Tensor, checked_shape
+from porter.formats.checkpoint import Array, Checkpoint, Tensor, checked_shape, stored_tensor
 from porter.formats.faults import MAX_NESTING, MAX_TENSORS, Damaged, FormatError, OverLimit, Truncated
 from porter.formats.spans import File, Span
 
@@ -53,7 +53,7 @@ def read(span: Span) -> tuple[Checkpoint, dict[str, dict[str, Any]]]:
         return File.spooled(lambda path: _ask(span.plain(), 3 * largest, copy=list(chunked), to=str(path))).whole()
 
     def load(name: str, shape: tuple[int, ...], dtype: dtypes.DType) -> Array:
-        return Tensor.stored(copied(), shape, dtype, chunked[name]).read() if 0 not in shape else np.empty(shape, dtype)
+        return stored_tensor(copied(), shape, dtype, chunked[name]).read() if 0 not in shape else np.empty(shape, dtype)
 
     for name, node in nodes.items():
         if "value" in node:
@@ -62,7 +62,7 @@ def read(span: Span) -> tuple[Checkpoint, dict[str, dict[str, Any]]]:
             shape = checked_shape(node["shape"])
             dtype = dtypes.named("bfloat16") if node["dtype"] == "bfloat16" else np.dtype(node["dtype"])
             if "offset" in node:
-                checkpoint.tensors[name] = Tensor.stored(span, shape, dtype, node["offset"])
+                checkpoint.tensors[name] = stored_tensor(span, shape, dtype, node["offset"])
             else:
                 chunked[name], size = size, size + math.prod(shape) * dtype.itemsize
                 native = dtype if dtype.isnative else dtype.newbyteorder("=")

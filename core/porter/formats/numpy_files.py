@@ -15,10 +15,11 @@ from typing import Any
 import numpy as np
 
 from porter.formats import dtypes, zips
-from porter.formats.checkpoint import Checkpoint, Format, Tensor, checked_shape
+from porter.formats.checkpoint import Checkpoint, Format, Tensor, checked_shape, stored_tensor
 from porter.formats.faults import Damaged, OverLimit, Truncated, check_header_size, most_parsed
 from porter.formats.pickle_writer import Raw, call, dump, named
 from porter.formats.pickled import Interpreter
+from porter.formats.sink import write_pieces
 from porter.formats.spans import File, Span
 from porter.formats.tree import Placeholder, Unreadable, flatten
 from porter.formats.unpickle import Parser
@@ -68,7 +69,7 @@ def _value(span: Span) -> Any:
         return dtypes.strings(span.read(start).view(dtype).reshape(shape)) if needed > start else []
     if not dtypes.is_numeric(dtype):
         return _unread(span, Unreadable("array of raw bytes; numpy does not record dtypes such as bfloat16"))
-    return Tensor.stored(span, shape, dtype, start, fortran=header["fortran_order"])
+    return stored_tensor(span, shape, dtype, start, fortran=header["fortran_order"])
 
 
 def _unread(span: Span, stand_in: Placeholder | Unreadable) -> Placeholder | Unreadable:
@@ -103,8 +104,7 @@ def _pickle_pieces(checkpoint: Checkpoint) -> Iterator[Any]:
 
 
 def _write_pickle(checkpoint: Checkpoint, path: Path) -> None:
-    with path.open("wb") as file:
-        file.writelines(_pickle_pieces(checkpoint))
+    write_pieces(path, _pickle_pieces(checkpoint))
 
 
 def _write_npy(checkpoint: Checkpoint, path: Path) -> None:
@@ -116,8 +116,7 @@ def _write_npy(checkpoint: Checkpoint, path: Path) -> None:
         protocol, inner = next(pieces), Raw(piece for piece in pieces if piece is not pickle.STOP)
         wrapped = _array((), np.dtype("O"), [inner])
         pieces = chain([_header(np.dtype("O"), ()), protocol], wrapped.pieces, [pickle.STOP])
-    with path.open("wb") as file:
-        file.writelines(pieces)
+    write_pieces(path, pieces)
 
 
 def _write_npz(checkpoint: Checkpoint, path: Path) -> None:

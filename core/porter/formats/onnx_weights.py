@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from porter.formats import dtypes
-from porter.formats.checkpoint import Array, Checkpoint, Format, Tensor, checked_shape
+from porter.formats.checkpoint import Array, Checkpoint, Format, Tensor, checked_shape, stored_tensor
 from porter.formats.companions import companion
 from porter.formats.faults import MAX_NESTING, Damaged, OverLimit, Truncated
 from porter.formats.spans import File, Span
@@ -97,7 +97,7 @@ class _Reader:
             return values.reshape(shape)
 
         self.checkpoint.tensors[name] = (
-            Tensor.stored(raw, shape, dtype) if raw and not packed else Tensor(shape, dtype, load)
+            stored_tensor(raw, shape, dtype) if raw and not packed else Tensor(shape, dtype, load)
         )
 
 

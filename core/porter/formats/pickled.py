@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from porter.formats import dtypes
-from porter.formats.checkpoint import Array, Tensor, checked_shape
+from porter.formats.checkpoint import Array, Tensor, checked_shape, stored_tensor
 from porter.formats.faults import MAX_NESTING, MAX_VALUES, Damaged, OverLimit
 from porter.formats.tree import Placeholder, is_plain
 from porter.formats.unpickle import Blob, Global, Instance, Persistent, Python2Text
@@ -161,7 +161,7 @@ def _array(meaning: Interpreter, sizes: Any, kind: Instance, fortran: bool, data
         meaning.spend(math.prod(shape) if size else 0)
         return dtypes.strings(load()) if size else []
     if isinstance(raw, Blob) and raw.kind != "text":
-        return Tensor.stored(raw.span, shape, dtype, fortran=fortran)
+        return stored_tensor(raw.span, shape, dtype, fortran=fortran)
     return Tensor(shape, dtype if dtype.isnative else dtype.newbyteorder("="), load)
 
 

@@ -3,13 +3,15 @@
 import json
 import re
 import struct
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from porter.errors import PorterError
 from porter.formats import dtypes
-from porter.formats.checkpoint import Checkpoint, Format, Tensor
+from porter.formats.checkpoint import Checkpoint, Format, stored_tensor
 from porter.formats.faults import Damaged, Truncated, check_header_size
+from porter.formats.sink import write_pieces
 from porter.formats.spans import File, Span
 
 _DTYPES = {
@@ -53,7 +55,7 @@ def _read(path: Path) -> Checkpoint:
                 raise Damaged(f"{name} has the unknown dtype {entry['dtype']}")
             checkpoint.unreadable[name] = f"tensor of dtype {entry['dtype']}"
             continue
-        tensor = Tensor.stored(span, entry["shape"], dtypes.named(_DTYPES[entry["dtype"]]))
+        tensor = stored_tensor(span, entry["shape"], dtypes.named(_DTYPES[entry["dtype"]]))
         if tensor.nbytes != span.size:
             raise Damaged(f"the shape of {name} does not match its {span.size:,} bytes")
         checkpoint.tensors[name] = tensor
@@ -81,10 +83,8 @@ def write(checkpoint: Checkpoint, path: Path) -> None:
         header[name] = {"dtype": code, "shape": tensor.shape, "data_offsets": offsets}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    with path.open("wb") as file:
-        file.write(struct.pack("<Q", len(text)) + text)
-        for _, tensor in tensors:
-            file.writelines(chunk.data for chunk in tensor.chunks())
+    data = (chunk for _, tensor in tensors for chunk in tensor.chunks())
+    write_pieces(path, chain([struct.pack("<Q", len(text)) + text], data))
 
 
 FORMAT = Format("safetensors", _detect, _read, write, (".safetensors",))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from porter.errors import PorterError
 from porter.formats import dtypes, tf_tensors
-from porter.formats.checkpoint import Checkpoint, Format, Tensor
+from porter.formats.checkpoint import Checkpoint, Format, Tensor, stored_tensor
 from porter.formats.faults import Damaged, Missing, Unsupported, check_header_size
 from porter.formats.spans import Checksum, File, Span
 from porter.formats.tf_table import Table, crc32c, is_table, masked, unmasked, write_table
@@ -46,7 +46,7 @@ def _read(path: Path) -> Checkpoint:
         return Span(shard(entry.number(3)), entry.number(4), entry.number(5), checksum)
 
     def stored(entry: Message, name: str, dtype: dtypes.DType) -> Tensor:
-        tensor = Tensor.stored(span(entry, name), tf_tensors.shape_of(entry.child(2)), dtype)
+        tensor = stored_tensor(span(entry, name), tf_tensors.shape_of(entry.child(2)), dtype)
         if tensor.nbytes != entry.number(5):
             raise Damaged(f"the shape of {name} does not match its size")
         return tensor

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from porter.formats import dtypes, tf_tensors
-from porter.formats.checkpoint import Array, Checkpoint, Format, Tensor
+from porter.formats.checkpoint import Array, Checkpoint, Format, Tensor, stored_tensor
 from porter.formats.faults import Damaged, check_repetition
 from porter.formats.spans import File
 from porter.formats.wire import Message, mapped
@@ -27,7 +27,7 @@ def _constant(file: File, message: Message, dtype: dtypes.DType) -> Tensor:
         content = message.span(file, tf_tensors.CONTENT)
         if content.size != math.prod(shape) * dtype.itemsize:
             raise Damaged(f"a constant of shape {shape} has {content.size:,} bytes")
-        return Tensor.stored(content, shape, dtype)
+        return stored_tensor(content, shape, dtype)
     span, count = message.span(file), math.prod(shape)
     check_repetition(count * dtype.itemsize, 8 * span.size)
 

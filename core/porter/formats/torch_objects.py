@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from porter.formats import dtypes
-from porter.formats.checkpoint import Array, Tensor, checked_shape
+from porter.formats.checkpoint import Array, Tensor, checked_shape, stored_tensor
 from porter.formats.faults import Damaged, Unsupported, check_repetition
 from porter.formats.pickled import Constructor, Interpreter, class_name
 from porter.formats.spans import Span
@@ -51,9 +51,9 @@ def view(storage: Storage, offset: int, sizes: Any, steps: Any, dtype: dtypes.DT
     start = storage.start + offset * kind.itemsize
     dense = all(size == 1 or strides[axis] == math.prod(shape[axis + 1 :]) for axis, size in enumerate(shape))
     if 0 in shape or (dense and not storage.big_endian):
-        return Tensor.stored(storage.span, shape, kind, start)
+        return stored_tensor(storage.span, shape, kind, start)
     reach = 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
-    flat = Tensor.stored(storage.span, (reach,), kind, start)
+    flat = stored_tensor(storage.span, (reach,), kind, start)
     check_repetition(math.prod(shape) * kind.itemsize, flat.nbytes)
     byte_strides = [step * kind.itemsize if size > 1 else 0 for size, step in zip(shape, strides, strict=True)]
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
+from functools import lru_cache
 
 from porter.errors import PorterError, nearest, some
 from porter.mapping import names
@@ -12,6 +13,8 @@ from porter.mapping.architecture import Architecture, Flavour, Listing, Model
 from porter.mapping.rules import Ignore
 from porter.mapping.table import Table, expand, whole
 
+# Every flavour asks about the same names.
+_REMEMBERED_NAMES = 8192
 _WRAPPER_SEGMENT = re.compile(r"(?<![^./])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _REPEATED_SCOPE = re.compile(r"(?<![^/])([^/]+)/\1(?:_\d+)?/(?=[^/]+$)")
 
@@ -84,15 +87,21 @@ def _readings(architecture: Architecture, flavour: Flavour, listing: Listing, ch
             yield _reading(models[best], tables[best], prefix, inside, listing, choices)
 
 
+@lru_cache(maxsize=_REMEMBERED_NAMES)
 def _ending(name: str) -> str:
     return "/".join(name.replace(".", "/").rsplit("/", 2)[-2:])
+
+
+@lru_cache(maxsize=_REMEMBERED_NAMES)
+def _unwrapped(name: str) -> str:
+    return _WRAPPER_SEGMENT.sub("", name).removesuffix("/.ATTRIBUTES/VARIABLE_VALUE").removesuffix(":0")
 
 
 def _standard_names(flavour: Flavour, listing: Listing, numbered: bool) -> dict[str, str]:
     """Without what wrappers and containers add. `numbered` flavours keep TensorFlow's ":0"."""
 
     def plain(name: str) -> str:
-        name = _WRAPPER_SEGMENT.sub("", name).removesuffix("/.ATTRIBUTES/VARIABLE_VALUE").removesuffix(":0")
+        name = _unwrapped(name)
         return (_REPEATED_SCOPE.sub(r"\1/", name) if flavour.runner == "keras" else name) + ":0" * numbered
 
     plains = {name: plain(name) for name in listing.shapes}

@@ -220,12 +220,11 @@ def _write_and_prove(
     )
     loader.write_text(compose(result._target, output.path.name, output.format, code), encoding="utf-8")
     with ExitStack() as stack:
-        oracle: Oracle | None = None
-        if request.reference:
-            oracle = recorded(registry, request.reference, [source.model])
-        elif request.verify:
-            oracle = Live(source, batches(source.model, request.inputs), stack, cached=request.cached)
+        oracle: Oracle | None = recorded(registry, request.reference, [source.model]) if request.reference else None
+        given = batches(source.model, request.inputs)
         target = stack.enter_context(Side(result._target, loader)) if runs_target else None
+        if request.verify and not oracle:
+            oracle = Live(source, given, stack, cached=request.cached)
         progress.say(f"Writing {output.path}" + " while the frameworks start" * runs_target)
         if isinstance(oracle, Live):
             oracle.fill()

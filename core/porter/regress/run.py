@@ -45,7 +45,7 @@ def regress(
             ready = (jobs.with_weights(registry, job) for job in ready)
         total = len(planned) + len(settled)
         try:
-            progress.say(f"Running {total} cases")
+            progress.say(f"Running {total} case{'s' * (total != 1)}")
             for job, result in cluster.results(client, ready) if client else one_by_one(ready):
                 result.weights_sha256, result.reference_sha256 = _hashes(job)
                 _keep(run, history, result, job)

@@ -1,5 +1,6 @@
 """What a worker does: build models from a loader, and hold their runners."""
 
+import gc
 import importlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -39,9 +40,15 @@ class Host:
         self._weights: dict[str, Array] = {}
 
     def prepare(self, loader: Path, kind: str) -> None:
-        # The loader goes first: model code may have to set the environment before its framework starts.
-        self._loader: Any = execute(loader)
-        self._wrap = runner_class(kind)
+        # A framework's import makes a million objects and no garbage.
+        gc.disable()
+        try:
+            # The loader goes first: model code may have to set the environment before its framework starts.
+            self._loader: Any = execute(loader)
+            self._wrap = runner_class(kind)
+        finally:
+            gc.freeze()
+            gc.enable()
 
     def put(self, name: str, values: Array) -> None:
         self._weights[name] = values

@@ -25,6 +25,20 @@ _ENVIRONMENT = {
 }
 
 
+def _pipe_size() -> int:
+    """Activations cross a wide pipe faster. Only Linux can widen one, and it may refuse."""
+    with contextlib.suppress(ImportError, AttributeError, OSError):
+        import fcntl
+
+        reader, writer = os.pipe()
+        try:
+            return fcntl.fcntl(writer, fcntl.F_SETPIPE_SZ, 1 << 20)
+        finally:
+            os.close(reader)
+            os.close(writer)
+    return -1
+
+
 class ModelFailed(WorkerError):
     """The model's code raised an error. The worker lives on."""
 
@@ -45,6 +59,7 @@ class Worker:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
+            pipesize=_pipe_size(),
             env=os.environ | _ENVIRONMENT | dict(environment or {}),
         )
         self.pid = self._process.pid

@@ -1,0 +1,43 @@
+"""Write large files while their next piece is still being read and checked."""
+
+import contextlib
+import io
+import os
+from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+_WORTH_A_THREAD = 1 << 20
+_DRAIN_EVERY = 16 << 20
+
+
+class _Draining(io.FileIO):
+    """Sends data on to the disk as it comes, where the system allows it, so the final sync has little left to do."""
+
+    _waiting = 0
+
+    def write(self, data: Any, /) -> int:
+        count = super().write(data)
+        self._waiting += count
+        if self._waiting >= _DRAIN_EVERY and hasattr(os, "posix_fadvise"):
+            self._waiting = 0
+            with contextlib.suppress(OSError):
+                os.posix_fadvise(self.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        return count
+
+
+def write_pieces(path: Path, pieces: Iterable[Any]) -> None:
+    """Each piece is a buffer that is not changed afterwards. At most two are held at a time."""
+    with io.BufferedWriter(_Draining(path, "w")) as file, ThreadPoolExecutor(1) as background:
+        pending: Future[int] | None = None
+        for piece in pieces:
+            if pending:
+                pending.result()
+            if memoryview(piece).nbytes >= _WORTH_A_THREAD:
+                pending = background.submit(file.write, piece)
+            else:
+                pending = None
+                file.write(piece)
+        if pending:
+            pending.result()

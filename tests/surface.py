@@ -1,0 +1,65 @@
+"""Everything that users' programs may rely on, one promise a line: python tests/surface.py"""
+
+import dataclasses
+import importlib
+import inspect
+
+import pydantic
+import typer
+
+from porter.cli.app import app
+
+MODULES = ["porter", "porter.plugin", "porter.onnx", "porter.testing"]
+RESULTS = [
+    "porter.porting.port:Port",
+    "porter.matching.match:Match",
+    "porter.loading:Loaded",
+    "porter.parity.report:ProbeResult",
+    "porter.parity.report:Cause",
+]
+
+
+def parameters(name, function):
+    for position, one in enumerate(inspect.signature(function).parameters.values()):
+        if not one.name.startswith("_") and one.name != "self":
+            place = "" if one.kind == one.KEYWORD_ONLY else f" at {position}"
+            default = "" if one.default is one.empty else f" = {one.default!r}"
+            yield f"{name}({one.name}{default}){place}"
+
+
+def of_object(name, thing):
+    yield name
+    if inspect.isfunction(thing):
+        yield from parameters(name, thing)
+    elif inspect.isclass(thing) and issubclass(thing, pydantic.BaseModel):
+        yield from (f"{name}.{field}" for field in thing.model_fields)
+    elif inspect.isclass(thing):
+        fields = dataclasses.is_dataclass(thing)
+        yield from parameters(name, thing) if fields and name.startswith("porter.plugin") else ()
+        members = {*vars(thing), *([one.name for one in dataclasses.fields(thing)] if fields else [])}
+        if name.startswith("porter.plugin") and fields:
+            members -= {one.name for one in dataclasses.fields(thing)}
+        yield from (f"{name}.{member}" for member in sorted(members) if not member.startswith("_"))
+
+
+def of_command(name, command):
+    yield name
+    arguments = [one for one in command.params if one.param_type_name == "argument"]
+    yield from (f"{name} argument {n}" + " (optional)" * (not one.required) for n, one in enumerate(arguments, 1))
+    flags = [one for one in command.params if one not in arguments]
+    yield from (f"{name} {flag}" for one in flags for flag in (*one.opts, *one.secondary_opts))
+    for child, subcommand in getattr(command, "commands", {}).items():
+        yield from of_command(f"{name} {child}", subcommand)
+
+
+def promises():
+    for module in map(importlib.import_module, MODULES):
+        for name in module.__all__:
+            yield from of_object(f"{module.__name__}.{name}", getattr(module, name))
+    for module, name in (one.split(":") for one in RESULTS):
+        yield from of_object(f"result {name}", getattr(importlib.import_module(module), name))
+    yield from of_command("$ porter", typer.main.get_command(app))
+
+
+if __name__ == "__main__":
+    print("\n".join(promises()))

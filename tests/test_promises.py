@@ -1,0 +1,58 @@
+"""What a release has promised: its public names, and the files that users stored with it.
+
+A line of surface.txt or a file under data/stored may be added, but never changed or removed.
+"""
+
+import json
+import shutil
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+import porter.onnx
+import surface
+from helpers import DATA, FRAMEWORKS, python, run
+from zoo_kit import by_entry
+
+
+def test_the_public_surface_is_pinned():
+    assert set(surface.promises()) == set((DATA / "surface.txt").read_text().splitlines())
+
+
+def test_finding_the_plugins_imports_no_framework():
+    code = "import sys, porter.registry; porter.registry.Registry().architectures(); print(*sys.modules)"
+    assert not {*FRAMEWORKS, "onnx", "h5py"} & set(python(code).split())
+
+
+@pytest.fixture
+def stored():
+    shutil.copytree(DATA / "stored/1", ".", dirs_exist_ok=True)
+
+
+def test_a_record_a_note_and_a_reference_of_version_1(lab, stored):
+    assert "its record" in run("verify", "tiny", "port.pt", "--reference", "reference.npz", path=lab.site).out
+    Path("port.pt.porter.json").unlink()
+    assert "the note that porter left" in run("port", "tiny", "port.pt", "--dry-run", path=lab.site).out
+
+
+def test_entries_and_a_history_of_version_1(lab, stored):
+    done = run("regress", "--zoo", "zoo", "--history", "history.sqlite", "--json", path=lab.site)
+    cases = by_entry(done.json)
+    assert {name: case["status"] for name, case in cases.items()} == {"net": "passed", "vit": "passed"}
+    assert [one["status"] for one in cases["net"]["recent"]] == ["passed"]
+    with closing(sqlite3.connect("history.sqlite")) as history:
+        history.execute("PRAGMA user_version = 99")
+    assert "Upgrade porter" in run("regress", "vit", "--zoo", "zoo", "--history", "history.sqlite", status=2).err
+
+
+def test_a_recipe_of_version_1(stored):
+    kinds = [edit.kind for edit in porter.onnx.read_recipe("recipe.toml")]
+    assert kinds == ["rename", "remove", "insert", "set_attribute", "cut", "batch", "preprocess"]
+
+
+def test_a_key_map_is_still_written_as_in_version_1(stored):
+    run("match", "models.py:source", "models.py:target", "--input", "reference.npz", "-o", "new.pt")
+    old, new = (json.loads(Path(f"{name}.pt.keymap.json").read_text()) for name in ("old", "new"))
+    assert {key: new[key] for key in old} == old
