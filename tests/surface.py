@@ -11,7 +11,7 @@ from porter.cli.app import app
 
 MODULES = ["porter", "porter.plugin", "porter.onnx", "porter.testing"]
 RESULTS = [
-    "porter.porting.port:Port",
+    "porter.porting.result:Port",
     "porter.matching.match:Match",
     "porter.loading:Loaded",
     "porter.parity.report:ProbeResult",

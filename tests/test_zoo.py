@@ -71,6 +71,7 @@ def test_an_entry_as_typed_on_windows_works(lab):
         ("targets", "target", "target: there is no such field (did you mean targets?)"),
         ('sha256 = "', 'sha256 = "0', "sha256: must be 64 hexadecimal digits"),
         ('source = "weights', 'source = "ftp://weights', "source: must be a path"),
+        ("version = 1", "version = true", "version: this porter reads version 1"),
         ("version = 1", "version = 2", "version: this porter reads version 1"),
         ("[reference]", "[reference]\ntrained = true", "reference.trained: move this line above"),
     ],
@@ -78,6 +79,15 @@ def test_an_entry_as_typed_on_windows_works(lab):
 def test_a_mistake_names_the_file_and_field(lab, old, new, words):
     edit(lab.zoo / "net.toml", old, new)
     assert f"net.toml: {words}" in lab.run("zoo", "list", status=2).err
+
+
+@pytest.mark.parametrize(
+    ("line", "words"), [("licence = “MIT”", "curly quotes"), ('licence =\xa0"MIT"', "no-break space")]
+)
+def test_what_a_word_processor_did_is_named(line, words):
+    Path("e.toml").write_text(line, encoding="utf-8")
+    with pytest.raises(porter.PorterError, match=words):
+        entries.read(Path("e.toml"))
 
 
 _WORD = st.text(st.characters(categories=["L", "N"], include_characters="'#= ._-"), min_size=1).map(lambda s: f"a{s}a")

@@ -10,6 +10,11 @@ from typing import Any
 from porter.errors import PorterError
 
 MAX_BYTES = 1 << 20
+_HINTS = {
+    "“”‘’": "Replace the curly quotes with straight ones",
+    "\u00a0": "Replace the no-break space with a plain one",
+    "\\": "Put text with backslashes in 'single quotes'",
+}
 
 
 def read(path: Path, newest_version: int) -> dict[str, Any]:
@@ -46,10 +51,10 @@ def parse(path: Path, text: str, newest_version: int) -> dict[str, Any]:
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         number = re.search(r"at line (\d+)", str(error))
         line = text.split("\n")[int(number[1]) - 1].strip()[:100] if number else ""
-        hint = "Put text with backslashes in 'single quotes'" if "\\" in line else "Correct it"
+        hint = next((hint for letters, hint in _HINTS.items() if set(letters) & set(line)), "Correct it")
         raise PorterError(f"{path} is not valid TOML: {error}. {hint}{f': {line}' if line else '.'}") from None
     version = document.get("version", 1)
-    if type(version) is not int or not 1 <= version <= newest_version:
+    if str(version) not in map(str, range(1, newest_version + 1)):
         raise PorterError(
             f"{path}: version: this porter reads version {newest_version}, not {version!r}. Correct it, or upgrade."
         )

@@ -13,7 +13,7 @@ from porter.parity.measure import TOLERANCE
 from porter.parity.report import Report
 
 if TYPE_CHECKING:
-    from porter.porting.port import Port
+    from porter.porting.result import Port
 
 
 def _number(error: float | None) -> str:
