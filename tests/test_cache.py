@@ -46,6 +46,12 @@ def test_only_the_same_weights_input_code_and_versions_hit(lab, port):
     assert port(status=1)
 
 
+def test_another_copy_of_the_library_first_on_the_path_is_a_miss(lab, port):
+    assert port()
+    Path("oldlib.py").write_text((lab.site / "oldlib.py").read_text().replace(".tanh()", ".relu()"))
+    assert port(status=1)
+
+
 def test_a_hit_still_fails_a_wrong_target_and_a_damaged_entry_is_made_again(lab, port):
     assert port()
     lab.change("newlib", ".tanh()", ".relu()")

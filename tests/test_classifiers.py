@@ -27,7 +27,6 @@ IN_CI = {
     ("keras-resnet50", "model.h5", "torchvision"),
     ("keras-resnet50", "model.keras", "transformers"),
     ("slim-resnet_v1_50", "model.ckpt", "timm"),
-    ("keras-inception_v3", "model.weights.h5", "torchvision"),
     ("slim-inception_v3", "model.ckpt", "timm"),
 }
 LOGITS = """import runpy, sys, numpy as np
@@ -182,7 +181,7 @@ TRAINED = {
 @pytest.mark.parametrize(
     ("name", "target"),
     [
-        pytest.param(name, target, marks=[nightly] if position else [])
+        pytest.param(name, target, marks=[nightly] * (bool(position) or "microsoft" in name))
         for name, targets in TRAINED.items()
         for position, target in enumerate(targets)
     ],

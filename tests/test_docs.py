@@ -30,7 +30,14 @@ def first_words(output):
     return re.sub(r"[\d.]+(e-\d+)?", "#", output.partition("\n")[0]).split()[:4]
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if "```console" in page.read_text()], ids=lambda one: one.name)
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=[pytest.mark.nightly] * (page.stem in ("onnx", "zoo", "debug")))
+        for page in PAGES
+        if "```console" in page.read_text(encoding="utf-8")
+    ],
+)
 def test_the_examples_run(page, example_files):
     for language, block in BLOCK.findall(page.read_text(encoding="utf-8")):
         run_code(language, block)

@@ -48,7 +48,9 @@ def environment(version):
     return Path("venv", "Scripts" if os.name == "nt" else "bin").absolute()
 
 
-@pytest.mark.parametrize(("version", "package"), [(OLDEST, wheel), (NEWEST, git_url)])
+@pytest.mark.parametrize(
+    ("version", "package"), [(OLDEST, wheel), pytest.param(NEWEST, git_url, marks=pytest.mark.nightly)]
+)
 def test_the_base_install_works_with_no_framework(version, package, clone, s3fd_file):
     scripts = environment(version)
     call(scripts / "python", "-m", "pip", "install", package(clone))

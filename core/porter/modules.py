@@ -2,7 +2,6 @@
 
 import importlib
 import itertools
-import os
 import sys
 import traceback
 from pathlib import Path
@@ -21,23 +20,6 @@ def execute(path: Path) -> ModuleType:
     sys.modules[module.__name__] = module
     exec(compile(path.read_bytes(), module.__file__, "exec"), module.__dict__)
     return module
-
-
-def stamp(file: str) -> str:
-    """Changes when the file does."""
-    try:
-        status = os.stat(file)  # noqa: PTH116 - called for thousands of modules
-    except OSError:
-        return ""
-    return f"{status.st_size} {status.st_mtime_ns}"
-
-
-def stamps(*, but: object = None) -> dict[str, str]:
-    """Of every module that this process has imported."""
-    modules = [module for module in list(sys.modules.values()) if isinstance(module, ModuleType) and module is not but]
-    # Not getattr, which would wake lazy modules.
-    files = [object.__getattribute__(module, "__dict__").get("__file__") for module in modules]
-    return {file: stamp(file) for file in files if isinstance(file, str)}
 
 
 def failure(error: BaseException) -> str:

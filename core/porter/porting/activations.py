@@ -16,9 +16,9 @@ from porter.errors import PorterError
 from porter.formats.checkpoint import Checkpoint, Tensor
 from porter.formats.faults import reading
 from porter.formats.numpy_files import NPZ
+from porter.imported import Code
 from porter.loaders.compose import compose
 from porter.mapping import inputs
-from porter.modules import stamp
 from porter.parity.reference import NOTE
 from porter.porting.batches import Batch
 from porter.porting.sides import Values, needs
@@ -51,7 +51,7 @@ class Cache:
         model, checkpoint, self._label = source.model, source.checkpoint, source.label
         weights = [source.sha256, source.stored, repr(checkpoint.config)]
         # The code holds every trait and option.
-        code = [compose(model), repr(model.probes()), repr(model.taps()), sys.path, sys.version]
+        code = [compose(model), repr(model.probes()), repr(model.taps()), sys.executable]
         self._key = hashing.of_json([weights, code, requirements.versions(*needs(model.flavour))])
 
     def _path(self, batch: Batch) -> Path:
@@ -67,7 +67,7 @@ class Cache:
                 if note["notes"] and note["label"] != self._label:
                     return None  # they name the file
                 # A version does not change when a library or a plugin is edited in place.
-                if any(stamp(file) != then for file, then in note["code"].items()):
+                if not Code(**note["code"]).is_current():
                     return None
                 values = {name: inputs.to_canonical(self._model, probes[name], arrays[name]) for name in note["probes"]}
             os.utime(path)
@@ -75,10 +75,9 @@ class Cache:
         except (PorterError, OSError, LookupError, ValueError):
             return None
 
-    def put(self, batch: Batch, computed: Computed, code: dict[str, str]) -> None:
-        """`code` has the stamp of every module that had a part in it."""
+    def put(self, batch: Batch, computed: Computed, code: Code) -> None:
         tensors = {name: Tensor.of(inputs.to_own(self._model, one)) for name, one in computed.values.items()}
-        note = json.dumps({"probes": list(tensors), "notes": computed.notes, "label": self._label, "code": code})
+        note = json.dumps({"probes": list(tensors), "notes": computed.notes, "label": self._label, "code": vars(code)})
         size = sum(tensor.nbytes for tensor in tensors.values()) + 4 * len(note)
         if size > self._limit:
             return

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import cached_property
 
-from porter import modules
+from porter.imported import Code
 from porter.parity.reference import Observation
 from porter.porting import activations
 from porter.porting.activations import Cache, Computed
@@ -81,8 +81,10 @@ class Live:
         return observations
 
     @cached_property
-    def _code(self) -> dict[str, str]:
-        return modules.stamps() | dict(self._side.worker.call("stamps"))
+    def _code(self) -> Code:
+        theirs: Code = self._side.worker.call("code")
+        # A library may add to its own import path, so the names are looked up on this one.
+        return Code.of_this_process() | theirs.seen_from_here()
 
     def _observed(self, values: Values) -> list[Observation]:
         return [Observation(probe, next(iter(tap.keys)), values.get(probe)) for probe, tap in self._taps.items()]

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from porter.errors import PorterError
+from porter.imported import Code
 from porter.mapping.architecture import Tap
-from porter.modules import build_from, execute, stamps
+from porter.modules import build_from, execute
 from porter.parity.measure import Array
 from porter.runners.choose import runner_for
 
@@ -97,8 +98,8 @@ class Host:
         """Through the loader's own `preprocess`, which is part of what is proven."""
         return self._slots["main"].tap(np.asarray(self._loader.preprocess(images)), taps)
 
-    def stamps(self) -> dict[str, str]:
-        return stamps(but=self._loader)
+    def code(self) -> Code:
+        return Code.of_this_process(but=self._loader)
 
     def ask(self, slot: str, method: str, *arguments: Any) -> Any:
         return getattr(self._slots[slot], method)(*arguments)
