@@ -1,4 +1,4 @@
-"""Large inputs, written by the formats' own libraries: large_files.py torch|onnx MIB OUT"""
+"""Large inputs, written by the formats' own libraries: large_files.py torch|onnx MIB OUT, or many COUNT OUT"""
 
 import sys
 from pathlib import Path
@@ -20,6 +20,12 @@ def write_torch(mib: int, out: Path) -> None:
     torch.save({name: torch.from_numpy(values) for name, values in matrices(mib).items()}, out)
 
 
+def write_many(count: int, out: Path) -> None:
+    import torch
+
+    torch.save({f"layer{n}.weight": torch.full((4,), float(n)) for n in range(count)}, out)
+
+
 def write_onnx(mib: int, out: Path) -> None:
     import onnx_ir as ir
 
@@ -33,4 +39,4 @@ def write_onnx(mib: int, out: Path) -> None:
 
 
 if __name__ == "__main__":
-    {"torch": write_torch, "onnx": write_onnx}[sys.argv[1]](int(sys.argv[2]), Path(sys.argv[3]))
+    {"torch": write_torch, "many": write_many, "onnx": write_onnx}[sys.argv[1]](int(sys.argv[2]), Path(sys.argv[3]))

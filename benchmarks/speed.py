@@ -86,6 +86,14 @@ def convert(rounds: int) -> None:
         _convert(rounds, mib)
 
 
+def many(rounds: int) -> None:
+    few, lots = (made(f"n{n}.pt", HERE / "large_files.py", "many", n, f"n{n}.pt") for n in (10_000, 100_000))
+    costs = in_turns(
+        rounds, *(lambda one=one: measure(*PORTER, "convert", one, out("many.safetensors")) for one in (few, lots))
+    )
+    row("`convert` 100,000 small tensors, against porter on 10,000", *costs, 10)
+
+
 def onnx(rounds: int) -> None:
     source = made("large.onnx", HERE / "large_files.py", "onnx", 2304, "large.onnx")
     edit = [*PORTER, "onnx", "edit", source, "--rename", "x=features", "--batch", "N", "-o"]
@@ -100,7 +108,7 @@ def onnx(rounds: int) -> None:
 
 
 def main() -> None:
-    works = {work.__name__: work for work in (inspect, s3fd, resnet, convert, onnx)}
+    works = {work.__name__: work for work in (inspect, s3fd, resnet, convert, many, onnx)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", nargs="*", help=f"any of {', '.join(works)}; by default all")
     parser.add_argument("--rounds", type=int, default=5)
