@@ -52,6 +52,13 @@ def test_another_copy_of_the_library_first_on_the_path_is_a_miss(lab, port):
     assert port(status=1)
 
 
+@pytest.mark.parametrize("action", ["import runpy; runpy.run_path('stray.py')", "import os; os.utime(__file__)"])
+def test_code_that_is_off_the_path_or_changes_meanwhile_is_not_cached(lab, port, action):
+    Path("stray.py").touch()
+    lab.change("oldlib", "from torch", f"{action}\nfrom torch")
+    assert port() and not Path(os.environ["PORTER_CACHE"], "activations").exists()
+
+
 def test_a_hit_still_fails_a_wrong_target_and_a_damaged_entry_is_made_again(lab, port):
     assert port()
     lab.change("newlib", ".tanh()", ".relu()")

@@ -167,3 +167,47 @@ def test_the_report_in_a_browser(folder, browser):
     assert page.locator("svg circle").count() >= 3
     assert page.evaluate("[...document.images].map(image => image.naturalWidth)") == [8, 4]
     assert len(requests) == 1
+
+
+class Step(nn.Module):
+    def __init__(self, layer, before=lambda x: x, after=lambda x: x):
+        super().__init__()
+        self.layer, self.before, self.after = layer, before, after
+
+    def forward(self, x):
+        return self.after(self.layer(self.before(x)))
+
+
+def sequences(*shape):
+    return np.random.default_rng(0).normal(size=shape).astype("float32")
+
+
+def test_a_stray_transpose_around_a_dense_layer_is_no_convention():
+    source, linear = keras.Sequential([keras.Input((6, 6)), keras.layers.Dense(5)]), nn.Linear(6, 5)
+    assert porter.match(source, linear, sequences(3, 6, 6)).passed
+    report = porter.compare(source, Step(linear, after=lambda x: x.transpose(1, 2)), sequences(3, 6, 6))
+    assert (report.passed, report.cause.kind) == (False, "output-structure")
+    with pytest.raises(porter.PorterError, match="stray transpose"):
+        porter.compare(source, Step(linear, before=lambda x: x.transpose(1, 2)), sequences(3, 6, 6))
+
+
+def test_integer_outputs_must_be_equal():
+    layer = nn.Linear(6, 9)
+    one, same, other = (Step(layer, after=lambda x, n=n: x.argmax(-1) * 1000 + n) for n in (50_000, 50_000, 50_001))
+    assert porter.compare(one, same, sequences(8, 6)).passed
+    assert not porter.compare(one, other, sequences(8, 6)).passed
+
+
+def test_a_column_that_larger_ones_hide_is_noted():
+    layer = nn.Linear(6, 5)
+    one, other = (
+        Step(layer, after=lambda x, f=f: torch.cat([x[:, :4] * 6400, f(x[:, 4:])], 1))
+        for f in (torch.sigmoid, nn.functional.hardsigmoid)
+    )
+    assert "index 4 of axis 1" in porter.compare(one, other, sequences(8, 6)).notes[0]
+
+
+def test_one_sample_through_a_softmax_leaves_no_note():
+    model = nn.Sequential(nn.Linear(4, 3), nn.Softmax(1))
+    report = porter.compare(model, model, sequences(1, 4))
+    assert (report.passed, report.notes) == (True, [])

@@ -1,7 +1,6 @@
 """Export with proof, and ONNX files as a side of verify and compare."""
 
 import runpy
-import shutil
 
 import numpy as np
 import onnx
@@ -43,7 +42,7 @@ def test_verify_takes_onnx_on_either_side(exported, s3fd_file):
         run("verify", "s3fd", "wrong.onnx", "--reference", S3FD_REFERENCE, "--json", status=1).json["first_divergence"]
         == "conv4_3"
     )
-    shutil.copy(exported["output"], "right.onnx")
+    run("onnx", "edit", exported["output"], "-o", "right.onnx", "--input-layout", "nhwc", "--no-verify")
     assert len(run("verify", "s3fd", s3fd_file, "--against", "right.onnx", "--json").json["probes"]) == 68
 
 

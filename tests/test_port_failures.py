@@ -119,3 +119,7 @@ def test_an_odd_output_name_stays_text_in_the_loader(s3fd_file):
     result = run("port", "s3fd", s3fd_file, "--no-verify", "-o", '3 it\'s """; x.pt', "--json").json
     assert Path(result["loader"]).stem.isidentifier()
     compile(Path(result["loader"]).read_text(), "loader", "exec")
+
+
+def test_a_std_for_pixels_of_0_to_1_is_refused():
+    assert "std=58.395" in run("port", "resnet", "--option", "std=0.229", "--dry-run", status=2).err

@@ -1,5 +1,6 @@
 """Each way in which a case can end, told apart by the real command."""
 
+import ast
 import json
 import signal
 import sqlite3
@@ -13,6 +14,7 @@ import pytest
 
 import porter
 from porter import hashing
+from porter.regress import blame
 from zoo_kit import by_entry, edit, weights
 
 DRIFT = ("self.first(x).tanh()", "self.first(x).tanh() * 1.01")
@@ -69,6 +71,32 @@ def test_changed_weights_fail_until_they_are_accepted(lab):
     assert "passed" in lab.run("zoo", "update", "net", "--new-weights").out
 
 
+def test_a_pasted_hash_does_not_make_new_weights_a_drift(lab):
+    before = hashing.of_file(path := lab.zoo / "weights/net.safetensors")
+    porter.save(weights(1), path)
+    edit(lab.zoo / "net.toml", before, hashing.of_file(path))
+    assert only(lab.regress(status=1))["kind"] == "weights-changed"
+
+
+def test_an_update_forgets_no_earlier_pass(lab):
+    lab.change("newlib", *DRIFT, version="2.0")
+    assert "does not pass to new" in lab.run("zoo", "update", "net").err
+    assert only(lab.regress(status=1))["kind"] == "target-drift"
+
+
+def test_a_plugin_that_breaks_replaces_the_last_green_report(lab):
+    lab.change("tiny", "newlib.Net()", "newlib.Net(3)")
+    assert only(lab.regress(status=1))["kind"] == "port-broke"
+    lab.change("tiny", "from pathlib import Path", "from numpy import gone")
+    assert only(lab.regress("--junit", "run.xml", status=1))["kind"] == "could-not-run"
+    assert ElementTree.parse("run.xml").getroot().get("errors") == "1"
+
+
+def test_code_is_hashed_by_its_structure():
+    one, same, other = (blame._structure(ast.parse(code)) for code in ("(y + 1) * 2", "((y+1)) * 2  # !", "y + 1 * 2"))
+    assert one == same != other
+
+
 def test_missing_files_and_a_typo_are_errors_that_cost_no_other_case(lab):
     lab.copy_entry("gone", "typo", "unrecorded")
     edit(lab.zoo / "gone.toml", "net.safetensors", "gone.safetensors")
@@ -112,7 +140,7 @@ def test_a_crash_a_hang_or_a_lack_of_memory_costs_one_case(lab, action, flags, w
     misbehave_on(lab, 1, action)
     cases = by_entry(lab.regress("--jobs", 2, *flags, status=1))
     assert (cases["net"]["status"], cases["bad"]["status"]) == ("passed", "error")
-    assert words in cases["bad"]["message"]
+    assert words in cases["bad"]["message"] and cases["bad"]["versions"]["newlib"] == "1.0"
 
 
 @pytest.mark.parametrize("jobs", ["1", "2"])
@@ -127,7 +155,7 @@ def test_an_interrupted_run_keeps_its_results_and_leaves_no_process(lab, jobs):
     assert (process.returncode, document["passed"], only(document)["entry"]) == (130, False, "net")
     with closing(sqlite3.connect(lab.history)) as history:
         assert history.execute("SELECT entry, status FROM results").fetchall() == [("net", "passed")]
-    assert len(ElementTree.parse("run.xml").findall(".//testcase")) == 1
+    assert [case.find("error") is None for case in ElementTree.parse("run.xml").iter("testcase")] == [True, False]
     alive = psutil.wait_procs(children, timeout=10)[1]
     assert children and all(one.status() == psutil.STATUS_ZOMBIE for one in alive)
 

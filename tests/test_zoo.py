@@ -51,6 +51,14 @@ def test_a_plain_reference_from_elsewhere_serves(lab):
     added = lab.run("zoo", "add", "given", "tiny", source, "--reference", "old.npz", "--json", without=["oldlib"]).json
     assert (lab.zoo / "given.npz").read_bytes() == Path("old.npz").read_bytes()
     assert added["cases"][0]["status"] == "passed" and "source was not run" in added["cases"][0]["message"]
+    lab.run("zoo", "update", "given")
+    assert (lab.zoo / "given.npz").read_bytes() == Path("old.npz").read_bytes()
+
+
+def test_a_reference_never_takes_the_name_of_the_weights(lab):
+    porter.save(weights(), lab.zoo / "faces.npz")
+    assert "faces.reference.npz" in lab.run("zoo", "add", "faces", "tiny", lab.zoo / "faces.npz").out
+    assert "another tool's file" in lab.run("zoo", "add", "uv", "tiny", "sample:0", status=2).err
 
 
 def test_an_entry_as_typed_on_windows_works(lab):
@@ -148,7 +156,14 @@ def test_a_download_retries_is_kept_and_is_mended(lab, served):
 
 
 @pytest.mark.parametrize(
-    ("answer", "words"), [(404, "404"), ("cut", "broke off"), ("page", "a web page"), ("other", "the weights changed")]
+    ("answer", "words"),
+    [
+        (404, "404"),
+        ("cut", "broke off"),
+        ("page", "a web page"),
+        ("text", "not a checkpoint"),
+        ("other", "the weights changed"),
+    ],
 )
 def test_a_bad_download_is_never_kept(lab, served, answer, words):
     served[1].append(answer)
@@ -158,7 +173,7 @@ def test_a_bad_download_is_never_kept(lab, served, answer, words):
 
 def test_with_no_hash_yet_only_a_checkpoint_is_kept(lab, served):
     url, answers, _ = served
-    answers += ["text", 200]
+    answers += ["text"] * 3 + [200]
     assert url in lab.run("zoo", "add", "web", "tiny", url, status=2).err
     assert cached() == [] and not (lab.zoo / "web.toml").exists()
     added = lab.run("zoo", "add", "web", "tiny", url, "--json").json

@@ -36,8 +36,10 @@ def test_the_stored_baseline_is_what_porter_makes_today(name):
     """Or a library's drift would be blamed on the port. After a deliberate change, run `porter zoo update`."""
     source = zoo_source.open_entry(REGISTRY, ENTRIES[name])
     target, baseline = next(iter(ENTRIES[name].fields.baselines.items()))
-    plan = source.plan(retarget(source.model, output.choose(REGISTRY, source, target, None).flavour))
-    assert blame.made(source, plan) == baseline.model_dump(exclude={"versions"})
+    out = output.choose(REGISTRY, source, target, None)
+    assert blame.made(source, source.plan(retarget(source.model, out.flavour)), out.format) == baseline.model_dump(
+        exclude={"versions"}
+    )
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from porter.errors import PorterError
 
 Array = NDArray[Any]
-_ENDINGS = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".avif")
+ENDINGS = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".avif")
 
 
 def synthetic(size: tuple[int, int], seed: int = 0, count: int = 2) -> Array:
@@ -34,7 +34,7 @@ def synthetic(size: tuple[int, int], seed: int = 0, count: int = 2) -> Array:
     return np.clip(images, 0, 255).astype(np.uint8)
 
 
-def files_in(folder: Path, endings: tuple[str, ...] = _ENDINGS) -> list[Path]:
+def files_in(folder: Path, endings: tuple[str, ...] = ENDINGS) -> list[Path]:
     """In subfolders too, as data sets keep them, without the hidden files that desktops leave."""
     return sorted(
         path

@@ -1,48 +1,80 @@
-"""The code that a process has imported, to tell later whether the same would be imported again."""
+"""The Python code that a process has run, to tell later whether the same would run again."""
 
 import os
 import sys
+import sysconfig
+import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 from importlib.machinery import PathFinder
 from types import ModuleType
-from typing import Self
+from typing import Any, Self
+
+
+class Witness:
+    """Also sees the files that are run without being imported, as by torch.hub."""
+
+    def __init__(self) -> None:
+        self.since, self._executed = time.time_ns(), set[str]()
+        sys.addaudithook(self._notice)
+
+    def _notice(self, event: str, arguments: Any) -> None:
+        if event == "exec":
+            self._executed.add(getattr(arguments[0], "co_filename", ""))
+
+    def testimony(self, *, but: str) -> "Testimony":
+        files = {file for file in {*self._executed, *_imported_files()} - {but} if _status(file)}
+        names = [name for name in list(sys.modules) if "." not in name and not name.startswith(("__", "_porter_"))]
+        return Testimony(self.since, files, names)
+
+
+@dataclass(frozen=True)
+class Testimony:
+    since: int
+    files: set[str]
+    top_level_names: list[str]
 
 
 @dataclass(frozen=True)
 class Code:
     #: Each file's size and time.
-    stamps: dict[str, str]
+    stamps: dict[str, list[int]]
     #: Where the import path leads for each top-level name.
-    homes: dict[str, str | None]
+    homes: dict[str, list[str]]
 
     @classmethod
-    def of_this_process(cls, *, but: object = None) -> Self:
-        modules = {
-            name: one for name, one in dict(sys.modules).items() if isinstance(one, ModuleType) and one is not but
-        }
-        # Not getattr, which would wake lazy modules.
-        files = [object.__getattribute__(module, "__dict__").get("__file__") for module in modules.values()]
-        stamps = {file: _stamp(file) for file in files if isinstance(file, str)}
-        return cls(stamps, {name: _home(name) for name in modules if "." not in name and name != "__main__"})
-
-    def __or__(self, other: "Code") -> "Code":
-        return Code(self.stamps | other.stamps, self.homes | other.homes)
-
-    def seen_from_here(self) -> "Code":
-        return Code(self.stamps, {name: _home(name) for name in self.homes})
+    def of(cls, worker: Testimony) -> Self | None:
+        """With this process's own. None if a change could go unnoticed."""
+        code = cls(
+            {file: _status(file) for file in {*worker.files, *_imported_files()}},
+            {name: _home(name) for name in worker.top_level_names},
+        )
+        installed = [sysconfig.get_path(name) for name in ("purelib", "platlib", "stdlib")]
+        roots = tuple(root + os.sep for root in (*installed, *(one for home in code.homes.values() for one in home)))
+        found_by_other_means = any(not (file + os.sep).startswith(roots) for file in worker.files)
+        edited_meanwhile = any(not code.stamps[file] or code.stamps[file][1] >= worker.since for file in worker.files)
+        return None if found_by_other_means or edited_meanwhile else code
 
     def is_current(self) -> bool:
-        unchanged = all(_stamp(file) == then for file, then in self.stamps.items())
+        unchanged = all(_status(file) == then for file, then in self.stamps.items())
         return unchanged and all(_home(name) == then for name, then in self.homes.items())
 
 
-def _stamp(file: str) -> str:
+def _imported_files() -> Iterable[str]:
+    modules = [one for one in list(sys.modules.values()) if isinstance(one, ModuleType)]
+    # Not getattr, which would wake lazy modules.
+    files = [object.__getattribute__(module, "__dict__").get("__file__") for module in modules]
+    return [file for file in files if isinstance(file, str)]
+
+
+def _status(file: str) -> list[int]:
     try:
         status = os.stat(file)  # noqa: PTH116 - called for thousands of modules
-    except OSError:
-        return ""
-    return f"{status.st_size} {status.st_mtime_ns}"
+    except (OSError, ValueError):
+        return []
+    return [status.st_size, status.st_mtime_ns]
 
 
-def _home(name: str) -> str | None:
-    return spec.origin if (spec := PathFinder.find_spec(name)) else None
+def _home(name: str) -> list[str]:
+    spec = PathFinder.find_spec(name)
+    return list(filter(None, [spec.origin, *(spec.submodule_search_locations or ())])) if spec else []

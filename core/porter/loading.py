@@ -1,5 +1,6 @@
 """`porter.load_into`: fill the user's own model, strictly, and say what was adapted."""
 
+import math
 import os
 import warnings
 from collections.abc import Mapping
@@ -72,9 +73,18 @@ def load_into(
     ]
     if traits:
         needs = ", ".join(f"{name}={spelled(value)}" for name, value in traits.items())
-        fit.adaptations.append(f"these weights need {needs}, which the stock class lacks; it would give wrong answers")
+        fit.adaptations.append(f"these weights need {needs}, which the stock class lacks; it may give wrong answers")
         warnings.warn(f"{label}: {fit.adaptations[-1]}", stacklevel=2)
     return Loaded(fit.adaptations)
+
+
+def _that_matter(traits: dict[str, Any], stock_traits: Mapping[str, Any]) -> dict[str, Any]:
+    """Keras's epsilon of 1.001e-5 is as good as torch's 1e-5."""
+    return {
+        name: value
+        for name, value in traits.items()
+        if not (isinstance(value, float) and math.isclose(value, stock_traits[name], rel_tol=2e-3))
+    }
 
 
 def _as_stored(registry: Registry, label: str, style: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
@@ -104,5 +114,9 @@ def _ported(
             fit.adaptations.insert(0, f"ported from {source.model.flavour.name} to {flavour.name}")
         fit.adaptations += [*source.notes, *(f"folded {what}" for what in plan.folds)]
         departures = stock.departures(plan.target)
-        return planned_tensors(source, plan), fit, departures.arguments | departures.patches
+        return (
+            planned_tensors(source, plan),
+            fit,
+            _that_matter(departures.arguments | departures.patches, flavour.traits),
+        )
     raise complaints[0] if complaints else PorterError(f"{arch} has no flavour for a {runner.style} model.")

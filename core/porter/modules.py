@@ -42,7 +42,9 @@ def import_file(path: Path) -> ModuleType:
 def split_factory(factory: str) -> tuple[str, str]:
     where, _, name = factory.rpartition(":")
     if not where or not name.replace(".", "_").isidentifier():
-        raise PorterError(f"{factory!r} is not MODULE:FACTORY. Write it like models.py:build or my.models:build.")
+        raise PorterError(
+            f"{factory!r} is not MODULE:FACTORY. Name a function that builds or loads the model, like models.py:build."
+        )
     return where, name
 
 

@@ -51,7 +51,11 @@ def regress(
     for path, render in ((junit, junit_xml.render), (report_file, regression.render)):
         if path:
             write_text(path, render(run))
-    stopped = Interrupted(f"interrupted. The results so far are in {history}.") if run.interrupted else None
+    stopped = None
+    if run.mistakes() and not registry.problems:
+        stopped = PorterError("\n".join(run.mistakes()))
+    if run.interrupted:
+        stopped = Interrupted(f"interrupted. The results so far are in {history}.")
     terminal.finish({**run.to_json(), "history": str(history)}, as_json, _lines(run), stopped)
 
 

@@ -112,6 +112,7 @@ def update(
     name: _Name,
     reference: _Given = None,
     new_weights: Annotated[bool, typer.Option("--new-weights", help="Accept a source whose hash changed.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Also replace a reference from elsewhere.")] = False,
     zoo: Zoo = None,
     plugin_files: PluginFiles = None,
     as_json: Json = False,
@@ -122,7 +123,7 @@ def update(
     """
     from porter.regress import curating
 
-    stored = curating.update(shared.registry(context, plugin_files, zoo), name, reference, new_weights)
+    stored = curating.update(shared.registry(context, plugin_files, zoo), name, reference, new_weights, force)
     _finish("Updated", stored, as_json)
 
 
@@ -132,7 +133,8 @@ def _finish(verb: str, stored: "Stored", as_json: bool) -> NoReturn:
 
     def lines() -> Iterator[str]:
         yield f"{verb} {entry.name} ({entry.fields.architecture}, {entry.fields.flavour})"
-        yield from terminal.entry("wrote", [f"{entry.path}, {entry.reference_file()}"])
+        yield from terminal.entry("wrote", [str(entry.path)])
+        yield from terminal.entry("reference", [str(entry.reference_file())])
         yield from terminal.entry("assumed", stored.assumptions)
         for one in stored.results:
             yield from terminal.entry(one.status, f"to {one.target}{': ' * bool(one.message)}{one.message}".split("\n"))

@@ -65,8 +65,10 @@ def _for_name(path: Path, formats: Sequence[Format], notes: list[str]) -> Path:
         if path.is_symlink():
             raise PorterError(f"{path} is a link to {path.readlink()}, which does not exist. Fetch the file again.")
         close = nearest(path.name, [one.name for one in path.parent.glob("*")][:5000], 1)
+        on_hub = len(path.parts) == 2 and not path.is_absolute() and not path.parent.exists()
+        advice = "Check the path." + f" For the hub, write hf://{path.as_posix()}" * on_hub
         raise PorterError(
-            f"{path} does not exist. " + (f"Did you mean {path.with_name(close[0])}?" if close else "Check the path.")
+            f"{path} does not exist. " + (f"Did you mean {path.with_name(close[0])}?" if close else advice)
         )
     if not path.is_file():
         return path

@@ -28,7 +28,7 @@ ARRAY_FORMATS = tuple(_READERS)
 _HEADER = '''"""Written by porter, which it does not need.
 
 model = load()
-outputs = model(preprocess(images))  # images: uint8 RGB, (N, H, W, 3)
+outputs = model(preprocess(images))  # images: {}
 """
 
 from __future__ import annotations'''
@@ -45,14 +45,15 @@ def loader_name(out: Path) -> str:
 def compose(model: Model, weights: str = "", format_name: str = "", code: str = "") -> str:
     """With no `weights`, the result can build and fill a model, but has no `load`. `code` replaces the flavour's."""
     flavour = model.flavour
+    header = _HEADER.format("uint8 RGB, (N, H, W, 3)" if flavour.preprocess else "in this model's own layout and scale")
     common = [
         "from pathlib import Path\nfrom typing import Any\n\nimport numpy as np",
         f"SETTINGS = {_literal(dict(model.settings))}",
     ]
     if flavour.runner == "onnx":
-        parts = [_HEADER, *common, _renamed(pieces.OnnxModel, "OnnxModel")]
+        parts = [header, *common, _renamed(pieces.OnnxModel, "OnnxModel")]
     else:
-        parts = [_HEADER, code or model_code(flavour.model), *common, _renamed(_FILLERS[flavour.runner], "_fill")]
+        parts = [header, code or model_code(flavour.model), *common, _renamed(_FILLERS[flavour.runner], "_fill")]
     if flavour.graph:
         parts.append(_renamed(pieces.GraphModel, "GraphModel"))
         parts.append("def build(settings: Any) -> Any:\n    return GraphModel(network, settings)")
@@ -131,7 +132,7 @@ def _preprocess(model: Model, result: str) -> list[str]:
     imports = "    import torch\n\n" if "torch" in result else ""
     fed = fed_preprocess(model)
     if fed is None:
-        summary, values = "This model takes no images, so its input passes unchanged.", "np.asarray(images)"
+        summary, values = "The plugin declares no preprocessing, so the input passes unchanged.", "np.asarray(images)"
     else:
         summary = "From uint8 RGB (N, H, W, 3) to the input that these weights were trained on."
         values = "_normalise(images, **PREPROCESS)"

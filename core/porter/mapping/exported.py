@@ -12,6 +12,9 @@ NAME = "onnx"
 
 @dataclass(frozen=True)
 class Exported(Flavour):
+    #: An edit has made a channels-first graph take its input with channels last.
+    input_last: bool = False
+
     @property
     def runner(self) -> str:
         return "onnx"
@@ -23,7 +26,7 @@ def _taps(architecture: Architecture, origin: Flavour, settings: Settings) -> It
     yield from (Tap(probe, probe, output=outputs.index(probe) if probe in outputs else None) for probe in taps)
 
 
-def exported(model: Model) -> Model:
+def exported(model: Model, *, input_last: bool = False) -> Model:
     """It takes the input of the flavour that it was exported from."""
     given: dict[str, Any] = {field.name: getattr(model.flavour, field.name) for field in fields(Flavour)}
     changes: dict[str, Any] = {
@@ -32,7 +35,7 @@ def exported(model: Model) -> Model:
         "requires": {},
         "taps": partial(_taps, model.architecture, model.flavour),
     }
-    return Model(model.architecture, Exported(**given | changes), model.settings)
+    return Model(model.architecture, Exported(**given | changes, input_last=input_last), model.settings)
 
 
 def uncalled_parts(model: Model) -> tuple[str, ...]:

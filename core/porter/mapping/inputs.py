@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from porter.mapping.architecture import Model, Preprocess, Probe
+from porter.mapping.exported import Exported
 
 Array = NDArray[Any]
 
@@ -42,6 +43,8 @@ def from_images(model: Model, images: Array) -> Array:
 def to_fed(model: Model, canonical: Array) -> Array:
     if inside := _inside(model):
         canonical = canonical * _per_channel(inside.std) + _per_channel(inside.mean)
+    if isinstance(model.flavour, Exported) and model.flavour.input_last:
+        canonical = np.moveaxis(canonical, 1, -1)
     return np.ascontiguousarray(to_own(model, canonical))
 
 

@@ -102,7 +102,7 @@ def match(
     result.report.notes += [
         f"Interchangeable, as either order gives the same outputs: {some(one['target'])}." for one in result.ambiguous
     ]
-    result.report.notes += ["Proven in inference mode; call .eval() before you use the model."] * was_training
+    result.report.notes += ["Compared in inference mode; call .eval() before you use the model."] * was_training
     return result
 
 

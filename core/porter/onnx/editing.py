@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from porter import files, progress, requirements
+from porter import files, images, progress, requirements
 from porter.errors import PorterError
 from porter.onnx import edits as kinds
 from porter.onnx import operators, preprocessing, rewiring, samples, storage
@@ -93,6 +93,8 @@ def edit(
 
 def _feeds(draft: Draft, edits: Sequence[Edit], inputs: files.PathLike | None) -> Iterable[list[dict[str, Any]]]:
     if inputs is not None:
+        if Path(inputs).suffix.lower() in images.ENDINGS:
+            raise PorterError(f"{inputs} is an image. Give the edited model's own input, as an .npy or .npz file.")
         return [samples.given(draft.inputs(), files.open(inputs), str(inputs))]
     in_pixels = any(
         isinstance(one, kinds.Preprocess) and max([*(one.mean or [0]), *(one.std or [0])]) > 2 for one in edits

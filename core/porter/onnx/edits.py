@@ -2,7 +2,17 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, FiniteFloat, PositiveInt, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    FiniteFloat,
+    PositiveInt,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 
 def _listed(value: Any) -> Any:
@@ -84,6 +94,14 @@ class Batch(_Edit):
     kind: Literal["batch"] = "batch"
     #: A number, or a name for a dynamic size.
     size: Annotated[PositiveInt | Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], Field(union_mode="left_to_right")]
+
+    @field_validator("size", mode="wrap")
+    @classmethod
+    def _in_plain_words(cls, value: Any, check: Any) -> Any:
+        try:
+            return check(value)
+        except ValidationError:
+            raise ValueError(f"give a positive number or a name such as N, not {value!r}") from None
 
 
 class Preprocess(_Edit):

@@ -86,6 +86,9 @@ class Comparison:
             finding = diagnose(pairing, link, self.runners, inputs)
             self._verdict = (finding.at or link.pair.target, Cause(finding.kind, finding.message))
         self._coverage(pairing)
+        given, fed = map(feeding.arrays, inputs)
+        if feed.target is None and any(a.ndim == 3 and a is not b for a, b in zip(given, fed, strict=True)):
+            self._notes.append("The target was given the input with its last two axes exchanged.")
         return inputs
 
     def _coverage(self, pairing: Pairing) -> None:

@@ -3,14 +3,14 @@
 import numpy as np
 
 from porter.parity.measure import Array, log_probabilities, relative_error
-from porter.parity.protocol import Call, Trace
+from porter.parity.protocol import FEATURES_LAST, Call, Trace
 from porter.parity.tally import Pair
 
 
 def sides(source: Call, target: Call) -> tuple[Array, Array]:
     """Two outputs as they are compared. Only between frameworks may the channel axis move."""
     expected, actual = source.outputs[0], target.outputs[0]
-    if source.style != target.style and expected.ndim >= 3:
+    if may_move(source, target):
         options = [expected, np.moveaxis(expected, -1, 1), np.moveaxis(expected, 1, -1)]
         options = [one for one in options if one.shape == actual.shape] or [expected]
         expected = min(options, key=lambda one: relative_error(one, actual)) if options[1:] else options[0]
@@ -20,6 +20,23 @@ def sides(source: Call, target: Call) -> tuple[Array, Array]:
         if relative_error(*logs) > relative_error(expected, actual):
             return logs
     return expected, actual
+
+
+def may_move(source: Call, target: Call) -> bool:
+    between_frameworks = source.style != target.style and source.outputs[0].ndim >= 3
+    return between_frameworks and _may_have_channels(source) and _may_have_channels(target)
+
+
+def _may_have_channels(output: Call) -> bool:
+    """Whether the frameworks' conventions could explain a moved axis. After a torch Linear, they cannot."""
+    if output.style != "torch":
+        return True
+    if output.outputs[0].ndim > 3:
+        upstream = [one for one in output.ancestors() if one.weights or one.kind == "input"]
+        if any(one.outputs[0].ndim > 3 for one in upstream if one.outputs and one.kind not in FEATURES_LAST):
+            return True
+    nearest = [one for one in output.ancestors(lambda one: not one.weights) if one.weights]
+    return not nearest or any(one.kind not in FEATURES_LAST for one in nearest)
 
 
 def _is_softmax(values: Array) -> bool:

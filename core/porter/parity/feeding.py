@@ -9,7 +9,7 @@ from porter.errors import PorterError
 from porter.modules import failure
 from porter.parity import views
 from porter.parity.measure import Array, relative_error
-from porter.parity.protocol import Inputs, Runner, Trace
+from porter.parity.protocol import FEATURES_LAST, Call, Inputs, Runner, Trace
 
 _ASK = "Give the target its own inputs, with target_inputs= or --target-input."
 
@@ -46,13 +46,17 @@ def _mover(axes: tuple[int, int], least_rank: int) -> Callable[[Inputs], Inputs]
     return lambda inputs: each(move, inputs)
 
 
-def _first_inputs(trace: Trace) -> list[Array]:
-    """What the first layers get, in a layout that does not depend on the framework."""
-    first = [
+def _first_layers(trace: Trace) -> list[Call]:
+    return [
         call
         for call in trace.calls
         if call.weights and call.inputs and not any(one.weights for one in call.ancestors())
     ]
+
+
+def _first_inputs(trace: Trace) -> list[Array]:
+    """What the first layers get, in a layout that does not depend on the framework."""
+    first = _first_layers(trace)
     spatial = ("conv", "conv_transpose", "batch_norm", "group_norm")
     return [views.channels_first(call.inputs[0], call) if call.kind in spatial else call.inputs[0] for call in first]
 
@@ -70,7 +74,7 @@ def arrangement(source: Runner, target: Runner, trace: Trace, inputs: Inputs) ->
     ]
     expected_to_move = max(ranks) > 3 and "keras" in styles and "callable" not in styles
     options = [*moves, _unchanged] if expected_to_move else [_unchanged, *moves]
-    theirs, running, complaint = _first_inputs(trace), [], None
+    theirs, running, complaint = _first_inputs(trace), list[Callable[[Inputs], Inputs]](), None
     for option in options:
         try:
             ours = _first_inputs(traced(target, option(inputs), "target"))
@@ -78,6 +82,11 @@ def arrangement(source: Runner, target: Runner, trace: Trace, inputs: Inputs) ->
             complaint = complaint or error
             continue
         if any(relative_error(one, other) <= views.ROUNDING for one in theirs for other in ours):
+            if running == [_unchanged] and all(call.kind in FEATURES_LAST for call in _first_layers(trace)):
+                raise PorterError(
+                    "the target runs on these inputs, but its first layer gets them with two axes exchanged. "
+                    f"If that is a stray transpose, remove it. If not: {_ASK}"
+                )
             return option
         running.append(option)
         if "callable" in styles:

@@ -11,6 +11,8 @@ from porter.parity.measure import Array
 Inputs = Any
 NORMS = ("batch_norm", "layer_norm", "group_norm")
 RECURRENT = ("lstm", "gru", "rnn")
+#: The kinds of layer that work on the last axis in every framework.
+FEATURES_LAST = ("dense", "layer_norm", "embedding", "attention", *RECURRENT)
 
 
 @dataclass(eq=False, repr=False)

@@ -1,10 +1,13 @@
 """Judge batch after batch in bounded memory, and reach a verdict."""
 
+import collections
 import heapq
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from porter.errors import PorterError, some
 from porter.parity.measure import TOLERANCE, Array, relative_error, why_unmeasurable
@@ -12,6 +15,7 @@ from porter.parity.report import Cause, ProbeResult, Report
 
 _ROUNDING = 1e-6
 _SUDDEN = 10
+_NOTICEABLE = 1e-3
 _WORST_SAMPLES = 5
 
 
@@ -41,6 +45,8 @@ class Tally:
         self._failures: dict[str, Pair] = {}
         self._first_rows: dict[tuple[str, tuple[int, ...]], Array] = {}
         self._responsive: dict[str, bool] = {}
+        self._rows_seen = collections.Counter[str]()
+        self._hidden: dict[str, str] = {}
         self._worst: list[tuple[float, str]] = []
         self._samples = self._ranked = self._agreeing = 0
 
@@ -58,6 +64,9 @@ class Tally:
                 agreed = False
         outputs = [pair for pair in pairs if pair.output]
         self.observe(outputs)
+        for pair in outputs if agreed else ():
+            if pair.name not in self._hidden and (note := _hidden_column(pair, self.tolerance)):
+                self._hidden[pair.name] = note
         self._count_samples(outputs, samples)
         return agreed
 
@@ -67,8 +76,14 @@ class Tally:
         else:
             error = relative_error(pair.expected, pair.actual)
             note = "" if math.isfinite(error) else why_unmeasurable(pair.expected, pair.actual)
+            if error and not note and self._must_be_equal(pair.expected, pair.actual):
+                note = f"{int((pair.expected != pair.actual).sum()):,} of its {pair.actual.size:,} integers differ"
         shown = error if math.isfinite(error) else None
-        return ProbeResult(pair.name, pair.source, pair.target, case, shown, error <= self.tolerance, note)
+        return ProbeResult(pair.name, pair.source, pair.target, case, shown, error <= self.tolerance and not note, note)
+
+    def _must_be_equal(self, *sides: Array) -> bool:
+        """The class 46,195 is not nearly the class 46,194. Only a tolerance that the user raised says otherwise."""
+        return self.tolerance <= TOLERANCE and all(one.dtype.kind in "biu" for one in sides)
 
     def observe(self, outputs: Sequence[Pair], *, afresh: bool = False) -> None:
         """Note which of the target's outputs differ from sample to sample by more than could be missed."""
@@ -79,6 +94,7 @@ class Tally:
             if afresh:
                 self._first_rows.clear()
             for row in pair.actual if pair.actual.ndim else [pair.actual]:
+                self._rows_seen[pair.name] += 1
                 first = self._first_rows.setdefault((pair.name, row.shape), row)
                 if row.size and relative_error(first, row) > TOLERANCE:
                     self._responsive[pair.name] = True
@@ -138,8 +154,10 @@ class Tally:
             )
         else:
             report.passed = True
-            report.notes += self._sudden_rise()
-            if constant := [name for name, responsive in self._responsive.items() if not responsive]:
+            report.notes += [*self._hidden.values(), *self._sudden_rise()]
+            if constant := [
+                name for name, count in self._rows_seen.items() if count > 1 and not self._responsive[name]
+            ]:
                 report.notes.append(f"These outputs did not depend on the input: {some(constant)}.")
         return report
 
@@ -151,6 +169,22 @@ class Tally:
                 return [f"The error rises suddenly at {result.target}, from {before:.1e} to {result.badness:.1e}."]
             highest[result.case] = max(before or 0, result.badness)
         return []
+
+
+def _hidden_column(pair: Pair, tolerance: float) -> str | None:
+    """A score beside boxes in pixels can be far off, and yet leave the whole within the tolerance."""
+    expected, actual = pair.expected, pair.actual
+    if expected is None or actual is None or actual.dtype.kind != "f":
+        return None
+    for axis in sorted({1, expected.ndim - 1}) if expected.ndim > 1 else ():
+        others = tuple(one for one in range(expected.ndim) if one != axis)
+        gaps, sizes = np.abs(expected - actual).max(others), np.abs(expected).max(others)
+        if (off := np.flatnonzero(gaps > np.maximum(100 * tolerance * sizes, _NOTICEABLE))).size:
+            return (
+                f"Check {pair.target}: at index {off[0]} of axis {axis} it is off by up to {gaps[off[0]]:.2g}, "
+                "which its larger values hide from the tolerance."
+            )
+    return None
 
 
 def _plain_cause(pair: Pair, result: ProbeResult) -> Cause:

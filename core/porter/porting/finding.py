@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from porter import files
+from porter.errors import PorterError
 from porter.mapping.architecture import Architecture, sample_flavour
 from porter.porting import source as sources
-from porter.porting.options import Options, parse
+from porter.porting.options import Options, parse, spelled
 from porter.porting.source import Source
 from porter.registry import Registry
 
@@ -21,6 +22,9 @@ def find(
 ) -> tuple[Source, Options]:
     """The options are those `given`, over any that a zoo entry has."""
     options = parse(architecture, given)
+    if max(std := options.preprocess.get("std", [1])) < 1:
+        scaled = spelled([255 * one for one in std])
+        raise PorterError(f"mean and std are for pixels of 0..255, not 0..1. Multiply both by 255: std={scaled}")
     if path is None:
         return sources.sample(architecture, sample_flavour(architecture, flavour), options), options
     if os.fspath(path).startswith(files.ZOO):

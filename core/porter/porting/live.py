@@ -41,7 +41,7 @@ class Live:
 
     @cached_property
     def _side(self) -> Side:
-        return self._stack.enter_context(Side(self.model))
+        return self._stack.enter_context(Side(self.model, witnessed=bool(self._cache)))
 
     @cached_property
     def _filled(self) -> Side:
@@ -74,17 +74,15 @@ class Live:
 
         def observations() -> list[Observation]:
             values = answer()
-            if cache:
+            if cache and self._code:
                 self._writer.submit(cache.put, batch, Computed(values, notes), self._code)
             return self._observed(values)
 
         return observations
 
     @cached_property
-    def _code(self) -> Code:
-        theirs: Code = self._side.worker.call("code")
-        # A library may add to its own import path, so the names are looked up on this one.
-        return Code.of_this_process() | theirs.seen_from_here()
+    def _code(self) -> Code | None:
+        return Code.of(self._side.worker.call("testimony"))
 
     def _observed(self, values: Values) -> list[Observation]:
         return [Observation(probe, next(iter(tap.keys)), values.get(probe)) for probe, tap in self._taps.items()]

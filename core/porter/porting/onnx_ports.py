@@ -52,7 +52,8 @@ def as_source(architecture: Architecture, checkpoint: Checkpoint, label: str, li
     """An ONNX file to be run as it is. Without porter's note in it, it is taken for the model `like`."""
     shape = (outline(checkpoint.path)["inputs"] or [{"shape": []}])[0]["shape"]
     channels_last = len(shape) == 4 and shape[3] == 3 != shape[1]
-    flavour = architecture.choose("tf")[0] if channels_last else origin(architecture)
+    from_torch = "porter" in checkpoint.metadata or not channels_last
+    flavour = origin(architecture) if from_torch else architecture.choose("tf")[0]
     settings = {**(like or sample_model(architecture, flavour)).settings, **dict.fromkeys(flavour.lacks, False)}
     settings |= {trait.name: flavour.traits[trait.name] for trait in architecture.traits if not trait.carried}
     try:
@@ -61,5 +62,9 @@ def as_source(architecture: Architecture, checkpoint: Checkpoint, label: str, li
     except (ValueError, TypeError, KeyError, AttributeError):
         raise PorterError(f"the settings stored in {label} are not valid. Export it again.") from None
     return Source(
-        label, checkpoint, exported(Model(architecture, flavour, settings)), {}, record=records.beside(checkpoint)
+        label,
+        checkpoint,
+        exported(Model(architecture, flavour, settings), input_last=channels_last and from_torch),
+        {},
+        record=records.beside(checkpoint),
     )

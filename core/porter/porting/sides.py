@@ -33,7 +33,7 @@ def _chunk(tap: Tap, values: Array) -> Array:
 class Side:
     """Starts importing its framework at once. Nothing waits for that until a result is needed."""
 
-    def __init__(self, model: Model, loader: Path | None = None) -> None:
+    def __init__(self, model: Model, loader: Path | None = None, *, witnessed: bool = False) -> None:
         self.model, self.taps = model, model.taps()
         self._probes = {probe.name: probe for probe in model.probes()}
         self._through_loader = loader is not None
@@ -42,6 +42,8 @@ class Side:
             loader = Path(self._scratch.name, f"{model.flavour.name}_model.py")
             loader.write_text(compose(model), encoding="utf-8")
         self.worker = Worker(f"the {model.flavour.name} model", needs(model.flavour))
+        if witnessed:
+            self.worker.tell("witness")
         self.worker.tell("prepare", loader.absolute(), model.flavour.runner)
 
     def __enter__(self) -> Self:

@@ -15,20 +15,33 @@ from porter.zoo.entry import Baseline
 _DIGITS = 16
 
 
-def made(source: Source, plan: Plan) -> dict[str, str]:
+def made(source: Source, plan: Plan, format_name: str) -> dict[str, str]:
     """Hashes of all that porter and the plugin contribute to a case. None depends on a framework."""
+    read = {name: source.checkpoint.tensors[stored] for name, stored in source.stored.items()}
+    flavour = plan.target.flavour
+    beside = dict(flavour.folder(plan.target.settings)) if flavour.folder else {}
+    saved = list(map(flavour.saved_as or str, plan.shapes()))
     hashes = {
-        "source": hashing.of_json([_how_it_runs(source.model), source.stored]),
+        "source": hashing.of_json([_how_it_runs(source.model), hashing.of_tensors(read)]),
         "tensors": hashing.of_tensors(planned_tensors(source, plan)),
-        "target": hashing.of_json(_how_it_runs(plan.target)),
+        "target": hashing.of_json([_how_it_runs(plan.target, "weights", format_name), beside, saved]),
     }
     return {part: digest[:_DIGITS] for part, digest in hashes.items()}
 
 
-def _how_it_runs(model: Model) -> list[object]:
-    # Without comments and layout, which change nothing. Python versions differ in their brackets and quotes.
-    code = ast.unparse(ast.parse(compose(model))).translate(str.maketrans("", "", "()'\""))
-    return [code, {probe: [tap.at, tap.output, tap.before, tap.chunk] for probe, tap in model.taps().items()}]
+def _how_it_runs(model: Model, weights: str = "", format_name: str = "") -> list[object]:
+    taps = {probe: [tap.at, tap.output, tap.before, tap.chunk] for probe, tap in model.taps().items()}
+    return [_structure(ast.parse(compose(model, weights, format_name))), taps]
+
+
+def _structure(node: object) -> object:
+    """Code without its comments and layout. Unlike ast.dump, it is the same in every version of Python."""
+    if isinstance(node, list):
+        return list(map(_structure, node))
+    if not isinstance(node, ast.AST):
+        return repr(node)
+    fields = {name: _structure(value) for name, value in ast.iter_fields(node) if value not in (None, [])}
+    return [type(node).__name__, fields]
 
 
 def changed_versions(before: Mapping[str, str], now: Mapping[str, str]) -> dict[str, tuple[str, str]]:
@@ -55,4 +68,4 @@ def _of_side(side: str, same: bool, now: Baseline, before: Baseline, libraries: 
         return drift, f"the {side} library computes something else from the same tensors and code"
     if changed_versions(before.versions, now.versions).keys() & libraries:
         return drift, f"the {side} library changed, but so did porter's code or settings for it; check both"
-    return "port-broke", f"porter's code or settings for the {side} changed since the case last passed"
+    return "port-broke", f"porter's code, settings or tensors for the {side} changed since the case last passed"

@@ -17,6 +17,7 @@ from porter.porting.source import Source
 from porter.registry import Registry
 from porter.regress import blame
 from porter.regress.result import Job, Result
+from porter.runners.worker import ModelFailed
 from porter.zoo import weights
 from porter.zoo.entry import Entry
 
@@ -28,8 +29,13 @@ class _Libraries:
 
 
 class Checker:
+    def versions(self, job: Job) -> dict[str, str]:
+        """Asked first, so that a case that never ends still has them."""
+        libraries = _libraries(Registry(list(map(Path, job.plugin_files))), job)
+        return requirements.versions(*libraries.source, *libraries.target)
+
     def check(self, job: Job, folder: Path) -> Result:
-        result = Result(job.entry.name, job.target, "passed")
+        result = Result(job.entry.name, job.target, "passed", versions=self.versions(job))
         try:
             _check(job, folder, result)
         except WeightsChanged as error:
@@ -38,8 +44,18 @@ class Checker:
                 return replace(result, status="failed", kind="port-broke", message=reason)
             return replace(result, status="failed", kind="weights-changed", message=str(error))
         except PorterError as error:
+            if isinstance(error, ModelFailed) and _only_porter_changed(result, job):
+                reason = f"porter's code changed since the case last passed, and {error}"
+                return replace(result, status="failed", kind="port-broke", message=reason)
             return replace(result, status="error", kind="could-not-run", message=str(error))
         return result
+
+
+def _only_porter_changed(result: Result, job: Job) -> bool:
+    if not job.baseline or not result.made:
+        return False
+    upgraded = blame.changed_versions(job.baseline.versions, result.versions).keys() - {"zoo-porter"}
+    return not upgraded and result.made != job.baseline.model_dump(exclude={"versions"})
 
 
 def _unpacked(job: Job, folder: Path) -> Entry:
@@ -64,17 +80,16 @@ def _libraries(registry: Registry, job: Job) -> _Libraries:
 
 
 def _check(job: Job, folder: Path, result: Result) -> None:
-    registry, entry = Registry(job.plugin_files), _unpacked(job, folder)
+    registry, entry = Registry(list(map(Path, job.plugin_files))), _unpacked(job, folder)
     libraries = _libraries(registry, job)
-    result.versions = requirements.versions(*libraries.source, *libraries.target)
     if absent := _absent(libraries.target | ({"huggingface_hub": "hub"} if entry.kind == "hub" else {})):
         result.status, result.message = "skipped", f"needs {absent}, which is not installed"
         return
     checkpoint, trim = weights.checked(registry, entry), zoo_source.options_of(registry, entry).trim
     try:
         source = zoo_source.of_checkpoint(registry, entry, checkpoint)
-        plan = source.plan(retarget(source.model, output.choose(registry, source, job.target, None).flavour, trim=trim))
-        result.made = blame.made(source, plan)
+        out = output.choose(registry, source, job.target, None)
+        result.made = blame.made(source, source.plan(retarget(source.model, out.flavour, trim=trim)), out.format)
     except PorterError as error:
         if not job.baseline:
             raise
@@ -85,15 +100,20 @@ def _check(job: Job, folder: Path, result: Result) -> None:
     reference = folder / f"{entry.name}.npz"
     reference.write_bytes(job.reference)
     (folder / "port").mkdir()
-    request = Request(job.target, folder / "port" / _output_name(registry, source, job), reference, try_stock=False)
+    request = Request(job.target, folder / "port" / out.path.name, reference, try_stock=False)
     with ThreadPoolExecutor(1) as background:
         running = None if _absent(libraries.source) else background.submit(_run_source, registry, source, reference)
         ported = port_source(registry, source, request, trim=trim).report
         _judge(result, job, libraries, running.result() if running else None, ported)
+    if result.status == "failed" and not _is_of(registry, reference, source):
+        result.kind = "weights-changed"
+        result.message = f"the reference was recorded from other weights. Run: porter zoo update {entry.name}"
 
 
-def _output_name(registry: Registry, source: Source, job: Job) -> str:
-    return output.choose(registry, source, job.target, None).path.name
+def _is_of(registry: Registry, reference: Path, source: Source) -> bool:
+    """A plain reference may well come from the same weights in another container."""
+    provenance = recorded(registry, reference, [source.model]).provenance
+    return "cases" not in provenance or provenance["source_sha256"] == source.sha256
 
 
 def _run_source(registry: Registry, source: Source, reference: Path) -> Report:

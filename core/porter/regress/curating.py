@@ -9,8 +9,9 @@ from typing import Any
 
 import tomlkit
 
-from porter import hashing, progress
+from porter import files, progress
 from porter.errors import PorterError
+from porter.parity.reference import provenance
 from porter.porting import recording, zoo_source
 from porter.porting.oracles import recorded
 from porter.porting.source import Source
@@ -19,7 +20,7 @@ from porter.regress import jobs
 from porter.regress.jobs import Limits
 from porter.regress.result import Result
 from porter.regress.run import one_by_one
-from porter.staging import staged
+from porter.staging import Stage, staged
 from porter.zoo import catalogue, weights
 from porter.zoo import entry as entries
 from porter.zoo.entry import Entry
@@ -34,6 +35,8 @@ class Stored:
 
 def add(registry: Registry, name: str, given: dict[str, Any], reference: Path | None, force: bool) -> Stored:
     """`given` are the entry's fields."""
+    if f"{name}.toml" in catalogue.NO_ENTRIES:
+        raise PorterError(f"{name}.toml is another tool's file, so it is never read as an entry. Choose another name.")
     if not entries.NAME.fullmatch(name):
         raise PorterError(f"{name!r} cannot name an entry. Use letters, digits, '.', '-' and '_'.")
     path = catalogue.writable_folder(registry) / f"{name}.toml"
@@ -54,14 +57,26 @@ def add(registry: Registry, name: str, given: dict[str, Any], reference: Path | 
         raise type(error)(str(error).removeprefix(f"{path}: ")) from None
 
 
-def update(registry: Registry, name: str, reference: Path | None, new_weights: bool) -> Stored:
+def update(registry: Registry, name: str, reference: Path | None, new_weights: bool, force: bool) -> Stored:
+    """A reference from elsewhere may be beyond making again, so only `force` replaces it."""
     entry = catalogue.find(registry, name)
-    document = tomlkit.parse(entries.text_of(entry.path))
-    own = [entry.path, *([entry.located(entry.fields.reference.file)] if entry.fields.reference else [])]
+    document, own = tomlkit.parse(entries.text_of(entry.path)), [entry.path]
+    if entry.fields.reference and (earlier := entry.located(entry.fields.reference.file)).is_file():
+        if _is_sampled(registry, earlier):
+            own.append(earlier)
+        elif not force:
+            reference = reference or earlier
     if new_weights:
         entry = replace(entry, fields=entry.fields.model_copy(update={"sha256": None}))
     document.pop("verified", None)
-    return _store(registry, entry, document, reference, lambda path: path in own)
+    return _store(registry, entry, document, reference, lambda path: force or path in own)
+
+
+def _is_sampled(registry: Registry, path: Path) -> bool:
+    try:
+        return "cases" in provenance(files.open_with(registry, path).metadata, str(path))
+    except PorterError as error:
+        raise PorterError(f"{error} To record it again, remove it.") from None
 
 
 def _as_stored(source: str, folder: Path) -> str:
@@ -74,24 +89,26 @@ def _as_stored(source: str, folder: Path) -> str:
 def _store(
     registry: Registry, entry: Entry, document: Any, given: Path | None, may_replace: Callable[[Path], bool]
 ) -> Stored:
-    reference_name = f"{entry.name}.npz"
     spared: list[Path] = []
     with staged(entry.path, sources=spared, may_replace=may_replace) as stage:
         stage.check(entry.path.name)
-        if not (given and given.resolve() == (stage.destination / reference_name).resolve()):
-            stage.check(reference_name)
         source = _open(registry, entry)
         spared += source.checkpoint.files
         entry = replace(entry, fields=entry.fields.model_copy(update={"flavour": source.model.flavour.name}))
         targets = jobs.targets_of(registry, entry)
-        versions = _write_reference(registry, source, given, stage.folder / reference_name)
+        name, reference, versions = _reference(registry, entry, source, given, stage)
+        same_weights = str(document.get("sha256", "")).lower().endswith(source.sha256)
+        earlier = {one: kept.model_dump() for one, kept in entry.fields.baselines.items() if same_weights}
         _describe(document, source, entry, targets)
-        document["reference"] = {"file": reference_name, "versions": _inline(versions)}
+        document["reference"] = {"file": name, "versions": _inline(versions)}
+        final = entries.checked(entry.path, {**document.unwrap(), "baselines": earlier})
+        results = _try(registry, final, targets, reference)
+        passed = earlier | {one.target: one.baseline().model_dump() for one in results if one.status == "passed"}
         document.pop("baselines", None)
-        final = entries.checked(entry.path, document.unwrap())
-        results = _try(registry, final, targets, stage.folder / reference_name)
-        if passed := [one for one in results if one.status == "passed"]:
-            document["baselines"] = {one.target: {**one.made, "versions": _inline(one.versions)} for one in passed}
+        if kept := {
+            one: passed[one] | {"versions": _inline(passed[one]["versions"])} for one in targets if one in passed
+        }:
+            document["baselines"] = kept
         (stage.folder / entry.path.name).write_text(tomlkit.dumps(document), encoding="utf-8")
         stage.commit()
     return Stored(final, source.assumptions(), results)
@@ -104,20 +121,31 @@ def _open(registry: Registry, entry: Entry) -> Source:
     return zoo_source.of_checkpoint(registry, entry, checkpoint)
 
 
-def _write_reference(registry: Registry, source: Source, given: Path | None, path: Path) -> dict[str, str]:
-    """Gives the versions that recorded it, as far as they are known."""
-    if not given:
-        return recording.record_sampled(registry, source, path)
-    provenance = recorded(registry, given, [source.model]).provenance
-    shutil.copyfile(given, path)
-    return dict(provenance.get("versions", {}))
+def _reference(
+    registry: Registry, entry: Entry, source: Source, given: Path | None, stage: Stage
+) -> tuple[str, Path, dict[str, str]]:
+    """Its name in the entry, where it is for now, and the versions that recorded it, as far as they are known."""
+    stated, name = entry.fields.reference, f"{entry.name}.npz"
+    versions = dict(recorded(registry, given, [source.model]).provenance.get("versions", {})) if given else {}
+    if given and stated and given.resolve() == entry.located(stated.file).resolve():
+        return stated.file, given, versions or stated.versions
+    if entry.located(name).resolve() in [one.resolve() for one in source.checkpoint.files]:
+        name = f"{entry.name}.reference.npz"
+    if given and given.resolve() == entry.located(name).resolve():
+        return name, given, versions
+    stage.check(name)
+    if given:
+        shutil.copyfile(given, stage.folder / name)
+    else:
+        versions = recording.record_sampled(registry, source, stage.folder / name)
+    return name, stage.folder / name, versions
 
 
 def _describe(document: Any, source: Source, entry: Entry, targets: list[str]) -> None:
     untrained = source.untrained or (source.record and source.record.document["source"].get("untrained"))
     document["architecture"] = source.model.architecture.name
     document["flavor" if "flavor" in document else "flavour"] = source.model.flavour.name
-    document["sha256"] = hashing.of_checkpoint(source.checkpoint)
+    document["sha256"] = source.sha256
     document["license" if "license" in document else "licence"] = entry.fields.licence
     if untrained:
         document["trained"] = False

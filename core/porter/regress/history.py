@@ -47,11 +47,12 @@ class History:
         )
 
     def before(self, entry: str, target: str, weights_sha256: str) -> Past:
-        """When each earlier run of this case started, and its result. The oldest comes first."""
+        """When each earlier run of this case started, and its result, the oldest first. No target means any."""
         rows = self._database.execute(
             f"SELECT started, {', '.join(_COLUMNS)} FROM results JOIN runs ON run = id "
-            "WHERE entry = ? AND target = ? AND weights_sha256 = ? AND run < ? AND status != 'skipped' ORDER BY run",
-            [entry, target, weights_sha256, self._run],
+            "WHERE entry = :entry AND run < :run AND status != 'skipped' "
+            "AND (:target = '' OR target = :target AND weights_sha256 = :weights) ORDER BY run",
+            {"entry": entry, "run": self._run, "target": target, "weights": weights_sha256},
         )
         return [
             (

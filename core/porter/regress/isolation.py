@@ -5,6 +5,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -68,11 +69,13 @@ def _watched(job: Job, folder: Path, memory: int) -> Result:
     with Worker("this case", host="porter.regress.case:Checker", environment=scratch) as worker:
         watch = _Watch(worker.pid, job.timeout, memory)
         watch.start()
+        versions: dict[str, str] = {}
         try:
+            versions = worker.call("versions", replace(job, weights={}))
             result: Result = worker.call("check", job, folder)
             return result
         except PorterError as error:
-            return could_not_run(job.entry.name, job.target, watch.reason or error)
+            return replace(could_not_run(job.entry.name, job.target, watch.reason or error), versions=versions)
         finally:
             watch.finish()
 

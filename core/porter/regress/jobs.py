@@ -50,7 +50,7 @@ def job_for(registry: Registry, entry: Entry, target: str, limits: Limits) -> Jo
         reference = entry.reference_file().read_bytes()
     except OSError as error:
         raise entry.mistake("reference.file", f"cannot read it: {error.strerror}.") from None
-    plugins = tuple(path.absolute() for path in registry.files)
+    plugins = tuple(path.absolute().as_posix() for path in registry.files)
     baseline = entry.fields.baselines.get(target)
     return Job(
         replace(entry, path=entry.path.absolute()), target, reference, baseline, plugins, limits.timeout, limits.memory

@@ -1,15 +1,20 @@
 """A run as JUnit XML, for CI servers."""
 
 import re
+from dataclasses import replace
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from porter.regress.trends import Run
+from porter.regress.result import could_not_run
+from porter.regress.trends import Outcome, Run
 
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 _ELEMENTS = {"failed": "failure", "error": "error", "skipped": "skipped", "passed": "system-out"}
 
 
 def render(run: Run) -> str:
+    if run.interrupted:
+        # A CI server reads only this file, which must not look like a pass.
+        run = replace(run, outcomes=[*run.outcomes, Outcome(could_not_run("the whole run", "", run.headline()))])
     counts = run.counts()
     totals = {
         "tests": str(len(run.outcomes)),

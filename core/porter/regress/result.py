@@ -1,7 +1,6 @@
 """A case to run, and how it came out."""
 
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Literal
 
 from porter.zoo.entry import Baseline, Entry
@@ -19,7 +18,7 @@ class Job:
     target: str
     reference: bytes = field(repr=False)
     baseline: Baseline | None = None
-    plugin_files: tuple[Path, ...] = ()
+    plugin_files: tuple[str, ...] = ()
     timeout: float = 900
     #: In bytes. None takes a fair share of what the machine has.
     memory: int | None = None

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from porter import progress, requirements
-from porter.errors import PorterError
+from porter.errors import PorterError, WeightsChanged
 from porter.registry import Registry
 from porter.regress import history as histories
 from porter.regress import isolation, jobs, trends
@@ -73,6 +73,9 @@ def _plan(registry: Registry, names: Sequence[str], limits: Limits) -> tuple[lis
                 left_out.append(entry.name)
                 continue
             targets = jobs.targets_of(registry, entry)
+        except WeightsChanged as error:
+            settled.append(Result(path.stem, "", "failed", "weights-changed", str(error)))
+            continue
         except PorterError as error:
             mistakes.append(could_not_run(path.stem, "", error))
             continue
@@ -81,9 +84,6 @@ def _plan(registry: Registry, names: Sequence[str], limits: Limits) -> tuple[lis
         except PorterError as error:
             hashed = entry.fields.sha256 or ""
             settled += [replace(could_not_run(entry.name, target, error), weights_sha256=hashed) for target in targets]
-    # One mistyped entry must not cost the night's other results.
-    if mistakes and not planned and not settled:
-        raise PorterError("\n".join(one.message for one in mistakes))
     return planned, mistakes + settled, left_out
 
 

@@ -69,10 +69,11 @@ def assessed(result: Result, past: Past, baseline: Baseline | None) -> Outcome:
         and bool(errors)
         and (result.error or 0) > max(_CREEP_FACTOR * min(errors), _CREEP_FLOOR * (result.tolerance or 0))
     )
+    source_unchecked = bool(past) and past[-1][1].kind == "source-drift" and result.source_error is None
     return Outcome(
         result,
         newly_broken=result.broken and not was_broken,
-        newly_fixed=result.status == "passed" and bool(past) and was_broken,
+        newly_fixed=result.status == "passed" and bool(past) and was_broken and not source_unchecked,
         changed_versions=changed_versions(baseline.versions if baseline else {}, result.versions),
         crept_from=min(errors) if creeps else None,
         recent=past[-RECENT:],
@@ -95,6 +96,11 @@ class Run:
     def passed(self) -> bool:
         counts = self.counts()
         return bool(counts["passed"]) and not (counts["failed"] or counts["error"] or self.interrupted)
+
+    def mistakes(self) -> list[str]:
+        """If no entry could even be read: what is wrong with each."""
+        unread = [one.result.message for one in self.outcomes if one.result.status == "error" and not one.result.target]
+        return unread if len(unread) == len(self.outcomes) else []
 
     def headline(self) -> str:
         counts = self.counts()

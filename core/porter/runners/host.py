@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from porter.errors import PorterError
-from porter.imported import Code
+from porter.imported import Testimony, Witness
 from porter.mapping.architecture import Tap
 from porter.modules import build_from, execute
 from porter.parity.measure import Array
@@ -98,8 +98,11 @@ class Host:
         """Through the loader's own `preprocess`, which is part of what is proven."""
         return self._slots["main"].tap(np.asarray(self._loader.preprocess(images)), taps)
 
-    def code(self) -> Code:
-        return Code.of_this_process(but=self._loader)
+    def witness(self) -> None:
+        self._witness = Witness()
+
+    def testimony(self) -> Testimony:
+        return self._witness.testimony(but=self._loader.__file__)
 
     def ask(self, slot: str, method: str, *arguments: Any) -> Any:
         return getattr(self._slots[slot], method)(*arguments)

@@ -4,6 +4,7 @@ import os
 import pickle
 import pkgutil
 import queue
+import signal
 import sys
 import threading
 from typing import IO, Any
@@ -19,6 +20,8 @@ def _listen(source: IO[bytes], requests: "queue.SimpleQueue[Any]") -> None:
 
 
 def main() -> None:
+    # Ctrl-C reaches the whole process group. What it means is for the parent to decide.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
     source, sink = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     # Frameworks print as they start. That goes to the log, not among the answers.
     os.dup2(2, 1)

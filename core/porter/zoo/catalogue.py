@@ -11,7 +11,7 @@ from porter.zoo import entry as entries
 from porter.zoo.entry import Entry
 
 # A zoo may share its folder with a project.
-_NO_ENTRIES = ("pyproject.toml", "ruff.toml", "tox.toml", "uv.toml")
+NO_ENTRIES = ("pyproject.toml", "ruff.toml", "tox.toml", "uv.toml")
 
 
 def writable_folder(registry: Registry) -> Path:
@@ -36,7 +36,7 @@ def files(registry: Registry) -> dict[str, Path]:
     found: dict[str, Path] = {}
     for folder in _folders(registry):
         for path in sorted(folder.glob("*.[tT][oO][mM][lL]")):
-            if path.name.startswith((".", "~")) or path.name in _NO_ENTRIES:
+            if path.name.startswith((".", "~")) or path.name in NO_ENTRIES:
                 continue
             if found.setdefault(path.stem, path) != path:
                 registry.problems.append((str(folder), f"has the entry {path.stem}, which {found[path.stem]} hides"))

@@ -18,6 +18,10 @@ _TIMEOUT = 30
 _WORTH_RETRYING = (408, 429)
 
 
+class _NoCheckpoint(ValueError):
+    """pooch retries after a ValueError, as it does for a wrong hash."""
+
+
 class _Progress:
     """What pooch asks of a progress bar."""
 
@@ -44,11 +48,12 @@ def fetch(url: str, sha256: str | None, check: Callable[[Path], object]) -> Path
     def download(_: str, partial: str, owner: Any) -> None:
         _get(url, Path(partial), owner)
         hashes.append(hashing.of_file(Path(partial)))
-        if not sha256:
-            try:
+        try:
+            if hashes[-1] != sha256:
                 check(Path(partial))
-            except PorterError as error:
-                raise PorterError(str(error).replace(partial, url)) from None
+        except PorterError as error:
+            wanted = f" Its hash is {hashes[-1]}, not {sha256}." * bool(sha256)
+            raise _NoCheckpoint(str(error).replace(partial, url) + wanted) from None
 
     pooch.get_logger().setLevel("ERROR")
     folder = root / (sha256 or f"new-{os.getpid()}")
@@ -64,6 +69,8 @@ def fetch(url: str, sha256: str | None, check: Callable[[Path], object]) -> Path
         raise PorterError(f"cannot download {url}: {_reason(error)}. Check the address and the network.") from None
     except OSError as error:
         raise PorterError(f"cannot write to {root}: {error.strerror or error}. Set PORTER_CACHE.") from None
+    except _NoCheckpoint as error:
+        raise PorterError(str(error)) from None
     except ValueError:
         raise WeightsChanged(f"{url} has the hash {hashes[-1]}, not {sha256}. Nothing was kept.") from None
     finally:

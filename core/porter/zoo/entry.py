@@ -95,6 +95,10 @@ class Entry:
     path: Path
     fields: Fields
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A cluster's other machines may not have this kind of Path.
+        return _unpickled, (self.path.as_posix(), self.fields)
+
     @property
     def name(self) -> str:
         return self.path.stem
@@ -121,6 +125,10 @@ class Entry:
 
     def mistake(self, field: str, problem: object) -> PorterError:
         return PorterError(f"{self.path}: {field}: {problem}")
+
+
+def _unpickled(path: str, fields: Fields) -> Entry:
+    return Entry(Path(path), fields)
 
 
 def checked(path: Path, document: dict[str, Any]) -> Entry:

@@ -51,7 +51,7 @@ def explain(pairing: Pairing, source: Call, target: Call | None) -> Finding | No
             "output-structure", f"the outputs are reordered: the source's {source.name} is the target's {elsewhere[0]}."
         )
     expected, actual = source.outputs[0], target.outputs[0]
-    if source.style != target.style and expected.ndim > 2 and expected.shape[1:] != actual.shape[1:]:
+    if contract.may_move(source, target) and expected.shape[1:] != actual.shape[1:]:
         moved = (np.moveaxis(expected, *axes) for axes in ((-1, 1), (1, -1)))
         expected = next((one for one in moved if one.shape[1:] == actual.shape[1:]), expected)
     if finding := _rows_lost(expected, actual, tolerance):
