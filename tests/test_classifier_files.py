@@ -38,7 +38,7 @@ def headless(tensors):
 @pytest.mark.parametrize(
     ("version", "source", "builder"),
     [
-        ("2", "keras-inception_v3", "InceptionV3"),
+        pytest.param("2", "keras-inception_v3", "InceptionV3", marks=pytest.mark.nightly),
         pytest.param("3", "keras-inception_v3", "InceptionV3", marks=pytest.mark.nightly),
         pytest.param("2", "keras-resnet50", "ResNet50", marks=pytest.mark.nightly),
         pytest.param("3", "keras-resnet50", "ResNet50", marks=pytest.mark.nightly),

@@ -33,7 +33,7 @@ def first_words(output):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, id=page.name, marks=[pytest.mark.nightly] * (page.stem in ("onnx", "zoo", "debug")))
+        pytest.param(page, id=page.name, marks=[pytest.mark.nightly] * (page.stem in ("port", "onnx", "zoo", "debug")))
         for page in PAGES
         if "```console" in page.read_text(encoding="utf-8")
     ],

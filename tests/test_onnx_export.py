@@ -49,7 +49,7 @@ def test_verify_takes_onnx_on_either_side(exported, s3fd_file):
 @pytest.mark.parametrize(
     ("name", "source", "opset"),
     [
-        ("resnet", "slim-resnet_v1_50", 13),
+        pytest.param("resnet", "slim-resnet_v1_50", 13, marks=pytest.mark.nightly),
         pytest.param("resnet", "slim-resnet_v1_50", 18, marks=pytest.mark.nightly),
         pytest.param("inception_v3", "slim-inception_v3", 20, marks=pytest.mark.nightly),
     ],
