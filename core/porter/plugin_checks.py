@@ -86,7 +86,7 @@ def mutation(architecture: Architecture, flavour: Flavour, *, every_tensor: bool
     batch = min((of_case(model, case) for case in architecture.cases), key=lambda one: one.values.size)
     with Side(model) as side:
         side.fill(sample)
-        right, unnoticed = side.start(batch, probes)(), []
+        right = side.start(batch, probes)()
         _require(
             set(probes) <= set(right),
             f"the {flavour.name} model does not compute {some(sorted(set(probes) - set(right)))}",

@@ -97,7 +97,8 @@ def match(
         runners[1].assign(placement.weights)
         result.placed, result._runs = True, ((theirs, feed.source), (runners[1].trace(fed), fed))
         result.report = Comparison(*runners, tolerance).run(comparing.feeds(runners, inputs, target_inputs))
-    idle = [name for name in theirs.weights if name not in {step.source for step in placement.steps}]
+    taken = {step.source for step in placement.steps}
+    idle = [name for name in theirs.weights if name not in taken]
     result.report.notes += [f"Not taken, as the source never ran them: {some(brief(idle))}."] * bool(idle)
     result.report.notes += [
         f"Interchangeable, as either order gives the same outputs: {some(one['target'])}." for one in result.ambiguous

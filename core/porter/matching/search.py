@@ -151,7 +151,7 @@ class Search:
     def _score(self, order: Pairs) -> tuple[bool, int]:
         """Whether the outputs agree, and how many steps give values that the source has too."""
         pairing = Pairing(self._source, self._trial(self._with(order)), self._tolerance)
-        agree = all(ours and contract.error(theirs, ours) <= self._tolerance for theirs, ours in pairing.outputs)
+        agree = contract.all_agree(pairing.outputs, self._tolerance)
         return agree, 0 if agree else len(pairing.twins)
 
 

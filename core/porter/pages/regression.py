@@ -3,6 +3,7 @@
 import math
 
 from porter.pages.markup import Markup, page, table, tag
+from porter.parity.measure import TOLERANCE
 from porter.regress.result import Result
 from porter.regress.trends import RECENT, Outcome, Run
 
@@ -67,7 +68,7 @@ def _height(error: float | None) -> float:
 
 
 def _dots(runs: list[tuple[str, Result]]) -> Markup:
-    width, limit = _STEP * (RECENT + 1), _height(runs[-1][1].tolerance or 1e-4)
+    width, limit = _STEP * (RECENT + 1), _height(runs[-1][1].tolerance or TOLERANCE)
     dots = [
         tag(
             "circle",

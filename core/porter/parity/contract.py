@@ -49,6 +49,10 @@ def error(source: Call, target: Call) -> float:
     return relative_error(*sides(source, target))
 
 
+def all_agree(pairs: list[tuple[Call, Call | None]], tolerance: float) -> bool:
+    return all(ours and error(theirs, ours) <= tolerance for theirs, ours in pairs)
+
+
 def pair_outputs(source: Trace, target: Trace, tolerance: float) -> list[tuple[Call, Call | None]]:
     """By name where both sides have names in common, and by position where both have only an order."""
     theirs, ours = source.outputs, target.outputs

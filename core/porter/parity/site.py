@@ -76,7 +76,7 @@ class Site:
     def outputs_restored_by(self, weights: Mapping[str, Array]) -> bool:
         again = self.runners[1].trace(self.inputs[1], weights, inner=False)
         pairs = contract.pair_outputs(self.pairing.source, again, self.tolerance)
-        return all(ours and contract.error(theirs, ours) <= self.tolerance for theirs, ours in pairs)
+        return contract.all_agree(pairs, self.tolerance)
 
 
 def same_call(trace: Trace, call: Call, again: Trace) -> Call | None:

@@ -31,8 +31,7 @@ class Live:
         first = next(batches)
         self.batches: Iterator[Batch] = itertools.chain([first], batches)
         self._first = self._cache.get(first) if self._cache else None
-        self._must_run = self._first is None
-        if self._must_run:
+        if self._first is None:
             self._side  # noqa: B018 - its framework starts now, beside the target's
 
     @property
@@ -55,7 +54,7 @@ class Live:
 
     def fill(self) -> None:
         """Hand the weights over early, so that the model is built while the port is written."""
-        if self._must_run:
+        if self._first is None:
             self._filled  # noqa: B018
 
     def check_config(self) -> None:

@@ -1,6 +1,5 @@
 """The record beside a port: what was written, from what, with which traits, and how well it agreed."""
 
-import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,7 +37,7 @@ class Record:
 
 def _seal(document: dict[str, Any]) -> str:
     content = {key: value for key, value in document.items() if key != "sha256"}
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+    return hashing.of_json(content)
 
 
 def write(path: Path, content: dict[str, Any]) -> None:

@@ -86,7 +86,6 @@ def run(
         progress.say("Starting the frameworks")
         target.fill(ported)
         if isinstance(oracle, Live):
-            oracle.fill()
             oracle.check_config()
         oracle.notes += target.check_config(ported)
         proof = Proof(oracle, target, tolerance, trim=options.trim or bool(ported.record and ported.record.trimmed))

@@ -29,15 +29,17 @@ class _Libraries:
 
 
 class Checker:
-    def versions(self, job: Job) -> dict[str, str]:
-        """Asked first, so that a case that never ends still has them."""
-        libraries = _libraries(Registry(list(map(Path, job.plugin_files))), job)
-        return requirements.versions(*libraries.source, *libraries.target)
+    def prepare(self, job: Job) -> dict[str, str]:
+        """Load the plugins, and give the versions now, so that a case that never ends still has them."""
+        self._registry = Registry(list(map(Path, job.plugin_files)))
+        self._libraries = _libraries(self._registry, job)
+        self._versions = requirements.versions(*self._libraries.source, *self._libraries.target)
+        return self._versions
 
     def check(self, job: Job, folder: Path) -> Result:
-        result = Result(job.entry.name, job.target, "passed", versions=self.versions(job))
+        result = Result(job.entry.name, job.target, "passed", versions=self._versions)
         try:
-            _check(job, folder, result)
+            _check(self._registry, self._libraries, job, folder, result)
         except WeightsChanged as error:
             if job.entry.kind == "sample":
                 reason = "the plugin makes another sample from this seed: its key map or its sampler changed"
@@ -63,7 +65,7 @@ def _unpacked(job: Job, folder: Path) -> Entry:
         (folder / "weights" / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / "weights" / name).write_bytes(content)
     source = str(folder / "weights" / job.weights_name) if job.weights else job.entry.fields.source
-    return replace(job.entry, fields=job.entry.fields.model_copy(update={"source": source}))
+    return job.entry.changed(source=source)
 
 
 def _absent(modules: dict[str, str]) -> str:
@@ -79,9 +81,8 @@ def _libraries(registry: Registry, job: Job) -> _Libraries:
     return _Libraries(needs(architecture.choose(flavour)[0]) if flavour else {}, target)
 
 
-def _check(job: Job, folder: Path, result: Result) -> None:
-    registry, entry = Registry(list(map(Path, job.plugin_files))), _unpacked(job, folder)
-    libraries = _libraries(registry, job)
+def _check(registry: Registry, libraries: _Libraries, job: Job, folder: Path, result: Result) -> None:
+    entry = _unpacked(job, folder)
     if absent := _absent(libraries.target | ({"huggingface_hub": "hub"} if entry.kind == "hub" else {})):
         result.status, result.message = "skipped", f"needs {absent}, which is not installed"
         return

@@ -79,7 +79,7 @@ def results(client: Any, jobs: Iterable[Job]) -> Iterator[tuple[Job, Result]]:
             pending[client.submit(_on_worker, job, key=f"porter-{uuid.uuid4().hex}")] = job
         if not pending:
             return
-        with contextlib.suppress(TimeoutError, Exception):
+        with contextlib.suppress(Exception):
             distributed.wait(list(pending), timeout=1, return_when="FIRST_COMPLETED")
         for future in [one for one in pending if one.done()]:
             job = pending.pop(future)

@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -67,7 +67,7 @@ def update(registry: Registry, name: str, reference: Path | None, new_weights: b
         elif not force:
             reference = reference or earlier
     if new_weights:
-        entry = replace(entry, fields=entry.fields.model_copy(update={"sha256": None}))
+        entry = entry.changed(sha256=None)
     document.pop("verified", None)
     return _store(registry, entry, document, reference, lambda path: force or path in own)
 
@@ -94,7 +94,7 @@ def _store(
         stage.check(entry.path.name)
         source = _open(registry, entry)
         spared += source.checkpoint.files
-        entry = replace(entry, fields=entry.fields.model_copy(update={"flavour": source.model.flavour.name}))
+        entry = entry.changed(flavour=source.model.flavour.name)
         targets = jobs.targets_of(registry, entry)
         name, reference, versions = _reference(registry, entry, source, given, stage)
         same_weights = str(document.get("sha256", "")).lower().endswith(source.sha256)
@@ -160,7 +160,7 @@ def _inline(values: dict[str, str]) -> Any:
 
 def _try(registry: Registry, entry: Entry, targets: list[str], reference: Path) -> list[Result]:
     staged_reference = entries.Reference(file=str(reference.absolute()))
-    entry = replace(entry, fields=entry.fields.model_copy(update={"reference": staged_reference}))
+    entry = entry.changed(reference=staged_reference)
     results = []
     for target in targets:
         progress.say(f"Checking {entry.name} -> {target}")

@@ -71,7 +71,7 @@ def _watched(job: Job, folder: Path, memory: int) -> Result:
         watch.start()
         versions: dict[str, str] = {}
         try:
-            versions = worker.call("versions", replace(job, weights={}))
+            versions = worker.call("prepare", replace(job, weights={}))
             result: Result = worker.call("check", job, folder)
             return result
         except PorterError as error:

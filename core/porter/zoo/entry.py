@@ -111,6 +111,9 @@ class Entry:
     def trained(self) -> bool | None:
         return False if self.kind == "sample" else self.fields.trained
 
+    def changed(self, **fields: Any) -> "Entry":
+        return Entry(self.path, self.fields.model_copy(update=fields))
+
     def located(self, typed: str) -> Path:
         """From the entry's folder, with either kind of slash."""
         return self.path.parent / Path(typed.replace("\\", "/")).expanduser()
