@@ -80,6 +80,8 @@ def test_a_lost_scheduler_ends_the_run_with_every_case_reported(lab, cluster):
     address, scheduler, workers = cluster
     lab.copy_entry("b", "c", "d", "e")
     process = lab.start("--scheduler", address)
+    # A starting worker may have children of its own, so they do not show that porter has connected.
+    assert any(line.startswith("Running") for line in process.stderr)
     until(lambda: any(worker.children() for worker in workers))
     scheduler.kill()
     cases = by_entry(json.loads(process.communicate(timeout=120)[0]))
