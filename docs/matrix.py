@@ -1,9 +1,9 @@
 """Print the matrix of ports for port.md, from the installed plugins: python docs/matrix.py"""
 
+from porter.catalogue.registry import Registry
 from porter.mapping.plan import retarget
 from porter.mapping.sample import sample_model
 from porter.porting.stock import departures
-from porter.registry import Registry
 
 
 def cell(architecture, source, target):

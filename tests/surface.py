@@ -13,7 +13,7 @@ MODULES = ["porter", "porter.plugin", "porter.onnx", "porter.testing"]
 RESULTS = [
     "porter.porting.result:Port",
     "porter.matching.match:Match",
-    "porter.loading:Loaded",
+    "porter.porting.loading:Loaded",
     "porter.parity.report:ProbeResult",
     "porter.parity.report:Cause",
 ]

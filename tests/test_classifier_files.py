@@ -11,8 +11,8 @@ import pytest
 
 import porter
 from helpers import TESTS, run, same_bits
+from porter.catalogue.registry import Registry
 from porter.mapping.sample import sample_model, sample_tensors
-from porter.registry import Registry
 
 
 def sample(name, flavour, **size):

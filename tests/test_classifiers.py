@@ -13,12 +13,12 @@ from skimage import data, transform
 
 import porter
 from helpers import error, python, run
+from porter.catalogue.registry import Registry
 from porter.mapping.plan import retarget
 from porter.porting.finding import find
 from porter.porting.oracles import recorded
 from porter.porting.proof import Proof
 from porter.porting.sides import Side
-from porter.registry import Registry
 
 nightly = pytest.mark.nightly
 FORMS = {"keras": ["model.h5", "model.weights.h5", "model.keras"], "slim": ["model.ckpt", "v1"]}

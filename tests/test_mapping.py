@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from helpers import same_bits
+from porter.declare.model import Model
 from porter.mapping import names
-from porter.mapping.architecture import Model
 from porter.mapping.layout import parse
 from porter.mapping.plan import Plan, retarget
 from porter.mapping.recognise import Choices, recognise

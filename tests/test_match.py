@@ -19,7 +19,7 @@ import porter
 from faults import cnn, rnn, transformer
 from faults.common import batch, randomised
 from helpers import error, run, same_bits
-from porter import images
+from porter.declare.inputs import pixels as images
 from porter.matching import loops
 
 nightly = pytest.mark.nightly

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from helpers import files_here, run
-from porter import plugin_checks
-from porter.registry import Registry
+from porter.catalogue.registry import Registry
+from porter.testing import plugin_checks
 
 
 def test_a_new_plugin_installs_ports_and_passes_its_tests(tmp_path):

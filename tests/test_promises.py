@@ -22,7 +22,7 @@ def test_the_public_surface_is_pinned():
 
 
 def test_finding_the_plugins_imports_no_framework():
-    code = "import sys, porter.registry; porter.registry.Registry().architectures(); print(*sys.modules)"
+    code = "import sys; from porter.catalogue.registry import Registry; Registry().architectures(); print(*sys.modules)"
     assert not {*FRAMEWORKS, "onnx", "h5py"} & set(python(code).split())
 
 

@@ -13,8 +13,8 @@ import psutil
 import pytest
 
 import porter
-from porter import hashing
-from porter.regress import blame
+from porter.support import hashing
+from porter.zoo import blame
 from zoo_kit import by_entry, edit, weights
 
 DRIFT = ("self.first(x).tanh()", "self.first(x).tanh() * 1.01")

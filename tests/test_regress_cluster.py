@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from porter.regress import isolation
+from porter.zoo import isolation
 from zoo_kit import by_entry
 
 

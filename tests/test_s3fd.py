@@ -13,14 +13,14 @@ from PIL import Image
 
 import porter
 from helpers import FRAMEWORKS, S3FD_REFERENCE, error, files_here, python, run, same_bits, shuffled
-from porter import images
+from porter.catalogue.registry import Registry
+from porter.declare.inputs import pixels as images
 from porter.mapping.plan import retarget
 from porter.porting.batches import batches
 from porter.porting.finding import find
 from porter.porting.live import Live
 from porter.porting.proof import Proof
 from porter.porting.sides import Side
-from porter.registry import Registry
 
 
 @pytest.fixture(scope="module")

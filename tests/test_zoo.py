@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import porter
 from helpers import FRAMEWORKS, run, same_bits
-from porter.zoo import entry as entries
+from porter.catalogue import entry as entries
 from zoo_kit import edit, weights
 
 

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 from helpers import shuffled
+from porter.catalogue import zoos
+from porter.catalogue.registry import Registry
 from porter.mapping.plan import retarget
 from porter.parity import sampled
 from porter.parity.reference import Observation
@@ -13,12 +15,10 @@ from porter.porting import output, zoo_source
 from porter.porting.oracles import recorded
 from porter.porting.proof import Proof
 from porter.porting.sides import Side
-from porter.registry import Registry
-from porter.regress import blame
-from porter.zoo import catalogue
+from porter.zoo import blame
 
 REGISTRY = Registry()
-ENTRIES = {name: catalogue.find(REGISTRY, name) for name in catalogue.files(REGISTRY)}
+ENTRIES = {name: zoos.find(REGISTRY, name) for name in zoos.files(REGISTRY)}
 SAMPLES = [name for name, entry in ENTRIES.items() if entry.kind == "sample"]
 
 

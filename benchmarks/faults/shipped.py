@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import porter
-from porter import images
+from porter.declare.inputs import pixels as images
 
 from . import Case
 

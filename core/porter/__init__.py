@@ -7,26 +7,26 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from porter.comparing import compare
-    from porter.errors import PorterError
-    from porter.files import open, save
-    from porter.loading import load_into
+    from porter.catalogue.files import open, save
+    from porter.matching.comparing import compare
     from porter.matching.match import match
     from porter.parity.report import Report
+    from porter.porting.loading import load_into
     from porter.porting.port import port
     from porter.porting.verify import verify
+    from porter.support.errors import PorterError
 
 __all__ = ["PorterError", "Report", "compare", "load_into", "match", "open", "port", "save", "verify"]
 
 # Imported on first use, so that a command loads only what it needs.
 _HOMES = {
-    "PorterError": "errors",
+    "PorterError": "support.errors",
     "Report": "parity.report",
-    "compare": "comparing",
-    "load_into": "loading",
+    "compare": "matching.comparing",
+    "load_into": "porting.loading",
     "match": "matching.match",
-    "open": "files",
-    "save": "files",
+    "open": "catalogue.files",
+    "save": "catalogue.files",
     "port": "porting.port",
     "verify": "porting.verify",
 }

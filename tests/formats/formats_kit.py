@@ -12,10 +12,10 @@ import pytest
 
 import porter
 from helpers import DATA, Done
-from porter import files
+from porter.catalogue import files
+from porter.catalogue.registry import Registry
 from porter.cli.app import _run
 from porter.formats.dtypes import EXTENDED, NUMPY
-from porter.registry import Registry
 
 CASES = DATA / "checkpoints"
 DTYPES = NUMPY + EXTENDED

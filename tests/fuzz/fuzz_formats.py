@@ -25,11 +25,12 @@ from pathlib import Path
 
 import numpy as np
 
-from porter import PorterError, files
+from porter import PorterError
+from porter.catalogue import files
+from porter.catalogue.registry import Registry
+from porter.checkpoints.inspect import describe
 from porter.cli import contents
 from porter.formats.tf_table import Table, is_table, write_table
-from porter.registry import Registry
-from porter.tools.inspect import describe
 
 CASES = Path(__file__).parents[1] / "data" / "checkpoints"
 SECONDS_EACH = 20

@@ -9,7 +9,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from porter.cli import checkpoints, debugging, graphs, porting, regress, terminal, zoo
-from porter.errors import PorterError
+from porter.support.errors import PorterError
 
 app = typer.Typer(
     add_completion=False,
@@ -104,7 +104,7 @@ def _run(arguments: list[str]) -> int:
     except Exception as error:
         if os.environ.get("PORTER_DEBUG"):
             raise
-        from porter.modules import failure
+        from porter.support.modules import failure
 
         hint = "This is a bug in porter or a plugin. PORTER_DEBUG=1 shows the traceback."
         return terminal.fail(f"{failure(error)}\n{hint}", 3, as_json)

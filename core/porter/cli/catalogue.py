@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
-from porter import requirements
 from porter.cli import terminal
-from porter.mapping.architecture import Architecture
+from porter.declare.architecture import Architecture
 from porter.porting.options import GENERAL, spelled
 from porter.porting.sides import needs
+from porter.support import requirements
 
 
 def describe(architecture: Architecture) -> dict[str, Any]:

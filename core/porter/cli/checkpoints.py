@@ -27,9 +27,9 @@ def inspect(
 
     Example: porter inspect model.ckpt --filter '*/weights' --stats
     """
-    from porter import files
+    from porter.catalogue import files
+    from porter.checkpoints.inspect import describe
     from porter.cli import contents
-    from porter.tools.inspect import describe
 
     registry = shared.registry(context, plugin_files)
     checkpoint = files.open_with(registry, path)
@@ -54,7 +54,7 @@ def convert(
 
     Example: porter convert ckpt.t7 net.safetensors --select net
     """
-    from porter.tools import convert as converting
+    from porter.checkpoints import convert as converting
 
     done = converting.convert(
         shared.registry(context, plugin_files), path, out.expanduser(),
@@ -83,10 +83,10 @@ def diff(
 
     Example: porter diff before.pt after.safetensors
     """
-    from porter import files
+    from porter.catalogue import files
+    from porter.checkpoints import diff as diffing
     from porter.cli import contents
     from porter.parity.tally import checked_tolerance
-    from porter.tools import diff as diffing
 
     checked_tolerance(tolerance)
     registry = shared.registry(context, plugin_files)

@@ -8,8 +8,8 @@ import numpy as np
 
 from porter.cli.terminal import entry, table
 from porter.formats.checkpoint import Checkpoint
+from porter.formats.dtypes import readable
 from porter.mapping import names
-from porter.tools.inspect import readable
 
 _MOST = 12
 

@@ -33,8 +33,8 @@ def running_users_code() -> Iterator[None]:
 
 
 def built(*factories: str) -> list[Any]:
-    from porter import progress
-    from porter.modules import build_from
+    from porter.support import progress
+    from porter.support.modules import build_from
 
     progress.say("Building the models")
     return [Path(one) if one.lower().endswith(".onnx") else build_from(one) for one in factories]
@@ -53,8 +53,8 @@ def compare(
 
     Example: porter compare models.py:original models.py:rewrite --input batch.npy
     """
-    from porter import comparing
-    from porter.cli import verdict
+    from porter.matching import comparing
+    from porter.reports import verdict
 
     shared.check_report(report_file)
     shared.require_inputs(inputs, target_inputs)
@@ -87,8 +87,8 @@ def match(
 
     Example: porter match models.py:original models.py:rewrite --input batch.npy -o rewrite.pt
     """
-    from porter.cli import verdict
     from porter.matching import command
+    from porter.reports import verdict
 
     shared.check_report(report_file)
     shared.require_inputs(inputs, target_inputs)
@@ -114,7 +114,7 @@ def new(
     """
     import shlex
 
-    from porter import scaffold
+    from porter.catalogue import scaffold
 
     folder = out or Path(f"porter-{name}")
     written = scaffold.write(folder, scaffold.package(scaffold.checked_name(name)), force=force)

@@ -35,9 +35,9 @@ def edit(
 
     Example: porter onnx edit face.onnx -o fixed.onnx --rename input_xxx=data --mean 127.5 --std 127.5
     """
-    from porter.cli import verdict
     from porter.onnx import editing
     from porter.onnx.recipe import parse_edit, read_recipe
+    from porter.reports import verdict
 
     renames = shared.pairs(rename, "--rename", "OLD=NEW")
     # Renames come last, so the other flags may use either name.

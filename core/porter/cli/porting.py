@@ -48,8 +48,8 @@ def port(
 
     Example: porter port s3fd S3FD.npy --from tf -o s3fd.pt
     """
-    from porter.cli import verdict
     from porter.porting import port as porting
+    from porter.reports import verdict
 
     shared.check_report(report_file)
     request = porting.Request(to, out, reference, inputs, tolerance, not no_verify, dry_run, force, into, opset)
@@ -81,8 +81,8 @@ def verify(
 
     Example: porter verify s3fd s3fd.pt --against S3FD.npy
     """
-    from porter.cli import verdict
     from porter.porting.verify import run
+    from porter.reports import verdict
 
     shared.check_report(report_file)
     registry = shared.registry(context, plugin_files, zoo)

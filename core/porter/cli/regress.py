@@ -8,10 +8,10 @@ import typer
 
 from porter.cli import shared, terminal
 from porter.cli.shared import Json, PluginFiles, ReportFile, Zoo
-from porter.errors import Interrupted, PorterError
+from porter.support.errors import Interrupted, PorterError
 
 if TYPE_CHECKING:
-    from porter.regress.trends import Run
+    from porter.zoo.trends import Run
 
 
 def regress(
@@ -34,12 +34,12 @@ def regress(
 
     Example: porter regress s3fd-deepfacelab --junit results.xml --report run.html
     """
-    from porter import folders
-    from porter.pages import regression
-    from porter.regress import junit as junit_xml
-    from porter.regress import run as running
-    from porter.regress.jobs import Limits
-    from porter.staging import write_text
+    from porter.reports import junit as junit_xml
+    from porter.reports import regression
+    from porter.support import folders
+    from porter.support.staging import write_text
+    from porter.zoo import run as running
+    from porter.zoo.jobs import Limits
 
     if scheduler and jobs > 1:
         raise PorterError("on a cluster, the workers' threads decide how many cases run at once. Leave --jobs out.")

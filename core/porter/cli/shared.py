@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from porter.cli import terminal
-from porter.errors import PorterError
+from porter.support.errors import PorterError
 
 if TYPE_CHECKING:
-    from porter.registry import Registry
+    from porter.catalogue.registry import Registry
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document instead.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace files that already exist.")]
@@ -50,7 +50,7 @@ def pairs(items: list[str] | None, flag: str = "--option", form: str = "KEY=VALU
 
 def registry(context: typer.Context, plugin_files: list[Path] | None = None, zoo: Path | None = None) -> "Registry":
     """Its problems are shown once the command ends, however it ends."""
-    from porter.registry import Registry
+    from porter.catalogue.registry import Registry
 
     found = Registry(plugin_files or (), zoo)
 
@@ -75,7 +75,7 @@ def check_report(path: Path | None, *endings: str) -> None:
     if path and path.suffix.lower() not in endings:
         raise PorterError(f"the name of the report {path} must end in {endings[0]}.")
     if path:
-        from porter.staging import staged
+        from porter.support.staging import staged
 
         with staged(path, may_replace=lambda _: True) as stage:
             stage.check(path.name)
@@ -83,7 +83,7 @@ def check_report(path: Path | None, *endings: str) -> None:
 
 def write_report(path: Path | None, report: Any, headline: str, steps: Any = (), facts: Any = ()) -> None:
     if path:
-        from porter.pages.parity import render
-        from porter.staging import write_text
+        from porter.reports.parity import render
+        from porter.support.staging import write_text
 
         write_text(path, render(report, headline, steps, facts))

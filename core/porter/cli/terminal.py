@@ -11,8 +11,8 @@ from typing import Any, NoReturn
 
 import typer
 
-from porter import progress
-from porter.errors import PorterError
+from porter.support import progress
+from porter.support.errors import PorterError
 
 JSON_VERSION = 1
 _spinner = ExitStack()

@@ -8,11 +8,11 @@ import typer
 
 from porter.cli import shared, terminal
 from porter.cli.shared import Arch, Force, From, Json, OptionList, PluginFiles, Zoo
-from porter.errors import PorterError
+from porter.support.errors import PorterError
 
 if TYPE_CHECKING:
-    from porter.regress.curating import Stored
-    from porter.zoo.entry import Entry
+    from porter.catalogue.entry import Entry
+    from porter.zoo.curating import Stored
 
 _Name = Annotated[str, typer.Argument(metavar="NAME", help="The entry.")]
 _Given = Annotated[
@@ -33,11 +33,11 @@ def list_entries(
 
     Example: porter zoo list
     """
-    from porter.regress.jobs import stated_targets
-    from porter.zoo import catalogue, entry
+    from porter.catalogue import entry, zoos
+    from porter.zoo.jobs import stated_targets
 
     registry, found, mistakes = shared.registry(context, plugin_files, zoo), list[dict[str, Any]](), []
-    for path in catalogue.files(registry).values():
+    for path in zoos.files(registry).values():
         try:
             read = entry.read(path)
             found.append(_described(read) | {"targets": stated_targets(registry, read)})
@@ -66,10 +66,10 @@ def fetch(
 
     Example: porter zoo fetch resnet18-a1
     """
-    from porter.zoo import catalogue, weights
+    from porter.catalogue import weights, zoos
 
     registry = shared.registry(context, plugin_files, zoo)
-    entry = catalogue.find(registry, name)
+    entry = zoos.find(registry, name)
     checkpoint = weights.checked(registry, entry)
     path = str(checkpoint.path) if checkpoint.files else None
     line = path or f"{entry.name} is an untrained sample, made from a seed. Use it as zoo:{entry.name}"
@@ -99,7 +99,7 @@ def add(
 
     Example: porter zoo add faces s3fd S3FD.npy --zoo team-zoo
     """
-    from porter.regress import curating
+    from porter.zoo import curating
 
     fields = {"architecture": arch, "flavour": from_, "source": source, "sha256": sha256, "licence": licence}
     more = {"trained": trained, "targets": ",".join(to or []) or None, "options": shared.pairs(option)}
@@ -121,7 +121,7 @@ def update(
 
     Example: porter zoo update faces --zoo team-zoo
     """
-    from porter.regress import curating
+    from porter.zoo import curating
 
     stored = curating.update(shared.registry(context, plugin_files, zoo), name, reference, new_weights, force)
     _finish("Updated", stored, as_json)

@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from porter.errors import PorterError, some
 from porter.formats.checkpoint import Checkpoint, Format
 from porter.formats.faults import (
     MAX_EXPANSION,
@@ -14,6 +13,7 @@ from porter.formats.faults import (
     Truncated,
     reading,
 )
+from porter.support.errors import PorterError, some
 
 _AGAIN = "Download it again."
 _IMPOSTORS = [

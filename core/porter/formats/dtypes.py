@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from porter.errors import PorterError, some
 from porter.formats.faults import Damaged
+from porter.support.errors import PorterError, some
 
 if TYPE_CHECKING:
     from porter.formats.checkpoint import Tensor
@@ -61,3 +61,8 @@ def require_held(tensors: Mapping[str, "Tensor"], held: Collection[str], format_
         floats = all("float" in kind for kind in kinds.values() if kind not in held)
         cast = ", or cast with --dtype float32" if floats else ""
         raise PorterError(f"{format_name} cannot hold {some(refused)}. Choose another format{cast}.")
+
+
+def readable(values: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    """In a dtype that numpy can print and compare."""
+    return values if name_of(values.dtype) in NUMPY else values.astype(np.float32)

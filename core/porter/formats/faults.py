@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from porter.errors import PorterError
+from porter.support.errors import PorterError
 
 MAX_HEADER_BYTES = 256 << 20
 MAX_NESTING = 100

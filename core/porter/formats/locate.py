@@ -6,12 +6,12 @@ import re
 from collections.abc import Sequence
 from pathlib import Path, PureWindowsPath
 
-from porter.errors import PorterError, nearest, some
 from porter.formats.checkpoint import Checkpoint, Format
 from porter.formats.detect import head_of, read_file, require_tensors
 from porter.formats.faults import Missing, reading
 from porter.formats.shards import INDEX
 from porter.formats.tf_v1 import SHARD
+from porter.support.errors import PorterError, nearest, some
 
 #: What a hub folder's weights are called, the preferred first.
 USUAL_NAMES = (

@@ -7,12 +7,12 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from porter.errors import PorterError
 from porter.formats import dtypes
 from porter.formats.checkpoint import Checkpoint, Format, stored_tensor
 from porter.formats.faults import Damaged, Truncated, check_header_size
 from porter.formats.sink import write_pieces
 from porter.formats.spans import File, Span
+from porter.support.errors import PorterError
 
 _DTYPES = {
     "BOOL": "bool", "U8": "uint8", "I8": "int8", "U16": "uint16", "I16": "int16", "U32": "uint32",

@@ -4,13 +4,13 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from porter.errors import some
 from porter.formats import keras_files, safetensors, torch_legacy, torch_zip
 from porter.formats.checkpoint import Checkpoint, Format, Tensor
 from porter.formats.companions import companion
 from porter.formats.detect import read_file
 from porter.formats.faults import Damaged, Truncated, check_header_size
 from porter.formats.spans import File
+from porter.support.errors import some
 
 MAX_SHARD_BYTES = 50 * 10**9
 INDEX = ".index.json"

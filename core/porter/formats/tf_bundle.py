@@ -4,13 +4,13 @@ import struct
 from functools import cache
 from pathlib import Path
 
-from porter.errors import PorterError
 from porter.formats import dtypes, tf_tensors
 from porter.formats.checkpoint import Checkpoint, Format, Tensor, stored_tensor
 from porter.formats.faults import Damaged, Missing, Unsupported, check_header_size
 from porter.formats.spans import Checksum, File, Span
 from porter.formats.tf_table import Table, crc32c, is_table, masked, unmasked, write_table
 from porter.formats.wire import Message, encode, varint
+from porter.support.errors import PorterError
 
 _OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
 _MAX_SHARDS = 99_999

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from zlib_ng import zlib_ng
 
-from porter.errors import PorterError
 from porter.formats.faults import (
     MAX_EXPANSION,
     Damaged,
@@ -21,6 +20,7 @@ from porter.formats.faults import (
     reading,
 )
 from porter.formats.spans import CHUNK_BYTES, Bytes, Checksum, File, Span, write_chunks
+from porter.support.errors import PorterError
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _ALIGNMENT = 64

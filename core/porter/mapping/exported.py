@@ -5,7 +5,11 @@ from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any
 
-from porter.mapping.architecture import Architecture, Flavour, Model, Settings, Tap
+from porter.declare.architecture import Architecture
+from porter.declare.flavour import Flavour
+from porter.declare.layers import Settings
+from porter.declare.model import Model
+from porter.declare.probes import Tap
 
 NAME = "onnx"
 

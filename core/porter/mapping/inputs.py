@@ -5,7 +5,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from porter.mapping.architecture import Model, Preprocess, Probe
+from porter.declare.model import Model
+from porter.declare.preprocess import Preprocess
+from porter.declare.probes import Probe
 from porter.mapping.exported import Exported
 
 Array = NDArray[Any]

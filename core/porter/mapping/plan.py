@@ -8,11 +8,13 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from porter.errors import PorterError, some
-from porter.mapping.architecture import Flavour, Layer, Model
+from porter.declare.flavour import Flavour
+from porter.declare.layers import Layer
+from porter.declare.model import Model
+from porter.declare.rules import Fixed, Fold
 from porter.mapping.layout import spelled
-from porter.mapping.rules import Fixed, Fold
 from porter.mapping.table import Row, expand
+from porter.support.errors import PorterError, some
 
 Array = NDArray[Any]
 

@@ -7,11 +7,14 @@ from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import lru_cache
 
-from porter.errors import PorterError, nearest, some
+from porter.declare.architecture import Architecture
+from porter.declare.flavour import Flavour
+from porter.declare.listing import Listing
+from porter.declare.model import Model
+from porter.declare.rules import Ignore
 from porter.mapping import names
-from porter.mapping.architecture import Architecture, Flavour, Listing, Model
-from porter.mapping.rules import Ignore
 from porter.mapping.table import Table, expand, whole
+from porter.support.errors import PorterError, nearest, some
 
 # Every flavour asks about the same names.
 _REMEMBERED_NAMES = 8192

@@ -6,8 +6,8 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from porter.errors import PorterError, nearest, some
 from porter.mapping import names
+from porter.support.errors import PorterError, nearest, some
 
 Shapes = Mapping[str, tuple[int, ...]]
 _WRAPPERS = re.compile(r"(?<![^./])(module|_orig_mod)\.")

@@ -8,7 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from porter.mapping.architecture import Architecture, Flavour, Layer, Model, Settings
+from porter.declare.architecture import Architecture
+from porter.declare.flavour import Flavour
+from porter.declare.layers import Layer, Settings
+from porter.declare.model import Model
 from porter.mapping.table import expand, whole
 
 

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from porter.errors import PorterError, some
-from porter.mapping.architecture import Layer, Model
+from porter.declare.layers import Layer
+from porter.declare.model import Model
+from porter.declare.rules import Absent, Counter, Map
 from porter.mapping.layout import Layout, parse
-from porter.mapping.rules import Absent, Counter, Map
+from porter.support.errors import PorterError, some
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,1 +1,1 @@
-"""Find the key map between two models, and write it out as a plugin."""
+"""Two models and no plugin: compare them, find the key map, and write it out as a plugin."""

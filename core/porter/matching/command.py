@@ -7,14 +7,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from porter import files, progress, scaffold
-from porter.errors import PorterError
+from porter.catalogue import files, scaffold
+from porter.catalogue.registry import Registry
+from porter.frameworks.choose import runner_for
 from porter.matching import plugin_writer
 from porter.matching.match import Match, match
-from porter.modules import build_from
-from porter.registry import Registry
-from porter.runners.choose import runner_for
-from porter.staging import staged
+from porter.support import progress
+from porter.support.errors import PorterError
+from porter.support.modules import build_from
+from porter.support.staging import staged
 
 KEY_MAP_VERSION = 1
 

@@ -3,14 +3,14 @@
 import re
 from dataclasses import dataclass, field
 
-from porter.errors import PorterError
 from porter.matching.graph import Unit
 from porter.matching.match import Match
 from porter.matching.placement import norm_after
 from porter.parity import views
 from porter.parity.measure import TOLERANCE, relative_error
-from porter.parity.protocol import Trace
 from porter.parity.units import neutral
+from porter.running.protocol import Trace
+from porter.support.errors import PorterError
 
 #: (source's unit, target's unit)
 Members = list[tuple[Unit, Unit]]

@@ -5,9 +5,9 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
 from porter.parity import units
-from porter.parity.measure import Array
-from porter.parity.protocol import NORMS, RECURRENT, Call, Trace
 from porter.parity.units import Slot
+from porter.running.protocol import NORMS, RECURRENT, Call, Trace
+from porter.support.arrays import Array
 
 PROJECTIONS = ("q_", "k_", "v_")
 

@@ -5,18 +5,19 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from porter import comparing, progress
-from porter.errors import PorterError, some
+from porter.diagnosis.comparison import Comparison
+from porter.frameworks.choose import runner_for
 from porter.mapping.names import brief
 from porter.mapping.plan import Step
+from porter.matching import comparing
 from porter.matching.placement import Pairs, place
 from porter.matching.search import Search
 from porter.parity import feeding
-from porter.parity.comparison import Comparison
-from porter.parity.protocol import Inputs, Trace
 from porter.parity.report import Cause, Report
 from porter.parity.tally import checked_tolerance
-from porter.runners.choose import runner_for
+from porter.running.protocol import Inputs, Trace
+from porter.support import progress
+from porter.support.errors import PorterError, some
 
 
 @dataclass

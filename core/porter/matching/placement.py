@@ -8,8 +8,8 @@ import numpy as np
 
 from porter.mapping.plan import Step
 from porter.matching.graph import Unit
-from porter.parity.measure import Array
 from porter.parity.units import Slot, neutral
+from porter.support.arrays import Array
 
 #: For each of the target's units, the source's.
 Pairs = Mapping[Unit, Unit]

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
-from porter import scaffold
-from porter.errors import PorterError
+from porter.catalogue import scaffold
 from porter.matching import loops
 from porter.matching.declarations import Declared, declare
 from porter.matching.match import Match
-from porter.modules import split_factory
-from porter.parity.protocol import Inputs, Trace
+from porter.running.protocol import Inputs, Trace
+from porter.support.errors import PorterError
+from porter.support.modules import split_factory
 
 _FRAMEWORKS = {"keras": "tf", "torch": "torch"}
 

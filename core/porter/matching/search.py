@@ -5,16 +5,16 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from porter import progress
-from porter.errors import PorterError, unknown
+from porter.diagnosis.site import same_call
 from porter.matching import colours, graph
 from porter.matching.colours import Group
 from porter.matching.graph import Unit
 from porter.matching.placement import Pairs, flattened, place
 from porter.parity import contract, views
 from porter.parity.pairing import Pairing
-from porter.parity.protocol import Call, Inputs, Runner, Trace
-from porter.parity.site import same_call
+from porter.running.protocol import Call, Inputs, Runner, Trace
+from porter.support import progress
+from porter.support.errors import PorterError, unknown
 
 # Every order of this many is tried.
 _MOST_PERMUTED = 4

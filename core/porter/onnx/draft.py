@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from porter.errors import PorterError, some, unknown
-from porter.parity.measure import Array
+from porter.support.arrays import Array
+from porter.support.errors import PorterError, some, unknown
 
 
 def values_of(graph: ir.Graph) -> Iterator[ir.Value]:

@@ -5,14 +5,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from porter import files, images, progress, requirements
-from porter.errors import PorterError
+from porter.catalogue import files
+from porter.declare.inputs import pixels as images
 from porter.onnx import edits as kinds
 from porter.onnx import operators, preprocessing, rewiring, samples, storage
 from porter.onnx.draft import Draft
 from porter.onnx.edits import Edit
 from porter.parity.report import Report
-from porter.staging import staged
+from porter.support import progress, requirements
+from porter.support.errors import PorterError
+from porter.support.staging import staged
 
 _APPLY: dict[type, Callable[[Draft, Any], None]] = {
     kinds.Rename: rewiring.rename,
@@ -105,7 +107,7 @@ def _feeds(draft: Draft, edits: Sequence[Edit], inputs: files.PathLike | None) -
 
 def _measured(draft: Draft, edits: Sequence[Edit], inputs: files.PathLike | None, path: Path, name: str) -> Any:
     requirements.require(requirements.RUNNERS["onnx"], f"finding the rank of {name}")
-    from porter.runners.onnx_runner import OnnxRunner, RuntimeFailed
+    from porter.frameworks.onnx.runner import OnnxRunner, RuntimeFailed
 
     for feeds in _feeds(draft, edits, inputs):
         try:

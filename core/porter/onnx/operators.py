@@ -6,10 +6,10 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from porter.errors import PorterError, unknown
 from porter.onnx import edits
 from porter.onnx.draft import Draft, label
 from porter.onnx.rewiring import hand_over
+from porter.support.errors import PorterError, unknown
 
 _TYPES = ir.AttributeType
 

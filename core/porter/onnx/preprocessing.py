@@ -3,10 +3,10 @@
 import numpy as np
 import onnx_ir as ir
 
-from porter.errors import PorterError, some, unknown
 from porter.onnx import edits
 from porter.onnx.draft import Draft
-from porter.parity.measure import Array
+from porter.support.arrays import Array
+from porter.support.errors import PorterError, some, unknown
 
 # Before this, operators did not broadcast.
 _OLDEST_OPSET = 7

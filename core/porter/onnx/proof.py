@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from porter.errors import PorterError
+from porter.frameworks.onnx.runner import OnnxRunner, RuntimeFailed
 from porter.onnx.draft import Draft, reads
-from porter.parity.measure import TOLERANCE, Array, relative_error
+from porter.parity.measure import TOLERANCE, relative_error
 from porter.parity.report import Cause, Report
 from porter.parity.tally import Pair, Tally
-from porter.runners.onnx_runner import OnnxRunner, RuntimeFailed
+from porter.support.arrays import Array
+from porter.support.errors import PorterError
 
 _INNER_PROBES = 24
 Feed = dict[str, Array]

@@ -7,10 +7,10 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from porter import toml_files
-from porter.errors import PorterError, unknown
+from porter.catalogue.validation import described
 from porter.onnx.edits import KINDS, Edit
-from porter.validation import described
+from porter.support import toml_files
+from porter.support.errors import PorterError, unknown
 
 VERSION = 1
 

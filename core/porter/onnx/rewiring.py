@@ -2,9 +2,9 @@
 
 import onnx_ir as ir
 
-from porter.errors import PorterError, some, unknown
 from porter.onnx import edits
 from porter.onnx.draft import Draft, label
+from porter.support.errors import PorterError, some, unknown
 
 
 def rename(draft: Draft, edit: edits.Rename) -> None:

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 import onnx_ir as ir
 
-from porter.errors import PorterError
-from porter.parity.measure import Array
+from porter.support.arrays import Array
+from porter.support.errors import PorterError
 
 # (an image's free sides, other free axes, the range of floats, the bound of integers)
 _GUESSES = ((64, 12, (-1.0, 1.0), 100), (224, 16, (0.05, 1.0), 2), (320, 1, (0.05, 1.0), 1), (2, 2, (0.05, 1.0), 2))

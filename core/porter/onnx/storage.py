@@ -8,10 +8,10 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from porter.errors import PorterError
 from porter.formats.companions import companion
 from porter.formats.faults import reading
 from porter.formats.spans import File, Span
+from porter.support.errors import PorterError
 
 # Shape inference reads small tensors, and cannot reach external ones.
 _SMALL = 1024

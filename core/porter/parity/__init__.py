@@ -1,1 +1,1 @@
-"""References, comparison and diagnosis. numpy and the runner protocol only; no framework."""
+"""The one proof: oracles, probes, and the verdict. It imports no framework."""

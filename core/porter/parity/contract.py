@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from porter.parity.measure import Array, log_probabilities, relative_error
-from porter.parity.protocol import FEATURES_LAST, Call, Trace
+from porter.parity.measure import log_probabilities, relative_error
 from porter.parity.tally import Pair
+from porter.running.protocol import FEATURES_LAST, Call, Trace
+from porter.support.arrays import Array
 
 
 def sides(source: Call, target: Call) -> tuple[Array, Array]:

@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from porter.errors import PorterError
-from porter.modules import failure
 from porter.parity import views
-from porter.parity.measure import Array, relative_error
-from porter.parity.protocol import FEATURES_LAST, Call, Inputs, Runner, Trace
+from porter.parity.measure import relative_error
+from porter.running.protocol import FEATURES_LAST, Call, Inputs, Runner, Trace
+from porter.support.arrays import Array
+from porter.support.errors import PorterError
+from porter.support.modules import failure
 
 _ASK = "Give the target its own inputs, with target_inputs= or --target-input."
 

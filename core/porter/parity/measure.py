@@ -4,9 +4,9 @@ import math
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-Array = NDArray[Any]
+from porter.support.arrays import Array
+
 TOLERANCE = 1e-4
 # Below this, frameworks flush probabilities to zero.
 _LOG_FLOOR = math.log(1e-30)

@@ -9,9 +9,10 @@ from functools import cache
 import numpy as np
 
 from porter.parity import contract, units, views
-from porter.parity.measure import Array, relative_error
-from porter.parity.protocol import Call, Trace
+from porter.parity.measure import relative_error
 from porter.parity.tally import Pair
+from porter.running.protocol import Call, Trace
+from porter.support.arrays import Array
 
 _SATURATING = re.compile(r"(?i)softmax|sigmoid|tanh")
 # A difference that shrinks this much in one step was undone on purpose; a fault only fades.

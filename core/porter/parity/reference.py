@@ -7,11 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from porter.errors import PorterError, some
+from porter.declare.listing import Listing
+from porter.declare.model import Model
+from porter.declare.probes import View
 from porter.mapping import inputs
-from porter.mapping.architecture import Listing, Model, View
-from porter.parity.measure import Array, log_probabilities, log_softmax
+from porter.parity.measure import log_probabilities, log_softmax
 from porter.parity.sampled import sample
+from porter.support.arrays import Array
+from porter.support.errors import PorterError, some
 
 VERSION = 1
 NOTE = "__porter__"

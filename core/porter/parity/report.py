@@ -4,7 +4,8 @@ import math
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from porter.parity.measure import TOLERANCE, Array
+from porter.parity.measure import TOLERANCE
+from porter.support.arrays import Array
 
 
 @dataclass(frozen=True)

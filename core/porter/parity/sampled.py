@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from porter.parity.measure import Array
+from porter.support.arrays import Array
 
 SAMPLE_SIZE = 256
 #: The images are stored as one small tile. Its sides are prime, so that it repeats in step with no stride.

@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from porter.errors import PorterError, some
-from porter.parity.measure import TOLERANCE, Array, relative_error, why_unmeasurable
+from porter.parity.measure import TOLERANCE, relative_error, why_unmeasurable
 from porter.parity.report import Cause, ProbeResult, Report
+from porter.support.arrays import Array
+from porter.support.errors import PorterError, some
 
 _ROUNDING = 1e-6
 _SUDDEN = 10

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from porter.mapping.layout import Layout, parse
-from porter.parity.measure import Array
-from porter.parity.protocol import NORMS, RECURRENT, Call
+from porter.running.protocol import NORMS, RECURRENT, Call
+from porter.support.arrays import Array
 
 _ROLES = {
     "weight": "weight", "kernel": "weight", "depthwise_kernel": "weight", "embeddings": "weight", "alpha": "weight",

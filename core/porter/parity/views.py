@@ -6,8 +6,9 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from porter.parity.measure import Array, relative_error
-from porter.parity.protocol import Call
+from porter.parity.measure import relative_error
+from porter.running.protocol import Call
+from porter.support.arrays import Array
 
 #: What two exact computations of one thing may differ by in float32.
 ROUNDING = 2e-5

@@ -11,18 +11,19 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from porter import folders, hashing, requirements
-from porter.errors import PorterError
+from porter.formats import hashes
 from porter.formats.checkpoint import Checkpoint, Tensor
 from porter.formats.faults import reading
 from porter.formats.numpy_files import NPZ
-from porter.imported import Code
-from porter.loaders.compose import compose
+from porter.frameworks.compose import compose
 from porter.mapping import inputs
 from porter.parity.reference import NOTE
 from porter.porting.batches import Batch
 from porter.porting.sides import Values, needs
 from porter.porting.source import Source
+from porter.running.imported import Code
+from porter.support import folders, hashing, requirements
+from porter.support.errors import PorterError
 
 _DEFAULT_GIB = 2
 _ABANDONED_SECONDS = 24 * 3600
@@ -56,7 +57,7 @@ class Cache:
 
     def _path(self, batch: Batch) -> Path:
         fed = Tensor.of(inputs.to_fed(self._model, batch.values))
-        return self._folder / f"{hashing.of_json([self._key, hashing.of_tensors({'input': fed})])}.npz"
+        return self._folder / f"{hashing.of_json([self._key, hashes.of_tensors({'input': fed})])}.npz"
 
     def get(self, batch: Batch) -> Computed | None:
         path, probes = self._path(batch), {probe.name: probe for probe in self._model.probes()}

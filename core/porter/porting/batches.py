@@ -7,12 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
-from porter import files, images
-from porter.errors import PorterError, some
+from porter.catalogue import files
+from porter.declare.cases import Case
+from porter.declare.inputs import pixels as images
+from porter.declare.model import Model
 from porter.formats.checkpoint import Array
 from porter.mapping import inputs
-from porter.mapping.architecture import Case, Model
 from porter.parity.reference import fed_input
+from porter.support.errors import PorterError, some
 
 BATCH = 4
 #: Every probe is held in memory, so larger images are scaled down to about this many pixels.

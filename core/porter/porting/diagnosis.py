@@ -9,20 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from porter import progress
-from porter.errors import PorterError
+from porter.diagnosis import relation
+from porter.diagnosis.causes.norm_epsilon import USUAL
 from porter.formats.checkpoint import Array
-from porter.loaders.compose import compose
+from porter.frameworks.compose import compose
 from porter.mapping import inputs
 from porter.mapping.plan import Plan, retarget
 from porter.mapping.table import expand
-from porter.parity import relation
-from porter.parity.causes.norm_epsilon import USUAL
 from porter.parity.report import Cause, Report
 from porter.porting.live import Live
 from porter.porting.options import spelled
 from porter.porting.proof import Proof
-from porter.runners.worker import ModelFailed
+from porter.running.worker import ModelFailed
+from porter.support import progress
+from porter.support.errors import PorterError
 
 _MOST_GUESSES = 8
 Hypothesis = tuple[Cause, dict[str, Any]]

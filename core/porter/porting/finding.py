@@ -4,13 +4,13 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from porter import files
-from porter.errors import PorterError
-from porter.mapping.architecture import Architecture, sample_flavour
+from porter.catalogue import files
+from porter.catalogue.registry import Registry
+from porter.declare.architecture import Architecture, sample_flavour
 from porter.porting import source as sources
 from porter.porting.options import Options, parse, spelled
 from porter.porting.source import Source
-from porter.registry import Registry
+from porter.support.errors import PorterError
 
 
 def find(

@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 
 from porter.formats.checkpoint import Array, Tensor
-from porter.loaders.compose import factory_code
+from porter.frameworks.compose import factory_code
 from porter.mapping.plan import Plan
 from porter.mapping.reconcile import Fit, Shapes, reconcile
-from porter.modules import split_factory
 from porter.porting.sides import Side
+from porter.support.modules import split_factory
 
 
 @dataclass(frozen=True)

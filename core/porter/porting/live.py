@@ -6,13 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import cached_property
 
-from porter.imported import Code
 from porter.parity.reference import Observation
 from porter.porting import activations
 from porter.porting.activations import Cache, Computed
 from porter.porting.batches import Batch
 from porter.porting.sides import Side, Values
 from porter.porting.source import Source
+from porter.running.imported import Code
 
 # A data set would only push everything else out of the cache.
 _CACHED_BATCHES = 4

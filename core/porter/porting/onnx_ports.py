@@ -6,18 +6,21 @@ from pathlib import Path
 
 import numpy as np
 
-from porter import images, progress
-from porter.errors import PorterError
+from porter.declare.architecture import Architecture
+from porter.declare.flavour import Flavour
+from porter.declare.inputs import pixels as images
+from porter.declare.model import Model
 from porter.formats.checkpoint import Checkpoint
 from porter.formats.onnx_graph import outline
 from porter.mapping import inputs
-from porter.mapping.architecture import Architecture, Flavour, Model
 from porter.mapping.exported import exported, uncalled_parts
 from porter.mapping.sample import sample_model
 from porter.porting import record as records
 from porter.porting.batches import of_case
 from porter.porting.sides import Side
 from porter.porting.source import Source
+from porter.support import progress
+from porter.support.errors import PorterError
 
 DEFAULT_OPSET = 18
 NEEDS = {"onnxscript": "onnx"}

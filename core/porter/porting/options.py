@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from porter.errors import PorterError, unknown
-from porter.mapping.architecture import Architecture, Trait
+from porter.declare.architecture import Architecture, Trait
 from porter.mapping.recognise import Choices
+from porter.support.errors import PorterError, unknown
 
 _SWITCH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 GENERAL = {

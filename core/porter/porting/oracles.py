@@ -4,15 +4,15 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
-from porter import files
-from porter.errors import PorterError, some
+from porter.catalogue import files
+from porter.catalogue.registry import Registry
+from porter.declare.model import Model
 from porter.formats.checkpoint import Checkpoint
-from porter.mapping.architecture import Model
 from porter.parity import reference as references
 from porter.parity import sampled
 from porter.parity.reference import Observation, Reference
 from porter.porting.batches import Batch, of_images
-from porter.registry import Registry
+from porter.support.errors import PorterError, some
 
 
 class Oracle(Protocol):

@@ -7,17 +7,18 @@ from pathlib import Path
 
 import numpy as np
 
-from porter import files
-from porter.errors import PorterError
+from porter.catalogue import files
+from porter.catalogue.registry import Registry
+from porter.declare.architecture import Architecture, counterparts
+from porter.declare.flavour import Flavour
 from porter.formats.checkpoint import Checkpoint, Tensor
-from porter.loaders.compose import ARRAY_FORMATS, loader_name
-from porter.mapping.architecture import Architecture, Flavour, counterparts
+from porter.frameworks.compose import ARRAY_FORMATS, loader_name
 from porter.mapping.plan import Plan
 from porter.porting import onnx_ports
 from porter.porting import record as records
 from porter.porting.sides import Side
 from porter.porting.source import Source
-from porter.registry import Registry
+from porter.support.errors import PorterError
 
 #: Formats that only the library itself can write, in the worker.
 BY_LIBRARY = ("keras-archive", "keras-h5")

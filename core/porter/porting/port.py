@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from porter import files, hashing, progress, requirements
-from porter.errors import PorterError
+from porter.catalogue import files
+from porter.catalogue.registry import Registry
 from porter.formats.checkpoint import Checkpoint
-from porter.loaders.compose import compose
+from porter.frameworks.compose import compose
 from porter.mapping.exported import exported
 from porter.mapping.plan import retarget
 from porter.parity.report import Report
@@ -27,8 +27,9 @@ from porter.porting.proof import Proof
 from porter.porting.result import Port
 from porter.porting.sides import Side, needs
 from porter.porting.source import Source
-from porter.registry import Registry
-from porter.staging import Stage, staged
+from porter.support import hashing, progress, requirements
+from porter.support.errors import PorterError
+from porter.support.staging import Stage, staged
 
 _WITHOUT_SOURCE = (
     "Or prove against activations recorded elsewhere (--reference R.npz), or skip the proof (--no-verify)."

@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from porter import progress
-from porter.parity.measure import Array
 from porter.parity.reference import Observation
 from porter.parity.report import Report
 from porter.parity.tally import Pair, Tally
 from porter.porting.batches import Batch
 from porter.porting.oracles import Oracle
 from porter.porting.sides import Side, Values
-from porter.runners.worker import ModelFailed
+from porter.running.worker import ModelFailed
+from porter.support import progress
+from porter.support.arrays import Array
 
 # Enough for an odd and an even size, without holding a data set's activations.
 _KEPT_BATCHES = 2

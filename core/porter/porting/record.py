@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from porter import hashing
-from porter.errors import PorterError
 from porter.formats.checkpoint import Checkpoint
+from porter.support import hashing
+from porter.support.errors import PorterError
 
 VERSION = 1
 SUFFIX = ".porter.json"

@@ -8,16 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from porter import files, images, progress, requirements
-from porter.errors import PorterError
+from porter.catalogue import files
+from porter.catalogue.registry import Registry
+from porter.declare.inputs import pixels as images
 from porter.formats.checkpoint import Array, Checkpoint, Tensor
 from porter.parity import reference as references
 from porter.parity import sampled
 from porter.porting.batches import Batch, batches, of_case, of_images
 from porter.porting.sides import Side, Values, needs
 from porter.porting.source import Source
-from porter.registry import Registry
-from porter.staging import staged
+from porter.support import progress, requirements
+from porter.support.errors import PorterError
+from porter.support.staging import staged
 
 #: A reference holds one batch, and every probe of it.
 MAX_SAMPLES = 16

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from porter.mapping.architecture import Model
+from porter.declare.model import Model
 from porter.mapping.plan import Plan
 from porter.parity.report import Cause, Report
 from porter.porting import stock

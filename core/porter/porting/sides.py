@@ -7,16 +7,18 @@ from typing import Any, Self
 
 import numpy as np
 
-from porter import requirements
-from porter.errors import PorterError, some
+from porter.declare.flavour import Flavour
+from porter.declare.model import Model
+from porter.declare.probes import Tap
 from porter.formats.checkpoint import Array
-from porter.loaders.compose import compose
+from porter.frameworks.compose import compose
+from porter.frameworks.keras import stored_config as keras_config
 from porter.mapping import inputs
-from porter.mapping.architecture import Flavour, Model, Tap
-from porter.parity import keras_config
 from porter.porting.batches import Batch
 from porter.porting.source import Source
-from porter.runners.worker import Worker
+from porter.running.worker import Worker
+from porter.support import requirements
+from porter.support.errors import PorterError, some
 
 Values = dict[str, Array]
 

@@ -8,19 +8,21 @@ from typing import Any
 
 import numpy as np
 
-from porter import hashing
-from porter.errors import PorterError, some
-from porter.formats import dtypes
+from porter.declare.architecture import Architecture
+from porter.declare.flavour import Flavour
+from porter.declare.listing import Listing
+from porter.declare.model import Model
+from porter.formats import dtypes, hashes
 from porter.formats.checkpoint import Array, Checkpoint, Tensor
-from porter.mapping.architecture import Architecture, Flavour, Listing, Model
+from porter.mapping.listing import listing_of
 from porter.mapping.names import brief
 from porter.mapping.plan import Plan
 from porter.mapping.recognise import Found, recognise
 from porter.mapping.sample import released_settings, sample_model, sample_tensors
 from porter.mapping.table import expand
 from porter.porting import record as records
-from porter.porting.listing import listing_of
 from porter.porting.options import Options, parse, spelled
+from porter.support.errors import PorterError, some
 
 
 @dataclass
@@ -52,7 +54,7 @@ class Source:
 
     @cached_property
     def sha256(self) -> str:
-        return hashing.of_checkpoint(self.checkpoint)
+        return hashes.of_checkpoint(self.checkpoint)
 
     def assumptions(self, *, network: bool = True) -> list[str]:
         """Without `network`, only those that a matching reference would not confirm."""

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from porter import progress
-from porter.mapping.architecture import Model
+from porter.declare.model import Model
 from porter.porting.proof import Proof
+from porter.support import progress
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,10 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
-from porter import files, progress, requirements
-from porter.errors import PorterError
-from porter.mapping.architecture import Flavour, Model
+from porter.catalogue import files
+from porter.catalogue.registry import Registry
+from porter.declare.flavour import Flavour
+from porter.declare.model import Model
 from porter.mapping.recognise import Choices
 from porter.mapping.sample import released_settings
 from porter.parity.report import Report
@@ -21,7 +22,8 @@ from porter.porting.oracles import Oracle, recorded
 from porter.porting.proof import Proof
 from porter.porting.sides import Side, needs
 from porter.porting.source import Source, recognised
-from porter.registry import Registry
+from porter.support import progress, requirements
+from porter.support.errors import PorterError
 
 
 def verify(

@@ -4,15 +4,16 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from porter.errors import PorterError
+from porter.catalogue import weights, zoos
+from porter.catalogue.entry import Entry
+from porter.catalogue.registry import Registry
+from porter.declare.architecture import Architecture, sample_flavour
+from porter.declare.flavour import Flavour
 from porter.formats.checkpoint import Checkpoint
-from porter.mapping.architecture import Architecture, Flavour, sample_flavour
 from porter.porting import source as sources
 from porter.porting.options import Options, parse
 from porter.porting.source import Source
-from porter.registry import Registry
-from porter.zoo import catalogue, weights
-from porter.zoo.entry import Entry
+from porter.support.errors import PorterError
 
 
 def architecture_of(registry: Registry, entry: Entry) -> Architecture:
@@ -46,7 +47,7 @@ def options_of(registry: Registry, entry: Entry, given: Mapping[str, Any] | None
 def named(
     registry: Registry, architecture: Architecture, name: str, flavour: str | None, given: Mapping[str, Any] | None
 ) -> tuple[Source, Options]:
-    entry = catalogue.find(registry, name)
+    entry = zoos.find(registry, name)
     if (own := architecture_of(registry, entry).name) != architecture.name:
         raise PorterError(f"{name} is an entry of {own}, not of {architecture.name}. See: porter zoo list")
     source = open_entry(registry, entry, given)

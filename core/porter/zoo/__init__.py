@@ -1,1 +1,1 @@
-"""Known checkpoints: their entries, and the way to their weights."""
+"""Curating entries, and the parity run: every entry to every target, against its stored reference."""

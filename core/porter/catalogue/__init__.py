@@ -1,0 +1,1 @@
+"""Names to things: plugins, zoo entries, `hf://` addresses and URLs."""

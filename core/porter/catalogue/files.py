@@ -1,0 +1,127 @@
+"""`porter.open` and `porter.save`."""
+
+import enum
+import glob
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from porter.catalogue import hub
+from porter.catalogue.registry import Registry
+from porter.formats import dtypes, locate, shards
+from porter.formats.checkpoint import Checkpoint, Format, Tensor
+from porter.formats.faults import FormatError, reading
+from porter.formats.tree import flatten, is_plain
+from porter.support.errors import PorterError, some
+from porter.support.staging import staged
+
+PathLike = str | os.PathLike[str]
+ZOO = "zoo:"
+
+
+def open(path: PathLike) -> Checkpoint:
+    """A lazy mapping from names to arrays, for a file, folder, TensorFlow prefix, `hf://OWNER/REPO` or `zoo:NAME`."""
+    return open_with(Registry(), path)
+
+
+def open_with(registry: Registry, path: PathLike) -> Checkpoint:
+    name = os.fspath(path)
+    if name.startswith(ZOO):
+        from porter.catalogue import weights, zoos
+
+        return weights.checked(registry, zoos.find(registry, name))
+    # A Path has already turned the two slashes into one.
+    name = re.sub(r"^hf:[/\\]+", hub.SCHEME, name)
+    if re.match(r"https?:[/\\]", name):
+        raise PorterError(f"{name} is a URL. Download it first, or for the hub, write hf://OWNER/REPO/FILE.")
+    local = hub.fetch(name) if name.startswith(hub.SCHEME) else Path(name).expanduser()
+    return locate.read(local, list(registry.formats.values()))
+
+
+def earlier_shards(out: Path) -> list[Path]:
+    """What an earlier write to this name left, whole or sharded. It would shadow the new output."""
+    if out.suffix == ".ckpt":
+        return [out, *out.parent.glob(f"{glob.escape(out.name)}.data-?????-of-?????")]
+    if out.suffix != ".safetensors":
+        return []
+    numbered = out.parent.glob(f"{glob.escape(out.stem)}-?????-of-?????.safetensors")
+    return [out, out.with_name(out.name + shards.INDEX), *numbered]
+
+
+def save(tensors: Mapping[str, Any], path: PathLike) -> None:
+    """Write arrays in the format that the name's ending chooses. An existing file is replaced, whole or not at all."""
+    out = Path(path).expanduser()
+    form = format_for(Registry(), out)
+    try:
+        checkpoint = tensors if isinstance(tensors, Checkpoint) else flatten(_tree(tensors, ""))
+    except FormatError as error:
+        raise PorterError(f"cannot write {out}: {error}.") from None
+    require_readable(checkpoint, checkpoint.path)
+    if not checkpoint.tensors:
+        raise PorterError(f"there are no tensors to write to {out}. Give a mapping from names to arrays.")
+    with staged(out, sources=checkpoint.files, may_replace=lambda _: True) as stage:
+        with reading(checkpoint.path if checkpoint.files else out, os_errors=False):
+            write(form, checkpoint, stage.folder / out.name)
+        stage.commit(earlier_shards(out))
+
+
+def require_readable(checkpoint: Checkpoint, label: PathLike) -> None:
+    if kinds := [f"{name} ({what})" for name, what in checkpoint.unreadable.items()]:
+        raise PorterError(
+            f"{label} holds tensors that would be lost: {some(kinds)}. Make them dense, or --select around them."
+        )
+
+
+def format_for(registry: Registry, out: Path) -> Format:
+    endings = {ending: form for form in registry.formats.values() if form.write for ending in form.extensions}
+    for ending, form in endings.items():
+        if out.name.lower().endswith(ending):
+            return form
+    raise PorterError(f"cannot tell which format to write {out} in. End its name in one of: {' '.join(endings)}")
+
+
+def write(form: Format, checkpoint: Checkpoint, path: Path) -> None:
+    if form.write is None:
+        raise PorterError(f"porter reads {form.name} but does not write it. Choose another ending for {path.name}.")
+    if broken := [ascii(name) for name in checkpoint.tensors if re.search("[\ud800-\udfff]", name)]:
+        raise PorterError(f"cannot write {path.name}: the name {some(broken)} is not valid Unicode. Rename it.")
+    form.write(checkpoint, path)
+
+
+def _key(key: Any) -> Any:
+    """Any other key would be pickled with its class, which the reader may not have."""
+    if isinstance(key, np.generic | enum.Enum):
+        return _key(key.item() if isinstance(key, np.generic) else key.value)
+    return tuple(map(_key, key)) if isinstance(key, tuple) else key if is_plain(key) else str(key)
+
+
+def _tree(value: Any, name: str) -> Any:
+    if isinstance(value, Mapping):
+        return {_key(key): _tree(child, str(key)) for key, child in value.items()}
+    if isinstance(value, enum.Enum):
+        return _tree(value.value, name)
+    if is_plain(value) and not isinstance(value, np.generic):
+        return value
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(_tree(child, name) for child in value)
+    try:
+        array = to_numpy(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise PorterError(f"{name} cannot be made an array ({error}). Pass a dense tensor.") from None
+    if not dtypes.is_numeric(array.dtype):
+        raise PorterError(f"{name} holds {array.dtype}, not numbers. Leave it out, or pass it as a plain value.")
+    return Tensor.of(array)
+
+
+def to_numpy(value: Any) -> np.ndarray[Any, Any]:
+    """An array, also from a torch tensor of a dtype that numpy lacks."""
+    if hasattr(value, "detach"):
+        value, name = value.detach().cpu().resolve_conj().resolve_neg(), str(value.dtype).removeprefix("torch.")
+        if name in dtypes.EXTENDED:
+            raw = value.contiguous().reshape(-1).view(value.new_empty(0).byte().dtype).numpy()
+            return np.asarray(raw.view(dtypes.named(name)).reshape(tuple(value.shape)))
+    return np.asarray(value)

@@ -1,0 +1,91 @@
+"""What a plugin declares: an architecture, and the flavours that implement it."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from porter.declare.cases import Case
+from porter.declare.flavour import Flavour
+from porter.declare.layers import Layer, Settings
+from porter.declare.listing import Listing
+from porter.declare.probes import Probe
+from porter.declare.rules import Declared
+from porter.support.errors import PorterError, unknown
+
+FRAMEWORKS = ("tf", "torch")
+
+
+@dataclass(frozen=True)
+class Trait(Declared):
+    """Something that differs between flavours but is not in the weights."""
+
+    name: str
+    help: str
+    #: The values that it can take. With none, it is a positive number.
+    choices: tuple[str | bool | int, ...] = ()
+    #: The `cause.kind` to report when two models differ in it.
+    cause: str = "unknown"
+    #: False if it only says how one library's class takes its input, so that other flavours ignore it.
+    carried: bool = True
+
+
+@dataclass(frozen=True)
+class Trim(Declared):
+    """`--option OPTION=drop` removes the first entry along each of `dimensions` that has `length` entries."""
+
+    option: str
+    dimensions: tuple[str, ...]
+    length: int
+    help: str
+
+
+@dataclass(frozen=True)
+class Architecture(Declared):
+    name: str
+    summary: str
+    #: Every layer of a size, optional ones included.
+    layers: Callable[[Settings], Iterable[Layer]]
+    #: Every probe of a size, in the order of execution.
+    probes: Callable[[Settings], Iterable[Probe]]
+    cases: Sequence[Case]
+    #: The first flavour of each framework is that framework's default.
+    flavours: Sequence[Flavour]
+    #: The structures that a checkpoint can have. The first is that of the untrained sample.
+    sizes: Sequence[Mapping[str, Any]] = field(default_factory=lambda: [{}])
+    #: The dimensions of the untrained sample.
+    dimensions: Mapping[str, int] = field(default_factory=dict)
+    traits: Sequence[Trait] = ()
+    trim: Trim | None = None
+    #: The shortest side that it takes, if it takes images of any size. Otherwise they are resized.
+    min_side: int | None = None
+    #: (layer with its dimensions filled in, settings, numpy RandomState) -> untrained tensors by role
+    sample: Callable[[Layer, Settings, Any], Mapping[str, Any]] | None = None
+    #: Names a file that resembles the architecture but computes something else.
+    lookalike: Callable[[Listing], str | None] | None = None
+    tolerance: float = 1e-4
+    #: The settings that count repeated layers, and are read from the checkpoint. `sizes` gives the sample's.
+    counts: tuple[str, ...] = ()
+
+    def choose(self, name: str) -> list[Flavour]:
+        """The flavour of this name, or those of this framework, the default first."""
+        name = {"tensorflow": "tf", "pytorch": "torch"}.get(name.lower(), name.lower())
+        found = [flavour for flavour in self.flavours if flavour.name == name]
+        found = found or [flavour for flavour in self.flavours if flavour.framework == name]
+        if found:
+            return found
+        names = [flavour.name for flavour in self.flavours]
+        if name in FRAMEWORKS:
+            raise PorterError(f"{self.name} has no {name} flavour. Choose from: {', '.join(names)}")
+        raise unknown(f"{self.name} flavour", name, dict.fromkeys([*names, *FRAMEWORKS]))
+
+
+def sample_flavour(architecture: Architecture, name: str | None) -> Flavour:
+    """The flavour in which the untrained sample comes."""
+    in_tf = [one for one in architecture.flavours if one.framework == "tf"]
+    return (architecture.choose(name) if name else in_tf or architecture.flavours)[0]
+
+
+def counterparts(architecture: Architecture, source: Flavour) -> list[Flavour]:
+    """Where a port goes if nobody says, the default first."""
+    others = [flavour for flavour in architecture.flavours if flavour is not source]
+    return [flavour for flavour in others if flavour.framework != source.framework] or others or [source]

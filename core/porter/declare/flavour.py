@@ -1,0 +1,62 @@
+"""One library's implementation of an architecture."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from porter.declare.layers import Layer, Settings
+from porter.declare.listing import Listing
+from porter.declare.preprocess import Preprocess
+from porter.declare.probes import Tap
+from porter.declare.rules import Declared, Rule
+
+
+@dataclass(frozen=True)
+class Flavour(Declared):
+    """One library's implementation of an architecture."""
+
+    name: str
+    framework: Literal["tf", "torch"]
+    #: A module with `build(settings)`, as ".name" or a path, or such a function that needs no globals.
+    model: str | Path | Callable[..., Any]
+    rules: Sequence[Rule]
+    taps: Callable[[Settings], Iterable[Tap]]
+    #: The flavour's name for a layer, or several fields for the rules to use.
+    names: Callable[[Layer, Settings], str | Mapping[str, str]] | None = None
+    #: With `framework="tf"`: the module has `network(images, settings)`, for a TensorFlow 1 graph, not `build`.
+    graph: bool = False
+    #: The library cannot be imported, so the model code is the plugin's rewrite. The verdict says so.
+    rewritten: bool = False
+    #: The modules that the model code imports besides its framework, and the extra that installs them.
+    requires: Mapping[str, str] = field(default_factory=dict)
+    #: What the library's class computes with default arguments.
+    traits: Mapping[str, Any] = field(default_factory=dict)
+    #: Where its released weights differ from that.
+    released: Mapping[str, Any] = field(default_factory=dict)
+    #: What `build` can give only by patching the class: a trait, or one value of it as "trait=value".
+    patches: tuple[str, ...] = ()
+    #: How its released weights take images. None if the input is no image.
+    preprocess: Preprocess | None = None
+    #: The mean and std that its network applies to its own input, before the canonical one begins.
+    inside: Callable[[Settings], Preprocess | None] | None = None
+    #: Whether the library has this size, and the optional parts that it lacks.
+    has: Callable[[Settings], bool] | None = None
+    lacks: tuple[str, ...] = ()
+    #: The format for each ending of an output's name, ahead of the usual ones. The first is the default.
+    writes: Mapping[str, str] = field(default_factory=dict)
+    #: For a library that loads folders: the text files to write beside `model.safetensors`.
+    folder: Callable[[Settings], Mapping[str, str]] | None = None
+    #: The name that a tensor has in such a folder, where the library's class uses another.
+    saved_as: Callable[[str], str] | None = None
+    #: New names for tensors that this library's files name in more than one way.
+    standardise: Callable[[Listing], Mapping[str, str]] | None = None
+    #: The traits that a file or its config states, or None if nothing says that it is of this flavour.
+    stated: Callable[[Listing, Settings], Mapping[str, Any] | None] | None = None
+
+    @property
+    def runner(self) -> str:
+        return "torch" if self.framework == "torch" else "graph" if self.graph else "keras"
+
+    def offers(self, settings: Settings) -> bool:
+        return self.has is None or self.has(settings)

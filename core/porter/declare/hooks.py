@@ -1,0 +1,31 @@
+"""The hooks through which a plugin registers what it declares."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import pluggy
+
+from porter.declare.architecture import Architecture
+from porter.formats.checkpoint import Format
+
+hookimpl = pluggy.HookimplMarker("porter")
+_hookspec = pluggy.HookspecMarker("porter")
+
+
+class Hooks:
+    """Hooks only register objects."""
+
+    @_hookspec
+    def porter_architectures(self) -> Iterable[Architecture]:
+        """The architectures that the plugin adds."""
+        return ()
+
+    @_hookspec
+    def porter_formats(self) -> Iterable[Format]:
+        """The file formats that the plugin adds."""
+        return ()
+
+    @_hookspec
+    def porter_zoos(self) -> Iterable[Path]:
+        """Folders of zoo entries that the plugin brings."""
+        return ()

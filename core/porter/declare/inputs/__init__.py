@@ -1,0 +1,1 @@
+"""What a model eats: images, tokens or plain arrays."""

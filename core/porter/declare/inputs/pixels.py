@@ -1,0 +1,65 @@
+"""Images to run models on: made up deterministically, or read from the user's files."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from porter.support.errors import PorterError
+
+Array = NDArray[Any]
+ENDINGS = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".avif")
+
+
+def synthetic(size: tuple[int, int], seed: int = 0, count: int = 2) -> Array:
+    """uint8 RGB with what photos have and noise lacks: smooth shading, edges, and colours that differ."""
+    random, (height, width) = np.random.RandomState(seed), size
+    rows, columns = np.linspace(0, 1, height)[:, None, None], np.linspace(0, 1, width)[None, :, None]
+    images = []
+    for _ in range(count):
+        image = random.uniform(60, 190, 3) + random.normal(0, 6, (height, width, 3))
+        for frequency in (2, 5, 13, 34):
+            down, across = random.uniform(-frequency, frequency, 2) * np.pi
+            image += (
+                random.uniform(-70, 70, 3)
+                / frequency**0.5
+                * np.sin(down * rows + across * columns + random.uniform(0, 6))
+            )
+        for _ in range(12):
+            y, x, tall, wide = *random.uniform(0, 1, 2), *random.uniform(0.03, 0.25, 2)
+            inside = ((rows - y) / tall) ** 2 + ((columns - x) / wide) ** 2 < 1
+            image += inside * random.uniform(-90, 90, 3)
+        images.append(image)
+    return np.clip(images, 0, 255).astype(np.uint8)
+
+
+def files_in(folder: Path, endings: tuple[str, ...] = ENDINGS) -> list[Path]:
+    """In subfolders too, as data sets keep them, without the hidden files that desktops leave."""
+    return sorted(
+        path
+        for path in folder.rglob("*")
+        if path.suffix.lower() in endings and path.is_file()
+        if not any(part.startswith((".", "__MACOSX")) for part in path.relative_to(folder).parts)
+    )
+
+
+def read(path: Path) -> Array:
+    """uint8 RGB (H, W, 3), upright."""
+    from PIL import Image, ImageOps
+
+    try:
+        with Image.open(path) as opened:
+            image = ImageOps.exif_transpose(opened)
+            if image.mode.startswith("I"):
+                # Pillow would clip 16 bits, not scale them.
+                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+            return np.asarray(image.convert("RGBA" if image.mode == "P" else image.mode).convert("RGB"))
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise PorterError(f"cannot read {path} as an image or an array ({error}). Remove or replace it.") from None
+
+
+def resized(image: Array, size: tuple[int, int]) -> Array:
+    from PIL import Image
+
+    return image if image.shape[:2] == size else np.asarray(Image.fromarray(image).resize(size[::-1]))

@@ -1,0 +1,44 @@
+"""How a model takes pixels."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from porter.declare.rules import Declared
+
+
+@dataclass(frozen=True)
+class Preprocess(Declared):
+    """From pixels of 0..255: put the channels in this order, subtract `mean`, divide by `std`."""
+
+    channels: Literal["rgb", "bgr"] = "rgb"
+    mean: tuple[float, float, float] = (0.0, 0.0, 0.0)
+    std: tuple[float, float, float] = (1.0, 1.0, 1.0)
+
+    def setting(self) -> dict[str, Any]:
+        return {"channels": self.channels, "mean": list(self.mean), "std": list(self.std)}
+
+    @staticmethod
+    def stated(mean: Sequence[float] | None, std: Sequence[float] | None, scale: float = 255) -> dict[str, Any]:
+        """What a config states by a mean and std for pixels of 0..1, ready to join other stated traits."""
+        if mean is None or std is None:
+            return {}
+        mean, std = ([round(float(value) * scale, 6) for value in values] for values in (mean, std))
+        return {"preprocess": {"channels": "rgb", "mean": mean, "std": std}}
+
+    @staticmethod
+    def of_processor(config: Mapping[str, Any] | None) -> dict[str, Any]:
+        """The same, from the hub's preprocessor_config.json."""
+        if not config:
+            return {}
+        scale = 1 / config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 1
+        if not config.get("do_normalize", True):
+            return Preprocess.stated([0] * 3, [1] * 3, scale)
+        return Preprocess.stated(config.get("image_mean"), config.get("image_std"), scale)
+
+    @staticmethod
+    def to_processor(preprocess: Mapping[str, Any]) -> dict[str, Any] | None:
+        """The keys for a preprocessor_config.json. None for BGR, which that file cannot express."""
+        if preprocess["channels"] != "rgb":
+            return None
+        return {f"image_{key}": [round(value / 255, 9) for value in preprocess[key]] for key in ("mean", "std")}

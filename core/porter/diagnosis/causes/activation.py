@@ -1,0 +1,121 @@
+"""Another activation function between two layers, or none."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from porter.diagnosis.site import Finding, Site
+from porter.parity import views
+from porter.parity.measure import log_softmax, relative_error
+from porter.running.protocol import RECURRENT, Call
+from porter.support.arrays import Array
+
+_erf = np.vectorize(math.erf, otypes=[np.float64])
+_SAMPLE = 4000
+_EXACT = 4e-6
+
+
+def _sigmoid(x: Array) -> Array:
+    return np.asarray(0.5 + 0.5 * np.tanh(x / 2))
+
+
+_FUNCTIONS: dict[str, Callable[[Array], Array]] = {
+    "relu": lambda x: np.maximum(x, 0),
+    "relu6": lambda x: np.clip(x, 0, 6),
+    "elu": lambda x: np.where(x > 0, x, np.expm1(np.minimum(x, 0))),
+    "selu": lambda x: 1.0507009873554805 * np.where(x > 0, x, 1.6732632423543772 * np.expm1(np.minimum(x, 0))),
+    "exact (erf) GELU": lambda x: x * (1 + _erf(x / math.sqrt(2))) / 2,
+    "tanh GELU": lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
+    "quick GELU": lambda x: x * _sigmoid(1.702 * x),
+    "silu": lambda x: x * _sigmoid(x),
+    "sigmoid": _sigmoid,
+    "tanh": np.tanh,
+    "softplus": lambda x: np.logaddexp(0, x),
+    "softsign": lambda x: x / (1 + np.abs(x)),
+    "mish": lambda x: x * np.tanh(np.logaddexp(0, x)),
+    "hard sigmoid (slope 1/6)": lambda x: np.clip(x / 6 + 0.5, 0, 1),
+    "hard sigmoid (slope 0.2)": lambda x: np.clip(x / 5 + 0.5, 0, 1),
+    "hard swish": lambda x: x * np.clip(x / 6 + 0.5, 0, 1),
+    "hard tanh": lambda x: np.clip(x, -1, 1),
+}
+
+
+def identify(x: Array, y: Array) -> str | None:
+    """The function that takes x to y."""
+    for view in views.layouts(x, y.shape) if x.dtype.kind == "f" else ():
+        step = max(1, y.size // _SAMPLE) | 1
+        few, wanted = view.ravel()[::step].astype(np.float64), y.ravel()[::step]
+        if relative_error(few, wanted) <= _EXACT:
+            return None
+        results = {name: function(few) for name, function in _FUNCTIONS.items()}
+        if (few < 0).any() and 0 < (slope := float(np.median(wanted[few < 0] / few[few < 0]))) < 1:
+            results[f"leaky relu ({slope:.3g})"] = np.where(few > 0, few, slope * few)
+        for axis in (-1, 1) if view.ndim > 1 and view.size < 10**6 else ():
+            if view.shape[axis] == 1:
+                continue
+            logs = log_softmax(view, axis).ravel()[::step]
+            results |= {
+                "softmax" + " over another axis" * (axis == 1 and view.ndim > 2): np.exp(logs),
+                "log softmax": logs,
+            }
+        best = min(results, key=lambda name: relative_error(results[name], wanted))
+        if relative_error(results[best], wanted) <= _EXACT:
+            return best
+    return None
+
+
+def applied(start: Array, steps: list[Call]) -> tuple[str, Call] | None:
+    """The last activation of `start` among the steps, where it first appears. It may take several operations."""
+    found = [(name, call) for call in steps if (name := identify(start, call.outputs[0]))]
+    return next((one for one in found if one[0] == found[-1][0]), None)
+
+
+def _only_rearranges(start: Array, call: Call) -> bool:
+    return bool(call.inputs) and views.same_values(start, call.inputs[0], views.ROUNDING)
+
+
+def explain(site: Site) -> Finding | None:
+    (starts, ours), (_, theirs) = site.lead_up(site.target), site.lead_up(site.source)
+    for start in (values for call in starts if call in site.pairing.agreed for values in call.outputs):
+        wanted, found = applied(start, theirs), applied(start, ours)
+        # That a side has no activation is known only if nothing else it does is unexplained.
+        sides = ((wanted, theirs, site.source), (found, ours, site.target))
+        if not all(one or _only_rearranges(start, call) or _pools_only(steps) for one, steps, call in sides):
+            continue
+        names = [one[0] if one else "no activation" for one in (wanted, found)]
+        if names[0] != names[1]:
+            owner = next((call.name for call in [*starts, *site.target.ancestors()] if call.weights), None)
+            at = site.module_of(found[1]) if found else owner
+            where = f"in {at}" if found and found[1].is_layer else f"before {site.target.name}"
+            return Finding("activation", f"the source applies {names[0]}, but the target {names[1]}, {where}.", at)
+    return _inside_cell(site) or _of_output(site)
+
+
+def _pools_only(steps: list[Call]) -> bool:
+    return bool(steps) and all(
+        any(word in step.label.lower() for word in ("pool", "flatten", "mean")) for step in steps
+    )
+
+
+def _inside_cell(site: Site) -> Finding | None:
+    """Keras lets a recurrent cell choose its functions. torch's are sigmoid and tanh."""
+    for position, (call, other) in enumerate(((site.source, site.target), (site.target, site.source))):
+        own, wanted = call.config.get("functions"), other.config.get("functions")
+        if call.kind in RECURRENT and call.style == "keras" and own != wanted:
+            again = site.runners[position].rerun(call, functions=wanted)
+            if views.closest(again, other.outputs)[0] <= site.tolerance:
+                return Finding(
+                    "activation",
+                    f"{call.name} uses {' and '.join(own or ())}; with {' and '.join(wanted or ())}, it agrees.",
+                )
+    return None
+
+
+def _of_output(site: Site) -> Finding | None:
+    """With nothing inside to look at: one side's output as a function of the other's."""
+    theirs, ours = site.source.outputs[0], site.target.outputs[0]
+    for side, x, y in (("source", ours, theirs), ("target", theirs, ours)) if site.target.kind == "output" else ():
+        if name := identify(x, y):
+            return Finding("activation", f"only the {side} ends in {name}.")
+    return None

@@ -1,0 +1,67 @@
+"""Outputs that are missing, reordered or reshaped, and samples that are dropped."""
+
+import numpy as np
+
+from porter.diagnosis.site import Finding
+from porter.parity import contract, views
+from porter.parity.measure import relative_error
+from porter.parity.pairing import Pairing
+from porter.running.protocol import Call
+from porter.support.arrays import Array
+from porter.support.errors import some
+
+
+def _missing_rows(expected: Array, actual: Array, tolerance: float) -> list[int] | None:
+    """The rows to leave out of `expected` to get `actual`, if that is all it takes."""
+    missing: list[int] = []
+    for row, values in enumerate(expected):
+        kept = row - len(missing)
+        if kept >= len(actual) or not np.linalg.norm(values - actual[kept]) <= 10 * tolerance * np.linalg.norm(values):
+            missing.append(row)
+    return missing if len(expected) - len(missing) == len(actual) else None
+
+
+def _rows_lost(expected: Array, actual: Array, tolerance: float) -> Finding | None:
+    squeezed = expected.shape[:1] == (1,) != actual.shape[:1] and actual.ndim < expected.ndim
+    if squeezed and relative_error(np.squeeze(expected), np.squeeze(actual)) <= tolerance:
+        return Finding("rows-lost", "a batch of one loses its batch axis. Give squeeze() the axis to remove.")
+    if not expected.ndim or expected.shape[1:] != actual.shape[1:] or not actual.ndim or len(actual) >= len(expected):
+        return None
+    count = f"{len(actual):,} results for {len(expected):,} samples"
+    missing = _missing_rows(expected.astype(np.float64), actual.astype(np.float64), tolerance)
+    if missing is None:
+        return Finding("rows-lost", f"{count}, and those that remain differ too.")
+    size = missing[1] if missing[1:] else len(expected)
+    if missing == list(range(0, len(expected), size)):
+        why = "transformers.Trainer takes outputs[1:] of anything else"
+        return Finding("rows-lost", f"{count}: the first row of each batch is missing; return a dict. ({why}.)")
+    if missing == list(range(len(actual), len(expected))):
+        return Finding("rows-lost", f"{count}: the last {len(missing):,} are missing. Is a short last batch dropped?")
+    return Finding("rows-lost", f"{count}: rows {some([str(row) for row in missing])} are missing.")
+
+
+def explain(pairing: Pairing, source: Call, target: Call | None) -> Finding | None:
+    theirs, ours, tolerance = pairing.source.outputs, pairing.target.outputs, pairing.tolerance
+    elsewhere = [call.name for call in ours.values() if contract.error(source, call) <= tolerance]
+    if target is None or (len(ours) < len(theirs) and not elsewhere):
+        found = f" Its values are under {elsewhere[0]}." if elsewhere else ""
+        listed = f"The source gives {some(list(theirs))}; the target gives {some(list(ours)) or 'nothing'}."
+        return Finding("output-structure", f"the output {source.name} is missing. {listed}{found}")
+    if elsewhere:
+        return Finding(
+            "output-structure", f"the outputs are reordered: the source's {source.name} is the target's {elsewhere[0]}."
+        )
+    expected, actual = source.outputs[0], target.outputs[0]
+    if contract.may_move(source, target) and expected.shape[1:] != actual.shape[1:]:
+        moved = (np.moveaxis(expected, *axes) for axes in ((-1, 1), (1, -1)))
+        expected = next((one for one in moved if one.shape[1:] == actual.shape[1:]), expected)
+    if finding := _rows_lost(expected, actual, tolerance):
+        return finding
+    if views.same_values(expected, actual, tolerance) and not views.is_constant(actual):
+        how = (
+            "in another order"
+            if expected.shape == actual.shape
+            else f"in the shape {actual.shape}, not {expected.shape}"
+        )
+        return Finding("output-structure", f"{target.name} has the right values {how}.")
+    return None

@@ -1,0 +1,24 @@
+"""A layer that computes in 16 bits although its weights are right."""
+
+import numpy as np
+
+from porter.diagnosis import relation
+from porter.diagnosis.site import Finding, Site
+from porter.parity import views
+
+# bfloat16 keeps 8 bits, and a layer's sums lose a little more.
+_LOOSEST = 2e-2
+
+
+def explain(site: Site) -> Finding | None:
+    error, expected, actual = views.closest(site.source.outputs, site.target.outputs)
+    if expected is None or actual is None or error > _LOOSEST:
+        return None
+    narrow = [relation.rounded_to(values, values) for values in (expected, actual)]
+    if bool(narrow[0]) == bool(narrow[1]) or np.unique(actual).size < 8:
+        return None
+    side, kind = ("source", narrow[0]) if narrow[0] else ("target", narrow[1])
+    if error > _LOOSEST / 8 and kind == "float16" and site.target.kind != "output":
+        return None
+    message = f"every value that the {side} gives at {site.target.name} fits in {kind}, and the error is of that size."
+    return Finding("precision", f"{message} Run it in float32.")

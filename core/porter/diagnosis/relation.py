@@ -1,0 +1,77 @@
+"""How weights that are wrong relate to what they should be."""
+
+import itertools
+from collections.abc import Mapping
+
+import numpy as np
+
+from porter.formats import dtypes
+from porter.parity.measure import relative_error
+from porter.parity.views import by_channel, is_constant, same_values
+from porter.support.arrays import Array
+
+# A fold computed in another order rounds differently.
+_SAME = 1e-6
+
+
+def differing(expected: Mapping[str, Array], actual: Mapping[str, Array]) -> list[str]:
+    return [
+        name for name, values in expected.items() if name in actual and relative_error(values, actual[name]) > _SAME
+    ]
+
+
+def rounded_to(expected: Array, actual: Array) -> str | None:
+    """The 16-bit type that one of the two went through."""
+    for name in ("bfloat16", "float16"):
+        for wide, narrow in ((expected, actual), (actual, expected)):
+            with np.errstate(all="ignore"):
+                if np.array_equal(wide.astype(np.float32).astype(dtypes.named(name)).astype(np.float32), narrow):
+                    return name
+    return None
+
+
+def _rearrangement(expected: Array, actual: Array) -> str:
+    axes = range(expected.ndim)
+    for one, other in itertools.combinations(axes, 2):
+        if np.array_equal(expected.swapaxes(one, other), actual):
+            return "transposed" if expected.ndim == 2 else f"axes {one} and {other} are exchanged"
+    for order in itertools.permutations(axes) if expected.ndim < 6 else ():
+        if np.array_equal(expected.transpose(order).ravel(), actual.ravel()):
+            return "it was reshaped where it had to be transposed"
+    for count in (1, 2, 3):
+        for flipped in itertools.combinations(axes, count):
+            if np.array_equal(np.flip(expected, flipped), actual):
+                return f"it is reversed along axis {' and '.join(map(str, flipped))}"
+    for axis in axes:
+        theirs, ours = (
+            sorted(line.tobytes() for line in by_channel(one, axis).astype(np.float32)) for one in (expected, actual)
+        )
+        if expected.ndim > 1 and theirs == ours:
+            return f"its slices along axis {axis} are reordered, as gates, heads or channels are"
+    return "its values are shuffled"
+
+
+def classify(
+    wrong: list[str], expected: Mapping[str, Array], actual: Mapping[str, Array], others: Mapping[str, Array]
+) -> tuple[str, str]:
+    """A cause's kind and words, for one layer's tensors. `others` are tensors that belong elsewhere."""
+    types = [rounded_to(expected[name], actual[name]) for name in wrong]
+    if all(types):
+        return "precision", f"{wrong[0]} was rounded to {types[0]}. Keep the weights in float32."
+    for name in wrong:
+        if same_values(expected[name], actual[name]):
+            how = _rearrangement(expected[name], actual[name])
+            return "weights-permuted", f"{name} has the right values in the wrong order: {how}."
+    for name in wrong:
+        for other, values in others.items() if not is_constant(actual[name]) else ():
+            if (
+                values.size == actual[name].size
+                and values.max() == actual[name].max()
+                and same_values(values, actual[name])
+            ):
+                return "weights-swapped", f"{name} holds the values of {other}. Exchange them."
+    name = wrong[0]
+    if is_constant(actual[name]):
+        return "weights-differ", f"{name} is all {actual[name].flat[0]:g}: it was left out or never loaded."
+    error = relative_error(expected[name], actual[name])
+    return "weights-differ", f"{name} is off by {error:.2g}" + (": it was likely never loaded." if error > 0.7 else ".")

@@ -1,1 +1,0 @@
-"""The plain Python file that is written beside ported weights."""

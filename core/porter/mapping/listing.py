@@ -1,0 +1,18 @@
+"""A checkpoint as the mapping layer sees it: names and shapes."""
+
+import collections
+
+from porter.declare.listing import Listing
+from porter.formats.checkpoint import Checkpoint
+
+
+def listing_of(checkpoint: Checkpoint) -> tuple[Listing, dict[str, str]]:
+    """The checkpoint under the model's own names, and the stored name for each."""
+    real = {name: checkpoint.real_names.get(name, name) for name in checkpoint}
+    uses = collections.Counter(real.values())
+    stored = {own if uses[own] == 1 else name: name for name, own in real.items()}
+    if checkpoint.format == "tf-graph":
+        # A graph's integer constants are axes, shapes and paddings.
+        stored = {own: name for own, name in stored.items() if checkpoint.tensors[name].dtype.kind not in "iub"}
+    shapes = {own: checkpoint.tensors[name].shape for own, name in stored.items()}
+    return Listing(shapes, checkpoint.config or {}, read=lambda name: checkpoint[stored[name]]), stored

@@ -1,1 +1,0 @@
-"""The parity run: every zoo entry to every target, against its stored reference."""

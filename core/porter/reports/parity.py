@@ -1,0 +1,110 @@
+"""The page for one port, verification or comparison."""
+
+import base64
+import io
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from porter.mapping.plan import Step
+from porter.parity.report import ProbeResult, Report
+from porter.reports.markup import Markup, page, table, tag
+from porter.support.arrays import Array
+
+_WIDTH, _HEIGHT, _LEFT, _BOTTOM = 960, 280, 48, 28
+_LOWEST, _HIGHEST = -9, 1
+
+
+def render(report: Report, headline: str, steps: Sequence[Step] = (), facts: Sequence[str] = ()) -> str:
+    state = "skipped" if report.passed is None else "passed" if report.passed else "failed"
+    body: list[object] = [tag("h1", headline, class_=state, id="verdict")]
+    if report.cause:
+        body.append(tag("p", tag("strong", report.cause.kind), ": ", report.cause.message, class_="cause", id="cause"))
+    listed = [*facts, *(f"Assumed: {one}" for one in report.assumptions), *report.notes]
+    listed += [f"No probe exercises {', '.join(report.unproven)}"] * bool(report.unproven)
+    body.append(tag("ul", (tag("li", one) for one in listed)))
+    if report.probes:
+        body += [tag("h2", "Error against depth"), _chart(report)]
+    if report._evidence and (pictures := list(_pictures(*report._evidence))):
+        first = next(probe for probe in report.probes if not probe.passed)
+        body += [tag("h2", f"Where the error lies in {first.target}"), pictures]
+    if report.probes:
+        rows = (
+            (
+                one.case,
+                one.source,
+                one.target,
+                tag("span", one.note or f"{one.error:.1e}", class_="passed" if one.passed else "failed"),
+            )
+            for one in report.probes
+        )
+        body.append(
+            tag(
+                "details",
+                tag("summary", f"All {len(report.probes)} measurements"),
+                table(("case", "source", "target", "error"), rows),
+            )
+        )
+    if steps:
+        plan = table(
+            ("action", "source", "target", "how"), ((one.action, one.source, one.target, one.detail) for one in steps)
+        )
+        body.append(tag("details", tag("summary", f"The plan, in {len(steps)} steps"), plan, id="plan"))
+    return page(headline, body)
+
+
+def _height(error: float) -> float:
+    power = min(max(math.log10(error) if error else _LOWEST, _LOWEST), _HIGHEST)
+    return round(10 + (_HIGHEST - power) / (_HIGHEST - _LOWEST) * (_HEIGHT - _BOTTOM - 10), 1)
+
+
+def _chart(report: Report) -> Markup:
+    worst: dict[str, ProbeResult] = {}
+    for probe in report.probes:
+        worst[probe.name] = max(worst.get(probe.name, probe), probe, key=lambda one: one.badness)
+    marks: list[Markup] = []
+    for power in range(_LOWEST, _HIGHEST + 1):
+        y = _height(10.0**power)
+        marks += [tag("line", x1=_LEFT, x2=_WIDTH, y1=y, y2=y, class_="grid"), tag("text", f"1e{power}", x=4, y=y + 4)]
+    limit, step = _height(report.tolerance), (_WIDTH - _LEFT - 20) / max(len(worst) - 1, 1)
+    marks.append(tag("line", x1=_LEFT, x2=_WIDTH, y1=limit, y2=limit, stroke="var(--bad)", stroke_dasharray="5 4"))
+    marks.append(tag("text", f"tolerance {report.tolerance:g}", x=_LEFT + 4, y=limit - 4))
+    points = [
+        (round(_LEFT + 10 + number * step, 1), _height(one.badness), one) for number, one in enumerate(worst.values())
+    ]
+    marks.append(tag("polyline", points=" ".join(f"{x},{y}" for x, y, _ in points), fill="none", stroke="var(--line)"))
+    for x, y, one in points:
+        title = tag("title", f"{one.target}: {one.note or f'{one.error:.1e}'}")
+        marks.append(tag("circle", title, cx=x, cy=y, r=3, fill="var(--dot)" if one.passed else "var(--bad)"))
+    marks.append(tag("text", "the probes, from input to output; relative L2 error", x=_LEFT, y=_HEIGHT - 6))
+    return tag(
+        "svg", marks, viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img", aria_label="Error at each probe, on a log scale"
+    )
+
+
+def _pictures(expected: Array, actual: Array) -> Iterator[Markup]:
+    """Both arrays have their channels first. Padding shows at the edges; a permutation, in stripes."""
+    if expected.shape != actual.shape:
+        yield tag("p", f"The shapes differ: {expected.shape} in the source, {actual.shape} in the target.")
+        return
+    with np.errstate(all="ignore"):
+        gap = np.abs(expected.astype(np.float64) - actual)
+    gap = np.atleast_2d(np.nan_to_num(gap, nan=1e30, posinf=1e30))
+    if not gap.size:
+        return
+    if gap.ndim > 3:
+        yield _heat(gap.reshape(-1, *gap.shape[-2:]).mean(0), "by position, over all channels")
+    yield _heat(gap.reshape(*gap.shape[:2], -1).mean(2)[:256, :4096], "by sample (rows) and channel (columns)")
+
+
+def _heat(values: Array, caption: str) -> Markup:
+    from PIL import Image
+
+    level = np.sqrt(values / (values.max() or 1))[..., None]
+    buffer = io.BytesIO()
+    Image.fromarray((255 - level * (255 - np.array([207, 34, 46]))).astype(np.uint8)).save(buffer, "PNG")
+    image = tag(
+        "img", src="data:image/png;base64," + base64.b64encode(buffer.getvalue()).decode(), alt=f"The error {caption}"
+    )
+    return tag("figure", image, tag("figcaption", f"{caption}; red is {values.max():.2g}"))

@@ -1,0 +1,141 @@
+"""The verdict, in one screen."""
+
+import collections
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from porter.cli import terminal
+from porter.cli.terminal import entry
+from porter.mapping import names
+from porter.mapping.plan import Plan
+from porter.parity.measure import TOLERANCE
+from porter.parity.report import Report
+from porter.support.errors import some
+
+if TYPE_CHECKING:
+    from porter.porting.result import Port
+
+
+def _number(error: float | None) -> str:
+    return "not finite" if error is None else f"{error:.1e}"
+
+
+def of_report(report: Report, claim: str) -> Iterator[str]:
+    yield f"Proven: {claim}" if report.passed else f"Not equal: {_where(report)}"
+    yield from findings(report)
+
+
+def _where(report: Report) -> str:
+    return f"the first divergence is at {report.first_divergence}" if report.first_divergence else "nothing was proven"
+
+
+def findings(report: Report) -> Iterator[str]:
+    if report.cause:
+        yield from entry("cause", f"{report.cause.kind}: {report.cause.message}".split("\n"))
+    if worst := report.worst:
+        count, cases = (len(dict.fromkeys(getattr(one, key) for one in report.probes)) for key in ("name", "case"))
+        failed = len({probe.name for probe in report.probes if not probe.passed})
+        changed = "" if report.tolerance == TOLERANCE else f", changed from {TOLERANCE:g}"
+        tally = f"{failed} of {count} differ" if failed else f"{count} agree"
+        on = f" on {cases} cases" if cases > 1 else ""
+        where = f"worst {_number(worst.error)} at {worst.target}"
+        yield from entry("probes", [f"{tally}{on}; {where} (tolerance {report.tolerance:g}{changed})"])
+    if samples := report.samples:
+        top = samples["top1_agreement"]
+        agreement = "" if top is None else f"; top-1 agrees on {round(top * samples['count'])} ({top:.1%})"
+        worst_samples = [f"{one['name']} ({_number(one['error'])})" for one in samples["worst"][:3]]
+        yield from entry("samples", [f"{samples['count']}{agreement}", f"worst: {', '.join(worst_samples)}"])
+    yield from entry("unproven", [some(names.brief(report.unproven), 4)] * bool(report.unproven))
+    yield from entry("assumed", report.assumptions)
+    yield from entry("note", report.notes)
+
+
+def _accounts(plan: Plan) -> Iterator[str]:
+    read, written = ({getattr(step, side) for step in plan.steps} - {None} for side in ("source", "target"))
+    counts = collections.Counter(step.action for step in plan.steps)
+    words = {"map": "mapped", "fill": "filled", "fold": "folded", "drop": "dropped"}
+    actions = ", ".join(f"{counts[action]} {word}" for action, word in words.items() if counts[action])  # type: ignore[index]
+    yield f"{len(read)} read, {len(written)} written: {actions}"
+    for what, inference_only in plan.folds.items():
+        yield f"folded {what}" + " (exact in inference only)" * inference_only
+    reasons = collections.Counter(step.detail for step in plan.steps if step.action == "drop")
+    if reasons:
+        yield "dropped: " + "; ".join(f"{count} × {reason}" for reason, count in reasons.most_common())
+
+
+def _traits(traits: dict[str, Any]) -> str:
+    from porter.porting.options import spelled
+
+    return ", ".join(f"{name}={spelled(value)}" for name, value in traits.items())
+
+
+def _headline(result: "Port") -> str:
+    stock, flavour = result._stock, result._plan.target.flavour.name
+    if result.passed is None:
+        return "Ported, but NOT PROVEN: --no-verify skipped the proof"
+    if not result.passed:
+        return f"Not equal: {_where(result.report)}. No weights were written."
+    if result._target.flavour.runner == "onnx":
+        return f"Proven: equal in onnxruntime, exported from {flavour}"
+    if result._into:
+        return f"Proven: equal on your own class, {result._into}"
+    if result._plan.target.flavour.rewritten and not stock.patches and not stock.arguments:
+        return f"Proven: equal on the stock {flavour} model, as the plugin has rewritten it"
+    if stock.needs_patch:
+        return f"Proven: equal on the {flavour} class with the loader's patch ({_traits(stock.patches)})"
+    with_arguments = f", built with {_traits(stock.arguments)}" if stock.arguments and not stock.default_agrees else ""
+    return f"Proven: equal on the stock {flavour} class{with_arguments}"
+
+
+def _stock_warning(result: "Port") -> list[str]:
+    stock = result._stock
+    if stock.default_agrees is None and result.passed is None:
+        return [f"lacks {_traits(stock.arguments | stock.patches)}, and may give wrong answers; use the loader"]
+    if stock.default_agrees is False:
+        size = "in shape" if stock.default_error is None else f"by {stock.default_error:.2g}"
+        return [f"with default arguments it loads these weights, but its outputs are off {size}; use the loader"]
+    return []
+
+
+def facts(result: "Port") -> list[str]:
+    """For the page."""
+    stock = [f"The stock class: {warning}" for warning in _stock_warning(result)]
+    return [
+        f"Source: {result._source.label} ({result._plan.source})",
+        *_accounts(result._plan),
+        *stock,
+        *result.adaptations,
+    ]
+
+
+def of_port(result: "Port") -> Iterator[str]:
+    from porter.mapping.inputs import fed_preprocess
+    from porter.porting.source import described
+
+    source, plan = result._source, result._plan
+    yield _headline(result)
+    yield from entry("source", [f"{source.label} ({plan.source})"])
+    yield from entry("tensors", _accounts(plan))
+    yield from entry("adapted", result.adaptations)
+    yield from entry("stock", _stock_warning(result))
+    yield from findings(result.report)
+    if result.output and result.loader:
+        if fed := fed_preprocess(plan.target):
+            yield from entry("input", [f"{described(fed)}, as the source was fed; preprocess() does it"])
+        yield from entry("wrote", [f"{result.output}, {result.loader}, {result.record}"])
+        folder = f", in {result.loader.parent}" if result.loader.parent.name else ""
+        yield f"Load it{folder}:"
+        yield f"  from {result.loader.stem} import load, preprocess"
+        yield "  outputs = load()(preprocess(images))"
+    if source.untrained:
+        name = plan.source.architecture.name
+        yield f"These weights are untrained. Port a real file with: porter port {name} YOUR_FILE"
+
+
+def of_plan(result: "Port") -> Iterator[str]:
+    plan = result._plan
+    yield f"Plan for {result._source.label} ({plan.source}) to {plan.target.flavour.name}. Nothing was written."
+    rows = [(step.action, step.source or "-", step.target or "-", step.detail) for step in plan.steps]
+    yield from terminal.table([("action", "source", "target", "how"), *rows], "  ")
+    yield from entry("tensors", _accounts(plan))
+    yield from findings(result.report)

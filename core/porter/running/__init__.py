@@ -1,0 +1,1 @@
+"""The Runner protocol, traces, and the worker with its typed proxy."""

@@ -1,0 +1,59 @@
+"""A worker process: answers pickled requests on its standard streams until its parent goes away."""
+
+import os
+import pickle
+import pkgutil
+import queue
+import signal
+import sys
+import threading
+from typing import IO, Any
+
+
+def _listen(source: IO[bytes], requests: "queue.SimpleQueue[Any]") -> None:
+    try:
+        while True:
+            requests.put(pickle.load(source))
+    finally:
+        # The parent is gone, however it ended. Do not finish a long call first.
+        os._exit(0)
+
+
+def main() -> None:
+    # Ctrl-C reaches the whole process group. What it means is for the parent to decide.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    source, sink = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    # Frameworks print as they start. That goes to the log, not among the answers.
+    os.dup2(2, 1)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    sys.path[:] = pickle.load(source)
+
+    from porter.support.errors import PorterError
+    from porter.support.modules import failure
+
+    # Before the listener starts: unpickling imports too, and two threads that import numpy can deadlock.
+    host = pkgutil.resolve_name(sys.argv[1])()
+    requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(source, requests), daemon=True).start()
+    fault: tuple[str, Any] | None = None
+    while True:
+        method, arguments, wants_answer = requests.get()
+        value = None
+        try:
+            if fault is None:
+                value = getattr(host, method)(*arguments)
+        except PorterError as error:
+            fault = ("refused", str(error))
+        except ImportError as error:
+            fault = ("import", (error.name, failure(error)))
+        except Exception as error:
+            fault = ("failed", failure(error))
+        if wants_answer:
+            pickle.dump(fault or ("ok", value), sink, protocol=5)
+            sink.flush()
+            fault = None
+        del value, arguments
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Errors, staging, hashing and progress. It knows nothing of models."""

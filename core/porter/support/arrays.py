@@ -1,0 +1,37 @@
+"""Arrays, and the inputs of a model: one array, several in a tuple, or several by name."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Shape = tuple[int, ...]
+Inputs = Array | tuple[Array, ...] | Mapping[str, Array]
+
+
+def each(change: Callable[[Array], Array], inputs: Inputs) -> Inputs:
+    """The same structure, with every array changed."""
+    if isinstance(inputs, Mapping):
+        return {name: change(values) for name, values in inputs.items()}
+    if isinstance(inputs, tuple):
+        return tuple(change(values) for values in inputs)
+    return change(inputs)
+
+
+def listed(inputs: Inputs) -> list[Array]:
+    if isinstance(inputs, Mapping):
+        return list(inputs.values())
+    if isinstance(inputs, tuple):
+        return list(inputs)
+    return [inputs]
+
+
+def sample_count(inputs: Inputs) -> int | None:
+    """The length of the first axis, if all the arrays have the same."""
+    lengths = {len(values) if values.ndim else None for values in listed(inputs)}
+    return lengths.pop() if len(lengths) == 1 else None
+
+
+def rows(inputs: Inputs, start: int, stop: int) -> Inputs:
+    return each(lambda values: values[start:stop], inputs)

@@ -1,0 +1,66 @@
+"""Import the code that users name: plugin files, loaders and `MODULE:FACTORY`."""
+
+import importlib
+import itertools
+import sys
+import traceback
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from porter.support.errors import PorterError
+
+_numbers = itertools.count()
+
+
+def execute(path: Path) -> ModuleType:
+    """Run a file as a module of its own, leaving no bytecode beside it."""
+    module = ModuleType(f"_porter_{next(_numbers)}_{path.stem.replace('.', '_')}")
+    module.__file__ = str(path.absolute())
+    sys.modules[module.__name__] = module
+    exec(compile(path.read_bytes(), module.__file__, "exec"), module.__dict__)
+    return module
+
+
+def failure(error: BaseException) -> str:
+    """An error in someone else's code, and where it arose, in one line."""
+    frames = traceback.extract_tb(error.__traceback__)
+    theirs = [frame for frame in frames[1:] if not any(part in frame.filename for part in ("-packages", "<", __file__))]
+    where = f" ({Path(theirs[-1].filename).name}, line {theirs[-1].lineno})" if theirs else ""
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:500]}{where}"
+
+
+def import_file(path: Path) -> ModuleType:
+    if not path.is_file():
+        raise PorterError(f"{path} does not exist. Give the path of a .py file.")
+    try:
+        return execute(path)
+    except (Exception, SystemExit) as error:
+        raise PorterError(f"importing {path} failed with {failure(error)}") from error
+
+
+def split_factory(factory: str) -> tuple[str, str]:
+    where, _, name = factory.rpartition(":")
+    if not where or not name.replace(".", "_").isidentifier():
+        raise PorterError(
+            f"{factory!r} is not MODULE:FACTORY. Name a function that builds or loads the model, like models.py:build."
+        )
+    return where, name
+
+
+def build_from(factory: str) -> Any:
+    """Call `MODULE:FACTORY`, where the module is importable from the working folder or is a .py path."""
+    where, name = split_factory(factory)
+    is_file = where.endswith(".py")
+    sys.path.insert(0, str(Path(where).absolute().parent if is_file else Path.cwd()))
+    try:
+        found: Any = import_file(Path(where)) if is_file else importlib.import_module(where)
+        for part in name.split("."):
+            if not hasattr(found, part):
+                raise PorterError(f"{where} has no {name}. Name a function or class that takes no arguments.")
+            found = getattr(found, part)
+        return found()
+    except PorterError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise PorterError(f"{factory} failed with {failure(error)}") from error

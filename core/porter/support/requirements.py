@@ -1,0 +1,51 @@
+"""The optional libraries, and the extras that install them."""
+
+import importlib.util
+from collections.abc import Mapping
+from importlib import metadata
+
+from porter.support.errors import PorterError
+
+RUNNERS = {
+    "torch": {"torch": "torch"},
+    "keras": {"tensorflow": "tf", "keras": "tf"},
+    "graph": {"tensorflow": "tf"},
+    "onnx": {"onnxruntime": "onnx"},
+}
+
+
+def is_installed(module: str) -> bool:
+    try:
+        return importlib.util.find_spec(module) is not None
+    except (ImportError, ValueError):
+        return False
+
+
+def missing(modules: Mapping[str, str], purpose: str, otherwise: str = "") -> PorterError:
+    """`modules` gives each one's extra, or "" for one that is installed by its own name."""
+    extras = ",".join(sorted(set(modules.values()) - {""}))
+    targets = [f"'.[{extras}]'"] * bool(extras) + [name for name, extra in modules.items() if not extra]
+    where = f" In porter's folder, install zoo-porter[{extras}]:" if extras else ""
+    verb = "is" if len(modules) == 1 else "are"
+    return PorterError(
+        f"{purpose} needs {' and '.join(modules)}, which {verb} not installed.{where}\n"
+        f"  pip install {' '.join(targets)}\n{otherwise}".rstrip()
+    )
+
+
+def require(modules: Mapping[str, str], purpose: str, otherwise: str = "") -> None:
+    if absent := {name: extra for name, extra in modules.items() if not is_installed(name)}:
+        raise missing(absent, purpose, otherwise)
+
+
+def versions(*modules: str) -> dict[str, str]:
+    """Read from package metadata, so that nothing is imported."""
+    found = {}
+    for module in ("zoo-porter", "numpy", *modules):
+        for name in (module, f"{module}-cpu", f"{module}-gpu"):
+            try:
+                found[module] = metadata.version(name)
+                break
+            except metadata.PackageNotFoundError:
+                continue
+    return found

@@ -1,0 +1,86 @@
+"""Past results, in SQLite."""
+
+import json
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import fields
+from datetime import UTC, datetime
+from pathlib import Path
+
+from porter.support.errors import PorterError
+from porter.zoo.result import Result
+
+VERSION = 1
+_APPLICATION_ID = int.from_bytes(b"PRTR")
+_SCHEMA = f"""
+BEGIN IMMEDIATE;
+CREATE TABLE IF NOT EXISTS runs (id INTEGER PRIMARY KEY, started TEXT NOT NULL);
+CREATE TABLE IF NOT EXISTS results (
+    run INTEGER NOT NULL REFERENCES runs, entry TEXT NOT NULL, target TEXT NOT NULL, status TEXT NOT NULL,
+    kind TEXT, message TEXT, first_divergence TEXT, source_error REAL, target_error REAL, tolerance REAL,
+    seconds REAL, versions TEXT, made TEXT, weights_sha256 TEXT, reference_sha256 TEXT,
+    PRIMARY KEY (entry, target, run)
+);
+PRAGMA application_id = {_APPLICATION_ID};
+PRAGMA user_version = {VERSION};
+COMMIT;
+"""
+_COLUMNS = [field.name for field in fields(Result)]
+_AS_JSON = ("versions", "made")
+Past = list[tuple[str, Result]]
+
+
+class History:
+    def __init__(self, database: sqlite3.Connection) -> None:
+        self._database = database
+        self.started = datetime.now(UTC).isoformat(timespec="seconds")
+        self._run = database.execute("INSERT INTO runs (started) VALUES (?)", [self.started]).lastrowid
+
+    def add(self, result: Result) -> None:
+        """Committed at once, so that an interrupted run keeps it."""
+        values = [json.dumps(value) if name in _AS_JSON else value for name, value in vars(result).items()]
+        storable = [one.encode(errors="backslashreplace").decode() if isinstance(one, str) else one for one in values]
+        marks = ", ".join("?" * len(_COLUMNS))
+        self._database.execute(
+            f"INSERT INTO results (run, {', '.join(_COLUMNS)}) VALUES (?, {marks})", [self._run, *storable]
+        )
+
+    def before(self, entry: str, target: str, weights_sha256: str) -> Past:
+        """When each earlier run of this case started, and its result, the oldest first. No target means any."""
+        rows = self._database.execute(
+            f"SELECT started, {', '.join(_COLUMNS)} FROM results JOIN runs ON run = id "
+            "WHERE entry = :entry AND run < :run AND status != 'skipped' "
+            "AND (:target = '' OR target = :target AND weights_sha256 = :weights) ORDER BY run",
+            {"entry": entry, "run": self._run, "target": target, "weights": weights_sha256},
+        )
+        return [
+            (
+                started,
+                Result(
+                    *(json.loads(one) if name in _AS_JSON else one for name, one in zip(_COLUMNS, row, strict=True))
+                ),
+            )
+            for started, *row in rows
+        ]
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[History]:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise PorterError(f"cannot write the history {path}: {error.strerror}. Choose a file with --history.") from None
+    try:
+        with closing(sqlite3.connect(path, timeout=60, isolation_level=None)) as database:
+            owner, version, tables = database.execute(
+                "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
+            ).fetchone()
+            if tables and owner != _APPLICATION_ID:
+                raise PorterError(f"{path} is a database, but not porter's history. Choose another with --history.")
+            if version > VERSION:
+                raise PorterError(f"{path} is a history of version {version}. Upgrade porter to use it.")
+            database.executescript(_SCHEMA)
+            yield History(database)
+    except sqlite3.Error as error:
+        raise PorterError(f"cannot use the history {path}: {error}. Choose another file with --history.") from None
