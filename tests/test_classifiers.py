@@ -15,10 +15,10 @@ import porter
 from helpers import error, python, run
 from porter.catalogue.registry import Registry
 from porter.mapping.plan import retarget
+from porter.parity.declared import DeclaredProof
+from porter.parity.hosted import Hosted
 from porter.porting.finding import find
-from porter.porting.oracles import recorded
-from porter.porting.proof import Proof
-from porter.porting.sides import Side
+from porter.porting.hosting import recorded
 
 nightly = pytest.mark.nightly
 FORMS = {"keras": ["model.h5", "model.weights.h5", "model.keras"], "slim": ["model.ckpt", "v1"]}
@@ -102,11 +102,9 @@ def test_without_one_patch_or_fold_the_proof_fails_at_its_layer(upstream, source
     opened, _ = find(registry, found, folder / FORMS[source.partition("-")[0]][0], None, None)
     plan = opened.plan(retarget(opened.model, found.choose(target)[0]))
     with ExitStack() as stack:
-        side = stack.enter_context(Side(plan.target))
-        for name in plan.shapes():
-            side.worker.tell("put", name, plan.tensor(name))
-        side.worker.tell("build")
-        proof = Proof(recorded(registry, folder / "reference.npz", [opened.model]), side, 1e-4)
+        side = stack.enter_context(Hosted(plan.target))
+        side.build((name, plan.tensor(name)) for name in plan.shapes())
+        proof = DeclaredProof(recorded(registry, folder / "reference.npz", [opened.model]), side, 1e-4)
         assert proof.run().passed
         for removal, probe in removals:
             unfolded = removal == "bias" and {"bn1.running_mean": opened.read("conv1_bn/moving_mean")}

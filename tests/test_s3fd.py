@@ -16,11 +16,11 @@ from helpers import FRAMEWORKS, S3FD_REFERENCE, error, files_here, python, run, 
 from porter.catalogue.registry import Registry
 from porter.declare.inputs import pixels as images
 from porter.mapping.plan import retarget
-from porter.porting.batches import batches
+from porter.parity import cases
+from porter.parity.declared import DeclaredProof
+from porter.parity.hosted import Hosted
 from porter.porting.finding import find
 from porter.porting.live import Live
-from porter.porting.proof import Proof
-from porter.porting.sides import Side
 
 
 @pytest.fixture(scope="module")
@@ -98,12 +98,10 @@ def test_corrupting_any_tensor_fails_at_its_layer(s3fd_file):
     plan = source.plan(retarget(source.model, architecture.choose("torch")[0]))
     np.save("small.npy", images.synthetic((64, 64)))
     with ExitStack() as stack:
-        oracle = Live(source, batches(source.model, "small.npy"), stack)
-        target = stack.enter_context(Side(plan.target))
-        for name in plan.shapes():
-            target.worker.tell("put", name, plan.tensor(name))
-        target.worker.tell("build")
-        proof = Proof(oracle, target, 1e-4)
+        oracle = Live(source, cases.for_flavour(source.model, "small.npy"), stack)
+        target = stack.enter_context(Hosted(plan.target))
+        target.build((name, plan.tensor(name)) for name in plan.shapes())
+        proof = DeclaredProof(oracle, target, 1e-4)
         assert proof.run().passed
         assert len(plan.shapes()) == 65
         for name in plan.shapes():

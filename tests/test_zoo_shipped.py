@@ -10,11 +10,11 @@ from porter.catalogue import zoos
 from porter.catalogue.registry import Registry
 from porter.mapping.plan import retarget
 from porter.parity import sampled
+from porter.parity.declared import DeclaredProof
+from porter.parity.hosted import Hosted
 from porter.parity.reference import Observation
 from porter.porting import output, zoo_source
-from porter.porting.oracles import recorded
-from porter.porting.proof import Proof
-from porter.porting.sides import Side
+from porter.porting.hosting import recorded
 from porter.zoo import blame
 
 REGISTRY = Registry()
@@ -46,11 +46,9 @@ def test_the_stored_baseline_is_what_porter_makes_today(name):
 def proven(name, flavour):
     source = zoo_source.open_entry(REGISTRY, ENTRIES[name])
     plan = source.plan(retarget(source.model, source.model.architecture.choose(flavour)[0]))
-    with Side(plan.target) as target:
-        for tensor in plan.shapes():
-            target.worker.tell("put", tensor, plan.tensor(tensor))
-        target.worker.tell("build")
-        proof = Proof(recorded(REGISTRY, ENTRIES[name].reference_file(), [source.model]), target, 1e-4)
+    with Hosted(plan.target) as target:
+        target.build((tensor, plan.tensor(tensor)) for tensor in plan.shapes())
+        proof = DeclaredProof(recorded(REGISTRY, ENTRIES[name].reference_file(), [source.model]), target, 1e-4)
         assert proof.run().passed
 
         def first_failure(settings=None, **changes):

@@ -4,11 +4,11 @@ A plugin is a module named in the `porter` entry point group. It implements one 
 in `Hooks`, each marked with `@hookimpl`.
 """
 
+from porter.catalogue.hooks import Hooks, hookimpl
 from porter.declare.architecture import Architecture, Trait, Trim
 from porter.declare.cases import Case
 from porter.declare.flavour import Flavour
 from porter.declare.folds import fold_bias, fold_epsilon, fold_gamma, fold_sum
-from porter.declare.hooks import Hooks, hookimpl
 from porter.declare.layers import Layer, Settings
 from porter.declare.listing import Listing
 from porter.declare.preprocess import Preprocess

@@ -7,14 +7,18 @@ from functools import cached_property
 from importlib import metadata
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import pluggy
 
+from porter.catalogue.hooks import Hooks, hookimpl
 from porter.declare.architecture import Architecture
-from porter.declare.hooks import Hooks, hookimpl
+from porter.declare.flavour import Flavour
 from porter.formats import builtin
 from porter.formats.checkpoint import Format
+from porter.frameworks.builtin import FRAMEWORKS, LAST_RESORT
+from porter.frameworks.framework import Framework
+from porter.running.runner import Runner
 from porter.support.errors import PorterError, unknown
 from porter.support.modules import import_file
 
@@ -24,13 +28,25 @@ class _BuiltIn:
     def porter_formats(self) -> Sequence[Format]:
         return builtin.FORMATS
 
+    @hookimpl
+    def porter_frameworks(self) -> Sequence[Framework]:
+        return (*FRAMEWORKS, LAST_RESORT)
+
+
+class Declaration(NamedTuple):
+    plugin: str
+    #: Where the hook is defined.
+    module: ModuleType | None
+    item: Any
+
 
 class Registry:
     """A plugin that fails to load, or clashes on a name, goes into `problems` and stops no other."""
 
     def __init__(self, files: Sequence[Path] = (), zoo: Path | None = None) -> None:
         """`files` are one-file plugins. `zoo` is a folder of entries that replaces all others."""
-        self.files, self.zoo = tuple(files), zoo and zoo.expanduser()
+        self.files = tuple(files)
+        self.zoo = zoo.expanduser() if zoo else None
         #: (the plugin's name, what is wrong with it)
         self.problems: list[tuple[str, str]] = []
         self._manager = pluggy.PluginManager("porter")
@@ -41,7 +57,7 @@ class Registry:
             self._register(str(path), import_file(path))
         # porter's own plugins come first, so that a stranger's cannot take their names.
         entries = metadata.entry_points(group="porter")
-        for entry in sorted(entries, key=lambda one: (not one.dist or one.dist.name != "zoo-porter", one.name)):
+        for entry in sorted(entries, key=lambda entry: (not entry.dist or entry.dist.name != "zoo-porter", entry.name)):
             name = entry.name if not self._manager.has_plugin(entry.name) else f"{entry.name} ({entry.value})"
             try:
                 self._register(name, entry.load())
@@ -60,8 +76,8 @@ class Registry:
             self._manager.unregister(name=name)
             self.problems.append((name, f"failed to load: {error}"))
 
-    def declared(self, hook: str, kind: type[Any]) -> Iterator[tuple[str, Any, Any]]:
-        """(plugin name, the hook's function, object) for everything that a hook registers."""
+    def declared(self, hook: str, kind: type) -> Iterator[Declaration]:
+        """Everything that a hook registers."""
         for implementation in getattr(self._manager.hook, hook).get_hookimpls():
             plugin = implementation.plugin_name
             try:
@@ -71,32 +87,68 @@ class Registry:
             except (Exception, SystemExit) as error:
                 self.problems.append((plugin, f"failed to load: {type(error).__name__}: {error}"))
                 continue
-            yield from ((plugin, implementation.function, item) for item in items)
+            module = sys.modules.get(implementation.function.__module__)
+            yield from (Declaration(plugin, module, item) for item in items)
 
-    def _by_name(self, hook: str, kind: type[Any]) -> dict[str, tuple[str, Any, Any]]:
-        found: dict[str, tuple[str, Any, Any]] = {}
-        for plugin, function, item in self.declared(hook, kind):
-            name = str(item.name)
+    def _by_name(self, hook: str, kind: type) -> dict[str, Declaration]:
+        found: dict[str, Declaration] = {}
+        for declared in self.declared(hook, kind):
+            try:
+                name = str(declared.item.name)
+            except AttributeError as error:
+                self.problems.append((declared.plugin, f"declares an incomplete {kind.__name__}: {error}"))
+                continue
             if name in found:
-                self.problems.append((plugin, f"declares {name}, which the plugin {found[name][0]} already has"))
+                clash = f"declares {name}, which the plugin {found[name].plugin} already has"
+                self.problems.append((declared.plugin, clash))
             else:
-                found[name] = (plugin, function, item)
+                found[name] = declared
         return found
 
     @cached_property
     def formats(self) -> dict[str, Format]:
-        return {name: item for name, (_, _, item) in self._by_name("porter_formats", Format).items()}
+        return {name: declared.item for name, declared in self._by_name("porter_formats", Format).items()}
+
+    @cached_property
+    def frameworks(self) -> dict[str, Framework]:
+        """In the order in which they are asked whether a model is theirs."""
+        found = {name: declared.item for name, declared in self._by_name("porter_frameworks", Framework).items()}
+        found[LAST_RESORT.name] = found.pop(LAST_RESORT.name)
+        return found
+
+    def framework_for(self, model: object, side: str = "model") -> Framework:
+        for framework in self.frameworks.values():
+            if framework.owns(model):
+                return framework
+        raise PorterError(
+            f"the {side} is of the type {type(model).__name__}. Give a Keras model, a torch module or a function."
+        )
+
+    def runner_for(self, model: object, side: str = "model") -> Runner:
+        return self.framework_for(model, side).runner(model)
 
     @cached_property
     def unvalidated(self) -> dict[str, tuple[str, Architecture]]:
         """Each architecture and its plugin's name. Good enough to look at a file, but not to port it."""
         found = {}
-        for name, (plugin, function, item) in self._by_name("porter_architectures", Architecture).items():
+        for name, (plugin, module, architecture) in self._by_name("porter_architectures", Architecture).items():
             try:
-                found[name] = (plugin, _with_model_paths(item, sys.modules.get(function.__module__)))
+                flavours = [self._bound(*numbered, module) for numbered in enumerate(architecture.flavours)]
+                found[name] = (plugin, replace(architecture, flavours=flavours))
             except Exception as error:
                 self.problems.append((plugin, f"declares {name} wrongly: {error}"))
         return found
+
+    def _bound(self, number: int, flavour: Flavour, plugin: ModuleType | None) -> Flavour:
+        """With its Framework object, and the path of its model code, which is not imported."""
+        if flavour.runner not in self.frameworks:
+            known = dict.fromkeys(framework.family or name for name, framework in self.frameworks.items())
+            raise ValueError(f"flavours.{number}.framework: {unknown('framework', flavour.framework, known)}")
+        framework, model = self.frameworks[flavour.runner], flavour.model
+        if isinstance(model, str):
+            folder = Path(getattr(plugin, "__file__", None) or ".").parent
+            model = folder / (model if model.endswith(".py") else model.lstrip(".").replace(".", "/") + ".py")
+        return replace(flavour, model=model, _framework=framework)
 
     def _is_valid(self, name: str) -> bool:
         from porter.catalogue.validation import validate
@@ -125,15 +177,3 @@ class Registry:
             if plugin == wanted:
                 raise PorterError(f"the plugin {plugin} {problem}")
         raise unknown("architecture", name, sorted(self.unvalidated))
-
-
-def _with_model_paths(architecture: Architecture, plugin: ModuleType | None) -> Architecture:
-    """Turn each ".module" into the file beside the plugin, without importing it."""
-    folder = Path(getattr(plugin, "__file__", None) or ".").parent
-
-    def located(model: Any) -> Any:
-        if not isinstance(model, str):
-            return model
-        return folder / (model if model.endswith(".py") else model.lstrip(".").replace(".", "/") + ".py")
-
-    return replace(architecture, flavours=[replace(one, model=located(one.model)) for one in architecture.flavours])

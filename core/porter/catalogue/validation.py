@@ -4,7 +4,6 @@ import math
 import re
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -33,7 +32,7 @@ def _adapter() -> TypeAdapter[Architecture]:
     return TypeAdapter(Architecture)
 
 
-def validate(architecture: Any) -> None:
+def validate(architecture: Architecture) -> None:
     """Raises an error that says what is wrong."""
     try:
         _adapter().validate_python(architecture)
@@ -54,15 +53,18 @@ def _validate_flavour(architecture: Architecture, flavour: Flavour) -> None:
     name, traits = flavour.name, {trait.name for trait in architecture.traits}
     _require(set(flavour.traits) == traits, f"{name} must give a value to exactly these traits: {sorted(traits)}")
     _require(
-        traits >= {*(one.partition("=")[0] for one in flavour.patches), *flavour.released},
+        traits >= {*(patch.partition("=")[0] for patch in flavour.patches), *flavour.released},
         f"{name} names a trait that is not declared",
     )
     _require(not isinstance(flavour.model, Path) or flavour.model.is_file(), f"{flavour.model} does not exist")
-    _require(flavour.preprocess or all(case.make for case in architecture.cases), f"{name} needs `preprocess`")
     for rule in flavour.rules:
         if isinstance(rule, Map):
             parse(rule.layout)
     model = sample_model(architecture, flavour)
+    for case in architecture.cases:
+        _require(model.input_kind.can_make(case), f"{name} needs `preprocess`, or the architecture needs `inputs`")
+    strays = set(flavour.input_names) - set(model.input_kind.names(model)) if flavour.input_names else set()
+    _require(not strays, f"{name} renames inputs that the architecture lacks: {sorted(strays)}")
     for row in expand(model).rows.values():
         squeezed = {tuple(size for size in shape if size != 1) for shape in row.shapes(model)}
         _require(len(squeezed) == 1, f"the layouts of {row.stored} may differ only in axes of size one")

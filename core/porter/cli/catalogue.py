@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 from typing import Any
 
-from porter.cli import terminal
 from porter.declare.architecture import Architecture
-from porter.porting.options import GENERAL, spelled
-from porter.porting.sides import needs
+from porter.declare.spellings import spelled
+from porter.frameworks.framework import needs
+from porter.porting.options import GENERAL
 from porter.support import requirements
+from porter.support.text import table
 
 
 def describe(architecture: Architecture) -> dict[str, Any]:
@@ -33,38 +34,33 @@ def describe(architecture: Architecture) -> dict[str, Any]:
         "name": architecture.name,
         "summary": architecture.summary,
         "flavours": flavours,
+        "counts": architecture.counts,
         "cases": cases,
         "options": options | GENERAL,
     }
 
 
-def overview(found: list[dict[str, Any]]) -> Iterator[str]:
-    rows = [
-        (one["name"], ", ".join(f"{flavour['name']} ({flavour['framework']})" for flavour in one["flavours"]))
-        for one in found
-    ]
-    yield from terminal.table([("architecture", "flavours"), *rows])
+def overview(architectures: list[dict[str, Any]]) -> Iterator[str]:
+    rows = [("architecture", "flavours")]
+    for architecture in architectures:
+        flavours = [f"{flavour['name']} ({flavour['framework']})" for flavour in architecture["flavours"]]
+        rows.append((architecture["name"], ", ".join(flavours)))
+    yield from table(rows)
     yield "See one's sizes and options with: porter list ARCH"
 
 
-def details(one: dict[str, Any]) -> Iterator[str]:
-    yield f"{one['name']}: {one['summary']}"
-    rows = [
-        (
-            flavour["name"],
-            flavour["framework"] + " (default)" * flavour["default"],
-            " ".join("/".join(map(str, size.values())) for size in flavour["sizes"]),
-            " ".join(f"{name}={spelled(value)}" for name, value in flavour["traits"].items()),
-            ", ".join(flavour["missing"]),
-        )
-        for flavour in one["flavours"]
-    ]
-    columns = [
-        column
-        for column in zip(("flavour", "framework", "sizes", "stock traits", "not installed"), *rows, strict=True)
-        if any(column[1:])
-    ]
-    yield from ["", *terminal.table(list(zip(*columns, strict=True)), "  "), ""]
-    yield f"Proven on: {', '.join(one['cases'])}"
+def details(architecture: dict[str, Any]) -> Iterator[str]:
+    yield f"{architecture['name']}: {architecture['summary']}"
+    rows = [("flavour", "framework", "sizes", "stock traits", "not installed")]
+    for flavour in architecture["flavours"]:
+        framework = f"{flavour['framework']} (default)" if flavour["default"] else flavour["framework"]
+        sizes = " ".join("/".join(map(str, size.values())) for size in flavour["sizes"])
+        if architecture["counts"]:
+            sizes = f"any {' and '.join(architecture['counts'])}"
+        traits = " ".join(f"{name}={spelled(value)}" for name, value in flavour["traits"].items())
+        rows.append((flavour["name"], framework, sizes, traits, ", ".join(flavour["missing"])))
+    filled_columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
+    yield from ["", *table(list(zip(*filled_columns, strict=True)), "  "), ""]
+    yield f"Proven on: {', '.join(architecture['cases'])}"
     yield "Options (--option KEY=VALUE):"
-    yield from terminal.table(list(one["options"].items()), "  ")
+    yield from table(list(architecture["options"].items()), "  ")

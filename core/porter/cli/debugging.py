@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -32,12 +32,12 @@ def running_users_code() -> Iterator[None]:
         yield
 
 
-def built(*factories: str) -> list[Any]:
+def built(*factories: str) -> list[object]:
     from porter.support import progress
     from porter.support.modules import build_from
 
     progress.say("Building the models")
-    return [Path(one) if one.lower().endswith(".onnx") else build_from(one) for one in factories]
+    return [Path(name) if name.lower().endswith(".onnx") else build_from(name) for name in factories]
 
 
 def compare(
@@ -96,7 +96,8 @@ def match(
     with running_users_code():
         found, written = command.run((source, target), inputs, target_inputs, hints, tolerance, out, plugin, force)
     lines = list(verdict.of_report(found.report, f"{target}, filled from {source}, equals it"))
-    lines += terminal.entry("tensors", [f"{len(found.key_map)} placed"] * found.placed)
+    if found.placed:
+        lines += terminal.entry("tensors", [f"{len(found.key_map)} placed"])
     lines += terminal.entry("wrote", [", ".join(map(str, filter(None, written.values()))) or "nothing"])
     shared.write_report(report_file, found.report, lines[0], found._steps)
     terminal.finish({**written, **found.to_json()}, as_json, lines)

@@ -49,10 +49,11 @@ def port(
     Example: porter port s3fd S3FD.npy --from tf -o s3fd.pt
     """
     from porter.porting import port as porting
+    from porter.porting.request import Request
     from porter.reports import verdict
 
     shared.check_report(report_file)
-    request = porting.Request(to, out, reference, inputs, tolerance, not no_verify, dry_run, force, into, opset)
+    request = Request(to, out, reference, inputs, tolerance, not no_verify, dry_run, force, into, opset)
     result = porting.run(
         shared.registry(context, plugin_files, zoo), arch, source, from_, shared.pairs(option), request
     )
@@ -81,12 +82,13 @@ def verify(
 
     Example: porter verify s3fd s3fd.pt --against S3FD.npy
     """
-    from porter.porting.verify import run
+    from porter.porting.verify import Question, run
     from porter.reports import verdict
 
     shared.check_report(report_file)
     registry = shared.registry(context, plugin_files, zoo)
-    report = run(registry, arch, checkpoint, against, reference, from_, to, inputs, shared.pairs(option), tolerance)
+    question = Question(arch, checkpoint, against, reference, from_, to, inputs, shared.pairs(option), tolerance)
+    report = run(registry, question)
     lines = list(verdict.of_report(report, f"{checkpoint} equals {against or reference}"))
     shared.write_report(report_file, report, lines[0])
     terminal.finish(report.to_json(), as_json, lines)
@@ -114,8 +116,9 @@ def record(
     registry = shared.registry(context, plugin_files, zoo)
     found, _ = finding.find(registry, registry.architecture(arch), source, from_, shared.pairs(option))
     done = recording.record(registry, found, out, inputs, force)
+    count = len(done["keys"]) - len(done["inputs"])
     lines = [
-        f"Recorded the input and {len(done['keys']) - 1} activations of {source} ({found.model}) in {out}",
+        f"Recorded the input and {count} activations of {source} ({found.model}) in {out}",
         *terminal.entry("assumed", done["assumptions"]),
         *terminal.entry("note", done["notes"]),
     ]
@@ -135,7 +138,7 @@ def list_architectures(
     from porter.cli import catalogue
 
     registry = shared.registry(context, plugin_files)
-    found = [catalogue.describe(one) for one in ([registry.architecture(arch)] if arch else registry.architectures())]
+    found = list(map(catalogue.describe, [registry.architecture(arch)] if arch else registry.architectures()))
     problems = [{"plugin": plugin, "message": message} for plugin, message in registry.problems]
     lines = catalogue.details(found[0]) if arch else catalogue.overview(found)
     terminal.finish({"architectures": found, "problems": problems}, as_json, lines)

@@ -1,7 +1,8 @@
 """The flags that several commands take."""
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -10,6 +11,8 @@ from porter.support.errors import PorterError
 
 if TYPE_CHECKING:
     from porter.catalogue.registry import Registry
+    from porter.mapping.plan import Step
+    from porter.parity.report import Report
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document instead.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace files that already exist.")]
@@ -18,7 +21,7 @@ From = Annotated[
     str | None, typer.Option("--from", metavar="F", help="The source's flavour, or tf or torch. [default: detected]")
 ]
 Input = Annotated[
-    Path | None, typer.Option("--input", metavar="PATH", help="An image, a folder of images, or a .npy array.")
+    Path | None, typer.Option("--input", metavar="PATH", help="A .npy or .npz file, an image, or a folder of them.")
 ]
 ReferenceFile = Annotated[
     str | None, typer.Option("--reference", metavar="R.npz", help="Judge by recorded activations, not a live source.")
@@ -64,9 +67,10 @@ def registry(context: typer.Context, plugin_files: list[Path] | None = None, zoo
 
 def require_inputs(*paths: Path | None) -> None:
     """Before any framework starts."""
-    for path in paths:
-        if path and not path.expanduser().exists():
-            raise PorterError(f"the input {path} does not exist. Give a .npy or .npz file, an image, or a folder.")
+    from porter.declare.inputs.reading import require_path
+
+    for path in filter(None, paths):
+        require_path(path.expanduser())
 
 
 def check_report(path: Path | None, *endings: str) -> None:
@@ -81,7 +85,9 @@ def check_report(path: Path | None, *endings: str) -> None:
             stage.check(path.name)
 
 
-def write_report(path: Path | None, report: Any, headline: str, steps: Any = (), facts: Any = ()) -> None:
+def write_report(
+    path: Path | None, report: "Report", headline: str, steps: Sequence["Step"] = (), facts: Sequence[str] = ()
+) -> None:
     if path:
         from porter.reports.parity import render
         from porter.support.staging import write_text

@@ -5,7 +5,7 @@ import json
 import math
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, NoReturn
 
@@ -13,6 +13,9 @@ import typer
 
 from porter.support import progress
 from porter.support.errors import PorterError
+from porter.support.text import entry as entry
+from porter.support.text import printable
+from porter.support.text import table as table
 
 JSON_VERSION = 1
 _spinner = ExitStack()
@@ -22,12 +25,6 @@ def prepare() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-
-
-def printable(text: str) -> str:
-    if text.isprintable():
-        return text
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
 def _finite(value: Any) -> Any:
@@ -103,16 +100,3 @@ def showing_progress() -> Iterator[None]:
     finally:
         progress.listener.reset(token)
         _spinner.close()
-
-
-def table(rows: Sequence[Sequence[str]], indent: str = "") -> Iterator[str]:
-    cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [min(max(map(len, column)), 90) for column in zip(*cells, strict=True)]
-    for row in cells:
-        yield indent + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True))
-
-
-def entry(heading: str, items: Iterable[str]) -> Iterator[str]:
-    """Lines under one heading in the margin."""
-    for number, item in enumerate(items):
-        yield f"  {'' if number else heading:9} {item}"

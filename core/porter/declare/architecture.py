@@ -4,15 +4,15 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from porter.declare import spellings
 from porter.declare.cases import Case
 from porter.declare.flavour import Flavour
+from porter.declare.inputs.kind import InputKind
 from porter.declare.layers import Layer, Settings
 from porter.declare.listing import Listing
 from porter.declare.probes import Probe
 from porter.declare.rules import Declared
 from porter.support.errors import PorterError, unknown
-
-FRAMEWORKS = ("tf", "torch")
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,8 @@ class Trim(Declared):
 
 @dataclass(frozen=True)
 class Architecture(Declared):
+    __pydantic_config__ = Declared.__pydantic_config__ | {"arbitrary_types_allowed": True}
+
     name: str
     summary: str
     #: Every layer of a size, optional ones included.
@@ -65,24 +67,28 @@ class Architecture(Declared):
     tolerance: float = 1e-4
     #: The settings that count repeated layers, and are read from the checkpoint. `sizes` gives the sample's.
     counts: tuple[str, ...] = ()
+    #: What its models eat. Without it, images if a flavour has `preprocess`, and plain arrays if not.
+    inputs: InputKind | None = None
 
     def choose(self, name: str) -> list[Flavour]:
         """The flavour of this name, or those of this framework, the default first."""
-        name = {"tensorflow": "tf", "pytorch": "torch"}.get(name.lower(), name.lower())
+        name = spellings.SYNONYMS.get(name.lower(), name.lower())
         found = [flavour for flavour in self.flavours if flavour.name == name]
         found = found or [flavour for flavour in self.flavours if flavour.framework == name]
         if found:
             return found
         names = [flavour.name for flavour in self.flavours]
-        if name in FRAMEWORKS:
+        if name in spellings.FAMILIES:
             raise PorterError(f"{self.name} has no {name} flavour. Choose from: {', '.join(names)}")
-        raise unknown(f"{self.name} flavour", name, dict.fromkeys([*names, *FRAMEWORKS]))
+        raise unknown(f"{self.name} flavour", name, dict.fromkeys([*names, *spellings.FAMILIES]))
 
 
 def sample_flavour(architecture: Architecture, name: str | None) -> Flavour:
     """The flavour in which the untrained sample comes."""
-    in_tf = [one for one in architecture.flavours if one.framework == "tf"]
-    return (architecture.choose(name) if name else in_tf or architecture.flavours)[0]
+    if name:
+        return architecture.choose(name)[0]
+    usual = [flavour for flavour in architecture.flavours if flavour.framework == spellings.FAMILIES[0]]
+    return (usual or architecture.flavours)[0]
 
 
 def counterparts(architecture: Architecture, source: Flavour) -> list[Flavour]:

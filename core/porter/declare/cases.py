@@ -10,7 +10,7 @@ from porter.declare.rules import Declared
 
 @dataclass(frozen=True)
 class Case(Declared):
-    """An input on which ports are proven: images of a size, or whatever `make(random)` returns."""
+    """An input on which ports are proven: images or tokens of a size, or whatever `make(random)` returns."""
 
     name: str
     size: tuple[int, int] | Callable[[Settings], tuple[int, int]] | None = None

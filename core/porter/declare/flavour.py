@@ -3,8 +3,10 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
+from porter.declare import spellings
+from porter.declare.conventions import Conventions
 from porter.declare.layers import Layer, Settings
 from porter.declare.listing import Listing
 from porter.declare.preprocess import Preprocess
@@ -17,7 +19,8 @@ class Flavour(Declared):
     """One library's implementation of an architecture."""
 
     name: str
-    framework: Literal["tf", "torch"]
+    #: "tf", "torch", or the name of a framework that a plugin registers.
+    framework: str
     #: A module with `build(settings)`, as ".name" or a path, or such a function that needs no globals.
     model: str | Path | Callable[..., Any]
     rules: Sequence[Rule]
@@ -53,10 +56,20 @@ class Flavour(Declared):
     standardise: Callable[[Listing], Mapping[str, str]] | None = None
     #: The traits that a file or its config states, or None if nothing says that it is of this flavour.
     stated: Callable[[Listing, Settings], Mapping[str, Any] | None] | None = None
+    #: What its model calls each input, where that is not the architecture's name for it.
+    input_names: Mapping[str, str] = field(default_factory=dict)
+    #: The Framework object. The registry sets it.
+    _framework: Any = field(default=None, repr=False, compare=False)
 
     @property
     def runner(self) -> str:
-        return "torch" if self.framework == "torch" else "graph" if self.graph else "keras"
+        """The name under which its framework is registered."""
+        return spellings.REGISTERED_AS.get((self.framework, self.graph), self.framework)
 
     def offers(self, settings: Settings) -> bool:
         return self.has is None or self.has(settings)
+
+
+def conventions_of(flavour: Flavour) -> Conventions:
+    conventions: Conventions = flavour._framework.conventions
+    return conventions

@@ -3,10 +3,17 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from porter.declare.architecture import Architecture
-from porter.declare.flavour import Flavour
+from porter.declare.conventions import Conventions
+from porter.declare.flavour import Flavour, conventions_of
+from porter.declare.inputs.arrays import Arrays
+from porter.declare.inputs.images import Images
+from porter.declare.inputs.kind import InputKind
 from porter.declare.layers import Layer, Settings
 from porter.declare.probes import Probe, Tap
+from porter.support.arrays import Array
 
 
 @dataclass(frozen=True)
@@ -14,6 +21,14 @@ class Model:
     architecture: Architecture
     flavour: Flavour
     settings: Settings
+
+    @property
+    def conventions(self) -> Conventions:
+        return conventions_of(self.flavour)
+
+    @property
+    def input_kind(self) -> InputKind:
+        return self.architecture.inputs or (Images() if self.flavour.preprocess else Arrays())
 
     def _has(self, part: str | None) -> bool:
         return part is None or bool(self.settings.get(part))
@@ -30,6 +45,19 @@ class Model:
 
     def shape(self, sizes: tuple[int | str, ...]) -> tuple[int, ...]:
         return tuple(self.settings[size] if isinstance(size, str) else size for size in sizes)
+
+    def in_own_layout(self, canonical: Array) -> Array:
+        """Canonical inputs and activations have their channels first."""
+        if self.conventions.channels_last and canonical.ndim >= 4:
+            return np.moveaxis(canonical, 1, -1)
+        return canonical
+
+    def in_canonical_layout(self, values: Array, probe: Probe | None = None) -> Array:
+        if self.conventions.channels_last and values.ndim >= 4:
+            values = np.moveaxis(values, -1, 1)
+        if probe and probe.vector and values.shape[2:] == (1, 1):
+            return values[:, :, 0, 0]
+        return values
 
     def changed(self, **settings: Any) -> "Model":
         return Model(self.architecture, self.flavour, {**self.settings, **settings})

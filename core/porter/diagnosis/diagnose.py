@@ -1,84 +1,109 @@
-"""Test each family of causes at the first divergence."""
+"""The one diagnosis. Traces find the place and the cause; a plugin's declarations add what they know."""
 
-import numpy as np
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
-from porter.diagnosis import relation
-from porter.diagnosis.causes import (
-    activation,
-    convolution,
-    input_convention,
-    non_finite,
-    norm_epsilon,
-    outputs,
-    pooling,
-    precision,
-    training_mode,
-    upstream_weights,
-    weights,
-)
-from porter.diagnosis.site import Finding, Site
-from porter.parity import units, views
-from porter.parity.pairing import Link, Pairing
-from porter.running.protocol import Inputs, Runner
+from porter.declare.inputs.batch import Batch
+from porter.diagnosis import traces
+from porter.diagnosis.declarations import Declarations
+from porter.diagnosis.traces import Divergence
+from porter.mapping.plan import Plan
+from porter.parity import views
+from porter.parity.declared import DeclaredProof
+from porter.parity.measure import relative_error
+from porter.parity.pairing import Pairing
+from porter.parity.report import Cause, Report
+from porter.parity.tally import Pair
+from porter.parity.traced import TracedProof
+from porter.running.runner import Runner
+from porter.running.trace import Call
+from porter.support import progress
+from porter.support.arrays import Array, Inputs
+from porter.support.errors import PluginError
 
-# The surest and cheapest first.
-_FAMILIES = (
-    non_finite.explain,
-    training_mode.explain,
-    norm_epsilon.explain,
-    weights.explain,
-    convolution.explain,
-    input_convention.explain,
-    pooling.explain,
-    activation.explain,
-    precision.explain,
-    upstream_weights.explain,
-    input_convention.try_usual,
-)
+# A tap at the wrong place is off by more than any fault that the outputs could absorb.
+_GROSS = 0.1
 
 
-def diagnose(pairing: Pairing, link: Link, runners: tuple[Runner, Runner], inputs: tuple[Inputs, Inputs]) -> Finding:
-    structure = outputs.explain(pairing, link.source, link.target) if link.source.kind == "output" else None
-    if link.target is None or (structure and "differ too" not in structure.message):
-        assert structure
-        return structure
-    site = Site(pairing, link.source, link.target, runners, inputs)
-    with np.errstate(all="ignore"):
-        finding = next(filter(None, (explain(site) for explain in _FAMILIES)), None)
-        if finding and finding.kind == "weights-swapped" and not finding.at:
-            finding = upstream_weights.exchanged_before(site) or finding
-        return finding or structure or _evidence(site)
+@dataclass(frozen=True)
+class Witness:
+    """A model that computes what the target should, and what it is fed."""
+
+    runner: Runner
+    inputs: Inputs
 
 
-def _evidence(site: Site) -> Finding:
-    source, target = site.source, site.target
-    error, expected, _ = views.closest(source.outputs, target.outputs)
-    how = (
-        f"is off by {error:.1e}"
-        if expected is not None
-        else f"has the shape {target.outputs[0].shape}, not {source.outputs[0].shape}"
-    )
-    if target.kind == "output" and not site.pairing.partners:
-        return Finding("unknown", f"{target.name} {how}, and no inner layers could be paired.")
-    if site.fed_alike and target.kind != "output":
-        filled = units.fill(target, units.canonical(source) or {})
-        state = (
-            "could not be compared"
-            if not filled
-            else "differ too"
-            if relation.differing(filled.weights, target.weights)
-            else "are equal"
+def compare(source: Runner, target: Runner, batches: Iterator[Batch], tolerance: float) -> Report:
+    """Prove and diagnose two models that have no plugin."""
+    proof = TracedProof(source, target, batches, tolerance)
+    report = proof.run()
+    if proof.tally.first_failure:
+        progress.say("Looking for the cause")
+        batch = proof.kept[0].batch
+        inputs = (batch.inputs, proof.target.fed(batch))
+        if found := traces.explain(proof.probes.pairing, (source, target), inputs):
+            report.first_divergence, report.cause = found.at, found.cause
+    return report
+
+
+def diagnose(
+    proof: DeclaredProof, report: Report, witness: Callable[[Batch], Witness | None], right: Plan | None
+) -> None:
+    """Sharpen the report of a failed proof. `right` is what the target should be, where that is known."""
+    failure = proof.tally.first_failure
+    if failure is None or report.cause is None:
+        return
+    progress.say("Looking for the cause")
+    batch = proof.kept[0].batch
+    _rule_out_the_taps(proof, report, failure)
+    # A trimmed target differs from any witness in its last layer.
+    found = None if proof.trim else _in_traces(proof, witness(batch), batch)
+    if found and found.at_output and not failure.output:
+        found = None  # the probes saw more than the traces
+    if found:
+        report.first_divergence, report.cause = found.at, found.cause
+    if not proof.target.by_plugin:
+        return  # its traits and layouts are not the plugin's to vary
+    declarations = Declarations(proof, failure, right)
+    kind, message = report.cause.kind, report.cause.message
+    if kind == "unknown":
+        report.cause = declarations.cause() or Cause(kind, f"{message.rstrip('.')}. {declarations.evidence()}")
+    elif trait := declarations.trait_behind(kind):
+        report.cause = Cause(kind, f"{message}\n{trait.message[0].upper()}{trait.message[1:]}")
+
+
+def _in_traces(proof: DeclaredProof, witness: Witness | None, batch: Batch) -> Divergence | None:
+    target = proof.target.runner
+    if witness is None or not (witness.runner.conventions.shows_layers and target.conventions.shows_layers):
+        return None
+    inputs = (witness.inputs, proof.target.fed(batch))
+    pairing = Pairing(witness.runner.trace(inputs[0]), target.trace(inputs[1]), proof.tolerance)
+    return traces.explain(pairing, (witness.runner, target), inputs)
+
+
+def _rule_out_the_taps(proof: DeclaredProof, report: Report, failure: Pair) -> None:
+    """Two equal models differ at a probe if their taps are at different places."""
+    target = proof.target
+    if not target.by_plugin or failure.expected is None or failure.actual is None:
+        return
+    failed = [result for result in report.probes if not result.passed]
+    if not failure.output and any(proof.compared[result.name].output for result in failed):
+        return
+    if relative_error(failure.expected, failure.actual) < _GROSS:
+        return
+    trace = target.runner.trace(target.fed(proof.kept[0].batch))
+    # An output that is computed but not returned is a fault of the model.
+    calls = trace.outputs.values() if failure.output else trace.calls
+    place = next((call for call in calls if _gives(call, failure.expected, failure.output, proof.tolerance)), None)
+    if place:
+        raise PluginError(
+            f"the plugin {target.model.architecture.name} taps {failure.name} at different points: "
+            f"{proof.oracle.model.flavour.name} at {failure.source}, and {target.model.flavour.name} at "
+            f"{failure.target}, which has the same values at {place.name} instead.\nCorrect one of the taps."
         )
-        changed = [
-            key for key in ("stride", "dilation", "groups", "heads") if source.config.get(key) != target.config.get(key)
-        ]
-        hint = f" Its {' and '.join(changed)} differs from the source's." if changed else ""
-        return Finding(
-            "unknown", f"the input of {target.name} agrees, but its output {how}. Its weights {state}.{hint}"
-        )
-    steps = [", ".join(call.label for call in site.lead_up(one)[1][:8]) or "nothing" for one in (source, target)]
-    return Finding(
-        "unknown",
-        f"{target.name} {how}, and its input differs already. Since the last values that agree, "
-        f"the source runs {steps[0]}; the target runs {steps[1]}.",
-    )
+
+
+def _gives(call: Call, expected: Array, exactly: bool, tolerance: float) -> bool:
+    if exactly:
+        return relative_error(expected, views.channels_first(call.outputs[0], call)) <= tolerance
+    return views.closest([expected], call.outputs)[0] <= tolerance

@@ -1,14 +1,13 @@
 """The first place where two runs part, and the experiments that can be made there."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
-from porter.parity import contract, views
+from porter.parity import contract, feeding, views
 from porter.parity.pairing import Pairing
-from porter.running.protocol import Call, Inputs, Runner, Trace
-from porter.support.arrays import Array
+from porter.running.runner import CANNOT_RUN, Runner, Weights
+from porter.running.trace import Call, Trace
+from porter.support.arrays import Array, Inputs
 
 
 @dataclass(frozen=True)
@@ -17,6 +16,8 @@ class Finding:
     message: str
     #: The target's module to blame, if that is not the site's own.
     at: str | None = None
+    #: It is true, but does not explain the whole difference.
+    partial: bool = False
 
 
 @dataclass
@@ -52,36 +53,42 @@ class Site:
             call = self.pairing.consumers[call][0]
         return call.name
 
-    def restored_by(self, weights: Mapping[str, Array] | None = None, **config: Any) -> bool:
+    def rerun(self, call: Call, weights: Weights | None = None, **config: object) -> list[Array]:
+        """One side's layer, run again with a change. Empty if it cannot be."""
+        runner = self.runners[0] if call in self.pairing.source.calls else self.runners[1]
+        try:
+            with feeding.running(f"{call.name} failed"):
+                return runner.rerun(call, weights, **config)
+        except CANNOT_RUN:
+            return []
+
+    def restored_by(self, weights: Weights | None = None, **config: object) -> bool:
         """Whether the target's layer agrees when it is run again with this change."""
         # One side may have the next norm or activation inside the layer.
-        expected, after = list(self.source.outputs), self.pairing.consumers[self.source]
-        expected += [values for one in after if not one.weights for values in one.outputs]
-        try:
-            return views.closest(expected, self.runners[1].rerun(self.target, weights, **config))[0] <= self.tolerance
-        except Exception:
-            return False
+        expected = list(self.source.outputs)
+        for following in self.pairing.consumers[self.source]:
+            if not following.weights:
+                expected += following.outputs
+        return views.closest(expected, self.rerun(self.target, weights, **config))[0] <= self.tolerance
 
-    def model_restored_by(self, weights: Mapping[str, Array] | None = None, inputs: Inputs = None) -> bool:
-        """Whether the site agrees when the whole target is run again with this change."""
+    def _target_again(self, weights: Weights | None, inputs: Inputs, *, inner: bool) -> Trace | None:
         try:
-            again = self.runners[1].trace(self.inputs[1] if inputs is None else inputs, weights)
-        except Exception:
+            return feeding.traced(self.runners[1], inputs, "target", weights, inner=inner)
+        except CANNOT_RUN:
+            return None
+
+    def model_restored_by(self, weights: Weights | None = None, inputs: Inputs | None = None) -> bool:
+        """Whether the site agrees when the whole target is run again with this change."""
+        again = self._target_again(weights, self.inputs[1] if inputs is None else inputs, inner=True)
+        call = self.pairing.target.same_call(self.target, again) if again else None
+        if call is None:
             return False
-        call = same_call(self.pairing.target, self.target, again)
-        if call is None or call.kind == "output":
-            return call is not None and contract.error(self.source, call) <= self.tolerance
+        if call.kind == "output":
+            return contract.error(self.source, call) <= self.tolerance
         return views.closest(self.source.outputs, call.outputs)[0] <= self.tolerance
 
-    def outputs_restored_by(self, weights: Mapping[str, Array]) -> bool:
-        again = self.runners[1].trace(self.inputs[1], weights, inner=False)
-        pairs = contract.pair_outputs(self.pairing.source, again, self.tolerance)
-        return contract.all_agree(pairs, self.tolerance)
-
-
-def same_call(trace: Trace, call: Call, again: Trace) -> Call | None:
-    """The call that a second run made in this one's place."""
-    first, second = (
-        [one for one in run.calls if (one.name, one.label) == (call.name, call.label)] for run in (trace, again)
-    )
-    return second[first.index(call)] if len(first) == len(second) else None
+    def outputs_restored_by(self, weights: Weights) -> bool:
+        again = self._target_again(weights, self.inputs[1], inner=False)
+        if again is None:
+            return False
+        return contract.all_agree(contract.pair_outputs(self.pairing.source, again, self.tolerance), self.tolerance)

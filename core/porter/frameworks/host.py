@@ -1,55 +1,63 @@
 """What a worker does: build models from a loader, and hold their runners."""
 
 import gc
-import importlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from porter.declare.layers import Settings
 from porter.declare.probes import Tap
-from porter.frameworks.choose import runner_for
+from porter.frameworks.framework import Framework
 from porter.running.imported import Testimony, Witness
-from porter.support.arrays import Array
-from porter.support.errors import PorterError
-from porter.support.modules import build_from, execute
+from porter.running.proxy import Runners
+from porter.running.runner import Weights
+from porter.support.arrays import Array, Shape
+from porter.support.errors import PluginError, PorterError
+from porter.support.modules import Parcel, build_from, execute, failure
 
-_RUNNERS = {
-    "torch": ("torch.runner", "TorchRunner"),
-    "keras": ("keras.runner", "KerasRunner"),
-    "onnx": ("onnx.runner", "OnnxRunner"),
-    "graph": ("tf_graph.runner", "GraphRunner"),
-}
+#: The model under proof, and an experiment on it.
+MAIN, VARIANT = "main", "variant"
 
 
-def runner_class(kind: str) -> Any:
-    module, name = _RUNNERS[kind]
-    return getattr(importlib.import_module(f"porter.frameworks.{module}"), name)
+@dataclass(frozen=True)
+class Outline:
+    """The user's own class."""
+
+    shapes: dict[str, Shape]
+    places: list[str]
 
 
-def _unstaged(folder: Path, loader: Path) -> Path:
-    stage = loader.resolve().parent
-    return stage.parent / folder.relative_to(stage) if folder.is_relative_to(stage) else folder
-
-
-class Host:
-    """Runners live in named slots: "main" is the model under proof, and "variant" an experiment on it."""
-
+class Host(Runners):
     def __init__(self) -> None:
-        self._slots: dict[str, Any] = {}
+        super().__init__()
         self._weights: dict[str, Array] = {}
 
-    def prepare(self, loader: Path, kind: str) -> None:
+    def prepare(self, loader: Path, framework: Parcel[Framework], author: str | None) -> None:
+        """`author` is the plugin that answers for the model code, unless that is the user's own."""
+        self._author = author
         # A framework's import makes a million objects and no garbage.
         gc.disable()
         try:
-            # The loader goes first: model code may have to set the environment before its framework starts.
-            self._loader: Any = execute(loader)
-            self._wrap = runner_class(kind)
+            self._framework = framework.unpack()
+            with self._blamed("has model code that does not run"):
+                self._loader = execute(loader)
         finally:
             gc.freeze()
             gc.enable()
+
+    @contextmanager
+    def _blamed(self, mistake: str) -> Iterator[None]:
+        try:
+            yield
+        except (PorterError, ImportError, MemoryError):
+            raise
+        except Exception as error:
+            if not self._author:
+                raise
+            raise PluginError(f"{self._author} {mistake}: {failure(error)}\nCorrect the plugin.") from None
 
     def put(self, name: str, values: Array) -> None:
         self._weights[name] = values
@@ -57,52 +65,58 @@ class Host:
     def build(self) -> None:
         """The model, with the weights that were `put`."""
         weights, self._weights = self._weights, {}
-        self._slots["main"] = self._wrap(self._loader._fill(self._loader.build(self._loader.SETTINGS), weights))
+        with self._blamed("has model code that does not run"):
+            model = self._loader.build(self._loader.SETTINGS)
+        with self._blamed("has a key map that does not fit its model"):
+            model = self._loader._fill(model, weights)
+        self.runners[MAIN] = self._framework.runner(model)
 
     def load(self) -> None:
         """The model, as the user gets it."""
-        self._slots.clear()
-        model = self._loader.load()
-        self._slots["main"] = self._wrap(model.path if self._wrap.style == "onnx" else model)
+        self.runners.clear()
+        with self._blamed("has a key map or model code with which its own port does not load"):
+            model = self._loader.load()
+        self.runners[MAIN] = self._framework.loaded_runner(model)
 
     def open(self, path: Path) -> None:
-        """An ONNX file, which is its own model."""
-        self._slots["main"] = self._wrap(path)
+        """A file that is its own model."""
+        self.runners[MAIN] = self._framework.runner(path)
 
-    def vary(self, settings: Mapping[str, Any], replaced: Mapping[str, Array] | None = None) -> None:
+    def vary(self, settings: Settings, replaced: Weights) -> None:
         """The same model with other settings, or some other weights."""
-        self._slots.pop("variant", None)
-        given = {name.removesuffix(":0"): values for name, values in (replaced or {}).items()}
-        weights = self._slots["main"].weights() | given
-        self._slots["variant"] = self._wrap(self._loader._fill(self._loader.build(settings), weights))
+        self.runners.pop(VARIANT, None)
+        weights = self.runners[MAIN].weights()
+        for name, values in replaced.items():
+            weights[self._framework.weight_name(name)] = values
+        model = self._loader._fill(self._loader.build(settings), weights)
+        self.runners[VARIANT] = self._framework.runner(model)
 
-    def describe(self, factory: str) -> tuple[dict[str, tuple[int, ...]], list[str]]:
-        """The tensors and modules of the user's own class."""
-        runner: Any = runner_for(build_from(factory), f"result of {factory}")
-        if not isinstance(runner, self._wrap):
-            raise PorterError(f"{factory} gives no {self._wrap.style} model. Name its flavour with --to.")
-        # The loader is still on the stage, one folder below the place from which it finds the user's module.
-        own = self._loader._build_own
-        self._loader._build_own = lambda folder, *rest: own(_unstaged(folder, Path(self._loader.__file__)), *rest)
-        return runner.shapes(), runner.modules()
+    def outline(self, factory: str) -> Outline:
+        model = build_from(factory)
+        if not self._framework.owns(model):
+            raise PorterError(f"{factory} gives no {self._framework.name} model. Name its flavour with --to.")
+        self._look_outside_the_stage()
+        runner = self._framework.runner(model)
+        return Outline({name: variable.shape for name, variable in runner.variables().items()}, runner.places())
 
-    def explain(self, loader: Path, batch: Array, tolerance: float) -> Any:
-        """Compare the main model with another loader's, which gets the weights that were `put`."""
-        from porter.diagnosis.comparison import Comparison, Feed
+    def _look_outside_the_stage(self) -> None:
+        """The loader is still one folder below the place from which it finds the user's module."""
+        stage = Path(str(self._loader.__file__)).resolve().parent
+        build_own = self._loader._build_own
 
-        other = execute(loader)
-        model = other._fill(other.build(other.SETTINGS), self._weights)
-        return Comparison(self._wrap(model), self._slots["main"], tolerance).run([Feed(batch, batch)])
+        def build_unstaged(folder: Path, module: str, name: str) -> object:
+            if folder.is_relative_to(stage):
+                folder = stage.parent / folder.relative_to(stage)
+            return build_own(folder, module, name)
 
-    def tap_images(self, images: Array, taps: Sequence[Tap]) -> Any:
+        vars(self._loader)["_build_own"] = build_unstaged
+
+    def tap_raw(self, raw: Array, taps: Sequence[Tap]) -> dict[str, Array]:
         """Through the loader's own `preprocess`, which is part of what is proven."""
-        return self._slots["main"].tap(np.asarray(self._loader.preprocess(images)), taps)
+        return self.runners[MAIN].tap(np.asarray(self._loader.preprocess(raw)), taps)
 
     def witness(self) -> None:
         self._witness = Witness()
 
     def testimony(self) -> Testimony:
-        return self._witness.testimony(but=self._loader.__file__)
-
-    def ask(self, slot: str, method: str, *arguments: Any) -> Any:
-        return getattr(self._slots[slot], method)(*arguments)
+        return self._witness.testimony(but=str(self._loader.__file__))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
 from porter.matching.graph import Unit
-from porter.running.protocol import Call, Trace
+from porter.running.trace import Call, Trace
 
 Feature = Callable[[Unit], Hashable]
 

@@ -9,7 +9,7 @@ from porter.matching.placement import norm_after
 from porter.parity import views
 from porter.parity.measure import TOLERANCE, relative_error
 from porter.parity.units import neutral
-from porter.running.protocol import Trace
+from porter.running.trace import Trace
 from porter.support.errors import PorterError
 
 #: (source's unit, target's unit)
@@ -98,8 +98,8 @@ def _declare(members: Members, traces: tuple[Trace, Trace]) -> Declared:
                 rules.append(
                     f"Map({', '.join(map(repr, arguments))}{f', axes={dict(slot.axes)}' if slot.axes else ''})"
                 )
-            if unit.kind == "batch_norm" and unit.call.style == "torch":
-                rules.append(f'Counter("KIND", "{at}.num_batches_tracked")')
+            if unit.kind == "batch_norm" and (counter := unit.call.conventions.step_counter):
+                rules.append(f'Counter("KIND", "{at}.{counter}")')
         own = set(renamed.values())
         for role in (role for role in shapes if role not in own):
             fold = "" if members[0][0].kind == "gru" else _fold_code(role, own)

@@ -5,8 +5,8 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
 from porter.parity import units
-from porter.parity.units import Slot
-from porter.running.protocol import NORMS, RECURRENT, Call, Trace
+from porter.running.slots import NORMS, RECURRENT, Slot
+from porter.running.trace import Call, Trace
 from porter.support.arrays import Array
 
 PROJECTIONS = ("q_", "k_", "v_")
@@ -55,12 +55,12 @@ def _tensor_slot(call: Call, name: str) -> Slot:
     """Without its axes of size one, and with the channels of a map first."""
     axes = [f"a{axis}" if size > 1 else "1" for axis, size in enumerate(call.weights[name].shape)]
     real = [axis for axis in axes if axis != "1"]
-    real = [real[-1], *real[:-1]] if call.style == "keras" and len(real) > 2 else real
+    real = [real[-1], *real[:-1]] if call.conventions.channels_last and len(real) > 2 else real
     return Slot(name, ("weight",), f"{' '.join(real) or '1'} -> {' '.join(axes)}" if axes else "1 -> ")
 
 
 def _fused_slots(call: Call, own: list[Slot]) -> list[Slot]:
-    weight = "n o i -> i (n o)" if call.style == "keras" else "n o i -> (n o) i"
+    weight = "n o i -> i (n o)" if call.conventions.outputs_last else "n o i -> (n o) i"
     layouts = {"weight": weight, "bias": "n o -> (n o)"}
     return [
         Slot(slot.name, tuple(part + slot.roles[0] for part in PROJECTIONS), layouts[slot.roles[0]]) for slot in own
@@ -68,7 +68,7 @@ def _fused_slots(call: Call, own: list[Slot]) -> list[Slot]:
 
 
 def _units(call: Call, *, split: bool, fused: bool) -> Iterator[Unit]:
-    own = units.slots(call) if units.canonical(call) else None
+    own = call.slots if units.canonical(call) else None
     name = call.name + (f" (level {call.config['level']})" if call.config.get("level") else "")
     if own is None:
         yield from (Unit(key, "tensor", call, [_tensor_slot(call, key)]) for key in call.weights)

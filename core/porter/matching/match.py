@@ -1,22 +1,21 @@
 """`porter.match`: find which tensor goes where, fill the target, and prove it."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from porter.diagnosis.comparison import Comparison
-from porter.frameworks.choose import runner_for
+from porter.catalogue.registry import Registry
+from porter.diagnosis import diagnose
 from porter.mapping.names import brief
 from porter.mapping.plan import Step
-from porter.matching import comparing
 from porter.matching.placement import Pairs, place
 from porter.matching.search import Search
-from porter.parity import feeding
+from porter.parity import cases, feeding
 from porter.parity.report import Cause, Report
 from porter.parity.tally import checked_tolerance
-from porter.running.protocol import Inputs, Trace
+from porter.running.trace import Trace
 from porter.support import progress
+from porter.support.arrays import Inputs
 from porter.support.errors import PorterError, some
 
 
@@ -46,19 +45,6 @@ class Match:
         return {**found, **self.report.to_json(), "plan": [vars(step) for step in self._steps]}
 
 
-@contextmanager
-def _for_inference(*models: Any) -> Iterator[bool]:
-    """A torch module that was just built is in training mode."""
-    training = [module for model in models for module in getattr(model, "modules", list)() if module.training]
-    for module in training:
-        module.training = False
-    try:
-        yield bool(training)
-    finally:
-        for module in training:
-            module.training = True
-
-
 def match(
     source: Any,
     target: Any,
@@ -69,14 +55,17 @@ def match(
     tolerance: float | None = None,
 ) -> Match:
     """Fill the target's weights from the source's. `hints` gives the source's layer for some of the target's."""
-    runners, tolerance = (runner_for(source, "source"), runner_for(target, "target")), checked_tolerance(tolerance)
-    if not all(runner.style in ("torch", "keras") for runner in runners):
+    registry, tolerance = Registry(), checked_tolerance(tolerance)
+    frameworks = registry.framework_for(source, "source"), registry.framework_for(target, "target")
+    if any(framework.is_file or not framework.conventions.shows_layers for framework in frameworks):
         raise PorterError("match needs a Keras model or a torch module on each side.")
-    with _for_inference(source, target) as was_training:
+    runners = frameworks[0].runner(source), frameworks[1].runner(target)
+    with runners[0].in_inference() as source_was_training, runners[1].in_inference() as target_was_training:
+        was_training = source_was_training or target_was_training
         progress.say("Tracing both models")
-        feed = next(comparing.feeds(runners, inputs, target_inputs))
-        theirs, fed = feeding.traced(runners[0], feed.source, "source"), feed.target
-        fed = feeding.arrangement(*runners, theirs, feed.source)(feed.source) if fed is None else fed
+        feed = next(cases.for_runners(*runners, inputs, target_inputs))
+        theirs, fed = feeding.traced(runners[0], feed.inputs, "source"), feed.target_inputs
+        fed = feeding.arrangement(*runners, theirs, feed.inputs)(feed.inputs) if fed is None else fed
         search = Search(theirs, feeding.traced(runners[1], fed, "target"), runners[1], fed, tolerance)
         pairs = search.run(hints or {})
         placement = place(pairs)
@@ -96,8 +85,8 @@ def match(
         if result.report.cause:
             return result
         runners[1].assign(placement.weights)
-        result.placed, result._runs = True, ((theirs, feed.source), (runners[1].trace(fed), fed))
-        result.report = Comparison(*runners, tolerance).run(comparing.feeds(runners, inputs, target_inputs))
+        result.placed, result._runs = True, ((theirs, feed.inputs), (runners[1].trace(fed), fed))
+        result.report = diagnose.compare(*runners, cases.for_runners(*runners, inputs, target_inputs), tolerance)
     taken = {step.source for step in placement.steps}
     idle = [name for name in theirs.weights if name not in taken]
     result.report.notes += [f"Not taken, as the source never ran them: {some(brief(idle))}."] * bool(idle)

@@ -8,7 +8,8 @@ import numpy as np
 
 from porter.mapping.plan import Step
 from porter.matching.graph import Unit
-from porter.parity.units import Slot, neutral
+from porter.parity.units import neutral
+from porter.running.slots import Slot
 from porter.support.arrays import Array
 
 #: For each of the target's units, the source's.

@@ -2,19 +2,20 @@
 
 import importlib.util
 import json
+import textwrap
 from pathlib import Path
 
 import numpy as np
 
 from porter.catalogue import scaffold
+from porter.declare.conventions import Conventions
+from porter.frameworks.framework import Framework
 from porter.matching import loops
 from porter.matching.declarations import Declared, declare
 from porter.matching.match import Match
-from porter.running.protocol import Inputs, Trace
+from porter.support.arrays import Array, only
 from porter.support.errors import PorterError
 from porter.support.modules import split_factory
-
-_FRAMEWORKS = {"keras": "tf", "torch": "torch"}
 
 
 def _text(value: str) -> str:
@@ -37,15 +38,15 @@ def _rules(layers: list[Declared], side: int) -> str:
     return "\n".join(f"        {line}," for line in lines)
 
 
-def _case(fed: Inputs, style: str) -> str:
-    values = np.moveaxis(fed, -1, 1) if style == "keras" and fed.ndim > 3 else fed
+def _case(fed: Array, conventions: Conventions) -> str:
+    values = np.moveaxis(fed, -1, 1) if conventions.channels_last and fed.ndim > 3 else fed
     shape = (2, *values.shape[1:])
     if values.dtype.kind == "f":
         return f"random.normal({values.mean():.3g}, {values.std() or 1:.3g}, {shape}).astype('float32')"
     return f"random.randint({values.min()}, {values.max() + 1}, {shape})"
 
 
-def _model_module(factory: str, trace: Trace, fed: Inputs) -> str:
+def _model_module(factory: str, framework: Framework, fed: Array) -> str:
     """The user's own file if it is a local one, so that the plugin stands alone; else an import."""
     where, name = split_factory(factory)
     path = Path(where if where.endswith(".py") else getattr(importlib.util.find_spec(where), "origin", None) or "")
@@ -53,23 +54,17 @@ def _model_module(factory: str, trace: Trace, fed: Inputs) -> str:
         head = f"{path.read_text(encoding='utf-8-sig').rstrip()}\n\n\n_factory = {name}"
     else:
         head = f"import {where}\n\n_factory = {where}.{name}"
-    body = "    return _factory()"
-    if trace.calls[0].style == "keras":
-        body = (
-            "    import keras\n    import numpy\n\n"
-            "    keras.backend.clear_session()  # so that unnamed layers get the same names each time\n"
-            "    model = _factory()\n"
-            "    if not model.built:\n"
-            f"        model(numpy.zeros({fed.shape}, {fed.dtype.name!r}))\n"
-            "    return model"
-        )
+    body = textwrap.indent(framework.building(fed), "    ")
     return f"{head}\n\n\ndef build(settings):\n{body}\n"
 
 
-def package(match: Match, factories: tuple[str, str], name: str) -> dict[str, str]:
+def package(
+    match: Match, factories: tuple[str, str], frameworks: tuple[Framework, Framework], name: str
+) -> dict[str, str]:
     """The files, by their paths."""
     layers, ((source, fed), (target, target_fed)) = declare(match), match._runs
-    styles = source.calls[0].style, target.calls[0].style
+    fed, target_fed = only(fed), only(target_fed)
+    styles = frameworks[0].name, frameworks[1].name
     if fed.ndim == 3 and not np.array_equal(fed, target_fed):
         raise PorterError(
             "a plugin moves the channel axis of images only, and these models take sequences. Leave --plugin out."
@@ -84,17 +79,17 @@ def package(match: Match, factories: tuple[str, str], name: str) -> dict[str, st
     values = {
         "LAYERS": "\n".join(f"    {line}" for line in loops.folded(list(map(_layer_line, layers)))),
         "OUTPUTS": repr(list(zip(*outputs, strict=False))),
-        "CASE": _case(fed, styles[0]),
+        "CASE": _case(fed, frameworks[0].conventions),
     }
     for side, word in enumerate(("SOURCE", "TARGET")):
-        keras = '\n    writes={".weights.h5": "keras-h5"},' * (styles[side] == "keras")
+        writes = frameworks[side].writes_weights
         values |= {
             f"{word}_NAME": flavours[side],
-            f"{word}_FRAMEWORK": _FRAMEWORKS[styles[side]],
+            f"{word}_FRAMEWORK": frameworks[side].family or styles[side],
             f"{word}_RULES": _rules(layers, side),
-            f"{word}_WRITES": keras,
+            f"{word}_WRITES": f"\n    writes={json.dumps(dict(writes))}," if writes else "",
         }
     code = {"__init__.py": scaffold.template("matched.py", name, values)}
-    for flavour, factory, (trace, inputs) in zip(flavours, factories, match._runs, strict=True):
-        code[f"{flavour}_model.py"] = _model_module(factory, trace, inputs)
+    for flavour, factory, framework, inputs in zip(flavours, factories, frameworks, (fed, target_fed), strict=True):
+        code[f"{flavour}_model.py"] = _model_module(factory, framework, inputs)
     return scaffold.package(name, code)

@@ -5,15 +5,16 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from porter.diagnosis.site import same_call
 from porter.matching import colours, graph
 from porter.matching.colours import Group
 from porter.matching.graph import Unit
 from porter.matching.placement import Pairs, flattened, place
 from porter.parity import contract, views
 from porter.parity.pairing import Pairing
-from porter.running.protocol import Call, Inputs, Runner, Trace
+from porter.running.runner import Runner
+from porter.running.trace import Call, Trace
 from porter.support import progress
+from porter.support.arrays import Inputs
 from porter.support.errors import PorterError, unknown
 
 # Every order of this many is tried.
@@ -96,7 +97,7 @@ class Search:
         return self._runner.trace(self._inputs, place(self._pairs(groups)).weights)
 
     def _again(self, call: Call, trace: Trace) -> Call:
-        return same_call(self._target, call, trace) or call
+        return self._target.same_call(call, trace) or call
 
     def _follow_flattening(self) -> None:
         """One at a time, since each dense layer's input depends on those before it."""

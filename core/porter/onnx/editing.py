@@ -6,13 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from porter.catalogue import files
-from porter.declare.inputs import pixels as images
+from porter.declare.inputs import reading
+from porter.formats import onnx_weights
+from porter.frameworks.onnx import Onnx
 from porter.onnx import edits as kinds
 from porter.onnx import operators, preprocessing, rewiring, samples, storage
 from porter.onnx.draft import Draft
 from porter.onnx.edits import Edit
 from porter.parity.report import Report
 from porter.support import progress, requirements
+from porter.support.arrays import Array
 from porter.support.errors import PorterError
 from porter.support.staging import staged
 
@@ -60,9 +63,9 @@ def edit(
     if not edits:
         raise PorterError("there is no edit to make. Give one, such as --rename OLD=NEW, or a --recipe.")
     if verify:
-        requirements.require(requirements.RUNNERS["onnx"], "proving the edit", "Or skip the proof with --no-verify.")
+        requirements.require(Onnx.requires, "proving the edit", "Or skip the proof with --no-verify.")
     source, destination = files.open(model), Path(out).expanduser()
-    if source.format != "onnx":
+    if source.format != onnx_weights.FORMAT.name:
         raise PorterError(f"{model} is {source.format}, not ONNX. Export it with: porter port ARCH {model} --to onnx")
     draft = Draft(storage.load(source.path))
     for number, one in enumerate(edits, 1):
@@ -81,37 +84,38 @@ def edit(
         path, result = stage.folder / destination.name, Edited(Report())
         storage.write(proto, source.path, path, lambda name: _measured(draft, edits, inputs, path, name))
         if verify:
-            from porter.onnx.proof import EditProof
+            from porter.onnx.proof import prove
 
             progress.say("Running both models")
-            proof = EditProof(draft, source.path, path)
-            result = Edited(proof.run(_feeds(draft, edits, inputs)), moved=proof.moved)
-            del proof  # Windows cannot move a file that is still mapped
+            report, moved = prove(draft, source.path, path, _feeds(draft, edits, inputs))
+            result = Edited(report, moved=moved)
         if result.passed is not False:
             stage.commit()
             result.output = destination
     return result
 
 
-def _feeds(draft: Draft, edits: Sequence[Edit], inputs: files.PathLike | None) -> Iterable[list[dict[str, Any]]]:
+def _feeds(draft: Draft, edits: Sequence[Edit], inputs: files.PathLike | None) -> Iterable[list[dict[str, Array]]]:
     if inputs is not None:
-        if Path(inputs).suffix.lower() in images.ENDINGS:
-            raise PorterError(f"{inputs} is an image. Give the edited model's own input, as an .npy or .npz file.")
-        return [samples.given(draft.inputs(), files.open(inputs), str(inputs))]
+        given = next(reading.read(inputs, [value.name or "" for value in draft.inputs()]))
+        if given.are_images or given.from_folder:
+            kind = "a folder" if given.from_folder else "an image"
+            raise PorterError(f"{inputs} is {kind}. Give the edited model's own input, as an .npy or .npz file.")
+        return [samples.given(draft.inputs(), given.inputs, str(inputs))]
     in_pixels = any(
-        isinstance(one, kinds.Preprocess) and max([*(one.mean or [0]), *(one.std or [0])]) > 2 for one in edits
+        isinstance(edit, kinds.Preprocess) and max([*(edit.mean or [0]), *(edit.std or [0])]) > 2 for edit in edits
     )
     pixels = {value for value in draft.inputs() if in_pixels and value in draft.stand_ins}
     return samples.guesses(draft.inputs(), 3 if draft.rebatched else 2, pixels)
 
 
 def _measured(draft: Draft, edits: Sequence[Edit], inputs: files.PathLike | None, path: Path, name: str) -> Any:
-    requirements.require(requirements.RUNNERS["onnx"], f"finding the rank of {name}")
-    from porter.frameworks.onnx.runner import OnnxRunner, RuntimeFailed
+    requirements.require(Onnx.requires, f"finding the rank of {name}")
+    from porter.frameworks.onnx.session import RuntimeFailed, Session
 
     for feeds in _feeds(draft, edits, inputs):
         try:
-            return OnnxRunner(path, lean=True).run(feeds[0], [name])[name]
+            return Session(path, lean=True).run(feeds[0], [name])[name]
         except RuntimeFailed:
             continue
     raise PorterError(f"neither shape inference nor a run tells the rank of {name}. Give inputs with --input.")

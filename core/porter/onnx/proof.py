@@ -1,25 +1,29 @@
 """Run the written file beside the original. Whatever no edit changed on purpose must be equal."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from porter.frameworks.onnx.runner import OnnxRunner, RuntimeFailed
+from porter.declare.inputs.batch import Batch
+from porter.frameworks.onnx.session import RuntimeFailed, Session
 from porter.onnx.draft import Draft, reads
 from porter.parity.measure import TOLERANCE, relative_error
+from porter.parity.proof import Proof
 from porter.parity.report import Cause, Report
+from porter.parity.sides import Look
 from porter.parity.tally import Pair, Tally
+from porter.running.worker import Pending
 from porter.support.arrays import Array
 from porter.support.errors import PorterError
 
 _INNER_PROBES = 24
-Feed = dict[str, Array]
+#: By the tensors' names.
+Tensors = dict[str, Array]
 
 
-def _as_array(value: Any) -> Array:
+def _as_array(value: object) -> Array:
     """Sequences are joined, and strings and maps are compared through their text."""
     if isinstance(value, list):
         return np.concatenate([np.zeros(0), *(_as_array(item).ravel() for item in value)])
@@ -29,123 +33,155 @@ def _as_array(value: Any) -> Array:
     return np.frombuffer(repr(values.tolist()).encode(), np.uint8) if values.dtype.kind in "OUS" else values
 
 
-class EditProof:
-    def __init__(self, draft: Draft, original: Path, edited: Path) -> None:
-        self._draft, self._original, self._edited = (
-            draft,
-            OnnxRunner(original, lean=True, mend=True),
-            OnnxRunner(edited, lean=True),
-        )
-        changed = draft.downstream(draft.changed)
-        #: Each output's name now and in the original.
-        self._outputs = {
-            one.name or "": draft.stand_ins.get(one) or draft.origins.get(one, "") for one in draft.graph.outputs
-        }
-        self._moving = {
-            one.name or ""
-            for one in draft.graph.outputs
-            if one in changed or draft.origins.get(one) != self._outputs[one.name or ""]
-        }
-        variable = draft.downstream(set(draft.inputs()))
-        steady = [
-            one
-            for node in draft.graph
-            for one in node.outputs
-            if one in variable and one not in changed and one in draft.origins
-        ]
-        frontier = {one for node in draft.graph if node.outputs[0] in changed for one in reads(node)}
-        step = max(1, math.ceil(len(steady) / _INNER_PROBES))
-        self._inner = {
-            one.name or "": draft.origins[one]
-            for number, one in enumerate(steady)
-            if number % step == 0 or one in frontier or one.name in self._moving
-        }
-        self.moved: dict[str, float | None] = {}
+class _Refuted(Exception):
+    """The edited model is wrong in a way that no comparison is needed for."""
 
-    def _run_original(self, feed: Feed, names: list[str]) -> dict[str, Array]:
-        draft, fed = self._draft, {}
-        for value in draft.inputs():
-            origin, values = draft.stand_ins.get(value) or draft.origins[value], feed[value.name or ""]
-            for step in draft.preprocessing.get(origin, ()):
-                values = step(values)
-            fed[origin] = values
-        fed = self._original.completed(fed)
-        fixed = self._original.fixed_batch() if draft.rebatched else None
-        if not fixed:
-            return {name: _as_array(one) for name, one in self._original.run(fed, names).items()}
-        # The original takes one batch size only, so it gets the samples a few at a time.
-        count = len(max(fed.values(), key=np.ndim))
-        parts = []
-        for start in range(0, count, fixed):
-            rows = np.arange(start, start + fixed) % count
-            parts.append(
-                self._original.run(
-                    {name: one[rows] if one.shape[:1] == (count,) else one for name, one in fed.items()}, names
-                )
-            )
-        joined = {name: np.concatenate([np.atleast_1d(_as_array(part[name])) for part in parts]) for name in names}
-        return {name: one[: len(one) * count // (len(parts) * fixed)] for name, one in joined.items()}
+    def __init__(self, cause: Cause, at: str | None = None) -> None:
+        self.report = Report(False, first_divergence=at, cause=cause)
 
-    def run(self, guesses: Iterable[list[Feed]]) -> Report:
-        names, complaint = (
-            [name for name in dict.fromkeys([*self._outputs.values(), *self._inner.values()]) if name],
-            None,
-        )
+
+class _Original:
+    """The oracle. Its batches are the first guess at inputs on which it gives finite outputs."""
+
+    def __init__(self, draft: Draft, path: Path, probes: "_SteadyTensors", guesses: Iterable[list[Tensors]]) -> None:
+        self._draft = draft
+        self._session = Session(path, lean=True, mend=True)
+        self._outputs = [name for name in probes.outputs.values() if name]
+        self._names = list(dict.fromkeys([*self._outputs, *probes.inner.values()]))
+        self._answers = self._first_that_runs(guesses)
+        self.batches: Iterator[Batch] = iter(self._answers)
+        self.notes: list[str] = []
+
+    def start(self, batch: Batch, look: Look) -> Pending[Tensors]:
+        return lambda: self._answers[batch]
+
+    def _first_that_runs(self, guesses: Iterable[list[Tensors]]) -> dict[Batch, Tensors]:
+        complaints = []
         for feeds in guesses:
             try:
-                expected = [self._run_original(feed, names) for feed in feeds]
+                answers = {Batch("input", feed): self._run(feed) for feed in feeds}
             except RuntimeFailed as error:
-                complaint = complaint or str(error)
+                complaints.append(str(error))
                 continue
-            if all(np.isfinite(run[name]).all() for run in expected for name in self._outputs.values() if name):
-                return self._judge(feeds, expected)
-            complaint = complaint or "its outputs are not finite"
+            if all(np.isfinite(answer[name]).all() for answer in answers.values() for name in self._outputs):
+                return answers
+            complaints.append("its outputs are not finite")
         raise PorterError(
-            f"the edit cannot be proven, since the original does not run in onnxruntime: {complaint}\n"
+            f"the edit cannot be proven, since the original does not run in onnxruntime: {complaints[0]}\n"
             "Give inputs that it takes with --input, or skip the proof with --no-verify."
         )
 
-    def _judge(self, feeds: list[Feed], runs: list[dict[str, Array]]) -> Report:
-        tally, seen = Tally(TOLERANCE), []
-        for feed, expected in zip(feeds, runs, strict=True):
-            try:
-                actual = {
-                    name: _as_array(one) for name, one in self._edited.run(feed, [*self._inner, *self._outputs]).items()
-                }
-            except RuntimeFailed as failure:
-                return Report(False, cause=Cause("unknown", f"the edited model does not run: {failure}"))
-            seen.append(actual)
-            # An inner tensor need not have its samples on the first axis, or be finite.
-            inner = {
-                name: origin
-                for name, origin in self._inner.items()
-                if expected[origin].size and np.isfinite(expected[origin]).all()
-                if not self._draft.rebatched
-                or (expected[origin].shape == actual[name].shape and expected[origin].ndim > 1)
-            }
-            steady = inner | {name: origin for name, origin in self._outputs.items() if name not in self._moving}
-            tally.add(
-                "input", [Pair(name, origin, name, expected[origin], actual[name]) for name, origin in steady.items()]
-            )
-            for name in self._moving:
-                error = relative_error(expected[origin], actual[name]) if (origin := self._outputs[name]) else math.inf
-                self.moved.setdefault(name, error if math.isfinite(error) else None)
-                if not np.isfinite(actual[name]).all():
-                    return Report(
-                        False,
-                        first_divergence=name,
-                        cause=Cause("non-finite", f"after the edits, {name} is not finite"),
-                    )
-        # The graph is the same between the probes, so any tensor may show that the input matters.
-        stacked = {
-            name: np.stack([one[name] for one in seen])
-            for name in seen[0]
-            if seen[0][name].shape == seen[-1][name].shape
+    def _run(self, feed: Tensors) -> Tensors:
+        draft, fed = self._draft, {}
+        for value in draft.inputs():
+            origin = draft.stand_ins.get(value) or draft.origins[value]
+            fed[origin] = feed[value.name or ""]
+            for step in draft.preprocessing.get(origin, ()):
+                fed[origin] = step(fed[origin])
+        fed = self._session.completed(fed)
+        if draft.rebatched and (size := self._session.fixed_batch()):
+            return self._in_batches_of(size, fed)
+        return {name: _as_array(value) for name, value in self._session.run(fed, self._names).items()}
+
+    def _in_batches_of(self, size: int, fed: Tensors) -> Tensors:
+        """The last batch is filled up from the first samples, and cut off again."""
+        count = len(max(fed.values(), key=np.ndim))
+        parts = []
+        for start in range(0, count, size):
+            chosen = np.arange(start, start + size) % count
+            part = {name: values[chosen] if values.shape[:1] == (count,) else values for name, values in fed.items()}
+            parts.append(self._session.run(part, self._names))
+        answer = {}
+        for name in self._names:
+            joined = np.concatenate([np.atleast_1d(_as_array(part[name])) for part in parts])
+            answer[name] = joined[: len(joined) * count // (len(parts) * size)]
+        return answer
+
+
+class _Edited:
+    def __init__(self, path: Path, probes: "_SteadyTensors") -> None:
+        self._session = Session(path, lean=True)
+        self._names = [*probes.inner, *probes.outputs]
+
+    def start(self, batch: Batch, look: Look) -> Pending[Tensors]:
+        assert isinstance(batch.inputs, Mapping)
+        try:
+            found = self._session.run(batch.inputs, self._names)
+        except RuntimeFailed as failure:
+            raise _Refuted(Cause("unknown", f"the edited model does not run: {failure}")) from None
+        return lambda: {name: _as_array(value) for name, value in found.items()}
+
+
+class _SteadyTensors:
+    """The probes: the outputs that no edit changed, and a sample of such inner tensors."""
+
+    always_inside = True
+
+    def __init__(self, draft: Draft) -> None:
+        self._rebatched = draft.rebatched
+        changed = draft.downstream(draft.changed)
+        #: Each tensor's name now, and in the original.
+        self.outputs: dict[str, str] = {}
+        self._moving: set[str] = set()
+        for value in draft.graph.outputs:
+            name = value.name or ""
+            self.outputs[name] = draft.stand_ins.get(value) or draft.origins.get(value, "")
+            if value in changed or draft.origins.get(value) != self.outputs[name]:
+                self._moving.add(name)
+        unchanged = (draft.downstream(set(draft.inputs())) - changed) & draft.origins.keys()
+        steady = [value for node in draft.graph for value in node.outputs if value in unchanged]
+        frontier = {value for node in draft.graph if node.outputs[0] in changed for value in reads(node)}
+        step = max(1, math.ceil(len(steady) / _INNER_PROBES))
+        self.inner = {
+            value.name or "": draft.origins[value]
+            for number, value in enumerate(steady)
+            if number % step == 0 or value in frontier or value.name in self._moving
         }
-        tally.observe(
-            [Pair("any tensor", name, name, None, values, True) for name, values in stacked.items()], afresh=True
-        )
+        self.moved: dict[str, float | None] = {}
+        self._seen: list[Tensors] = []
+
+    def pairs(self, expected: Tensors, actual: Tensors, look: Look) -> list[Pair]:
+        self._seen.append(actual)
+        for name in self._moving:
+            if not np.isfinite(actual[name]).all():
+                raise _Refuted(Cause("non-finite", f"after the edits, {name} is not finite"), name)
+            origin = self.outputs[name]
+            error = relative_error(expected[origin], actual[name]) if origin else math.inf
+            self.moved.setdefault(name, error if math.isfinite(error) else None)
+        steady = {
+            name: origin for name, origin in self.inner.items() if self._comparable(expected[origin], actual[name])
+        }
+        steady |= {name: origin for name, origin in self.outputs.items() if name not in self._moving}
+        return [Pair(name, origin, name, expected[origin], actual[name]) for name, origin in steady.items()]
+
+    def _comparable(self, expected: Array, actual: Array) -> bool:
+        """An inner tensor need not be finite, or have its samples on the first axis."""
+        if not expected.size or not np.isfinite(expected).all():
+            return False
+        return not self._rebatched or (expected.shape == actual.shape and expected.ndim > 1)
+
+    def conclude(self, tally: Tally) -> Report:
+        first, last = self._seen[0], self._seen[-1]
+        # The graph is the same between the probes, so any tensor may show that the input matters.
+        both_runs = [
+            Pair("any tensor", name, name, None, np.stack([first[name], last[name]]), output=True)
+            for name in first
+            if first[name].shape == last[name].shape
+        ]
+        tally.observe(both_runs, afresh=True)
         report = tally.report()
-        if report.passed and not any(relative_error(seen[0][name], seen[-1][name]) for name in self._outputs):
+        if report.passed and not any(relative_error(first[name], last[name]) for name in self.outputs):
             report.notes.append("The outputs do not depend on the input, so the proof rests on the inner tensors.")
         return report
+
+
+def prove(
+    draft: Draft, original: Path, edited: Path, guesses: Iterable[list[Tensors]]
+) -> tuple[Report, dict[str, float | None]]:
+    """Also gives the relative change of each output that was changed on purpose."""
+    probes = _SteadyTensors(draft)
+    proof = Proof(_Original(draft, original, probes, guesses), _Edited(edited, probes), probes, TOLERANCE)
+    try:
+        return proof.run(), probes.moved
+    except _Refuted as refuted:
+        return refuted.report, probes.moved

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 import onnx_ir as ir
 
-from porter.support.arrays import Array
+from porter.support.arrays import Array, Inputs, listed
 from porter.support.errors import PorterError
 
 # (an image's free sides, other free axes, the range of floats, the bound of integers)
@@ -51,11 +51,10 @@ def _draw(
     return np.asarray(random.integers(0, top, shape), dtype.numpy())
 
 
-def given(inputs: list[ir.Value], arrays: Mapping[str, Array], label: str) -> list[dict[str, Array]]:
-    """The user's own, by name or as the only one, and the same reversed."""
+def given(inputs: list[ir.Value], given: Inputs, label: str) -> list[dict[str, Array]]:
+    """The user's own, by name or by position, and the same reversed."""
     names = [value.name or "" for value in inputs]
-    if len(arrays) == len(names) == 1:
-        arrays = {names[0]: next(iter(arrays.values()))}
+    arrays = given if isinstance(given, Mapping) else dict(zip(names, listed(given), strict=False))
     if absent := [name for name in names if name not in arrays]:
         raise PorterError(f"{label} has no array named {absent[0]}. Save the edited model's inputs with np.savez.")
     feed = {

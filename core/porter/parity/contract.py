@@ -4,7 +4,8 @@ import numpy as np
 
 from porter.parity.measure import log_probabilities, relative_error
 from porter.parity.tally import Pair
-from porter.running.protocol import FEATURES_LAST, Call, Trace
+from porter.running.slots import FEATURES_LAST
+from porter.running.trace import Call, Trace
 from porter.support.arrays import Array
 
 
@@ -24,13 +25,13 @@ def sides(source: Call, target: Call) -> tuple[Array, Array]:
 
 
 def may_move(source: Call, target: Call) -> bool:
-    between_frameworks = source.style != target.style and source.outputs[0].ndim >= 3
+    between_frameworks = source.conventions.name != target.conventions.name and source.outputs[0].ndim >= 3
     return between_frameworks and _may_have_channels(source) and _may_have_channels(target)
 
 
 def _may_have_channels(output: Call) -> bool:
     """Whether the frameworks' conventions could explain a moved axis. After a torch Linear, they cannot."""
-    if output.style != "torch":
+    if output.conventions.channels_last or output.conventions.either_order:
         return True
     if output.outputs[0].ndim > 3:
         upstream = [one for one in output.ancestors() if one.weights or one.kind == "input"]

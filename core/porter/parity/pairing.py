@@ -11,7 +11,7 @@ import numpy as np
 from porter.parity import contract, units, views
 from porter.parity.measure import relative_error
 from porter.parity.tally import Pair
-from porter.running.protocol import Call, Trace
+from porter.running.trace import Call, Trace
 from porter.support.arrays import Array
 
 _SATURATING = re.compile(r"(?i)softmax|sigmoid|tanh")

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from porter.declare.inputs.kind import ONLY_INPUT
 from porter.declare.listing import Listing
 from porter.declare.model import Model
 from porter.declare.probes import View
-from porter.mapping import inputs
 from porter.parity.measure import log_probabilities, log_softmax
 from porter.parity.sampled import sample
-from porter.support.arrays import Array
+from porter.support.arrays import Array, Inputs, only
 from porter.support.errors import PorterError, some
 
 VERSION = 1
@@ -68,7 +68,10 @@ class Reference:
     def __init__(
         self, arrays: Mapping[str, Array], shapes: Mapping[str, tuple[int, ...]], model: Model, label: str
     ) -> None:
-        self._arrays, self.model, self.label = arrays, model, label
+        self._arrays = arrays
+        self.model = model
+        self.label = label
+        self.input_keys = input_keys(model)
         renamed = model.flavour.standardise(Listing(shapes)) if model.flavour.standardise else {}
         own = {renamed.get(key, key): key for key in arrays}
         self._keys = {
@@ -77,17 +80,18 @@ class Reference:
             for key, view in tap.keys.items()
             if key in own
         }
-        self.unused = [key for key in arrays if key not in self._keys and key not in ("input", NOTE)]
+        self.unused = [key for key in arrays if key not in self._keys and key not in (*self.input_keys, NOTE)]
 
     def __len__(self) -> int:
         return len(self._keys)
 
     def require_outputs(self) -> None:
-        taps, held = self.model.taps(), {probe for probe, _ in self._keys.values()}
+        taps = self.model.taps()
+        held = {probe for probe, _ in self._keys.values()}
         lacking = [
-            next(iter(taps[one.name].keys))
-            for one in self.model.probes()
-            if one.output and not held & {one.name, one.stand_in}
+            next(iter(taps[probe.name].keys))
+            for probe in self.model.probes()
+            if probe.output and not held & {probe.name, probe.stand_in}
         ]
         if lacking:
             raise PorterError(
@@ -95,40 +99,33 @@ class Reference:
                 f"It has {some(list(self._arrays))}. Record every output, as `porter record` does."
             )
 
-    def input(self) -> Array:
-        """The canonical input."""
-        return fed_input(self.model, self._arrays["input"], f"the input in {self.label}")
+    def inputs(self) -> Inputs:
+        """In the canonical layout."""
+        fed = {key: self._arrays[key] for key in self.input_keys}
+        given = fed if len(fed) > 1 else fed[ONLY_INPUT]
+        return self.model.input_kind.from_fed(self.model, given, f"the input in {self.label}")
 
     def observations(self) -> list[Observation]:
         probes = {probe.name: probe for probe in self.model.probes()}
         return [
-            Observation(probe, key, inputs.to_canonical(self.model, probes[probe], self._arrays[key]), view)
+            Observation(probe, key, self.model.in_canonical_layout(self._arrays[key], probes[probe]), view)
             for key, (probe, view) in self._keys.items()
         ]
 
 
-def fits(model: Model, shape: tuple[int, ...]) -> bool:
-    """Whether a batch of this shape is in the flavour's layout."""
-    channel_axis = 3 if model.flavour.framework == "tf" else 1
-    return not model.flavour.preprocess or (len(shape) == 4 and shape[channel_axis] == 3)
+def input_keys(model: Model) -> tuple[str, ...]:
+    """A reference for several inputs holds each under its own name."""
+    return model.input_kind.own_names(model) or (ONLY_INPUT,)
 
 
-def fed_input(model: Model, fed: Array, label: str) -> Array:
-    if not fits(model, fed.shape) or not fed.size:
-        layout = "(N, H, W, 3)" if model.flavour.framework == "tf" else "(N, 3, H, W)"
-        raise PorterError(f"{label} has the shape {fed.shape}, but {model.flavour.name} takes {layout}.")
-    if not np.isfinite(fed).all():
-        raise PorterError(f"{label} holds NaN or infinity. Give finite values.")
-    return inputs.from_fed(model, fed)
-
-
-def recorded(model: Model, canonical_input: Array, values: Mapping[str, Array]) -> dict[str, Array]:
+def recorded(model: Model, inputs: Inputs, values: Mapping[str, Array]) -> dict[str, Array]:
     """A reference's arrays, under the flavour's own names and layouts."""
-    arrays = {"input": inputs.to_fed(model, canonical_input)}
+    fed = model.input_kind.to_fed(model, inputs)
+    arrays = dict(fed) if isinstance(fed, Mapping) else {ONLY_INPUT: only(fed)}
     for probe, tap in model.taps().items():
         for key, view in tap.keys.items():
             if probe in values:
-                arrays[key] = inputs.to_own(model, _viewed(values[probe], view))
+                arrays[key] = model.in_own_layout(_viewed(values[probe], view))
             if not view:
                 break  # the other names add nothing to this one
     return arrays

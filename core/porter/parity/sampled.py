@@ -9,14 +9,6 @@ import numpy as np
 from porter.support.arrays import Array
 
 SAMPLE_SIZE = 256
-#: The images are stored as one small tile. Its sides are prime, so that it repeats in step with no stride.
-TILE = (59, 61)
-
-
-def tiled(tile: Array, size: tuple[int, int]) -> Array:
-    rows, columns = (np.arange(side) % period for side, period in zip(size, tile.shape[1:3], strict=True))
-    images: Array = tile[:, rows][:, :, columns]
-    return images
 
 
 def sample(values: Array, count: int = SAMPLE_SIZE) -> Array:
@@ -28,12 +20,11 @@ def sample(values: Array, count: int = SAMPLE_SIZE) -> Array:
 
 def packed(values: Mapping[str, Array], whole: set[str]) -> tuple[Array, dict[str, dict[str, Any]]]:
     """One flat array, and for each probe its shape and how many values it has there."""
-    kept = {
-        probe: one.ravel() if probe in whole or one.size <= SAMPLE_SIZE else sample(one)
-        for probe, one in values.items()
-    }
-    index = {probe: {"shape": values[probe].shape, "count": one.size} for probe, one in kept.items()}
-    return np.concatenate(list(kept.values()), dtype=np.float32), index
+    kept, index = [], {}
+    for probe, array in values.items():
+        kept.append(array.ravel() if probe in whole or array.size <= SAMPLE_SIZE else sample(array))
+        index[probe] = {"shape": array.shape, "count": kept[-1].size}
+    return np.concatenate(kept, dtype=np.float32), index
 
 
 def unpacked(flat: Array, index: Mapping[str, Mapping[str, Any]]) -> dict[str, tuple[Array, tuple[int, ...] | None]]:

@@ -172,6 +172,10 @@ class Tally:
         return []
 
 
+def agree(pairs: Sequence[Pair], tolerance: float) -> bool:
+    return Tally(tolerance).add("", pairs)
+
+
 def _hidden_column(pair: Pair, tolerance: float) -> str | None:
     """A score beside boxes in pixels can be far off, and yet leave the whole within the tolerance."""
     expected, actual = pair.expected, pair.actual

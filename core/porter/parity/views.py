@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from porter.parity.measure import relative_error
-from porter.running.protocol import Call
+from porter.running.trace import Call
 from porter.support.arrays import Array
 
 #: What two exact computations of one thing may differ by in float32.
@@ -43,7 +43,7 @@ def closest(expected: Iterable[Array], actual: Iterable[Array]) -> tuple[float, 
 
 def channels_first(values: Array, call: Call) -> Array:
     """For the maps of convolutions, norms and pools."""
-    last = call.config.get("channels_last", call.style == "keras")
+    last = call.config.get("channels_last", call.conventions.channels_last)
     return np.moveaxis(values, -1, 1) if last and values.ndim >= 3 else values
 
 

@@ -11,18 +11,19 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from porter.declare.inputs.batch import Batch
 from porter.formats import hashes
 from porter.formats.checkpoint import Checkpoint, Tensor
 from porter.formats.faults import reading
 from porter.formats.numpy_files import NPZ
 from porter.frameworks.compose import compose
-from porter.mapping import inputs
+from porter.frameworks.framework import needs
+from porter.parity.hosted import Values
 from porter.parity.reference import NOTE
-from porter.porting.batches import Batch
-from porter.porting.sides import Values, needs
 from porter.porting.source import Source
 from porter.running.imported import Code
 from porter.support import folders, hashing, requirements
+from porter.support.arrays import listed
 from porter.support.errors import PorterError
 
 _DEFAULT_GIB = 2
@@ -48,16 +49,20 @@ class Cache:
     """One file a batch. Whatever is wrong with a file, or with the folder, only costs a run of the source."""
 
     def __init__(self, source: Source) -> None:
-        self._model, self._folder, self._limit = source.model, folders.cache() / "activations", size_limit()
-        model, checkpoint, self._label = source.model, source.checkpoint, source.label
+        model, checkpoint = source.model, source.checkpoint
+        self._model = model
+        self._label = source.label
+        self._folder = folders.cache() / "activations"
+        self._limit = size_limit()
         weights = [source.sha256, source.stored, repr(checkpoint.config)]
         # The code holds every trait and option.
         code = [compose(model), repr(model.probes()), repr(model.taps()), sys.executable]
         self._key = hashing.of_json([weights, code, requirements.versions(*needs(model.flavour))])
 
     def _path(self, batch: Batch) -> Path:
-        fed = Tensor.of(inputs.to_fed(self._model, batch.values))
-        return self._folder / f"{hashing.of_json([self._key, hashes.of_tensors({'input': fed})])}.npz"
+        fed = listed(self._model.input_kind.to_fed(self._model, batch.inputs))
+        tensors = {str(position): Tensor.of(values) for position, values in enumerate(fed)}
+        return self._folder / f"{hashing.of_json([self._key, hashes.of_tensors(tensors)])}.npz"
 
     def get(self, batch: Batch) -> Computed | None:
         path, probes = self._path(batch), {probe.name: probe for probe in self._model.probes()}
@@ -70,14 +75,14 @@ class Cache:
                 # A version does not change when a library or a plugin is edited in place.
                 if not Code(**note["code"]).is_current():
                     return None
-                values = {name: inputs.to_canonical(self._model, probes[name], arrays[name]) for name in note["probes"]}
+                values = {name: self._model.in_canonical_layout(arrays[name], probes[name]) for name in note["probes"]}
             os.utime(path)
             return Computed(values, note["notes"])
         except (PorterError, OSError, LookupError, ValueError):
             return None
 
     def put(self, batch: Batch, computed: Computed, code: Code) -> None:
-        tensors = {name: Tensor.of(inputs.to_own(self._model, one)) for name, one in computed.values.items()}
+        tensors = {name: Tensor.of(self._model.in_own_layout(values)) for name, values in computed.values.items()}
         note = json.dumps({"probes": list(tensors), "notes": computed.notes, "label": self._label, "code": vars(code)})
         size = sum(tensor.nbytes for tensor in tensors.values()) + 4 * len(note)
         if size > self._limit:
@@ -108,4 +113,4 @@ def _newest_first(paths: Iterable[Path]) -> list[tuple[os.stat_result, Path]]:
     for path in paths:
         with contextlib.suppress(OSError):  # another porter has just removed it
             found.append((path.stat(), path))
-    return sorted(found, key=lambda one: -one[0].st_mtime_ns)
+    return sorted(found, key=lambda file: -file[0].st_mtime_ns)

@@ -2,15 +2,20 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any
 
 from porter.catalogue import files
 from porter.catalogue.registry import Registry
 from porter.declare.architecture import Architecture, sample_flavour
+from porter.declare.spellings import spelled
+from porter.formats.checkpoint import Checkpoint
 from porter.porting import source as sources
-from porter.porting.options import Options, parse, spelled
+from porter.porting.options import Options, parse
 from porter.porting.source import Source
 from porter.support.errors import PorterError
+
+
+def is_entry(path: files.PathLike) -> bool:
+    return os.fspath(path).startswith(files.ZOO)
 
 
 def find(
@@ -18,17 +23,19 @@ def find(
     architecture: Architecture,
     path: files.PathLike | None,
     flavour: str | None,
-    given: Mapping[str, Any] | None,
+    given: Mapping[str, object] | None,
+    opened: Checkpoint | None = None,
 ) -> tuple[Source, Options]:
-    """The options are those `given`, over any that a zoo entry has."""
+    """The options are those `given`, over any that a zoo entry has. `opened` saves opening the path again."""
     options = parse(architecture, given)
     if max(std := options.preprocess.get("std", [1])) < 1:
-        scaled = spelled([255 * one for one in std])
+        scaled = spelled([255 * number for number in std])
         raise PorterError(f"mean and std are for pixels of 0..255, not 0..1. Multiply both by 255: std={scaled}")
     if path is None:
         return sources.sample(architecture, sample_flavour(architecture, flavour), options), options
-    if os.fspath(path).startswith(files.ZOO):
+    if is_entry(path):
         from porter.porting import zoo_source
 
         return zoo_source.named(registry, architecture, os.fspath(path), flavour, given)
-    return sources.recognised(architecture, files.open_with(registry, path), os.fspath(path), flavour, options), options
+    checkpoint = files.open_with(registry, path) if opened is None else opened
+    return sources.recognised(architecture, checkpoint, os.fspath(path), flavour, options), options

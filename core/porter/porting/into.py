@@ -12,7 +12,7 @@ from porter.formats.checkpoint import Array, Tensor
 from porter.frameworks.compose import factory_code
 from porter.mapping.plan import Plan
 from porter.mapping.reconcile import Fit, Shapes, reconcile
-from porter.porting.sides import Side
+from porter.parity.hosted import Hosted
 from porter.support.modules import split_factory
 
 
@@ -45,14 +45,10 @@ def code_for(factory: str, loader_folder: Path) -> str:
     return factory_code(folder, Path(where).name if where.endswith(".py") else where, name)
 
 
-def adopt(side: Side, plan: Plan, factory: str) -> OwnClass:
+def adopt(hosted: Hosted, plan: Plan, factory: str) -> OwnClass:
     """Fit the plan to the class, and keep those of the flavour's taps that it has a module for."""
-    shapes, modules = side.worker.call("describe", factory)
-    fit = reconcile(plan.shapes(), shapes, f"the {plan.target.flavour.name} port")
-    taps = {probe: replace(tap, at=fit.prefix + tap.at) for probe, tap in side.taps.items()}
-    side.taps = {
-        probe: tap
-        for probe, tap in taps.items()
-        if tap.output is not None or f"{tap.at}.{tap.inside}".rstrip(".") in modules
-    }
-    return OwnClass(fit, shapes)
+    outline = hosted.outline(factory)
+    fit = reconcile(plan.shapes(), outline.shapes, f"the {plan.target.flavour.name} port")
+    hosted.taps = {probe: replace(tap, at=fit.prefix + tap.at) for probe, tap in hosted.taps.items()}
+    hosted.keep_taps(outline.places)
+    return OwnClass(fit, outline.shapes)

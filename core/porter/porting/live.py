@@ -1,18 +1,23 @@
 """The source itself as the judge of a port. It runs only for the batches that the cache lacks."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import cached_property
 
+from porter.declare.inputs.batch import Batch
+from porter.diagnosis.diagnose import Witness
+from porter.frameworks.framework import framework_of
+from porter.parity.declared import Observations
+from porter.parity.hosted import Hosted, Values
 from porter.parity.reference import Observation
-from porter.porting import activations
+from porter.parity.sides import Look
+from porter.porting import activations, hosting
 from porter.porting.activations import Cache, Computed
-from porter.porting.batches import Batch
-from porter.porting.sides import Side, Values
 from porter.porting.source import Source
 from porter.running.imported import Code
+from porter.running.worker import Pending
 
 # A data set would only push everything else out of the cache.
 _CACHED_BATCHES = 4
@@ -21,67 +26,83 @@ _FROM_CACHE = "The source's activations came from the cache; PORTER_CACHE_GIB=0 
 
 class Live:
     def __init__(self, source: Source, batches: Iterator[Batch], stack: ExitStack, *, cached: bool = False) -> None:
-        self.model, self.source, self._stack = source.model, source, stack
+        self.model = source.model
+        self.source = source
         self.notes: list[str] = []
+        self._stack = stack
         self._taps = source.model.taps()
-        self._started = 0
-        cached = cached and source.model.flavour.runner != "onnx" and activations.size_limit() > 0
+        self._hosted: Hosted | None = None
+        self._is_filled = False
+        self._batches_started = 0
+        cached = cached and not framework_of(source.model.flavour).is_file and activations.size_limit() > 0
         self._cache = Cache(source) if cached else None
         self._writer = stack.enter_context(ThreadPoolExecutor(1))
         first = next(batches)
         self.batches: Iterator[Batch] = itertools.chain([first], batches)
-        self._first = self._cache.get(first) if self._cache else None
-        if self._first is None:
-            self._side  # noqa: B018 - its framework starts now, beside the target's
+        self._first_hit = self._cache.get(first) if self._cache else None
+        self._structure_notes = self._first_hit.notes if self._first_hit else []
+        if self._first_hit is None:
+            self._start_worker()  # now, so that its framework starts beside the target's
 
     @property
     def probes(self) -> set[str]:
         return set(self._taps)
 
-    @cached_property
-    def _side(self) -> Side:
-        return self._stack.enter_context(Side(self.model, witnessed=bool(self._cache)))
+    def _start_worker(self) -> Hosted:
+        if self._hosted is None:
+            self._hosted = self._stack.enter_context(Hosted(self.model, witnessed=self._cache is not None))
+        return self._hosted
 
-    @cached_property
-    def _filled(self) -> Side:
-        self._side.fill(self.source)
-        self._taps = self._side.taps
-        return self._side
-
-    @cached_property
-    def _config_notes(self) -> list[str]:
-        return self._first.notes if self._first else self._filled.check_config(self.source)
+    def _filled(self) -> Hosted:
+        hosted = self._start_worker()
+        if not self._is_filled:
+            hosting.fill(hosted, self.source)
+            self._taps = hosted.taps
+            self._is_filled = True
+        return hosted
 
     def fill(self) -> None:
         """Hand the weights over early, so that the model is built while the port is written."""
-        if self._first is None:
-            self._filled  # noqa: B018
+        if self._first_hit is None:
+            self._filled()
 
-    def check_config(self) -> None:
-        self.notes += self._config_notes
+    def check_structure(self) -> None:
+        if self._first_hit is None:
+            self._structure_notes = hosting.check_structure(self._filled(), self.source)
+        self.notes += self._structure_notes
 
-    def start(self, batch: Batch) -> Callable[[], list[Observation]]:
-        self._started += 1
-        cache = self._cache if self._started <= _CACHED_BATCHES else None
-        notes = self._config_notes if cache else []
-        found = self._first if self._started == 1 else cache and cache.get(batch)
-        self._first = None
-        if found:
-            self.notes += [_FROM_CACHE] * (_FROM_CACHE not in self.notes)
-            return lambda: self._observed(found.values)
-        answer = self._filled.start(batch, self._filled.taps)
+    def start(self, batch: Batch, look: Look) -> Pending[Observations]:
+        self._batches_started += 1
+        cache = self._cache if self._batches_started <= _CACHED_BATCHES else None
+        if hit := self._look_up(cache, batch):
+            if _FROM_CACHE not in self.notes:
+                self.notes.append(_FROM_CACHE)
+            return lambda: self._observed(hit.values)
+        run = self._filled().start(batch, look)
 
-        def observations() -> list[Observation]:
-            values = answer()
+        def observations() -> Observations:
+            values = run()
             if cache and self._code:
-                self._writer.submit(cache.put, batch, Computed(values, notes), self._code)
+                self._writer.submit(cache.put, batch, Computed(values, self._structure_notes), self._code)
             return self._observed(values)
 
         return observations
 
+    def _look_up(self, cache: Cache | None, batch: Batch) -> Computed | None:
+        if self._batches_started == 1:
+            hit, self._first_hit = self._first_hit, None
+            return hit
+        return cache.get(batch) if cache else None
+
     @cached_property
     def _code(self) -> Code | None:
-        return Code.of(self._side.worker.call("testimony"))
+        return Code.of(self._filled().testimony())
 
-    def _observed(self, values: Values) -> list[Observation]:
+    def _observed(self, values: Values) -> Observations:
         return [Observation(probe, next(iter(tap.keys)), values.get(probe)) for probe, tap in self._taps.items()]
+
+    def witness(self, batch: Batch) -> Witness | None:
+        if not self.model.conventions.shows_layers:
+            return None
+        hosted = self._filled()
+        return Witness(hosted.runner, hosted.fed(batch))

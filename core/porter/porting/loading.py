@@ -9,19 +9,32 @@ from typing import Any
 
 from porter.catalogue import files
 from porter.catalogue.registry import Registry
+from porter.declare.spellings import spelled
 from porter.formats import dtypes
 from porter.formats.checkpoint import Tensor
 from porter.formats.dtypes import readable
-from porter.frameworks.choose import runner_for
+from porter.frameworks.framework import Framework, framework_of
 from porter.mapping.listing import listing_of
 from porter.mapping.plan import retarget
 from porter.mapping.reconcile import COUNTER, Fit, Shapes, reconcile
 from porter.porting import record as records
 from porter.porting import stock
 from porter.porting.finding import find
-from porter.porting.options import spelled
 from porter.porting.output import planned_tensors
+from porter.running.runner import Variable
 from porter.support.errors import PorterError, some
+
+Variables = Mapping[str, Variable]
+
+
+@dataclass(frozen=True)
+class _Offer:
+    """A checkpoint's tensors, fitted to the model."""
+
+    tensors: Mapping[str, Tensor]
+    fit: Fit
+    #: What the weights need that the stock class lacks.
+    traits: Mapping[str, object]
 
 
 @dataclass(frozen=True)
@@ -35,47 +48,67 @@ class Loaded:
 
 
 def load_into(
-    model: Any,
+    model: object,
     path: files.PathLike,
     arch: str | None = None,
     *,
     prefix: str | None = None,
-    options: Mapping[str, Any] | None = None,
+    options: Mapping[str, object] | None = None,
 ) -> Loaded:
     """Load a checkpoint into a torch module or a Keras model, or raise and leave the model untouched.
 
     With `arch`, the file may be of any flavour of that architecture. This proves nothing about what the
     model computes; `porter.port(..., into=)` and `porter.compare` do.
     """
-    runner: Any = runner_for(model)
-    if runner.style not in ("torch", "keras") or not (want := runner.shapes()):
-        raise PorterError("the model has no weights to load. Give a torch module, or a Keras model that is built.")
     label, registry = os.fspath(path), Registry()
+    framework = registry.framework_for(model)
+    runner = framework.runner(model)
+    variables = {} if framework.is_file else runner.variables()
+    if not variables:
+        raise PorterError("the model has no weights to load. Give a torch module, or a Keras model that is built.")
     if arch:
-        given = {**(options or {}), **({} if prefix is None else {"prefix": prefix})}
-        tensors, fit, traits = _ported(registry, arch, label, given, runner, want)
+        given = dict(options or {})
+        if prefix is not None:
+            given["prefix"] = prefix
+        offer = _ported(registry, arch, label, given, framework, variables)
     else:
-        tensors, traits = _as_stored(registry, label, runner.style)
-        fit = reconcile({name: one.shape for name, one in tensors.items()}, want, label, runner.shared(), prefix)
+        offer = _as_stored(registry, label, framework, variables, prefix)
+    adaptations = offer.fit.adaptations
+    chosen = {name: offer.tensors[origin] for name, origin in offer.fit.origins.items()}
     # Everything is read, and its checksums verified, before the model is touched.
-    values = {name: readable(tensors[origin].read()).reshape(want[name]) for name, origin in fit.origins.items()}
-    for name, first in runner.shared().items():
+    values = {name: readable(tensor.read()).reshape(variables[name].shape) for name, tensor in chosen.items()}
+    for name, first in _ties(variables).items():
         if name in values and first in values and values[name].tobytes() != values[first].tobytes():
             raise PorterError(f"the model ties {name} to {first}, but {label} has other values for each. Untie them.")
-    kinds = runner.dtypes()
-    casts = {name: dtypes.name_of(tensors[origin].dtype) for name, origin in fit.origins.items()}
-    casts = {name: kind for name, kind in casts.items() if kind != kinds[name] and not name.endswith(COUNTER)}
-    if lossy := [name for name, kind in casts.items() if ("float" in kind) != ("float" in kinds[name])]:
-        raise PorterError(f"{label} has {casts[lossy[0]]} for {some(lossy)}, where the model has {kinds[lossy[0]]}.")
+    adaptations += _casts(chosen, variables, label)
     runner.assign(values)
-    fit.adaptations += [
-        f"cast {before} to {after}" for before, after in dict.fromkeys((casts[name], kinds[name]) for name in casts)
-    ]
-    if traits:
-        needs = ", ".join(f"{name}={spelled(value)}" for name, value in traits.items())
-        fit.adaptations.append(f"these weights need {needs}, which the stock class lacks; it may give wrong answers")
-        warnings.warn(f"{label}: {fit.adaptations[-1]}", stacklevel=2)
-    return Loaded(fit.adaptations)
+    if offer.traits:
+        needed = ", ".join(f"{name}={spelled(value)}" for name, value in offer.traits.items())
+        adaptations.append(f"these weights need {needed}, which the stock class lacks; it may give wrong answers")
+        warnings.warn(f"{label}: {adaptations[-1]}", stacklevel=2)
+    return Loaded(adaptations)
+
+
+def _ties(variables: Variables) -> dict[str, str]:
+    return {name: variable.tied_to for name, variable in variables.items() if variable.tied_to}
+
+
+def _fit(have: Shapes, variables: Variables, label: str, prefix: str | None = None) -> Fit:
+    want = {name: variable.shape for name, variable in variables.items()}
+    return reconcile(have, want, label, _ties(variables), prefix)
+
+
+def _casts(chosen: Mapping[str, Tensor], variables: Variables, label: str) -> list[str]:
+    """Refuses one between floats and integers."""
+    casts: dict[tuple[str, str], list[str]] = {}
+    for name, tensor in chosen.items():
+        before, after = dtypes.name_of(tensor.dtype), variables[name].dtype
+        if before != after and not name.endswith(COUNTER):
+            casts.setdefault((before, after), []).append(name)
+    for (before, after), names in casts.items():
+        if ("float" in before) != ("float" in after):
+            raise PorterError(f"{label} has {before} for {some(names)}, where the model has {after}.")
+    return [f"cast {before} to {after}" for before, after in casts]
 
 
 def _that_matter(traits: dict[str, Any], stock_traits: Mapping[str, Any]) -> dict[str, Any]:
@@ -87,26 +120,35 @@ def _that_matter(traits: dict[str, Any], stock_traits: Mapping[str, Any]) -> dic
     }
 
 
-def _as_stored(registry: Registry, label: str, style: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
+def _as_stored(
+    registry: Registry, label: str, framework: Framework, variables: Variables, prefix: str | None
+) -> _Offer:
     checkpoint = files.open_with(registry, label)
     if checkpoint.unreadable:
         raise PorterError(f"{label} holds tensors that porter cannot read: {some(list(checkpoint.unreadable))}.")
-    stored = listing_of(checkpoint)[1] if style == "keras" else {name: name for name in checkpoint}
-    measured = record.document.get("stock", {}) if (record := records.beside(checkpoint)) else {}
+    tensors = checkpoint.tensors
+    if framework.renames_in_files:
+        tensors = {own: checkpoint.tensors[stored] for own, stored in listing_of(checkpoint)[1].items()}
+    record = records.beside(checkpoint)
+    measured = record.document.get("stock", {}) if record else {}
     traits = {} if measured.get("default_agrees", True) else {**measured["arguments"], **measured["patches"]}
-    return {own: checkpoint.tensors[name] for own, name in stored.items()}, traits
+    shapes = {name: tensor.shape for name, tensor in tensors.items()}
+    return _Offer(tensors, _fit(shapes, variables, label, prefix), traits)
 
 
 def _ported(
-    registry: Registry, arch: str, label: str, given: Mapping[str, Any], runner: Any, want: Shapes
-) -> tuple[dict[str, Tensor], Fit, dict[str, Any]]:
+    registry: Registry, arch: str, label: str, given: Mapping[str, object], framework: Framework, variables: Variables
+) -> _Offer:
     """Through whichever flavour has the model's names."""
-    architecture, complaints = registry.architecture(arch), []
+    architecture = registry.architecture(arch)
     source, options = find(registry, architecture, label, None, given)
-    for flavour in (one for one in architecture.flavours if one.runner == runner.style):
+    complaints = []
+    for flavour in architecture.flavours:
+        if framework_of(flavour) is not framework:
+            continue
         try:
             plan = source.plan(retarget(source.model, flavour, trim=options.trim))
-            fit = reconcile(plan.shapes(), want, f"{label}, as {flavour.name},", runner.shared())
+            fit = _fit(plan.shapes(), variables, f"{label}, as {flavour.name},")
         except PorterError as error:
             complaints.append(error)
             continue
@@ -114,9 +156,6 @@ def _ported(
             fit.adaptations.insert(0, f"ported from {source.model.flavour.name} to {flavour.name}")
         fit.adaptations += [*source.notes, *(f"folded {what}" for what in plan.folds)]
         departures = stock.departures(plan.target)
-        return (
-            planned_tensors(source, plan),
-            fit,
-            _that_matter(departures.arguments | departures.patches, flavour.traits),
-        )
-    raise complaints[0] if complaints else PorterError(f"{arch} has no flavour for a {runner.style} model.")
+        traits = _that_matter(departures.arguments | departures.patches, flavour.traits)
+        return _Offer(planned_tensors(source, plan), fit, traits)
+    raise complaints[0] if complaints else PorterError(f"{arch} has no flavour for a {framework.name} model.")

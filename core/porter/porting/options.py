@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from porter.declare.architecture import Architecture, Trait
+from porter.declare.spellings import spelled
 from porter.mapping.recognise import Choices
 from porter.support.errors import PorterError, unknown
 
@@ -26,13 +27,6 @@ class Options:
     traits: dict[str, Any] = field(default_factory=dict)
     preprocess: dict[str, Any] = field(default_factory=dict)
     trim: bool = False
-
-
-def spelled(value: Any) -> str:
-    """A value as it is typed in an option."""
-    if isinstance(value, list | tuple):
-        return ",".join(f"{number:g}" for number in value)
-    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def parse(architecture: Architecture, given: Mapping[str, Any] | None) -> Options:

@@ -5,28 +5,20 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-
 from porter.catalogue import files
 from porter.catalogue.registry import Registry
 from porter.declare.architecture import Architecture, counterparts
 from porter.declare.flavour import Flavour
+from porter.declare.model import Model
+from porter.formats import onnx_weights
 from porter.formats.checkpoint import Checkpoint, Tensor
-from porter.frameworks.compose import ARRAY_FORMATS, loader_name
+from porter.frameworks.compose import FOLDER, loader_name
+from porter.frameworks.framework import framework_of
+from porter.frameworks.onnx import flavour as onnx_flavour
 from porter.mapping.plan import Plan
-from porter.porting import onnx_ports
 from porter.porting import record as records
-from porter.porting.sides import Side
 from porter.porting.source import Source
 from porter.support.errors import PorterError
-
-#: Formats that only the library itself can write, in the worker.
-BY_LIBRARY = ("keras-archive", "keras-h5")
-_USUAL: dict[str, Mapping[str, str]] = {
-    "torch": {".pt": "torch-zip"},
-    "keras": {".keras": "keras-archive", ".h5": "keras-h5"},
-    "graph": {".ckpt": "tf-bundle"},
-}
 
 
 @dataclass(frozen=True)
@@ -43,53 +35,72 @@ class Output:
     def record(self) -> Path:
         return self.path.with_name(self.path.name + records.SUFFIX)
 
+    @property
+    def is_export(self) -> bool:
+        """The flavour's model is exported as a graph."""
+        return self.format == onnx_weights.FORMAT.name
+
+    @property
+    def is_saved_by_library(self) -> bool:
+        return self.format in framework_of(self.flavour).saves
+
 
 def _endings(flavour: Flavour) -> Mapping[str, str]:
-    return {"": "folder"} if flavour.folder else flavour.writes or _USUAL[flavour.runner]
+    if flavour.folder:
+        return {"": FOLDER}
+    return flavour.writes or framework_of(flavour).writes
 
 
 def choose(
     registry: Registry, source: Source, to: str | None, out: files.PathLike | None, *, own_class: bool = False
 ) -> Output:
     architecture = source.model.architecture
-    path = None if out is None else Path(out).expanduser()
-    stem = architecture.name + "-untrained" * source.untrained
-    if (to or "").lower() == "onnx" or (not to and path and path.suffix.lower() == ".onnx"):
-        path = (path or Path()) / f"{stem}.onnx" if path is None or path.is_dir() else path
+    path = Path() if out is None else Path(out).expanduser()
+    stem = f"{architecture.name}-untrained" if source.untrained else architecture.name
+    if onnx_flavour.is_asked_for(to) or (not to and path.suffix.lower() == ".onnx"):
+        if path.is_dir():
+            path /= f"{stem}.onnx"
         if path.suffix.lower() != ".onnx" or own_class:
             raise PorterError(f"cannot write {path} as ONNX. End its name in .onnx, and leave --into out.")
-        return Output(path, onnx_ports.origin(architecture), "onnx")
+        return Output(path, onnx_flavour.origin(architecture), onnx_weights.FORMAT.name)
     flavour = architecture.choose(to)[0] if to else _implied(architecture, source.model.flavour, path)
     if own_class:
-        if flavour.graph:
-            raise PorterError(
-                f"--into takes a torch module or a Keras model, and {flavour.name} is neither. Change --to."
-            )
-        # The user's class is built by their own code, so only its weights are written.
-        flavour = replace(flavour, folder=None, writes={".weights.h5": "keras-h5"} if flavour.runner == "keras" else {})
-    default = stem + next(iter(_endings(flavour)))
-    if path is None or not path.name or path.name == ".." or (path.is_dir() and not flavour.folder):
-        path = (path or Path()) / default
+        flavour = _weights_only(flavour)
+    if path.name in ("", "..") or (path.is_dir() and not flavour.folder):
+        path /= stem + next(iter(_endings(flavour)))
+    return Output(path, flavour, _format(registry, flavour, path))
+
+
+def _weights_only(flavour: Flavour) -> Flavour:
+    """The user's class is built by their own code."""
+    writes = framework_of(flavour).writes_weights
+    if writes is None:
+        raise PorterError(f"--into takes a torch module or a Keras model, and {flavour.name} is neither. Change --to.")
+    return replace(flavour, folder=None, writes=dict(writes))
+
+
+def _format(registry: Registry, flavour: Flavour, path: Path) -> str:
     for ending, name in _endings(flavour).items():
         if ending and path.name.endswith(ending):
-            return Output(path, flavour, name)
+            return name
     try:
         name = files.format_for(registry, path).name
     except PorterError:
-        name = "folder" if flavour.folder else ""
-    if name not in (*ARRAY_FORMATS, "folder") or (name == "torch-zip" and flavour.framework != "torch"):
-        usual = " or ".join(_endings(flavour))
-        raise PorterError(
-            f"cannot write {path} for {flavour.name}. End its name in {usual} or .safetensors, or change --to."
-        )
-    return Output(path, flavour, name)
+        name = FOLDER if flavour.folder else ""
+    if name != FOLDER and name not in framework_of(flavour).readers:
+        usual = " or ".join(dict.fromkeys([*filter(None, _endings(flavour)), ".safetensors"]))
+        raise PorterError(f"cannot write {path} for {flavour.name}. End its name in {usual}, or change --to.")
+    return name
 
 
-def _implied(architecture: Architecture, source: Flavour, path: Path | None) -> Flavour:
+def _implied(architecture: Architecture, source: Flavour, path: Path) -> Flavour:
     """The other framework's default, unless the output's name belongs to another flavour."""
     others = counterparts(architecture, source)
     for flavour in [*others, *architecture.flavours]:
-        if path and any(ending and path.name.endswith(ending) for ending in _endings(flavour)):
+        # Any flavour can be written as safetensors, so only one that says so claims that ending.
+        telling = tuple(ending for ending in _endings(flavour) if ending not in ("", ".safetensors"))
+        telling += tuple(flavour.writes)
+        if path.name.endswith(telling):
             return flavour
     return others[0]
 
@@ -112,24 +123,15 @@ def planned_tensors(source: Source, plan: Plan) -> dict[str, Tensor]:
     }
 
 
-def write(
-    registry: Registry, output: Output, folder: Path, checkpoint: Checkpoint, plan: Plan, side: Side | None
-) -> None:
-    path = folder / output.path.name
-    if output.format in BY_LIBRARY:
-        assert side
-        for name, tensor in checkpoint.tensors.items():
-            side.worker.tell("put", name, np.asarray(tensor.read(), np.float32))
-        side.worker.tell("build")
-        side.ask("save", str(path.absolute()), checkpoint.metadata["porter"])
-    elif output.format == "folder":
-        assert output.flavour.folder
-        path.mkdir()
-        renamed = {(output.flavour.saved_as or str)(name): tensor for name, tensor in checkpoint.tensors.items()}
-        files.write(
-            registry.formats["safetensors"], Checkpoint(renamed, checkpoint.metadata), path / "model.safetensors"
-        )
-        for name, text in output.flavour.folder(plan.target.settings).items():
-            (path / name).write_text(text, encoding="utf-8")
-    else:
+def write(registry: Registry, output: Output, path: Path, checkpoint: Checkpoint, model: Model) -> None:
+    """In a format that needs no framework. `path` stands in for the output's own."""
+    if output.format != FOLDER:
         files.write(registry.formats[output.format], checkpoint, path)
+        return
+    assert output.flavour.folder
+    path.mkdir()
+    saved_as = output.flavour.saved_as or str
+    renamed = Checkpoint({saved_as(name): tensor for name, tensor in checkpoint.tensors.items()}, checkpoint.metadata)
+    files.write(registry.formats["safetensors"], renamed, path / "model.safetensors")
+    for name, text in output.flavour.folder(model.settings).items():
+        (path / name).write_text(text, encoding="utf-8")

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +10,16 @@ import numpy as np
 
 from porter.catalogue import files
 from porter.catalogue.registry import Registry
-from porter.declare.inputs import pixels as images
+from porter.declare.inputs.batch import Batch
 from porter.formats.checkpoint import Array, Checkpoint, Tensor
+from porter.frameworks.framework import needs
+from porter.parity import cases, sampled
 from porter.parity import reference as references
-from porter.parity import sampled
-from porter.porting.batches import Batch, batches, of_case, of_images
-from porter.porting.sides import Side, Values, needs
+from porter.parity.hosted import Hosted, Values
+from porter.porting import hosting
 from porter.porting.source import Source
 from porter.support import progress, requirements
+from porter.support.arrays import Shape, concatenated, listed, sample_count
 from porter.support.errors import PorterError
 from porter.support.staging import staged
 
@@ -27,30 +29,35 @@ MAX_SAMPLES = 16
 
 def one_batch(source: Source, inputs: files.PathLike | None) -> tuple[Batch, list[str]]:
     """The first case, or as many of the user's samples as share the first one's size."""
-    every = batches(source.model, inputs)
-    first, notes = next(every), []
-    values = [first.values]
-    for batch in every if inputs else ():
-        if batch.values.shape[1:] != first.values.shape[1:] or sum(map(len, values)) >= MAX_SAMPLES:
-            notes.append(f"A reference holds one batch, so only the first {sum(map(len, values))} inputs were used.")
+    batches = cases.for_flavour(source.model, inputs)
+    first = next(batches)
+    taken, notes = [first.inputs], []
+    for batch in batches if inputs else ():
+        count = sum(sample_count(part) or 0 for part in taken)
+        if _sample_shapes(batch) != _sample_shapes(first) or count >= MAX_SAMPLES:
+            notes.append(f"A reference holds one batch, so only the first {count} inputs were used.")
             break
-        values.append(batch.values)
-    return Batch(first.case, np.concatenate(values)), notes
+        taken.append(batch.inputs)
+    return Batch(first.case, concatenated(taken)), notes
 
 
-def observe(source: Source, *every: Batch) -> Iterator[Values]:
+def _sample_shapes(batch: Batch) -> list[Shape]:
+    return [values.shape[1:] for values in listed(batch.inputs)]
+
+
+def observe(source: Source, *batches: Batch) -> Iterator[Values]:
     requirements.require(needs(source.model.flavour), f"running {source.label}")
-    with Side(source.model) as side:
+    with Hosted(source.model) as hosted:
         progress.say(f"Starting {source.model.flavour.name}")
-        side.fill(source)
-        source.notes += side.check_config(source)
-        for batch in every:
-            values = side.start(batch, side.taps)()
-            if broken := [probe for probe, one in values.items() if not np.isfinite(one).all()]:
+        hosting.fill(hosted, source)
+        source.notes += hosting.check_structure(hosted, source)
+        for batch in batches:
+            tapped = hosted.start(batch)()
+            if broken := [probe for probe, values in tapped.items() if not np.isfinite(values).all()]:
                 raise PorterError(
                     f"{source.label} gives NaN or infinity at {broken[0]}, so it is no reference. Check its weights."
                 )
-            yield values
+            yield tapped
 
 
 def provenance(source: Source) -> dict[str, Any]:
@@ -80,12 +87,13 @@ def record(registry: Registry, source: Source, out: Path, inputs: files.PathLike
     with staged(out, sources=spared, may_replace=lambda path: force or _recorded_from(registry, path, source)) as stage:
         stage.check(out.name)
         (values,) = observe(source, batch)
-        arrays = references.recorded(source.model, batch.values, values)
+        arrays = references.recorded(source.model, batch.inputs, values)
         write(registry, stage.folder / out.name, arrays, {**provenance(source), "content": _content(arrays)})
         stage.commit()
     return {
         "output": str(out),
         "keys": list(arrays),
+        "inputs": list(references.input_keys(source.model)),
         "assumptions": source.assumptions(),
         "notes": source.notes + notes,
     }
@@ -93,25 +101,22 @@ def record(registry: Registry, source: Source, out: Path, inputs: files.PathLike
 
 def record_sampled(registry: Registry, source: Source, path: Path) -> dict[str, str]:
     """The small reference of a zoo entry. Gives the versions that recorded it."""
-    model, tile = source.model, images.synthetic(sampled.TILE)
-    sizes = [(case, case.size_for(model.settings)) for case in model.architecture.cases]
-    every = [
-        of_images(model, case.name, sampled.tiled(tile, size)) if size else of_case(model, case, seed)
-        for seed, (case, size) in enumerate(sizes)
-    ]
+    model = source.model
+    packed = [model.input_kind.pack(model, case, number) for number, case in enumerate(model.architecture.cases)]
     whole = {probe.name for probe in model.probes() if probe.output or probe.vector}
-    arrays, cases = {"tile": tile}, []
-    for number, values in enumerate(observe(source, *every)):
-        case, size = sizes[number]
+    arrays: dict[str, Array] = {}
+    described = []
+    for number, values in enumerate(observe(source, *(case.batch for case in packed))):
+        case = packed[number]
+        arrays |= case.arrays
         arrays[f"values{number}"], index = sampled.packed(values, whole)
-        arrays |= {} if size else {f"input{number}": every[number].values}
-        cases.append({"name": case.name, "size": size, "probes": index})
-    note = {**provenance(source), "cases": cases}
+        described.append({"name": case.batch.case, "size": case.size, "probes": index})
+    note = {**provenance(source), "cases": described}
     write(registry, path, arrays, note)
     return dict(note["versions"])
 
 
-def _content(arrays: Any) -> str:
+def _content(arrays: Mapping[str, Array]) -> str:
     return hashlib.sha256("".join(key + Tensor.of(arrays[key]).sha256() for key in arrays).encode()).hexdigest()
 
 

@@ -10,10 +10,13 @@ import numpy as np
 
 from porter.declare.architecture import Architecture
 from porter.declare.flavour import Flavour
+from porter.declare.inputs.images import in_words
 from porter.declare.listing import Listing
 from porter.declare.model import Model
+from porter.declare.spellings import spelled
 from porter.formats import dtypes, hashes
 from porter.formats.checkpoint import Array, Checkpoint, Tensor
+from porter.frameworks.onnx.flavour import is_asked_for
 from porter.mapping.listing import listing_of
 from porter.mapping.names import brief
 from porter.mapping.plan import Plan
@@ -21,7 +24,7 @@ from porter.mapping.recognise import Found, recognise
 from porter.mapping.sample import released_settings, sample_model, sample_tensors
 from porter.mapping.table import expand
 from porter.porting import record as records
-from porter.porting.options import Options, parse, spelled
+from porter.porting.options import Options, parse
 from porter.support.errors import PorterError, some
 
 
@@ -65,16 +68,8 @@ class Source:
                 change = f"--option {trait.name}={'|'.join(others) or 'NUMBER'}"
                 found.append(f"{trait.name}={spelled(settings[trait.name])} ({trait.help}); else {change}")
         if "preprocess" in self.assumed:
-            found.append(f"trained on {described(settings['preprocess'])}; else --option channels=, mean=, std=")
+            found.append(f"trained on {in_words(settings['preprocess'])}; else --option channels=, mean=, std=")
         return found
-
-
-def described(preprocess: Mapping[str, Any]) -> str:
-    mean, std = (
-        spelled(values[:1] if len(set(values)) == 1 else values) for values in (preprocess["mean"], preprocess["std"])
-    )
-    steps = [preprocess["channels"].upper(), *[f"minus {mean}"] * (mean != "0"), *[f"over {std}"] * (std != "1")]
-    return " ".join(steps)
 
 
 def sample(architecture: Architecture, flavour: Flavour, options: Options, drawn: Checkpoint | None = None) -> Source:
@@ -103,7 +98,7 @@ def recognised(
         kinds = [f"{name} ({kind})" for name, kind in checkpoint.unreadable.items()]
         raise PorterError(f"{label} holds tensors that porter cannot read: {some(kinds)}. Save them as dense floats.")
     notes, record = list(checkpoint.notes), records.beside(checkpoint)
-    if record and (record.architecture != architecture.name or record.flavour == "onnx"):
+    if record and (record.architecture != architecture.name or is_asked_for(record.flavour)):
         record = None
     known = _known(architecture, checkpoint, record, notes, stock)
     listing, stored = listing_of(checkpoint)
@@ -111,7 +106,7 @@ def recognised(
     flavours = architecture.choose(flavour) if flavour else architecture.flavours
     readings = recognise(architecture, flavours, listing, options.choices, label)
     found, stated = _pick(readings, listing, known.flavour, label)
-    if known.flavour and known.flavour not in [one.model.flavour.name for one in readings] and not flavour:
+    if known.flavour and known.flavour not in [reading.model.flavour.name for reading in readings] and not flavour:
         raise PorterError(
             f"{label} is in the flavour {found.model.flavour.name}, but its record says {known.flavour}. "
             f"Remove {record.path if record else 'the stale record'}, and give the traits with --option."
@@ -123,7 +118,9 @@ def recognised(
     told = {**stated, **known.traits, **({"preprocess": known.preprocess} if known.preprocess else {})}
     settings = {**defaults, **told, **options.traits}
     settings["preprocess"] = _merged(settings["preprocess"], options.preprocess)
-    settled = {*told} - {*known.assumed} | {*options.traits} | ({"preprocess"} if options.preprocess else set())
+    settled = (set(told) - set(known.assumed)) | set(options.traits)
+    if options.preprocess:
+        settled.add("preprocess")
     assumed = [name for name, value in defaults.items() if name not in settled and value is not None]
     # A trait that only one flavour's class has is no assumption about the others.
     assumed = [name for name in assumed if name in found.model.flavour.released or _is_carried(architecture, name)]
@@ -177,8 +174,10 @@ def _known(
     try:
         if record:
             flavour, settings, assumed = record.flavour, record.settings, record.assumed
-            changed = not all(record.vouches_for(file.absolute()) for file in checkpoint.files)
-            notes.append(f"Traits from {record.path.name}" + ("; the weights have changed since." if changed else "."))
+            if not all(record.vouches_for(file.absolute()) for file in checkpoint.files):
+                notes.append(f"Traits from {record.path.name}; the weights have changed since.")
+            elif not stock:  # a verification says itself what it ran with
+                notes.append(f"Traits from {record.path.name}.")
         else:
             note = json.loads(checkpoint.metadata.get("porter", "{}"))
             if note.get("architecture") != architecture.name:
@@ -189,14 +188,15 @@ def _known(
     except (PorterError, ValueError, TypeError, KeyError, AttributeError) as error:
         raise PorterError(f"the settings stored in {where} are not valid: {error} Restore the file.") from None
     if record or not stock:
-        notes += [] if record else ["Traits from the note that porter left in the file."]
+        if not record:
+            notes.append("Traits from the note that porter left in the file.")
         return _Known(flavour, checked.traits, checked.preprocess, tuple(assumed))
     return _Known(flavour, preprocess=checked.preprocess)
 
 
 def _pick(readings: list[Found], listing: Listing, recorded: str | None, label: str) -> tuple[Found, Mapping[str, Any]]:
     """Among flavours that share their names: the recorded one, one that the config names, or the first."""
-    readings = [one for one in readings if one.model.flavour.name == recorded] or readings
+    readings = [reading for reading in readings if reading.model.flavour.name == recorded] or readings
     for found in readings:
         hook = found.model.flavour.stated
         try:

@@ -1,18 +1,17 @@
 """What the library's own class would make of the ported weights (measured, not assumed)."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 from porter.declare.model import Model
-from porter.porting.proof import Proof
+from porter.parity.declared import DeclaredProof
 from porter.support import progress
 
 
 @dataclass(frozen=True)
 class Stock:
     #: The traits that the loader sets through the constructor, and those that it patches in.
-    arguments: dict[str, Any] = field(default_factory=dict)
-    patches: dict[str, Any] = field(default_factory=dict)
+    arguments: dict[str, object] = field(default_factory=dict)
+    patches: dict[str, object] = field(default_factory=dict)
     #: Whether the class as its constructor builds it would disagree. None if that was not run.
     needs_patch: bool | None = False
     #: Whether the class with default arguments agrees, and its error at the outputs.
@@ -30,7 +29,7 @@ def departures(model: Model) -> Stock:
     return Stock(arguments, patches, None if patches else False, None if changed else True)
 
 
-def measure(proof: Proof) -> Stock:
+def measure(proof: DeclaredProof) -> Stock:
     known, stock = departures(proof.target.model), proof.target.model.flavour.traits
     if not known.arguments and not known.patches:
         return known

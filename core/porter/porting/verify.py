@@ -2,28 +2,50 @@
 
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from porter.catalogue import files
 from porter.catalogue.registry import Registry
+from porter.declare.architecture import Architecture
 from porter.declare.flavour import Flavour
 from porter.declare.model import Model
+from porter.formats import onnx_weights
+from porter.formats.checkpoint import Checkpoint
+from porter.frameworks.framework import framework_of, needs
 from porter.mapping.recognise import Choices
 from porter.mapping.sample import released_settings
+from porter.parity import cases
+from porter.parity.declared import DeclaredProof, FlavourOracle
+from porter.parity.hosted import Hosted
 from porter.parity.report import Report
 from porter.parity.tally import checked_tolerance
-from porter.porting import finding, onnx_ports
-from porter.porting.batches import batches
-from porter.porting.diagnosis import diagnose
+from porter.porting import explaining, finding, hosting, onnx_ports
 from porter.porting.live import Live
 from porter.porting.options import Options, parse
-from porter.porting.oracles import Oracle, recorded
-from porter.porting.proof import Proof
-from porter.porting.sides import Side, needs
 from porter.porting.source import Source, recognised
 from porter.support import progress, requirements
 from porter.support.errors import PorterError
+
+
+@dataclass(frozen=True)
+class Question:
+    arch: str
+    checkpoint: files.PathLike
+    against: files.PathLike | None
+    reference: files.PathLike | None
+    from_: str | None
+    to: str | None
+    inputs: files.PathLike | None
+    options: Mapping[str, object] | None
+    tolerance: float | None
+
+
+@dataclass(frozen=True)
+class _Opened:
+    ported: Source
+    source: Source | None
+    trim: bool
 
 
 def verify(
@@ -35,75 +57,79 @@ def verify(
     from_: str | None = None,
     to: str | None = None,
     inputs: files.PathLike | None = None,
-    options: Mapping[str, Any] | None = None,
+    options: Mapping[str, object] | None = None,
     tolerance: float | None = None,
 ) -> Report:
     """Run a checkpoint with the traits in its record, or else on the stock class, against its source."""
-    return run(Registry(), arch, checkpoint, against, reference, from_, to, inputs, options, tolerance)
+    question = Question(arch, checkpoint, against, reference, from_, to, inputs, options, tolerance)
+    return run(Registry(), question)
 
 
-def run(
-    registry: Registry,
-    arch: str,
-    path: files.PathLike,
-    against: files.PathLike | None,
-    reference: files.PathLike | None,
-    from_: str | None,
-    to: str | None,
-    inputs: files.PathLike | None,
-    given: Mapping[str, Any] | None,
-    tolerance: float | None,
-) -> Report:
-    if bool(against) == bool(reference):
+def run(registry: Registry, question: Question) -> Report:
+    if bool(question.against) == bool(question.reference):
         raise PorterError("say what to verify against: either --against SOURCE or --reference R.npz.")
-    if reference and inputs:
+    if question.reference and question.inputs:
         raise PorterError("a reference brings its own input. Give --reference or --input, not both.")
-    architecture = registry.architecture(arch)
-    options, tolerance = parse(architecture, given), checked_tolerance(tolerance, architecture.tolerance)
+    architecture = registry.architecture(question.arch)
+    tolerance = checked_tolerance(question.tolerance, architecture.tolerance)
     progress.say("Reading the checkpoints")
-    # Options describe the source, as they do for a port. With no source, they describe the checkpoint.
-    own = replace(options, trim=False) if reference else Options(Choices(leave=options.choices.leave))
-    opened = {one: files.open_with(registry, one) for one in (path, against) if one}
-    graphs, source = {one: found for one, found in opened.items() if found.format == "onnx"}, None
-    if against and against not in graphs:
-        source, options = finding.find(registry, architecture, against, from_, given)
-    if path in graphs:
-        ported = onnx_ports.as_source(architecture, graphs[path], str(path), source.model if source else None)
+    opened = _open(registry, architecture, question)
+    ported, source = opened.ported, opened.source
+    if source:
+        otherwise = "Or verify against a recording, with --reference R.npz."
+        requirements.require(
+            needs(ported.model.flavour) | needs(source.model.flavour), "verifying this port", otherwise
+        )
     else:
-        ported = recognised(architecture, opened[path], str(path), to, own, stock=True)
-    if against in graphs:
-        source = onnx_ports.as_source(architecture, graphs[against], str(against), ported.model)
-    required = needs(ported.model.flavour) | (needs(source.model.flavour) if source else {})
-    requirements.require(
-        required, "verifying this port", "Or verify against a recording, with --reference R.npz." * bool(source)
-    )
+        requirements.require(needs(ported.model.flavour), "verifying this port")
     with ExitStack() as stack:
-        oracle: Oracle
+        oracle: FlavourOracle
         if source:
-            oracle = Live(source, batches(source.model, inputs), stack, cached=True)
+            oracle = Live(source, cases.for_flavour(source.model, question.inputs), stack, cached=True)
         else:
-            assert reference
-            oracle = recorded(registry, reference, _possible_sources(ported, from_))
-        target = stack.enter_context(Side(ported.model))
+            assert question.reference
+            oracle = hosting.recorded(registry, question.reference, _possible_sources(ported, question.from_))
+        target = stack.enter_context(Hosted(ported.model))
         progress.say("Starting the frameworks")
-        target.fill(ported)
+        hosting.fill(target, ported)
         if isinstance(oracle, Live):
-            oracle.check_config()
-        oracle.notes += target.check_config(ported)
-        proof = Proof(oracle, target, tolerance, trim=options.trim or bool(ported.record and ported.record.trimmed))
+            oracle.check_structure()
+        oracle.notes += hosting.check_structure(target, ported)
+        proof = DeclaredProof(oracle, target, tolerance, trim=opened.trim)
         report = proof.run()
-        diagnose(proof, report)
+        explaining.explain(proof, report)
     report.assumptions = source.assumptions() if source else []
-    report.notes[:0] = [
-        _ran_as(ported),
-        *[note for note in ported.notes if not note.startswith("Traits from") or "changed" in note],
-    ]
+    report.notes[:0] = [_ran_as(ported), *ported.notes]
     return report
+
+
+def _open(registry: Registry, architecture: Architecture, question: Question) -> _Opened:
+    """An ONNX file takes its size from the other side, so that one is recognised first."""
+    label, against = str(question.checkpoint), question.against
+    options = parse(architecture, question.options)
+    # Options describe the source, as they do for a port. With no source, they describe the checkpoint.
+    own_options = Options(Choices(leave=options.choices.leave)) if against else replace(options, trim=False)
+    checkpoint = files.open_with(registry, question.checkpoint)
+    other = None if not against or finding.is_entry(against) else files.open_with(registry, against)
+    source = None
+    if against and not (other is not None and _is_graph(other)):
+        source, options = finding.find(registry, architecture, against, question.from_, question.options, other)
+    if _is_graph(checkpoint):
+        ported = onnx_ports.as_source(architecture, checkpoint, label, source.model if source else None)
+    else:
+        ported = recognised(architecture, checkpoint, label, question.to, own_options, stock=True)
+    if other is not None and _is_graph(other):
+        source = onnx_ports.as_source(architecture, other, str(against), ported.model)
+    return _Opened(ported, source, options.trim or bool(ported.record and ported.record.trimmed))
+
+
+def _is_graph(checkpoint: Checkpoint) -> bool:
+    return checkpoint.format == onnx_weights.FORMAT.name
 
 
 def _ran_as(ported: Source) -> str:
     flavour = ported.model.flavour
-    if flavour.runner == "onnx":
+    if framework_of(flavour).is_file:
         return f"{ported.label} ran in onnxruntime, as it is."
     if ported.record:
         return f"{ported.label} ran as {flavour.name}, with the traits in its record, {ported.record.path.name}."
@@ -117,7 +143,7 @@ def _possible_sources(ported: Source, from_: str | None) -> list[Model]:
     model = ported.model
     flavours = model.architecture.choose(from_) if from_ else list(model.architecture.flavours)
     origin = ported.record.document["source"] if ported.record else {}
-    flavours.sort(key=lambda one: (one.name != origin.get("flavour"), one is not model.flavour))
+    flavours.sort(key=lambda flavour: (flavour.name != origin.get("flavour"), flavour is not model.flavour))
     return [
         model if flavour is model.flavour and not origin else _as_source(model, flavour, origin)
         for flavour in flavours

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 from porter.catalogue import weights, zoos
 from porter.catalogue.entry import Entry
@@ -34,7 +33,7 @@ def flavour_of(registry: Registry, entry: Entry) -> Flavour | None:
         raise entry.mistake("flavour", error) from None
 
 
-def options_of(registry: Registry, entry: Entry, given: Mapping[str, Any] | None = None) -> Options:
+def options_of(registry: Registry, entry: Entry, given: Mapping[str, object] | None = None) -> Options:
     """What is `given` overrides the entry's own."""
     architecture = architecture_of(registry, entry)
     try:
@@ -45,7 +44,7 @@ def options_of(registry: Registry, entry: Entry, given: Mapping[str, Any] | None
 
 
 def named(
-    registry: Registry, architecture: Architecture, name: str, flavour: str | None, given: Mapping[str, Any] | None
+    registry: Registry, architecture: Architecture, name: str, flavour: str | None, given: Mapping[str, object] | None
 ) -> tuple[Source, Options]:
     entry = zoos.find(registry, name)
     if (own := architecture_of(registry, entry).name) != architecture.name:
@@ -56,13 +55,13 @@ def named(
     return source, options_of(registry, entry, given)
 
 
-def open_entry(registry: Registry, entry: Entry, given: Mapping[str, Any] | None = None) -> Source:
+def open_entry(registry: Registry, entry: Entry, given: Mapping[str, object] | None = None) -> Source:
     flavour_of(registry, entry)
     return of_checkpoint(registry, entry, weights.checked(registry, entry), given)
 
 
 def of_checkpoint(
-    registry: Registry, entry: Entry, checkpoint: Checkpoint, given: Mapping[str, Any] | None = None
+    registry: Registry, entry: Entry, checkpoint: Checkpoint, given: Mapping[str, object] | None = None
 ) -> Source:
     architecture, options = architecture_of(registry, entry), options_of(registry, entry, given)
     label = f"zoo:{entry.name}"

@@ -2,15 +2,17 @@
 
 import collections
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from porter.cli import terminal
-from porter.cli.terminal import entry
+from porter.declare.spellings import spelled
+from porter.frameworks.compose import arguments
+from porter.frameworks.framework import framework_of
 from porter.mapping import names
 from porter.mapping.plan import Plan
 from porter.parity.measure import TOLERANCE
 from porter.parity.report import Report
 from porter.support.errors import some
+from porter.support.text import entry, table
 
 if TYPE_CHECKING:
     from porter.porting.result import Port
@@ -33,7 +35,8 @@ def findings(report: Report) -> Iterator[str]:
     if report.cause:
         yield from entry("cause", f"{report.cause.kind}: {report.cause.message}".split("\n"))
     if worst := report.worst:
-        count, cases = (len(dict.fromkeys(getattr(one, key) for one in report.probes)) for key in ("name", "case"))
+        count = len({probe.name for probe in report.probes})
+        cases = len({probe.case for probe in report.probes})
         failed = len({probe.name for probe in report.probes if not probe.passed})
         changed = "" if report.tolerance == TOLERANCE else f", changed from {TOLERANCE:g}"
         tally = f"{failed} of {count} differ" if failed else f"{count} agree"
@@ -43,29 +46,28 @@ def findings(report: Report) -> Iterator[str]:
     if samples := report.samples:
         top = samples["top1_agreement"]
         agreement = "" if top is None else f"; top-1 agrees on {round(top * samples['count'])} ({top:.1%})"
-        worst_samples = [f"{one['name']} ({_number(one['error'])})" for one in samples["worst"][:3]]
+        worst_samples = [f"{sample['name']} ({_number(sample['error'])})" for sample in samples["worst"][:3]]
         yield from entry("samples", [f"{samples['count']}{agreement}", f"worst: {', '.join(worst_samples)}"])
-    yield from entry("unproven", [some(names.brief(report.unproven), 4)] * bool(report.unproven))
+    if report.unproven:
+        yield from entry("unproven", [some(names.brief(report.unproven), 4)])
     yield from entry("assumed", report.assumptions)
     yield from entry("note", report.notes)
 
 
 def _accounts(plan: Plan) -> Iterator[str]:
     read, written = ({getattr(step, side) for step in plan.steps} - {None} for side in ("source", "target"))
-    counts = collections.Counter(step.action for step in plan.steps)
+    counts = collections.Counter[str](step.action for step in plan.steps)
     words = {"map": "mapped", "fill": "filled", "fold": "folded", "drop": "dropped"}
-    actions = ", ".join(f"{counts[action]} {word}" for action, word in words.items() if counts[action])  # type: ignore[index]
+    actions = ", ".join(f"{counts[action]} {word}" for action, word in words.items() if counts[action])
     yield f"{len(read)} read, {len(written)} written: {actions}"
     for what, inference_only in plan.folds.items():
-        yield f"folded {what}" + " (exact in inference only)" * inference_only
+        yield f"folded {what} (exact in inference only)" if inference_only else f"folded {what}"
     reasons = collections.Counter(step.detail for step in plan.steps if step.action == "drop")
     if reasons:
         yield "dropped: " + "; ".join(f"{count} × {reason}" for reason, count in reasons.most_common())
 
 
-def _traits(traits: dict[str, Any]) -> str:
-    from porter.porting.options import spelled
-
+def _traits(traits: dict[str, object]) -> str:
     return ", ".join(f"{name}={spelled(value)}" for name, value in traits.items())
 
 
@@ -75,7 +77,7 @@ def _headline(result: "Port") -> str:
         return "Ported, but NOT PROVEN: --no-verify skipped the proof"
     if not result.passed:
         return f"Not equal: {_where(result.report)}. No weights were written."
-    if result._target.flavour.runner == "onnx":
+    if framework_of(result._target.flavour).is_file:
         return f"Proven: equal in onnxruntime, exported from {flavour}"
     if result._into:
         return f"Proven: equal on your own class, {result._into}"
@@ -109,9 +111,6 @@ def facts(result: "Port") -> list[str]:
 
 
 def of_port(result: "Port") -> Iterator[str]:
-    from porter.mapping.inputs import fed_preprocess
-    from porter.porting.source import described
-
     source, plan = result._source, result._plan
     yield _headline(result)
     yield from entry("source", [f"{source.label} ({plan.source})"])
@@ -120,13 +119,18 @@ def of_port(result: "Port") -> Iterator[str]:
     yield from entry("stock", _stock_warning(result))
     yield from findings(result.report)
     if result.output and result.loader:
-        if fed := fed_preprocess(plan.target):
-            yield from entry("input", [f"{described(fed)}, as the source was fed; preprocess() does it"])
+        kind = plan.target.input_kind
+        if steps := kind.described(plan.target):
+            yield from entry("input", [f"{steps}, as the source was fed; preprocess() does it"])
         yield from entry("wrote", [f"{result.output}, {result.loader}, {result.record}"])
         folder = f", in {result.loader.parent}" if result.loader.parent.name else ""
         yield f"Load it{folder}:"
-        yield f"  from {result.loader.stem} import load, preprocess"
-        yield "  outputs = load()(preprocess(images))"
+        if kind.preprocessing(plan.target):
+            yield f"  from {result.loader.stem} import load, preprocess"
+            yield "  outputs = load()(preprocess(images))"
+        else:
+            yield f"  from {result.loader.stem} import load"
+            yield f"  outputs = load()({arguments(plan.target)})"
     if source.untrained:
         name = plan.source.architecture.name
         yield f"These weights are untrained. Port a real file with: porter port {name} YOUR_FILE"
@@ -136,6 +140,6 @@ def of_plan(result: "Port") -> Iterator[str]:
     plan = result._plan
     yield f"Plan for {result._source.label} ({plan.source}) to {plan.target.flavour.name}. Nothing was written."
     rows = [(step.action, step.source or "-", step.target or "-", step.detail) for step in plan.steps]
-    yield from terminal.table([("action", "source", "target", "how"), *rows], "  ")
+    yield from table([("action", "source", "target", "how"), *rows], "  ")
     yield from entry("tensors", _accounts(plan))
     yield from findings(result.report)

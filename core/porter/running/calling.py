@@ -1,24 +1,30 @@
 """Call a model with several inputs."""
 
 import inspect
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 
-def call_with(function: Any, signature_of: Any, inputs: Any) -> Any:
-    """Pass several inputs as the function takes them: by name, one by one, or all in one argument."""
+class _Arguments(NamedTuple):
+    positional: Sequence[object]
+    named: Mapping[str, object]
+
+
+def call_with(
+    function: Callable[..., object], like: Callable[..., object], inputs: Mapping[str, object] | Sequence[object]
+) -> object:
+    """Pass several inputs as `like` takes them: by name, one by one, or all in one argument."""
+    if isinstance(inputs, Mapping):
+        ways = [_Arguments((), inputs), _Arguments((inputs,), {}), _Arguments(tuple(inputs.values()), {})]
+    else:
+        ways = [_Arguments(inputs, {}), _Arguments((list(inputs),), {})]
+    way = next((way for way in ways if _accepts(like, way)), ways[0])
+    return function(*way.positional, **way.named)
+
+
+def _accepts(function: Callable[..., object], arguments: _Arguments) -> bool:
     try:
-        signature = inspect.signature(signature_of)
+        inspect.signature(function).bind(*arguments.positional, **arguments.named)
     except (TypeError, ValueError):
-        return function(**inputs) if isinstance(inputs, dict) else function(*inputs)
-    ways = (
-        [((), inputs), ((inputs,), {}), (tuple(inputs.values()), {})]
-        if isinstance(inputs, dict)
-        else [(inputs, {}), ((list(inputs),), {})]
-    )
-    for args, kwargs in ways:
-        try:
-            signature.bind(*args, **kwargs)
-        except TypeError:
-            continue
-        return function(*args, **kwargs)
-    return function(*ways[0][0], **ways[0][1])
+        return False
+    return True

@@ -10,12 +10,15 @@ from importlib.machinery import PathFinder
 from types import ModuleType
 from typing import Any, Self
 
+from porter.support.modules import EXECUTED
+
 
 class Witness:
     """Also sees the files that are run without being imported, as by torch.hub."""
 
     def __init__(self) -> None:
-        self.since, self._executed = time.time_ns(), set[str]()
+        self.since = time.time_ns()
+        self._executed: set[str] = set()
         sys.addaudithook(self._notice)
 
     def _notice(self, event: str, arguments: Any) -> None:
@@ -24,7 +27,7 @@ class Witness:
 
     def testimony(self, *, but: str) -> "Testimony":
         files = {file for file in {*self._executed, *_imported_files()} - {but} if _status(file)}
-        names = [name for name in list(sys.modules) if "." not in name and not name.startswith(("__", "_porter_"))]
+        names = [name for name in list(sys.modules) if "." not in name and not name.startswith(("__", EXECUTED))]
         return Testimony(self.since, files, names)
 
 
@@ -50,7 +53,8 @@ class Code:
             {name: _home(name) for name in worker.top_level_names},
         )
         installed = [sysconfig.get_path(name) for name in ("purelib", "platlib", "stdlib")]
-        roots = tuple(root + os.sep for root in (*installed, *(one for home in code.homes.values() for one in home)))
+        on_path = [place for home in code.homes.values() for place in home]
+        roots = tuple(root + os.sep for root in [*installed, *on_path])
         found_by_other_means = any(not (file + os.sep).startswith(roots) for file in worker.files)
         edited_meanwhile = any(not code.stamps[file] or code.stamps[file][1] >= worker.since for file in worker.files)
         return None if found_by_other_means or edited_meanwhile else code
@@ -61,7 +65,7 @@ class Code:
 
 
 def _imported_files() -> Iterable[str]:
-    modules = [one for one in list(sys.modules.values()) if isinstance(one, ModuleType)]
+    modules = [module for module in list(sys.modules.values()) if isinstance(module, ModuleType)]
     # Not getattr, which would wake lazy modules.
     files = [object.__getattribute__(module, "__dict__").get("__file__") for module in modules]
     return [file for file in files if isinstance(file, str)]

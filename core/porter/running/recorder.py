@@ -1,18 +1,22 @@
 """Build a trace: follow tensors from call to call, in any framework."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from porter.running.protocol import Call, Trace
-from porter.support.arrays import Array
+from porter.declare.conventions import Conventions
+from porter.running.slots import Slot, usual_role
+from porter.running.trace import Call, Trace
+from porter.support.arrays import Array, copied
+
+SlotFinder = Callable[[Call, str], Slot | None]
 
 
 def leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
     """The tensors and arrays in a tuple, dict, dataclass or `ModelOutput`, with their paths. None is skipped."""
-    children: Any = ()
+    children: Iterable[tuple[object, object]] = ()
     if isinstance(value, Mapping):
         children = value.items()
     elif hasattr(value, "shape") and hasattr(value, "dtype"):
@@ -27,71 +31,104 @@ def leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
         yield from leaves(child, f"{name}/{key}" if name else str(key))
 
 
-def _is_named(value: Any) -> bool:
+def _is_named(value: object) -> bool:
     return isinstance(value, Mapping) or hasattr(value, "_asdict") or dataclasses.is_dataclass(value)
 
 
+def usual_slot(call: Call, name: str) -> Slot | None:
+    """For weights with the usual names, and their outputs on the first axis."""
+    role = usual_role(call.kind, name)
+    return Slot(name, (role,)) if role else None
+
+
+def slots_of(call: Call, find: SlotFinder) -> list[Slot]:
+    found = [find(call, name) for name in call.weights]
+    known = [slot for slot in found if slot]
+    return known if len(known) == len(found) else []
+
+
+class _Made(NamedTuple):
+    #: Kept, so that its id stays its own.
+    tensor: object
+    call: Call
+    values: Array
+
+
+class _Prepared(NamedTuple):
+    """A weight, or a tensor that was computed from weights alone."""
+
+    tensor: object
+    variables: dict[str, object]
+
+
 class Recorder:
-    def __init__(self, style: str, copy: Callable[[Any], Array]) -> None:
-        self.style, self.copy = style, copy
+    def __init__(self, conventions: Conventions, find_slot: SlotFinder = usual_slot) -> None:
+        self._conventions = conventions
+        self._find_slot = find_slot
         self.calls: list[Call] = []
         #: How many layers deep the run is. What happens inside a layer is not recorded.
         self.depth = 0
-        # By id, with the tensor itself kept so that its id stays its own.
-        self._made: dict[int, tuple[Any, Call, Array]] = {}
-        self._weights: dict[int, tuple[Any, dict[str, Any]]] = {}
+        self._made: dict[int, _Made] = {}
+        self._prepared: dict[int, _Prepared] = {}
 
-    def weight(self, tensor: Any, name: str, variable: Any) -> None:
-        self._weights.setdefault(id(tensor), (tensor, {name: variable}))
+    def weight(self, tensor: object, name: str, variable: object) -> None:
+        self._prepared.setdefault(id(tensor), _Prepared(tensor, {name: variable}))
 
-    def begin(self, name: str, kind: str, label: str, arguments: Any) -> Call:
+    def inputs(self, tensors: object) -> None:
+        for name, tensor in leaves(tensors):
+            self.end(Call(name or "input", "input", "input", self._conventions), tensor)
+
+    def begin(self, name: str, kind: str, label: str, arguments: object) -> Call:
         """Before the call, which may change its arguments in place."""
-        call = Call(name, kind, label, self.style)
+        call = Call(name, kind, label, self._conventions)
         for _, tensor in leaves(arguments):
             if made := self._made.get(id(tensor)):
-                call.parents += [made[1]] * (made[1] not in call.parents)
-                call.inputs.append(made[2])
+                call.inputs.append(made.values)
+                if made.call not in call.parents:
+                    call.parents.append(made.call)
             elif kind != "op":
-                call.inputs.append(self.copy(tensor))
+                call.inputs.append(copied(tensor))
         return call
 
-    def end(self, call: Call, result: Any) -> None:
+    def end(self, call: Call, result: object) -> None:
         for _, tensor in leaves(result):
-            call.outputs.append(self.copy(tensor))
-            self._made[id(tensor)] = (tensor, call, call.outputs[-1])
-        self.calls += [call] * bool(call.outputs)
+            call.outputs.append(copied(tensor))
+            self._made[id(tensor)] = _Made(tensor, call, call.outputs[-1])
+        if call.outputs:
+            self.calls.append(call)
 
-    def alias(self, result: Any, call: Call) -> None:
+    def alias(self, result: object, call: Call) -> None:
         """Tensors that came from the call, but are not compared."""
-        self._made.update({id(tensor): (tensor, call, self.copy(tensor)) for _, tensor in leaves(result)})
+        for _, tensor in leaves(result):
+            self._made[id(tensor)] = _Made(tensor, call, copied(tensor))
 
-    def inputs(self, tensors: Any) -> None:
-        for name, tensor in leaves(tensors):
-            self.end(Call(name or "input", "input", "input", self.style), tensor)
-
-    def operation(self, scope: str, label: str, arguments: Any, result: Any) -> None:
+    def operation(self, scope: str, label: str, arguments: object, result: object) -> None:
         """One that depends on the input is a call. One that only prepares a weight passes the weight on."""
         call = self.begin(scope or label, "op", label, arguments)
-        used = {
-            name: one
-            for _, tensor in leaves(arguments)
-            for name, one in self._weights.get(id(tensor), (0, {}))[1].items()
-        }
+        used: dict[str, object] = {}
+        for _, tensor in leaves(arguments):
+            if prepared := self._prepared.get(id(tensor)):
+                used |= prepared.variables
         if call.parents:
             self.depth += 1  # reading a variable is an operation too
-            call.weights = {name: self.copy(variable) for name, variable in used.items()}
+            call.weights = {name: copied(variable) for name, variable in used.items()}
             self.depth -= 1
             call.name = next(iter(used), call.name)
             self.end(call, result)
         elif used:
-            self._weights.update({id(tensor): (tensor, used) for _, tensor in leaves(result)})
+            for _, tensor in leaves(result):
+                self._prepared[id(tensor)] = _Prepared(tensor, used)
 
-    def finish(self, result: Any, weights: Sequence[str] = ()) -> Trace:
+    def finish(self, result: object, weights: Sequence[str] = ()) -> Trace:
+        """`weights` are the names of all the model's weights."""
         if isinstance(result, int | float) or (isinstance(result, list) and result and not any(leaves(result))):
             result = np.asarray(result)
+        for call in self.calls:
+            call.slots = slots_of(call, self._find_slot)
         for name, tensor in leaves(result):
             title = name if _is_named(result) else f"output {name}".strip()
             call = self.begin(title, "output", "output", tensor)
-            call.outputs = call.inputs = [self.copy(tensor)]
-            self.calls += [call] * (call.outputs[0].dtype.kind in "biufc")
+            call.outputs = call.inputs = [copied(tensor)]
+            if call.outputs[0].dtype.kind in "biufc":
+                self.calls.append(call)
         return Trace(self.calls, _is_named(result), weights)

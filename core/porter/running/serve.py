@@ -28,31 +28,37 @@ def main() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     sys.path[:] = pickle.load(source)
 
-    from porter.support.errors import PorterError
-    from porter.support.modules import failure
-
     # Before the listener starts: unpickling imports too, and two threads that import numpy can deadlock.
     host = pkgutil.resolve_name(sys.argv[1])()
     requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(source, requests), daemon=True).start()
-    fault: tuple[str, Any] | None = None
+    _serve(host, requests, sink)
+
+
+def _serve(host: object, requests: "queue.SimpleQueue[Any]", sink: IO[bytes]) -> None:
+    from porter.running.messages import Answer, MissingLibrary
+    from porter.support.errors import PorterError
+    from porter.support.modules import failure
+
+    # After a failure that nobody waited for, requests are skipped until one can be told of it.
+    fault: Answer | None = None
     while True:
-        method, arguments, wants_answer = requests.get()
+        request = requests.get()
         value = None
         try:
             if fault is None:
-                value = getattr(host, method)(*arguments)
+                value = getattr(host, request.method)(*request.positional, **request.named)
         except PorterError as error:
-            fault = ("refused", str(error))
+            fault = Answer(refusal=error)
         except ImportError as error:
-            fault = ("import", (error.name, failure(error)))
+            fault = Answer(missing=MissingLibrary(error.name, failure(error)))
         except Exception as error:
-            fault = ("failed", failure(error))
-        if wants_answer:
-            pickle.dump(fault or ("ok", value), sink, protocol=5)
+            fault = Answer(failure=failure(error))
+        if request.wants_answer:
+            pickle.dump(fault or Answer(value), sink, protocol=5)
             sink.flush()
             fault = None
-        del value, arguments
+        del value, request
 
 
 if __name__ == "__main__":

@@ -8,17 +8,21 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
+from porter.running.messages import Answer, MissingLibrary, Request
 from porter.support import requirements
-from porter.support.errors import PorterError, WorkerError
+from porter.support.errors import ModelFailed, PorterError, WorkerError
+
+Host = TypeVar("Host")
+Result = TypeVar("Result")
+Parameters = ParamSpec("Parameters")
+#: Call it to wait for the answer. Answers come in the order of their requests.
+Pending = Callable[[], Result]
 
 _ENVIRONMENT = {
     # Agreement is defined in float32 on the CPU.
     "CUDA_VISIBLE_DEVICES": "-1",
-    "KERAS_BACKEND": "tensorflow",
-    "TF_USE_LEGACY_KERAS": "0",
-    "TF_CPP_MIN_LOG_LEVEL": "2",
     # An idle worker must not spin on a core that the other one needs.
     "OMP_WAIT_POLICY": "PASSIVE",
     "OPENBLAS_NUM_THREADS": "1",
@@ -39,23 +43,21 @@ def _pipe_size() -> int:
     return -1
 
 
-class ModelFailed(WorkerError):
-    """The model's code raised an error. The worker lives on."""
+class Worker(Generic[Host]):
+    """A process that holds one `host`. Requests are that class's own methods: `worker.call(Host.method, ...)`."""
 
-
-class Worker:
     def __init__(
         self,
         title: str,
+        host: type[Host],
         needs: Mapping[str, str] | None = None,
-        host: str = "porter.frameworks.host:Host",
         environment: Mapping[str, str] | None = None,
     ) -> None:
-        """`host` names the class whose methods answer the requests."""
-        self.title, self._needs = title, needs or {}
+        self.title = title
+        self._needs = needs or {}
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 - closed by `close`
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "porter.running.serve", host],
+            [sys.executable, "-P", "-m", "porter.running.serve", f"{host.__module__}:{host.__qualname__}"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
@@ -75,10 +77,11 @@ class Worker:
         self._process.kill()
         self._process.wait()
         for stream in (self._process.stdin, self._process.stdout, self._log):
-            with contextlib.suppress(OSError):
-                stream and stream.close()
+            if stream:
+                with contextlib.suppress(OSError):
+                    stream.close()
 
-    def _write(self, message: Any) -> None:
+    def _write(self, message: object) -> None:
         assert self._process.stdin
         try:
             pickle.dump(message, self._process.stdin, protocol=5)
@@ -86,34 +89,50 @@ class Worker:
         except OSError:
             raise self._crash() from None
 
-    def tell(self, method: str, *arguments: Any) -> None:
+    def tell(
+        self,
+        method: Callable[Concatenate[Host, Parameters], object],
+        *positional: Parameters.args,
+        **named: Parameters.kwargs,
+    ) -> None:
         """Do not wait. If it fails, the next answer is that failure."""
-        self._write((method, arguments, False))
+        self._write(Request(method.__name__, positional, named, wants_answer=False))
 
-    def submit(self, method: str, *arguments: Any) -> Callable[[], Any]:
-        """Call the result to wait for the answer. Answers come in the order of their requests."""
-        self._write((method, arguments, True))
+    def submit(
+        self,
+        method: Callable[Concatenate[Host, Parameters], Result],
+        *positional: Parameters.args,
+        **named: Parameters.kwargs,
+    ) -> Pending[Result]:
+        self._write(Request(method.__name__, positional, named, wants_answer=True))
         return self._answer
 
-    def call(self, method: str, *arguments: Any) -> Any:
-        return self.submit(method, *arguments)()
+    def call(
+        self,
+        method: Callable[Concatenate[Host, Parameters], Result],
+        *positional: Parameters.args,
+        **named: Parameters.kwargs,
+    ) -> Result:
+        return self.submit(method, *positional, **named)()
 
     def _answer(self) -> Any:
         assert self._process.stdout
         try:
-            status, value = pickle.load(self._process.stdout)
+            answer: Answer = pickle.load(self._process.stdout)
         except (EOFError, pickle.UnpicklingError):
             raise self._crash() from None
-        if status == "refused":
-            raise PorterError(value)
-        if status == "import":
-            module, description = value
-            if (root := (module or "").partition(".")[0]) in self._needs and root == module:
-                raise requirements.missing({root: self._needs[root]}, f"running {self.title}")
-            raise PorterError(f"{self.title} cannot import its libraries: {description}. Install them again.")
-        if status == "failed":
-            raise ModelFailed(f"{self.title} failed with {value}")
-        return value
+        if answer.refusal:
+            raise answer.refusal
+        if answer.missing:
+            raise self._not_installed(answer.missing)
+        if answer.failure:
+            raise ModelFailed(f"{self.title} failed with {answer.failure}")
+        return answer.value
+
+    def _not_installed(self, missing: MissingLibrary) -> PorterError:
+        if missing.module and missing.module in self._needs:
+            return requirements.missing({missing.module: self._needs[missing.module]}, f"running {self.title}")
+        return PorterError(f"{self.title} cannot import its libraries: {missing.description}. Install them again.")
 
     def _crash(self) -> WorkerError:
         with contextlib.suppress(subprocess.TimeoutExpired):

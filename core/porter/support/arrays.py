@@ -1,8 +1,9 @@
 """Arrays, and the inputs of a model: one array, several in a tuple, or several by name."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
@@ -35,3 +36,26 @@ def sample_count(inputs: Inputs) -> int | None:
 
 def rows(inputs: Inputs, start: int, stop: int) -> Inputs:
     return each(lambda values: values[start:stop], inputs)
+
+
+def concatenated(parts: Sequence[Inputs]) -> Inputs:
+    """Batches of one structure, as one."""
+    columns = iter(zip(*map(listed, parts), strict=True))
+    return each(lambda _: np.concatenate(next(columns)), parts[0])
+
+
+def only(inputs: Inputs) -> Array:
+    (values,) = listed(inputs)
+    return values
+
+
+def copied(tensor: Any) -> Array:
+    """Any framework's tensor as a copy, since an in-place ReLU may overwrite it next. Narrow floats are widened."""
+    if hasattr(tensor, "detach"):
+        tensor = tensor.detach().cpu()
+        if tensor.is_floating_point() and tensor.element_size() < 4:
+            tensor = tensor.float()
+    values = np.array(tensor.numpy() if hasattr(tensor, "numpy") else tensor)
+    if "float" in values.dtype.name and values.itemsize < 4:
+        return values.astype(np.float32)
+    return values

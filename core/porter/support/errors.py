@@ -16,6 +16,14 @@ class WorkerError(PorterError):
     exit_status = 3
 
 
+class ModelFailed(WorkerError):
+    """The model's code raised an error. The worker lives on."""
+
+
+class PluginError(PorterError):
+    """What a plugin declares does not fit its own models. That says nothing about the weights."""
+
+
 class WeightsChanged(PorterError):
     """A zoo entry's source no longer has the hash that was stored."""
 

@@ -2,24 +2,44 @@
 
 import importlib
 import itertools
+import os
+import pickle
 import sys
 import traceback
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from porter.support.errors import PorterError
 
+#: What the names of modules that `execute` ran begin with.
+EXECUTED = "_porter_"
 _numbers = itertools.count()
+T = TypeVar("T")
 
 
-def execute(path: Path) -> ModuleType:
+def execute(path: Path, name: str = "") -> ModuleType:
     """Run a file as a module of its own, leaving no bytecode beside it."""
-    module = ModuleType(f"_porter_{next(_numbers)}_{path.stem.replace('.', '_')}")
+    module = ModuleType(name or f"{EXECUTED}{os.getpid()}_{next(_numbers)}_{path.stem.replace('.', '_')}")
     module.__file__ = str(path.absolute())
     sys.modules[module.__name__] = module
     exec(compile(path.read_bytes(), module.__file__, "exec"), module.__dict__)
     return module
+
+
+class Parcel(Generic[T]):
+    """An object for another process, even if its class comes from a file that was run and not imported."""
+
+    def __init__(self, content: T) -> None:
+        self._module = type(content).__module__
+        self._file = sys.modules[self._module].__file__
+        self._pickled = pickle.dumps(content)
+
+    def unpack(self) -> T:
+        if self._module.startswith(EXECUTED) and self._file:
+            execute(Path(self._file), self._module)
+        content: T = pickle.loads(self._pickled)
+        return content
 
 
 def failure(error: BaseException) -> str:

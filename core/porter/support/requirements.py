@@ -6,13 +6,6 @@ from importlib import metadata
 
 from porter.support.errors import PorterError
 
-RUNNERS = {
-    "torch": {"torch": "torch"},
-    "keras": {"tensorflow": "tf", "keras": "tf"},
-    "graph": {"tensorflow": "tf"},
-    "onnx": {"onnxruntime": "onnx"},
-}
-
 
 def is_installed(module: str) -> bool:
     try:
@@ -24,8 +17,11 @@ def is_installed(module: str) -> bool:
 def missing(modules: Mapping[str, str], purpose: str, otherwise: str = "") -> PorterError:
     """`modules` gives each one's extra, or "" for one that is installed by its own name."""
     extras = ",".join(sorted(set(modules.values()) - {""}))
-    targets = [f"'.[{extras}]'"] * bool(extras) + [name for name, extra in modules.items() if not extra]
-    where = f" In porter's folder, install zoo-porter[{extras}]:" if extras else ""
+    targets = [name for name, extra in modules.items() if not extra]
+    where = ""
+    if extras:
+        targets.insert(0, f"'.[{extras}]'")
+        where = f" In porter's folder, install zoo-porter[{extras}]:"
     verb = "is" if len(modules) == 1 else "are"
     return PorterError(
         f"{purpose} needs {' and '.join(modules)}, which {verb} not installed.{where}\n"

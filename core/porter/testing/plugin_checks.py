@@ -16,13 +16,15 @@ from porter.mapping.plan import Plan, retarget
 from porter.mapping.recognise import Choices, recognise
 from porter.mapping.sample import sample_model, sample_tensors
 from porter.mapping.table import expand
+from porter.parity import cases
+from porter.parity.hosted import Hosted
 from porter.parity.measure import relative_error
+from porter.porting import hosting
 from porter.porting import source as sources
-from porter.porting.batches import of_case
 from porter.porting.options import Options
-from porter.porting.port import Request, port_source
-from porter.porting.sides import Side
-from porter.support.arrays import Array
+from porter.porting.port import port_source
+from porter.porting.request import Request
+from porter.support.arrays import Array, listed
 from porter.support.errors import some
 
 _MUTATIONS_PER_RULE = 2
@@ -43,7 +45,7 @@ def accounting(architecture: Architecture, flavour: Flavour) -> None:
         listing = Listing({name: row.shapes(model)[0] for name, row in rows.items()})
         found = recognise(architecture, [flavour], listing, Choices(), f"the sample of {model}")[0].model
         _require(found.settings.items() <= model.settings.items(), f"the sample of {model} is taken for {found}")
-    idle = [rule.stored for rule in flavour.rules if isinstance(rule, Map) and not any(rule is one for one in used)]
+    idle = [rule.stored for rule in flavour.rules if isinstance(rule, Map) and not any(rule is other for other in used)]
     _require(not idle, f"these rules of {flavour.name} match no tensor: {some(idle)}")
 
 
@@ -56,7 +58,9 @@ def round_trips(architecture: Architecture, flavour: Flavour) -> None:
     """To each other flavour and back. Without folds, that is bit-exact."""
     model = sample_model(architecture, flavour)
     tensors = sample_tensors(model)
-    for other in (one for one in architecture.flavours if one is not flavour and one.offers(model.settings)):
+    for other in architecture.flavours:
+        if other is flavour or not other.offers(model.settings):
+            continue
         there, moved = _ported(model, tensors, other)
         back, returned = _ported(there.target, moved, flavour)
         if there.folds or back.folds:
@@ -85,23 +89,20 @@ def mutation(architecture: Architecture, flavour: Flavour, *, every_tensor: bool
     count = None if every_tensor else _MUTATIONS_PER_RULE
     chosen = [str(name) for names in by_rule.values() for name in random.permutation(names)[:count]]
     # A probe that no other flavour taps is never compared.
-    others = [sample_model(architecture, one).taps() for one in architecture.flavours if one is not flavour]
+    others = [sample_model(architecture, other).taps() for other in architecture.flavours if other is not flavour]
     probes = [probe for probe in model.taps() if not others or any(probe in taps for taps in others)]
-    batch = min((of_case(model, case) for case in architecture.cases), key=lambda one: one.values.size)
-    with Side(model) as side:
-        side.fill(sample)
-        right = side.start(batch, probes)()
-        _require(
-            set(probes) <= set(right),
-            f"the {flavour.name} model does not compute {some(sorted(set(probes) - set(right)))}",
-        )
-        unnoticed = [name for name in side.ask("unexercised") if name not in chosen]
+    batch = min(cases.for_flavour(model, None), key=lambda batch: listed(batch.inputs)[0].size)
+    with Hosted(model) as hosted:
+        hosted.narrow_to(probes)
+        hosting.fill(hosted, sample)
+        right = hosted.start(batch)()
+        unnoticed = [name for name in hosted.runner.unexercised() if name not in chosen]
         for name in chosen:
             values = sample.read(name)
             corrupted = np.roll(values, 1) if values.size > 1 else values + 1
-            side.ask("assign", {name: corrupted})
-            wrong = side.start(batch, probes)()
-            side.ask("assign", {name: values})
-            if not any(relative_error(right[probe], wrong[probe]) > architecture.tolerance for probe in right):
+            hosted.runner.assign({name: corrupted})
+            wrong = hosted.start(batch)()
+            hosted.runner.assign({name: values})
+            if not any(relative_error(right[probe], wrong[probe]) > architecture.tolerance for probe in probes):
                 unnoticed.append(name)
     _require(not unnoticed, f"no probe of {flavour.name} would notice a wrong {some(unnoticed)}. Add a probe there.")

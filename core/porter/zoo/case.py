@@ -7,17 +7,20 @@ from pathlib import Path
 from porter.catalogue import weights
 from porter.catalogue.entry import Entry
 from porter.catalogue.registry import Registry
+from porter.frameworks.framework import needs
+from porter.frameworks.onnx import Onnx
+from porter.frameworks.onnx import flavour as onnx_flavour
 from porter.mapping.plan import retarget
+from porter.parity.declared import DeclaredProof
+from porter.parity.hosted import Hosted
 from porter.parity.report import Report
-from porter.porting import onnx_ports, output, zoo_source
-from porter.porting.oracles import recorded
-from porter.porting.port import Request, port_source
-from porter.porting.proof import Proof
-from porter.porting.sides import Side, needs
+from porter.porting import hosting, output, zoo_source
+from porter.porting.hosting import recorded
+from porter.porting.port import port_source
+from porter.porting.request import Request
 from porter.porting.source import Source
-from porter.running.worker import ModelFailed
 from porter.support import requirements
-from porter.support.errors import PorterError, WeightsChanged
+from porter.support.errors import ModelFailed, PluginError, PorterError, WeightsChanged
 from porter.zoo import blame
 from porter.zoo.result import Job, Result
 
@@ -46,7 +49,7 @@ class Checker:
                 return replace(result, status="failed", kind="port-broke", message=reason)
             return replace(result, status="failed", kind="weights-changed", message=str(error))
         except PorterError as error:
-            if isinstance(error, ModelFailed) and _only_porter_changed(result, job):
+            if isinstance(error, ModelFailed | PluginError) and _only_porter_changed(result, job):
                 reason = f"porter's code changed since the case last passed, and {error}"
                 return replace(result, status="failed", kind="port-broke", message=reason)
             return replace(result, status="error", kind="could-not-run", message=str(error))
@@ -74,8 +77,8 @@ def _absent(modules: dict[str, str]) -> str:
 
 def _libraries(registry: Registry, job: Job) -> _Libraries:
     architecture, flavour = registry.architecture(job.entry.fields.architecture), job.entry.fields.flavour
-    if job.target == "onnx":
-        target = needs(onnx_ports.origin(architecture)) | onnx_ports.NEEDS | requirements.RUNNERS["onnx"]
+    if onnx_flavour.is_asked_for(job.target):
+        target = onnx_flavour.export_needs(onnx_flavour.origin(architecture)) | dict(Onnx.requires)
     else:
         target = needs(architecture.choose(job.target)[0])
     return _Libraries(needs(architecture.choose(flavour)[0]) if flavour else {}, target)
@@ -118,25 +121,28 @@ def _is_of(registry: Registry, reference: Path, source: Source) -> bool:
 
 
 def _run_source(registry: Registry, source: Source, reference: Path) -> Report:
-    with Side(source.model) as side:
+    with Hosted(source.model) as hosted:
         oracle = recorded(registry, reference, [source.model])
-        side.fill(source)
-        return Proof(oracle, side, source.model.architecture.tolerance).run()
+        hosting.fill(hosted, source)
+        return DeclaredProof(oracle, hosted, source.model.architecture.tolerance).run()
+
+
+def _worst_error(report: Report | None) -> float | None:
+    return report.worst.error if report is not None and report.worst else None
 
 
 def _judge(result: Result, job: Job, libraries: _Libraries, source: Report | None, target: Report) -> None:
     result.tolerance = target.tolerance
-    result.source_error, result.target_error = (
-        one.worst.error if one is not None and one.worst else None for one in (source, target)
-    )
+    result.source_error, result.target_error = _worst_error(source), _worst_error(target)
     if source is not None and not source.passed:
         failed, (kind, reason) = source, blame.of_source(result.baseline(), job.baseline, libraries.source)
         also = " The port still agrees with the reference." if target.passed else " The port differs from it too."
     elif not target.passed:
         failed, (kind, reason) = target, blame.of_target(result.baseline(), job.baseline, libraries.target)
-        also = " The source still agrees with the reference." * (source is not None)
+        also = "" if source is None else " The source still agrees with the reference."
     else:
-        result.message = f"the source was not run, for want of {_absent(libraries.source)}" * (source is None)
+        if source is None:
+            result.message = f"the source was not run, for want of {_absent(libraries.source)}"
         return
     detail = f" {failed.cause.message.rstrip('.')}." if failed.cause else ""
     result.status, result.kind, result.first_divergence = "failed", kind, failed.first_divergence

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import tomlkit
+from tomlkit.items import InlineTable
 
 from porter.catalogue import entry as entries
 from porter.catalogue import files, weights, zoos
@@ -15,7 +16,7 @@ from porter.catalogue.entry import Entry
 from porter.catalogue.registry import Registry
 from porter.parity.reference import provenance
 from porter.porting import recording, zoo_source
-from porter.porting.oracles import recorded
+from porter.porting.hosting import recorded
 from porter.porting.source import Source
 from porter.support import progress
 from porter.support.errors import PorterError
@@ -47,7 +48,8 @@ def add(registry: Registry, name: str, given: dict[str, Any], reference: Path | 
     except ValueError as error:
         raise PorterError(f"the source {error}.") from None
     fields = {key: value for key, value in given.items() if value not in (None, [], {})}
-    fields |= {"source": _as_stored(given["source"], path.parent)} if is_path else {}
+    if is_path:
+        fields["source"] = _as_stored(given["source"], path.parent)
     document = tomlkit.document()
     document.update({"version": entries.VERSION, **fields})
     try:
@@ -81,13 +83,17 @@ def _is_sampled(registry: Registry, path: Path) -> bool:
 
 def _as_stored(source: str, folder: Path) -> str:
     """Relative where the two will move together: inside the zoo, or inside its git repository."""
-    path, folder = (Path(os.path.abspath(Path(one).expanduser())) for one in (source, folder))  # noqa: PTH100 - links must stay
-    root = next((one for one in (folder, *folder.parents) if (one / ".git").exists()), folder)
+    path, folder = (Path(os.path.abspath(Path(name).expanduser())) for name in (source, folder))  # noqa: PTH100 - links stay
+    root = next((above for above in (folder, *folder.parents) if (above / ".git").exists()), folder)
     return (Path(os.path.relpath(path, folder)) if path.is_relative_to(root) else path).as_posix()
 
 
 def _store(
-    registry: Registry, entry: Entry, document: Any, given: Path | None, may_replace: Callable[[Path], bool]
+    registry: Registry,
+    entry: Entry,
+    document: tomlkit.TOMLDocument,
+    given: Path | None,
+    may_replace: Callable[[Path], bool],
 ) -> Stored:
     spared: list[Path] = []
     with staged(entry.path, sources=spared, may_replace=may_replace) as stage:
@@ -98,20 +104,25 @@ def _store(
         targets = jobs.targets_of(registry, entry)
         name, reference, versions = _reference(registry, entry, source, given, stage)
         same_weights = str(document.get("sha256", "")).lower().endswith(source.sha256)
-        earlier = {one: kept.model_dump() for one, kept in entry.fields.baselines.items() if same_weights}
+        earlier = {target: kept.model_dump() for target, kept in entry.fields.baselines.items() if same_weights}
         _describe(document, source, entry, targets)
         document["reference"] = {"file": name, "versions": _inline(versions)}
         final = entries.checked(entry.path, {**document.unwrap(), "baselines": earlier})
         results = _try(registry, final, targets, reference)
-        passed = earlier | {one.target: one.baseline().model_dump() for one in results if one.status == "passed"}
-        document.pop("baselines", None)
-        if kept := {
-            one: passed[one] | {"versions": _inline(passed[one]["versions"])} for one in targets if one in passed
-        }:
-            document["baselines"] = kept
+        passed = {result.target: result.baseline().model_dump() for result in results if result.status == "passed"}
+        _keep_baselines(document, earlier | passed, targets)
         (stage.folder / entry.path.name).write_text(tomlkit.dumps(document), encoding="utf-8")
         stage.commit()
     return Stored(final, source.assumptions(), results)
+
+
+def _keep_baselines(document: tomlkit.TOMLDocument, baselines: dict[str, dict[str, Any]], targets: list[str]) -> None:
+    document.pop("baselines", None)
+    kept = {target: baselines[target] for target in targets if target in baselines}
+    for baseline in kept.values():
+        baseline["versions"] = _inline(baseline["versions"])
+    if kept:
+        document["baselines"] = kept
 
 
 def _open(registry: Registry, entry: Entry) -> Source:
@@ -129,7 +140,7 @@ def _reference(
     versions = dict(recorded(registry, given, [source.model]).provenance.get("versions", {})) if given else {}
     if given and stated and given.resolve() == entry.located(stated.file).resolve():
         return stated.file, given, versions or stated.versions
-    if entry.located(name).resolve() in [one.resolve() for one in source.checkpoint.files]:
+    if entry.located(name).resolve() in [file.resolve() for file in source.checkpoint.files]:
         name = f"{entry.name}.reference.npz"
     if given and given.resolve() == entry.located(name).resolve():
         return name, given, versions
@@ -141,7 +152,7 @@ def _reference(
     return name, stage.folder / name, versions
 
 
-def _describe(document: Any, source: Source, entry: Entry, targets: list[str]) -> None:
+def _describe(document: tomlkit.TOMLDocument, source: Source, entry: Entry, targets: list[str]) -> None:
     untrained = source.untrained or (source.record and source.record.document["source"].get("untrained"))
     document["architecture"] = source.model.architecture.name
     document["flavor" if "flavor" in document else "flavour"] = source.model.flavour.name
@@ -152,7 +163,7 @@ def _describe(document: Any, source: Source, entry: Entry, targets: list[str]) -
     document["targets"] = targets
 
 
-def _inline(values: dict[str, str]) -> Any:
+def _inline(values: dict[str, str]) -> InlineTable:
     table = tomlkit.inline_table()
     table.update(values)
     return table

@@ -12,6 +12,7 @@ import psutil
 
 from porter.running.worker import Worker
 from porter.support.errors import PorterError
+from porter.zoo.case import Checker
 from porter.zoo.result import Job, Result, could_not_run
 
 #: What a case with two frameworks is expected to need.
@@ -66,14 +67,13 @@ def run(job: Job, memory: int, threads: int = 1) -> Result:
 
 def _watched(job: Job, folder: Path, memory: int) -> Result:
     scratch = dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(folder))
-    with Worker("this case", host="porter.zoo.case:Checker", environment=scratch) as worker:
+    with Worker("this case", Checker, environment=scratch) as worker:
         watch = _Watch(worker.pid, job.timeout, memory)
         watch.start()
         versions: dict[str, str] = {}
         try:
-            versions = worker.call("prepare", replace(job, weights={}))
-            result: Result = worker.call("check", job, folder)
-            return result
+            versions = worker.call(Checker.prepare, replace(job, weights={}))
+            return worker.call(Checker.check, job, folder)
         except PorterError as error:
             return replace(could_not_run(job.entry.name, job.target, watch.reason or error), versions=versions)
         finally:

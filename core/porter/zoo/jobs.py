@@ -7,7 +7,8 @@ from pathlib import Path
 from porter.catalogue import weights
 from porter.catalogue.entry import Entry
 from porter.catalogue.registry import Registry
-from porter.declare.architecture import counterparts
+from porter.declare.architecture import Architecture, counterparts
+from porter.frameworks.onnx import flavour as onnx_flavour
 from porter.porting import record as records
 from porter.porting import zoo_source
 from porter.support.errors import PorterError
@@ -39,10 +40,14 @@ def stated_targets(registry: Registry, entry: Entry) -> list[str]:
     if entry.fields.targets is None:
         return [counterparts(architecture, flavour)[0].name] if flavour else []
     try:
-        named = ["onnx" if one.lower() == "onnx" else architecture.choose(one)[0].name for one in entry.fields.targets]
+        named = [_target_name(architecture, target) for target in entry.fields.targets]
     except PorterError as error:
         raise entry.mistake("targets", error) from None
     return list(dict.fromkeys(named))
+
+
+def _target_name(architecture: Architecture, typed: str) -> str:
+    return onnx_flavour.NAME if onnx_flavour.is_asked_for(typed) else architecture.choose(typed)[0].name
 
 
 def job_for(registry: Registry, entry: Entry, target: str, limits: Limits) -> Job:
@@ -65,7 +70,8 @@ def with_weights(registry: Registry, job: Job) -> Job:
         checkpoint = weights.unchecked(registry, job.entry)
         record = records.beside(checkpoint)
         beside = [checkpoint.path.with_name(name) for name in _CONFIGS] + ([record.path] if record else [])
-        paths = [Path(os.path.abspath(one)) for one in (checkpoint.path, *checkpoint.files, *beside) if one.is_file()]  # noqa: PTH100 - links must stay
+        present = [path for path in (checkpoint.path, *checkpoint.files, *beside) if path.is_file()]
+        paths = [Path(os.path.abspath(path)) for path in present]  # noqa: PTH100 - links must stay
         if sum(path.stat().st_size for path in set(paths)) > MAX_SENT:
             return job
         root = os.path.commonpath([path.parent for path in paths])

@@ -1,14 +1,12 @@
 """Images to run models on: made up deterministically, or read from the user's files."""
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from porter.support.arrays import Array
 from porter.support.errors import PorterError
 
-Array = NDArray[Any]
 ENDINGS = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".avif")
 
 
@@ -63,3 +61,9 @@ def resized(image: Array, size: tuple[int, int]) -> Array:
     from PIL import Image
 
     return image if image.shape[:2] == size else np.asarray(Image.fromarray(image).resize(size[::-1]))
+
+
+def tiled(tile: Array, size: tuple[int, int]) -> Array:
+    rows, columns = (np.arange(side) % period for side, period in zip(size, tile.shape[1:3], strict=True))
+    images: Array = tile[:, rows][:, :, columns]
+    return images

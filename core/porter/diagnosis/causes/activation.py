@@ -8,7 +8,7 @@ import numpy as np
 from porter.diagnosis.site import Finding, Site
 from porter.parity import views
 from porter.parity.measure import log_softmax, relative_error
-from porter.running.protocol import RECURRENT, Call
+from porter.running.trace import Call
 from porter.support.arrays import Array
 
 _erf = np.vectorize(math.erf, otypes=[np.float64])
@@ -100,10 +100,10 @@ def _pools_only(steps: list[Call]) -> bool:
 
 def _inside_cell(site: Site) -> Finding | None:
     """Keras lets a recurrent cell choose its functions. torch's are sigmoid and tanh."""
-    for position, (call, other) in enumerate(((site.source, site.target), (site.target, site.source))):
+    for call, other in ((site.source, site.target), (site.target, site.source)):
         own, wanted = call.config.get("functions"), other.config.get("functions")
-        if call.kind in RECURRENT and call.style == "keras" and own != wanted:
-            again = site.runners[position].rerun(call, functions=wanted)
+        if call.config.get("chooses_functions") and own != wanted:
+            again = site.rerun(call, functions=wanted)
             if views.closest(again, other.outputs)[0] <= site.tolerance:
                 return Finding(
                     "activation",

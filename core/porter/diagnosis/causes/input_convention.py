@@ -7,7 +7,7 @@ import numpy as np
 
 from porter.diagnosis.site import Finding, Site
 from porter.parity import views
-from porter.running.protocol import Call
+from porter.running.trace import Call
 from porter.support.arrays import Array
 
 _MEAN, _STD = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])

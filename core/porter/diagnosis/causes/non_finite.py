@@ -3,7 +3,7 @@
 import numpy as np
 
 from porter.diagnosis.site import Finding, Site
-from porter.running.protocol import Call
+from porter.running.trace import Call
 
 
 def _broken(call: Call) -> bool:

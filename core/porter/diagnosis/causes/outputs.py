@@ -6,7 +6,7 @@ from porter.diagnosis.site import Finding
 from porter.parity import contract, views
 from porter.parity.measure import relative_error
 from porter.parity.pairing import Pairing
-from porter.running.protocol import Call
+from porter.running.trace import Call
 from porter.support.arrays import Array
 from porter.support.errors import some
 
@@ -30,7 +30,7 @@ def _rows_lost(expected: Array, actual: Array, tolerance: float) -> Finding | No
     count = f"{len(actual):,} results for {len(expected):,} samples"
     missing = _missing_rows(expected.astype(np.float64), actual.astype(np.float64), tolerance)
     if missing is None:
-        return Finding("rows-lost", f"{count}, and those that remain differ too.")
+        return Finding("rows-lost", f"{count}, and those that remain differ too.", partial=True)
     size = missing[1] if missing[1:] else len(expected)
     if missing == list(range(0, len(expected), size)):
         why = "transformers.Trainer takes outputs[1:] of anything else"

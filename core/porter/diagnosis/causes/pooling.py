@@ -4,7 +4,7 @@ import numpy as np
 
 from porter.diagnosis import windows
 from porter.diagnosis.site import Finding, Site
-from porter.running.protocol import Call
+from porter.running.trace import Call
 from porter.support.arrays import Array
 
 _CHANNELS = 6

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from porter.diagnosis import relation
 from porter.diagnosis.site import Finding, Site
 from porter.parity import views
-from porter.running.protocol import Call
+from porter.running.trace import Call
 from porter.support.arrays import Array
 
 _MOST_TRIALS = 40
@@ -26,7 +26,7 @@ def _exchanges(layers: list[Call]) -> Iterator[Trial]:
 
 def _regroupings(call: Call) -> Iterator[Trial]:
     """A fused projection whose rows go by head where they should go by block, or the reverse."""
-    axis = 0 if call.style == "torch" else -1
+    axis = -1 if call.conventions.outputs_last else 0
     rows = next(iter(call.weights.values())).shape[axis]
 
     def regrouped(groups: tuple[int, int], order: tuple[int, ...] = ()) -> dict[str, Array]:
@@ -66,7 +66,9 @@ def _from_source(site: Site, call: Call) -> Iterator[Trial]:
             continue
         for one in (one for one in theirs.values() if one.size == ours.size):
             expected = {
-                name: one.reshape(ours.shape[::-1]).T if call.style != site.source.style else one.reshape(ours.shape)
+                name: one.reshape(ours.shape[::-1]).T
+                if call.conventions.outputs_last != site.source.conventions.outputs_last
+                else one.reshape(ours.shape)
             }
             kind, message = relation.classify([name], expected, call.weights, {})
             yield expected, Finding(kind, f"{message} With the source's values, it agrees.", call.name)

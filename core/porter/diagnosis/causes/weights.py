@@ -8,7 +8,7 @@ import numpy as np
 from porter.diagnosis import relation
 from porter.diagnosis.site import Finding, Site
 from porter.parity import units, views
-from porter.running.protocol import Call
+from porter.running.trace import Call
 from porter.support.arrays import Array
 
 _CONFIRMED = " With the source's values, the layer agrees."
@@ -91,11 +91,8 @@ def _lacks_only(site: Site, leftover: dict[str, Array], expected: dict[str, Arra
     """Whether the source's layer equals the target's once those roles are made neutral."""
     roles = {role: values for role, values in (units.canonical(site.source) or {}).items() if role not in leftover}
     without = units.fill(site.source, roles)
-    try:
-        theirs = site.runners[0].rerun(site.source, without.weights) if without else []
-        ours = site.runners[1].rerun(site.target, expected) if expected else site.target.outputs
-    except Exception:
-        return False
+    theirs = site.rerun(site.source, without.weights) if without else []
+    ours = site.rerun(site.target, expected) if expected else site.target.outputs
     return views.closest(theirs, ours)[0] <= site.tolerance
 
 

@@ -1,1 +1,79 @@
-"""."""
+"""Keras, of version 2 or 3."""
+
+import sys
+from collections.abc import Mapping
+from types import MappingProxyType
+
+from porter.declare.conventions import Conventions
+from porter.frameworks.framework import Code, Framework, Structure, inherits
+from porter.frameworks.keras import pieces
+from porter.running.runner import Runner
+from porter.support.arrays import Array
+from porter.support.errors import some
+
+CONVENTIONS = Conventions("keras", channels_last=True, outputs_last=True, repeats_scopes=True)
+
+_LOADING = {
+    "keras-archive": "import keras\n\nreturn keras.saving.load_model(path, compile=False)",
+    "keras-h5": "model = build(SETTINGS)\nmodel.load_weights(path)\nreturn model",
+}
+_BUILDING = """import keras
+import numpy
+
+keras.backend.clear_session()  # so that unnamed layers get the same names each time
+model = _factory()
+if not model.built:
+    model(numpy.zeros({shape}, {dtype!r}))
+return model"""
+
+
+class Keras(Framework):
+    conventions = CONVENTIONS
+    family = "tf"
+    requires = MappingProxyType({"tensorflow": "tf", "keras": "tf"})
+    environment = MappingProxyType(
+        {"KERAS_BACKEND": "tensorflow", "TF_USE_LEGACY_KERAS": "0", "TF_CPP_MIN_LOG_LEVEL": "2"}
+    )
+    writes = MappingProxyType({".keras": "keras-archive", ".h5": "keras-h5"})
+    writes_weights = MappingProxyType({".weights.h5": "keras-h5"})
+    renames_in_files = True
+    saves = tuple(_LOADING)
+    fill = staticmethod(pieces.fill_keras)
+
+    def owns(self, model: object) -> bool:
+        return inherits(model, "keras", "Layer") or inherits(model, "tf_keras", "Layer")
+
+    def runner(self, model: object) -> Runner:
+        from porter.frameworks.keras.runner import KerasRunner
+
+        return KerasRunner(model)
+
+    def loading(self, format_name: str) -> Code:
+        if format_name in _LOADING:
+            return Code(_LOADING[format_name])
+        return super().loading(format_name)
+
+    def structure(
+        self, stored: Mapping[str, object], built: Runner, real_names: Mapping[str, str], label: str
+    ) -> Structure:
+        from porter.frameworks.keras import stored_config
+
+        if "class_name" not in stored:
+            return Structure()
+        config = built.config()
+        try:
+            layers = {name.rpartition("/")[0]: real.split("/")[-2] for name, real in real_names.items()}
+            difference, before = stored_config.compare(stored, config, layers)
+        except (LookupError, TypeError, AttributeError):
+            return Structure(notes=[f"The config in {label} is in a form that porter could not check."])
+        if before:
+            note = f"Not ported: {label} runs {some(before)} before the network. Check preprocess()."
+            return Structure(difference, [note])
+        return Structure(difference)
+
+    def forget_names(self) -> None:
+        if keras := sys.modules.get("keras"):
+            keras.backend.clear_session()
+
+    def building(self, example: Array) -> str:
+        return _BUILDING.format(shape=example.shape, dtype=example.dtype.name)

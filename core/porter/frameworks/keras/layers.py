@@ -1,31 +1,42 @@
 """Look into Keras layers, of version 2 or 3, without importing either."""
 
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from types import ModuleType
 from typing import Any
 
+#: A layer or a model. Its class depends on the version.
+Layer = Any
 
-def children(layer: Any) -> list[Any]:
+
+def library_of(layer: Layer) -> ModuleType:
+    """keras or tf_keras."""
+    base = next(kind for kind in type(layer).__mro__ if kind.__name__ == "Layer")
+    return sys.modules[base.__module__.partition(".")[0]]
+
+
+def children(layer: Layer) -> list[Layer]:
     # Keras has no public way to list a plain layer's children.
     found = layer._flatten_layers(include_self=False, recursive=False)
     return [child for child in found if "Metric" not in class_names(child)]
 
 
-def class_names(value: Any) -> list[str]:
+def class_names(value: object) -> list[str]:
     return [kind.__name__ for kind in type(value).__mro__]
 
 
-def walk(model: Any, scope: str = "") -> Iterator[tuple[str, Any]]:
+def walk(model: Layer, scope: str = "") -> Iterator[tuple[str, Layer]]:
     """Every layer, under its path from the model."""
     for layer in children(model):
         yield scope + layer.name, layer
         yield from walk(layer, f"{scope}{layer.name}/")
 
 
-def variables(model: Any, name: str = "") -> dict[str, Any]:
+def variables(model: Layer, name: str = "") -> dict[str, Any]:
     """Its own and its layers', as `LAYER/ROLE`. A shared one is listed once."""
     found: dict[int, tuple[str, Any]] = {}
-    for path, layer in [(name, model), *walk(model, f"{name}/" * bool(name))]:
+    for path, layer in [(name, model), *walk(model, f"{name}/" if name else "")]:
         inherited = {id(variable) for child in children(layer) for variable in child.weights}
         for variable in layer.weights:
             if id(variable) not in inherited:
@@ -35,9 +46,9 @@ def variables(model: Any, name: str = "") -> dict[str, Any]:
 
 
 @contextmanager
-def replaced(layer: Any, attribute: str, value: Any) -> Iterator[None]:
+def replaced(layer: Layer, attribute: str, value: object) -> Iterator[None]:
     """Past Keras's own tracking of attributes, and undone afterwards."""
-    own = vars(layer)
+    own = layer.__dict__
     before = {attribute: own[attribute]} if attribute in own else {}
     own[attribute] = value
     try:
@@ -47,7 +58,7 @@ def replaced(layer: Any, attribute: str, value: Any) -> Iterator[None]:
         own.update(before)
 
 
-def intercepted(layer: Any, around: Callable[..., Any]) -> Any:
+def intercepted(layer: Layer, around: Callable[..., object]) -> AbstractContextManager[None]:
     """Route the layer's calls through `around(call, *args, **kwargs)`."""
     call = layer.call
     return replaced(layer, "call", lambda *args, **kwargs: around(call, *args, **kwargs))

@@ -1,17 +1,29 @@
 """Record every layer of a Keras model, and on TensorFlow every operation between them."""
 
-import inspect
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from porter.frameworks.keras.layers import children, class_names, intercepted, replaced, variables, walk
-from porter.running.arrays import copied
-from porter.running.protocol import Call, Inputs, Trace
+from porter.frameworks.keras import CONVENTIONS, running
+from porter.frameworks.keras.layers import (
+    Layer,
+    children,
+    class_names,
+    intercepted,
+    library_of,
+    replaced,
+    variables,
+    walk,
+)
+from porter.frameworks.keras.running import undisturbed
+from porter.frameworks.keras.slots import find_slot
 from porter.running.recorder import Recorder, leaves
-from porter.support.arrays import Array
+from porter.running.runner import Weights
+from porter.running.trace import Call, Trace
+from porter.support.arrays import Array, Inputs, copied
 
 _KINDS = {
     **{f"Conv{rank}DTranspose": "conv_transpose" for rank in (1, 2, 3)},
@@ -23,193 +35,165 @@ _KINDS = {
     "TimeDistributed": "other",
 }  # fmt: skip
 _FUNCTIONS = ("activation", "recurrent_activation")
+_CONFIG_NAMES = {
+    "strides": "stride", "dilation_rate": "dilation", "groups": "groups", "epsilon": "epsilon", "_num_heads": "heads",
+}  # fmt: skip
+# They read a tensor's shape or type, not its values.
+_NO_DATAFLOW = ("Shape", "Size", "Rank", "ZerosLike", "OnesLike")
+_NOT_NUMBERS = ("resource", "variant", "string")
 
 
-def _library(layer: Any) -> Any:
-    """keras or tf_keras, whichever the layer is from."""
-    return sys.modules[
-        next(kind for kind in type(layer).__mro__ if kind.__name__ == "Layer").__module__.partition(".")[0]
-    ]
+@dataclass(frozen=True)
+class _Handle:
+    """What it takes to run a layer again."""
+
+    layer: Layer
+    name: str
+    run: Callable[..., object]
+    positional: tuple[object, ...]
+    named: dict[str, object]
 
 
-def _kind(layer: Any) -> str | None:
+def _kind(layer: Layer) -> str | None:
     """None for a layer that only holds others."""
     names = class_names(layer)
     if "Bidirectional" in names:
         return _kind(layer.forward_layer)
-    return next((_KINDS[name] for name in names if name in _KINDS), None if children(layer) else "other")
+    for name in names:
+        if name in _KINDS:
+            return _KINDS[name]
+    return None if children(layer) else "other"
 
 
-def _cells(layer: Any) -> list[Any]:
-    return [one for _, one in walk(layer) if type(one).__name__.endswith("Cell")]
+def _label(layer: Layer) -> str:
+    name = type(layer).__name__
+    return getattr(vars(layer).get("activation"), "__name__", name) if name == "Activation" else name
 
 
-def _config(layer: Any, name: str, training: Any) -> dict[str, Any]:
-    names = {
-        "strides": "stride",
-        "dilation_rate": "dilation",
-        "groups": "groups",
-        "epsilon": "epsilon",
-        "_num_heads": "heads",
-    }
-    config = {ours: getattr(layer, theirs) for theirs, ours in names.items() if hasattr(layer, theirs)}
-    config |= {"training": training is True, "depthwise": type(layer).__name__.startswith("Depthwise")}
+def _cells(layer: Layer) -> list[Layer]:
+    return [child for _, child in walk(layer) if type(child).__name__.endswith("Cell")]
+
+
+def _config(layer: Layer, name: str, training: object) -> dict[str, object]:
+    config = {ours: getattr(layer, theirs) for theirs, ours in _CONFIG_NAMES.items() if hasattr(layer, theirs)}
+    config["training"] = training is True
+    config["depthwise"] = type(layer).__name__.startswith("Depthwise")
     if hasattr(layer, "data_format"):
         config["channels_last"] = layer.data_format == "channels_last"
     if hasattr(layer, "backward_layer"):
         config["backward"] = list(variables(layer.backward_layer, f"{name}/{layer.backward_layer.name}"))
-    for cell in _cells(layer)[:1]:
-        config["functions"] = tuple(getattr(getattr(cell, key, None), "__name__", "sigmoid") for key in _FUNCTIONS)
+    if cells := _cells(layer):
+        config["functions"] = tuple(getattr(getattr(cells[0], key, None), "__name__", "sigmoid") for key in _FUNCTIONS)
+        config["chooses_functions"] = True
     return config
 
 
-def _fused_activation(layer: Any) -> Any:
-    activation = vars(layer).get("activation") if layer.weights and not children(layer) else None
+def _fused_activation(layer: Layer) -> Callable[[object], object] | None:
+    if not layer.weights or children(layer):
+        return None
+    activation = vars(layer).get("activation")
     return activation if callable(activation) and getattr(activation, "__name__", "") != "linear" else None
 
 
-def _compiled(config: Any, run: Any, *args: Any, **kwargs: Any) -> Any:
-    """On the CPU, TensorFlow has some grouped convolutions only as compiled functions."""
-    config.run_functions_eagerly(False)
-    try:
-        return run(*args, **kwargs)
-    finally:
-        config.run_functions_eagerly(True)
+class _Tracer:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._scopes = [""]
 
+    def watch(self, model: Layer, stack: ExitStack) -> None:
+        seen: set[int] = set()
+        for name, layer in [("", model), *walk(model)]:
+            if id(layer) not in seen:
+                seen.add(id(layer))
+                stack.enter_context(intercepted(layer, partial(self._around, name, layer)))
+        # TensorFlow can report each operation that it runs. On other backends, only layers are seen.
+        if "tensorflow" in sys.modules:
+            from tensorflow.python.framework import op_callbacks
 
-@contextmanager
-def undisturbed(model: Any, name: str, weights: Mapping[str, Array] | None) -> Iterator[None]:
-    """Run eagerly and without TF32, then put back the weights and the norms' statistics."""
-    known = variables(model, name)
-    changing = [*(known[key] for key in weights or ()), *model.non_trainable_weights]
-    kept = [(variable, variable.numpy().copy()) for variable in changing]
-    with ExitStack() as stack:
-        if tf := sys.modules.get("tensorflow"):
-            stack.callback(tf.config.run_functions_eagerly, tf.config.functions_run_eagerly())
-            experimental = tf.config.experimental
-            stack.callback(
-                experimental.enable_tensor_float_32_execution, experimental.tensor_float_32_execution_enabled()
-            )
-            tf.config.run_functions_eagerly(True)
-            experimental.enable_tensor_float_32_execution(False)
-            for _, layer in walk(model):
-                if _kind(layer) == "conv" and getattr(layer, "groups", 1) > 1:
-                    stack.enter_context(intercepted(layer, partial(_compiled, tf.config)))
-        try:
-            for key, values in (weights or {}).items():
-                known[key].assign(values)
-            yield
-        finally:
-            for variable, values in kept:
-                variable.assign(values)
+            op_callbacks.add_op_callback(self._operation)
+            stack.callback(op_callbacks.remove_op_callback, self._operation)
 
-
-def _run(model: Any, tensors: Any) -> Any:
-    parameters = inspect.signature(type(model).call).parameters.values()
-    required = [one.name for one in parameters if one.default is one.empty and one.kind is one.POSITIONAL_OR_KEYWORD][
-        1:
-    ]
-    if len(required) > 1 and isinstance(tensors, dict | list):
-        return model(*([tensors[name] for name in required] if isinstance(tensors, dict) else tensors))
-    return model(tensors)
-
-
-def _to_tensor(model: Any, values: Array) -> Any:
-    library = _library(model)
-    return (library.ops if hasattr(library, "ops") else sys.modules["tensorflow"]).convert_to_tensor(values)
-
-
-@contextmanager
-def _operations(recorder: Recorder, scopes: list[str]) -> Iterator[None]:
-    """TensorFlow can report each operation that it runs. On other backends, only layers are seen."""
-    if "tensorflow" not in sys.modules:
-        yield
-        return
-    from tensorflow.python.framework import op_callbacks
-
-    def seen(kind: str, inputs: Any, _: Any, outputs: Any, *__: Any, **___: Any) -> None:
-        if recorder.depth:
+    def _operation(
+        self, kind: str, inputs: object, _: object, outputs: Sequence[Any], *__: object, **___: object
+    ) -> None:
+        if self._recorder.depth or kind in _NO_DATAFLOW:
             return
-        readable = [
-            one for one in outputs if hasattr(one, "numpy") and one.dtype.name not in ("resource", "variant", "string")
-        ]
-        if kind not in ("Shape", "Size", "Rank", "ZerosLike", "OnesLike"):
-            recorder.operation(scopes[-1], kind, inputs, readable)
+        readable = [tensor for tensor in outputs if hasattr(tensor, "numpy") and tensor.dtype.name not in _NOT_NUMBERS]
+        self._recorder.operation(self._scopes[-1], kind, inputs, readable)
 
-    op_callbacks.add_op_callback(seen)
-    try:
-        yield
-    finally:
-        op_callbacks.remove_op_callback(seen)
-
-
-def trace(model: Any, inputs: Inputs, weights: Mapping[str, Array] | None, inner: bool) -> Trace:
-    recorder, scopes, convert = Recorder("keras", copied), [""], partial(_to_tensor, model)
-    if isinstance(inputs, Mapping):
-        tensors: Any = {key: convert(values) for key, values in inputs.items()}
-    else:
-        tensors = list(map(convert, inputs)) if isinstance(inputs, tuple) else convert(inputs)
-    if not model.built:
-        _run(model, tensors)
-
-    def around(name: str, layer: Any, run: Any, *args: Any, **kwargs: Any) -> Any:
-        kind = None if recorder.depth or (not name and _kind(layer) == "other") else _kind(layer)
-        scopes.append(name)
-        recorder.depth += bool(kind)
+    def _around(
+        self, name: str, layer: Layer, run: Callable[..., object], *positional: object, **named: object
+    ) -> object:
+        recorder, kind = self._recorder, _kind(layer)
+        self._scopes.append(name)
         try:
-            return _layer(recorder, name, kind, layer, run, args, kwargs) if kind else run(*args, **kwargs)
+            # A model of one layer is all operations.
+            if recorder.depth or kind is None or (kind == "other" and not name):
+                return run(*positional, **named)
+            recorder.depth += 1
+            try:
+                return self._record(kind, _Handle(layer, name, run, positional, named))
+            finally:
+                recorder.depth -= 1
         finally:
-            recorder.depth -= bool(kind)
-            scopes.pop()
+            self._scopes.pop()
 
-    known = variables(model)
-    with undisturbed(model, "", weights), ExitStack() as stack:
-        if inner:
-            for name, variable in known.items():
-                for tensor in (variable, getattr(variable, "_value", variable)):
-                    recorder.weight(tensor, name, variable)
-                    recorder.weight(getattr(tensor, "handle", tensor), name, variable)
-            recorder.inputs(tensors)
-            for name, layer in {id(one[1]): one for one in [*reversed([*walk(model)]), ("", model)]}.values():
-                stack.enter_context(intercepted(layer, partial(around, name, layer)))
-            stack.enter_context(_operations(recorder, scopes))
-        result = _run(model, tensors)
-    return recorder.finish(result, list(known) if inner else ())
-
-
-def _layer(recorder: Recorder, name: str, kind: str, layer: Any, run: Any, args: Any, kwargs: Any) -> Any:
-    label = getattr(vars(layer).get("activation"), "__name__", "") if type(layer).__name__ == "Activation" else ""
-    call = recorder.begin(name or layer.name, kind, label or type(layer).__name__, (args, kwargs))
-    if not call.parents and "tensorflow" not in sys.modules:
-        call.parents = recorder.calls[-1:]
-    call.weights = {key: copied(one) for key, one in variables(layer, name).items() if "float" in str(one.dtype)}
-    call.config, call.handle = _config(layer, name, kwargs.get("training")), (layer, name, run, args, kwargs)
-    if (activation := _fused_activation(layer)) is None:
-        recorder.end(call, result := run(*args, **kwargs))
+    def _record(self, kind: str, handle: _Handle) -> object:
+        recorder, layer = self._recorder, handle.layer
+        call = recorder.begin(handle.name or layer.name, kind, _label(layer), (handle.positional, handle.named))
+        if not call.parents and "tensorflow" not in sys.modules:
+            call.parents = recorder.calls[-1:]
+        own = variables(layer, handle.name)
+        call.weights = {name: copied(variable) for name, variable in own.items() if "float" in str(variable.dtype)}
+        call.config = _config(layer, handle.name, handle.named.get("training"))
+        call.handle = handle
+        steps = [call]
+        with ExitStack() as stack:
+            if activation := _fused_activation(layer):
+                stack.enter_context(replaced(layer, "activation", partial(self._activate, activation, steps)))
+            result = handle.run(*handle.positional, **handle.named)
+        recorder.end(steps[-1], result)
         return result
-    # A fused activation is a step of its own, as it is in torch.
-    applied: list[Call] = []
 
-    def split(values: Any) -> Any:
-        recorder.end(call, values)
-        applied.append(recorder.begin(call.name, "other", getattr(activation, "__name__", "activation"), values))
+    def _activate(self, activation: Callable[[object], object], steps: list[Call], values: object) -> object:
+        """A fused activation is a step of its own, as it is in torch."""
+        self._recorder.end(steps[0], values)
+        label = getattr(activation, "__name__", "activation")
+        steps.append(self._recorder.begin(steps[0].name, "other", label, values))
         return activation(values)
 
-    with replaced(layer, "activation", split):
-        result = run(*args, **kwargs)
-    recorder.end(applied[-1] if applied else call, result)
-    return result
+
+def trace(model: Layer, inputs: Inputs, weights: Weights | None, inner: bool) -> Trace:
+    recorder = Recorder(CONVENTIONS, find_slot)
+    tensors = running.as_tensors(model, inputs)
+    if not model.built:
+        running.call(model, tensors)
+    known = variables(model) if inner else {}
+    with undisturbed(model, "", weights), ExitStack() as stack:
+        for name, variable in known.items():
+            for tensor in (variable, getattr(variable, "_value", variable)):
+                recorder.weight(tensor, name, variable)
+                recorder.weight(getattr(tensor, "handle", tensor), name, variable)
+        if inner:
+            recorder.inputs(tensors)
+            _Tracer(recorder).watch(model, stack)
+        result = running.call(model, tensors)
+    return recorder.finish(result, list(known))
 
 
-def rerun(call: Call, weights: Mapping[str, Array] | None, config: Mapping[str, Any]) -> list[Array]:
-    layer, name, run, args, kwargs = call.handle
-    with undisturbed(layer, name, weights), ExitStack() as stack:
+def rerun(call: Call, weights: Weights | None, config: Mapping[str, Any]) -> list[Array]:
+    handle: _Handle = call.handle
+    layer, named = handle.layer, dict(handle.named)
+    if "training" in named:
+        named["training"] = False
+    with undisturbed(layer, handle.name, weights), ExitStack() as stack:
         if _fused_activation(layer):
             stack.enter_context(replaced(layer, "activation", lambda values: values))
         if "epsilon" in config:
             stack.enter_context(replaced(layer, "epsilon", config["epsilon"]))
-        for cell in _cells(layer) if "functions" in config else ():
-            for key, function in zip(_FUNCTIONS, config["functions"], strict=True):
-                stack.enter_context(replaced(cell, key, _library(layer).activations.get(function)))
-        result = run(*args, **(kwargs | {"training": False} if "training" in kwargs else kwargs))
-    return [copied(one) for _, one in leaves(result)]
+        if "functions" in config:
+            for cell in _cells(layer):
+                for key, function in zip(_FUNCTIONS, config["functions"], strict=True):
+                    stack.enter_context(replaced(cell, key, library_of(layer).activations.get(function)))
+        result = handle.run(*handle.positional, **named)
+    return [copied(tensor) for _, tensor in leaves(result)]

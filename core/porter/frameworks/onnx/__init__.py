@@ -1,1 +1,51 @@
-"""."""
+"""ONNX files, in onnxruntime."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from types import MappingProxyType
+
+from porter.declare.conventions import Conventions
+from porter.declare.source_code import renamed
+from porter.formats import builtin, locate
+from porter.formats.onnx_weights import FORMAT
+from porter.frameworks.framework import Code, Framework
+from porter.frameworks.onnx import pieces
+from porter.running.runner import Runner
+from porter.support import requirements
+from porter.support.errors import PorterError
+
+CONVENTIONS = Conventions("onnx", either_order=True)
+
+
+class Onnx(Framework):
+    requires = MappingProxyType({"onnxruntime": "onnx"})
+    writes = MappingProxyType({".onnx": FORMAT.name})
+    writes_weights = None
+    is_file = True
+
+    def __init__(self, *, channels_last: bool = False, input_last: bool = False) -> None:
+        """`input_last` is for a channels-first graph that an edit has made take its input with channels last."""
+        self.conventions = replace(CONVENTIONS, channels_last=channels_last)
+        self._input_last = input_last
+
+    def owns(self, model: object) -> bool:
+        return isinstance(model, str | os.PathLike)
+
+    def runner(self, model: str | os.PathLike[str]) -> Runner:
+        requirements.require(self.requires, f"running {model}")
+        from porter.frameworks.onnx.runner import OnnxRunner
+
+        found = locate.read(Path(model), builtin.FORMATS)
+        if found.format != FORMAT.name:
+            raise PorterError(f"{model} is {found.format}, which holds no graph to run. Give a model.")
+        return OnnxRunner(found.path, input_last=self._input_last)
+
+    def loaded_runner(self, model: pieces.OnnxModel) -> Runner:
+        return self.runner(model.path)
+
+    def definitions(self) -> list[str]:
+        return [renamed(pieces.OnnxModel, "OnnxModel")]
+
+    def loading(self, format_name: str) -> Code:
+        return Code("return OnnxModel(path)")

@@ -1,1 +1,32 @@
-"""."""
+"""PyTorch."""
+
+from types import MappingProxyType
+
+from porter.declare.conventions import Conventions
+from porter.frameworks.framework import READERS, Framework, inherits
+from porter.frameworks.torch import pieces
+from porter.running.runner import Runner
+
+CONVENTIONS = Conventions("torch", keeps_dtypes=True, step_counter="num_batches_tracked")
+
+
+class Torch(Framework):
+    conventions = CONVENTIONS
+    requires = MappingProxyType({"torch": "torch"})
+    writes = MappingProxyType({".pt": "torch-zip"})
+    readers = MappingProxyType(
+        {**READERS, "torch-zip": pieces.read_torch, "safetensors": pieces.read_safetensors_for_torch}
+    )
+    exports_with = MappingProxyType({"onnxscript": "onnx"})
+    fill = staticmethod(pieces.fill_torch)
+
+    def owns(self, model: object) -> bool:
+        return inherits(model, "torch", "Module")
+
+    def runner(self, model: object) -> Runner:
+        from porter.frameworks.torch.runner import TorchRunner
+
+        return TorchRunner(model)
+
+    def returning(self, array: str) -> str:
+        return f"import torch\n\nreturn torch.from_numpy({array})"

@@ -7,6 +7,7 @@ import pluggy
 
 from porter.declare.architecture import Architecture
 from porter.formats.checkpoint import Format
+from porter.frameworks.framework import Framework
 
 hookimpl = pluggy.HookimplMarker("porter")
 _hookspec = pluggy.HookspecMarker("porter")
@@ -23,6 +24,11 @@ class Hooks:
     @_hookspec
     def porter_formats(self) -> Iterable[Format]:
         """The file formats that the plugin adds."""
+        return ()
+
+    @_hookspec
+    def porter_frameworks(self) -> Iterable[Framework]:
+        """The frameworks that the plugin adds."""
         return ()
 
     @_hookspec

@@ -1,0 +1,149 @@
+"""What all kinds of input do, and how, unless a kind knows better."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from porter.declare.cases import Case
+from porter.declare.inputs.batch import Batch
+from porter.declare.inputs.reading import Samples, regrouped
+from porter.support.arrays import Array, Inputs, each, listed
+from porter.support.errors import PorterError, some
+
+if TYPE_CHECKING:
+    from porter.declare.model import Model
+
+#: Every probe of a batch is held in memory.
+BATCH_SIZE = 4
+#: A reference's key for a model's only input.
+ONLY_INPUT = "input"
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """A loader's `preprocess` function."""
+
+    #: What it takes, for the loader's docstring.
+    takes: str
+    summary: str
+    #: An expression in `images` that gives an array.
+    expression: str
+    #: The code that the expression needs.
+    helpers: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Packed:
+    """A case as a zoo entry's reference stores it."""
+
+    batch: Batch
+    arrays: Mapping[str, Array]
+    #: If the arrays are only a tile: the size to repeat it to.
+    size: tuple[int, int] | None = None
+
+
+class InputKind:
+    """It makes cases, takes the user's inputs, knows their layout, and writes `preprocess`."""
+
+    def names(self, model: "Model") -> tuple[str, ...]:
+        """The architecture's names for its inputs. Empty if it has only one."""
+        return ()
+
+    def own_names(self, model: "Model") -> tuple[str, ...]:
+        return tuple(model.flavour.input_names.get(name, name) for name in self.names(model))
+
+    def can_make(self, case: Case) -> bool:
+        return True
+
+    def case(self, model: "Model", case: Case, seed: int = 0) -> Batch:
+        assert case.make
+        made = case.make(np.random.RandomState(seed))
+        if isinstance(made, Mapping):
+            return Batch(case.name, {name: np.asarray(values) for name, values in made.items()})
+        return Batch(case.name, np.asarray(made))
+
+    def batches(self, model: "Model", given: Iterable[Samples]) -> Iterator[Batch]:
+        """The user's inputs, which are as the flavour's model takes them."""
+        for samples in regrouped(given, lambda _: BATCH_SIZE):
+            if samples.are_images:
+                raise PorterError(f"{model} takes no images, and {samples.label} is one. Give a .npy or .npz file.")
+            yield Batch("input", self.from_fed(model, samples.inputs, samples.label), samples.names)
+
+    def to_fed(self, model: "Model", inputs: Inputs) -> Inputs:
+        """From canonical inputs to those that the flavour's model takes."""
+        fed = each(lambda values: np.asarray(model.in_own_layout(values), order="C"), inputs)
+        if isinstance(fed, Mapping):
+            return {model.flavour.input_names.get(name, name): values for name, values in fed.items()}
+        return fed
+
+    def fits(self, model: "Model", shape: tuple[int, ...]) -> bool:
+        """Whether an input of this shape is in the flavour's layout."""
+        return True
+
+    def from_fed(self, model: "Model", fed: Inputs, label: str) -> Inputs:
+        """The reverse of `to_fed`, for inputs that come from outside."""
+        fed = self._by_name(model, fed, label)
+        for values in listed(fed):
+            if not values.size:
+                raise PorterError(f"{label} has the shape {values.shape}, and so holds no sample.")
+            if not np.isfinite(values).all():
+                raise PorterError(f"{label} holds NaN or infinity. Give finite values.")
+        return each(lambda values: model.in_canonical_layout(_narrowed(values)), fed)
+
+    def _by_name(self, model: "Model", fed: Inputs, label: str) -> Inputs:
+        names, own_names = self.names(model), self.own_names(model)
+        if not names:
+            if isinstance(fed, np.ndarray):
+                return fed
+            held = some(list(fed)) if isinstance(fed, Mapping) else f"{len(fed)} arrays"
+            raise PorterError(f"{label} holds {held}. Save one array, or name the one to use `{ONLY_INPUT}`.")
+        if isinstance(fed, Mapping):
+            for spelling in (own_names, names):
+                if all(name in fed for name in spelling):
+                    return {name: fed[key] for name, key in zip(names, spelling, strict=True)}
+        elif len(listed(fed)) == len(names):
+            return dict(zip(names, listed(fed), strict=True))
+        raise PorterError(f"{model} takes {', '.join(own_names)}. Save each under its name in {label}, with np.savez.")
+
+    def pack(self, model: "Model", case: Case, number: int) -> Packed:
+        batch = self.case(model, case, seed=number)
+        if isinstance(batch.inputs, Mapping):
+            return Packed(batch, {f"input{number}.{name}": values for name, values in batch.inputs.items()})
+        return Packed(batch, {f"input{number}": listed(batch.inputs)[0]})
+
+    def unpack(
+        self, model: "Model", name: str, number: int, size: tuple[int, int] | None, arrays: Mapping[str, Array]
+    ) -> Batch:
+        if names := self.names(model):
+            return Batch(name, {key: arrays[f"input{number}.{key}"] for key in names})
+        return Batch(name, arrays[f"input{number}"])
+
+    def export_examples(self, model: "Model") -> list["Example"]:
+        """Inputs to trace an export on, the most general first. No proof uses their batch size."""
+        inputs = self.case(model, model.architecture.cases[0]).inputs
+        return [Example(each(lambda values: np.concatenate([values, values[:1]]), inputs), {0: "batch"})]
+
+    def slips(self) -> list[tuple[str, Callable[[Array], Array]]]:
+        """The usual mistakes in feeding it: what to say if a change to the canonical input mends a port."""
+        return []
+
+    def preprocessing(self, model: "Model") -> Preprocessing | None:
+        """None for a loader with no `preprocess`."""
+        return None
+
+    def described(self, model: "Model") -> str | None:
+        """What `preprocess` does, for the verdict."""
+        return None
+
+
+@dataclass(frozen=True)
+class Example:
+    inputs: Inputs
+    #: The axes that may have any length, and their names.
+    free_axes: Mapping[int, str]
+
+
+def _narrowed(values: Array) -> Array:
+    return values.astype(np.float32) if values.dtype.kind == "f" else values

@@ -1,0 +1,136 @@
+"""The one reader of what users give as inputs: arrays, array files, images, and folders of either."""
+
+import itertools
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from porter.declare.inputs import pixels
+from porter.formats import builtin, locate
+from porter.support.arrays import Array, Inputs, concatenated, copied, each, listed, rows, sample_count
+from porter.support.errors import PorterError
+
+_NUMPY_FILE_STARTS = (b"\x93NUMPY", b"PK")
+
+
+@dataclass(frozen=True)
+class Samples:
+    """One or more samples, along the first axis."""
+
+    inputs: Inputs
+    names: Sequence[str]
+    #: Where they came from, for messages.
+    label: str
+    #: They are from image files: uint8 RGB, (N, H, W, 3).
+    are_images: bool = False
+    #: Each was a file of its own, so they may be batched freely.
+    from_folder: bool = False
+
+
+def require_path(path: Path) -> None:
+    if not path.exists():
+        raise PorterError(f"the input {path} does not exist. Give a .npy or .npz file, an image, or a folder of them.")
+
+
+def read(given: object, wanted: Sequence[str] = ()) -> Iterator[Samples]:
+    """`wanted` are the model's names for its inputs, by which they are picked from an `.npz`."""
+    if not isinstance(given, str | os.PathLike):
+        inputs = _in_memory(given)
+        yield Samples(inputs, [f"sample {row}" for row in range(sample_count(inputs) or 0)], "the input")
+        return
+    path = Path(given).expanduser()
+    require_path(path)
+    if path.is_dir():
+        yield from _in_folder(path)
+    elif _holds_arrays(path):
+        inputs = _arrays_in(path, wanted)
+        yield Samples(inputs, [f"{path.name}[{row}]" for row in range(sample_count(inputs) or 0)], str(path))
+    else:
+        yield _image(path)
+
+
+def _in_memory(given: object) -> Inputs:
+    if isinstance(given, list) and given and all(hasattr(item, "shape") for item in given):
+        given = tuple(given)
+    if isinstance(given, Mapping):
+        return {name: _numbers(value) for name, value in given.items()}
+    if isinstance(given, tuple):
+        return tuple(_numbers(value) for value in given)
+    return _numbers(given)
+
+
+def _numbers(value: object) -> Array:
+    complaint = "the inputs must be arrays of numbers that are not empty; several go in a tuple or a dict."
+    try:
+        values = copied(value)
+    except ValueError:
+        raise PorterError(complaint) from None
+    if values.dtype.kind not in "biuf" or not values.size:
+        raise PorterError(complaint)
+    return values
+
+
+def _holds_arrays(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(6).startswith(_NUMPY_FILE_STARTS) or path.suffix.lower() in (".npy", ".npz")
+
+
+def _arrays_in(path: Path, wanted: Sequence[str] = ()) -> Inputs:
+    arrays = locate.read(path, builtin.FORMATS)
+    if wanted and all(name in arrays for name in wanted):
+        return {name: arrays[name] for name in wanted}
+    if "input" in arrays:
+        return arrays["input"]
+    if len(arrays) == 1:
+        return next(iter(arrays.values()))
+    if all(name.startswith("arr_") for name in arrays):
+        return tuple(arrays.values())
+    return dict(arrays)
+
+
+def _image(path: Path, *, from_folder: bool = False) -> Samples:
+    return Samples(pixels.read(path)[None], [str(path)], str(path), are_images=True, from_folder=from_folder)
+
+
+def _in_folder(folder: Path) -> Iterator[Samples]:
+    paths = pixels.files_in(folder) or pixels.files_in(folder, (".npy",))
+    if not paths:
+        raise PorterError(f"there is no image or .npy file in {folder}. Give a folder with one sample in each file.")
+    for path in paths:
+        if path.suffix.lower() == ".npy":
+            inputs = each(lambda values: values[None], _arrays_in(path))
+            yield Samples(inputs, [str(path)], str(path), from_folder=True)
+        else:
+            yield _image(path, from_folder=True)
+
+
+def regrouped(every: Iterable[Samples], most: Callable[[Samples], int]) -> Iterator[Samples]:
+    """Join single samples of one shape, and split large arrays, into batches of at most `most` samples."""
+    for _, alike in itertools.groupby(every, _shapes):
+        for first in alike:
+            limit = max(most(first), 1)
+            if first.from_folder:
+                yield _joined([first, *itertools.islice(alike, limit - 1)])  # noqa: B031 - it takes the next few
+            else:
+                yield from _split(first, limit)
+
+
+def _shapes(samples: Samples) -> list[tuple[int, ...]]:
+    return [values.shape for values in listed(samples.inputs)]
+
+
+def _joined(group: Sequence[Samples]) -> Samples:
+    first = group[0]
+    inputs = concatenated([samples.inputs for samples in group])
+    names = [name for samples in group for name in samples.names]
+    return Samples(inputs, names, first.label, first.are_images, from_folder=True)
+
+
+def _split(samples: Samples, limit: int) -> Iterator[Samples]:
+    if len(samples.names) <= limit:
+        yield samples
+        return
+    for start in range(0, len(samples.names), limit):
+        stop = start + limit
+        yield Samples(rows(samples.inputs, start, stop), samples.names[start:stop], samples.label, samples.are_images)

@@ -1,0 +1,133 @@
+"""All that porter knows about one framework, as one object."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any
+
+from porter.declare.conventions import Conventions
+from porter.declare.flavour import Flavour
+from porter.declare.source_code import renamed
+from porter.frameworks import pieces
+from porter.running.runner import Runner
+from porter.support.arrays import Array
+
+Reader = Callable[..., object]
+#: The formats that any loader can read.
+READERS: Mapping[str, Reader] = {
+    "safetensors": pieces.read_safetensors,
+    "npz": pieces.read_npz,
+    "npy": pieces.read_npy,
+    "pickle": pieces.read_pickle,
+    "tf-bundle": pieces.read_tf_checkpoint,
+}
+
+
+@dataclass(frozen=True)
+class Code:
+    """Part of a function in a loader, and the definitions that must stand before it."""
+
+    body: str
+    helpers: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Structure:
+    """How the structure that a file stores compares with that of a built model."""
+
+    difference: str | None = None
+    notes: Sequence[str] = ()
+
+
+class Framework:
+    """A plugin's subclass gives `conventions`, `owns`, `runner` and `fill`. Its module must import no framework."""
+
+    conventions: Conventions
+    #: The modules that must be installed, each with porter's extra for it, or "".
+    requires: Mapping[str, str] = MappingProxyType({})
+    #: The format for each ending of an output's name. The first is the default.
+    writes: Mapping[str, str] = MappingProxyType({".safetensors": "safetensors"})
+
+    #: What `Flavour.framework` says, if not its name.
+    family = ""
+    #: Set in a worker before it starts.
+    environment: Mapping[str, str] = MappingProxyType({})
+    readers: Mapping[str, Reader] = READERS
+    #: The formats that `Runner.save` writes.
+    saves: tuple[str, ...] = ()
+    #: For the user's own class: the formats that hold weights alone. None if it has no classes.
+    writes_weights: Mapping[str, str] | None = MappingProxyType({})
+    #: Its files keep tensors under other names than its models do.
+    renames_in_files = False
+    #: A model is a file that holds its graph. It is not built from settings, and its weights cannot be changed.
+    is_file = False
+    #: What `Runner.export` needs installed. None if it cannot export.
+    exports_with: Mapping[str, str] | None = None
+
+    @property
+    def name(self) -> str:
+        return self.conventions.name
+
+    def owns(self, model: object) -> bool:
+        raise NotImplementedError
+
+    def runner(self, model: Any) -> Runner:
+        raise NotImplementedError
+
+    @staticmethod
+    def fill(model: Any, weights: Any) -> Any:
+        """Give a new model all its weights, and return it. Its source is copied into loaders."""
+        raise NotImplementedError
+
+    def saves_as(self, path: Path) -> bool:
+        """Whether only its own library can write a file of this name."""
+        return any(path.name.endswith(ending) and name in self.saves for ending, name in self.writes.items())
+
+    def loaded_runner(self, model: Any) -> Runner:
+        """For what a loader's `load` returns."""
+        return self.runner(model)
+
+    def weight_name(self, stored: str) -> str:
+        """What its runner calls the tensor that a key map calls `stored`."""
+        return stored
+
+    def definitions(self) -> list[str]:
+        """What each of its loaders defines after the model code."""
+        return [renamed(self.fill, "_fill")]
+
+    def loading(self, format_name: str) -> Code:
+        """The body of a loader's `load`, which has the weights' `path`."""
+        return Code("return _fill(build(SETTINGS), _read(path))", [renamed(self.readers[format_name], "_read")])
+
+    def returning(self, array: str) -> str:
+        """The end of a loader's `preprocess`, given the expression for a numpy array."""
+        return f"return {array}"
+
+    def structure(
+        self, stored: Mapping[str, object], built: Runner, real_names: Mapping[str, str], label: str
+    ) -> Structure:
+        """`real_names` gives the file's own name for each of the built model's tensors."""
+        return Structure()
+
+    def forget_names(self) -> None:
+        """Make the next model's unnamed layers get the names that they would in a fresh process."""
+
+    def building(self, example: Array) -> str:
+        """The body of a plugin's `build`, around the user's `_factory`."""
+        return "return _factory()"
+
+
+def framework_of(flavour: Flavour) -> Framework:
+    framework: Framework = flavour._framework
+    return framework
+
+
+def needs(flavour: Flavour) -> dict[str, str]:
+    """The modules that a flavour runs on, and their extras."""
+    return {**framework_of(flavour).requires, **flavour.requires}
+
+
+def inherits(model: object, library: str, name: str) -> bool:
+    """`isinstance`, without importing the library."""
+    return any((kind.__module__.partition(".")[0], kind.__name__) == (library, name) for kind in type(model).__mro__)

@@ -1,0 +1,73 @@
+"""Call a Keras model on numpy inputs, and leave it as it was."""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from types import ModuleType
+
+from porter.frameworks.keras.layers import Layer, intercepted, library_of, variables, walk
+from porter.running.runner import Weights
+from porter.support.arrays import Inputs, each
+
+
+def as_tensors(model: Layer, inputs: Inputs) -> object:
+    library = library_of(model)
+    backend = library.ops if hasattr(library, "ops") else sys.modules["tensorflow"]
+    tensors = each(backend.convert_to_tensor, inputs)
+    return list(tensors) if isinstance(tensors, tuple) else tensors
+
+
+def call(model: Layer, tensors: object, **options: object) -> object:
+    """Most models take all their inputs in one argument. A subclass may take them one by one."""
+    _, *parameters = inspect.signature(type(model).call).parameters.values()
+    required = [
+        parameter.name
+        for parameter in parameters
+        if parameter.default is parameter.empty and parameter.kind is parameter.POSITIONAL_OR_KEYWORD
+    ]
+    if len(required) > 1 and isinstance(tensors, Mapping):
+        return model(*(tensors[name] for name in required), **options)
+    if len(required) > 1 and isinstance(tensors, list):
+        return model(*tensors, **options)
+    return model(tensors, **options)
+
+
+def _compiled(config: ModuleType, run: Callable[..., object], *positional: object, **named: object) -> object:
+    """On the CPU, TensorFlow has some grouped convolutions only as compiled functions."""
+    config.run_functions_eagerly(False)
+    try:
+        return run(*positional, **named)
+    finally:
+        config.run_functions_eagerly(True)
+
+
+def _run_eagerly_without_tf32(tf: ModuleType, model: Layer, stack: ExitStack) -> None:
+    experimental = tf.config.experimental
+    stack.callback(tf.config.run_functions_eagerly, tf.config.functions_run_eagerly())
+    stack.callback(experimental.enable_tensor_float_32_execution, experimental.tensor_float_32_execution_enabled())
+    tf.config.run_functions_eagerly(True)
+    experimental.enable_tensor_float_32_execution(False)
+    for _, layer in walk(model):
+        if hasattr(layer, "kernel_size") and getattr(layer, "groups", 1) > 1:
+            stack.enter_context(intercepted(layer, partial(_compiled, tf.config)))
+
+
+@contextmanager
+def undisturbed(model: Layer, name: str, weights: Weights | None) -> Iterator[None]:
+    """Run eagerly and without TF32, then put back the weights and the norms' statistics."""
+    weights = weights or {}
+    known = variables(model, name) if weights else {}
+    changing = [*(known[key] for key in weights), *model.non_trainable_weights]
+    kept = [(variable, variable.numpy().copy()) for variable in changing]
+    with ExitStack() as stack:
+        if tf := sys.modules.get("tensorflow"):
+            _run_eagerly_without_tf32(tf, model, stack)
+        try:
+            for key, values in weights.items():
+                known[key].assign(values)
+            yield
+        finally:
+            for variable, values in kept:
+                variable.assign(values)

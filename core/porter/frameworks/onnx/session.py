@@ -1,0 +1,105 @@
+"""Run an ONNX file in onnxruntime. Inner tensors are tapped on a copy in memory; the file is not changed."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+
+from porter.running.runner import RunFailed
+from porter.support.arrays import Array
+
+# The runtime's shape inference reads tensors up to this size, and cannot reach external ones.
+_SMALL = 128
+
+
+class RuntimeFailed(RunFailed):
+    """onnxruntime refused the model or its input."""
+
+
+def numpy_dtype(declared: onnx.TypeProto.Tensor) -> np.dtype[Any]:
+    return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(declared.elem_type))
+
+
+class Session:
+    def __init__(self, path: Path, *, lean: bool = False, mend: bool = False) -> None:
+        """`lean` keeps external weights mapped, where the runtime would copy them to rearrange them.
+
+        `mend` drops what the runtime refuses although it means nothing: stale shapes, and nodes' repeated names.
+        """
+        self.path = Path(path)
+        self._lean = lean
+        self._mended = mend
+        self.model = onnx.load(self.path, "protobuf", load_external_data=False)
+        graph = self.model.graph
+        self.initializers = {tensor.name: tensor for tensor in graph.initializer}
+        self.inputs = {
+            value.name: value.type.tensor_type for value in graph.input if value.name not in self.initializers
+        }
+        self.outputs = [value.name for value in graph.output]
+        self._sessions: dict[tuple[str, ...], onnxruntime.InferenceSession] = {}
+        if mend:
+            self._mend()
+
+    def _mend(self) -> None:
+        del self.model.graph.value_info[:]
+        for node in self.model.graph.node:
+            node.ClearField("name")
+        for name, tensor in self.initializers.items():
+            if tensor.data_location == onnx.TensorProto.EXTERNAL and np.prod(tensor.dims) <= _SMALL:
+                tensor.CopyFrom(onnx.numpy_helper.from_array(self.initializer(name), name))
+
+    def initializer(self, name: str) -> Array:
+        return onnx.numpy_helper.to_array(self.initializers[name], str(self.path.parent))
+
+    def open(self, model: bytes | str, *, optimise: bool) -> onnxruntime.InferenceSession:
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = 4
+        if self._lean or not optimise:
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+            options.add_session_config_entry("session.disable_prepacking", "1")
+        folder = str(self.path.parent.absolute())
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
+        return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+    def _tapping(self, inner: tuple[str, ...]) -> onnxruntime.InferenceSession:
+        if inner not in self._sessions:
+            model: bytes | str = str(self.path)
+            if inner or self._mended:
+                self.model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in inner)
+                model = self.model.SerializeToString()
+                del self.model.graph.output[len(self.outputs) :]
+            self._sessions[inner] = self.open(model, optimise=not inner)
+        return self._sessions[inner]
+
+    def run(self, feed: Mapping[str, Array], names: Sequence[str]) -> dict[str, Any]:
+        """The outputs always come from the file as it is."""
+        outputs = [name for name in self.outputs if name in names]
+        inner = [name for name in dict.fromkeys(names) if name not in self.outputs]
+        found: dict[str, Any] = {}
+        try:
+            if outputs:
+                found.update(zip(outputs, self._tapping(()).run(outputs, dict(feed)), strict=True))
+            if inner:
+                found.update(zip(inner, self._tapping(tuple(inner)).run(inner, dict(feed)), strict=True))
+        except Exception as error:  # the runtime's errors share no base class
+            raise RuntimeFailed(" ".join(str(error).split())[:400]) from None
+        return found
+
+    def completed(self, feed: Mapping[str, Array]) -> dict[str, Array]:
+        """With ones for the inputs that an edit left unused, sized like the others."""
+        like = dict(enumerate(max(feed.values(), key=np.ndim).shape)) if feed else {}
+        complete = dict(feed)
+        for name, declared in self.inputs.items():
+            if name not in feed:
+                shape = [size.dim_value or like.get(axis, 1) for axis, size in enumerate(declared.shape.dim)]
+                complete[name] = np.ones(shape, numpy_dtype(declared))
+        return complete
+
+    def fixed_batch(self) -> int | None:
+        """The input with the most axes tells."""
+        shapes = [declared.shape.dim for declared in self.inputs.values() if declared.shape.dim]
+        size = max(shapes, key=len)[0].dim_value if shapes else 0
+        return size if size > 0 else None

@@ -1,0 +1,72 @@
+"""Keras has a layer for each level of a recurrent stack, so torch's one module is recorded level by level too."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from porter.running.recorder import Recorder
+from porter.running.trace import Call
+from porter.support.arrays import copied
+
+
+@dataclass(frozen=True)
+class Handle:
+    """What it takes to run a module again."""
+
+    module: nn.Module
+    name: str
+    positional: tuple[Any, ...]
+    named: dict[str, Any]
+
+
+def run_level(module: nn.RNNBase, level: int, sequence: torch.Tensor) -> list[torch.Tensor]:
+    """The level's outputs at every step, and its last state."""
+    size = module.hidden_size * _directions(module) if level else module.input_size
+    options = {"bias": module.bias, "batch_first": module.batch_first, "bidirectional": module.bidirectional}
+    if isinstance(module, nn.RNN):
+        options["nonlinearity"] = module.nonlinearity
+    kind = next(kind for kind in (nn.LSTM, nn.GRU, nn.RNN) if isinstance(module, kind))
+    with torch.random.fork_rng([]):
+        single = kind(size, module.hidden_size, **options).to(module.weight_ih_l0)
+    single.load_state_dict({name: getattr(module, name.replace("_l0", f"_l{level}")) for name in single.state_dict()})
+    return _top_level(module, single.eval()(sequence))
+
+
+def _directions(module: nn.RNNBase) -> int:
+    return 2 if module.bidirectional else 1
+
+
+def _top_level(module: nn.RNNBase, result: Any) -> list[torch.Tensor]:
+    steps, state = result
+    hidden = state[0] if isinstance(state, tuple) else state
+    return [steps, torch.cat(list(hidden[-_directions(module) :]), -1)]
+
+
+def record_levels(recorder: Recorder, whole: Call, result: Any) -> None:
+    handle: Handle = whole.handle
+    module = handle.module
+    plainly_called = len(handle.positional) == 1 and not handle.named and torch.is_tensor(handle.positional[0])
+    if not plainly_called or module.proj_size:
+        whole.kind = "other"
+        recorder.end(whole, result)
+        return
+    sequence, parents = handle.positional[0], whole.parents
+    for level in range(module.num_layers):
+        suffixes = (f"_l{level}", f"_l{level}_reverse")
+        call = replace(
+            whole,
+            parents=parents,
+            inputs=[copied(sequence)],
+            outputs=[],
+            weights={name: values for name, values in whole.weights.items() if name.endswith(suffixes)},
+            config=whole.config | {"level": level},
+            handle=replace(handle, positional=(sequence,)),
+        )
+        # The top level gives what the module really gave, with any dropout between the levels.
+        is_top = level == module.num_layers - 1
+        outputs = _top_level(module, result) if is_top else run_level(module, level, sequence)
+        recorder.end(call, outputs)
+        sequence, parents = outputs[0], [call]
+    recorder.alias(result[1], call)

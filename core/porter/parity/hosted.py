@@ -1,0 +1,157 @@
+"""One side of a proof: a flavour's model, running in a worker of its own."""
+
+import tempfile
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from porter.declare.inputs.batch import Batch
+from porter.declare.layers import Settings
+from porter.declare.model import Model
+from porter.declare.probes import Tap
+from porter.frameworks.compose import compose
+from porter.frameworks.framework import framework_of, needs
+from porter.frameworks.host import MAIN, VARIANT, Host, Outline
+from porter.parity.sides import Look
+from porter.running.imported import Testimony
+from porter.running.proxy import RemoteRunner
+from porter.running.runner import Runner, Weights
+from porter.running.worker import Pending, Worker
+from porter.support.arrays import Array, Inputs
+from porter.support.errors import PluginError, nearest
+from porter.support.modules import Parcel
+
+#: By probe, in the canonical layout.
+Values = dict[str, Array]
+
+
+class Hosted:
+    """Starts importing its framework at once. Nothing waits for that until a result is needed."""
+
+    def __init__(
+        self, model: Model, loader: Path | None = None, *, own_class: bool = False, witnessed: bool = False
+    ) -> None:
+        """Without a `loader`, it writes one. With `own_class`, that builds the user's model, not the plugin's."""
+        self.model = model
+        self.framework = framework_of(model.flavour)
+        #: Where it is tapped. A proof may take some away.
+        self.taps = model.taps()
+        #: Whether the plugin wrote the model code, so that a tap that does not fit is the plugin's mistake.
+        self.by_plugin = not own_class and not self.framework.is_file
+        self.author = f"the {model.flavour.name} flavour of the plugin {model.architecture.name}"
+        self._probes = {probe.name: probe for probe in model.probes()}
+        self._through_loader = loader is not None
+        self._scratch = tempfile.TemporaryDirectory(prefix="porter-")
+        if loader is None:
+            loader = Path(self._scratch.name, f"{model.flavour.name}_model.py")
+            loader.write_text(compose(model), encoding="utf-8")
+        title = f"the {model.flavour.name} model"
+        self._worker = Worker(title, Host, needs(model.flavour), self.framework.environment)
+        self.runner = RemoteRunner(self._worker, MAIN, model.conventions)
+        if witnessed:
+            self._worker.tell(Host.witness)
+        author = self.author if self.by_plugin else None
+        self._worker.tell(Host.prepare, loader.absolute(), Parcel(self.framework), author)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._worker.close()
+        self._scratch.cleanup()
+
+    def build(self, weights: Iterable[tuple[str, Array]]) -> None:
+        """From tensors under the flavour's own names."""
+        for name, values in weights:
+            self._worker.tell(Host.put, name, values)
+        self._worker.tell(Host.build)
+
+    def load(self) -> None:
+        """Through the loader, as the user will."""
+        self._worker.tell(Host.load)
+        self._keep_surviving_taps()
+
+    def open(self, path: Path) -> None:
+        """A file that is its own model."""
+        self._worker.tell(Host.open, path.absolute())
+        self._keep_surviving_taps()
+
+    def _keep_surviving_taps(self) -> None:
+        if self.framework.is_file:
+            self.keep_taps(self.runner.places())
+
+    def keep_taps(self, places: Collection[str]) -> None:
+        """The outputs, and the inner taps that are at one of these places."""
+        known = set(places)
+        self.taps = {probe: tap for probe, tap in self.taps.items() if tap.output is not None or _place(tap) in known}
+
+    def narrow_to(self, probes: Collection[str]) -> None:
+        feeds = {tap.feed for probe, tap in self.taps.items() if probe in probes}
+        self.taps = {probe: tap for probe, tap in self.taps.items() if probe in probes or probe in feeds}
+
+    def outline(self, factory: str) -> Outline:
+        return self._worker.call(Host.outline, factory)
+
+    def testimony(self) -> Testimony:
+        return self._worker.call(Host.testimony)
+
+    def fed(self, batch: Batch) -> Inputs:
+        return self.model.input_kind.to_fed(self.model, batch.inputs)
+
+    def start(self, batch: Batch, look: Look = Look.INSIDE) -> Pending[Values]:
+        taps = list(self.taps.values())
+        if self._through_loader and batch.raw is not None:
+            run = self._worker.submit(Host.tap_raw, batch.raw, taps)
+        else:
+            run = self.runner.begin(Runner.tap, self.fed(batch), taps)
+        return lambda: self.canonical(self._complete(run()))
+
+    def _complete(self, tapped: Values) -> Values:
+        missing = [tap for probe, tap in self.taps.items() if probe not in tapped]
+        if missing and self.by_plugin:
+            raise PluginError(f"{self.author} {self._why_missing(missing[0])} Correct the tap.")
+        return tapped
+
+    def _why_missing(self, tap: Tap) -> str:
+        if tap.output is not None:
+            return f"takes {tap.probe} from the output {tap.output!r}, which its model does not give."
+        place, known = _place(tap), self.runner.places()
+        if place in known:
+            return f"taps {tap.probe} at {place}, which its model never runs."
+        close = nearest(place, known, 1)
+        hint = f" Did you mean {close[0]}?" if close else ""
+        return f"taps {tap.probe} at {place}, which its model does not have.{hint}"
+
+    def canonical(self, tapped: Values) -> Values:
+        found = {}
+        for probe, values in tapped.items():
+            if chunk := self.taps[probe].chunk:
+                which, count = chunk
+                values = np.array_split(values, count, -1)[which]
+            found[probe] = self.model.in_canonical_layout(values, self._probes[probe])
+        return found
+
+    def vary(self, settings: Settings, replaced: Weights, change: Callable[[Array], Array] | None) -> "Variant":
+        self._worker.tell(Host.vary, {**self.model.settings, **settings}, replaced)
+        return Variant(self, RemoteRunner(self._worker, VARIANT, self.model.conventions), change)
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A hosted model with other settings or weights, or with its input changed."""
+
+    original: Hosted
+    runner: RemoteRunner
+    change: Callable[[Array], Array] | None
+
+    def start(self, batch: Batch, look: Look) -> Pending[Values]:
+        fed = self.original.fed(batch.changed(self.change) if self.change else batch)
+        run = self.runner.begin(Runner.tap, fed, list(self.original.taps.values()))
+        return lambda: self.original.canonical(run())
+
+
+def _place(tap: Tap) -> str:
+    return f"{tap.at}.{tap.inside}" if tap.inside else tap.at

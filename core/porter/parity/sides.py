@@ -1,0 +1,43 @@
+"""The three parts of any proof: an oracle, a target, and the probes that pair what the two give."""
+
+from collections.abc import Iterator
+from enum import Enum, auto
+from typing import Protocol, TypeVar
+
+from porter.declare.inputs.batch import Batch
+from porter.parity.report import Report
+from porter.parity.tally import Pair, Tally
+from porter.running.worker import Pending
+
+Seen = TypeVar("Seen", covariant=True)
+Expected = TypeVar("Expected", contravariant=True)
+Actual = TypeVar("Actual", contravariant=True)
+
+
+class Look(Enum):
+    OUTPUTS = auto()
+    INSIDE = auto()
+
+
+class Side(Protocol[Seen]):
+    def start(self, batch: Batch, look: Look) -> Pending[Seen]:
+        """Begin a run. Call the result to wait for it."""
+
+
+class Oracle(Side[Seen], Protocol):
+    """What a target is judged against."""
+
+    #: The inputs that it is asked about.
+    batches: Iterator[Batch]
+    notes: list[str]
+
+
+class Probes(Protocol[Expected, Actual]):
+    #: Whether every batch is compared inside. Otherwise the first is, and any whose outputs differ.
+    always_inside: bool
+
+    def pairs(self, expected: Expected, actual: Actual, look: Look) -> list[Pair]:
+        """In the order of execution."""
+
+    def conclude(self, tally: Tally) -> Report:
+        """The verdict, with what these probes did not cover."""

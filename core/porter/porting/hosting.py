@@ -1,0 +1,48 @@
+"""Run a recognised checkpoint in a worker."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+
+from porter.catalogue import files
+from porter.catalogue.registry import Registry
+from porter.declare.model import Model
+from porter.formats.checkpoint import Checkpoint
+from porter.parity.hosted import Hosted
+from porter.parity.recorded import Recorded, Sampled, oracle_in
+from porter.porting.source import Source
+from porter.support.arrays import Array
+from porter.support.errors import PorterError
+
+
+def fill(hosted: Hosted, source: Source) -> None:
+    if hosted.framework.is_file:
+        hosted.open(source.checkpoint.path)
+    else:
+        hosted.build(source.weights())
+
+
+def check_structure(hosted: Hosted, source: Source) -> list[str]:
+    """Refuse a file whose own config describes another network than the flavour's. Gives any notes."""
+    checkpoint = source.checkpoint
+    real_names = {name: checkpoint.real_names.get(stored, stored) for name, stored in source.stored.items()}
+    found = hosted.framework.structure(checkpoint.config or {}, hosted.runner, real_names, source.label)
+    if found.difference:
+        raise PorterError(
+            f"{source.label} is not the network of {hosted.model}: {found.difference}.\n"
+            "For a network of your own, use `porter match` or `porter compare`."
+        )
+    return list(found.notes)
+
+
+def recorded(registry: Registry, path: files.PathLike, models: Sequence[Model]) -> Recorded | Sampled:
+    return oracle_in(files.open_with(registry, path), os.fspath(path), models)
+
+
+def in_float32(tensors: Iterable[tuple[str, Array]]) -> Iterator[tuple[str, Array]]:
+    return ((name, values.astype(np.float32, copy=False)) for name, values in tensors)
+
+
+def build_from_checkpoint(hosted: Hosted, checkpoint: Checkpoint) -> None:
+    hosted.build(in_float32(checkpoint.items()))

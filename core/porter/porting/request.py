@@ -1,0 +1,34 @@
+"""What the user asks of a port."""
+
+from dataclasses import dataclass
+
+from porter.catalogue import files
+from porter.parity.tally import checked_tolerance
+from porter.support.errors import PorterError
+
+
+@dataclass(frozen=True)
+class Request:
+    """Everything about a port but its source."""
+
+    to: str | None = None
+    out: files.PathLike | None = None
+    reference: files.PathLike | None = None
+    inputs: files.PathLike | None = None
+    tolerance: float | None = None
+    verify: bool = True
+    dry_run: bool = False
+    force: bool = False
+    into: str | None = None
+    opset: int | None = None
+    #: Whether to measure what the stock class would make of the weights.
+    try_stock: bool = True
+    #: Whether the source's activations may come from the cache.
+    cached: bool = True
+
+    def check(self) -> None:
+        checked_tolerance(self.tolerance)
+        if self.reference and self.inputs:
+            raise PorterError("a reference brings its own input. Give --reference or --input, not both.")
+        if not self.verify and (self.reference or self.inputs):
+            raise PorterError("--reference and --input are for the proof, which --no-verify skips. Leave one out.")

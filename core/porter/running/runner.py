@@ -1,0 +1,110 @@
+"""What porter asks of a running model, in its own process or behind a proxy."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+
+from porter.declare.conventions import Conventions
+from porter.declare.inputs.kind import Example
+from porter.declare.probes import Tap
+from porter.running.trace import Call, Trace
+from porter.support.arrays import Array, Inputs, Shape
+from porter.support.errors import ModelFailed, PorterError
+
+Weights = Mapping[str, Array]
+
+
+class NotSupported(PorterError):
+    """This kind of model cannot do that. An experiment that needs it does not apply."""
+
+
+class RunFailed(PorterError):
+    """The model raised an error on these inputs."""
+
+
+#: How a run ends that a model cannot make, in this process or in a worker. Anything else is a bug.
+CANNOT_RUN = (NotSupported, RunFailed, ModelFailed)
+
+
+@dataclass(frozen=True)
+class Variable:
+    """One of a model's tensors, without its values."""
+
+    shape: Shape
+    dtype: str
+    #: For a tensor with several names, the first of them.
+    tied_to: str | None = None
+
+
+class Runner:
+    """Whatever it runs, it leaves the model as it found it. Only `trace` has no default."""
+
+    conventions: Conventions
+
+    def trace(self, inputs: Inputs, weights: Weights | None = None, *, inner: bool = True) -> Trace:
+        """Run the model, with some weights replaced. Without `inner`, record only the outputs."""
+        raise NotImplementedError
+
+    def rerun(self, call: Call, weights: Weights | None = None, **config: object) -> list[Array]:
+        """Run one layer again on the same input, in float32 and for inference, with some changes."""
+        raise NotSupported(f"a {self.conventions.name} model cannot run one layer alone")
+
+    def weights(self) -> dict[str, Array]:
+        """Copies of the weights, by name."""
+        return {}
+
+    def assign(self, weights: Weights) -> None:
+        """Change some weights for good."""
+        raise NotSupported(f"porter does not change the weights of a {self.conventions.name} model.")
+
+    def tap(self, inputs: Inputs, taps: Sequence[Tap]) -> dict[str, Array]:
+        """Run the model. Gives the values by probe, leaving out those that it did not compute."""
+        trace = self.trace(inputs)
+        outputs = trace.outputs
+        by_position = dict(enumerate(outputs.values()))
+        layers = {call.name: call for call in reversed(trace.calls) if call.is_layer}
+        tapped: dict[str, Call] = {}
+        for tap in taps:
+            if tap.output is None:
+                call = layers.get(tap.at)
+            else:
+                call = outputs.get(tap.output) if isinstance(tap.output, str) else by_position.get(tap.output)
+            if call:
+                tapped[tap.probe] = call
+        reached = {name for call in tapped.values() for step in [call, *call.ancestors()] for name in step.weights}
+        self._unexercised = [name for name in trace.weights if name not in reached]
+        self._places = list(layers)
+        before = {tap.probe for tap in taps if tap.before}
+        return {probe: call.inputs[0] if probe in before else call.outputs[0] for probe, call in tapped.items()}
+
+    def unexercised(self) -> list[str]:
+        """The weights that reached no tap."""
+        return list(getattr(self, "_unexercised", ()))
+
+    def places(self) -> list[str]:
+        """The names at which it can be tapped."""
+        return list(getattr(self, "_places", ()))
+
+    def variables(self) -> dict[str, Variable]:
+        return {name: Variable(values.shape, values.dtype.name) for name, values in self.weights().items()}
+
+    def state(self) -> Mapping[str, object]:
+        """The weights in their own types, to be saved."""
+        return self.weights()
+
+    def in_inference(self) -> AbstractContextManager[bool]:
+        """For the time being. Gives whether the model was in training mode."""
+        return nullcontext(False)
+
+    def config(self) -> Mapping[str, object]:
+        """The model's structure, as its library would store it."""
+        return {}
+
+    def save(self, path: Path, note: str) -> None:
+        """In a format that only the library can write."""
+        raise NotSupported(f"cannot write {path.name} for a {self.conventions.name} model.")
+
+    def export(self, examples: Sequence[Example], taps: Sequence[Tap], path: Path, opset: int, note: str) -> None:
+        """To ONNX."""
+        raise NotSupported(f"a {self.conventions.name} model cannot be exported to ONNX.")

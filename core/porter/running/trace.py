@@ -1,0 +1,82 @@
+"""What one run of a model did, step by step."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from porter.declare.conventions import Conventions
+from porter.running.slots import Slot
+from porter.support.arrays import Array
+
+
+@dataclass(eq=False, repr=False)
+class Call:
+    """One step of a run: a layer, an operation between layers, an input or an output."""
+
+    #: The layer's path. For an operation, that of the module it ran in.
+    name: str
+    #: input, output, op, other, or a kind of layer that porter knows, such as conv or lstm.
+    kind: str
+    #: The class or the function.
+    label: str
+    conventions: Conventions
+    parents: list["Call"] = field(default_factory=list)
+    inputs: list[Array] = field(default_factory=list)
+    outputs: list[Array] = field(default_factory=list)
+    #: By their names in the whole model.
+    weights: dict[str, Array] = field(default_factory=dict)
+    #: Such as `epsilon`, `stride` or `training`.
+    config: dict[str, Any] = field(default_factory=dict)
+    #: Whatever its runner needs to run it again.
+    handle: Any = None
+    #: The role of each weight. Empty unless the runner knows them all.
+    slots: list[Slot] = field(default_factory=list)
+
+    @property
+    def is_layer(self) -> bool:
+        return self.kind not in ("op", "input", "output")
+
+    def ancestors(self, through: Callable[["Call"], object] = lambda _: True) -> Iterator["Call"]:
+        """The calls upstream, nearest first. The walk goes on only past those that `through` accepts."""
+        seen = {self}
+        pending = list(self.parents)
+        for call in pending:
+            if call in seen:
+                continue
+            seen.add(call)
+            yield call
+            if through(call):
+                pending += call.parents
+
+    def __repr__(self) -> str:
+        return f"<{self.kind} {self.name} {self.label}>"
+
+
+@dataclass
+class Trace:
+    """Every call of one run, in order, with the outputs last."""
+
+    calls: list[Call]
+    #: Whether the outputs came with names, not just in an order.
+    named: bool = False
+    #: The names of all the model's weights, used or not.
+    weights: Sequence[str] = ()
+
+    @property
+    def outputs(self) -> dict[str, Call]:
+        return {call.name: call for call in self.calls if call.kind == "output"}
+
+    def consumers(self) -> dict[Call, list[Call]]:
+        found: dict[Call, list[Call]] = {call: [] for call in self.calls}
+        for call in self.calls:
+            for parent in call.parents:
+                found[parent].append(call)
+        return found
+
+    def same_call(self, call: Call, again: "Trace") -> Call | None:
+        """The call that a second run made in this one's place."""
+        first, second = self._like(call), again._like(call)
+        return second[first.index(call)] if len(first) == len(second) else None
+
+    def _like(self, call: Call) -> list[Call]:
+        return [other for other in self.calls if (other.name, other.label) == (call.name, call.label)]
