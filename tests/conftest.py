@@ -21,6 +21,19 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 os.environ.pop("PORTER_DEBUG", None)
 
+# The cheapest tests that between them reach every room.
+QUICK = (
+    "test_structure.py", "test_parity.py", "test_mapping.py", "test_ties.py", "test_counts.py", "test_format_cases.py",
+    "test_onnx_edit.py", "test_the_public_surface", "test_links_lead_somewhere", "test_each_planted_fault",
+    "test_small_models_in_both_directions", "test_it_ports_both_ways", "test_it_joins_the_zoo",
+)  # fmt: skip
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if any(name in item.nodeid for name in QUICK):
+            item.add_marker(pytest.mark.quick)
+
 
 @pytest.fixture(autouse=True)
 def empty_working_folder(tmp_path_factory, monkeypatch):

@@ -17,6 +17,13 @@ RESULTS = [
     "porter.parity.report:ProbeResult",
     "porter.parity.report:Cause",
 ]
+# Of these classes, only what docs/plugins.md describes is public.
+PARTLY_PUBLIC = {
+    "porter.plugin.Framework": ["conventions", "requires", "writes", "owns", "runner", "fill"],
+    "porter.plugin.Runner": ["conventions", "trace", "rerun", "weights", "assign"],
+    "porter.plugin.Recorder": ["inputs", "begin", "end", "finish"],
+    "porter.plugin.Tokens": [],
+}
 
 
 def parameters(name, function):
@@ -29,7 +36,12 @@ def parameters(name, function):
 
 def of_object(name, thing):
     yield name
-    if inspect.isfunction(thing):
+    if name in PARTLY_PUBLIC:
+        yield from parameters(name, thing) if dataclasses.is_dataclass(thing) else ()
+        for member in PARTLY_PUBLIC[name]:
+            assert hasattr(thing, member) or member in thing.__annotations__
+            yield from of_object(f"{name}.{member}", getattr(thing, member, None))
+    elif inspect.isfunction(thing):
         yield from parameters(name, thing)
     elif inspect.isclass(thing) and issubclass(thing, pydantic.BaseModel):
         yield from (f"{name}.{field}" for field in thing.model_fields)

@@ -47,6 +47,13 @@ def test_the_examples_run(page, example_files):
             assert not shown or first_words(done.stdout) == first_words(shown), line
 
 
+def test_every_field_that_a_plugin_writes_is_documented():
+    code_spans = " ".join(re.findall(r"`[^`]+`", (ROOT / "docs/declarations.md").read_text(encoding="utf-8")))
+    documented = {*re.findall(r"\w+", code_spans), "Hooks", "hookimpl", "Settings"}
+    promised = re.findall(r"(?m)^porter\.plugin\.(\w+)(?:\((\w+))?", (DATA / "surface.txt").read_text())
+    assert {word for pair in promised for word in pair if word} - documented == set()
+
+
 def test_the_matrix_of_ports_is_current():
     assert python((ROOT / "docs/matrix.py").read_text()) in (ROOT / "docs/port.md").read_text()
 

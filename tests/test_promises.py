@@ -4,6 +4,7 @@ A line of surface.txt or a file under data/stored may be added, but never change
 """
 
 import json
+import re
 import shutil
 import sqlite3
 from contextlib import closing
@@ -45,6 +46,19 @@ def test_entries_and_a_history_of_version_1(lab, stored):
     with closing(sqlite3.connect("history.sqlite")) as history:
         history.execute("PRAGMA user_version = 99")
     assert "Upgrade porter" in run("regress", "vit", "--zoo", "zoo", "--history", "history.sqlite", status=2).err
+
+
+@pytest.mark.parametrize("name", ["fresh", "matched"])
+def test_a_plugin_that_version_1_wrote(stored, name):
+    """By `porter new` and by `porter match --plugin`."""
+    assert run("port", name, "--plugin-file", f"plugins/porter_{name}/__init__.py").out.startswith("Proven")
+
+
+def test_an_entry_passes_although_its_loaders_were_written_otherwise(lab):
+    entry = lab.zoo / "net.toml"
+    text, changes = re.subn(r'(source|target) = "[0-9a-f]{16}"', r'\1 = "0123456789abcdef"', entry.read_text())
+    entry.write_text(text)
+    assert changes == 2 and lab.regress()["counts"]["passed"] == 1
 
 
 def test_a_recipe_of_version_1(stored):

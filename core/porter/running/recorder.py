@@ -36,8 +36,11 @@ def _is_named(value: object) -> bool:
 
 
 def usual_slot(call: Call, name: str) -> Slot | None:
-    """For weights with the usual names, and their outputs on the first axis."""
+    """For weights with the usual names and layouts."""
     role = usual_role(call.kind, name)
+    if role == "weight" and call.kind in ("conv", "dense") and call.conventions.outputs_last:
+        window = " ".join(f"w{axis}" for axis in range(call.weights[name].ndim - 2))
+        return Slot(name, (role,), f"o i {window} -> {window} i o")
     return Slot(name, (role,)) if role else None
 
 

@@ -41,6 +41,9 @@ class Runner:
     """Whatever it runs, it leaves the model as it found it. Only `trace` has no default."""
 
     conventions: Conventions
+    # What the default `tap` learned in its latest run.
+    _unexercised: Sequence[str] = ()
+    _places: Sequence[str] = ()
 
     def trace(self, inputs: Inputs, weights: Weights | None = None, *, inner: bool = True) -> Trace:
         """Run the model, with some weights replaced. Without `inner`, record only the outputs."""
@@ -80,11 +83,11 @@ class Runner:
 
     def unexercised(self) -> list[str]:
         """The weights that reached no tap."""
-        return list(getattr(self, "_unexercised", ()))
+        return list(self._unexercised)
 
     def places(self) -> list[str]:
         """The names at which it can be tapped."""
-        return list(getattr(self, "_places", ()))
+        return list(self._places)
 
     def variables(self) -> dict[str, Variable]:
         return {name: Variable(values.shape, values.dtype.name) for name, values in self.weights().items()}
