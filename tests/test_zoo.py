@@ -98,6 +98,26 @@ def test_what_a_word_processor_did_is_named(line, words):
         entries.read(Path("e.toml"))
 
 
+TYPED = 'architecture = "tiny"\nsource = ".\\weights\\net.h5"\nlicence = "© Müller"\n'
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.parametrize(
+    ("mark", "encoding"), [("", "utf-8"), ("\ufeff", "utf-8"), ("\ufeff", "utf-16-le"), ("\ufeff", "utf-16-be")]
+)
+def test_an_entry_has_the_same_values_however_it_was_saved(mark, encoding, newline):
+    Path("e.toml").write_text(mark + TYPED, encoding=encoding, newline=newline)
+    fields = entries.read(Path("e.toml")).fields
+    assert (fields.source, fields.licence) == (r".\weights\net.h5", "© Müller")
+
+
+@pytest.mark.parametrize("encoding", ["latin-1", "utf-16-le", "utf-32"])
+def test_another_encoding_is_refused_and_never_guessed(encoding):
+    Path("e.toml").write_text(TYPED, encoding=encoding)
+    with pytest.raises(porter.PorterError, match="not UTF-8 text|not valid TOML"):
+        entries.read(Path("e.toml"))
+
+
 _WORD = st.text(st.characters(categories=["L", "N"], include_characters="'#= ._-"), min_size=1).map(lambda s: f"a{s}a")
 
 

@@ -1,6 +1,5 @@
 """Read the TOML files that people type."""
 
-import codecs
 import re
 import tomllib
 from collections.abc import Sequence
@@ -10,6 +9,7 @@ from typing import Any
 from porter.support.errors import PorterError
 
 MAX_BYTES = 1 << 20
+_MEANT_ESCAPE = re.compile(r"\\\\|\\u[0-9a-fA-F]{4}|\\U[0-9a-fA-F]{8}")
 _HINTS = {
     "“”‘’": "Replace the curly quotes with straight ones",
     "\u00a0": "Replace the no-break space with a plain one",
@@ -22,12 +22,13 @@ def read(path: Path, newest_version: int) -> dict[str, Any]:
 
 
 def text_of(path: Path) -> str:
+    import webencodings  # type: ignore[import-untyped]
+
     try:
         if path.stat().st_size > MAX_BYTES:
             raise PorterError(f"{path} is larger than {MAX_BYTES:,} bytes. Is it the right file?")
-        data = path.read_bytes()
-        # Notepad and PowerShell write a byte order mark.
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        # UTF-8, unless a byte order mark says otherwise. Notepad and PowerShell write one.
+        text: str = webencodings.decode(path.read_bytes(), "utf-8", errors="strict")[0]
     except OSError as error:
         raise PorterError(f"cannot read {path}: {error.strerror}. Check the path.") from None
     except UnicodeDecodeError:
@@ -39,23 +40,34 @@ def with_literal_paths(text: str, keys: Sequence[str]) -> str:
     r"""TOML would read a line break into "weights\net.h5". Under these keys, a lone backslash stays one."""
 
     def literal(line: re.Match[str]) -> str:
-        lone = "\\" in re.sub(r"\\\\|\\u[0-9a-fA-F]{4}|\\U[0-9a-fA-F]{8}", "", line[2])
-        return line[1] + line[2].replace("\\", "\\\\") if lone else line[0]
+        if "\\" not in _MEANT_ESCAPE.sub("", line["value"]):
+            return line[0]
+        return line["start"] + line["value"].replace("\\", "\\\\")
 
-    return re.sub(rf'(?m)^([ \t]*(?:{"|".join(keys)})[ \t]*=[ \t]*")([^"\n]*)(?="[ \t]*(?:#|$))', literal, text)
+    start = rf'^[ \t]*(?:{"|".join(keys)})[ \t]*=[ \t]*"'
+    end = r'"[ \t]*(?:#|$)'
+    return re.sub(rf'(?P<start>{start})(?P<value>[^"\n]*)(?={end})', literal, text, flags=re.MULTILINE)
 
 
 def parse(path: Path, text: str, newest_version: int) -> dict[str, Any]:
     try:
         document = tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        number = re.search(r"at line (\d+)", str(error))
-        line = text.split("\n")[int(number[1]) - 1].strip()[:100] if number else ""
-        hint = next((hint for letters, hint in _HINTS.items() if set(letters) & set(line)), "Correct it")
-        raise PorterError(f"{path} is not valid TOML: {error}. {hint}{f': {line}' if line else '.'}") from None
+        raise PorterError(f"{path} is not valid TOML: {error}. {_advice(text, error)}") from None
     version = document.get("version", 1)
     if str(version) not in map(str, range(1, newest_version + 1)):
         raise PorterError(
             f"{path}: version: this porter reads version {newest_version}, not {version!r}. Correct it, or upgrade."
         )
     return document
+
+
+def _advice(text: str, error: Exception) -> str:
+    number = re.search(r"at line (\d+)", str(error))
+    line = text.split("\n")[int(number[1]) - 1].strip()[:100] if number else ""
+    if not line:
+        return "Correct it."
+    for letters, hint in _HINTS.items():
+        if any(letter in line for letter in letters):
+            return f"{hint}: {line}"
+    return f"Correct it: {line}"
