@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from porter.catalogue import files
 from porter.catalogue.registry import Registry
 from porter.checkpoints.inspect import blocks
 from porter.formats import dtypes, shards
-from porter.formats.checkpoint import Checkpoint, Tensor
+from porter.formats.checkpoint import Array, Checkpoint, Tensor
 from porter.formats.faults import reading
 from porter.formats.spans import Bytes
 from porter.formats.tree import flatten, rebuilt, subtree
@@ -28,6 +28,18 @@ _ALIASES = {
 _KEEP_NESTING = ("torch-zip", "pickle", "npy")
 
 
+class Conversion(TypedDict):
+    """What `porter convert --json` prints."""
+
+    output: str
+    files: list[str]
+    format: str
+    tensors: int
+    #: For each tensor, how many of its values the cast made infinite.
+    overflow: dict[str, int]
+    notes: list[str]
+
+
 def convert(
     registry: Registry,
     path: str,
@@ -38,21 +50,27 @@ def convert(
     dtype: str | None = None,
     shard_size: str | None = None,
     force: bool = False,
-) -> dict[str, Any]:
-    form, kind = files.format_for(registry, out), _float_dtype(dtype) if dtype else None
+) -> Conversion:
+    form = files.format_for(registry, out)
+    kind = _float_dtype(dtype) if dtype else None
     if shard_size:
         if form.name != "safetensors":
             raise PorterError(f"only safetensors can be sharded, and {out} is {form.name}. Leave --max-shard-size out.")
         form = replace(form, write=partial(shards.write_safetensors, limit=_bytes(shard_size)))
-    source, overflow = files.open_with(registry, path), dict[Tensor, int]()
+    source = files.open_with(registry, path)
+    overflow: dict[Tensor, int] = {}
     with reading(source.path):
-        tree = source.tensors if source.tree is None else source.tree
-        tree = _selected(source, tree, select) if select else tree
-        tree = _stripped(tree, prefixes, path) if prefixes else tree
-        tree = rebuilt(tree, cache(partial(_cast, dtype=kind, overflow=overflow))) if kind else tree
-        result = flatten(tree) if tree is not source.tensors and tree is not source.tree else replace(source)
+        tree = original = source.tensors if source.tree is None else source.tree
+        if select:
+            tree = _selected(source, tree, select)
+        if prefixes:
+            tree = _stripped(tree, prefixes, path)
+        if kind:
+            tree = rebuilt(tree, cache(partial(_cast, dtype=kind, overflow=overflow)))
+        result = replace(source) if tree is original else flatten(tree)
     if source.tree is None:
-        result.metadata, result.unreadable = source.metadata, {} if select else source.unreadable
+        result.metadata = source.metadata
+        result.unreadable = {} if select else source.unreadable
         result.objects = source.objects
     elif "porter" in source.metadata:
         result.metadata = {"porter": source.metadata["porter"], **result.metadata}
@@ -64,14 +82,14 @@ def convert(
         with reading(source.path, os_errors=False):
             files.write(form, result, stage.folder / out.name)
         written = stage.commit(files.earlier_shards(out))
-    return {
-        "output": str(out),
-        "files": [str(one) for one in written],
-        "format": form.name,
-        "tensors": len(result),
-        "overflow": {name: overflow[one] for name, one in result.tensors.items() if overflow.get(one)},
-        "notes": [*source.notes, *_losses(result, form.name, source.tree is not None)],
-    }
+    return Conversion(
+        output=str(out),
+        files=[str(file) for file in written],
+        format=form.name,
+        tensors=len(result),
+        overflow={name: overflow[tensor] for name, tensor in result.tensors.items() if overflow.get(tensor)},
+        notes=[*source.notes, *_losses(result, form.name, source.tree is not None)],
+    )
 
 
 def _losses(result: Checkpoint, format_name: str, was_nested: bool) -> Iterator[str]:
@@ -85,46 +103,53 @@ def _losses(result: Checkpoint, format_name: str, was_nested: bool) -> Iterator[
 
 
 def _float_dtype(name: str) -> dtypes.DType:
-    known = [one for one in dtypes.NUMPY + dtypes.EXTENDED if "float" in one]
+    floats = [known for known in dtypes.NUMPY + dtypes.EXTENDED if "float" in known]
     plain = name.lower().rpartition(".")[2]
-    if _ALIASES.get(plain, plain) not in known:
-        raise unknown("float dtype", name, known)
-    return dtypes.named(_ALIASES.get(plain, plain))
+    plain = _ALIASES.get(plain, plain)
+    if plain not in floats:
+        raise unknown("float dtype", name, floats)
+    return dtypes.named(plain)
 
 
 def _bytes(size: str) -> int:
     found = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([kmgt]?)(i?)b?", size.strip().lower())
     if not found:
         raise PorterError(f"--max-shard-size takes a size such as 5GB or 500MiB, not {size!r}.")
-    return int(float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " "))
+    number, prefix, binary = found.groups()
+    base = 1024 if binary else 1000
+    return int(float(number) * base ** ("", "k", "m", "g", "t").index(prefix))
 
 
-def _selected(source: Checkpoint, tree: Any, key: str) -> Any:
+def _selected(source: Checkpoint, tree: object, key: str) -> Any:
     key = key.rstrip("/.")
     if (found := subtree(tree, key)) is not None:
         return {key.rpartition("/")[2]: found} if isinstance(found, Tensor) else found
     every = {**source.tensors, **dict.fromkeys(source.unreadable)}
-    inside = {name[len(key) + 1 :]: one for name, one in every.items() if name.startswith((f"{key}/", f"{key}."))}
+    starts = (f"{key}/", f"{key}.")
+    inside = {name[len(key) + 1 :]: tensor for name, tensor in every.items() if name.startswith(starts)}
     if key in every:
         inside[key.rpartition("/")[2]] = every[key]
-    if lost := [name for name, one in inside.items() if one is None]:
+    if lost := [name for name, tensor in inside.items() if tensor is None]:
         raise PorterError(f"{source.path} holds tensors that would be lost: {some(lost)}. Make them dense.")
     if not inside:
         raise unknown(f"key in {source.path}:", key, dict.fromkeys(re.split(r"[/.]", name)[0] for name in source))
     return inside
 
 
-def _stripped(tree: Any, prefixes: Sequence[str], label: str) -> Any:
+def _stripped(tree: object, prefixes: Sequence[str], label: str) -> Any:
     """Whole leading segments only, in any order and as often as they occur, from the keys of every dict."""
-    pattern = re.compile("(?:(?:" + "|".join(re.escape(one.rstrip("/.")) for one in prefixes) + r")[/.])+(?=.)")
+    segment = "|".join(re.escape(prefix.rstrip("/.")) for prefix in prefixes)
+    pattern = re.compile(f"(?:(?:{segment})[/.])+(?=.)")
     used = False
 
-    def keys(mapping: Mapping[Any, Any]) -> list[Any]:
+    def keys(mapping: Mapping[object, object]) -> list[object]:
         nonlocal used
-        origins: dict[Any, Any] = {}
+        origins: dict[object, object] = {}
         for key in mapping:
-            found = pattern.match(key) if isinstance(key, str) else None
-            short, used = key[found.end() :] if found else key, used or bool(found)
+            short = key
+            if isinstance(key, str) and (found := pattern.match(key)):
+                short = key[found.end() :]
+                used = True
             if origins.setdefault(short, key) != key:
                 raise PorterError(f"in {label}, {origins[short]} and {key} would both become {short}. Strip less.")
         return list(origins)
@@ -151,7 +176,7 @@ def _cast(tensor: Tensor, dtype: dtypes.DType, overflow: dict[Tensor, int]) -> T
                 overflow[result] += int((np.isfinite(block) & ~np.isfinite(values)).sum())
             yield values.view(np.uint8)
 
-    def load() -> Any:
+    def load() -> Array:
         return np.concatenate([np.empty(0, np.uint8), *stream()]).view(dtype).reshape(tensor.shape)
 
     result = Tensor(tensor.shape, dtype, load, stream)

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 
 from porter.checkpoints.inspect import blocks
 from porter.formats import dtypes
-from porter.formats.checkpoint import Array, Checkpoint
+from porter.formats.checkpoint import Array, Checkpoint, Shape
 from porter.formats.dtypes import readable
 from porter.formats.faults import reading
 from porter.support.errors import PorterError, some
@@ -16,7 +16,29 @@ from porter.support.errors import PorterError, some
 _PIECE = 1 << 18
 
 
-def diff(first: Checkpoint, second: Checkpoint, tolerance: float | None = None) -> dict[str, Any]:
+class Change(TypedDict):
+    name: str
+    shapes: list[Shape]
+    dtypes: list[str]
+    #: How many values differ. None if the shapes do.
+    count: int | None
+    #: The relative L2 error and the largest gap. None also if not finite.
+    error: float | None
+    max_abs: float | None
+
+
+class Difference(TypedDict):
+    """What `porter diff --json` prints."""
+
+    passed: bool
+    same: int
+    changed: list[Change]
+    only_a: list[str]
+    only_b: list[str]
+    metadata_changed: list[str]
+
+
+def diff(first: Checkpoint, second: Checkpoint, tolerance: float | None = None) -> Difference:
     """With a tolerance, a tensor whose relative error is within it counts as the same, in any dtype."""
     for checkpoint in (first, second):
         if checkpoint.unreadable:
@@ -25,35 +47,43 @@ def diff(first: Checkpoint, second: Checkpoint, tolerance: float | None = None) 
             )
     ours, theirs = _comparable_names(first, second)
     shared = [name for name in ours if name in theirs]
-    changed = [
-        {"name": name, **change}
-        for name in shared
-        if (change := _change(first, ours[name], second, theirs[name]))
-        if tolerance is None or change["error"] is None or change["error"] > tolerance
-    ]
-    only_a, only_b = [name for name in ours if name not in theirs], [name for name in theirs if name not in ours]
-    metadata = [
-        name
-        for name in first.metadata | second.metadata
-        if repr(first.metadata.get(name)) != repr(second.metadata.get(name))
-    ]
-    return {
-        "passed": bool(shared) and not (changed or only_a or only_b),
-        "same": len(shared) - len(changed),
-        "changed": changed,
-        "only_a": only_a,
-        "only_b": only_b,
-        "metadata_changed": [name for name in metadata if name not in ("porter", "format")],
-    }
+    changed = []
+    for name in shared:
+        change = _change(name, first, ours[name], second, theirs[name])
+        if change and not _is_tolerated(change, tolerance):
+            changed.append(change)
+    only_a = [name for name in ours if name not in theirs]
+    only_b = [name for name in theirs if name not in ours]
+    return Difference(
+        passed=bool(shared) and not (changed or only_a or only_b),
+        same=len(shared) - len(changed),
+        changed=changed,
+        only_a=only_a,
+        only_b=only_b,
+        metadata_changed=_changed_metadata(first, second),
+    )
+
+
+def _is_tolerated(change: Change, tolerance: float | None) -> bool:
+    return tolerance is not None and change["error"] is not None and change["error"] <= tolerance
+
+
+def _changed_metadata(first: Checkpoint, second: Checkpoint) -> list[str]:
+    names = [name for name in first.metadata | second.metadata if name not in ("porter", "format")]
+    return [name for name in names if repr(first.metadata.get(name)) != repr(second.metadata.get(name))]
 
 
 def _comparable_names(first: Checkpoint, second: Checkpoint) -> tuple[dict[str, str], dict[str, str]]:
     """Keras stores one model under other names in each of its formats, so there the real ones are used."""
-    stored = [{name: name for name in one} for one in (first, second)]
-    real = [{one.real_names.get(name, name): name for name in one} for one in (first, second)]
-    unique = all(len(one) == len(other) for one, other in zip(real, stored, strict=True))
-    chosen = real if unique and len(real[0].keys() & real[1]) > len(stored[0].keys() & stored[1]) else stored
-    return chosen[0], chosen[1]
+    ours, theirs = _by_real_name(first), _by_real_name(second)
+    unique = len(ours) == len(first) and len(theirs) == len(second)
+    if unique and len(ours.keys() & theirs.keys()) > len(first.tensors.keys() & second.tensors.keys()):
+        return ours, theirs
+    return {name: name for name in first}, {name: name for name in second}
+
+
+def _by_real_name(checkpoint: Checkpoint) -> dict[str, str]:
+    return {checkpoint.real_names.get(name, name): name for name in checkpoint}
 
 
 def _pieces(checkpoint: Checkpoint, name: str) -> Iterator[Array]:
@@ -68,28 +98,42 @@ def _pieces(checkpoint: Checkpoint, name: str) -> Iterator[Array]:
         yield pending
 
 
-def _change(first: Checkpoint, name: str, second: Checkpoint, other_name: str) -> dict[str, Any] | None:
-    pair = first.tensors[name], second.tensors[other_name]
-    shapes, kinds = [one.shape for one in pair], [dtypes.name_of(one.dtype) for one in pair]
-    change = {"shapes": shapes, "dtypes": kinds, "count": None, "error": None, "max_abs": None}
+def _change(name: str, first: Checkpoint, first_name: str, second: Checkpoint, second_name: str) -> Change | None:
+    pair = first.tensors[first_name], second.tensors[second_name]
+    shapes = [tensor.shape for tensor in pair]
+    kinds = [dtypes.name_of(tensor.dtype) for tensor in pair]
     if shapes[0] != shapes[1]:
-        return change
+        return Change(name=name, shapes=shapes, dtypes=kinds, count=None, error=None, max_abs=None)
 
     def pairs() -> Iterator[tuple[Array, Array]]:
-        return zip(_pieces(first, name), _pieces(second, other_name), strict=True)
+        return zip(_pieces(first, first_name), _pieces(second, second_name), strict=True)
 
     if kinds[0] == kinds[1] and all(np.array_equal(a.view(np.uint8), b.view(np.uint8)) for a, b in pairs()):
         return None
-    count, largest, distance, norm = 0, 0.0, 0.0, 0.0
-    for one, other in pairs():
+    count, error, largest = _gaps(pairs())
+    return Change(name=name, shapes=shapes, dtypes=kinds, count=count, error=_finite(error), max_abs=_finite(largest))
+
+
+def _gaps(pairs: Iterator[tuple[Array, Array]]) -> tuple[int, float, float]:
+    """How many values differ, the relative L2 error, and the largest gap."""
+    count = 0
+    largest = distance = norm = 0.0
+    for ours, theirs in pairs:
         with np.errstate(all="ignore"):
-            a, b = readable(one), readable(other)
+            a, b = readable(ours), readable(theirs)
             # A NaN or an infinity that both sides have, as in an attention mask, is no difference.
-            differs, wide = (a != b) & ((a == a) | (b == b)), a.astype(np.result_type(a, b, np.float64))
+            differs = (a != b) & ((a == a) | (b == b))
+            wide = a.astype(np.result_type(a, b, np.float64))
             gaps = np.abs(wide[differs] - b[differs])
             distance = math.hypot(distance, np.linalg.norm(gaps))
             norm = math.hypot(norm, np.linalg.norm(wide[np.isfinite(wide)]))
-        count, largest = count + int(differs.sum()), float(np.max(gaps, initial=largest))
-    error = (distance / norm if 0 < norm < math.inf else math.inf) if count else 0.0
-    sizes = {key: value if math.isfinite(value) else None for key, value in (("error", error), ("max_abs", largest))}
-    return change | {"count": count, **sizes}
+        count += int(differs.sum())
+        largest = float(np.max(gaps, initial=largest))
+    if not count:
+        return 0, 0.0, largest
+    error = distance / norm if 0 < norm < math.inf else math.inf
+    return count, error, largest
+
+
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None

@@ -3,13 +3,13 @@
 import math
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 
 from porter.catalogue.registry import Registry
-from porter.formats import dtypes
-from porter.formats.checkpoint import Array, Checkpoint, Tensor
+from porter.formats import dtypes, onnx_weights
+from porter.formats.checkpoint import Array, Checkpoint, Shape, Tensor
 from porter.formats.faults import reading
 from porter.formats.onnx_graph import outline
 from porter.mapping import names
@@ -20,15 +20,70 @@ from porter.support.errors import PorterError, nearest
 _BLOCK = 1 << 20
 
 
+class Statistics(TypedDict):
+    #: None if no value is finite.
+    min: float | None
+    max: float | None
+    mean: float | None
+    std: float | None
+    nan: int
+    inf: int
+
+
+class Row(TypedDict):
+    name: str
+    shape: Shape
+    dtype: str
+    sha256: str | None
+    real_name: NotRequired[str]
+    role: NotRequired[str]
+    stats: NotRequired[Statistics]
+    values: NotRequired[object]
+
+
+class Match(TypedDict):
+    architecture: str
+    flavour: str
+    prefix: str
+    model: str
+
+
+class Totals(TypedDict):
+    tensors: int
+    values: int
+    bytes: int
+
+
+class _Summary(TypedDict):
+    path: str
+    format: str
+    totals: Totals
+    matches: list[Match]
+    metadata: dict[str, object]
+    objects: dict[str, str]
+    unreadable: dict[str, str]
+    notes: list[str]
+    graph: NotRequired[dict[str, Any]]
+
+
+class Description(_Summary):
+    """What `porter inspect --json` prints."""
+
+    tensors: list[Row]
+
+
 def select(checkpoint: Checkpoint, pattern: str | None) -> list[str]:
     """The names that a glob matches, or else that contain the text."""
     if pattern is None:
         return list(checkpoint)
-    spellings = {name: (name, checkpoint.real_names.get(name, name)) for name in checkpoint}
-    found = [
-        name for name, both in spellings.items() if any(one == pattern or fnmatchcase(one, pattern) for one in both)
-    ]
-    found = found or [name for name, both in spellings.items() if any(pattern in one for one in both)]
+    globbed, containing = [], []
+    for name in checkpoint:
+        spellings = (name, checkpoint.real_names.get(name, name))
+        if any(spelling == pattern or fnmatchcase(spelling, pattern) for spelling in spellings):
+            globbed.append(name)
+        elif any(pattern in spelling for spelling in spellings):
+            containing.append(name)
+    found = globbed or containing
     if not found:
         close = nearest(pattern, list(checkpoint)[:20_000])
         hint = f"Nearest: {', '.join(close)}" if close else "Leave --filter out to see them all."
@@ -43,26 +98,35 @@ def blocks(tensor: Tensor) -> Iterator[Array]:
         yield from (values[start : start + _BLOCK] for start in range(0, values.size, _BLOCK))
 
 
-def statistics(tensor: Tensor) -> dict[str, Any]:
+def statistics(tensor: Tensor) -> Statistics:
     """Over the finite values; the others are counted."""
     count = nan = infinite = 0
-    mean, squares, low, high = 0.0, 0.0, math.inf, -math.inf
+    mean = squares = 0.0
+    low, high = math.inf, -math.inf
     for block in blocks(tensor):
         with np.errstate(all="ignore"):
             values = (np.abs(block) if block.dtype.kind == "c" else block).astype(np.float64)
-            nan, infinite = nan + int(np.isnan(values).sum()), infinite + int(np.isinf(values).sum())
-            if (values := values[np.isfinite(values)]).size:
-                shift, total = float(values.mean()) - mean, count + values.size
-                squares += float(values.var()) * values.size + shift * shift * count * values.size / total
-                mean, count = mean + shift * values.size / total, total
-                low, high = min(low, float(values.min())), max(high, float(values.max()))
-    found = {"min": low, "max": high, "mean": mean, "std": math.sqrt(squares / max(count, 1))}
-    return {**(found if count else dict.fromkeys(found)), "nan": nan, "inf": infinite}
+            nan += int(np.isnan(values).sum())
+            infinite += int(np.isinf(values).sum())
+            values = values[np.isfinite(values)]
+            if not values.size:
+                continue
+            # Merging means and squared deviations loses less precision than summing squares.
+            shift = float(values.mean()) - mean
+            total = count + values.size
+            squares += float(values.var()) * values.size + shift * shift * count * values.size / total
+            mean += shift * values.size / total
+            count = total
+            low, high = min(low, float(values.min())), max(high, float(values.max()))
+    if not count:
+        return Statistics(min=None, max=None, mean=None, std=None, nan=nan, inf=infinite)
+    return Statistics(min=low, max=high, mean=mean, std=math.sqrt(squares / count), nan=nan, inf=infinite)
 
 
-def matches(registry: Registry, checkpoint: Checkpoint) -> list[dict[str, Any]]:
+def matches(registry: Registry, checkpoint: Checkpoint) -> list[Match]:
     """The installed flavours of which the file holds every tensor."""
-    listing, found = listing_of(checkpoint)[0], []
+    listing = listing_of(checkpoint)[0]
+    found = []
     for plugin, architecture in registry.unvalidated.values():
         try:
             if architecture.lookalike and architecture.lookalike(listing):
@@ -73,54 +137,53 @@ def matches(registry: Registry, checkpoint: Checkpoint) -> list[dict[str, Any]]:
         except Exception as error:
             registry.problems.append((plugin, f"failed on this file: {type(error).__name__}: {error}"))
             continue
-        found += [
-            {
-                "architecture": architecture.name,
-                "flavour": one.model.flavour.name,
-                "prefix": one.prefix,
-                "model": str(one.model),
-            }
-            for one in readings
-            if one.complete
-        ]
+        for candidate in readings:
+            if candidate.complete:
+                model, prefix = candidate.model, candidate.prefix
+                found.append(
+                    Match(architecture=architecture.name, flavour=model.flavour.name, prefix=prefix, model=str(model))
+                )
     return found
 
 
 def describe(
     registry: Registry, checkpoint: Checkpoint, pattern: str | None, *, sha256: bool, stats: bool, values: bool
-) -> dict[str, Any]:
-    rows = []
+) -> Description:
     with reading(checkpoint.path):
-        for name in select(checkpoint, pattern):
-            tensor = checkpoint.tensors[name]
-            row = {"name": name, "shape": tensor.shape, "dtype": dtypes.name_of(tensor.dtype)}
-            row |= {"sha256": tensor.sha256() if sha256 else None}  # type: ignore[dict-item]
-            extra = {
-                "real_name": checkpoint.real_names.get(name),
-                "role": names.role(name),
-                "stats": statistics(tensor) if stats else None,
-                "values": _listed(tensor) if values else None,
-            }
-            rows.append(row | {key: value for key, value in extra.items() if value is not None})
+        selected = select(checkpoint, pattern)
+        rows = [_row(checkpoint, name, sha256=sha256, stats=stats, values=values) for name in selected]
     tensors = checkpoint.tensors.values()
-    return {
-        "path": str(checkpoint.path),
-        "format": checkpoint.format,
-        "totals": {
-            "tensors": len(tensors),
-            "values": sum(one.size for one in tensors),
-            "bytes": sum(one.nbytes for one in tensors),
-        },
-        "matches": matches(registry, checkpoint),
-        "metadata": checkpoint.metadata,
-        "objects": checkpoint.objects,
-        "unreadable": checkpoint.unreadable,
-        "notes": checkpoint.notes,
-        **({"graph": outline(checkpoint.path)} if checkpoint.format == "onnx" else {}),
-        "tensors": rows,
-    }
+    summary = _Summary(
+        path=str(checkpoint.path),
+        format=checkpoint.format,
+        totals=Totals(
+            tensors=len(tensors),
+            values=sum(tensor.size for tensor in tensors),
+            bytes=sum(tensor.nbytes for tensor in tensors),
+        ),
+        matches=matches(registry, checkpoint),
+        metadata=checkpoint.metadata,
+        objects=checkpoint.objects,
+        unreadable=checkpoint.unreadable,
+        notes=checkpoint.notes,
+    )
+    if checkpoint.format == onnx_weights.FORMAT.name:
+        summary["graph"] = outline(checkpoint.path)
+    return {**summary, "tensors": rows}
 
 
-def _listed(tensor: Tensor) -> Any:
-    # A tensor with no values may still claim a billion empty rows.
-    return dtypes.readable(tensor.read()).tolist() if tensor.size else []
+def _row(checkpoint: Checkpoint, name: str, *, sha256: bool, stats: bool, values: bool) -> Row:
+    tensor = checkpoint.tensors[name]
+    row = Row(name=name, shape=tensor.shape, dtype=dtypes.name_of(tensor.dtype), sha256=None)
+    if sha256:
+        row["sha256"] = tensor.sha256()
+    if name in checkpoint.real_names:
+        row["real_name"] = checkpoint.real_names[name]
+    if role := names.role(name):
+        row["role"] = role
+    if stats:
+        row["stats"] = statistics(tensor)
+    if values:
+        # A tensor with no values may still claim a billion empty rows.
+        row["values"] = dtypes.readable(tensor.read()).tolist() if tensor.size else []
+    return row

@@ -2,7 +2,7 @@
 
 import reprlib
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -11,7 +11,12 @@ from porter.formats.checkpoint import Checkpoint
 from porter.formats.dtypes import readable
 from porter.mapping import names
 
+if TYPE_CHECKING:
+    from porter.checkpoints.diff import Change, Difference
+    from porter.checkpoints.inspect import Description, Match, Row, Statistics
+
 _MOST = 12
+_HEADING = ("name", "shape", "dtype", "real name", "role", "min", "max", "mean", "std", "NaN", "inf", "sha256", "count")
 
 
 def _size(count: float) -> str:
@@ -27,95 +32,120 @@ def _shape(shape: Sequence[int]) -> str:
 
 
 def _first(lines: list[str], most: int = _MOST) -> list[str]:
-    return lines[:most] + [f"and {len(lines) - most:,} more; --json shows all"] * (len(lines) > most)
+    if len(lines) <= most:
+        return lines
+    return [*lines[:most], f"and {len(lines) - most:,} more; --json shows all"]
 
 
-def of_checkpoint(found: dict[str, Any], values: Checkpoint | None, *, fold: bool) -> Iterator[str]:
-    totals, short = found["totals"], reprlib.Repr()
-    short.maxstring = 80
+def of_checkpoint(found: "Description", values: Checkpoint | None, *, fold: bool) -> Iterator[str]:
+    totals = found["totals"]
     amount = f"{totals['tensors']:,} tensors, {totals['values']:,} values, {_size(totals['bytes'])}"
     yield f"{found['path']}: {found['format']}, {amount}"
-    yield from entry(
-        "matches", [one["model"] + f", under {one['prefix']}" * bool(one["prefix"]) for one in found["matches"]]
-    )
-    # What stands at the top, such as the epoch, matters more than an optimizer's settings.
-    metadata = sorted(found["metadata"].items(), key=lambda item: item[0].count("/"))
-    yield from entry("metadata", _first([f"{name} = {short.repr(value)}" for name, value in metadata]))
+    yield from entry("matches", [_match(match) for match in found["matches"]])
+    yield from entry("metadata", _first(_metadata(found["metadata"])))
     objects = [f"{name or 'the whole file'}: {kind}, not executed" for name, kind in found["objects"].items()]
     yield from entry("objects", _first(objects))
     yield from entry("not read", _first([f"{name}: {kind}" for name, kind in found["unreadable"].items()]))
     yield from entry("note", found["notes"])
-    yield from _graph(found["graph"], nodes=fold) if "graph" in found else ()
+    if "graph" in found:
+        yield from _graph(found["graph"], nodes=fold)
     yield ""
-    rows = [(row["name"], _cells(row)) for row in found["tensors"]]
-    lines = [(name, cells, 1) for name, cells in rows] if not fold else names.folded(rows)
-    heading = (
-        "name",
-        "shape",
-        "dtype",
-        "real name",
-        "role",
-        "min",
-        "max",
-        "mean",
-        "std",
-        "NaN",
-        "inf",
-        "sha256",
-        "count",
-    )
-    grid = [(name, *cells, f"× {count}" if count > 1 else "") for name, cells, count in lines]  # type: ignore[misc]
-    columns = [column for column in zip(heading, *grid, strict=True) if any(column[1:])]
-    text = table(list(zip(*columns, strict=True)))
-    yield from [next(text)] if columns else []
-    for line, (name, _, _) in zip(text, lines, strict=True):
-        yield line
-        if values is not None:
-            yield from (f"    {part}" for part in np.array2string(readable(values[name]), 116).splitlines())
+    if found["tensors"]:
+        yield from _tensors(found["tensors"], values, fold=fold)
+
+
+def _match(match: "Match") -> str:
+    return f"{match['model']}, under {match['prefix']}" if match["prefix"] else match["model"]
+
+
+def _metadata(metadata: dict[str, object]) -> list[str]:
+    short = reprlib.Repr()
+    short.maxstring = 80
+    # What stands at the top, such as the epoch, matters more than an optimizer's settings.
+    by_depth = sorted(metadata, key=lambda name: name.count("/"))
+    return [f"{name} = {short.repr(metadata[name])}" for name in by_depth]
 
 
 def _graph(graph: dict[str, Any], *, nodes: bool) -> Iterator[str]:
     opsets = ", ".join(f"{domain} {version}" for domain, version in graph["opsets"].items())
-    yield from entry(
-        "versions",
-        [f"IR {graph['ir_version']}; opset {opsets}" + f"; by {graph['producer']}" * bool(graph["producer"])],
-    )
+    versions = f"IR {graph['ir_version']}; opset {opsets}"
+    if graph["producer"]:
+        versions += f"; by {graph['producer']}"
+    yield from entry("versions", [versions])
     for side in ("inputs", "outputs"):
-        yield from entry(side, [f"{one['name']}: {one['dtype']} {_shape(one['shape'])}" for one in graph[side]])
+        yield from entry(side, [f"{value['name']}: {value['dtype']} {_shape(value['shape'])}" for value in graph[side]])
     if nodes:
-        rows = [
-            (one["name"] or "-", one["op"], f"{', '.join(one['inputs'])} -> {', '.join(one['outputs'])}")
-            for one in graph["nodes"]
-        ]
-        yield from ["", *table([("node", "op", "tensors"), *rows])]
+        rows = [("node", "op", "tensors")]
+        for node in graph["nodes"]:
+            flow = f"{', '.join(node['inputs'])} -> {', '.join(node['outputs'])}"
+            rows.append((node["name"] or "-", node["op"], flow))
+        yield ""
+        yield from table(rows)
 
 
-def _cells(row: dict[str, Any]) -> tuple[str, ...]:
-    stats = row.get("stats", {})
-    numbers = ["" if stats.get(key) is None else f"{stats[key]:.4g}" for key in ("min", "max", "mean", "std")]
-    counts = [str(stats.get(key, "")) for key in ("nan", "inf")]
+def _tensors(rows: list["Row"], values: Checkpoint | None, *, fold: bool) -> Iterator[str]:
+    named = [(row["name"], _cells(row)) for row in rows]
+    counted = names.folded(named) if fold else [(name, cells, 1) for name, cells in named]
+    grid = []
+    for name, cells, count in counted:
+        assert isinstance(cells, tuple)
+        grid.append((name, *cells, f"× {count}" if count > 1 else ""))
+    filled_columns = [column for column in zip(_HEADING, *grid, strict=True) if any(column[1:])]
+    lines = table(list(zip(*filled_columns, strict=True)))
+    yield next(lines)
+    for line, (name, _, _) in zip(lines, counted, strict=True):
+        yield line
+        if values is not None:
+            for part in np.array2string(readable(values[name]), max_line_width=116).splitlines():
+                yield f"    {part}"
+
+
+def _cells(row: "Row") -> tuple[str, ...]:
     real = row.get("real_name", "")
     # Where the stored name shows the real one, a second column would only stop rows from folding.
-    real = "" if row["name"].removesuffix(":0").endswith(real) else real
-    return (_shape(row["shape"]), row["dtype"], real, row.get("role", ""), *numbers, *counts, row["sha256"] or "")
+    if row["name"].removesuffix(":0").endswith(real):
+        real = ""
+    stats = _statistics(row.get("stats"))
+    return (_shape(row["shape"]), row["dtype"], real, row.get("role", ""), *stats, row["sha256"] or "")
 
 
-def of_diff(found: dict[str, Any], first: str, second: str) -> Iterator[str]:
-    changed, only_a, only_b = (len(found[key]) for key in ("changed", "only_a", "only_b"))
-    counts = f"{changed:,} changed, {only_a:,} only in A ({first}), {only_b:,} only in B ({second})"
-    yield f"Same: all {found['same']:,} tensors" if found["passed"] else f"Different: {found['same']:,} same, {counts}"
-    worst = sorted(found["changed"], key=lambda one: -np.inf if one["error"] is None else -one["error"])
-    yield from entry("changed", _first([f"{one['name']}: {_how(one)}" for one in worst], 40))
-    yield from entry("only in A", _first(names.brief(found["only_a"]), 40))
-    yield from entry("only in B", _first(names.brief(found["only_b"]), 40))
+def _statistics(stats: "Statistics | None") -> list[str]:
+    if stats is None:
+        return ["", "", "", "", "", ""]
+    numbers = (stats["min"], stats["max"], stats["mean"], stats["std"])
+    cells = ["" if number is None else f"{number:.4g}" for number in numbers]
+    return [*cells, str(stats["nan"]), str(stats["inf"])]
+
+
+def of_diff(found: "Difference", first: str, second: str) -> Iterator[str]:
+    changed, only_a, only_b = found["changed"], found["only_a"], found["only_b"]
+    if found["passed"]:
+        yield f"Same: all {found['same']:,} tensors"
+    else:
+        unpaired = f"{len(only_a):,} only in A ({first}), {len(only_b):,} only in B ({second})"
+        yield f"Different: {found['same']:,} same, {len(changed):,} changed, {unpaired}"
+    worst_first = sorted(changed, key=_badness, reverse=True)
+    yield from entry("changed", _first([f"{change['name']}: {_how(change)}" for change in worst_first], 40))
+    yield from entry("only in A", _first(names.brief(only_a), 40))
+    yield from entry("only in B", _first(names.brief(only_b), 40))
     yield from entry("metadata", _first([f"{name} differs" for name in found["metadata_changed"]], 5))
 
 
-def _how(change: dict[str, Any]) -> str:
-    (shape, other_shape), (dtype, other_dtype) = change["shapes"], change["dtypes"]
+def _badness(change: "Change") -> float:
+    return np.inf if change["error"] is None else change["error"]
+
+
+def _how(change: "Change") -> str:
+    shape, other_shape = change["shapes"]
     if shape != other_shape:
         return f"shape {_shape(shape)} against {_shape(other_shape)}"
-    error, largest = ("not finite" if change[key] is None else f"{change[key]:.2g}" for key in ("error", "max_abs"))
-    values = f"{change['count']:,} values differ, by up to {largest}; relative error {error}"
-    kinds = f"{dtype} against {other_dtype}; " if dtype != other_dtype else ""
-    return kinds + (values if change["count"] else "equal values")
+    values = "equal values"
+    if change["count"]:
+        largest, error = _gap(change["max_abs"]), _gap(change["error"])
+        values = f"{change['count']:,} values differ, by up to {largest}; relative error {error}"
+    dtype, other_dtype = change["dtypes"]
+    return values if dtype == other_dtype else f"{dtype} against {other_dtype}; {values}"
+
+
+def _gap(size: float | None) -> str:
+    return "not finite" if size is None else f"{size:.2g}"
