@@ -1,11 +1,13 @@
 """A zoo entry: the file NAME.toml."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, AliasChoices, BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic_core import ErrorDetails
 
 from porter.support import toml_files
 from porter.support.errors import PorterError, nearest
@@ -81,12 +83,12 @@ class Fields(_Table):
 
     @field_validator("targets", mode="before")
     @classmethod
-    def _listed(cls, value: Any) -> Any:
+    def _listed(cls, value: object) -> object:
         return value.split(",") if isinstance(value, str) else value
 
     @field_validator("reference", mode="before")
     @classmethod
-    def _by_name_alone(cls, value: Any) -> Any:
+    def _by_name_alone(cls, value: object) -> object:
         return {"file": value} if isinstance(value, str) else value
 
 
@@ -95,7 +97,7 @@ class Entry:
     path: Path
     fields: Fields
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[Callable[[str, Fields], "Entry"], tuple[str, Fields]]:
         # A cluster's other machines may not have this kind of Path.
         return _unpickled, (self.path.as_posix(), self.fields)
 
@@ -111,7 +113,7 @@ class Entry:
     def trained(self) -> bool | None:
         return False if self.kind == "sample" else self.fields.trained
 
-    def changed(self, **fields: Any) -> "Entry":
+    def changed(self, **fields: object) -> "Entry":
         return Entry(self.path, self.fields.model_copy(update=fields))
 
     def located(self, typed: str) -> Path:
@@ -141,15 +143,18 @@ def checked(path: Path, document: dict[str, Any]) -> Entry:
         raise PorterError(f"{path}: " + "; ".join(map(_complaint, error.errors()[:3])) + ".") from None
 
 
-def _complaint(fault: Any) -> str:
-    field = ".".join(map(str, fault["loc"]))
-    if fault["type"] == "extra_forbidden":
-        if fault["loc"][1:] and fault["loc"][-1] in Fields.model_fields:
-            return f"{field}: move this line above the first [table]"
-        close = nearest(fault["loc"][-1].lower(), [*Fields.model_fields, *Reference.model_fields], 1)
-        return f"{field}: there is no such field" + "".join(f" (did you mean {one}?)" for one in close)
-    problem = "add this field" if fault["type"] == "missing" else fault["msg"].removeprefix("Value error, ")
-    return f"{field}: {problem}"
+def _complaint(fault: ErrorDetails) -> str:
+    keys = [str(key) for key in fault["loc"]]
+    field = ".".join(keys)
+    if fault["type"] == "missing":
+        return f"{field}: add this field"
+    if fault["type"] != "extra_forbidden":
+        return f"{field}: {fault['msg'].removeprefix('Value error, ')}"
+    if len(keys) > 1 and keys[-1] in Fields.model_fields:
+        return f"{field}: move this line above the first [table]"
+    if close := nearest(keys[-1].lower(), [*Fields.model_fields, *Reference.model_fields], 1):
+        return f"{field}: there is no such field (did you mean {close[0]}?)"
+    return f"{field}: there is no such field"
 
 
 def read(path: Path) -> Entry:

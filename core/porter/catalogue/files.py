@@ -13,7 +13,7 @@ import numpy as np
 from porter.catalogue import hub
 from porter.catalogue.registry import Registry
 from porter.formats import dtypes, locate, shards
-from porter.formats.checkpoint import Checkpoint, Format, Tensor
+from porter.formats.checkpoint import Array, Checkpoint, Format, Tensor
 from porter.formats.faults import FormatError, reading
 from porter.formats.tree import flatten, is_plain
 from porter.support.errors import PorterError, some
@@ -92,22 +92,28 @@ def write(form: Format, checkpoint: Checkpoint, path: Path) -> None:
     form.write(checkpoint, path)
 
 
-def _key(key: Any) -> Any:
+def _key(key: object) -> object:
     """Any other key would be pickled with its class, which the reader may not have."""
-    if isinstance(key, np.generic | enum.Enum):
-        return _key(key.item() if isinstance(key, np.generic) else key.value)
-    return tuple(map(_key, key)) if isinstance(key, tuple) else key if is_plain(key) else str(key)
+    if isinstance(key, np.generic):
+        return _key(key.item())
+    if isinstance(key, enum.Enum):
+        return _key(key.value)
+    if isinstance(key, tuple):
+        return tuple(_key(part) for part in key)
+    return key if is_plain(key) else str(key)
 
 
-def _tree(value: Any, name: str) -> Any:
+def _tree(value: object, name: str) -> object:
     if isinstance(value, Mapping):
         return {_key(key): _tree(child, str(key)) for key, child in value.items()}
     if isinstance(value, enum.Enum):
         return _tree(value.value, name)
     if is_plain(value) and not isinstance(value, np.generic):
         return value
-    if isinstance(value, list | tuple):
-        return (list if isinstance(value, list) else tuple)(_tree(child, name) for child in value)
+    if isinstance(value, list):
+        return [_tree(child, name) for child in value]
+    if isinstance(value, tuple):
+        return tuple(_tree(child, name) for child in value)
     try:
         array = to_numpy(value)
     except (TypeError, ValueError, RuntimeError) as error:
@@ -117,10 +123,11 @@ def _tree(value: Any, name: str) -> Any:
     return Tensor.of(array)
 
 
-def to_numpy(value: Any) -> np.ndarray[Any, Any]:
+def to_numpy(value: Any) -> Array:
     """An array, also from a torch tensor of a dtype that numpy lacks."""
     if hasattr(value, "detach"):
-        value, name = value.detach().cpu().resolve_conj().resolve_neg(), str(value.dtype).removeprefix("torch.")
+        value = value.detach().cpu().resolve_conj().resolve_neg()
+        name = str(value.dtype).removeprefix("torch.")
         if name in dtypes.EXTENDED:
             raw = value.contiguous().reshape(-1).view(value.new_empty(0).byte().dtype).numpy()
             return np.asarray(raw.view(dtypes.named(name)).reshape(tuple(value.shape)))

@@ -28,9 +28,11 @@ def package(name: str, code: Mapping[str, str] | None = None) -> dict[str, str]:
     """The files by their paths, around the given modules or a tiny working model."""
     module = f"porter_{name.replace('-', '_')}"
     code = code or {file: template(file, name) for file in ("__init__.py", "keras_model.py", "torch_model.py")}
-    around = {"pyproject.toml": "pyproject.toml", "README.md": "README.md", f"tests/test_{module}.py": "test.py"}
-    return {path: template(file, name) for path, file in around.items()} | {
-        f"{module}/{file}": text for file, text in code.items()
+    return {
+        "pyproject.toml": template("pyproject.toml", name),
+        "README.md": template("README.md", name),
+        f"tests/test_{module}.py": template("test.py", name),
+        **{f"{module}/{file}": text for file, text in code.items()},
     }
 
 

@@ -44,7 +44,8 @@ def files(registry: Registry) -> dict[str, Path]:
 
 
 def file_of(registry: Registry, name: str) -> Path:
-    known, name = files(registry), name.removeprefix("zoo:")
+    known = files(registry)
+    name = name.removeprefix("zoo:")
     if name not in known:
         raise unknown("zoo entry", name, known)
     return known[name]

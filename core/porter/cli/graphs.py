@@ -1,12 +1,16 @@
 """The command onnx edit."""
 
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from porter.cli import shared, terminal
 from porter.cli.shared import Force, Json
+
+if TYPE_CHECKING:
+    from porter.onnx.editing import Edited
 
 
 def edit(
@@ -37,7 +41,6 @@ def edit(
     """
     from porter.onnx import editing
     from porter.onnx.recipe import parse_edit, read_recipe
-    from porter.reports import verdict
 
     renames = shared.pairs(rename, "--rename", "OLD=NEW")
     # Renames come last, so the other flags may use either name.
@@ -49,27 +52,34 @@ def edit(
         "mean": mean,
         "std": std,
     }
-    entries: list[dict[str, Any]] = [{"kind": "remove", "node": old_names.get(name, name)} for name in remove or ()]
-    entries += [{"kind": "cut", "tensor": [old_names.get(name, name) for name in cut]}] if cut else []
-    entries += [{"kind": "batch", "size": batch}] if batch is not None else []
-    entries += (
-        [{"kind": "preprocess", **given}]
-        if (given := {key: one for key, one in steps.items() if one is not None})
-        else []
-    )
-    entries += [{"kind": "rename", "tensor": old, "to": new} for old, new in renames.items()]
-    edits = [*(read_recipe(recipe) if recipe else ()), *(parse_edit(entry, "the flags") for entry in entries)]
-    result = editing.edit(model, edits, out, inputs=inputs, verify=not no_verify, force=force)
+    preprocessing = {name: value for name, value in steps.items() if value is not None}
 
-    claim = "what lies upstream of the changes is equal" if result.moved else "the edited model equals the original"
-    skipped = ["Edited, but NOT PROVEN: --no-verify skipped the proof"]
-    moved = [
-        f"{name}: " + ("its shape changed" if error is None else f"by {error:.2g}")
-        for name, error in result.moved.items()
-    ]
-    lines = [
-        *(skipped if result.passed is None else verdict.of_report(result.report, claim)),
-        *terminal.entry("moved", moved),
-        *terminal.entry("wrote", [str(result.output) if result.output else "nothing"]),
-    ]
-    terminal.finish(result.to_json(), as_json, lines)
+    entries: list[dict[str, object]] = [{"kind": "remove", "node": old_names.get(name, name)} for name in remove or ()]
+    if cut:
+        entries.append({"kind": "cut", "tensor": [old_names.get(name, name) for name in cut]})
+    if batch is not None:
+        entries.append({"kind": "batch", "size": batch})
+    if preprocessing:
+        entries.append({"kind": "preprocess", **preprocessing})
+    entries += [{"kind": "rename", "tensor": old, "to": new} for old, new in renames.items()]
+
+    edits = read_recipe(recipe) if recipe else []
+    edits += [parse_edit(entry, "the flags") for entry in entries]
+    result = editing.edit(model, edits, out, inputs=inputs, verify=not no_verify, force=force)
+    terminal.finish(result.to_json(), as_json, _lines(result))
+
+
+def _lines(result: "Edited") -> Iterator[str]:
+    from porter.reports import verdict
+
+    if result.passed is None:
+        yield "Edited, but NOT PROVEN: --no-verify skipped the proof"
+    elif result.moved:
+        yield from verdict.of_report(result.report, "what lies upstream of the changes is equal")
+    else:
+        yield from verdict.of_report(result.report, "the edited model equals the original")
+    moved = []
+    for name, error in result.moved.items():
+        moved.append(f"{name}: its shape changed" if error is None else f"{name}: by {error:.2g}")
+    yield from terminal.entry("moved", moved)
+    yield from terminal.entry("wrote", [str(result.output or "nothing")])

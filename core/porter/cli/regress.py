@@ -11,7 +11,7 @@ from porter.cli.shared import Json, PluginFiles, ReportFile, Zoo
 from porter.support.errors import Interrupted, PorterError
 
 if TYPE_CHECKING:
-    from porter.zoo.trends import Run
+    from porter.zoo.trends import Outcome, Run
 
 
 def regress(
@@ -46,7 +46,8 @@ def regress(
     shared.check_report(report_file)
     shared.check_report(junit, ".xml")
     limits = Limits(timeout, None if memory is None else int(memory * 2**30))
-    registry, history = shared.registry(context, plugin_files, zoo), history or folders.data() / "history.sqlite"
+    registry = shared.registry(context, plugin_files, zoo)
+    history = history or folders.data() / "history.sqlite"
     run = running.regress(registry, names or [], history, limits, jobs, scheduler)
     for path, render in ((junit, junit_xml.render), (report_file, regression.render)):
         if path:
@@ -60,22 +61,23 @@ def regress(
 
 
 def _lines(run: "Run") -> Iterator[str]:
-    rows = [
-        (
-            one.result.status,
-            one.result.name,
-            "" if one.result.error is None else f"{one.result.error:.1e}",
-            f"{one.result.seconds:.0f} s",
-            ", ".join(filter(None, [one.result.kind, *one.flags()])),
-        )
-        for one in run.outcomes
-    ]
-    yield from terminal.table(rows)
-    for outcome in (one for one in run.outcomes if one.remarks()):
-        where = outcome.result.first_divergence
-        yield from ["", outcome.result.name + f", first at {where}" * bool(where)]
-        yield from (f"  {line}" for remark in outcome.remarks() for line in remark.split("\n"))
-    yield from [""] * bool(run.outcomes)
+    yield from terminal.table([_row(outcome) for outcome in run.outcomes])
+    for outcome in run.outcomes:
+        if remarks := outcome.remarks():
+            name, where = outcome.result.name, outcome.result.first_divergence
+            yield ""
+            yield f"{name}, first at {where}" if where else name
+            for line in "\n".join(remarks).split("\n"):
+                yield f"  {line}"
+    if run.outcomes:
+        yield ""
     if run.left_out:
         yield f"Left out, as not yet verified: {', '.join(run.left_out)}"
     yield run.headline()
+
+
+def _row(outcome: "Outcome") -> tuple[str, ...]:
+    result = outcome.result
+    error = "" if result.error is None else f"{result.error:.1e}"
+    labels = [result.kind, *outcome.flags()] if result.kind else outcome.flags()
+    return result.status, result.name, error, f"{result.seconds:.0f} s", ", ".join(labels)

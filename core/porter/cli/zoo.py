@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, NoReturn
+from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
@@ -21,9 +21,16 @@ _Given = Annotated[
 _TRAINED = {True: "trained", False: "untrained", None: "unknown"}
 
 
-def _described(entry: "Entry") -> dict[str, Any]:
+def _described(entry: "Entry") -> dict[str, object]:
     fields = entry.fields.model_dump(exclude={"version", "baselines"})
     return {"name": entry.name, **fields, "trained": entry.trained, "file": str(entry.path)}
+
+
+def _row(entry: "Entry", targets: list[str]) -> tuple[str, ...]:
+    fields, weights = entry.fields, _TRAINED[entry.trained]
+    if not fields.verified:
+        weights += ", not yet verified"
+    return entry.name, fields.architecture, fields.flavour or "", weights, fields.licence, ", ".join(targets)
 
 
 def list_entries(
@@ -36,24 +43,17 @@ def list_entries(
     from porter.catalogue import entry, zoos
     from porter.zoo.jobs import stated_targets
 
-    registry, found, mistakes = shared.registry(context, plugin_files, zoo), list[dict[str, Any]](), []
+    registry = shared.registry(context, plugin_files, zoo)
+    found, rows, mistakes = [], [], []
     for path in zoos.files(registry).values():
         try:
             read = entry.read(path)
-            found.append(_described(read) | {"targets": stated_targets(registry, read)})
+            targets = stated_targets(registry, read)
         except PorterError as error:
             mistakes.append(str(error))
-    rows = [
-        (
-            one["name"],
-            one["architecture"],
-            one["flavour"] or "",
-            _TRAINED[one["trained"]] + ", not yet verified" * (not one["verified"]),
-            one["licence"],
-            ", ".join(one["targets"] or []),
-        )
-        for one in found
-    ]
+            continue
+        found.append({**_described(read), "targets": targets})
+        rows.append(_row(read, targets))
     heading = ("entry", "architecture", "flavour", "weights", "licence", "targets")
     lines = list(terminal.table([heading, *rows])) if rows or mistakes else ["No entry yet. See: porter zoo add --help"]
     terminal.finish({"entries": found}, as_json, lines, PorterError("\n".join(mistakes)) if mistakes else None)
@@ -101,9 +101,17 @@ def add(
     """
     from porter.zoo import curating
 
-    fields = {"architecture": arch, "flavour": from_, "source": source, "sha256": sha256, "licence": licence}
-    more = {"trained": trained, "targets": ",".join(to or []) or None, "options": shared.pairs(option)}
-    stored = curating.add(shared.registry(context, plugin_files, zoo), name, fields | more, reference, force)
+    fields = {
+        "architecture": arch,
+        "flavour": from_,
+        "source": source,
+        "sha256": sha256,
+        "licence": licence,
+        "trained": trained,
+        "targets": ",".join(to or []) or None,
+        "options": shared.pairs(option),
+    }
+    stored = curating.add(shared.registry(context, plugin_files, zoo), name, fields, reference, force)
     _finish("Added", stored, as_json)
 
 
@@ -129,16 +137,17 @@ def update(
 
 def _finish(verb: str, stored: "Stored", as_json: bool) -> NoReturn:
     entry = stored.entry
-    cases = [{"target": one.target, "status": one.status, "message": one.message} for one in stored.results]
+    cases = [{"target": case.target, "status": case.status, "message": case.message} for case in stored.results]
 
     def lines() -> Iterator[str]:
         yield f"{verb} {entry.name} ({entry.fields.architecture}, {entry.fields.flavour})"
         yield from terminal.entry("wrote", [str(entry.path)])
         yield from terminal.entry("reference", [str(entry.reference_file())])
         yield from terminal.entry("assumed", stored.assumptions)
-        for one in stored.results:
-            yield from terminal.entry(one.status, f"to {one.target}{': ' * bool(one.message)}{one.message}".split("\n"))
+        for case in stored.results:
+            text = f"to {case.target}: {case.message}" if case.message else f"to {case.target}"
+            yield from terminal.entry(case.status, text.split("\n"))
 
-    if broken := [one.target for one in stored.results if one.broken]:
+    if broken := [case.target for case in stored.results if case.broken]:
         terminal.warn(f"{entry.name} was stored, but does not pass to {', '.join(broken)}")
     terminal.finish({**_described(entry), "assumptions": stored.assumptions, "cases": cases}, as_json, lines())

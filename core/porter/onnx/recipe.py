@@ -3,7 +3,6 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from pydantic import ValidationError
 
@@ -15,14 +14,13 @@ from porter.support.errors import PorterError, unknown
 VERSION = 1
 
 
-def parse_edit(entry: Mapping[str, Any], where: str) -> Edit:
+def parse_edit(entry: Mapping[str, object], where: str) -> Edit:
     kind = str(entry.get("kind", "")).strip().lower().replace("-", "_")
     if kind not in KINDS:
         raise PorterError(f"{where}: {unknown('kind', kind, KINDS)}")
+    given = {key.replace("-", "_"): value for key, value in entry.items()}
     try:
-        return KINDS[kind].model_validate(
-            {**{key.replace("-", "_"): value for key, value in entry.items()}, "kind": kind}
-        )
+        return KINDS[kind].model_validate({**given, "kind": kind})
     except ValidationError as error:
         fields = ", ".join(name for name in KINDS[kind].model_fields if name != "kind")
         raise PorterError(
@@ -32,10 +30,10 @@ def parse_edit(entry: Mapping[str, Any], where: str) -> Edit:
 
 def read_recipe(path: str | os.PathLike[str]) -> list[Edit]:
     document = toml_files.read(Path(path).expanduser(), VERSION)
-    entries, strays = document.get("edit"), sorted(set(document) - {"version", "edit"})
-    if strays or not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
-        problem = f"has the unknown key {strays[0]}" if strays else "has no list of edits"
-        raise PorterError(
-            f'{path} {problem}. Start each edit with [[edit]], and give it a kind, such as kind = "rename".'
-        )
+    advice = 'Start each edit with [[edit]], and give it a kind, such as kind = "rename".'
+    if strays := sorted(set(document) - {"version", "edit"}):
+        raise PorterError(f"{path} has the unknown key {strays[0]}. {advice}")
+    entries = document.get("edit")
+    if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
+        raise PorterError(f"{path} has no list of edits. {advice}")
     return [parse_edit(entry, f"{path}, edit {number}") for number, entry in enumerate(entries, 1)]

@@ -2,7 +2,6 @@
 
 import html
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 _STYLE = """
 :root { color-scheme: light dark; --line: #8884; --good: #1a7f37; --bad: #cf222e; --warn: #9a6700; --dot: #0969da; }
@@ -25,30 +24,35 @@ class Markup(str):
     """Text that is already HTML."""
 
 
-def _escaped(content: Any) -> str:
+def _escaped(content: object) -> str:
+    if content is None:
+        return ""
     if isinstance(content, Markup):
         return content
     if isinstance(content, str) or not isinstance(content, Iterable):
-        return html.escape("" if content is None else str(content))
+        return html.escape(str(content))
     return "".join(map(_escaped, content))
 
 
-def tag(name: str, /, *content: Any, **attributes: Any) -> Markup:
-    listed = "".join(
-        f' {key.rstrip("_").replace("_", "-")}="{html.escape(str(value))}"' for key, value in attributes.items()
-    )
-    return Markup(f"<{name}{listed}>" + ("" if name in ("img", "meta") else f"{_escaped(content)}</{name}>"))
+def tag(name: str, /, *content: object, **attributes: object) -> Markup:
+    opening = name
+    for key, value in attributes.items():
+        attribute = key.rstrip("_").replace("_", "-")
+        opening += f' {attribute}="{html.escape(str(value))}"'
+    if name in ("img", "meta"):
+        return Markup(f"<{opening}>")
+    return Markup(f"<{opening}>{_escaped(content)}</{name}>")
 
 
-def table(heading: Sequence[str], rows: Iterable[Sequence[Any]]) -> Markup:
-    return tag(
-        "table",
-        tag("tr", (tag("th", cell) for cell in heading)),
-        (tag("tr", (tag("td", cell) for cell in row)) for row in rows),
-    )
+def table(heading: Sequence[str], rows: Iterable[Sequence[object]]) -> Markup:
+    return tag("table", _row("th", heading), [_row("td", row) for row in rows])
 
 
-def page(title: str, *body: Any) -> str:
+def _row(cell_tag: str, cells: Sequence[object]) -> Markup:
+    return tag("tr", [tag(cell_tag, cell) for cell in cells])
+
+
+def page(title: str, *body: object) -> str:
     head = [
         tag("meta", charset="utf-8"),
         tag("meta", name="viewport", content="width=device-width, initial-scale=1"),

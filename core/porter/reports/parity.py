@@ -14,44 +14,46 @@ from porter.support.arrays import Array
 
 _WIDTH, _HEIGHT, _LEFT, _BOTTOM = 960, 280, 48, 28
 _LOWEST, _HIGHEST = -9, 1
+_STATES = {True: "passed", False: "failed", None: "skipped"}
 
 
 def render(report: Report, headline: str, steps: Sequence[Step] = (), facts: Sequence[str] = ()) -> str:
-    state = "skipped" if report.passed is None else "passed" if report.passed else "failed"
-    body: list[object] = [tag("h1", headline, class_=state, id="verdict")]
+    body: list[object] = [tag("h1", headline, class_=_STATES[report.passed], id="verdict")]
     if report.cause:
         body.append(tag("p", tag("strong", report.cause.kind), ": ", report.cause.message, class_="cause", id="cause"))
-    listed = [*facts, *(f"Assumed: {one}" for one in report.assumptions), *report.notes]
-    listed += [f"No probe exercises {', '.join(report.unproven)}"] * bool(report.unproven)
-    body.append(tag("ul", (tag("li", one) for one in listed)))
+    listed = [*facts, *(f"Assumed: {assumption}" for assumption in report.assumptions), *report.notes]
+    if report.unproven:
+        listed.append(f"No probe exercises {', '.join(report.unproven)}")
+    body.append(tag("ul", [tag("li", line) for line in listed]))
     if report.probes:
         body += [tag("h2", "Error against depth"), _chart(report)]
     if report._evidence and (pictures := list(_pictures(*report._evidence))):
         first = next(probe for probe in report.probes if not probe.passed)
         body += [tag("h2", f"Where the error lies in {first.target}"), pictures]
     if report.probes:
-        rows = (
-            (
-                one.case,
-                one.source,
-                one.target,
-                tag("span", one.note or f"{one.error:.1e}", class_="passed" if one.passed else "failed"),
-            )
-            for one in report.probes
-        )
-        body.append(
-            tag(
-                "details",
-                tag("summary", f"All {len(report.probes)} measurements"),
-                table(("case", "source", "target", "error"), rows),
-            )
-        )
+        body.append(_measurements(report.probes))
     if steps:
-        plan = table(
-            ("action", "source", "target", "how"), ((one.action, one.source, one.target, one.detail) for one in steps)
-        )
-        body.append(tag("details", tag("summary", f"The plan, in {len(steps)} steps"), plan, id="plan"))
+        body.append(_plan(steps))
     return page(headline, body)
+
+
+def _shown(probe: ProbeResult) -> str:
+    return probe.note or f"{probe.error:.1e}"
+
+
+def _measurements(probes: Sequence[ProbeResult]) -> Markup:
+    rows = []
+    for probe in probes:
+        error = tag("span", _shown(probe), class_=_STATES[probe.passed])
+        rows.append((probe.case, probe.source, probe.target, error))
+    summary = tag("summary", f"All {len(probes)} measurements")
+    return tag("details", summary, table(("case", "source", "target", "error"), rows))
+
+
+def _plan(steps: Sequence[Step]) -> Markup:
+    rows = [(step.action, step.source, step.target, step.detail) for step in steps]
+    summary = tag("summary", f"The plan, in {len(steps)} steps")
+    return tag("details", summary, table(("action", "source", "target", "how"), rows), id="plan")
 
 
 def _height(error: float) -> float:
@@ -62,21 +64,24 @@ def _height(error: float) -> float:
 def _chart(report: Report) -> Markup:
     worst: dict[str, ProbeResult] = {}
     for probe in report.probes:
-        worst[probe.name] = max(worst.get(probe.name, probe), probe, key=lambda one: one.badness)
+        if probe.name not in worst or probe.badness > worst[probe.name].badness:
+            worst[probe.name] = probe
     marks: list[Markup] = []
     for power in range(_LOWEST, _HIGHEST + 1):
         y = _height(10.0**power)
         marks += [tag("line", x1=_LEFT, x2=_WIDTH, y1=y, y2=y, class_="grid"), tag("text", f"1e{power}", x=4, y=y + 4)]
-    limit, step = _height(report.tolerance), (_WIDTH - _LEFT - 20) / max(len(worst) - 1, 1)
+    limit = _height(report.tolerance)
     marks.append(tag("line", x1=_LEFT, x2=_WIDTH, y1=limit, y2=limit, stroke="var(--bad)", stroke_dasharray="5 4"))
     marks.append(tag("text", f"tolerance {report.tolerance:g}", x=_LEFT + 4, y=limit - 4))
-    points = [
-        (round(_LEFT + 10 + number * step, 1), _height(one.badness), one) for number, one in enumerate(worst.values())
-    ]
-    marks.append(tag("polyline", points=" ".join(f"{x},{y}" for x, y, _ in points), fill="none", stroke="var(--line)"))
-    for x, y, one in points:
-        title = tag("title", f"{one.target}: {one.note or f'{one.error:.1e}'}")
-        marks.append(tag("circle", title, cx=x, cy=y, r=3, fill="var(--dot)" if one.passed else "var(--bad)"))
+    step = (_WIDTH - _LEFT - 20) / max(len(worst) - 1, 1)
+    points, dots = [], []
+    for number, probe in enumerate(worst.values()):
+        x, y = round(_LEFT + 10 + number * step, 1), _height(probe.badness)
+        points.append(f"{x},{y}")
+        title = tag("title", f"{probe.target}: {_shown(probe)}")
+        dots.append(tag("circle", title, cx=x, cy=y, r=3, fill="var(--dot)" if probe.passed else "var(--bad)"))
+    marks.append(tag("polyline", points=" ".join(points), fill="none", stroke="var(--line)"))
+    marks += dots
     marks.append(tag("text", "the probes, from input to output; relative L2 error", x=_LEFT, y=_HEIGHT - 6))
     return tag(
         "svg", marks, viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img", aria_label="Error at each probe, on a log scale"

@@ -13,20 +13,29 @@ _LOWEST, _HIGHEST = -8, 0
 
 def render(run: Run) -> str:
     numbered = list(enumerate(run.outcomes))
-    notable = [(number, one) for number, one in numbered if one.result.status != "passed" or one.flags()]
-    notable.sort(key=lambda item: (not item[1].newly_broken, not item[1].result.broken))
+    left_out = None
+    if run.left_out:
+        left_out = tag("p", f"Left out, as not yet verified: {', '.join(run.left_out)}", class_="quiet")
     body = [
         tag("h1", run.headline(), class_="passed" if run.passed else "failed", id="verdict"),
         tag("p", f"Started {run.started}.", class_="quiet"),
-        [_finding(number, one) for number, one in notable],
+        _findings(numbered),
         tag("h2", "Entries and targets"),
         _matrix(numbered),
-        tag("p", f"Left out, as not yet verified: {', '.join(run.left_out)}", class_="quiet") if run.left_out else "",
+        left_out,
         tag("h2", "Recent errors"),
         tag("p", "One dot a run, on a log scale. The line is the tolerance.", class_="quiet"),
         table(("case", "runs", "errors, the newest last", "versions"), (_row(*item) for item in numbered)),
     ]
     return page(run.headline(), body)
+
+
+def _findings(numbered: list[tuple[int, Outcome]]) -> list[Markup]:
+    """The newly broken cases, then the other broken ones, then whatever else is no plain pass."""
+    ordered = sorted(numbered, key=lambda item: (item[1].newly_broken, item[1].result.broken), reverse=True)
+    return [
+        _finding(number, outcome) for number, outcome in ordered if outcome.result.status != "passed" or outcome.flags()
+    ]
 
 
 def _finding(number: int, outcome: Outcome) -> Markup:
@@ -43,20 +52,21 @@ def _shown(result: Result) -> str:
 
 
 def _matrix(numbered: list[tuple[int, Outcome]]) -> Markup:
-    cells = {
-        (one.result.entry, one.result.target): tag(
-            "a", _shown(one.result), href=f"#case-{number}", class_=one.result.status, title=one.result.status
-        )
-        for number, one in numbered
-    }
-    entries, targets = dict.fromkeys(entry for entry, _ in cells), sorted({target for _, target in cells})
-    rows = ([entry, *(cells.get((entry, target), "") for target in targets)] for entry in entries)
+    links: dict[str, dict[str, Markup]] = {}
+    for number, outcome in numbered:
+        result = outcome.result
+        link = tag("a", _shown(result), href=f"#case-{number}", class_=result.status, title=result.status)
+        links.setdefault(result.entry, {})[result.target] = link
+    targets = sorted({outcome.result.target for _, outcome in numbered})
+    rows = []
+    for entry, by_target in links.items():
+        rows.append([entry, *(by_target.get(target, "") for target in targets)])
     return tag("div", table(("entry", *targets), rows), id="matrix")
 
 
 def _row(number: int, outcome: Outcome) -> list[object]:
     runs = [*outcome.recent, ("this run", outcome.result)]
-    errors = [_shown(one) if one.error is None else f"{one.error:.1e}" for _, one in runs[-5:]]
+    errors = [_shown(result) if result.error is None else f"{result.error:.1e}" for _, result in runs[-5:]]
     versions = ", ".join(f"{name} {version}" for name, version in outcome.result.versions.items())
     name = tag("span", outcome.result.name, id=f"case-{number}", class_=outcome.result.status)
     return [name, _dots(runs), ", ".join(errors), tag("span", versions, class_="quiet")]
@@ -68,14 +78,12 @@ def _height(error: float | None) -> float:
 
 
 def _dots(runs: list[tuple[str, Result]]) -> Markup:
-    width, limit = _STEP * (RECENT + 1), _height(runs[-1][1].tolerance or TOLERANCE)
-    dots = [
-        tag(
-            "circle",
-            tag("title", f"{when}: {_shown(one)}"),
-            cx=_STEP * position + _STEP // 2, cy=_height(one.error), r=3, fill="currentColor", class_=one.status,
-        )
-        for position, (when, one) in enumerate(runs)
-    ]  # fmt: skip
+    dots = []
+    for position, (when, result) in enumerate(runs):
+        title = tag("title", f"{when}: {_shown(result)}")
+        x, y = _STEP * position + _STEP // 2, _height(result.error)
+        dots.append(tag("circle", title, cx=x, cy=y, r=3, fill="currentColor", class_=result.status))
+    _, newest = runs[-1]
+    width, limit = _STEP * (RECENT + 1), _height(newest.tolerance or TOLERANCE)
     line = tag("line", x1=0, x2=width, y1=limit, y2=limit, class_="grid")
     return tag("svg", line, dots, width=width, height=_HEIGHT, role="img")

@@ -7,7 +7,8 @@ import platformdirs
 
 
 def _chosen() -> Path | None:
-    return Path(folder).expanduser() if (folder := os.environ.get("PORTER_CACHE")) else None
+    folder = os.environ.get("PORTER_CACHE")
+    return Path(folder).expanduser() if folder else None
 
 
 def cache() -> Path:

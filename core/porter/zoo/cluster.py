@@ -5,8 +5,7 @@ import logging
 import time
 import uuid
 from collections.abc import Iterable, Iterator
-from itertools import islice
-from typing import Any
+from itertools import chain, islice
 
 import distributed
 import psutil
@@ -28,7 +27,7 @@ def _on_worker(job: Job) -> Result:
 
 
 @contextlib.contextmanager
-def local(threads: int, each: int | None) -> Iterator[Any]:
+def local(threads: int, each: int | None) -> Iterator[distributed.Client]:
     """Threads are enough, as each case starts its own processes."""
     logging.getLogger("distributed").setLevel(logging.CRITICAL)
     memory = min(psutil.virtual_memory().available, distributed.system.MEMORY_LIMIT)
@@ -46,7 +45,7 @@ def local(threads: int, each: int | None) -> Iterator[Any]:
 
 
 @contextlib.contextmanager
-def remote(address: str) -> Iterator[Any]:
+def remote(address: str) -> Iterator[distributed.Client]:
     logging.getLogger("distributed").setLevel(logging.CRITICAL)
     progress.say(f"Connecting to {address}")
     try:
@@ -60,16 +59,18 @@ def remote(address: str) -> Iterator[Any]:
         yield client
 
 
-def results(client: Any, jobs: Iterable[Job]) -> Iterator[tuple[Job, Result]]:
+def results(client: distributed.Client, jobs: Iterable[Job]) -> Iterator[tuple[Job, Result]]:
     """Each job once. Dask itself gives a dead worker's job to another."""
-    waiting, pending, last_seen = iter(jobs), dict[Any, Job](), time.monotonic()
+    waiting = iter(jobs)
+    pending: dict[distributed.Future, Job] = {}
+    last_seen = time.monotonic()
     while True:
         threads = _threads(client)
         if threads:
             last_seen = time.monotonic()
         elif threads is None or time.monotonic() - last_seen > _WITHOUT_WORKERS_SECONDS:
             lost = "the scheduler was lost" if threads is None else "the scheduler has no worker"
-            for job in (job for group in (pending.values(), waiting) for job in group):
+            for job in chain(pending.values(), waiting):
                 yield job, could_not_run(job.entry.name, job.target, f"{lost}. Start it, and run again.")
             return
         else:
@@ -81,19 +82,20 @@ def results(client: Any, jobs: Iterable[Job]) -> Iterator[tuple[Job, Result]]:
             return
         with contextlib.suppress(Exception):
             distributed.wait(list(pending), timeout=1, return_when="FIRST_COMPLETED")
-        for future in [one for one in pending if one.done()]:
+        finished = [future for future in pending if future.done()]
+        for future in finished:
             job = pending.pop(future)
             yield job, _outcome(future, job)
 
 
-def _threads(client: Any) -> int | None:
+def _threads(client: distributed.Client) -> int | None:
     try:
         return int(sum(client.nthreads().values())) if client.status == "running" else None
     except (OSError, RuntimeError, AttributeError):
         return None
 
 
-def _outcome(future: Any, job: Job) -> Result:
+def _outcome(future: distributed.Future, job: Job) -> Result:
     try:
         result: Result = future.result()
         return result

@@ -2,11 +2,12 @@
 
 import json
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import fields
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 from porter.support.errors import PorterError
 from porter.zoo.result import Result
@@ -39,8 +40,7 @@ class History:
 
     def add(self, result: Result) -> None:
         """Committed at once, so that an interrupted run keeps it."""
-        values = [json.dumps(value) if name in _AS_JSON else value for name, value in vars(result).items()]
-        storable = [one.encode(errors="backslashreplace").decode() if isinstance(one, str) else one for one in values]
+        storable = [_stored(column, getattr(result, column)) for column in _COLUMNS]
         marks = ", ".join("?" * len(_COLUMNS))
         self._database.execute(
             f"INSERT INTO results (run, {', '.join(_COLUMNS)}) VALUES (?, {marks})", [self._run, *storable]
@@ -54,15 +54,23 @@ class History:
             "AND (:target = '' OR target = :target AND weights_sha256 = :weights) ORDER BY run",
             {"entry": entry, "run": self._run, "target": target, "weights": weights_sha256},
         )
-        return [
-            (
-                started,
-                Result(
-                    *(json.loads(one) if name in _AS_JSON else one for name, one in zip(_COLUMNS, row, strict=True))
-                ),
-            )
-            for started, *row in rows
-        ]
+        return [(started, _restored(row)) for started, *row in rows]
+
+
+def _stored(column: str, value: object) -> object:
+    if column in _AS_JSON:
+        return json.dumps(value)
+    if isinstance(value, str):
+        # SQLite refuses the lone surrogates of a file name that is not UTF-8.
+        return value.encode(errors="backslashreplace").decode()
+    return value
+
+
+def _restored(row: Sequence[Any]) -> Result:
+    values = dict(zip(_COLUMNS, row, strict=True))
+    for column in _AS_JSON:
+        values[column] = json.loads(values[column])
+    return Result(**values)
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """A case to run, and how it came out."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 from porter.catalogue.entry import Baseline, Entry
 
@@ -53,15 +53,15 @@ class Result:
 
     @property
     def error(self) -> float | None:
-        return max((one for one in (self.source_error, self.target_error) if one is not None), default=None)
+        measured = [error for error in (self.source_error, self.target_error) if error is not None]
+        return max(measured, default=None)
 
     @property
     def broken(self) -> bool:
         return self.status in ("failed", "error")
 
     def baseline(self) -> Baseline:
-        fields: dict[str, Any] = {**self.made, "versions": self.versions}
-        return Baseline(**fields)
+        return Baseline.model_validate({**self.made, "versions": self.versions})
 
 
 def could_not_run(entry: str, target: str, reason: object) -> Result:

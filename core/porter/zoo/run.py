@@ -45,15 +45,16 @@ def regress(
             ready = (jobs.with_weights(registry, job) for job in ready)
         total = len(planned) + len(settled)
         try:
-            progress.say(f"Running {total} case{'s' * (total != 1)}")
-            for job, result in cluster.results(client, ready) if client else one_by_one(ready):
+            progress.say("Running 1 case" if total == 1 else f"Running {total} cases")
+            finished = cluster.results(client, ready) if client else one_by_one(ready)
+            for job, result in finished:
                 result.weights_sha256, result.reference_sha256 = _hashes(job)
                 _keep(run, history, result, job)
                 progress.say(f"{len(run.outcomes)} of {total} done; {result.status}: {result.name}")
         except KeyboardInterrupt:
             run.interrupted = True
     order = {(job.entry.name, job.target): position for position, job in enumerate(planned)}
-    run.outcomes.sort(key=lambda one: order.get((one.result.entry, one.result.target), -1))
+    run.outcomes.sort(key=lambda outcome: order.get((outcome.result.entry, outcome.result.target), -1))
     run.seconds = time.monotonic() - started
     return run
 

@@ -1,7 +1,6 @@
 """A result beside its past: what is new, what changed, and what creeps."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 from porter.catalogue.entry import Baseline
 from porter.zoo.blame import changed_versions
@@ -26,7 +25,9 @@ class Outcome:
     recent: Past = field(default_factory=list)
 
     def remarks(self) -> list[str]:
-        remarks = [self.result.message] * bool(self.result.message)
+        remarks = []
+        if self.result.message:
+            remarks.append(self.result.message)
         if self.crept_from is not None:
             remarks.append(f"the error has crept from {self.crept_from:.1e} to {self.result.error:.1e}")
         if self.changed_versions and (self.result.broken or self.crept_from is not None):
@@ -38,7 +39,7 @@ class Outcome:
         flags = {"newly broken": self.newly_broken, "fixed": self.newly_fixed, "creeping": self.crept_from is not None}
         return [name for name, raised in flags.items() if raised]
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, object]:
         return {
             "name": self.result.name,
             **{key: value for key, value in vars(self.result).items() if key != "made"},
@@ -47,7 +48,7 @@ class Outcome:
             "newly_fixed": self.newly_fixed,
             "creeping": self.crept_from is not None,
             "changed_versions": self.changed_versions,
-            "recent": [{"started": when, "status": one.status, "error": one.error} for when, one in self.recent],
+            "recent": [{"started": when, "status": past.status, "error": past.error} for when, past in self.recent],
         }
 
 
@@ -58,26 +59,35 @@ def last_pass(past: Past, reference_sha256: str, stored: Baseline | None) -> Bas
 
 
 def _passes(past: Past, reference_sha256: str) -> list[Result]:
-    return [one for _, one in past if one.status == "passed" and one.reference_sha256 == reference_sha256]
+    return [result for _, result in past if result.status == "passed" and result.reference_sha256 == reference_sha256]
 
 
 def assessed(result: Result, past: Past, baseline: Baseline | None) -> Outcome:
-    was_broken = past[-1][1].broken if past else baseline is None
-    errors = [one.error for one in _passes(past, result.reference_sha256) if one.error is not None]
-    creeps = (
-        result.status == "passed"
-        and bool(errors)
-        and (result.error or 0) > max(_CREEP_FACTOR * min(errors), _CREEP_FLOOR * (result.tolerance or 0))
-    )
-    source_unchecked = bool(past) and past[-1][1].kind == "source-drift" and result.source_error is None
+    if past:
+        _, previous = past[-1]
+        was_broken = previous.broken
+        source_unchecked = previous.kind == "source-drift" and result.source_error is None
+        newly_fixed = result.status == "passed" and was_broken and not source_unchecked
+    else:
+        was_broken = baseline is None
+        newly_fixed = False
     return Outcome(
         result,
         newly_broken=result.broken and not was_broken,
-        newly_fixed=result.status == "passed" and bool(past) and was_broken and not source_unchecked,
+        newly_fixed=newly_fixed,
         changed_versions=changed_versions(baseline.versions if baseline else {}, result.versions),
-        crept_from=min(errors) if creeps else None,
+        crept_from=_crept_from(result, past),
         recent=past[-RECENT:],
     )
+
+
+def _crept_from(result: Result, past: Past) -> float | None:
+    errors = [earlier.error for earlier in _passes(past, result.reference_sha256) if earlier.error is not None]
+    if result.status != "passed" or result.error is None or not errors:
+        return None
+    lowest = min(errors)
+    limit = max(_CREEP_FACTOR * lowest, _CREEP_FLOOR * (result.tolerance or 0))
+    return lowest if result.error > limit else None
 
 
 @dataclass
@@ -90,7 +100,8 @@ class Run:
     interrupted: bool = False
 
     def counts(self) -> dict[str, int]:
-        return {status: sum(one.result.status == status for one in self.outcomes) for status in STATUSES}
+        statuses = [outcome.result.status for outcome in self.outcomes]
+        return {status: statuses.count(status) for status in STATUSES}
 
     @property
     def passed(self) -> bool:
@@ -99,22 +110,29 @@ class Run:
 
     def mistakes(self) -> list[str]:
         """If no entry could even be read: what is wrong with each."""
-        unread = [one.result.message for one in self.outcomes if one.result.status == "error" and not one.result.target]
+        results = [outcome.result for outcome in self.outcomes]
+        unread = [result.message for result in results if result.status == "error" and not result.target]
         return unread if len(unread) == len(self.outcomes) else []
 
     def headline(self) -> str:
         counts = self.counts()
-        checked = any(counts[status] for status in ("passed", "failed", "error"))
-        state = "Interrupted" if self.interrupted else "Passed" if self.passed else "Broken" if checked else ""
+        if self.interrupted:
+            state = "Interrupted"
+        elif self.passed:
+            state = "Passed"
+        elif counts["failed"] or counts["error"]:
+            state = "Broken"
+        else:
+            state = "Nothing was checked"
         listed = ", ".join(f"{count} {status}" for status, count in counts.items() if count) or "no case"
-        return f"{state or 'Nothing was checked'}: {listed}, in {self.seconds:.0f} s"
+        return f"{state}: {listed}, in {self.seconds:.0f} s"
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, object]:
         return {
             "passed": self.passed,
             "started": self.started,
             "seconds": round(self.seconds, 1),
             "counts": self.counts(),
-            "cases": [one.to_json() for one in self.outcomes],
+            "cases": [outcome.to_json() for outcome in self.outcomes],
             "left_out": self.left_out,
         }
