@@ -90,7 +90,8 @@ def test_a_mistake_names_the_file_and_field(lab, old, new, words):
 
 
 @pytest.mark.parametrize(
-    ("line", "words"), [("licence = “MIT”", "curly quotes"), ('licence =\xa0"MIT"', "no-break space")]
+    ("line", "words"),
+    [("licence = “MIT”", "curly quotes"), ('licence =\xa0"MIT"', "no-break space"), ("```toml", "Markdown fence")],
 )
 def test_what_a_word_processor_did_is_named(line, words):
     Path("e.toml").write_text(line, encoding="utf-8")

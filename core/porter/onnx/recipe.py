@@ -16,6 +16,8 @@ VERSION = 1
 
 def parse_edit(entry: Mapping[str, object], where: str) -> Edit:
     kind = str(entry.get("kind", "")).strip().lower().replace("-", "_")
+    if not kind:
+        raise PorterError(f"{where} has no kind. Add one of: {', '.join(KINDS)}")
     if kind not in KINDS:
         raise PorterError(f"{where}: {unknown('kind', kind, KINDS)}")
     given = {key.replace("-", "_"): value for key, value in entry.items()}

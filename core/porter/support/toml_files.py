@@ -67,6 +67,8 @@ def _advice(text: str, error: Exception) -> str:
     line = text.split("\n")[int(number[1]) - 1].strip()[:100] if number else ""
     if not line:
         return "Correct it."
+    if line.startswith("```"):
+        return f"Remove the Markdown fence around it: {line}"
     for letters, hint in _HINTS.items():
         if any(letter in line for letter in letters):
             return f"{hint}: {line}"
