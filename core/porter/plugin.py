@@ -13,12 +13,12 @@ from porter.declare.layers import Layer, Settings
 from porter.declare.listing import Listing
 from porter.declare.preprocess import Preprocess
 from porter.declare.probes import Probe, Tap
-from porter.declare.rules import Absent, Counter, Fixed, Fold, Ignore, Map, Rule
+from porter.declare.rules import Absent, Counter, Fixed, Fold, Ignore, Map, Rule, Tied
 from porter.formats.checkpoint import Checkpoint, Format, Tensor
 from porter.support.errors import PorterError
 
 __all__ = [
     "Absent", "Architecture", "Case", "Checkpoint", "Counter", "Fixed", "Flavour", "Fold", "Format", "Hooks",
     "Ignore", "Layer", "Listing", "Map", "PorterError", "Preprocess", "Probe", "Rule", "Settings", "Tap", "Tensor",
-    "Trait", "Trim", "fold_bias", "fold_epsilon", "fold_gamma", "fold_sum", "hookimpl",
+    "Tied", "Trait", "Trim", "fold_bias", "fold_epsilon", "fold_gamma", "fold_sum", "hookimpl",
 ]  # fmt: skip

@@ -74,4 +74,18 @@ class Ignore(Declared):
     reason: str
 
 
-Rule = Map | Absent | Fixed | Counter | Ignore
+@dataclass(frozen=True)
+class Tied(Declared):
+    """The flavour holds one tensor for two canonical ones: `canonical` is always `to`."""
+
+    canonical: str
+    #: A tensor of the same shape, which has a `Map`.
+    to: str
+    #: The tensor's second name, if the flavour has one. It may be absent on reading, and is always written.
+    stored: str = ""
+    #: The setting that says whether they are tied. If it is false, `stored` is a tensor of its own, laid out as
+    #: `to` is. It is true for a file that lacks `stored`, unless a trait or `Flavour.stated` gives it.
+    when: str = ""
+
+
+Rule = Map | Absent | Fixed | Counter | Ignore | Tied

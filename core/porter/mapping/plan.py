@@ -6,22 +6,21 @@ from functools import lru_cache
 from typing import Any, Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
 from porter.declare.flavour import Flavour
 from porter.declare.layers import Layer
 from porter.declare.model import Model
-from porter.declare.rules import Fixed, Fold
+from porter.declare.rules import Fixed, Fold, Tied
 from porter.mapping.layout import spelled
-from porter.mapping.table import Row, expand
+from porter.mapping.table import Row, expand, holds
+from porter.mapping.ties import check_ties, same_bits
+from porter.support.arrays import Array
 from porter.support.errors import PorterError, some
-
-Array = NDArray[Any]
 
 
 @dataclass(frozen=True)
 class Step:
-    action: Literal["map", "fill", "fold", "drop"]
+    action: Literal["map", "fill", "fold", "drop", "tie"]
     source: str | None
     target: str | None
     detail: str = ""
@@ -41,7 +40,17 @@ def retarget(source: Model, flavour: Flavour, *, trim: bool = False) -> Model:
     if trim and architecture.trim:
         length = architecture.trim.length
         changes |= {name: length - 1 for name in architecture.trim.dimensions if source.settings[name] == length}
-    return Model(architecture, flavour, {**source.settings, **changes})
+    return Model(architecture, flavour, {**source.settings, **changes, **_open_ties(source, flavour)})
+
+
+def _open_ties(source: Model, flavour: Flavour) -> dict[str, bool]:
+    """Where the flavour can tie or not, and no setting says which, it does as the source does."""
+    tied = {rule.canonical for rule in source.flavour.rules if isinstance(rule, Tied) and holds(rule, source.settings)}
+    settings: dict[str, bool] = {}
+    for rule in flavour.rules:
+        if isinstance(rule, Tied) and rule.when and rule.when not in source.settings:
+            settings[rule.when] = settings.get(rule.when, True) and rule.canonical in tied
+    return settings
 
 
 class Plan:
@@ -56,41 +65,57 @@ class Plan:
         """`read` takes the source flavour's names. `labels` gives the file's own, for the steps."""
         self.source, self.target, self._read, self._labels = source, target, read, labels or {}
         self._from, self._to = expand(source), expand(target)
-        self._origins = {name: row for row in self._from.rows.values() for name in row.canonical}
-        self._homes = {name: row for row in self._to.rows.values() for name in row.canonical}
+        if labels:
+            check_ties(source, self._from, read, labels)
+        self._origins, self._homes = self._from.homes(), self._to.homes()
+        #: For each second name under which a tied tensor is written, its first.
+        self.aliases = self._to.aliases
         self._folds: dict[str, list[tuple[str, Fold]]] = {}
         self._folded_layer = lru_cache(maxsize=1)(self._fold_layer)
         #: What was folded, and whether that holds only in inference.
         self.folds: dict[str, bool] = {}
         leaving = self._settle_absent()
         self._settle_traits()
-        self.steps = [self._step(name, row) for row in self._to.rows.values() for name in row.canonical]
+        self.steps = [self._step(name, row) for name, row in self._homes.items()]
+        self.steps += self._settle_ties()
         self.steps += [Step("fill", None, name, "a counter, 0") for name in self._to.counters]
-        self.steps += leaving + [Step("drop", name, None, why) for name, why in (dropped or {}).items()]
+        self.steps += leaving
+        self.steps += [Step("drop", name, None, why) for name, why in (dropped or {}).items()]
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """The tensors to write."""
         shapes = {name: row.shapes(self.target)[0] for name, row in self._to.rows.items()}
+        shapes |= {second: shapes[first] for second, first in self.aliases.items()}
         return shapes | dict.fromkeys(self._to.counters, ())
 
     def dtype(self, name: str, source_dtypes: Mapping[str, np.dtype[Any]]) -> np.dtype[Any]:
         """The source's own where the target's library takes it and nothing is computed; else float32."""
-        if name not in self._to.rows:
+        row = self._to.rows.get(self.aliases.get(name, name))
+        if row is None:
             return np.dtype(np.int64)
-        kinds = {
-            source_dtypes[self._origins[one].stored] if one in self._origins and not self._changes(one) else None
-            for one in self._to.rows[name].canonical
-        }
-        kept = kinds.pop() if len(kinds) == 1 and self.target.flavour.framework == "torch" else None
-        return np.dtype(np.float32) if kept is None else kept
+        kinds = set()
+        for canonical in row.canonical:
+            origin = self._origins.get(self._untied(canonical))
+            if origin is None or self._changes(canonical):
+                return np.dtype(np.float32)
+            kinds.add(source_dtypes[origin.stored])
+        if len(kinds) == 1 and self.target.flavour.framework == "torch":
+            return kinds.pop()
+        return np.dtype(np.float32)
 
     def tensor(self, name: str) -> Array:
-        if name not in self._to.rows:
+        row = self._to.rows.get(self.aliases.get(name, name))
+        if row is None:
             return np.zeros((), np.int64)
-        row = self._to.rows[name]
         return row.write([self._final(canonical) for canonical in row.canonical], self.target)
 
+    def _untied(self, name: str) -> str:
+        """The canonical name under which the source holds this tensor."""
+        tie = self._from.ties.get(name)
+        return tie.to if tie else name
+
     def _canonical(self, name: str) -> Array:
+        name = self._untied(name)
         if name in self._origins:
             row = self._origins[name]
             return row.read(self._read(row.stored), self.source)[name]
@@ -117,8 +142,14 @@ class Plan:
         shape = self.target.shape(layer.tensors[role])
         return values[tuple(slice(have - want, None) for have, want in zip(values.shape, shape, strict=True))]
 
-    def _label(self, row: Row) -> str:
-        return self._labels.get(row.stored, row.stored)
+    def _label(self, name: str) -> str | None:
+        """What the file calls a canonical tensor, if it holds one for it."""
+        if name in self._origins:
+            stored = self._origins[name].stored
+            return self._labels.get(stored, stored)
+        if name in self._from.ties:
+            return self._labels.get(self._from.ties[name].second)
+        return None
 
     def _add_fold(self, layer: Layer, what: str, fold: Fold) -> str:
         homes = [self._homes.get(f"{layer.name}.{role}") for role in fold.into]
@@ -132,7 +163,7 @@ class Plan:
         """Drop what equals the target's constant, else fold it, else refuse."""
         steps, refused, flavour = [], [], self.target.flavour.name
         for name, (layer, role) in self._from.owners.items():
-            label = self._label(self._origins[name]) if name in self._origins else None
+            label = self._label(name)
             rule = self._to.absent.get(name)
             if name not in self._to.owners:
                 steps.append(Step("drop", label, None, f"{flavour} has no {layer.part} part"))
@@ -153,12 +184,31 @@ class Plan:
                     if layer.kind == rule.kind:
                         self._add_fold(layer, f"{rule.trait} {self.source.settings[rule.trait]:g}", rule.fold)
 
+    def _settle_ties(self) -> list[Step]:
+        """What the target ties must be one tensor in the source, or two that are equal."""
+        steps, flavour = [], self.target.flavour.name
+        for name, tie in self._to.ties.items():
+            label = self._label(name)
+            known_equal = self._untied(name) == self._untied(tie.to) and not self._changes(tie.to)
+            if not known_equal and not same_bits(self._final(name), self._final(tie.to)):
+                raise PorterError(
+                    f"{flavour} has one tensor for {label or name} and {self._label(tie.to) or tie.to}, "
+                    "but their values differ. Port to another flavour."
+                )
+            if label or tie.second:
+                steps.append(Step("tie", label, tie.second or None, f"the same tensor as {tie.first}"))
+        return steps
+
     def _step(self, name: str, row: Row) -> Step:
         folded = [f"with {what} folded in" for what in self._changes(name)]
-        if name not in self._origins:
-            return Step("fill", None, row.stored, ", ".join([f"all {self._from.absent[name].value:g}", *folded]))
-        origin = self._origins[name]
-        return Step("map", self._label(origin), row.stored, ", ".join([*_layouts(origin, row), *folded]))
+        if name in self._origins:
+            details = [*_layouts(self._origins[name], row), *folded]
+            return Step("map", self._label(name), row.stored, ", ".join(details))
+        if name in self._from.ties:
+            to = self._from.ties[name].to
+            details = [f"a copy of {self._label(to)}", *_layouts(self._origins[to], row), *folded]
+            return Step("tie", self._label(name) or self._label(to), row.stored, ", ".join(details))
+        return Step("fill", None, row.stored, ", ".join([f"all {self._from.absent[name].value:g}", *folded]))
 
 
 def _layouts(origin: Row, home: Row) -> list[str]:

@@ -2,7 +2,7 @@
 
 import collections
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import lru_cache
@@ -13,9 +13,11 @@ from porter.declare.listing import Listing
 from porter.declare.model import Model
 from porter.declare.rules import Ignore
 from porter.mapping import names
-from porter.mapping.table import Table, expand, whole
+from porter.mapping.table import Row, Table, expand, whole
 from porter.support.errors import PorterError, nearest, some
 
+#: The reason in `Found.dropped` for what the user chose to leave.
+LEFT = "left by --option leave"
 # Every flavour asks about the same names.
 _REMEMBERED_NAMES = 8192
 _WRAPPER_SEGMENT = re.compile(r"(?<![^./])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
@@ -30,6 +32,10 @@ class Choices:
     leave: tuple[str, ...] = ()
     ema: bool = False
 
+    @property
+    def left_by_name(self) -> list[str]:
+        return [glob for glob in self.leave if glob != "*"]
+
 
 @dataclass
 class Found:
@@ -37,7 +43,7 @@ class Found:
 
     model: Model
     prefix: str
-    #: The listing's name for each of the flavour's tensors.
+    #: The listing's name for each of the flavour's tensors, and for the second names of tied ones that it has.
     names: dict[str, str]
     missing: list[str]
     misshapen: dict[str, tuple[int, ...]]
@@ -117,36 +123,72 @@ def _distance(table: Table, inside: dict[str, str]) -> int:
     return sum(-1 if name in inside else row.part is None for name, row in table.rows.items())
 
 
+def _matches_any(name: str, globs: Sequence[str]) -> bool:
+    return any(fnmatchcase(name, glob) or fnmatchcase(name, f"*[/.]{glob}") for glob in globs)
+
+
 def _reading(
     model: Model, table: Table, prefix: str, inside: dict[str, str], listing: Listing, choices: Choices
 ) -> Found:
-    def left(name: str, patterns: Sequence[str]) -> bool:
-        return any(fnmatchcase(name, glob) or fnmatchcase(name, f"*[/.]{glob}") for glob in patterns)
+    if table.conditions:
+        model = model.changed(**_ties(table, inside))
+        table = expand(model)
+    parts = _parts(table, inside, choices)
+    rows = {name: row for name, row in table.rows.items() if row.part is None or parts[row.part]}
+    missing = [prefix + name for name in rows if name not in inside]
+    for name, tie in table.ties.items():
+        layer, _ = table.owners[name]
+        if tie.second and (layer.part is None or parts.get(layer.part, True)):
+            rows[tie.second] = table.rows[tie.first]
+    own = {name: inside[name] for name in rows if name in inside}
+    shapes = {name: listing.shapes[own[name]] for name in own}
+    model = model.changed(**parts, **{**model.architecture.dimensions, **_dimensions(rows, shapes)})
+    misshapen = {}
+    for name, shape in shapes.items():
+        accepted = rows[name].shapes(model)
+        if shape not in accepted:
+            misshapen[own[name]] = accepted[0]
+    found = Found(model, prefix, own, missing, misshapen)
+    _account_for_the_rest(found, table, inside, listing, choices)
+    return found
 
-    named = [glob for glob in choices.leave if glob != "*"]
+
+def _ties(table: Table, inside: dict[str, str]) -> dict[str, bool]:
+    """Tied if the file has no second tensor. If it has one, taking it as it is can never be wrong."""
+    tied = dict.fromkeys(table.conditions.values(), True)
+    for name, setting in table.conditions.items():
+        if name in inside:
+            tied[setting] = False
+    return tied
+
+
+def _parts(table: Table, inside: dict[str, str], choices: Choices) -> dict[str, bool]:
+    """An optional part is present if any of its tensors is, unless the user leaves that by name."""
     parts = {row.part: False for row in table.rows.values() if row.part}
     for name, row in table.rows.items():
-        if row.part and name in inside and not left(inside[name], named):
+        if row.part and name in inside and not _matches_any(inside[name], choices.left_by_name):
             parts[row.part] = True
-    rows = [row for row in table.rows.values() if row.part is None or parts[row.part]]
-    own = {row.stored: inside[row.stored] for row in rows if row.stored in inside}
-    # By majority, so that one misshapen tensor is the one blamed.
-    votes = collections.Counter(
-        pair for row in rows if row.stored in own for pair in row.dimensions(listing.shapes[own[row.stored]])
-    )
-    dimensions = dict(pair for pair, _ in reversed(votes.most_common()) if pair[1])
-    model = model.changed(**parts, **{**model.architecture.dimensions, **dimensions})
-    misshapen = {
-        own[row.stored]: accepted[0]
-        for row in rows
-        if row.stored in own and listing.shapes[own[row.stored]] not in (accepted := row.shapes(model))
-    }
-    found = Found(model, prefix, own, [prefix + row.stored for row in rows if row.stored not in own], misshapen)
+    return parts
 
-    used, standard = set(own.values()), {name: key for key, name in inside.items()}
-    counters, container = set(table.counters), prefix[: prefix.rfind("/") + 1]
-    ignored = [rule for rule in model.flavour.rules if isinstance(rule, Ignore)]
-    scopes = collections.Counter(scope for key in own for scope, _ in names.splits(key))
+
+def _dimensions(rows: Mapping[str, Row], shapes: Mapping[str, tuple[int, ...]]) -> dict[str, int]:
+    """By majority, so that one misshapen tensor is the one blamed."""
+    votes: collections.Counter[tuple[str, int]] = collections.Counter()
+    for name, shape in shapes.items():
+        votes.update(rows[name].dimensions(shape))
+    return {dimension: size for (dimension, size), _ in reversed(votes.most_common()) if size}
+
+
+def _account_for_the_rest(
+    found: Found, table: Table, inside: dict[str, str], listing: Listing, choices: Choices
+) -> None:
+    """Each tensor that is not the model's is dropped for a reason, or unused."""
+    used = set(found.names.values())
+    standard = {name: key for key, name in inside.items()}
+    counters = set(table.counters)
+    container = found.prefix[: found.prefix.rfind("/") + 1]
+    ignored = [rule for rule in found.model.flavour.rules if isinstance(rule, Ignore)]
+    scopes = collections.Counter(scope for key in found.names for scope, _ in names.splits(key))
     for name, shape in listing.shapes.items():
         if name in used:
             continue
@@ -158,16 +200,18 @@ def _reading(
             reason = "its EMA copy is used instead"
         elif not name.startswith(container) and shape in ((), (1,)):
             reason = reason or names.role(name) or f"a number outside {container[:-1]}"
-        intrudes = name in standard and any(0 < scopes[scope] < len(own) for scope, _ in names.splits(key))
         reason = reason or names.role(key) or names.role(name)
-        if not reason and left(name, named if intrudes else choices.leave):
-            reason = "left by --option leave"
         if reason:
             found.dropped[name] = reason
-        else:
-            found.unused.append(name)
-            found.intruders += [name] * intrudes
-    return found
+            continue
+        # A scope that holds some of the model's tensors, but not all, is one of its layers.
+        intrudes = name in standard and any(0 < scopes[scope] < len(found.names) for scope, _ in names.splits(key))
+        if _matches_any(name, choices.left_by_name if intrudes else choices.leave):
+            found.dropped[name] = LEFT
+            continue
+        found.unused.append(name)
+        if intrudes:
+            found.intruders.append(name)
 
 
 def recognise(

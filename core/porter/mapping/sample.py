@@ -1,18 +1,19 @@
 """An architecture's untrained sample: seeded weights, the same on every machine."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from porter.declare.architecture import Architecture
 from porter.declare.flavour import Flavour
 from porter.declare.layers import Layer, Settings
 from porter.declare.model import Model
-from porter.mapping.table import expand, whole
+from porter.declare.rules import Tied
+from porter.mapping.table import Canonical, expand, holds, whole
+from porter.support.arrays import Array
 
 
 def released_settings(flavour: Flavour) -> dict[str, Any]:
@@ -26,25 +27,39 @@ def sample_model(architecture: Architecture, flavour: Flavour, size: Settings | 
     return whole(Model(architecture, flavour, {**size, **architecture.dimensions, **released_settings(flavour)}))
 
 
-def sample_tensors(model: Model, seed: int = 0) -> dict[str, NDArray[Any]]:
-    """Under the flavour's own names and layouts."""
+def sample_tensors(model: Model, seed: int = 0) -> dict[str, Array]:
+    """Under the flavour's own names and layouts. A tied tensor has only its first name."""
     random = np.random.RandomState(seed)  # its stream is frozen, unlike that of default_rng
-    draw, canonical = model.architecture.sample or _draw, {}
+    draw = model.architecture.sample or _draw
+    canonical = {}
     for layer in model.layers():
         sized = replace(layer, tensors={role: model.shape(sizes) for role, sizes in layer.tensors.items()})
         for role, values in draw(sized, model.settings, random).items():
             canonical[f"{layer.name}.{role}"] = np.asarray(values, np.float32)
-    rows = expand(model).rows
-    return {name: row.write([canonical[one] for one in row.canonical], model) for name, row in rows.items()}
+    for name, to in _tied_anywhere(model):
+        canonical[name] = canonical[to].copy()
+    rows = expand(model).rows.values()
+    return {row.stored: row.write([canonical[name] for name in row.canonical], model) for row in rows}
 
 
-def _draw(layer: Layer, _: Settings, random: np.random.RandomState) -> Mapping[str, NDArray[Any]]:
+def _tied_anywhere(model: Model) -> Iterator[tuple[str, ...]]:
+    """The pairs that any flavour ties. The sample must have them equal, to be ported to that flavour."""
+    canonical = Canonical(model)
+    for flavour in model.architecture.flavours:
+        for rule in flavour.rules:
+            if isinstance(rule, Tied) and holds(rule, model.settings) and flavour.offers(model.settings):
+                yield from canonical.matches(rule.canonical, rule.to)
+
+
+def _draw(layer: Layer, _: Settings, random: np.random.RandomState) -> Mapping[str, Array]:
     """Keeps activations near 1, and leaves nothing at 0 or 1, where it could hide a mistake."""
-
-    def values(role: str, shape: Any) -> Any:
+    drawn = {}
+    for role, sizes in layer.tensors.items():
+        shape = tuple(map(int, sizes))
         if len(shape) > 1:
-            return random.uniform(-1, 1, shape) * math.sqrt(4.5 / math.prod(shape[1:]))
-        scales = any(word in role for word in ("weight", "gamma", "scale", "var"))
-        return random.uniform(0.5, 1.5, shape) if scales else random.uniform(-0.2, 0.2, shape)
-
-    return {role: values(role, shape) for role, shape in layer.tensors.items()}
+            drawn[role] = random.uniform(-1, 1, shape) * math.sqrt(4.5 / math.prod(shape[1:]))
+        elif any(word in role for word in ("weight", "gamma", "scale", "var")):
+            drawn[role] = random.uniform(0.5, 1.5, shape)
+        else:
+            drawn[role] = random.uniform(-0.2, 0.2, shape)
+    return drawn

@@ -1,18 +1,17 @@
 """A flavour's rules, expanded for one model into a table that can be read both ways."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from porter.declare.layers import Layer
+from porter.declare.layers import Layer, Settings
 from porter.declare.model import Model
-from porter.declare.rules import Absent, Counter, Map
+from porter.declare.rules import Absent, Counter, Map, Tied
 from porter.mapping.layout import Layout, parse
+from porter.support.arrays import Array
 from porter.support.errors import PorterError, some
 
 
@@ -43,12 +42,12 @@ class Row:
         layouts = (parse(layout, len(self.sizes)) for layout in (self.rule.layout, *self.rule.also))
         return [layout.stored_shape(model.shape(self.sizes), self._axes(model)) for layout in layouts]
 
-    def read(self, stored: NDArray[Any], model: Model) -> dict[str, NDArray[Any]]:
+    def read(self, stored: Array, model: Model) -> dict[str, Array]:
         values = stored.reshape(self.shapes(model)[0])
         values = self.layout.read(values, model.shape(self.sizes), self._axes(model))
         return dict(zip(self.canonical, values if self.fused else [values], strict=True))
 
-    def write(self, canonical: Sequence[NDArray[Any]], model: Model) -> NDArray[Any]:
+    def write(self, canonical: Sequence[Array], model: Model) -> Array:
         return self.layout.write(np.stack(canonical) if self.fused else canonical[0], self._axes(model))
 
     def dimensions(self, shape: tuple[int, ...]) -> Iterator[tuple[str, int]]:
@@ -60,6 +59,17 @@ class Row:
                     yield size, shape[layout.stored.index(group)]
 
 
+@dataclass(frozen=True, slots=True)
+class Tie:
+    """A canonical tensor with no row of its own."""
+
+    #: The canonical tensor that it is, and the name of the row that holds that.
+    to: str
+    first: str
+    #: That row's second name, if it has one.
+    second: str
+
+
 @dataclass
 class Table:
     rows: dict[str, Row] = field(default_factory=dict)
@@ -67,62 +77,166 @@ class Table:
     counters: list[str] = field(default_factory=list)
     #: Each canonical tensor's layer and role.
     owners: dict[str, tuple[Layer, str]] = field(default_factory=dict)
+    ties: dict[str, Tie] = field(default_factory=dict)
+    #: The stored names that are an alias or a row, and the setting that decides which.
+    conditions: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def aliases(self) -> dict[str, str]:
+        """For each second name of a tied tensor, the name of its row."""
+        return {tie.second: tie.first for tie in self.ties.values() if tie.second}
+
+    def homes(self) -> dict[str, Row]:
+        """The row of each canonical tensor that has one."""
+        return {name: row for row in self.rows.values() for name in row.canonical}
 
 
 @cache
-def _kind(template: str) -> str | None:
+def kind_in(template: str) -> str | None:
     found = re.search(r"\{(\w+)\}", template)
     return found[1] if found else None
 
 
-def expand(model: Model) -> Table:
-    """Refuses a map that leaves a canonical tensor out, or has two rules on one name."""
-    flavour, layers, table = model.flavour, model.layers(), Table()
-    by_kind: dict[str, list[Layer]] = {}
-    fields: dict[str, Mapping[str, Any]] = {}
-    for layer in layers:
-        by_kind.setdefault(layer.kind, []).append(layer)
-        table.owners.update({f"{layer.name}.{role}": (layer, role) for role in layer.tensors})
-        own = flavour.names(layer, model.settings) if flavour.names else layer.name
-        fields[layer.name] = {**model.settings, **({layer.kind: own} if isinstance(own, str) else own)}
-    claimed: set[str] = set()
+def holds(rule: Tied, settings: Settings) -> bool:
+    return not rule.when or bool(settings.get(rule.when))
 
-    def fault(problem: str) -> PorterError:
-        return PorterError(f"the key map of {model} {problem}. Correct the plugin's rules.")
 
-    def matches(templates: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
-        kind = _kind(templates[0])
-        for name in [layer.name for layer in by_kind.get(kind, [])] if kind else [""]:
-            names = tuple(template.replace(f"{{{kind}}}", name) for template in templates)
-            if names[0] in table.owners:
-                for canonical in names:
-                    if canonical in claimed or canonical not in table.owners:
-                        raise fault(f"has two rules for {canonical}, or names a tensor that does not exist")
-                    claimed.add(canonical)
+class Canonical:
+    """A model's canonical tensors, for templates to be matched against."""
+
+    def __init__(self, model: Model) -> None:
+        self.owners: dict[str, tuple[Layer, str]] = {}
+        self.by_kind: dict[str, list[Layer]] = {}
+        for layer in model.layers():
+            self.by_kind.setdefault(layer.kind, []).append(layer)
+            for role in layer.tensors:
+                self.owners[f"{layer.name}.{role}"] = (layer, role)
+
+    def matches(self, *templates: str) -> Iterator[tuple[str, ...]]:
+        """The templates, filled in for each layer that has the first one's tensor."""
+        kind = kind_in(templates[0])
+        if kind is None:
+            if templates[0] in self.owners:
+                yield templates
+            return
+        for layer in self.by_kind.get(kind, []):
+            names = tuple(template.replace(f"{{{kind}}}", layer.name) for template in templates)
+            if names[0] in self.owners:
                 yield names
 
-    for rule in flavour.rules:
-        if isinstance(rule, Absent):
-            table.absent.update({names[0]: rule for names in matches((rule.canonical,))})
-        elif isinstance(rule, Counter):
-            table.counters += [rule.stored.format_map(fields[one.name]) for one in by_kind.get(rule.kind, [])]
-        elif isinstance(rule, Map):
-            fused = not isinstance(rule.canonical, str)
-            for names in matches((rule.canonical,) if isinstance(rule.canonical, str) else rule.canonical):
-                layer, role = table.owners[names[0]]
-                stored = rule.stored.format_map(fields[layer.name])
-                if stored in table.rows:
-                    raise fault(f"has two rules for {stored}")
-                sizes = (len(names), *layer.tensors[role]) if fused else layer.tensors[role]
-                table.rows[stored] = Row(stored, names, rule, sizes, layer.part)
-    if unmapped := [name for name in table.owners if name not in claimed]:
-        raise fault(f"has no rule for {some(unmapped)}")
-    order = {name: position for position, name in enumerate(table.owners)}
-    table.rows = dict(sorted(table.rows.items(), key=lambda item: order[item[1].canonical[0]]))
-    return table
+    def sizes(self, name: str) -> tuple[int | str, ...]:
+        layer, role = self.owners[name]
+        return layer.tensors[role]
+
+
+def expand(model: Model) -> Table:
+    """Refuses a map that leaves a canonical tensor out, or has two rules on one name."""
+    return _Expansion(model).run()
+
+
+class _Expansion:
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self.canonical = Canonical(model)
+        self.table = Table(owners=self.canonical.owners)
+        self.claimed: set[str] = set()
+        self.stored: set[str] = set()
+        self.fields: dict[str, Settings] = {}
+
+    def run(self) -> Table:
+        table, rules = self.table, self.model.flavour.rules
+        for rule in rules:
+            if isinstance(rule, Map):
+                self._map(rule)
+            elif isinstance(rule, Absent):
+                self._absent(rule)
+            elif isinstance(rule, Counter):
+                self._counter(rule)
+        # Last, since a tie needs the row of the tensor that it is tied to.
+        if ties := [rule for rule in rules if isinstance(rule, Tied)]:
+            homes = table.homes()
+            for rule in ties:
+                self._tied(rule, homes)
+        if unmapped := [name for name in table.owners if name not in self.claimed]:
+            raise self._fault(f"has no rule for {some(unmapped)}")
+        order = {name: position for position, name in enumerate(table.owners)}
+        rows = sorted(table.rows.values(), key=lambda row: order[row.canonical[0]])
+        table.rows = {row.stored: row for row in rows}
+        return table
+
+    def _map(self, rule: Map) -> None:
+        templates = (rule.canonical,) if isinstance(rule.canonical, str) else rule.canonical
+        for names in self.canonical.matches(*templates):
+            for name in names:
+                self._claim(name)
+            layer, role = self.table.owners[names[0]]
+            sizes = layer.tensors[role]
+            if not isinstance(rule.canonical, str):
+                sizes = (len(names), *sizes)
+            stored = self._claim_stored(rule.stored, layer)
+            self.table.rows[stored] = Row(stored, names, rule, sizes, layer.part)
+
+    def _absent(self, rule: Absent) -> None:
+        for (name,) in self.canonical.matches(rule.canonical):
+            self._claim(name)
+            self.table.absent[name] = rule
+
+    def _counter(self, rule: Counter) -> None:
+        for layer in self.canonical.by_kind.get(rule.kind, []):
+            self.table.counters.append(self._spelled(rule.stored, layer))
+
+    def _tied(self, rule: Tied, homes: dict[str, Row]) -> None:
+        if rule.when and not rule.stored:
+            raise self._fault(f"ties {rule.canonical} only when {rule.when}, but has no `stored` name for it")
+        for name, to in self.canonical.matches(rule.canonical, rule.to):
+            if name == to:
+                continue  # every layer of a kind is tied to one of them
+            self._claim(name)
+            if to not in homes:
+                raise self._fault(f"ties {name} to {to}, which has no Map")
+            if self.canonical.sizes(name) != self.canonical.sizes(to):
+                raise self._fault(f"ties {name} to {to}, which has another shape")
+            if rule.stored and homes[to].fused:
+                raise self._fault(f"gives a second name to {to}, which is only a piece of {homes[to].stored}")
+            layer, _ = self.table.owners[name]
+            second = self._claim_stored(rule.stored, layer) if rule.stored else ""
+            if rule.when:
+                self.table.conditions[second] = rule.when
+            if holds(rule, self.model.settings):
+                self.table.ties[name] = Tie(to, homes[to].stored, second)
+            else:
+                self.table.rows[second] = replace(homes[to], stored=second, canonical=(name,), part=layer.part)
+
+    def _claim(self, name: str) -> None:
+        if name in self.claimed or name not in self.table.owners:
+            raise self._fault(f"has two rules for {name}, or names a tensor that does not exist")
+        self.claimed.add(name)
+
+    def _claim_stored(self, template: str, layer: Layer) -> str:
+        stored = self._spelled(template, layer)
+        if stored in self.stored:
+            raise self._fault(f"has two rules for {stored}")
+        self.stored.add(stored)
+        return stored
+
+    def _spelled(self, template: str, layer: Layer) -> str:
+        if layer.name not in self.fields:
+            names, settings = self.model.flavour.names, self.model.settings
+            own = names(layer, settings) if names else layer.name
+            if isinstance(own, str):
+                own = {layer.kind: own}
+            self.fields[layer.name] = {**settings, **own}
+        return template.format_map(self.fields[layer.name])
+
+    def _fault(self, problem: str) -> PorterError:
+        return PorterError(f"the key map of {self.model} {problem}. Correct the plugin's rules.")
 
 
 def whole(model: Model) -> Model:
-    """The same model with every optional part that its flavour has."""
+    """The same model with every optional part that its flavour has, and every tie that its settings leave open."""
     parts = {layer.part for layer in model.architecture.layers(model.settings) if layer.part}
-    return model.changed(**{part: part not in model.flavour.lacks for part in sorted(parts)})
+    changes = {part: part not in model.flavour.lacks for part in sorted(parts)}
+    for rule in model.flavour.rules:
+        if isinstance(rule, Tied) and rule.when and rule.when not in model.settings:
+            changes[rule.when] = True
+    return model.changed(**changes)
