@@ -18,12 +18,13 @@ def _lookalike(listing: Listing) -> str | None:
 
 vit = Architecture(
     "vit",
-    summary="the Vision Transformer, of any width, patch and image size",
+    summary="the Vision Transformer, of any depth, width, patch and image size",
     layers=canonical.layers,
     probes=canonical.probes,
     cases=[Case("its own size", canonical.image_size)],
     flavours=[timm_flavour.flavour, transformers_flavour.flavour],
-    sizes=[{"depth": depth} for depth in (2, 1, 3, 4, 6, 8, 12, 24, 32)],
+    sizes=[{"depth": 2}],
+    counts=("depth",),
     dimensions={"width": 128, "hidden": 256, "patch": 8, "tokens": 17, "classes": 10},
     traits=[
         Trait("epsilon", "the layer norms' epsilon", cause="norm-epsilon"),

@@ -2,7 +2,7 @@
 
 import collections
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import lru_cache
@@ -13,6 +13,7 @@ from porter.declare.listing import Listing
 from porter.declare.model import Model
 from porter.declare.rules import Ignore
 from porter.mapping import names
+from porter.mapping.counts import counted, shallowest
 from porter.mapping.table import Row, Table, expand, whole
 from porter.support.errors import PorterError, nearest, some
 
@@ -20,6 +21,8 @@ from porter.support.errors import PorterError, nearest, some
 LEFT = "left by --option leave"
 # Every flavour asks about the same names.
 _REMEMBERED_NAMES = 8192
+_MOST_PREFIXES = 16
+_EMA_SUFFIX = "/ExponentialMovingAverage"
 _WRAPPER_SEGMENT = re.compile(r"(?<![^./])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _REPEATED_SCOPE = re.compile(r"(?<![^/])([^/]+)/\1(?:_\d+)?/(?=[^/]+$)")
 
@@ -61,39 +64,76 @@ def candidates(
     architecture: Architecture, flavours: Sequence[Flavour], listing: Listing, choices: Choices
 ) -> list[Found]:
     """The best size for each flavour and prefix, the most convincing first."""
-    found = [one for flavour in flavours for one in _readings(architecture, flavour, listing, choices)]
-    return sorted(found, key=lambda one: (not one.complete, len(one.missing) + len(one.misshapen) - len(one.names)))
+    readings: list[Found] = []
+    for flavour in flavours:
+        readings += _readings(architecture, flavour, listing, choices)
+    return sorted(readings, key=_doubt)
+
+
+def _doubt(found: Found) -> tuple[bool, int]:
+    return not found.complete, len(found.missing) + len(found.misshapen) - len(found.names)
 
 
 def _readings(architecture: Architecture, flavour: Flavour, listing: Listing, choices: Choices) -> Iterator[Found]:
     models = [whole(Model(architecture, flavour, size)) for size in architecture.sizes if flavour.offers(size)]
-    tables = [expand(model) for model in models[:1]]
-    renamed = _standard_names(flavour, listing, any(name.endswith(":0") for table in tables for name in table.rows))
-    # standard name -> the listing's. Names that would collide keep their own, and end up unused.
-    present: dict[str, str] = {}
-    for name in listing.shapes:
-        standard = renamed[name]
-        taken = standard in present or (standard != name and renamed.get(standard) == standard)
-        present[f"{name} (a duplicate)" if taken else standard] = name
-    if choices.ema:
-        suffix = "/ExponentialMovingAverage"
-        twins = {name.removesuffix(suffix): name for name in present if name.endswith(suffix)}
-        for name, twin in twins.items():
-            present[name] = present.pop(twin)
+    if not models:
+        return
+    tables = [expand(models[0])]
+    numbered = any(name.endswith(":0") for name in tables[0].rows)
+    present = _present(_standard_names(flavour, listing, numbered), ema=choices.ema)
     # Expanding every size is the slow part, so first look for any sign of this flavour.
-    endings = {_ending(name) for name in present}
-    endings |= {ending.rpartition("/")[2] for ending in endings}
-    if not any(_ending(name) in endings for table in tables for name in table.rows):
+    if not _shows_signs(tables[0], present):
         return
     tables += [expand(model) for model in models[1:]]
+    voters = tables
+    if architecture.counts:
+        voters = [*tables, expand(shallowest(models[0]))]
+    for prefix in _likely_prefixes(voters, present):
+        inside = {name.removeprefix(prefix): own for name, own in present.items() if name.startswith(prefix)}
+        sized = [_sized(model, table, inside) for model, table in zip(models, tables, strict=True)]
+        model, table = min(sized, key=lambda pair: _distance(pair[1], inside))
+        yield _reading(model, table, prefix, inside, listing, choices)
+
+
+def _present(renamed: dict[str, str], *, ema: bool) -> dict[str, str]:
+    """The listing's name for each standard one. Names that would collide keep their own, and end up unused."""
+    present: dict[str, str] = {}
+    for name, standard in renamed.items():
+        taken = standard in present or (standard != name and renamed.get(standard) == standard)
+        present[f"{name} (a duplicate)" if taken else standard] = name
+    if ema:
+        for average in [name for name in present if name.endswith(_EMA_SUFFIX)]:
+            present[average.removesuffix(_EMA_SUFFIX)] = present.pop(average)
+    return present
+
+
+def _shows_signs(table: Table, present: Collection[str]) -> bool:
+    endings = {_ending(name) for name in present}
+    endings |= {ending.rpartition("/")[2] for ending in endings}
+    return any(_ending(name) in endings for name in table.rows)
+
+
+def _likely_prefixes(tables: Sequence[Table], present: Collection[str]) -> Iterator[str]:
+    """The one that has most of the flavour's names under it, and any other with half a model."""
     known = {name for table in tables for name in table.rows}
-    votes = collections.Counter(prefix for name in present for prefix, rest in names.splits(name) if rest in known)
+    votes: collections.Counter[str] = collections.Counter()
+    for name in present:
+        for prefix, rest in names.splits(name):
+            if rest in known:
+                votes[prefix] += 1
     smallest = min(len(table.rows) for table in tables)
-    for rank, (prefix, count) in enumerate(votes.most_common(16)):
+    for rank, (prefix, count) in enumerate(votes.most_common(_MOST_PREFIXES)):
         if rank == 0 or count >= smallest / 2:
-            inside = {name.removeprefix(prefix): own for name, own in present.items() if name.startswith(prefix)}
-            best = min(range(len(tables)), key=lambda index: _distance(tables[index], inside))
-            yield _reading(models[best], tables[best], prefix, inside, listing, choices)
+            yield prefix
+
+
+def _sized(model: Model, table: Table, inside: dict[str, str]) -> tuple[Model, Table]:
+    """With the checkpoint's own counts, if the flavour has such a model."""
+    if model.architecture.counts:
+        resized, resized_table = counted(model, inside)
+        if model.flavour.offers(resized.settings):
+            return resized, resized_table
+    return model, table
 
 
 @lru_cache(maxsize=_REMEMBERED_NAMES)
@@ -196,7 +236,7 @@ def _account_for_the_rest(
         reason = next((rule.reason for rule in ignored if fnmatchcase(key, rule.stored)), None)
         if key in counters and name in standard:
             reason = "a counter, not a weight"
-        elif f"{name}/ExponentialMovingAverage" in used:
+        elif name + _EMA_SUFFIX in used:
             reason = "its EMA copy is used instead"
         elif not name.startswith(container) and shape in ((), (1,)):
             reason = reason or names.role(name) or f"a number outside {container[:-1]}"
@@ -276,6 +316,24 @@ def _at_one_prefix(every: list[Found], choices: Choices, label: str) -> list[Fou
     return [one for one in every if one.prefix == (complete or prefixes)[0]]
 
 
+def _gaps(found: Found, rows: Mapping[str, Row]) -> list[str]:
+    """The counted layers of which the file has no tensor, though it has one of the same kind after them."""
+    if not found.model.architecture.counts:
+        return []
+    held = {name for stored, row in rows.items() if stored in found.names for name in row.canonical}
+    stored = {name for row in rows.values() for name in row.canonical}
+    always_there = {layer.name for layer in shallowest(found.model).layers()}
+    repeated_kinds = {layer.kind for layer in found.model.layers() if layer.name not in always_there}
+    gaps, kinds_after = [], set()
+    for layer in reversed(found.model.layers()):
+        tensors = {f"{layer.name}.{role}" for role in layer.tensors}
+        if tensors & held:
+            kinds_after.add(layer.kind)
+        elif tensors & stored and layer.kind in kinds_after and layer.kind in repeated_kinds:
+            gaps.append(layer.name)
+    return gaps[::-1]
+
+
 def _complaint(found: Found, listing: Listing, label: str) -> str:
     model, total = found.model, len(found.names) + len(found.missing)
     if found.complete:
@@ -295,6 +353,8 @@ def _complaint(found: Found, listing: Listing, label: str) -> str:
     for heading, items in (("missing", names.brief(found.missing)), ("shape", shapes), ("unused", unused)):
         lines += [f"  {heading:8} {item}" for item in items[:6]]
         lines += [f"  {'':8} and {len(items) - 6} more"] if len(items) > 6 else []
+    if gaps := _gaps(found, rows):
+        lines.append(f"It has nothing of {some(names.brief(gaps))}, though it has later layers of that kind.")
     if found.complete and set(found.intruders) & set(found.unused):
         lines.append(
             f"{found.intruders[0]} lies inside the network, so this is likely a variant that computes otherwise."

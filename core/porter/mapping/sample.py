@@ -12,6 +12,7 @@ from porter.declare.flavour import Flavour
 from porter.declare.layers import Layer, Settings
 from porter.declare.model import Model
 from porter.declare.rules import Tied
+from porter.mapping.counts import check_counts
 from porter.mapping.table import Canonical, expand, holds, whole
 from porter.support.arrays import Array
 
@@ -23,6 +24,7 @@ def released_settings(flavour: Flavour) -> dict[str, Any]:
 
 
 def sample_model(architecture: Architecture, flavour: Flavour, size: Settings | None = None) -> Model:
+    check_counts(architecture)
     size = next(filter(flavour.offers, architecture.sizes)) if size is None else size
     return whole(Model(architecture, flavour, {**size, **architecture.dimensions, **released_settings(flavour)}))
 
