@@ -6,19 +6,24 @@ in `Hooks`, each marked with `@hookimpl`.
 
 from porter.declare.architecture import Architecture, Trait, Trim
 from porter.declare.cases import Case
+from porter.declare.configs import TimmConfig, TransformersConfig
 from porter.declare.flavour import Flavour
 from porter.declare.folds import fold_bias, fold_epsilon, fold_gamma, fold_sum
 from porter.declare.hooks import Hooks, hookimpl
+from porter.declare.keras_layers import KERAS
 from porter.declare.layers import Layer, Settings
 from porter.declare.listing import Listing
 from porter.declare.preprocess import Preprocess
 from porter.declare.probes import Probe, Tap
 from porter.declare.rules import Absent, Counter, Fixed, Fold, Ignore, Map, Rule, Tied
+from porter.declare.usual_rules import SLIM, TORCH
 from porter.formats.checkpoint import Checkpoint, Format, Tensor
 from porter.support.errors import PorterError
 
 __all__ = [
+    "KERAS", "SLIM", "TORCH",
     "Absent", "Architecture", "Case", "Checkpoint", "Counter", "Fixed", "Flavour", "Fold", "Format", "Hooks",
     "Ignore", "Layer", "Listing", "Map", "PorterError", "Preprocess", "Probe", "Rule", "Settings", "Tap", "Tensor",
-    "Tied", "Trait", "Trim", "fold_bias", "fold_epsilon", "fold_gamma", "fold_sum", "hookimpl",
+    "Tied", "TimmConfig", "Trait", "TransformersConfig", "Trim",
+    "fold_bias", "fold_epsilon", "fold_gamma", "fold_sum", "hookimpl",
 ]  # fmt: skip

@@ -1,10 +1,10 @@
 """The canonical InceptionV3. A unit is a convolution and its norm, under torchvision's name."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from porter.plugin import Fold, Layer, Probe, Settings
+from porter.plugin import Layer, Probe, Settings
 
 
 class Unit(NamedTuple):
@@ -101,12 +101,12 @@ AUX_UNITS = [
 @cache
 def units() -> list[Unit]:
     """The 94 units with their full names, in the order in which Keras creates and numbers them."""
-    inner = [
-        Unit(name := f"{block}.{unit.name}", f"{block}/{_ODD_SCOPES.get(name, unit.scope)}", unit.shape)
-        for block, members in BLOCKS.items()
-        for unit in members
-    ]
-    return [Unit(name, name, shape) for name, shape in _STEM.items()] + inner
+    found = [Unit(name, name, shape) for name, shape in _STEM.items()]
+    for block, members in BLOCKS.items():
+        for unit in members:
+            name = f"{block}.{unit.name}"
+            found.append(Unit(name, f"{block}/{_ODD_SCOPES.get(name, unit.scope)}", unit.shape))
+    return found
 
 
 def layers(_: Settings) -> Iterator[Layer]:
@@ -121,7 +121,8 @@ def layers(_: Settings) -> Iterator[Layer]:
 def probes(settings: Settings) -> Iterator[Probe]:
     for name in _STEM:
         yield Probe(name)
-        yield from [Probe(POOLS[name])] if name in POOLS else []
+        if name in POOLS:
+            yield Probe(POOLS[name])
     for block, members in BLOCKS.items():
         yield from (Probe(f"{block}.{unit.name}") for unit in members)
         yield Probe(block)
@@ -129,10 +130,3 @@ def probes(settings: Settings) -> Iterator[Probe]:
     yield Probe("logits", output=True, part="top", vector="classes")
     yield from (Probe(unit.name, part="aux") for unit in AUX_UNITS)
     yield Probe("aux_logits", part="aux", vector="aux_classes")
-
-
-def _scaled(unit: Mapping[str, Any], *_: Settings) -> dict[str, Any]:
-    return {"weight": unit["weight"] * unit["gamma"][:, None, None, None], "mean": unit["mean"] * unit["gamma"]}
-
-
-FOLD_GAMMA = Fold(("weight", "mean"), _scaled, inference_only=True)

@@ -1,15 +1,13 @@
 """InceptionV3 in torchvision and timm."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
-from porter.plugin import Counter, Flavour, Listing, Map, Preprocess, Settings, Tap
+from porter.plugin import TORCH, Flavour, Preprocess, Settings, Tap, TimmConfig
 
 from . import canonical
 
-PLUS_MINUS_ONE = Preprocess("rgb", (127.5, 127.5, 127.5), (127.5, 127.5, 127.5))
 _STOCK = {"pool_padding": "counted", "transform_input": False}
 _MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
@@ -19,7 +17,10 @@ def _taps(norm: str, pools: tuple[str, str, str], settings: Settings) -> Iterato
         yield Tap(unit.name, f"{unit.name}.bn", {unit.name: "relu"}, inside=norm)
     yield from (Tap(probe, module) for probe, module in zip(canonical.POOLS.values(), pools, strict=False))
     yield from (Tap(block, block) for block in canonical.BLOCKS)
-    yield Tap("features", pools[2]) if settings["top"] else Tap("features", pools[2], {pools[2]: "", "output": ""}, 0)
+    if settings["top"]:
+        yield Tap("features", pools[2])
+    else:
+        yield Tap("features", pools[2], {pools[2]: "", "output": ""}, output=0)
     yield Tap("logits", "fc", {"logits": "", "fc": "", "output": ""}, output=0)
     # In inference, the model itself does not call this head.
     yield Tap("aux_logits", "AuxLogits", {"aux_logits": "", "AuxLogits": ""}, feed="Mixed_6e")
@@ -29,16 +30,8 @@ def _transform_input(settings: Settings) -> Preprocess | None:
     """With it, the network turns ImageNet's normalisation into [-1, 1] itself."""
     if not settings["transform_input"]:
         return None
-    mean: Any = tuple((0.5 - mean) / std for mean, std in zip(_MEAN, _STD, strict=True))
-    std: Any = tuple(0.5 / std for std in _STD)
-    return Preprocess("rgb", mean, std)
-
-
-def _timm_stated(listing: Listing, _: Settings) -> Mapping[str, Any] | None:
-    if "architecture" not in listing.config:
-        return None
-    stated = listing.config.get("pretrained_cfg", listing.config)
-    return _STOCK | Preprocess.stated(stated.get("mean"), stated.get("std"))
+    red, green, blue = ((0.5 - mean) / std for mean, std in zip(_MEAN, _STD, strict=True))
+    return Preprocess("rgb", (red, green, blue), (0.5 / _STD[0], 0.5 / _STD[1], 0.5 / _STD[2]))
 
 
 torchvision = Flavour(
@@ -47,20 +40,15 @@ torchvision = Flavour(
     model=".torchvision_model",
     requires={"torchvision": "torchvision"},
     rules=[
-        Map("{unit}.weight", "{unit}.conv.weight"),
-        Map("{unit}.gamma", "{unit}.bn.weight"),
-        Map("{unit}.beta", "{unit}.bn.bias"),
-        Map("{unit}.mean", "{unit}.bn.running_mean"),
-        Map("{unit}.variance", "{unit}.bn.running_var"),
-        Counter("unit", "{unit}.bn.num_batches_tracked"),
-        Map("{dense}.weight", "{dense}.weight"),
-        Map("{dense}.bias", "{dense}.bias"),
+        *TORCH.conv("{unit}", "{unit}.conv", bias=False),
+        *TORCH.batch_norm("{unit}", "{unit}.bn"),
+        *TORCH.dense("{dense}"),
     ],
     taps=partial(_taps, "", ("maxpool1", "maxpool2", "avgpool")),
     traits=_STOCK,
     released={"transform_input": True},
     patches=("pool_padding",),
-    preprocess=PLUS_MINUS_ONE,
+    preprocess=Preprocess.PLUS_MINUS_ONE,
     inside=_transform_input,
 )
 
@@ -73,5 +61,5 @@ timm = replace(
     taps=partial(_taps, "drop", ("Pool1", "Pool2", "global_pool")),
     released={},
     inside=None,
-    stated=_timm_stated,
+    stated=TimmConfig(traits=_STOCK).stated,
 )

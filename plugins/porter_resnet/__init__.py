@@ -6,7 +6,7 @@ from porter.plugin import Architecture, Case, Listing, Trait, Trim, hookimpl
 
 from . import canonical
 from .tf_flavours import keras, slim
-from .torch_flavours import timm, torchvision, transformers
+from .torch_flavours import TIMM_CONFIG, timm, torchvision, transformers
 
 _RELATIVES = {
     r"resnet_v2_\d+/|_preact_bn/|(^|/)post_bn/|stages\.0\.blocks\.0\.norm1": "a pre-activation ResNet (v2)",
@@ -14,7 +14,6 @@ _RELATIVES = {
     r"layer1\.0\.(se|se_module)\.": "a ResNet with squeeze-and-excitation blocks",
     r"_2_conv/depthwise_kernel": "a ResNeXt",
 }
-_PLAIN = re.compile(r"(tv_|gluon_|ssl_|swsl_)?resnet(18|34|50|101|152)(_v1b)?")
 
 
 def _lookalike(listing: Listing) -> str | None:
@@ -27,10 +26,8 @@ def _lookalike(listing: Listing) -> str | None:
     for name, shape in listing.shapes.items():
         if name.endswith("layer1.0.conv2.weight") and len(shape) == 4 and shape[0] != 64:
             return "a ResNeXt, with grouped convolutions" if shape[0] != shape[1] else "a wide ResNet"
-    # timm has relatives with the same tensors, which only the config tells apart.
-    named, arguments = listing.config.get("architecture"), listing.config.get("model_args")
-    if named and (arguments or not _PLAIN.fullmatch(str(named))):
-        return f"timm's {named}{f' with {arguments}' if arguments else ''}, not a plain ResNet"
+    if named := TIMM_CONFIG.relative(listing):
+        return f"{named}, not a plain ResNet"
     return None
 
 

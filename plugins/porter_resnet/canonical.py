@@ -4,7 +4,9 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from porter.plugin import Fold, Layer, Probe, Settings
+from numpy.typing import ArrayLike
+
+from porter.plugin import Layer, Probe, Settings
 
 from .structure import BLOCKS, blocks
 
@@ -25,7 +27,9 @@ def place(name: str) -> Place | None:
     if not name.startswith("layer"):
         return None
     stage, position, *unit = name.removeprefix("layer").split(".")
-    return Place(int(stage), int(position), None if not unit else 0 if unit == ["shortcut"] else int(unit[0][-1]))
+    if not unit:
+        return Place(int(stage), int(position), None)
+    return Place(int(stage), int(position), 0 if unit == ["shortcut"] else int(unit[0].removeprefix("conv")))
 
 
 def has_relu(name: str, settings: Settings) -> bool:
@@ -47,10 +51,14 @@ def _blocks(depth: int) -> Iterator[tuple[str, list[Layer]]]:
     for stage, position in blocks(depth):
         name, width = block_name(stage, position), 32 << stage
         out = 4 * width if depth >= 50 else width
-        shapes = [(width, channels, 1), (width, width, 3), (out, width, 1)]
-        shapes = shapes if depth >= 50 else [(width, channels, 3), (width, width, 3)]
+        if depth >= 50:
+            shapes = [(width, channels, 1), (width, width, 3), (out, width, 1)]
+        else:
+            shapes = [(width, channels, 3), (width, width, 3)]
         units = [_unit(f"{name}.conv{number}", *shape) for number, shape in enumerate(shapes, 1)]
-        yield name, units + ([_unit(f"{name}.shortcut", out, channels, 1)] if channels != out else [])
+        if channels != out:
+            units.append(_unit(f"{name}.shortcut", out, channels, 1))
+        yield name, units
         channels = out
 
 
@@ -71,8 +79,8 @@ def probes(settings: Settings) -> Iterator[Probe]:
     yield Probe("logits", output=True, part="top", vector="classes")
 
 
-def sample(layer: Layer, settings: Settings, random: Any) -> Mapping[str, Any]:
-    shape: Any = layer.tensors["weight"]
+def sample(layer: Layer, settings: Settings, random: Any) -> Mapping[str, ArrayLike]:
+    shape = tuple(map(int, layer.tensors["weight"]))
     weight = random.uniform(-1, 1, shape) * math.sqrt(3 / math.prod(shape[1:]))
     if layer.kind == "dense":
         return {"weight": weight, "bias": random.uniform(-0.2, 0.2, shape[0])}
@@ -80,7 +88,9 @@ def sample(layer: Layer, settings: Settings, random: Any) -> Mapping[str, Any]:
     scale = random.uniform(0.1, 1, shape[0])
     pixel_gain = settings["preprocess"]["std"][0] / 60 if layer.name == "conv1" else 1
     # Small gains at the ends of branches keep the sums near 1.
-    gain = 1.3 if has_relu(layer.name, settings) else 1 if "shortcut" in layer.name else 0.25
+    gain = 1 if "shortcut" in layer.name else 0.25
+    if has_relu(layer.name, settings):
+        gain = 1.3
     return {
         "weight": weight * scale[:, None, None, None] * pixel_gain,
         "bias": random.uniform(-0.3, 0.3, shape[0]) * scale,
@@ -89,13 +99,3 @@ def sample(layer: Layer, settings: Settings, random: Any) -> Mapping[str, Any]:
         "mean": random.uniform(-0.3, 0.3, shape[0]) * scale,
         "variance": random.uniform(0.7, 1.7, shape[0]) * scale**2,
     }
-
-
-def _rescaled(unit: Mapping[str, Any], source: Settings, target: Settings) -> dict[str, Any]:
-    # Folding into the variance would make small trained ones negative.
-    ratio = (unit["variance"] + target["epsilon"]) / (unit["variance"] + source["epsilon"])
-    return {"gamma": unit["gamma"] * ratio**0.5}
-
-
-FOLD_BIAS = Fold(("mean",), lambda unit, *_: {"mean": unit["mean"] - unit["bias"]})
-FOLD_EPSILON = Fold(("gamma",), _rescaled, inference_only=True)

@@ -1,13 +1,23 @@
 """ResNet in Keras and tf_slim."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
-from porter.plugin import Absent, Fixed, Flavour, Ignore, Layer, Listing, Map, Preprocess, Settings, Tap
+from porter.plugin import (
+    KERAS,
+    SLIM,
+    Absent,
+    Fixed,
+    Flavour,
+    Ignore,
+    Listing,
+    Preprocess,
+    Settings,
+    Tap,
+    fold_bias,
+    fold_epsilon,
+)
 
 from . import canonical, keras_files
-
-_KERNEL = "o i h w -> h w i o"
 
 
 def _keras_taps(settings: Settings) -> Iterator[Tap]:
@@ -30,10 +40,6 @@ def _scope(name: str, settings: Settings) -> str:
     return block if at.unit is None else f"{block}/{name.rpartition('.')[2]}"
 
 
-def _slim_names(layer: Layer, settings: Settings) -> str:
-    return _scope(layer.name, settings)
-
-
 def _slim_taps(settings: Settings) -> Iterator[Tap]:
     pooled, logits = _scope("pool5", settings), _scope("fc", settings)
     yield Tap("pool", _scope("pool1", settings))
@@ -49,7 +55,7 @@ def _slim_taps(settings: Settings) -> Iterator[Tap]:
             yield Tap(probe.name, scope, {scope: "relu" if relu else ""}, before=relu)
 
 
-def _mean_rgb(listing: Listing, _: Settings) -> Mapping[str, Any] | None:
+def _mean_rgb(listing: Listing, _: Settings) -> Settings | None:
     for name, shape in listing.shapes.items():
         if name.endswith("/mean_rgb") and shape == (3,) and listing.read:
             mean = [round(float(value), 4) for value in listing.read(name)]
@@ -62,22 +68,17 @@ keras = Flavour(
     framework="tf",
     model=".keras_model",
     rules=[
-        Map("{unit}.weight", "{unit}_conv/kernel", _KERNEL),
-        Map("{unit}.bias", "{unit}_conv/bias"),
-        Map("{unit}.gamma", "{unit}_bn/gamma"),
-        Map("{unit}.beta", "{unit}_bn/beta"),
-        Map("{unit}.mean", "{unit}_bn/moving_mean"),
-        Map("{unit}.variance", "{unit}_bn/moving_variance"),
-        Fixed("epsilon", "unit", canonical.FOLD_EPSILON),
-        Map("fc.weight", "predictions/kernel", "o i -> i o"),
-        Map("fc.bias", "predictions/bias"),
+        *KERAS.conv("{unit}", "{unit}_conv"),
+        *KERAS.batch_norm("{unit}", "{unit}_bn"),
+        Fixed("epsilon", "unit", fold_epsilon()),
+        *KERAS.dense("fc", "predictions"),
     ],
     names=lambda layer, _: keras_files.stem(layer.name),
     taps=_keras_taps,
     has=lambda size: size["depth"] >= 50,
     traits={"stride": "1x1", "pool": "symmetric", "epsilon": 1.001e-5},
     patches=("stride", "pool", "epsilon"),
-    preprocess=Preprocess("bgr", (103.939, 116.779, 123.68)),
+    preprocess=Preprocess.CAFFE,
     standardise=keras_files.standardise,
     stated=keras_files.stated,
 )
@@ -89,17 +90,13 @@ slim = Flavour(
     model=".slim_model",
     requires={"tf_slim": "slim", "tf_keras": "slim"},
     rules=[
-        Map("{unit}.weight", "{unit}/weights", _KERNEL),
-        Absent("{unit}.bias", 0, canonical.FOLD_BIAS),
-        Map("{unit}.gamma", "{unit}/BatchNorm/gamma"),
-        Map("{unit}.beta", "{unit}/BatchNorm/beta"),
-        Map("{unit}.mean", "{unit}/BatchNorm/moving_mean"),
-        Map("{unit}.variance", "{unit}/BatchNorm/moving_variance"),
-        Map("{dense}.weight", "{dense}/weights", "o i -> 1 1 i o"),
-        Map("{dense}.bias", "{dense}/biases"),
+        *SLIM.conv("{unit}", bias=False),
+        Absent("{unit}.bias", 0, fold_bias()),
+        *SLIM.batch_norm("{unit}", "{unit}/BatchNorm"),
+        *SLIM.dense("{dense}", as_conv=True),
         Ignore("*/mean_rgb", "the input's mean, which preprocess() subtracts"),
     ],
-    names=_slim_names,
+    names=lambda layer, settings: _scope(layer.name, settings),
     taps=_slim_taps,
     has=lambda size: size["depth"] >= 50,
     traits={"stride": "last", "pool": "same", "epsilon": 1e-5},

@@ -1,42 +1,36 @@
 """ResNet in torchvision, timm and transformers."""
 
-import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from porter.plugin import (
+    TORCH,
     Absent,
-    Counter,
     Fixed,
     Flavour,
     Layer,
-    Listing,
-    Map,
-    PorterError,
     Preprocess,
     Rule,
     Settings,
     Tap,
+    TimmConfig,
+    TransformersConfig,
+    fold_bias,
+    fold_epsilon,
 )
 
 from . import canonical
 from .transformers_config import config_for
 
-_IMAGENET = Preprocess("rgb", (123.675, 116.28, 103.53), (58.395, 57.12, 57.375))
 _STOCK = {"stride": "3x3", "pool": "symmetric", "epsilon": 1e-5}
 _RULES: list[Rule] = [
-    Map("{unit}.weight", "{conv}.weight"),
-    Absent("{unit}.bias", 0, canonical.FOLD_BIAS),
-    Map("{unit}.gamma", "{norm}.weight"),
-    Map("{unit}.beta", "{norm}.bias"),
-    Map("{unit}.mean", "{norm}.running_mean"),
-    Map("{unit}.variance", "{norm}.running_var"),
-    Counter("unit", "{norm}.num_batches_tracked"),
-    Map("{dense}.weight", "{dense}.weight"),
-    Map("{dense}.bias", "{dense}.bias"),
+    *TORCH.conv("{unit}", "{conv}", bias=False),
+    Absent("{unit}.bias", 0, fold_bias()),
+    *TORCH.batch_norm("{unit}", "{norm}"),
+    *TORCH.dense("{dense}"),
 ]
+TIMM_CONFIG = TimmConfig(models=r"(tv_|gluon_|ssl_|swsl_)?resnet(18|34|50|101|152)(_v1b)?", traits=_STOCK)
 
 
 def _names(layer: Layer, _: Settings) -> dict[str, str]:
@@ -61,20 +55,15 @@ def _taps(pool: str, settings: Settings) -> Iterator[Tap]:
             yield Tap(name, _names(Layer(name, "unit", {}), settings)["norm"])
 
 
-def _timm_stated(listing: Listing, _: Settings) -> Mapping[str, Any] | None:
-    if "architecture" not in listing.config:
-        return None
-    stated = listing.config.get("pretrained_cfg", listing.config)
-    return _STOCK | Preprocess.stated(stated.get("mean"), stated.get("std"))
-
-
 def _module(name: str) -> str:
     """transformers' name for a unit or a block."""
     at = canonical.place(name)
     if at is None:
         return "resnet.embedder.embedder"
     block = f"resnet.encoder.stages.{at.stage - 1}.layers.{at.position}"
-    return block if at.unit is None else f"{block}.layer.{at.unit - 1}" if at.unit else f"{block}.shortcut"
+    if at.unit is None:
+        return block
+    return f"{block}.layer.{at.unit - 1}" if at.unit else f"{block}.shortcut"
 
 
 def _transformers_names(layer: Layer, _: Settings) -> dict[str, str]:
@@ -98,39 +87,25 @@ def _transformers_taps(settings: Settings) -> Iterator[Tap]:
             )
 
 
-def _with_base_prefix(listing: Listing) -> dict[str, str]:
-    """ResNetModel saves the names that ResNetForImageClassification keeps under `resnet`."""
-    return {
-        name: name.replace(start, f"resnet.{start}", 1)
-        for name in listing.shapes
-        for start in ("embedder.embedder.", "encoder.stages.")
-        if start in name and f"resnet.{start}" not in name
-    }
+def _transformers_traits(config: Settings, _: Settings) -> Settings:
+    early = config.get("downsample_in_bottleneck") and config.get("layer_type") != "basic"
+    return _STOCK | {"stride": "1x1" if early else "3x3"}
 
 
-def _transformers_stated(listing: Listing, _: Settings) -> Mapping[str, Any] | None:
-    config = listing.config
-    if config.get("model_type") != "resnet":
-        return None
-    for key, value in {"hidden_act": "relu", "downsample_in_first_stage": False}.items():
-        if config.get(key, value) != value:
-            raise PorterError(f"has {key}={config[key]} in its config, which the resnet plugin does not port.")
-    stride = "1x1" if config.get("downsample_in_bottleneck") and config.get("layer_type") != "basic" else "3x3"
-    return _STOCK | {"stride": stride} | Preprocess.of_processor(config.get("preprocessor"))
-
-
-def _folder(settings: Settings) -> dict[str, str]:
-    config = {"model_type": "resnet", "architectures": ["ResNetForImageClassification"], **config_for(settings)}
-    files = {"config.json": config}
-    if processor := Preprocess.to_processor(settings["preprocess"]):
-        files["preprocessor_config.json"] = {
-            "image_processor_type": "ConvNextImageProcessor",
-            "size": {"shortest_edge": 224},
-            "crop_pct": 0.875,
-            **processor,
-        }
-    return {name: json.dumps(content, indent=2) + "\n" for name, content in files.items()}
-
+_TRANSFORMERS_CONFIG = TransformersConfig(
+    model_type="resnet",
+    model_class="ResNetForImageClassification",
+    arguments=config_for,
+    traits=_transformers_traits,
+    fixed={"hidden_act": "relu", "downsample_in_first_stage": False},
+    base_prefix="resnet",
+    base_names=("embedder.embedder.", "encoder.stages."),
+    processor=lambda _: {
+        "image_processor_type": "ConvNextImageProcessor",
+        "size": {"shortest_edge": 224},
+        "crop_pct": 0.875,
+    },
+)
 
 torchvision = Flavour(
     "torchvision",
@@ -142,7 +117,7 @@ torchvision = Flavour(
     taps=partial(_taps, "avgpool"),
     traits=_STOCK,
     patches=("stride", "pool"),
-    preprocess=_IMAGENET,
+    preprocess=Preprocess.IMAGENET,
 )
 
 timm = replace(
@@ -151,7 +126,7 @@ timm = replace(
     model=".timm_model",
     requires={"timm": "timm"},
     taps=partial(_taps, "global_pool"),
-    stated=_timm_stated,
+    stated=TIMM_CONFIG.stated,
 )
 
 transformers = replace(
@@ -159,11 +134,11 @@ transformers = replace(
     name="transformers",
     model=".transformers_model",
     requires={"transformers": "transformers"},
-    rules=[*_RULES, Fixed("epsilon", "unit", canonical.FOLD_EPSILON)],
+    rules=[*_RULES, Fixed("epsilon", "unit", fold_epsilon())],
     names=_transformers_names,
     taps=_transformers_taps,
     patches=("stride=last", "pool"),
-    folder=_folder,
-    standardise=_with_base_prefix,
-    stated=_transformers_stated,
+    folder=_TRANSFORMERS_CONFIG.folder,
+    standardise=_TRANSFORMERS_CONFIG.standardise,
+    stated=_TRANSFORMERS_CONFIG.stated,
 )

@@ -4,7 +4,20 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from porter.plugin import Architecture, Case, Flavour, Layer, Listing, Map, Preprocess, Probe, Settings, Tap, hookimpl
+from porter.plugin import (
+    TORCH,
+    Architecture,
+    Case,
+    Flavour,
+    Layer,
+    Listing,
+    Map,
+    Preprocess,
+    Probe,
+    Settings,
+    Tap,
+    hookimpl,
+)
 
 from .structure import HEADS, NORMS, TRUNK
 
@@ -93,8 +106,7 @@ face_alignment = Flavour(
     model=".face_alignment_model",
     rewritten=True,
     rules=[
-        Map("{conv}.weight", "{conv}.weight"),
-        Map("{conv}.bias", "{conv}.bias"),
+        *TORCH.conv("{conv}"),
         Map("{norm}.weight", "{norm}.weight", also=("c -> 1 c 1 1",)),
     ],
     taps=_face_alignment_taps,

@@ -1,19 +1,18 @@
 """The Vision Transformer in timm and transformers."""
 
-import re
-
 from porter.plugin import Architecture, Case, Listing, Trait, hookimpl
 
 from . import canonical, timm_flavour, transformers_flavour
 
-_PLAIN = re.compile(r"(vit|deit)_(tiny|small|base|large|huge)_patch\d+_\d+")
-
 
 def _lookalike(listing: Listing) -> str | None:
-    """timm has relatives with the same tensors, which only the config tells apart."""
-    named, config = str(listing.config.get("architecture", "")), listing.config
-    odd = not _PLAIN.fullmatch(named) or config.get("model_args") or config.get("global_pool", "token") != "token"
-    return f"timm's {named}, not a plain ViT" if named and odd and "pos_embed" in listing.shapes else None
+    """Both libraries have relatives with the same tensors, which only the config tells apart."""
+    if "pos_embed" in listing.shapes and (named := timm_flavour.CONFIG.relative(listing)):
+        return f"{named}, not a plain ViT"
+    model_type = listing.config.get("model_type", "vit")
+    if model_type != "vit" and any(name.endswith("embeddings.cls_token") for name in listing.shapes):
+        return f"transformers' {model_type}, not a plain ViT"
+    return None
 
 
 vit = Architecture(

@@ -9,17 +9,24 @@ STEPS = ("norm1", "q", "k", "v", "proj", "norm2", "fc1", "fc2")
 _SIZES = {"fc1": ("hidden", "width"), "fc2": ("width", "hidden")}
 
 
-def _tensors(step: str) -> dict[str, tuple[str, ...]]:
-    shape = ("width",) if "norm" in step else _SIZES.get(step, ("width", "width"))
-    return {f"{step}.weight": shape, f"{step}.bias": shape[:1]}
+def _block() -> dict[str, tuple[str, ...]]:
+    tensors: dict[str, tuple[str, ...]] = {}
+    for step in STEPS:
+        if step.startswith("norm"):
+            tensors |= {f"{step}.gamma": ("width",), f"{step}.beta": ("width",)}
+        else:
+            shape = _SIZES.get(step, ("width", "width"))
+            tensors |= {f"{step}.weight": shape, f"{step}.bias": shape[:1]}
+    return tensors
 
 
 def layers(settings: Settings) -> Iterator[Layer]:
     tokens: dict[str, tuple[int | str, ...]] = {"class": (1, 1, "width"), "positions": (1, "tokens", "width")}
     yield Layer("embed", "embedding", {"weight": ("width", 3, "patch", "patch"), "bias": ("width",), **tokens})
+    block = _block()
     for number in range(settings["depth"]):
-        yield Layer(f"blocks.{number}", "block", {role: one for step in STEPS for role, one in _tensors(step).items()})
-    yield Layer("norm", "norm", {"weight": ("width",), "bias": ("width",)})
+        yield Layer(f"blocks.{number}", "block", block)
+    yield Layer("norm", "norm", {"gamma": ("width",), "beta": ("width",)})
     yield Layer("head", "head", {"weight": ("classes", "width"), "bias": ("classes",)}, part="top")
 
 

@@ -1,13 +1,11 @@
 """ViT in timm, which fuses Q, K and V."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
-from porter.plugin import Flavour, Listing, Map, Preprocess, Settings, Tap
+from porter.plugin import TORCH, Flavour, Map, Preprocess, Settings, Tap, TimmConfig
 
-PLUS_MINUS_ONE = Preprocess("rgb", (127.5, 127.5, 127.5), (127.5, 127.5, 127.5))
+CONFIG = TimmConfig(models=r"(vit|deit)_(tiny|small|base|large|huge)_patch\d+_\d+", fixed={"global_pool": "token"})
 _MODULES = {"norm1": "norm1", "proj": "attn.proj", "norm2": "norm2", "fc1": "mlp.fc1", "fc2": "mlp.fc2"}
-_ROLES = ("weight", "bias")
 
 
 def _taps(settings: Settings) -> Iterator[Tap]:
@@ -20,9 +18,8 @@ def _taps(settings: Settings) -> Iterator[Tap]:
     yield from (Tap(name, "head", {name: "", "output": ""}, output=0) for name in ("logits", "features"))
 
 
-def _stated(listing: Listing, _: Settings) -> Mapping[str, Any] | None:
-    stated = listing.config.get("pretrained_cfg")
-    return Preprocess.stated(stated.get("mean"), stated.get("std")) if stated else None
+def _qkv(role: str) -> tuple[str, ...]:
+    return tuple(f"{{block}}.{part}.{role}" for part in "qkv")
 
 
 flavour = Flavour(
@@ -33,20 +30,19 @@ flavour = Flavour(
     rules=[
         Map("embed.class", "cls_token"),
         Map("embed.positions", "pos_embed"),
-        Map(
-            ("{block}.q.weight", "{block}.k.weight", "{block}.v.weight"), "{block}.attn.qkv.weight", "n o i -> (n o) i"
-        ),
-        Map(("{block}.q.bias", "{block}.k.bias", "{block}.v.bias"), "{block}.attn.qkv.bias", "n o -> (n o)"),
-        *(
-            Map(f"{{block}}.{step}.{role}", f"{{block}}.{own}.{role}")
-            for step, own in _MODULES.items()
-            for role in _ROLES
-        ),
-        *(Map(f"embed.{role}", f"patch_embed.proj.{role}") for role in _ROLES),
-        *(Map(f"{name}.{role}", f"{name}.{role}") for name in ("norm", "head") for role in _ROLES),
+        *TORCH.conv("embed", "patch_embed.proj"),
+        *TORCH.layer_norm("{block}.norm1"),
+        Map(_qkv("weight"), "{block}.attn.qkv.weight", "n o i -> (n o) i"),
+        Map(_qkv("bias"), "{block}.attn.qkv.bias", "n o -> (n o)"),
+        *TORCH.dense("{block}.proj", "{block}.attn.proj"),
+        *TORCH.layer_norm("{block}.norm2"),
+        *TORCH.dense("{block}.fc1", "{block}.mlp.fc1"),
+        *TORCH.dense("{block}.fc2", "{block}.mlp.fc2"),
+        *TORCH.layer_norm("norm"),
+        *TORCH.dense("head"),
     ],
     taps=_taps,
     traits={"epsilon": 1e-6, "head_width": 64},
-    preprocess=PLUS_MINUS_ONE,
-    stated=_stated,
+    preprocess=Preprocess.PLUS_MINUS_ONE,
+    stated=CONFIG.stated,
 )

@@ -1,13 +1,11 @@
 """ViT in transformers, whose files name the layers otherwise than its class does."""
 
-import json
 import re
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
-from porter.plugin import Flavour, Listing, Map, PorterError, Preprocess, Settings, Tap
+from porter.plugin import TORCH, Flavour, Listing, Map, Preprocess, Rule, Settings, Tap, TransformersConfig
 
-from .timm_flavour import PLUS_MINUS_ONE
+from .canonical import image_size
 from .transformers_config import config_for
 
 _MODULES = {
@@ -20,12 +18,13 @@ _IN_FILES = {
     "mlp.fc1": "intermediate.dense", "mlp.fc2": "output.dense",
 }  # fmt: skip
 _IN_CLASS = {stored: own for own, stored in _IN_FILES.items()}
-_ENDS = {"embed": "vit.embeddings.patch_embeddings.projection", "norm": "vit.layernorm", "head": "classifier"}
-_ROLES = ("weight", "bias")
+_CLASS_NAME = re.compile(r"layers\.(\d+)\.(.*)\.(?=\w+$)")
+_FILE_NAME = re.compile(r"encoder\.layer\.(\d+)\.(.*)\.(?=\w+$)")
+_PATCHES = "vit.embeddings.patch_embeddings.projection"
 
 
 def _taps(settings: Settings) -> Iterator[Tap]:
-    yield from (Tap("patches", _ENDS["embed"]), Tap("tokens", "vit.embeddings"))
+    yield from (Tap("patches", _PATCHES), Tap("tokens", "vit.embeddings"))
     for number in range(settings["depth"]):
         yield from (Tap(f"blocks.{number}.{step}", f"vit.layers.{number}.{own}") for step, own in _MODULES.items())
         yield Tap(f"blocks.{number}", f"vit.layers.{number}")
@@ -33,60 +32,42 @@ def _taps(settings: Settings) -> Iterator[Tap]:
     yield from (Tap(name, "classifier", {name: ""}, output="logits") for name in ("logits", "features"))
 
 
+def _block_rules() -> Iterator[Rule]:
+    for step, module in _MODULES.items():
+        usual = TORCH.layer_norm if step.startswith("norm") else TORCH.dense
+        yield from usual(f"{{block}}.{step}", f"{{block}}.{module}")
+
+
 def _as_saved(name: str) -> str:
-    return re.sub(
-        r"layers\.(\d+)\.(.*)\.(?=\w+$)", lambda one: f"encoder.layer.{one[1]}.{_IN_FILES.get(one[2], one[2])}.", name
-    )
+    return _CLASS_NAME.sub(lambda found: f"encoder.layer.{found[1]}.{_IN_FILES.get(found[2], found[2])}.", name)
+
+
+def _as_in_class(name: str) -> str:
+    return _FILE_NAME.sub(lambda found: f"layers.{found[1]}.{_IN_CLASS.get(found[2], found[2])}.", name)
 
 
 def _standardise(listing: Listing) -> dict[str, str]:
-    if not (tokens := next((name for name in listing.shapes if name.endswith("embeddings.cls_token")), None)):
+    if not any(name.endswith("embeddings.cls_token") for name in listing.shapes):
         return {}
-    # ViTModel saves the names that the classifier keeps under `vit`.
-    base = tokens.removesuffix("embeddings.cls_token")
-    inner = (
-        ()
-        if base.endswith("vit.")
-        else tuple(base + part for part in ("embeddings.", "encoder.", "layers.", "layernorm."))
-    )
-
-    def own(name: str) -> str:
-        name = f"{base}vit.{name.removeprefix(base)}" if name.startswith(inner) else name
-        return re.sub(
-            r"encoder\.layer\.(\d+)\.(.*)\.(?=\w+$)",
-            lambda one: f"layers.{one[1]}.{_IN_CLASS.get(one[2], one[2])}.",
-            name,
-        )
-
-    return {name: own(name) for name in listing.shapes}
+    prefixed = _CONFIG.standardise(listing)
+    return {name: _as_in_class(prefixed.get(name, name)) for name in listing.shapes}
 
 
-def _stated(listing: Listing, settings: Settings) -> Mapping[str, Any] | None:
-    config = listing.config
-    if "model_type" not in config:
-        return None
-    if (config["model_type"], config.get("hidden_act", "gelu")) != ("vit", "gelu"):
-        raise PorterError(
-            f"is a {config['model_type']} with {config.get('hidden_act')}, which the vit plugin does not port."
-        )
-    traits = {
-        "epsilon": config.get("layer_norm_eps", 1e-12),
-        "head_width": settings["width"] // config.get("num_attention_heads", 12),
-    }
-    return traits | Preprocess.of_processor(config.get("preprocessor"))
+def _traits(config: Settings, settings: Settings) -> Settings:
+    heads = config.get("num_attention_heads", 12)
+    return {"epsilon": config.get("layer_norm_eps", 1e-12), "head_width": settings["width"] // heads}
 
 
-def _folder(settings: Settings) -> dict[str, str]:
-    config = {"model_type": "vit", "architectures": ["ViTForImageClassification"], **config_for(settings)}
-    files = {"config.json": config}
-    if processor := Preprocess.to_processor(settings["preprocess"]):
-        files["preprocessor_config.json"] = {
-            "image_processor_type": "ViTImageProcessor",
-            "size": config["image_size"],
-            **processor,
-        }
-    return {name: json.dumps(content, indent=2) + "\n" for name, content in files.items()}
-
+_CONFIG = TransformersConfig(
+    model_type="vit",
+    model_class="ViTForImageClassification",
+    arguments=config_for,
+    traits=_traits,
+    fixed={"hidden_act": "gelu"},
+    base_prefix="vit",
+    base_names=("embeddings.cls_token", "embeddings.", "encoder.", "layers.", "layernorm."),
+    processor=lambda settings: {"image_processor_type": "ViTImageProcessor", "size": image_size(settings)[0]},
+)
 
 flavour = Flavour(
     "transformers",
@@ -96,19 +77,17 @@ flavour = Flavour(
     rules=[
         Map("embed.class", "vit.embeddings.cls_token"),
         Map("embed.positions", "vit.embeddings.position_embeddings"),
-        *(
-            Map(f"{{block}}.{step}.{role}", f"{{block}}.{own}.{role}")
-            for step, own in _MODULES.items()
-            for role in _ROLES
-        ),
-        *(Map(f"{name}.{role}", f"{own}.{role}") for name, own in _ENDS.items() for role in _ROLES),
+        *TORCH.conv("embed", _PATCHES),
+        *_block_rules(),
+        *TORCH.layer_norm("norm", "vit.layernorm"),
+        *TORCH.dense("head", "classifier"),
     ],
     names=lambda layer, _: layer.name.replace("blocks", "vit.layers"),
     taps=_taps,
     traits={"epsilon": 1e-12, "head_width": 64},
-    preprocess=PLUS_MINUS_ONE,
-    folder=_folder,
+    preprocess=Preprocess.PLUS_MINUS_ONE,
+    folder=_CONFIG.folder,
     saved_as=_as_saved,
     standardise=_standardise,
-    stated=_stated,
+    stated=_CONFIG.stated,
 )

@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from porter.support.arrays import Array
+
 
 @dataclass(frozen=True)
 class Listing:
@@ -15,16 +17,19 @@ class Listing:
     #: What the user or a port record has stated.
     given: Mapping[str, Any] = field(default_factory=dict)
     #: Reads a tensor, for the few that state a trait.
-    read: Callable[[str], Any] | None = None
+    read: Callable[[str], Array] | None = None
 
-    def keras_layers(self) -> dict[str, Mapping[str, Any]]:
-        """Each layer's config by name, nested models' too. Empty unless the file stores a Keras config."""
-        found, pending = dict[str, Mapping[str, Any]](), [self.config]
+    def keras_layers(self, class_name: str = "") -> dict[str, Mapping[str, Any]]:
+        """Each layer's config by name, nested models' too, or those of one class. Empty without a Keras config."""
+        found: dict[str, Mapping[str, Any]] = {}
+        pending = [self.config]
         while pending:
-            config = pending.pop().get("config")
+            layer = pending.pop()
+            config = layer.get("config")
+            # An old Sequential's config is the list of its layers.
             inner = config.get("layers") if isinstance(config, dict) else config
             if isinstance(inner, list):
                 pending += reversed(inner)
-            elif isinstance(config, dict) and "name" in config:
+            elif isinstance(config, dict) and "name" in config and class_name in ("", layer.get("class_name")):
                 found[config["name"]] = config
         return found

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from porter.declare.rules import Declared
 
@@ -15,6 +15,13 @@ class Preprocess(Declared):
     mean: tuple[float, float, float] = (0.0, 0.0, 0.0)
     std: tuple[float, float, float] = (1.0, 1.0, 1.0)
 
+    #: ImageNet's mean and std, as in torchvision.
+    IMAGENET: ClassVar["Preprocess"]
+    #: Pixels scaled to -1..1, as in slim.
+    PLUS_MINUS_ONE: ClassVar["Preprocess"]
+    #: BGR less ImageNet's mean, as in Keras's VGG and ResNet.
+    CAFFE: ClassVar["Preprocess"]
+
     def setting(self) -> dict[str, Any]:
         return {"channels": self.channels, "mean": list(self.mean), "std": list(self.std)}
 
@@ -23,8 +30,11 @@ class Preprocess(Declared):
         """What a config states by a mean and std for pixels of 0..1, ready to join other stated traits."""
         if mean is None or std is None:
             return {}
-        mean, std = ([round(float(value) * scale, 6) for value in values] for values in (mean, std))
-        return {"preprocess": {"channels": "rgb", "mean": mean, "std": std}}
+
+        def scaled(values: Sequence[float]) -> list[float]:
+            return [round(float(value) * scale, 6) for value in values]
+
+        return {"preprocess": {"channels": "rgb", "mean": scaled(mean), "std": scaled(std)}}
 
     @staticmethod
     def of_processor(config: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -42,3 +52,8 @@ class Preprocess(Declared):
         if preprocess["channels"] != "rgb":
             return None
         return {f"image_{key}": [round(value / 255, 9) for value in preprocess[key]] for key in ("mean", "std")}
+
+
+Preprocess.IMAGENET = Preprocess("rgb", (123.675, 116.28, 103.53), (58.395, 57.12, 57.375))
+Preprocess.PLUS_MINUS_ONE = Preprocess("rgb", (127.5, 127.5, 127.5), (127.5, 127.5, 127.5))
+Preprocess.CAFFE = Preprocess("bgr", (103.939, 116.779, 123.68))

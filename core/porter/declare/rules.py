@@ -67,6 +67,13 @@ class Counter(Declared):
 
 
 @dataclass(frozen=True)
+class NormCounter(Counter):
+    """The counter that the usual rules write: beside each tensor that `beside` matches, whatever its `kind`."""
+
+    beside: str
+
+
+@dataclass(frozen=True)
 class Ignore(Declared):
     """Stored tensors, by glob, that are not weights."""
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from porter.declare.layers import Layer, Settings
 from porter.declare.model import Model
-from porter.declare.rules import Absent, Counter, Map, Tied
+from porter.declare.rules import Absent, Counter, Map, NormCounter, Tied
 from porter.mapping.layout import Layout, parse
 from porter.support.arrays import Array
 from porter.support.errors import PorterError, some
@@ -92,7 +92,7 @@ class Table:
 
 
 @cache
-def kind_in(template: str) -> str | None:
+def _kind(template: str) -> str | None:
     found = re.search(r"\{(\w+)\}", template)
     return found[1] if found else None
 
@@ -114,7 +114,7 @@ class Canonical:
 
     def matches(self, *templates: str) -> Iterator[tuple[str, ...]]:
         """The templates, filled in for each layer that has the first one's tensor."""
-        kind = kind_in(templates[0])
+        kind = _kind(templates[0])
         if kind is None:
             if templates[0] in self.owners:
                 yield templates
@@ -182,8 +182,11 @@ class _Expansion:
             self.table.absent[name] = rule
 
     def _counter(self, rule: Counter) -> None:
-        for layer in self.canonical.by_kind.get(rule.kind, []):
-            self.table.counters.append(self._spelled(rule.stored, layer))
+        if isinstance(rule, NormCounter):
+            layers = [self.table.owners[name][0] for (name,) in self.canonical.matches(rule.beside)]
+        else:
+            layers = self.canonical.by_kind.get(rule.kind, [])
+        self.table.counters += [self._spelled(rule.stored, layer) for layer in layers]
 
     def _tied(self, rule: Tied, homes: dict[str, Row]) -> None:
         if rule.when and not rule.stored:
