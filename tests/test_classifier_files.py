@@ -131,9 +131,9 @@ def test_a_slim_training_checkpoint():
 
 
 def test_two_backbones_and_tensors_of_the_users_own():
-    one = headless(sample("resnet", "torchvision", depth=18))
-    other = {name: value * 2 for name, value in one.items()}
-    net = {f"visible_net.visible.{name}": value for name, value in one.items()}
+    visible = headless(sample("resnet", "torchvision", depth=18))
+    other = {name: value * 2 for name, value in visible.items()}
+    net = {f"visible_net.visible.{name}": value for name, value in visible.items()}
     net |= {f"thermal_net.thermal.{name}": value for name, value in other.items()}
     saved({"net": net | {"classifier.weight": np.ones((5, 512))}, "epoch": 3}, "ckpt.pt")
     with pytest.raises(porter.PorterError, match=r"--option prefix=net/visible_net\.visible\."):

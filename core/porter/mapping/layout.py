@@ -5,9 +5,8 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
 
-from numpy.typing import NDArray
+from porter.support.arrays import Array
 
 Groups = tuple[tuple[str, ...], ...]
 _SIDE = re.compile(r"(\s*(\w+\b|\([\w\s]*\)))*\s*")
@@ -35,10 +34,10 @@ class Layout:
         lengths = self.lengths(shape, known)
         return tuple(math.prod(lengths[axis] for axis in group) for group in self.stored)
 
-    def write(self, values: NDArray[Any], known: Mapping[str, int]) -> NDArray[Any]:
+    def write(self, values: Array, known: Mapping[str, int]) -> Array:
         return _rearranged(values, self.canonical, self.stored, self.lengths(values.shape, known))
 
-    def read(self, values: NDArray[Any], shape: Sequence[int], known: Mapping[str, int]) -> NDArray[Any]:
+    def read(self, values: Array, shape: Sequence[int], known: Mapping[str, int]) -> Array:
         return _rearranged(values, self.stored, self.canonical, self.lengths(shape, known))
 
     def __str__(self) -> str:
@@ -46,16 +45,34 @@ class Layout:
 
 
 def spelled(groups: Groups) -> str:
-    return " ".join(group[0] if len(group) == 1 else f"({' '.join(group)})" if group else "1" for group in groups)
+    words = []
+    for group in groups:
+        if len(group) > 1:
+            words.append(f"({' '.join(group)})")
+        else:
+            words.append(group[0] if group else "1")
+    return " ".join(words)
 
 
-def _rearranged(values: NDArray[Any], before: Groups, after: Groups, lengths: dict[str, int]) -> NDArray[Any]:
+def _groups(side: str) -> Groups:
+    """A 1 is a group of no axes."""
+    groups = []
+    for word in re.findall(r"\([^)]*\)|\w+", side):
+        groups.append(tuple(axis for axis in word.strip("()").split() if axis != "1"))
+    return tuple(groups)
+
+
+def _axes(groups: Groups) -> list[str]:
+    return [axis for group in groups for axis in group]
+
+
+def _rearranged(values: Array, before: Groups, after: Groups, lengths: dict[str, int]) -> Array:
     if before == after:
         return values
     # Not through einops, which looks for every framework in the process; the lengths are known here anyway.
-    axes = [axis for group in before for axis in group]
+    axes = _axes(before)
     split = values.reshape([lengths[axis] for axis in axes])
-    moved = split.transpose([axes.index(axis) for group in after for axis in group])
+    moved = split.transpose([axes.index(axis) for axis in _axes(after)])
     return moved.reshape([math.prod(lengths[axis] for axis in group) for group in after])
 
 
@@ -68,14 +85,8 @@ def parse(pattern: str, rank: int = 0) -> Layout:
     sides = pattern.split("->")
     if len(sides) != 2 or not all(map(_SIDE.fullmatch, sides)):
         raise ValueError(f"the layout {pattern!r} is not of the form 'o i h w -> h w i o'")
-    canonical, stored = (
-        tuple(
-            tuple(axis for axis in group.strip("()").split() if axis != "1")
-            for group in re.findall(r"\([^)]*\)|\w+", side)
-        )
-        for side in sides
-    )
-    before, after = (sorted(axis for group in side for axis in group) for side in (canonical, stored))
+    canonical, stored = map(_groups, sides)
+    before, after = sorted(_axes(canonical)), sorted(_axes(stored))
     if before != after or len(set(before)) != len(before) or not all(map(str.isidentifier, before)):
         raise ValueError(f"the layout {pattern!r} must name each axis once on each side")
     return Layout(canonical, stored)

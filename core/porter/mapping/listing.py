@@ -10,7 +10,10 @@ def listing_of(checkpoint: Checkpoint) -> tuple[Listing, dict[str, str]]:
     """The checkpoint under the model's own names, and the stored name for each."""
     real = {name: checkpoint.real_names.get(name, name) for name in checkpoint}
     uses = collections.Counter(real.values())
-    stored = {own if uses[own] == 1 else name: name for name, own in real.items()}
+    stored = {}
+    for name, own in real.items():
+        # Tensors that would share a name keep the stored ones.
+        stored[own if uses[own] == 1 else name] = name
     if checkpoint.format == "tf-graph":
         # A graph's integer constants are axes, shapes and paddings.
         stored = {own: name for own, name in stored.items() if checkpoint.tensors[name].dtype.kind not in "iub"}

@@ -1,9 +1,11 @@
 """What a tensor's name says about it, and how to list many names briefly."""
 
 import re
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 OPTIMIZER, EMA, TRAINING = "optimizer state", "EMA copy", "training state"
+COUNTER = "num_batches_tracked"
 
 _OPTIMIZER = re.compile(
     r"(^|/)_?(\w*_)?(optimizers?|optim|opt)(_\w*)?/|\.OPTIMIZER_SLOT/|(^|/)beta[12]_power(_\d+)?$"
@@ -15,6 +17,9 @@ _TRAINING = re.compile(
     r"|^(\w*_)?(schedulers?|scaler|callbacks|loops|rng_states?|metrics|keras_api)(/|$)"
     r"|/(avg|biased|local_step)$"
 )
+_NUMBER = re.compile(r"(?<![0-9])(0|[1-9][0-9]{0,8})(?![0-9])")
+_MOST_PIECES = 16
+_MOST_LINES = 6
 
 
 def role(name: str) -> str | None:
@@ -32,22 +37,44 @@ def splits(name: str) -> Iterator[tuple[str, str]]:
         yield name[: separator.end()], name[separator.end() :]
 
 
+class _Folded(NamedTuple):
+    #: The name, cut so that its numbers are at the odd positions.
+    pieces: list[str]
+    value: Hashable
+    rows: int
+
+
 def folded(rows: Iterable[tuple[str, Hashable]]) -> list[tuple[str, Hashable, int]]:
     """Merge rows that differ in one number only: (`layer.{0..11}.weight`, the value, 12)."""
-    current = [(re.split(r"(?<![0-9])(0|[1-9][0-9]{0,8})(?![0-9])", name), value, 1) for name, value in rows]
-    for slot in range(1, min(max((len(parts) for parts, _, _ in current), default=0), 16), 2):
-        groups: dict[Hashable, list[tuple[list[str], Hashable, int]]] = {}
-        for row in current:
-            parts, value, _ = row
-            key = (*parts[:slot], *parts[slot + 1 :], len(parts), value) if slot < len(parts) else id(row)
-            groups.setdefault(key, []).append(row)
-        current = []
-        for group in groups.values():
-            parts, value, _ = group[0]
-            if len(group) > 1:
-                parts = [*parts[:slot], _ranges([int(row[0][slot]) for row in group]), *parts[slot + 1 :]]
-            current.append((parts, value, sum(count for _, _, count in group)))
-    return [("".join(parts), value, count) for parts, value, count in current]
+    current = [_Folded(_NUMBER.split(name), value, 1) for name, value in rows]
+    longest = max((len(row.pieces) for row in current), default=0)
+    for slot in range(1, min(longest, _MOST_PIECES), 2):
+        current = _merged_at(slot, current)
+    return [("".join(row.pieces), row.value, row.rows) for row in current]
+
+
+def _merged_at(slot: int, rows: list[_Folded]) -> list[_Folded]:
+    groups: dict[Hashable, list[_Folded]] = {}
+    for position, row in enumerate(rows):
+        key: Hashable = position
+        if slot < len(row.pieces):
+            key = (*row.pieces[:slot], *row.pieces[slot + 1 :], row.value)
+        groups.setdefault(key, []).append(row)
+    merged = []
+    for group in groups.values():
+        pieces = list(group[0].pieces)
+        if len(group) > 1:
+            pieces[slot] = _ranges([int(row.pieces[slot]) for row in group])
+        merged.append(_Folded(pieces, group[0].value, sum(row.rows for row in group)))
+    return merged
+
+
+def headed(heading: str, items: Sequence[str], hint: Callable[[str], str] = lambda _: "") -> list[str]:
+    """An error's lines for the first few items. `hint` adds a remark to an item."""
+    lines = [f"  {heading:8} {item}{hint(item)}" for item in items[:_MOST_LINES]]
+    if len(items) > _MOST_LINES:
+        lines.append(f"  {'':8} and {len(items) - _MOST_LINES} more")
+    return lines
 
 
 def brief(names: Iterable[str]) -> list[str]:

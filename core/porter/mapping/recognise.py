@@ -151,16 +151,20 @@ def _standard_names(flavour: Flavour, listing: Listing, numbered: bool) -> dict[
 
     def plain(name: str) -> str:
         name = _unwrapped(name)
-        return (_REPEATED_SCOPE.sub(r"\1/", name) if flavour.runner == "keras" else name) + ":0" * numbered
+        if flavour.runner == "keras":
+            name = _REPEATED_SCOPE.sub(r"\1/", name)
+        return f"{name}:0" if numbered else name
 
     plains = {name: plain(name) for name in listing.shapes}
     shapes = {plains[name]: shape for name, shape in listing.shapes.items()}
     renamed = flavour.standardise(replace(listing, shapes=shapes)) if flavour.standardise else {}
-    return {name: renamed.get(one, one) for name, one in plains.items()}
+    return {name: renamed.get(bare, bare) for name, bare in plains.items()}
 
 
 def _distance(table: Table, inside: dict[str, str]) -> int:
-    return sum(-1 if name in inside else row.part is None for name, row in table.rows.items())
+    """What the file lacks of a size, optional parts aside, less what it has."""
+    lacking = sum(name not in inside and row.part is None for name, row in table.rows.items())
+    return lacking - sum(name in inside for name in table.rows)
 
 
 def _matches_any(name: str, globs: Sequence[str]) -> bool:
@@ -277,43 +281,58 @@ def recognise(
         )
     chosen = _at_one_prefix(every, choices, label)
     best = chosen[0]
-    others = {name: one.prefix for one in every if one.complete for name in one.names.values()}
-    for one in chosen:
-        copies = {name for name in one.unused if others.get(name, best.prefix) != best.prefix}
-        # What the model's other copy has besides its weights goes with it.
-        elsewhere_prefixes = tuple({others[name] for name in copies} - {""})
-        copies |= {
-            name for name in one.unused if name.endswith("num_batches_tracked") and copies
-            and (name.startswith(elsewhere_prefixes) or not name.startswith(best.prefix))
-        }  # fmt: skip
-        one.dropped |= dict.fromkeys(sorted(copies), "part of another copy of the model")
-        one.unused = [name for name in one.unused if name not in copies]
+    _drop_other_copies(chosen, every)
     if not best.complete or best.unused:
         raise PorterError(_complaint(best, listing, label))
     if choices.ema and not any(names.role(name) == names.EMA for name in best.names.values()):
         raise PorterError(f"{label} has no EMA copy of the weights. Leave out --option ema=true.")
-    return [one for one in chosen if one.complete and not one.unused]
+    return [found for found in chosen if found.complete and not found.unused]
+
+
+def _drop_other_copies(chosen: list[Found], every: list[Found]) -> None:
+    """A whole model under another prefix, such as a teacher or an EMA copy, is no stray."""
+    prefixes: dict[str, str] = {}
+    for found in every:
+        if found.complete:
+            prefixes |= dict.fromkeys(found.names.values(), found.prefix)
+    for found in chosen:
+        copies = {name for name in found.unused if prefixes.get(name, found.prefix) != found.prefix}
+        if not copies:
+            continue
+        # What the other copy has besides its weights goes with it.
+        elsewhere = tuple({prefixes[name] for name in copies} - {""})
+        for name in found.unused:
+            if name.endswith(names.COUNTER) and (name.startswith(elsewhere) or not name.startswith(found.prefix)):
+                copies.add(name)
+        found.dropped |= dict.fromkeys(sorted(copies), "part of another copy of the model")
+        found.unused = [name for name in found.unused if name not in copies]
 
 
 def _at_one_prefix(every: list[Found], choices: Choices, label: str) -> list[Found]:
-    prefixes = list(dict.fromkeys(one.prefix for one in every))
+    prefixes = list(dict.fromkeys(found.prefix for found in every))
     if choices.prefix is not None:
-        wanted = choices.prefix.rstrip("/.")
-        prefixes = [prefix for prefix in prefixes if prefix.rstrip("/.") == wanted] or [
-            prefix for prefix in prefixes if re.search(rf"(^|[/.]){re.escape(wanted)}[/.]", prefix)
-        ]
-        if not prefixes:
-            known = ", ".join(dict.fromkeys(repr(one.prefix) for one in every))
-            raise PorterError(f"{label} has no model under the prefix {choices.prefix!r}. It has: {known}")
+        prefixes = _asked_for(prefixes, choices.prefix, label)
     # Optimizers keep state under the weights' own names, and an EMA copy is taken only on request.
     preferred = [prefix for prefix in prefixes if names.role(prefix) == (names.EMA if choices.ema else None)]
     prefixes = preferred or prefixes
-    complete = [prefix for prefix in prefixes if any(one.complete and one.prefix == prefix for one in every)]
+    with_a_model = {found.prefix for found in every if found.complete}
+    complete = [prefix for prefix in prefixes if prefix in with_a_model]
     if len(complete) > 1:
         lines = "".join(f"\n  --option prefix={prefix}" for prefix in complete)
         name = every[0].model.architecture.name
         raise PorterError(f"{label} holds {len(complete)} {name} models. Choose one:{lines}")
-    return [one for one in every if one.prefix == (complete or prefixes)[0]]
+    chosen = (complete or prefixes)[0]
+    return [found for found in every if found.prefix == chosen]
+
+
+def _asked_for(prefixes: list[str], given: str, label: str) -> list[str]:
+    """The prefix that the user gave, or else those that have it among their segments."""
+    wanted = given.rstrip("/.")
+    if exact := [prefix for prefix in prefixes if prefix.rstrip("/.") == wanted]:
+        return exact
+    if partial := [prefix for prefix in prefixes if re.search(rf"(^|[/.]){re.escape(wanted)}[/.]", prefix)]:
+        return partial
+    raise PorterError(f"{label} has no model under the prefix {given!r}. It has: {', '.join(map(repr, prefixes))}")
 
 
 def _gaps(found: Found, rows: Mapping[str, Row]) -> list[str]:
@@ -349,10 +368,9 @@ def _complaint(found: Found, listing: Listing, label: str) -> str:
         return "   (same shape; renamed?)" if renamed else ""
 
     shapes = [f"{name} is {listing.shapes[name]}, not {shape}" for name, shape in found.misshapen.items()]
-    unused = [name + hint(name) for name in names.brief(found.unused)[:200]]
-    for heading, items in (("missing", names.brief(found.missing)), ("shape", shapes), ("unused", unused)):
-        lines += [f"  {heading:8} {item}" for item in items[:6]]
-        lines += [f"  {'':8} and {len(items) - 6} more"] if len(items) > 6 else []
+    lines += names.headed("missing", names.brief(found.missing))
+    lines += names.headed("shape", shapes)
+    lines += names.headed("unused", names.brief(found.unused), hint)
     if gaps := _gaps(found, rows):
         lines.append(f"It has nothing of {some(names.brief(gaps))}, though it has later layers of that kind.")
     if found.complete and set(found.intruders) & set(found.unused):

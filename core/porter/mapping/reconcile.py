@@ -3,7 +3,7 @@
 import collections
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from porter.mapping import names
@@ -11,7 +11,7 @@ from porter.support.errors import PorterError, nearest, some
 
 Shapes = Mapping[str, tuple[int, ...]]
 _WRAPPERS = re.compile(r"(?<![^./])(module|_orig_mod)\.")
-COUNTER = "num_batches_tracked"
+COUNTER = names.COUNTER
 
 
 @dataclass
@@ -49,31 +49,12 @@ def reconcile(
         theirs = ours = {name: name for name in have}
     else:
         theirs, ours = _unwrapped(have, label), _unwrapped(want, "the model")
-    common = os.path.commonprefix(list(ours))  # noqa: RUF071 - cut into whole segments next
-    starts = [start for start, _ in names.splits(common)]
-    index = {start: {name.removeprefix(start) for name in ours} for start in starts}
-    votes = collections.Counter(
-        (outer, start)
-        for name in theirs
-        for outer, rest in names.splits(name)
-        for start in starts
-        if rest in index[start]
-    )
-    if prefix is not None:
-        votes = collections.Counter(
-            {two: count for two, count in votes.items() if two[0].rstrip("./") == prefix.rstrip("./")}
-        )
-    best = [two for two, count in votes.items() if count == max(votes.values())]
-    best = [two for two in best if not names.role(two[0])] or best
-    # One model matches again at each longer prefix that both sides share.
-    best = [two for two in best if len(two[1]) == min(len(start) for _, start in best)]
-    if len(best) > 1:
-        raise PorterError(
-            f"{label} fits the model under {some([repr(outer) for outer, _ in best])}. Choose one with prefix=."
-        )
-    outer, start = best[0] if best else ("", "")
-    origins = {own: theirs[key] for name, own in ours.items() if (key := outer + name.removeprefix(start)) in theirs}
-    fit = Fit(origins, next(iter(ours.values()), "").removesuffix(next(iter(ours), "").removeprefix(start)))
+    outer, start = _prefixes(theirs, ours, label, prefix)
+    origins = {}
+    for name, own in ours.items():
+        key = outer + name.removeprefix(start)
+        if key in theirs:
+            origins[own] = theirs[key]
 
     groups = {name: (tied or {}).get(name, name) for name in want}
     loaded = {groups[name] for name in origins}
@@ -85,42 +66,64 @@ def reconcile(
     aside = dict.fromkeys(name for name, key in spare.items() if names.role(name) or not key.startswith(inside))
     unused = [name for name in spare if not name.endswith(COUNTER) and name not in aside]
     reshaped = [name for name, origin in origins.items() if have[origin] != want[name]]
-    misshapen = [name for name in reshaped if not _only_size_one_axes(have[origins[name]], want[name])]
+    misshapen = [
+        f"{origins[name]} is {have[origins[name]]}, but the model's {name} is {want[name]}"
+        for name in reshaped
+        if not _only_size_one_axes(have[origins[name]], want[name])
+    ]
     if missing or unused or misshapen:
-        shapes = [
-            f"{origins[name]} is {have[origins[name]]}, but the model's {name} is {want[name]}" for name in misshapen
-        ]
-        raise PorterError(_complaint(label, missing, unused, shapes, outer))
+        raise PorterError(_complaint(label, missing, unused, misshapen, outer))
 
-    if renamed := next(((origin, name) for name, origin in origins.items() if origin != name), None):
-        fit.adaptations.append(f"reconciled prefixes, as in {renamed[0]} -> {renamed[1]}")
+    short, full = next(iter(ours.items()), ("", ""))
+    fit = Fit(origins, full.removesuffix(short.removeprefix(start)))
+    if renamed := [name for name, origin in origins.items() if origin != name]:
+        fit.adaptations.append(f"reconciled prefixes, as in {origins[renamed[0]]} -> {renamed[0]}")
     counted = {
         f"{COUNTER} left as the model has it": [name for name in absent if name.endswith(COUNTER)],
         f"{COUNTER} in the file ignored": [name for name in spare if name.endswith(COUNTER) and name not in aside],
         "tied weights loaded through their other name": [name for name in absent if not name.endswith(COUNTER)],
         "tensors beside the weights ignored": list(aside),
     }
-    fit.adaptations += [
-        f"{len(found)} {what} ({some(names.brief(found), 3)})" for what, found in counted.items() if found
-    ]
+    for what, found in counted.items():
+        if found:
+            fit.adaptations.append(f"{len(found)} {what} ({some(names.brief(found), 3)})")
     fit.adaptations += [f"reshaped {name} from {have[origins[name]]} to {want[name]}" for name in reshaped]
     return fit
 
 
-def _complaint(label: str, missing: list[str], unused: list[str], shapes: list[str], outer: str) -> str:
+def _prefixes(theirs: Collection[str], ours: Collection[str], label: str, given: str | None) -> tuple[str, str]:
+    """What the file's names and the model's have in front of the names that they share."""
+    common = os.path.commonprefix(list(ours))  # noqa: RUF071 - cut into whole segments next
+    rests = {start: {name.removeprefix(start) for name in ours} for start, _ in names.splits(common)}
+    votes: collections.Counter[tuple[str, str]] = collections.Counter()
+    for name in theirs:
+        for outer, rest in names.splits(name):
+            if given is None or outer.rstrip("./") == given.rstrip("./"):
+                votes.update((outer, start) for start in rests if rest in rests[start])
+    if not votes:
+        return "", ""
+    most = max(votes.values())
+    best = [pair for pair, count in votes.items() if count == most]
+    best = [(outer, start) for outer, start in best if not names.role(outer)] or best
+    # One model matches again at each longer prefix that both sides share.
+    shortest = min(len(start) for _, start in best)
+    best = [(outer, start) for outer, start in best if len(start) == shortest]
+    if len(best) > 1:
+        choices = some([repr(outer) for outer, _ in best])
+        raise PorterError(f"{label} fits the model under {choices}. Choose one with prefix=.")
+    return best[0]
+
+
+def _complaint(label: str, missing: list[str], unused: list[str], misshapen: list[str], outer: str) -> str:
     def hint(name: str) -> str:
         close = nearest(outer + name, unused[:2000], 1)
-        return f"{name}   (the file has {close[0]})" if close else name
+        return f"   (the file has {close[0]})" if close else ""
 
-    lines = [f"{label} does not fit the model, which was left as it was"]
-    for heading, items, shown in (
-        ("missing", missing, map(hint, missing[:6])),
-        ("unused", unused, unused[:6]),
-        ("shape", shapes, shapes[:6]),
-    ):
-        lines += [f"  {heading:8} {item}" for item in shown] + [f"  {'':8} and {len(items) - 6} more"] * (
-            len(items) > 6
-        )
-    return "\n".join(
-        [*lines, "If the file is from another library, name its architecture; else `porter match` can find the map."]
-    )
+    lines = [
+        f"{label} does not fit the model, which was left as it was",
+        *names.headed("missing", missing, hint),
+        *names.headed("unused", unused),
+        *names.headed("shape", misshapen),
+        "If the file is from another library, name its architecture; else `porter match` can find the map.",
+    ]
+    return "\n".join(lines)
