@@ -36,7 +36,11 @@ def parameters(name, function):
 
 def of_object(name, thing):
     yield name
-    if name in PARTLY_PUBLIC:
+    if name.rpartition(".")[2].isupper():
+        for member in (member for member in dir(type(thing)) if not member.startswith("_")):
+            if inspect.isfunction(method := getattr(type(thing), member)):
+                yield from of_object(f"{name}.{member}", method)
+    elif name in PARTLY_PUBLIC:
         yield from parameters(name, thing) if dataclasses.is_dataclass(thing) else ()
         for member in PARTLY_PUBLIC[name]:
             assert hasattr(thing, member) or member in thing.__annotations__

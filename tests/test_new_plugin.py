@@ -62,8 +62,8 @@ def test_the_kit_fails_a_wrong_layout_and_says_why():
 def test_the_kit_fails_a_rule_that_matches_nothing():
     _, architecture = spoiled(
         "__init__.py",
-        'Map("{dense}.bias", "{dense}/bias"),',
-        'Map("{dense}.bias", "{dense}/bias"), Map("{conv}.bais", "b"),',
+        '*KERAS.dense("{dense}"),',
+        '*KERAS.dense("{dense}"), Map("{conv}.bais", "b"),',
     )
     with pytest.raises(AssertionError, match="match no tensor"):
         plugin_checks.accounting(architecture, architecture.choose("keras")[0])

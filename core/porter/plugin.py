@@ -7,18 +7,27 @@ in `Hooks`, each marked with `@hookimpl`.
 from porter.catalogue.hooks import Hooks, hookimpl
 from porter.declare.architecture import Architecture, Trait, Trim
 from porter.declare.cases import Case
+from porter.declare.configs import TimmConfig, TransformersConfig
+from porter.declare.conventions import Conventions
 from porter.declare.flavour import Flavour
 from porter.declare.folds import fold_bias, fold_epsilon, fold_gamma, fold_sum
+from porter.declare.inputs.tokens import Tokens
+from porter.declare.keras_layers import KERAS
 from porter.declare.layers import Layer, Settings
 from porter.declare.listing import Listing
 from porter.declare.preprocess import Preprocess
 from porter.declare.probes import Probe, Tap
-from porter.declare.rules import Absent, Counter, Fixed, Fold, Ignore, Map, Rule
+from porter.declare.rules import Absent, Counter, Fixed, Fold, Ignore, Map, Rule, Tied
+from porter.declare.usual_rules import SLIM, TORCH
 from porter.formats.checkpoint import Checkpoint, Format, Tensor
+from porter.frameworks.framework import Framework
+from porter.running.recorder import Recorder
+from porter.running.runner import Runner
 from porter.support.errors import PorterError
 
 __all__ = [
-    "Absent", "Architecture", "Case", "Checkpoint", "Counter", "Fixed", "Flavour", "Fold", "Format", "Hooks",
-    "Ignore", "Layer", "Listing", "Map", "PorterError", "Preprocess", "Probe", "Rule", "Settings", "Tap", "Tensor",
-    "Trait", "Trim", "fold_bias", "fold_epsilon", "fold_gamma", "fold_sum", "hookimpl",
+    "KERAS", "SLIM", "TORCH", "Absent", "Architecture", "Case", "Checkpoint", "Conventions", "Counter", "Fixed",
+    "Flavour", "Fold", "Format", "Framework", "Hooks", "Ignore", "Layer", "Listing", "Map", "PorterError",
+    "Preprocess", "Probe", "Recorder", "Rule", "Runner", "Settings", "Tap", "Tensor", "Tied", "TimmConfig", "Tokens",
+    "Trait", "TransformersConfig", "Trim", "fold_bias", "fold_epsilon", "fold_gamma", "fold_sum", "hookimpl",
 ]  # fmt: skip

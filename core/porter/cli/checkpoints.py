@@ -7,6 +7,7 @@ import typer
 
 from porter.cli import shared, terminal
 from porter.cli.shared import Force, Json, PluginFiles
+from porter.support import text
 
 _PATH = "A file, a folder, a TensorFlow prefix or hf://OWNER/REPO[/FILE]."
 
@@ -63,8 +64,8 @@ def convert(
     overflow = [f"{count:,} values of {name} are too large for {dtype}" for name, count in done["overflow"].items()]
     lines = [
         f"Wrote {done['tensors']:,} tensors to {', '.join(done['files'])} ({done['format']})",
-        *terminal.entry("overflow", overflow),
-        *terminal.entry("note", done["notes"]),
+        *text.entry("overflow", overflow),
+        *text.entry("note", done["notes"]),
     ]
     terminal.finish(done, as_json, lines)
 

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from porter.cli.terminal import entry, table
 from porter.formats.checkpoint import Checkpoint
 from porter.formats.dtypes import readable
 from porter.mapping import names
+from porter.support.text import entry, table
 
 if TYPE_CHECKING:
     from porter.checkpoints.diff import Change, Difference

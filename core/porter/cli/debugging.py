@@ -11,6 +11,7 @@ import typer
 
 from porter.cli import shared, terminal
 from porter.cli.shared import Json, ReportFile, Tolerance
+from porter.support import text
 
 Model = Annotated[
     str, typer.Argument(metavar="MODULE:FACTORY", help="A function that returns a model, or an ONNX file.")
@@ -97,8 +98,8 @@ def match(
         found, written = command.run((source, target), inputs, target_inputs, hints, tolerance, out, plugin, force)
     lines = list(verdict.of_report(found.report, f"{target}, filled from {source}, equals it"))
     if found.placed:
-        lines += terminal.entry("tensors", [f"{len(found.key_map)} placed"])
-    lines += terminal.entry("wrote", [", ".join(map(str, filter(None, written.values()))) or "nothing"])
+        lines += text.entry("tensors", [f"{len(found.key_map)} placed"])
+    lines += text.entry("wrote", [", ".join(map(str, filter(None, written.values()))) or "nothing"])
     shared.write_report(report_file, found.report, lines[0], found._steps)
     terminal.finish({**written, **found.to_json()}, as_json, lines)
 

@@ -8,6 +8,7 @@ import typer
 
 from porter.cli import shared, terminal
 from porter.cli.shared import Force, Json
+from porter.support import text
 
 if TYPE_CHECKING:
     from porter.onnx.editing import Edited
@@ -81,5 +82,5 @@ def _lines(result: "Edited") -> Iterator[str]:
     moved = []
     for name, error in result.moved.items():
         moved.append(f"{name}: its shape changed" if error is None else f"{name}: by {error:.2g}")
-    yield from terminal.entry("moved", moved)
-    yield from terminal.entry("wrote", [str(result.output or "nothing")])
+    yield from text.entry("moved", moved)
+    yield from text.entry("wrote", [str(result.output or "nothing")])

@@ -19,6 +19,7 @@ from porter.cli.shared import (
     Tolerance,
     Zoo,
 )
+from porter.support import text
 
 _SOURCE = "A file, a folder, a TensorFlow prefix, hf://OWNER/REPO or zoo:NAME."
 
@@ -119,8 +120,8 @@ def record(
     count = len(done["keys"]) - len(done["inputs"])
     lines = [
         f"Recorded the input and {count} activations of {source} ({found.model}) in {out}",
-        *terminal.entry("assumed", done["assumptions"]),
-        *terminal.entry("note", done["notes"]),
+        *text.entry("assumed", done["assumptions"]),
+        *text.entry("note", done["notes"]),
     ]
     terminal.finish(done, as_json, lines)
 

@@ -8,6 +8,7 @@ import typer
 
 from porter.cli import shared, terminal
 from porter.cli.shared import Json, PluginFiles, ReportFile, Zoo
+from porter.support import text
 from porter.support.errors import Interrupted, PorterError
 
 if TYPE_CHECKING:
@@ -61,7 +62,7 @@ def regress(
 
 
 def _lines(run: "Run") -> Iterator[str]:
-    yield from terminal.table([_row(outcome) for outcome in run.outcomes])
+    yield from text.table([_row(outcome) for outcome in run.outcomes])
     for outcome in run.outcomes:
         if remarks := outcome.remarks():
             name, where = outcome.result.name, outcome.result.first_divergence

@@ -13,9 +13,7 @@ import typer
 
 from porter.support import progress
 from porter.support.errors import PorterError
-from porter.support.text import entry as entry
 from porter.support.text import printable
-from porter.support.text import table as table
 
 JSON_VERSION = 1
 _spinner = ExitStack()

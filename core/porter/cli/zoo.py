@@ -8,6 +8,7 @@ import typer
 
 from porter.cli import shared, terminal
 from porter.cli.shared import Arch, Force, From, Json, OptionList, PluginFiles, Zoo
+from porter.support import text
 from porter.support.errors import PorterError
 
 if TYPE_CHECKING:
@@ -55,7 +56,7 @@ def list_entries(
         found.append({**_described(read), "targets": targets})
         rows.append(_row(read, targets))
     heading = ("entry", "architecture", "flavour", "weights", "licence", "targets")
-    lines = list(terminal.table([heading, *rows])) if rows or mistakes else ["No entry yet. See: porter zoo add --help"]
+    lines = list(text.table([heading, *rows])) if rows or mistakes else ["No entry yet. See: porter zoo add --help"]
     terminal.finish({"entries": found}, as_json, lines, PorterError("\n".join(mistakes)) if mistakes else None)
 
 
@@ -141,12 +142,12 @@ def _finish(verb: str, stored: "Stored", as_json: bool) -> NoReturn:
 
     def lines() -> Iterator[str]:
         yield f"{verb} {entry.name} ({entry.fields.architecture}, {entry.fields.flavour})"
-        yield from terminal.entry("wrote", [str(entry.path)])
-        yield from terminal.entry("reference", [str(entry.reference_file())])
-        yield from terminal.entry("assumed", stored.assumptions)
+        yield from text.entry("wrote", [str(entry.path)])
+        yield from text.entry("reference", [str(entry.reference_file())])
+        yield from text.entry("assumed", stored.assumptions)
         for case in stored.results:
             text = f"to {case.target}: {case.message}" if case.message else f"to {case.target}"
-            yield from terminal.entry(case.status, text.split("\n"))
+            yield from text.entry(case.status, text.split("\n"))
 
     if broken := [case.target for case in stored.results if case.broken]:
         terminal.warn(f"{entry.name} was stored, but does not pass to {', '.join(broken)}")

@@ -71,5 +71,7 @@ class Flavour(Declared):
 
 
 def conventions_of(flavour: Flavour) -> Conventions:
+    if flavour._framework is None:  # a key map can be expanded before its plugin is registered
+        return Conventions(flavour.runner)
     conventions: Conventions = flavour._framework.conventions
     return conventions

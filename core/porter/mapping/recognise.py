@@ -2,22 +2,27 @@
 
 import collections
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import lru_cache
 
 from porter.declare.architecture import Architecture
-from porter.declare.flavour import Flavour
+from porter.declare.flavour import Flavour, conventions_of
 from porter.declare.listing import Listing
 from porter.declare.model import Model
 from porter.declare.rules import Ignore
 from porter.mapping import names
-from porter.mapping.table import Table, expand, whole
+from porter.mapping.counts import counted, shallowest
+from porter.mapping.table import Row, Table, expand, whole
 from porter.support.errors import PorterError, nearest, some
 
+#: The reason in `Found.dropped` for what the user chose to leave.
+LEFT = "left by --option leave"
 # Every flavour asks about the same names.
 _REMEMBERED_NAMES = 8192
+_MOST_PREFIXES = 16
+_EMA_SUFFIX = "/ExponentialMovingAverage"
 _WRAPPER_SEGMENT = re.compile(r"(?<![^./])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _REPEATED_SCOPE = re.compile(r"(?<![^/])([^/]+)/\1(?:_\d+)?/(?=[^/]+$)")
 
@@ -30,6 +35,10 @@ class Choices:
     leave: tuple[str, ...] = ()
     ema: bool = False
 
+    @property
+    def left_by_name(self) -> list[str]:
+        return [glob for glob in self.leave if glob != "*"]
+
 
 @dataclass
 class Found:
@@ -37,7 +46,7 @@ class Found:
 
     model: Model
     prefix: str
-    #: The listing's name for each of the flavour's tensors.
+    #: The listing's name for each of the flavour's tensors, and for the second names of tied ones that it has.
     names: dict[str, str]
     missing: list[str]
     misshapen: dict[str, tuple[int, ...]]
@@ -55,39 +64,76 @@ def candidates(
     architecture: Architecture, flavours: Sequence[Flavour], listing: Listing, choices: Choices
 ) -> list[Found]:
     """The best size for each flavour and prefix, the most convincing first."""
-    found = [one for flavour in flavours for one in _readings(architecture, flavour, listing, choices)]
-    return sorted(found, key=lambda one: (not one.complete, len(one.missing) + len(one.misshapen) - len(one.names)))
+    readings: list[Found] = []
+    for flavour in flavours:
+        readings += _readings(architecture, flavour, listing, choices)
+    return sorted(readings, key=_doubt)
+
+
+def _doubt(found: Found) -> tuple[bool, int]:
+    return not found.complete, len(found.missing) + len(found.misshapen) - len(found.names)
 
 
 def _readings(architecture: Architecture, flavour: Flavour, listing: Listing, choices: Choices) -> Iterator[Found]:
     models = [whole(Model(architecture, flavour, size)) for size in architecture.sizes if flavour.offers(size)]
-    tables = [expand(model) for model in models[:1]]
-    renamed = _standard_names(flavour, listing, any(name.endswith(":0") for table in tables for name in table.rows))
-    # standard name -> the listing's. Names that would collide keep their own, and end up unused.
-    present: dict[str, str] = {}
-    for name in listing.shapes:
-        standard = renamed[name]
-        taken = standard in present or (standard != name and renamed.get(standard) == standard)
-        present[f"{name} (a duplicate)" if taken else standard] = name
-    if choices.ema:
-        suffix = "/ExponentialMovingAverage"
-        twins = {name.removesuffix(suffix): name for name in present if name.endswith(suffix)}
-        for name, twin in twins.items():
-            present[name] = present.pop(twin)
+    if not models:
+        return
+    tables = [expand(models[0])]
+    numbered = any(name.endswith(":0") for name in tables[0].rows)
+    present = _present(_standard_names(flavour, listing, numbered), ema=choices.ema)
     # Expanding every size is the slow part, so first look for any sign of this flavour.
-    endings = {_ending(name) for name in present}
-    endings |= {ending.rpartition("/")[2] for ending in endings}
-    if not any(_ending(name) in endings for table in tables for name in table.rows):
+    if not _shows_signs(tables[0], present):
         return
     tables += [expand(model) for model in models[1:]]
+    voters = tables
+    if architecture.counts:
+        voters = [*tables, expand(shallowest(models[0]))]
+    for prefix in _likely_prefixes(voters, present):
+        inside = {name.removeprefix(prefix): own for name, own in present.items() if name.startswith(prefix)}
+        sized = [_sized(model, table, inside) for model, table in zip(models, tables, strict=True)]
+        model, table = min(sized, key=lambda pair: _distance(pair[1], inside))
+        yield _reading(model, table, prefix, inside, listing, choices)
+
+
+def _present(renamed: dict[str, str], *, ema: bool) -> dict[str, str]:
+    """The listing's name for each standard one. Names that would collide keep their own, and end up unused."""
+    present: dict[str, str] = {}
+    for name, standard in renamed.items():
+        taken = standard in present or (standard != name and renamed.get(standard) == standard)
+        present[f"{name} (a duplicate)" if taken else standard] = name
+    if ema:
+        for average in [name for name in present if name.endswith(_EMA_SUFFIX)]:
+            present[average.removesuffix(_EMA_SUFFIX)] = present.pop(average)
+    return present
+
+
+def _shows_signs(table: Table, present: Collection[str]) -> bool:
+    endings = {_ending(name) for name in present}
+    endings |= {ending.rpartition("/")[2] for ending in endings}
+    return any(_ending(name) in endings for name in table.rows)
+
+
+def _likely_prefixes(tables: Sequence[Table], present: Collection[str]) -> Iterator[str]:
+    """The one that has most of the flavour's names under it, and any other with half a model."""
     known = {name for table in tables for name in table.rows}
-    votes = collections.Counter(prefix for name in present for prefix, rest in names.splits(name) if rest in known)
+    votes: collections.Counter[str] = collections.Counter()
+    for name in present:
+        for prefix, rest in names.splits(name):
+            if rest in known:
+                votes[prefix] += 1
     smallest = min(len(table.rows) for table in tables)
-    for rank, (prefix, count) in enumerate(votes.most_common(16)):
+    for rank, (prefix, count) in enumerate(votes.most_common(_MOST_PREFIXES)):
         if rank == 0 or count >= smallest / 2:
-            inside = {name.removeprefix(prefix): own for name, own in present.items() if name.startswith(prefix)}
-            best = min(range(len(tables)), key=lambda index: _distance(tables[index], inside))
-            yield _reading(models[best], tables[best], prefix, inside, listing, choices)
+            yield prefix
+
+
+def _sized(model: Model, table: Table, inside: dict[str, str]) -> tuple[Model, Table]:
+    """With the checkpoint's own counts, if the flavour has such a model."""
+    if model.architecture.counts:
+        resized, resized_table = counted(model, inside)
+        if model.flavour.offers(resized.settings):
+            return resized, resized_table
+    return model, table
 
 
 @lru_cache(maxsize=_REMEMBERED_NAMES)
@@ -105,48 +151,88 @@ def _standard_names(flavour: Flavour, listing: Listing, numbered: bool) -> dict[
 
     def plain(name: str) -> str:
         name = _unwrapped(name)
-        return (_REPEATED_SCOPE.sub(r"\1/", name) if flavour.runner == "keras" else name) + ":0" * numbered
+        if conventions_of(flavour).repeats_scopes:
+            name = _REPEATED_SCOPE.sub(r"\1/", name)
+        return f"{name}:0" if numbered else name
 
     plains = {name: plain(name) for name in listing.shapes}
     shapes = {plains[name]: shape for name, shape in listing.shapes.items()}
     renamed = flavour.standardise(replace(listing, shapes=shapes)) if flavour.standardise else {}
-    return {name: renamed.get(one, one) for name, one in plains.items()}
+    return {name: renamed.get(bare, bare) for name, bare in plains.items()}
 
 
 def _distance(table: Table, inside: dict[str, str]) -> int:
-    return sum(-1 if name in inside else row.part is None for name, row in table.rows.items())
+    """What the file lacks of a size, optional parts aside, less what it has."""
+    lacking = sum(name not in inside and row.part is None for name, row in table.rows.items())
+    return lacking - sum(name in inside for name in table.rows)
+
+
+def _matches_any(name: str, globs: Sequence[str]) -> bool:
+    return any(fnmatchcase(name, glob) or fnmatchcase(name, f"*[/.]{glob}") for glob in globs)
 
 
 def _reading(
     model: Model, table: Table, prefix: str, inside: dict[str, str], listing: Listing, choices: Choices
 ) -> Found:
-    def left(name: str, patterns: Sequence[str]) -> bool:
-        return any(fnmatchcase(name, glob) or fnmatchcase(name, f"*[/.]{glob}") for glob in patterns)
+    if table.conditions:
+        model = model.changed(**_ties(table, inside))
+        table = expand(model)
+    parts = _parts(table, inside, choices)
+    rows = {name: row for name, row in table.rows.items() if row.part is None or parts[row.part]}
+    missing = [prefix + name for name in rows if name not in inside]
+    for name, tie in table.ties.items():
+        layer, _ = table.owners[name]
+        if tie.second and (layer.part is None or parts.get(layer.part, True)):
+            rows[tie.second] = table.rows[tie.first]
+    own = {name: inside[name] for name in rows if name in inside}
+    shapes = {name: listing.shapes[own[name]] for name in own}
+    model = model.changed(**parts, **{**model.architecture.dimensions, **_dimensions(rows, shapes)})
+    misshapen = {}
+    for name, shape in shapes.items():
+        accepted = rows[name].shapes(model)
+        if shape not in accepted:
+            misshapen[own[name]] = accepted[0]
+    found = Found(model, prefix, own, missing, misshapen)
+    _account_for_the_rest(found, table, inside, listing, choices)
+    return found
 
-    named = [glob for glob in choices.leave if glob != "*"]
+
+def _ties(table: Table, inside: dict[str, str]) -> dict[str, bool]:
+    """Tied if the file has no second tensor. If it has one, taking it as it is can never be wrong."""
+    tied = dict.fromkeys(table.conditions.values(), True)
+    for name, setting in table.conditions.items():
+        if name in inside:
+            tied[setting] = False
+    return tied
+
+
+def _parts(table: Table, inside: dict[str, str], choices: Choices) -> dict[str, bool]:
+    """An optional part is present if any of its tensors is, unless the user leaves that by name."""
     parts = {row.part: False for row in table.rows.values() if row.part}
     for name, row in table.rows.items():
-        if row.part and name in inside and not left(inside[name], named):
+        if row.part and name in inside and not _matches_any(inside[name], choices.left_by_name):
             parts[row.part] = True
-    rows = [row for row in table.rows.values() if row.part is None or parts[row.part]]
-    own = {row.stored: inside[row.stored] for row in rows if row.stored in inside}
-    # By majority, so that one misshapen tensor is the one blamed.
-    votes = collections.Counter(
-        pair for row in rows if row.stored in own for pair in row.dimensions(listing.shapes[own[row.stored]])
-    )
-    dimensions = dict(pair for pair, _ in reversed(votes.most_common()) if pair[1])
-    model = model.changed(**parts, **{**model.architecture.dimensions, **dimensions})
-    misshapen = {
-        own[row.stored]: accepted[0]
-        for row in rows
-        if row.stored in own and listing.shapes[own[row.stored]] not in (accepted := row.shapes(model))
-    }
-    found = Found(model, prefix, own, [prefix + row.stored for row in rows if row.stored not in own], misshapen)
+    return parts
 
-    used, standard = set(own.values()), {name: key for key, name in inside.items()}
-    counters, container = set(table.counters), prefix[: prefix.rfind("/") + 1]
-    ignored = [rule for rule in model.flavour.rules if isinstance(rule, Ignore)]
-    scopes = collections.Counter(scope for key in own for scope, _ in names.splits(key))
+
+def _dimensions(rows: Mapping[str, Row], shapes: Mapping[str, tuple[int, ...]]) -> dict[str, int]:
+    """By majority, so that one misshapen tensor is the one blamed."""
+    votes: collections.Counter[tuple[str, int]] = collections.Counter()
+    for name, shape in shapes.items():
+        votes.update(rows[name].dimensions(shape))
+    return {dimension: size for (dimension, size), _ in reversed(votes.most_common()) if size}
+
+
+def _account_for_the_rest(
+    found: Found, table: Table, inside: dict[str, str], listing: Listing, choices: Choices
+) -> None:
+    """Each tensor that is not the model's is dropped for a reason, or unused."""
+    used = set(found.names.values())
+    standard = {name: key for key, name in inside.items()}
+    counters = set(table.counters)
+    container = found.prefix[: found.prefix.rfind("/") + 1]
+    ignored = [rule for rule in found.model.flavour.rules if isinstance(rule, Ignore)]
+    scopes = collections.Counter(scope for key in found.names for scope, _ in names.splits(key))
     for name, shape in listing.shapes.items():
         if name in used:
             continue
@@ -154,20 +240,22 @@ def _reading(
         reason = next((rule.reason for rule in ignored if fnmatchcase(key, rule.stored)), None)
         if key in counters and name in standard:
             reason = "a counter, not a weight"
-        elif f"{name}/ExponentialMovingAverage" in used:
+        elif name + _EMA_SUFFIX in used:
             reason = "its EMA copy is used instead"
         elif not name.startswith(container) and shape in ((), (1,)):
             reason = reason or names.role(name) or f"a number outside {container[:-1]}"
-        intrudes = name in standard and any(0 < scopes[scope] < len(own) for scope, _ in names.splits(key))
         reason = reason or names.role(key) or names.role(name)
-        if not reason and left(name, named if intrudes else choices.leave):
-            reason = "left by --option leave"
         if reason:
             found.dropped[name] = reason
-        else:
-            found.unused.append(name)
-            found.intruders += [name] * intrudes
-    return found
+            continue
+        # A scope that holds some of the model's tensors, but not all, is one of its layers.
+        intrudes = name in standard and any(0 < scopes[scope] < len(found.names) for scope, _ in names.splits(key))
+        if _matches_any(name, choices.left_by_name if intrudes else choices.leave):
+            found.dropped[name] = LEFT
+            continue
+        found.unused.append(name)
+        if intrudes:
+            found.intruders.append(name)
 
 
 def recognise(
@@ -193,43 +281,76 @@ def recognise(
         )
     chosen = _at_one_prefix(every, choices, label)
     best = chosen[0]
-    others = {name: one.prefix for one in every if one.complete for name in one.names.values()}
-    for one in chosen:
-        copies = {name for name in one.unused if others.get(name, best.prefix) != best.prefix}
-        # What the model's other copy has besides its weights goes with it.
-        elsewhere_prefixes = tuple({others[name] for name in copies} - {""})
-        copies |= {
-            name for name in one.unused if name.endswith("num_batches_tracked") and copies
-            and (name.startswith(elsewhere_prefixes) or not name.startswith(best.prefix))
-        }  # fmt: skip
-        one.dropped |= dict.fromkeys(sorted(copies), "part of another copy of the model")
-        one.unused = [name for name in one.unused if name not in copies]
+    _drop_other_copies(chosen, every)
     if not best.complete or best.unused:
         raise PorterError(_complaint(best, listing, label))
     if choices.ema and not any(names.role(name) == names.EMA for name in best.names.values()):
         raise PorterError(f"{label} has no EMA copy of the weights. Leave out --option ema=true.")
-    return [one for one in chosen if one.complete and not one.unused]
+    return [found for found in chosen if found.complete and not found.unused]
+
+
+def _drop_other_copies(chosen: list[Found], every: list[Found]) -> None:
+    """A whole model under another prefix, such as a teacher or an EMA copy, is no stray."""
+    prefixes: dict[str, str] = {}
+    for found in every:
+        if found.complete:
+            prefixes |= dict.fromkeys(found.names.values(), found.prefix)
+    for found in chosen:
+        copies = {name for name in found.unused if prefixes.get(name, found.prefix) != found.prefix}
+        if not copies:
+            continue
+        # What the other copy has besides its weights goes with it.
+        elsewhere = tuple({prefixes[name] for name in copies} - {""})
+        for name in found.unused:
+            if name.endswith(names.COUNTER) and (name.startswith(elsewhere) or not name.startswith(found.prefix)):
+                copies.add(name)
+        found.dropped |= dict.fromkeys(sorted(copies), "part of another copy of the model")
+        found.unused = [name for name in found.unused if name not in copies]
 
 
 def _at_one_prefix(every: list[Found], choices: Choices, label: str) -> list[Found]:
-    prefixes = list(dict.fromkeys(one.prefix for one in every))
+    prefixes = list(dict.fromkeys(found.prefix for found in every))
     if choices.prefix is not None:
-        wanted = choices.prefix.rstrip("/.")
-        prefixes = [prefix for prefix in prefixes if prefix.rstrip("/.") == wanted] or [
-            prefix for prefix in prefixes if re.search(rf"(^|[/.]){re.escape(wanted)}[/.]", prefix)
-        ]
-        if not prefixes:
-            known = ", ".join(dict.fromkeys(repr(one.prefix) for one in every))
-            raise PorterError(f"{label} has no model under the prefix {choices.prefix!r}. It has: {known}")
+        prefixes = _asked_for(prefixes, choices.prefix, label)
     # Optimizers keep state under the weights' own names, and an EMA copy is taken only on request.
     preferred = [prefix for prefix in prefixes if names.role(prefix) == (names.EMA if choices.ema else None)]
     prefixes = preferred or prefixes
-    complete = [prefix for prefix in prefixes if any(one.complete and one.prefix == prefix for one in every)]
+    with_a_model = {found.prefix for found in every if found.complete}
+    complete = [prefix for prefix in prefixes if prefix in with_a_model]
     if len(complete) > 1:
         lines = "".join(f"\n  --option prefix={prefix}" for prefix in complete)
         name = every[0].model.architecture.name
         raise PorterError(f"{label} holds {len(complete)} {name} models. Choose one:{lines}")
-    return [one for one in every if one.prefix == (complete or prefixes)[0]]
+    chosen = (complete or prefixes)[0]
+    return [found for found in every if found.prefix == chosen]
+
+
+def _asked_for(prefixes: list[str], given: str, label: str) -> list[str]:
+    """The prefix that the user gave, or else those that have it among their segments."""
+    wanted = given.rstrip("/.")
+    if exact := [prefix for prefix in prefixes if prefix.rstrip("/.") == wanted]:
+        return exact
+    if partial := [prefix for prefix in prefixes if re.search(rf"(^|[/.]){re.escape(wanted)}[/.]", prefix)]:
+        return partial
+    raise PorterError(f"{label} has no model under the prefix {given!r}. It has: {', '.join(map(repr, prefixes))}")
+
+
+def _gaps(found: Found, rows: Mapping[str, Row]) -> list[str]:
+    """The counted layers of which the file has no tensor, though it has one of the same kind after them."""
+    if not found.model.architecture.counts:
+        return []
+    held = {name for stored, row in rows.items() if stored in found.names for name in row.canonical}
+    stored = {name for row in rows.values() for name in row.canonical}
+    always_there = {layer.name for layer in shallowest(found.model).layers()}
+    repeated_kinds = {layer.kind for layer in found.model.layers() if layer.name not in always_there}
+    gaps, kinds_after = [], set()
+    for layer in reversed(found.model.layers()):
+        tensors = {f"{layer.name}.{role}" for role in layer.tensors}
+        if tensors & held:
+            kinds_after.add(layer.kind)
+        elif tensors & stored and layer.kind in kinds_after and layer.kind in repeated_kinds:
+            gaps.append(layer.name)
+    return gaps[::-1]
 
 
 def _complaint(found: Found, listing: Listing, label: str) -> str:
@@ -247,10 +368,11 @@ def _complaint(found: Found, listing: Listing, label: str) -> str:
         return "   (same shape; renamed?)" if renamed else ""
 
     shapes = [f"{name} is {listing.shapes[name]}, not {shape}" for name, shape in found.misshapen.items()]
-    unused = [name + hint(name) for name in names.brief(found.unused)[:200]]
-    for heading, items in (("missing", names.brief(found.missing)), ("shape", shapes), ("unused", unused)):
-        lines += [f"  {heading:8} {item}" for item in items[:6]]
-        lines += [f"  {'':8} and {len(items) - 6} more"] if len(items) > 6 else []
+    lines += names.headed("missing", names.brief(found.missing))
+    lines += names.headed("shape", shapes)
+    lines += names.headed("unused", names.brief(found.unused), hint)
+    if gaps := _gaps(found, rows):
+        lines.append(f"It has nothing of {some(names.brief(gaps))}, though it has later layers of that kind.")
     if found.complete and set(found.intruders) & set(found.unused):
         lines.append(
             f"{found.intruders[0]} lies inside the network, so this is likely a variant that computes otherwise."

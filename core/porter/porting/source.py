@@ -20,9 +20,10 @@ from porter.frameworks.onnx.flavour import is_asked_for
 from porter.mapping.listing import listing_of
 from porter.mapping.names import brief
 from porter.mapping.plan import Plan
-from porter.mapping.recognise import Found, recognise
+from porter.mapping.recognise import LEFT, Found, recognise
 from porter.mapping.sample import released_settings, sample_model, sample_tensors
 from porter.mapping.table import expand
+from porter.mapping.ties import check_ties
 from porter.porting import record as records
 from porter.porting.options import Options, parse
 from porter.support.errors import PorterError, some
@@ -48,8 +49,10 @@ class Source:
     def weights(self) -> Iterator[tuple[str, Array]]:
         """The tensors as the flavour's own model takes them. They do not pass through its key map."""
         table = expand(self.model)
-        for name, row in table.rows.items():
-            yield name, self.read(name).astype(np.float32, copy=False).reshape(row.shapes(self.model)[0])
+        check_ties(self.model, table, self.read, self.stored)
+        for name, first in ({name: name for name in table.rows} | table.aliases).items():
+            shape = table.rows[first].shapes(self.model)[0]
+            yield name, self.read(first).astype(np.float32, copy=False).reshape(shape)
         yield from ((name, np.zeros((), np.int64)) for name in table.counters)
 
     def plan(self, target: Model) -> Plan:
@@ -131,7 +134,7 @@ def recognised(
     _require_floats(checkpoint, names, label)
     dropped = {stored[name]: reason for name, reason in found.dropped.items()}
     dropped |= dict.fromkeys(sorted(set(checkpoint) - set(stored.values())), "a constant of the graph")
-    if left := [name for name, reason in found.dropped.items() if reason.startswith("left by")]:
+    if left := [name for name, reason in found.dropped.items() if reason == LEFT]:
         notes.append(f"Left behind, so the port is of the network alone: {some(brief(left))}.")
     return Source(label, checkpoint, found.model.changed(**settings), names, dropped, assumed, notes, record)
 

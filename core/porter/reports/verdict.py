@@ -57,7 +57,7 @@ def findings(report: Report) -> Iterator[str]:
 def _accounts(plan: Plan) -> Iterator[str]:
     read, written = ({getattr(step, side) for step in plan.steps} - {None} for side in ("source", "target"))
     counts = collections.Counter[str](step.action for step in plan.steps)
-    words = {"map": "mapped", "fill": "filled", "fold": "folded", "drop": "dropped"}
+    words = {"map": "mapped", "tie": "tied", "fill": "filled", "fold": "folded", "drop": "dropped"}
     actions = ", ".join(f"{counts[action]} {word}" for action, word in words.items() if counts[action])
     yield f"{len(read)} read, {len(written)} written: {actions}"
     for what, inference_only in plan.folds.items():

@@ -22,7 +22,7 @@ def read(path: Path, newest_version: int) -> dict[str, Any]:
 
 
 def text_of(path: Path) -> str:
-    import webencodings  # type: ignore[import-untyped]
+    import webencodings
 
     try:
         if path.stat().st_size > MAX_BYTES:
