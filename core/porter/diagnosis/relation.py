@@ -30,23 +30,25 @@ def rounded_to(expected: Array, actual: Array) -> str | None:
     return None
 
 
+def _sorted_slices(values: Array, axis: int) -> list[bytes]:
+    return sorted(line.tobytes() for line in by_channel(values, axis).astype(np.float32))
+
+
 def _rearrangement(expected: Array, actual: Array) -> str:
     axes = range(expected.ndim)
-    for one, other in itertools.combinations(axes, 2):
-        if np.array_equal(expected.swapaxes(one, other), actual):
-            return "transposed" if expected.ndim == 2 else f"axes {one} and {other} are exchanged"
-    for order in itertools.permutations(axes) if expected.ndim < 6 else ():
-        if np.array_equal(expected.transpose(order).ravel(), actual.ravel()):
-            return "it was reshaped where it had to be transposed"
+    for first, second in itertools.combinations(axes, 2):
+        if np.array_equal(expected.swapaxes(first, second), actual):
+            return "transposed" if expected.ndim == 2 else f"axes {first} and {second} are exchanged"
+    if expected.ndim < 6:
+        for order in itertools.permutations(axes):
+            if np.array_equal(expected.transpose(order).ravel(), actual.ravel()):
+                return "it was reshaped where it had to be transposed"
     for count in (1, 2, 3):
         for flipped in itertools.combinations(axes, count):
             if np.array_equal(np.flip(expected, flipped), actual):
                 return f"it is reversed along axis {' and '.join(map(str, flipped))}"
     for axis in axes:
-        theirs, ours = (
-            sorted(line.tobytes() for line in by_channel(one, axis).astype(np.float32)) for one in (expected, actual)
-        )
-        if expected.ndim > 1 and theirs == ours:
+        if expected.ndim > 1 and _sorted_slices(expected, axis) == _sorted_slices(actual, axis):
             return f"its slices along axis {axis} are reordered, as gates, heads or channels are"
     return "its values are shuffled"
 
@@ -63,15 +65,16 @@ def classify(
             how = _rearrangement(expected[name], actual[name])
             return "weights-permuted", f"{name} has the right values in the wrong order: {how}."
     for name in wrong:
-        for other, values in others.items() if not is_constant(actual[name]) else ():
-            if (
-                values.size == actual[name].size
-                and values.max() == actual[name].max()
-                and same_values(values, actual[name])
-            ):
+        ours = actual[name]
+        if is_constant(ours):
+            continue
+        for other, values in others.items():
+            if values.size == ours.size and values.max() == ours.max() and same_values(values, ours):
                 return "weights-swapped", f"{name} holds the values of {other}. Exchange them."
     name = wrong[0]
     if is_constant(actual[name]):
         return "weights-differ", f"{name} is all {actual[name].flat[0]:g}: it was left out or never loaded."
     error = relative_error(expected[name], actual[name])
-    return "weights-differ", f"{name} is off by {error:.2g}" + (": it was likely never loaded." if error > 0.7 else ".")
+    if error > 0.7:
+        return "weights-differ", f"{name} is off by {error:.2g}: it was likely never loaded."
+    return "weights-differ", f"{name} is off by {error:.2g}."

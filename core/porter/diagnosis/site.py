@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from porter.parity import contract, feeding, views
 from porter.parity.pairing import Pairing
@@ -20,13 +21,24 @@ class Finding:
     partial: bool = False
 
 
+class LeadUp(NamedTuple):
+    """What comes before the site on one side, in order."""
+
+    #: The last calls that agree or have weights.
+    starts: list[Call]
+    #: The calls since.
+    steps: list[Call]
+
+
 @dataclass
 class Site:
     pairing: Pairing
     source: Call
     target: Call
-    runners: tuple[Runner, Runner]
-    inputs: tuple[Inputs, Inputs]
+    source_runner: Runner
+    target_runner: Runner
+    source_inputs: Inputs
+    target_inputs: Inputs
 
     @property
     def tolerance(self) -> float:
@@ -34,18 +46,20 @@ class Site:
 
     @cached_property
     def fed_alike(self) -> bool:
-        return views.closest(self.source.inputs[:1], self.target.inputs[:1])[0] <= self.tolerance
+        return views.closest(self.source.inputs[:1], self.target.inputs[:1]).error <= self.tolerance
 
-    def lead_up(self, call: Call) -> tuple[list[Call], list[Call]]:
-        """On one side: the last calls before the site that agree or have weights, and the steps since, in order."""
-
-        def between(one: Call) -> bool:
-            return one not in self.pairing.agreed and not one.weights and one.kind != "input"
+    def lead_up(self, call: Call) -> LeadUp:
+        def between(step: Call) -> bool:
+            return step not in self.pairing.agreed and not step.weights and step.kind != "input"
 
         upstream = set(call.ancestors(between))
         trace = self.pairing.target if call is self.target else self.pairing.source
-        ordered = [one for one in trace.calls if one in upstream]
-        return [one for one in ordered if not between(one)], [one for one in ordered if between(one)]
+        ordered = [step for step in trace.calls if step in upstream]
+        return LeadUp([step for step in ordered if not between(step)], [step for step in ordered if between(step)])
+
+    def agreed_values(self, calls: list[Call]) -> list[Array]:
+        """The outputs of those calls that agree with the other side."""
+        return [values for call in calls if call in self.pairing.agreed for values in call.outputs]
 
     def module_of(self, call: Call) -> str:
         """An operation is no module, so it is placed at the next one."""
@@ -55,7 +69,7 @@ class Site:
 
     def rerun(self, call: Call, weights: Weights | None = None, **config: object) -> list[Array]:
         """One side's layer, run again with a change. Empty if it cannot be."""
-        runner = self.runners[0] if call in self.pairing.source.calls else self.runners[1]
+        runner = self.source_runner if call in self.pairing.source.calls else self.target_runner
         try:
             with feeding.running(f"{call.name} failed"):
                 return runner.rerun(call, weights, **config)
@@ -69,26 +83,26 @@ class Site:
         for following in self.pairing.consumers[self.source]:
             if not following.weights:
                 expected += following.outputs
-        return views.closest(expected, self.rerun(self.target, weights, **config))[0] <= self.tolerance
+        return views.closest(expected, self.rerun(self.target, weights, **config)).error <= self.tolerance
 
     def _target_again(self, weights: Weights | None, inputs: Inputs, *, inner: bool) -> Trace | None:
         try:
-            return feeding.traced(self.runners[1], inputs, "target", weights, inner=inner)
+            return feeding.traced(self.target_runner, inputs, "target", weights, inner=inner)
         except CANNOT_RUN:
             return None
 
     def model_restored_by(self, weights: Weights | None = None, inputs: Inputs | None = None) -> bool:
         """Whether the site agrees when the whole target is run again with this change."""
-        again = self._target_again(weights, self.inputs[1] if inputs is None else inputs, inner=True)
+        again = self._target_again(weights, self.target_inputs if inputs is None else inputs, inner=True)
         call = self.pairing.target.same_call(self.target, again) if again else None
         if call is None:
             return False
         if call.kind == "output":
             return contract.error(self.source, call) <= self.tolerance
-        return views.closest(self.source.outputs, call.outputs)[0] <= self.tolerance
+        return views.closest(self.source.outputs, call.outputs).error <= self.tolerance
 
     def outputs_restored_by(self, weights: Weights) -> bool:
-        again = self._target_again(weights, self.inputs[1], inner=False)
+        again = self._target_again(weights, self.target_inputs, inner=False)
         if again is None:
             return False
         return contract.all_agree(contract.pair_outputs(self.pairing.source, again, self.tolerance), self.tolerance)

@@ -24,6 +24,7 @@ from porter.parity.pairing import Link, Pairing
 from porter.parity.report import Cause
 from porter.parity.tally import agree
 from porter.running.runner import Runner
+from porter.running.trace import Call
 from porter.support.arrays import Inputs
 
 
@@ -68,7 +69,7 @@ def _at(link: Link, pairing: Pairing, runners: tuple[Runner, Runner], inputs: tu
     if link.target is None or (structure and not structure.partial):
         assert structure
         return structure
-    site = Site(pairing, link.source, link.target, runners, inputs)
+    site = Site(pairing, link.source, link.target, *runners, *inputs)
     with np.errstate(all="ignore"):
         finding = next(filter(None, (family(site) for family in _FAMILIES)), None)
         if finding and finding.kind == "weights-swapped" and not finding.at:
@@ -76,35 +77,34 @@ def _at(link: Link, pairing: Pairing, runners: tuple[Runner, Runner], inputs: tu
         return finding or structure or _evidence(site)
 
 
+def _state_of_weights(site: Site) -> str:
+    filled = units.fill(site.target, units.canonical(site.source) or {})
+    if not filled:
+        return "could not be compared"
+    return "differ too" if relation.differing(filled.weights, site.target.weights) else "are equal"
+
+
+def _steps_before(site: Site, call: Call) -> str:
+    return ", ".join(step.label for step in site.lead_up(call).steps[:8]) or "nothing"
+
+
 def _evidence(site: Site) -> Finding:
     source, target = site.source, site.target
     error, expected, _ = views.closest(source.outputs, target.outputs)
-    how = (
-        f"is off by {error:.1e}"
-        if expected is not None
-        else f"has the shape {target.outputs[0].shape}, not {source.outputs[0].shape}"
-    )
+    if expected is None:
+        how = f"has the shape {target.outputs[0].shape}, not {source.outputs[0].shape}"
+    else:
+        how = f"is off by {error:.1e}"
     if target.kind == "output" and not site.pairing.partners:
         return Finding("unknown", f"{target.name} {how}, and no inner layers could be paired.")
     if site.fed_alike and target.kind != "output":
-        filled = units.fill(target, units.canonical(source) or {})
-        state = (
-            "could not be compared"
-            if not filled
-            else "differ too"
-            if relation.differing(filled.weights, target.weights)
-            else "are equal"
-        )
-        changed = [
-            key for key in ("stride", "dilation", "groups", "heads") if source.config.get(key) != target.config.get(key)
-        ]
-        hint = f" Its {' and '.join(changed)} differs from the source's." if changed else ""
-        return Finding(
-            "unknown", f"the input of {target.name} agrees, but its output {how}. Its weights {state}.{hint}"
-        )
-    steps = [", ".join(call.label for call in site.lead_up(one)[1][:8]) or "nothing" for one in (source, target)]
+        message = f"the input of {target.name} agrees, but its output {how}. Its weights {_state_of_weights(site)}."
+        settings = ("stride", "dilation", "groups", "heads")
+        if changed := [key for key in settings if source.config.get(key) != target.config.get(key)]:
+            message += f" Its {' and '.join(changed)} differs from the source's."
+        return Finding("unknown", message)
     return Finding(
         "unknown",
         f"{target.name} {how}, and its input differs already. Since the last values that agree, "
-        f"the source runs {steps[0]}; the target runs {steps[1]}.",
+        f"the source runs {_steps_before(site, source)}; the target runs {_steps_before(site, target)}.",
     )

@@ -4,8 +4,9 @@ Every choice of them takes a strided slice from one result: that of stride 1 wit
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from porter.parity.views import ROUNDING
 from porter.support.arrays import Array
 
 _MAX_STRIDE = 4
+PadMode = Literal["constant", "reflect", "edge", "wrap"]
 
 
 @dataclass(frozen=True)
@@ -26,8 +28,13 @@ class Window:
     padding: str
 
     def __str__(self) -> str:
-        stride, before, size = ("×".join(map(str, one)) for one in (self.stride, self.before, self.size))
+        stride, before, size = ("×".join(map(str, numbers)) for numbers in (self.stride, self.before, self.size))
         return f"stride {stride}, {before} of padding at the start ({self.padding}), giving {size}"
+
+
+def _every_channel(values: Array, where: Iterable[int | slice]) -> Array:
+    index: tuple[int | slice, ...] = (slice(None), *where)
+    return values[index]
 
 
 def shifted(
@@ -37,45 +44,60 @@ def shifted(
     sizes = [size - (length - 1) * step for size, length, step in zip(padded.shape[1:], kernel, dilation, strict=True)]
     for place in np.ndindex(kernel):
         box = (slice(at * step, at * step + size) for at, step, size in zip(place, dilation, sizes, strict=True))
-        yield place, padded[(slice(None), *box)]
+        yield place, _every_channel(padded, box)
+
+
+class _Walk(NamedTuple):
+    """A strided slice along one axis."""
+
+    start: int
+    step: int
+    size: int
+
+    @property
+    def centre(self) -> int:
+        return self.start + self.size // 2 * self.step
+
+    @property
+    def last(self) -> int:
+        return self.start + (self.size - 1) * self.step
 
 
 def locate(
     full: Array, margins: tuple[int, ...], output: Array, padding: str, stride: int = _MAX_STRIDE
 ) -> Iterator[Window]:
     """The slices of `full`, computed with `margins` of padding, that equal the output."""
-    choices = [
-        [
-            (step, start)
-            for step in range(1, stride + 1)
-            for start in range(2 * margin + 1)
-            if start + (size - 1) * step < length
-        ]
-        for size, length, margin in zip(output.shape[1:], full.shape[1:], margins, strict=True)
-    ]
-    centre = tuple(size // 2 for size in output.shape[1:])
-    wanted, slack = output[(slice(None), *centre)], 1e-3 * np.abs(output).max()
-    for choice in itertools.product(*choices):
-        seen = full[(slice(None), *(start + at * step for (step, start), at in zip(choice, centre, strict=True)))]
+    sizes = output.shape[1:]
+    choices = []
+    for size, length, margin in zip(sizes, full.shape[1:], margins, strict=True):
+        every = [_Walk(start, step, size) for step in range(1, stride + 1) for start in range(2 * margin + 1)]
+        choices.append([walk for walk in every if walk.last < length])
+    # One point rules out most choices cheaply.
+    wanted = _every_channel(output, (size // 2 for size in sizes))
+    slack = 1e-3 * np.abs(output).max()
+    for walks in itertools.product(*choices):
+        seen = _every_channel(full, (walk.centre for walk in walks))
         if np.abs(seen - wanted).max() <= slack:
-            box = (
-                slice(start, start + (size - 1) * step + 1, step)
-                for (step, start), size in zip(choice, output.shape[1:], strict=True)
-            )
-            if relative_error(output, full[(slice(None), *box)]) <= ROUNDING:
-                before = tuple(margin - start for margin, (_, start) in zip(margins, choice, strict=True))
-                yield Window(tuple(step for step, _ in choice), before, output.shape[1:], padding)
+            box = (slice(walk.start, walk.last + 1, walk.step) for walk in walks)
+            if relative_error(output, _every_channel(full, box)) <= ROUNDING:
+                before = tuple(margin - walk.start for margin, walk in zip(margins, walks, strict=True))
+                yield Window(tuple(walk.step for walk in walks), before, sizes, padding)
 
 
-def padded(values: Array, margins: tuple[int, ...], mode: str = "constant", **options: float) -> Array:
-    return np.pad(values.astype(np.float64), [(0, 0), *((one, one) for one in margins)], mode, **options)  # type: ignore[call-overload,no-any-return]
+def padded(values: Array, margins: tuple[int, ...], mode: PadMode = "constant", *, fill: float = 0) -> Array:
+    widths = [(0, 0), *((margin, margin) for margin in margins)]
+    if mode == "constant":
+        return np.pad(values.astype(np.float64), widths, constant_values=fill)
+    return np.pad(values.astype(np.float64), widths, mode)
 
 
 def nearest_two(theirs: list[Window], ours: list[Window]) -> tuple[Window, Window] | None:
     """The two readings that differ least, or None if one reading fits both sides."""
     if not theirs or not ours or set(theirs) & set(ours):
         return None
-    return min(
-        itertools.product(theirs, ours),
-        key=lambda two: (two[0].stride != two[1].stride, two[0].padding != two[1].padding),
-    )
+
+    def distance(pair: tuple[Window, Window]) -> tuple[bool, bool]:
+        their_window, our_window = pair
+        return their_window.stride != our_window.stride, their_window.padding != our_window.padding
+
+    return min(itertools.product(theirs, ours), key=distance)

@@ -13,9 +13,12 @@ def sides(source: Call, target: Call) -> tuple[Array, Array]:
     """Two outputs as they are compared. Only between frameworks may the channel axis move."""
     expected, actual = source.outputs[0], target.outputs[0]
     if may_move(source, target):
-        options = [expected, np.moveaxis(expected, -1, 1), np.moveaxis(expected, 1, -1)]
-        options = [one for one in options if one.shape == actual.shape] or [expected]
-        expected = min(options, key=lambda one: relative_error(one, actual)) if options[1:] else options[0]
+        moved = [expected, np.moveaxis(expected, -1, 1), np.moveaxis(expected, 1, -1)]
+        fitting = [view for view in moved if view.shape == actual.shape]
+        if len(fitting) > 1:
+            expected = min(fitting, key=lambda view: relative_error(view, actual))
+        elif fitting:
+            expected = fitting[0]
     if expected.shape == actual.shape and _is_softmax(expected) and _is_softmax(actual):
         # Saturation hides errors from the probabilities, and many classes dilute them in the logarithms.
         logs = log_probabilities(expected), log_probabilities(actual)
@@ -34,11 +37,11 @@ def _may_have_channels(output: Call) -> bool:
     if output.conventions.channels_last or output.conventions.either_order:
         return True
     if output.outputs[0].ndim > 3:
-        upstream = [one for one in output.ancestors() if one.weights or one.kind == "input"]
-        if any(one.outputs[0].ndim > 3 for one in upstream if one.outputs and one.kind not in FEATURES_LAST):
+        upstream = [call for call in output.ancestors() if call.weights or call.kind == "input"]
+        if any(call.outputs[0].ndim > 3 for call in upstream if call.outputs and call.kind not in FEATURES_LAST):
             return True
-    nearest = [one for one in output.ancestors(lambda one: not one.weights) if one.weights]
-    return not nearest or any(one.kind not in FEATURES_LAST for one in nearest)
+    nearest = [call for call in output.ancestors(lambda step: not step.weights) if call.weights]
+    return not nearest or any(call.kind not in FEATURES_LAST for call in nearest)
 
 
 def _is_softmax(values: Array) -> bool:
@@ -58,20 +61,22 @@ def all_agree(pairs: list[tuple[Call, Call | None]], tolerance: float) -> bool:
 def pair_outputs(source: Trace, target: Trace, tolerance: float) -> list[tuple[Call, Call | None]]:
     """By name where both sides have names in common, and by position where both have only an order."""
     theirs, ours = source.outputs, target.outputs
-    if source.named == target.named and (not source.named or theirs.keys() & ours.keys()):
-        if len(theirs) == 1 and not source.named:
-            return [(next(iter(theirs.values())), next(iter(ours.values()), None))]
-        if source.named or list(theirs) == list(ours):
-            return [(call, ours.get(name)) for name, call in theirs.items()]
-        listed = list(ours.values())
-        return [(call, listed[at] if at < len(listed) else None) for at, call in enumerate(theirs.values())]
+    if source.named and target.named and theirs.keys() & ours.keys():
+        return [(call, ours.get(name)) for name, call in theirs.items()]
+    if not source.named and not target.named:
+        remaining = iter(ours.values())
+        return [(call, next(remaining, None)) for call in theirs.values()]
     # Names that the other side lacks promise no order, so the values decide.
-    free, found = list(ours.values()), dict[Call, Call]()
+    free = list(ours.values())
+    found: dict[Call, Call] = {}
     for limit in (tolerance, np.inf):
         for call in theirs.values():
-            best = min(free, key=lambda one: error(call, one), default=None)
-            if call not in found and best and error(call, best) <= limit:
-                free.remove(found.setdefault(call, best))
+            if call in found or not free:
+                continue
+            best = min(free, key=lambda candidate: error(call, candidate))
+            if error(call, best) <= limit:
+                found[call] = best
+                free.remove(best)
     return [(call, found.get(call)) for call in theirs.values()]
 
 

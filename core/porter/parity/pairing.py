@@ -5,6 +5,7 @@ import math
 import re
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,6 +29,23 @@ class Link:
     target: Call | None
 
 
+class _Output(NamedTuple):
+    call: Call
+    values: Array
+    norm: float
+
+
+def _outputs(trace: Trace) -> list[_Output]:
+    """Of the inner calls. Zeros would equal any other zeros, so they are left out."""
+    found = []
+    with np.errstate(all="ignore"):
+        for call in trace.calls:
+            for values in call.outputs:
+                if call.kind != "output" and values.any():
+                    found.append(_Output(call, values, math.sqrt(np.square(np.abs(values)).sum(dtype=np.float64))))
+    return found
+
+
 def fingerprint(values: Array) -> tuple[float, ...]:
     """Equal for a tensor in any layout."""
     return values.size, float(values.min()), float(values.max()), float(f"{np.abs(values).sum(dtype=np.float64):.9e}")
@@ -39,12 +57,15 @@ def _size(call: Call) -> int:
 
 def _anchors(call: Call) -> set[Call]:
     """The nearest inputs and weighted calls upstream."""
-    return {one for one in call.ancestors(lambda one: not one.weights) if one.weights or one.kind == "input"}
+    upstream = call.ancestors(lambda step: not step.weights)
+    return {ancestor for ancestor in upstream if ancestor.weights or ancestor.kind == "input"}
 
 
 class Pairing:
     def __init__(self, source: Trace, target: Trace, tolerance: float) -> None:
-        self.source, self.target, self.tolerance = source, target, tolerance
+        self.source = source
+        self.target = target
+        self.tolerance = tolerance
         self.consumers = source.consumers() | target.consumers()
         #: For each of the target's calls, those of the source that gave the same values.
         self.twins: dict[Call, list[Call]] = {}
@@ -54,28 +75,19 @@ class Pairing:
         self.excused: list[Call] = []
         self.outputs = contract.pair_outputs(source, target, tolerance)
         self._by_values()
-        self.agreed = {*self.twins, *(one for twins in self.twins.values() for one in twins)}
+        self.agreed = set(self.twins).union(*self.twins.values())
         self._by_dataflow()
         self.links = self._links()
 
     def _by_values(self) -> None:
-        def entries(trace: Trace) -> list[tuple[Call, Array, float]]:
-            found = [(call, one) for call in trace.calls if call.kind != "output" for one in call.outputs]
-            with np.errstate(all="ignore"):
-                return [
-                    (call, one, math.sqrt(np.square(np.abs(one)).sum(dtype=np.float64)))
-                    for call, one in found
-                    if one.any()
-                ]
-
         by_size = collections.defaultdict(list)
-        for entry in entries(self.source):
-            by_size[entry[1].size].append(entry)
-        for call, values, norm in entries(self.target):
-            for other, expected, theirs in by_size[values.size]:
-                near = abs(norm - theirs) <= (self.tolerance + 1e-6) * theirs
-                if near and views.closest([expected], [values])[0] <= self.tolerance:
-                    self.twins.setdefault(call, []).append(other)
+        for theirs in _outputs(self.source):
+            by_size[theirs.values.size].append(theirs)
+        for ours in _outputs(self.target):
+            for theirs in by_size[ours.values.size]:
+                near = abs(ours.norm - theirs.norm) <= (self.tolerance + 1e-6) * theirs.norm
+                if near and views.closest([theirs.values], [ours.values]).error <= self.tolerance:
+                    self.twins.setdefault(ours.call, []).append(theirs.call)
 
     def _by_dataflow(self) -> None:
         free = [call for call in self.source.calls if call.weights]
@@ -91,7 +103,8 @@ class Pairing:
             # With an equal twin of another kind, as for a norm folded into its convolution, none is needed.
             for twin in self.twins.get(call, []):
                 if twin in free and twin.kind == call.kind and call not in self.partners:
-                    free.remove(self.partners.setdefault(call, twin))
+                    self.partners[call] = twin
+                    free.remove(twin)
         for call in ours:
             if call in self.twins:
                 continue
@@ -99,25 +112,30 @@ class Pairing:
             scores = {}
             for other in free:
                 if other.kind == call.kind and other not in self.agreed:
-                    flows, alike = bool(upstream & anchors(other)), bool(prints(call) & prints(other))
+                    flows = bool(upstream & anchors(other))
+                    alike = bool(prints(call) & prints(other))
                     if (flows and size(call) == size(other)) or alike:
                         scores[other] = (flows, alike, upstream == anchors(other))
             best = [other for other, score in scores.items() if score == max(scores.values())]
+            if len(best) > 1:
+                best.sort(key=lambda other: views.closest(other.outputs, call.outputs).error)
             if best:
-                nearest = (
-                    min(best, key=lambda one: views.closest(one.outputs, call.outputs)[0]) if best[1:] else best[0]
-                )
-                free.remove(self.partners.setdefault(call, nearest))
+                self.partners[call] = best[0]
+                free.remove(best[0])
 
     def _in_source(self, calls: set[Call]) -> set[Call]:
+        """The source's anchors that stand for these of the target."""
         found: set[Call] = set()
         for call in calls:
             if call.kind == "input":
-                found |= {one for one in self.source.calls if one.kind == "input"}
-            for other in [self.partners[call]] if call in self.partners else self.twins.get(call, [])[:1]:
-                found |= {other} if other.weights else _anchors(other)
-            if call.weights and call not in self.partners and call not in self.twins:
-                found |= self._in_source(_anchors(call)) if len(_anchors(call)) == 1 else set()
+                found |= {other for other in self.source.calls if other.kind == "input"}
+            if call in self.partners:
+                found.add(self.partners[call])
+            elif call in self.twins:
+                twin = self.twins[call][0]
+                found |= {twin} if twin.weights else _anchors(twin)
+            elif call.weights and len(anchors := _anchors(call)) == 1:
+                found |= self._in_source(anchors)
         return found
 
     def _healed(self) -> set[Call]:
@@ -126,7 +144,7 @@ class Pairing:
         for call in reversed(self.target.calls):
             agrees = call in self.twins and not _SATURATING.search(call.label)
             after = self.consumers[call]
-            if call.kind != "output" and (agrees or (after and all(one in healed for one in after))):
+            if call.kind != "output" and (agrees or (after and all(consumer in healed for consumer in after))):
                 healed.add(call)
         return healed
 
@@ -134,7 +152,7 @@ class Pairing:
         """Whether the norm after the layer has taken over its bias, or has handed it its gamma."""
         sides = []
         for layer in (self.partners[call], call):
-            norms = [one for one in self.consumers[layer] if one.kind == "batch_norm"]
+            norms = [consumer for consumer in self.consumers[layer] if consumer.kind == "batch_norm"]
             roles = units.canonical(norms[0]) if norms else None
             if not roles or "mean" not in roles or layer.outputs[0].ndim < 2:
                 return False
@@ -143,31 +161,40 @@ class Pairing:
                 return False
             sides.append((values - roles["mean"], roles.get("gamma", 1)))
         (theirs, their_gamma), (ours, our_gamma) = sides
-        return (
-            min(relative_error(theirs, ours), relative_error(theirs * their_gamma, ours * our_gamma)) <= self.tolerance
-        )
+        error = min(relative_error(theirs, ours), relative_error(theirs * their_gamma, ours * our_gamma))
+        return error <= self.tolerance
 
-    def _reparameterised(self, call: Call, expected: Array | None, actual: Array | None) -> bool:
+    def _reparameterised(self, call: Call, compared: views.Closest) -> bool:
         """Whether the difference is of a kind that later weights can make up for."""
+        _, expected, actual = compared
         if expected is None or actual is None or call.kind in ("other", "op"):
             return True
         if views.same_values(expected, actual, self.tolerance):
             return True
         axes = (1, -1) if actual.ndim > 1 else ()
         fits = (views.affine_fit(views.by_channel(actual, axis), views.by_channel(expected, axis)) for axis in axes)
-        return any(fit[2] <= self.tolerance for fit in fits)
+        return any(fit.error <= self.tolerance for fit in fits)
+
+    def _finals(self) -> set[Call]:
+        """The input of a final softmax shows better than its output whether anything depends on the input."""
+        finals: set[Call] = set()
+        for output in self.target.outputs.values():
+            for last in output.parents:
+                if _SATURATING.search(last.label):
+                    finals.update(last.parents)
+        return finals
 
     def _links(self) -> list[Link]:
-        links, healed, counts = [], self._healed(), collections.Counter[str]()
-        # The input of a final softmax shows better than its output whether anything depends on the input.
-        outputs = self.target.outputs.values()
-        finals = {
-            one for out in outputs for last in out.parents if _SATURATING.search(last.label) for one in last.parents
-        }
+        links = []
+        healed = self._healed()
+        finals = self._finals()
+        counts = collections.Counter[str]()
 
-        def add(other: Call, call: Call, expected: Array | None, actual: Array | None, suffix: str = "") -> None:
-            counts[call.name + suffix] += 1
-            name = call.name + suffix + (f" ({number})" if (number := counts[call.name + suffix]) > 1 else "")
+        def add(name: str, other: Call, call: Call, compared: views.Closest) -> None:
+            counts[name] += 1
+            if counts[name] > 1:
+                name += f" ({counts[name]})"
+            _, expected, actual = compared
             if expected is None:
                 expected, actual = other.outputs[0], call.outputs[0]
             links.append(Link(Pair(name, other.name, call.name, expected, actual, call in finals), other, call))
@@ -175,18 +202,17 @@ class Pairing:
         for call in self.target.calls:
             other = self.partners.get(call)
             if other is None and call in self.twins and (call.is_layer or call in finals):
-                other = next((one for one in self.twins[call] if one.kind == call.kind), self.twins[call][0])
+                other = next((twin for twin in self.twins[call] if twin.kind == call.kind), self.twins[call][0])
             if other is None:
                 continue
-            error, expected, actual = views.closest(other.outputs, call.outputs)
-            if error <= self.tolerance:
-                before, *sides = (
-                    views.closest(other.inputs[:1], call.inputs[:1]) if call in self.partners else (0, None, None)
-                )
-                if self.tolerance < before < _SHARP * error:
-                    add(other, call, *sides, suffix=" (its input)")  # type: ignore[misc]
-            elif self.folded_into_norm(call) or (call in healed and self._reparameterised(call, expected, actual)):
+            after = views.closest(other.outputs, call.outputs)
+            if after.error <= self.tolerance:
+                if call in self.partners:
+                    before = views.closest(other.inputs[:1], call.inputs[:1])
+                    if self.tolerance < before.error < _SHARP * after.error:
+                        add(f"{call.name} (its input)", other, call, before)
+            elif self.folded_into_norm(call) or (call in healed and self._reparameterised(call, after)):
                 self.excused.append(call)
                 continue
-            add(other, call, expected, actual)
+            add(call.name, other, call, after)
         return links + [Link(contract.as_pair(other, call), other, call) for other, call in self.outputs]

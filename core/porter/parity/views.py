@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,6 +13,26 @@ from porter.support.arrays import Array
 
 #: What two exact computations of one thing may differ by in float32.
 ROUNDING = 2e-5
+
+
+class Closest(NamedTuple):
+    error: float
+    #: Both are None if no pair has a layout in common.
+    expected: Array | None
+    actual: Array | None
+
+
+class Flattening(NamedTuple):
+    #: The source's map, without the batch axis.
+    shape: tuple[int, ...]
+    #: The target's order of those axes.
+    order: tuple[int, ...]
+
+
+class AffineFit(NamedTuple):
+    scale: Array
+    shift: Array
+    error: float
 
 
 def layouts(values: Array, shape: tuple[int, ...]) -> Iterator[Array]:
@@ -28,14 +49,14 @@ def layouts(values: Array, shape: tuple[int, ...]) -> Iterator[Array]:
             yield option.reshape(shape)
 
 
-def closest(expected: Iterable[Array], actual: Iterable[Array]) -> tuple[float, Array | None, Array | None]:
+def closest(expected: Iterable[Array], actual: Iterable[Array]) -> Closest:
     """The error of the best pair in the best layout, and that pair, laid out as `actual` is."""
-    best: tuple[float, Array | None, Array | None] = (math.inf, None, None)
-    for one, other in itertools.product(list(expected), list(actual)):
-        for view in layouts(one, other.shape):
-            error = relative_error(view, other)
-            if error < best[0] or best[1] is None:
-                best = (error, view, other)
+    best = Closest(math.inf, None, None)
+    for theirs, ours in itertools.product(expected, actual):
+        for view in layouts(theirs, ours.shape):
+            error = relative_error(view, ours)
+            if error < best.error or best.expected is None:
+                best = Closest(error, view, ours)
             if error <= ROUNDING:
                 return best
     return best
@@ -56,19 +77,18 @@ def same_values(one: Array, other: Array, tolerance: float = 0.0) -> bool:
     return one.size == other.size and relative_error(np.sort(one, None), np.sort(other, None)) <= tolerance
 
 
-def flatten_order(source: Call, target: Call, tolerance: float) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
+def flatten_order(source: Call, target: Call, tolerance: float) -> Flattening | None:
     """If the two layers got one map flattened in different orders: its shape, and the target's order of its axes."""
     theirs, ours = source.inputs[0], target.inputs[0]
     if theirs.shape != ours.shape or theirs.ndim != 2 or relative_error(theirs, ours) <= tolerance:
         return None
-    upstream = itertools.islice(source.ancestors(), 30)
-    shapes = {
-        one.shape[1:] for call in upstream for one in call.outputs if one.size == theirs.size and 2 < one.ndim < 6
-    }
-    for shape in sorted(one for one in shapes if math.prod(one) == theirs.shape[1]):
+    shapes: set[tuple[int, ...]] = set()
+    for call in itertools.islice(source.ancestors(), 30):
+        shapes |= {values.shape[1:] for values in call.outputs if values.size == theirs.size and 2 < values.ndim < 6}
+    for shape in sorted(shape for shape in shapes if math.prod(shape) == theirs.shape[1]):
         for order in itertools.permutations(range(len(shape))):
             if relative_error(reordered(theirs, shape, order), ours) <= tolerance:
-                return shape, order
+                return Flattening(shape, order)
     return None
 
 
@@ -76,14 +96,14 @@ def reordered(rows: Array, shape: tuple[int, ...], order: tuple[int, ...]) -> Ar
     return rows.reshape(len(rows), *shape).transpose(0, *(axis + 1 for axis in order)).reshape(len(rows), -1)
 
 
-def affine_fit(x: Array, y: Array) -> tuple[Array, Array, float]:
+def affine_fit(x: Array, y: Array) -> AffineFit:
     """Row by row, the a and b for which a·x + b is nearest to y, and the error that remains."""
     x, y = x.astype(np.float64), y.astype(np.float64)
     centred = x - x.mean(1, keepdims=True)
     spread = (centred**2).sum(1, keepdims=True)
     a = np.divide((centred * y).sum(1, keepdims=True), spread, out=np.ones_like(spread), where=spread > 0)
     b = (y - a * x).mean(1, keepdims=True)
-    return a[:, 0], b[:, 0], relative_error(y, a * x + b)
+    return AffineFit(a[:, 0], b[:, 0], relative_error(y, a * x + b))
 
 
 def by_channel(values: Array, axis: int) -> Array:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -41,34 +42,52 @@ _FUNCTIONS: dict[str, Callable[[Array], Array]] = {
 }
 
 
+class Applied(NamedTuple):
+    name: str
+    call: Call
+
+
+def _softmaxes(x: Array, step: int) -> dict[str, Array]:
+    """Every `step`th value of each."""
+    results = {}
+    for axis in (-1, 1):
+        if x.shape[axis] == 1:
+            continue
+        logs = log_softmax(x, axis).ravel()[::step]
+        name = "softmax over another axis" if axis == 1 and x.ndim > 2 else "softmax"
+        results[name] = np.exp(logs)
+        results["log softmax"] = logs
+    return results
+
+
 def identify(x: Array, y: Array) -> str | None:
     """The function that takes x to y."""
-    for view in views.layouts(x, y.shape) if x.dtype.kind == "f" else ():
-        step = max(1, y.size // _SAMPLE) | 1
-        few, wanted = view.ravel()[::step].astype(np.float64), y.ravel()[::step]
+    if x.dtype.kind != "f":
+        return None
+    step = max(1, y.size // _SAMPLE) | 1
+    for view in views.layouts(x, y.shape):
+        few = view.ravel()[::step].astype(np.float64)
+        wanted = y.ravel()[::step]
         if relative_error(few, wanted) <= _EXACT:
             return None
         results = {name: function(few) for name, function in _FUNCTIONS.items()}
-        if (few < 0).any() and 0 < (slope := float(np.median(wanted[few < 0] / few[few < 0]))) < 1:
-            results[f"leaky relu ({slope:.3g})"] = np.where(few > 0, few, slope * few)
-        for axis in (-1, 1) if view.ndim > 1 and view.size < 10**6 else ():
-            if view.shape[axis] == 1:
-                continue
-            logs = log_softmax(view, axis).ravel()[::step]
-            results |= {
-                "softmax" + " over another axis" * (axis == 1 and view.ndim > 2): np.exp(logs),
-                "log softmax": logs,
-            }
+        negative = few < 0
+        if negative.any():
+            slope = float(np.median(wanted[negative] / few[negative]))
+            if 0 < slope < 1:
+                results[f"leaky relu ({slope:.3g})"] = np.where(few > 0, few, slope * few)
+        if view.ndim > 1 and view.size < 10**6:
+            results |= _softmaxes(view, step)
         best = min(results, key=lambda name: relative_error(results[name], wanted))
         if relative_error(results[best], wanted) <= _EXACT:
             return best
     return None
 
 
-def applied(start: Array, steps: list[Call]) -> tuple[str, Call] | None:
+def applied(start: Array, steps: list[Call]) -> Applied | None:
     """The last activation of `start` among the steps, where it first appears. It may take several operations."""
-    found = [(name, call) for call in steps if (name := identify(start, call.outputs[0]))]
-    return next((one for one in found if one[0] == found[-1][0]), None)
+    found = [Applied(name, call) for call in steps if (name := identify(start, call.outputs[0]))]
+    return next((activation for activation in found if activation.name == found[-1].name), None)
 
 
 def _only_rearranges(start: Array, call: Call) -> bool:
@@ -76,19 +95,21 @@ def _only_rearranges(start: Array, call: Call) -> bool:
 
 
 def explain(site: Site) -> Finding | None:
-    (starts, ours), (_, theirs) = site.lead_up(site.target), site.lead_up(site.source)
-    for start in (values for call in starts if call in site.pairing.agreed for values in call.outputs):
-        wanted, found = applied(start, theirs), applied(start, ours)
+    ours, theirs = site.lead_up(site.target), site.lead_up(site.source)
+    for start in site.agreed_values(ours.starts):
+        wanted, found = applied(start, theirs.steps), applied(start, ours.steps)
         # That a side has no activation is known only if nothing else it does is unexplained.
-        sides = ((wanted, theirs, site.source), (found, ours, site.target))
-        if not all(one or _only_rearranges(start, call) or _pools_only(steps) for one, steps, call in sides):
+        if not (wanted or _only_rearranges(start, site.source) or _pools_only(theirs.steps)):
             continue
-        names = [one[0] if one else "no activation" for one in (wanted, found)]
-        if names[0] != names[1]:
-            owner = next((call.name for call in [*starts, *site.target.ancestors()] if call.weights), None)
-            at = site.module_of(found[1]) if found else owner
-            where = f"in {at}" if found and found[1].is_layer else f"before {site.target.name}"
-            return Finding("activation", f"the source applies {names[0]}, but the target {names[1]}, {where}.", at)
+        if not (found or _only_rearranges(start, site.target) or _pools_only(ours.steps)):
+            continue
+        their_name = wanted.name if wanted else "no activation"
+        our_name = found.name if found else "no activation"
+        if their_name != our_name:
+            owner = next((call.name for call in [*ours.starts, *site.target.ancestors()] if call.weights), None)
+            at = site.module_of(found.call) if found else owner
+            where = f"in {at}" if found and found.call.is_layer else f"before {site.target.name}"
+            return Finding("activation", f"the source applies {their_name}, but the target {our_name}, {where}.", at)
     return _inside_cell(site) or _of_output(site)
 
 
@@ -104,7 +125,7 @@ def _inside_cell(site: Site) -> Finding | None:
         own, wanted = call.config.get("functions"), other.config.get("functions")
         if call.config.get("chooses_functions") and own != wanted:
             again = site.rerun(call, functions=wanted)
-            if views.closest(again, other.outputs)[0] <= site.tolerance:
+            if views.closest(again, other.outputs).error <= site.tolerance:
                 return Finding(
                     "activation",
                     f"{call.name} uses {' and '.join(own or ())}; with {' and '.join(wanted or ())}, it agrees.",
@@ -114,8 +135,10 @@ def _inside_cell(site: Site) -> Finding | None:
 
 def _of_output(site: Site) -> Finding | None:
     """With nothing inside to look at: one side's output as a function of the other's."""
+    if site.target.kind != "output":
+        return None
     theirs, ours = site.source.outputs[0], site.target.outputs[0]
-    for side, x, y in (("source", ours, theirs), ("target", theirs, ours)) if site.target.kind == "output" else ():
+    for side, x, y in (("source", ours, theirs), ("target", theirs, ours)):
         if name := identify(x, y):
             return Finding("activation", f"only the {side} ends in {name}.")
     return None

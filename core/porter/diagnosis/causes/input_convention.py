@@ -28,14 +28,28 @@ _USUAL: dict[str, Callable[[Array], Array]] = {
 def _prepared(site: Site, call: Call) -> Array | None:
     """The input as the first layer gets it, if the site is a first layer."""
     upstream = list(call.ancestors())
-    roots = [one for one in upstream if one.kind == "input"]
-    if len(roots) != 1 or any(one.weights and one in site.pairing.partners for one in upstream):
+    roots = [step for step in upstream if step.kind == "input"]
+    if len(roots) != 1 or any(step.weights and step in site.pairing.partners for step in upstream):
         return None
-    return next((one.outputs[0] for one in upstream if one.outputs[0].size == roots[0].outputs[0].size), None)
+    size = roots[0].outputs[0].size
+    return next((step.outputs[0] for step in upstream if step.outputs[0].size == size), None)
 
 
 def _numbers(values: Array) -> str:
-    return ", ".join(f"{one:.4g}" for one in (values[:1] if np.allclose(values, values[0], 1e-4, 1e-6) else values))
+    if np.allclose(values, values[0], 1e-4, 1e-6):
+        values = values[:1]
+    return ", ".join(f"{number:.4g}" for number in values)
+
+
+def _described(order: tuple[int, ...], fit: views.AffineFit, wanted: Array) -> str:
+    steps = []
+    if list(order) != sorted(order):
+        steps.append(f"its channels in the order {order} (RGB against BGR?)")
+    if not np.allclose(fit.scale, 1, 1e-5):
+        steps.append(f"a scale of {_numbers(fit.scale)}")
+    if np.abs(fit.shift).max() > 1e-5 * np.abs(wanted).max():
+        steps.append(f"a shift of {_numbers(fit.shift)}")
+    return ", then ".join(steps)
 
 
 def _fitted(theirs: Array, ours: Array) -> Iterator[str]:
@@ -44,39 +58,40 @@ def _fitted(theirs: Array, ours: Array) -> Iterator[str]:
         rows = [(views.by_channel(ours, axis), views.by_channel(view, axis)) for axis in axes]
         for x, y in [(ours.reshape(1, -1), view.reshape(1, -1)), *rows]:
             for order in itertools.permutations(range(len(x))):
-                scale, shift, error = views.affine_fit(x[list(order)], y)
-                if error <= views.ROUNDING and x.shape[1] > 2:
-                    steps = [f"its channels in the order {order} (RGB against BGR?)"] * (order != tuple(range(len(x))))
-                    steps += [f"a scale of {_numbers(scale)}"] * (not np.allclose(scale, 1, 1e-5))
-                    steps += [f"a shift of {_numbers(shift)}"] * bool(np.abs(shift).max() > 1e-5 * np.abs(y).max())
-                    yield ", then ".join(steps)
+                fit = views.affine_fit(x[list(order)], y)
+                if fit.error <= views.ROUNDING and x.shape[1] > 2:
+                    yield _described(order, fit, y)
 
 
 def explain(site: Site) -> Finding | None:
     theirs, ours = _prepared(site, site.source), _prepared(site, site.target)
-    if theirs is not None and ours is not None and site.target.kind != "output":
-        steps = next(_fitted(theirs, ours), None)
-        if steps is None and views.same_values(theirs, ours, views.ROUNDING) and ours.ndim > 3:
-            steps = "its axes in another order"
-        if steps:
-            return Finding(
-                "input-convention",
-                f"to equal what the source's first layer gets, the input of {site.target.name} needs {steps}.",
-            )
-    return None
+    if theirs is None or ours is None or site.target.kind == "output":
+        return None
+    steps = next(_fitted(theirs, ours), None)
+    if steps is None and views.same_values(theirs, ours, views.ROUNDING) and ours.ndim > 3:
+        steps = "its axes in another order"
+    if not steps:
+        return None
+    message = f"to equal what the source's first layer gets, the input of {site.target.name} needs {steps}."
+    return Finding("input-convention", message)
 
 
 def try_usual(site: Site) -> Finding | None:
     """For a model that cannot be looked into: feed it each usual convention."""
-    batch = site.inputs[1]
+    batch = site.target_inputs
     if not isinstance(batch, np.ndarray) or batch.dtype.kind != "f" or site.pairing.partners:
         return None
-    axis = next((axis for axis in (-1, 1) if batch.ndim == 4 and batch.shape[axis] == 3), None)
-    for (name, change), flip in itertools.product(_USUAL.items(), (False, True) if axis else (False,)):
-        if (name or flip) and (axis or "mean" not in name):
-            last = np.moveaxis(batch, axis or -1, -1)
-            changed = np.moveaxis(change(last[..., ::-1] if flip else last), -1, axis or -1).astype(batch.dtype)
-            if site.model_restored_by(inputs=np.ascontiguousarray(changed)):
-                steps = " and ".join(filter(None, ["with its channels reversed (RGB against BGR)" * flip, name]))
-                return Finding("input-convention", f"the target agrees when it gets the input {steps}.")
+    colour_axis = next((axis for axis in (-1, 1) if batch.ndim == 4 and batch.shape[axis] == 3), None)
+    axis = colour_axis or -1
+    flips = (False, True) if colour_axis else (False,)
+    channels_last = np.moveaxis(batch, axis, -1)
+    for (name, change), flip in itertools.product(_USUAL.items(), flips):
+        steps = ["with its channels reversed (RGB against BGR)"] if flip else []
+        if name:
+            steps.append(name)
+        if not steps or ("mean" in name and not colour_axis):
+            continue
+        changed = change(channels_last[..., ::-1] if flip else channels_last)
+        if site.model_restored_by(inputs=np.ascontiguousarray(np.moveaxis(changed, -1, axis).astype(batch.dtype))):
+            return Finding("input-convention", f"the target agrees when it gets the input {' and '.join(steps)}.")
     return None

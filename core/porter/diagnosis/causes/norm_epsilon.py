@@ -7,8 +7,11 @@ USUAL = (1e-3, 1e-5, 1e-6, 1e-12, 1e-4, 1e-2, 1e-8, 2e-5)
 
 def explain(site: Site) -> Finding | None:
     own, stated = site.target.config.get("epsilon"), site.source.config.get("epsilon")
-    for epsilon in dict.fromkeys([stated, *USUAL]) if own is not None else ():
-        if epsilon and epsilon != own and (stated is None or epsilon == stated) and site.restored_by(epsilon=epsilon):
+    if own is None:
+        return None
+    candidates = USUAL if stated is None else (stated,)
+    for epsilon in candidates:
+        if epsilon and epsilon != own and site.restored_by(epsilon=epsilon):
             return Finding(
                 "norm-epsilon", f"{site.target.name} has epsilon {own:g}; with {epsilon:g}, it agrees. Use that."
             )

@@ -22,7 +22,7 @@ def _missing_rows(expected: Array, actual: Array, tolerance: float) -> list[int]
 
 
 def _rows_lost(expected: Array, actual: Array, tolerance: float) -> Finding | None:
-    squeezed = expected.shape[:1] == (1,) != actual.shape[:1] and actual.ndim < expected.ndim
+    squeezed = expected.shape[:1] == (1,) and actual.shape[:1] != (1,) and actual.ndim < expected.ndim
     if squeezed and relative_error(np.squeeze(expected), np.squeeze(actual)) <= tolerance:
         return Finding("rows-lost", "a batch of one loses its batch axis. Give squeeze() the axis to remove.")
     if not expected.ndim or expected.shape[1:] != actual.shape[1:] or not actual.ndim or len(actual) >= len(expected):
@@ -31,8 +31,8 @@ def _rows_lost(expected: Array, actual: Array, tolerance: float) -> Finding | No
     missing = _missing_rows(expected.astype(np.float64), actual.astype(np.float64), tolerance)
     if missing is None:
         return Finding("rows-lost", f"{count}, and those that remain differ too.", partial=True)
-    size = missing[1] if missing[1:] else len(expected)
-    if missing == list(range(0, len(expected), size)):
+    batch_size = missing[1] if len(missing) > 1 else len(expected)
+    if missing == list(range(0, len(expected), batch_size)):
         why = "transformers.Trainer takes outputs[1:] of anything else"
         return Finding("rows-lost", f"{count}: the first row of each batch is missing; return a dict. ({why}.)")
     if missing == list(range(len(actual), len(expected))):
@@ -41,7 +41,8 @@ def _rows_lost(expected: Array, actual: Array, tolerance: float) -> Finding | No
 
 
 def explain(pairing: Pairing, source: Call, target: Call | None) -> Finding | None:
-    theirs, ours, tolerance = pairing.source.outputs, pairing.target.outputs, pairing.tolerance
+    theirs, ours = pairing.source.outputs, pairing.target.outputs
+    tolerance = pairing.tolerance
     elsewhere = [call.name for call in ours.values() if contract.error(source, call) <= tolerance]
     if target is None or (len(ours) < len(theirs) and not elsewhere):
         found = f" Its values are under {elsewhere[0]}." if elsewhere else ""
@@ -54,14 +55,12 @@ def explain(pairing: Pairing, source: Call, target: Call | None) -> Finding | No
     expected, actual = source.outputs[0], target.outputs[0]
     if contract.may_move(source, target) and expected.shape[1:] != actual.shape[1:]:
         moved = (np.moveaxis(expected, *axes) for axes in ((-1, 1), (1, -1)))
-        expected = next((one for one in moved if one.shape[1:] == actual.shape[1:]), expected)
+        expected = next((view for view in moved if view.shape[1:] == actual.shape[1:]), expected)
     if finding := _rows_lost(expected, actual, tolerance):
         return finding
     if views.same_values(expected, actual, tolerance) and not views.is_constant(actual):
-        how = (
-            "in another order"
-            if expected.shape == actual.shape
-            else f"in the shape {actual.shape}, not {expected.shape}"
-        )
+        how = "in another order"
+        if expected.shape != actual.shape:
+            how = f"in the shape {actual.shape}, not {expected.shape}"
         return Finding("output-structure", f"{target.name} has the right values {how}.")
     return None

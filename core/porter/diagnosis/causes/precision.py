@@ -14,10 +14,12 @@ def explain(site: Site) -> Finding | None:
     error, expected, actual = views.closest(site.source.outputs, site.target.outputs)
     if expected is None or actual is None or error > _LOOSEST:
         return None
-    narrow = [relation.rounded_to(values, values) for values in (expected, actual)]
-    if bool(narrow[0]) == bool(narrow[1]) or np.unique(actual).size < 8:
+    their_type = relation.rounded_to(expected, expected)
+    our_type = relation.rounded_to(actual, actual)
+    if bool(their_type) == bool(our_type) or np.unique(actual).size < 8:
         return None
-    side, kind = ("source", narrow[0]) if narrow[0] else ("target", narrow[1])
+    side = "source" if their_type else "target"
+    kind = their_type or our_type
     if error > _LOOSEST / 8 and kind == "float16" and site.target.kind != "output":
         return None
     message = f"every value that the {side} gives at {site.target.name} fits in {kind}, and the error is of that size."

@@ -2,21 +2,30 @@
 
 from porter.diagnosis.site import Finding, Site
 from porter.parity import views
+from porter.running.trace import Call, Trace
 
 _FIX = "Put the model in inference mode: model.eval(), or training=False."
 
 
+def _first_unsteady(site: Site, call: Call, trace: Trace, again: Trace) -> Call | None:
+    """The first step up to the call that gives other values in a second run."""
+    upstream = {call, *call.ancestors()}
+    for step in trace.calls:
+        if step in upstream and step not in site.pairing.agreed:
+            second = trace.same_call(step, again)
+            if second and views.closest(step.outputs[:1], second.outputs[:1]).error > site.tolerance:
+                return step
+    return None
+
+
 def explain(site: Site) -> Finding | None:
-    sides = zip(
-        ("source", "target"), (site.source, site.target), (site.pairing.source, site.pairing.target), strict=True
-    )
-    for position, (side, call, trace) in enumerate(sides):
-        again, upstream = site.runners[position].trace(site.inputs[position]), {call, *call.ancestors()}
-        for one in trace.calls:
-            second = trace.same_call(one, again) if one in upstream and one not in site.pairing.agreed else None
-            if second and views.closest(one.outputs[:1], second.outputs[:1])[0] > site.tolerance:
-                message = f"the {side}'s {one.name} ({one.label}) gives other values on each run. {_FIX}"
-                return Finding("training-mode", message, site.module_of(one) if position else None)
+    for side, call, trace, runner, inputs in (
+        ("source", site.source, site.pairing.source, site.source_runner, site.source_inputs),
+        ("target", site.target, site.pairing.target, site.target_runner, site.target_inputs),
+    ):
+        if step := _first_unsteady(site, call, trace, runner.trace(inputs)):
+            message = f"the {side}'s {step.name} ({step.label}) gives other values on each run. {_FIX}"
+            return Finding("training-mode", message, site.module_of(step) if side == "target" else None)
     if site.target.kind != "batch_norm":
         return None
     if site.target.config.get("training") and site.restored_by():
@@ -24,6 +33,6 @@ def explain(site: Site) -> Finding | None:
             "training-mode", f"{site.target.name} uses the batch's statistics; in inference it agrees. {_FIX}"
         )
     inference = site.rerun(site.source) if site.source.config.get("training") else []
-    if views.closest(inference, site.target.outputs)[0] <= site.tolerance:
+    if views.closest(inference, site.target.outputs).error <= site.tolerance:
         return Finding("training-mode", f"the source's {site.source.name} uses the batch's statistics. {_FIX}")
     return None

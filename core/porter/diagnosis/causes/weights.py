@@ -16,15 +16,10 @@ _CONFIRMED = " With the source's values, the layer agrees."
 
 def _by_shape(source: Call, target: Call) -> Iterator[dict[str, Array]]:
     """For layers that porter does not know: each way to take the source's tensors by their sizes."""
-    options = [
-        [
-            view
-            for theirs in source.weights.values()
-            for view in (theirs, theirs.T)
-            if np.squeeze(view).shape == np.squeeze(ours).shape
-        ]
-        for ours in target.weights.values()
-    ]
+    candidates = [view for theirs in source.weights.values() for view in (theirs, theirs.T)]
+    options = []
+    for ours in target.weights.values():
+        options.append([view for view in candidates if np.squeeze(view).shape == np.squeeze(ours).shape])
     for choice in itertools.islice(itertools.product(*options), 64):
         yield {
             name: values.reshape(ours.shape)
@@ -38,21 +33,20 @@ def explain(site: Site) -> Finding | None:
         return None
     roles = units.canonical(source)
     if roles and target.kind == "dense" and (flattened := views.flatten_order(source, target, site.tolerance)):
-        plain, roles = units.fill(target, roles), roles | {"weight": views.reordered(roles["weight"], *flattened)}
+        plain = units.fill(target, roles)
+        roles["weight"] = views.reordered(roles["weight"], flattened.shape, flattened.order)
         right = units.fill(target, roles)
-        if (
-            plain
-            and right
-            and not relation.differing(plain.weights, target.weights)
-            and site.restored_by(right.weights)
-        ):
-            shape = "×".join(map(str, flattened[0]))
+        holds_plain = plain and not relation.differing(plain.weights, target.weights)
+        if holds_plain and right and site.restored_by(right.weights):
+            shape = "×".join(map(str, flattened.shape))
             message = f"the {shape} map is flattened in another order, and {target.name} was not reordered to match."
             return Finding("weights-permuted", f"{message} Reordered, the layer agrees.")
     if roles and "mean" in roles and any(parent in site.pairing.excused for parent in target.parents):
-        roles |= {role: values for role, values in (units.canonical(target) or {}).items() if role == "mean"}
+        own = units.canonical(target) or {}
+        roles["mean"] = own.get("mean", roles["mean"])
     filled = units.fill(target, roles) if roles else None
-    for expected in [filled.weights] if filled else _by_shape(source, target):
+    candidates = [filled.weights] if filled else _by_shape(source, target)
+    for expected in candidates:
         wrong = _wrong(target, expected)
         if wrong and _restores(site, expected):
             kind, message = relation.classify(wrong, expected, target.weights, _elsewhere(site, expected))
@@ -71,8 +65,10 @@ def _wrong(target: Call, expected: dict[str, Array]) -> list[str]:
     biases = [name for name in wrong if "bias" in name]
     if target.kind in ("lstm", "rnn") and biases:
         # It does not matter how the sum is split over the two biases.
-        sums = [{"sum": sum(side[name] for name in biases)} for side in (expected, target.weights)]
-        return wrong if relation.differing(*sums) else [name for name in wrong if name not in biases]  # type: ignore[arg-type]
+        theirs = np.asarray(sum(expected[name] for name in biases))
+        ours = np.asarray(sum(target.weights[name] for name in biases))
+        if not relation.differing({"sum": theirs}, {"sum": ours}):
+            return [name for name in wrong if name not in biases]
     return wrong
 
 
@@ -84,7 +80,7 @@ def _restores(site: Site, expected: dict[str, Array]) -> bool:
     if epsilon and epsilon != site.target.config.get("epsilon") and site.restored_by(expected, epsilon=epsilon):
         return True
     filled = units.fill(site.target, units.canonical(site.source) or {})
-    return bool(filled and filled.leftover) and _lacks_only(site, filled.leftover if filled else {}, expected)
+    return bool(filled and filled.leftover and _lacks_only(site, filled.leftover, expected))
 
 
 def _lacks_only(site: Site, leftover: dict[str, Array], expected: dict[str, Array] | None = None) -> bool:
@@ -93,16 +89,15 @@ def _lacks_only(site: Site, leftover: dict[str, Array], expected: dict[str, Arra
     without = units.fill(site.source, roles)
     theirs = site.rerun(site.source, without.weights) if without else []
     ours = site.rerun(site.target, expected) if expected else site.target.outputs
-    return views.closest(theirs, ours)[0] <= site.tolerance
+    return views.closest(theirs, ours).error <= site.tolerance
 
 
 def _elsewhere(site: Site, expected: dict[str, Array]) -> dict[str, Array]:
     """The layer's other roles, and the source's other layers under the target's names where known."""
     names = {theirs: ours.name for ours, theirs in site.pairing.partners.items()}
-    others = {
-        f"{name} in the source" + (f" (meant for {names[call]})" if call in names else ""): values
-        for call in site.pairing.source.calls
-        if call is not site.source
-        for name, values in call.weights.items()
-    }
-    return {name: expected[name] for name in relation.differing(expected, site.target.weights)} | others
+    others = {name: expected[name] for name in relation.differing(expected, site.target.weights)}
+    for call in site.pairing.source.calls:
+        if call is not site.source:
+            meant = f" (meant for {names[call]})" if call in names else ""
+            others |= {f"{name} in the source{meant}": values for name, values in call.weights.items()}
+    return others

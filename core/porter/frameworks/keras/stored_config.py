@@ -18,11 +18,11 @@ _IDLE_IN_INFERENCE = ("Dropout", "SpatialDropout2D", "GaussianNoise", "GaussianD
 class Node:
     name: str
     kind: str
-    settings: Mapping[str, Any]
+    settings: Mapping[str, object]
     parents: tuple["Node", ...]
 
 
-def _names_in(value: Any) -> Iterator[str]:
+def _names_in(value: object) -> Iterator[str]:
     """The layers that a call reads, in the spelling of Keras 2 or 3."""
     if isinstance(value, list) and len(value) in (3, 4) and isinstance(value[0], str) and isinstance(value[1], int):
         yield value[0]
@@ -31,7 +31,7 @@ def _names_in(value: Any) -> Iterator[str]:
             yield from _names_in(item)
 
 
-def _settings(config: Mapping[str, Any]) -> dict[str, Any]:
+def _settings(config: Mapping[str, Any]) -> dict[str, object]:
     found = {key: config[key] for key in _SETTINGS if key in config}
     if found.get("axis") in (3, [3], [-1]):
         found["axis"] = -1
@@ -42,9 +42,11 @@ def _settings(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def _node(layer: Mapping[str, Any], parents: tuple[Node, ...]) -> Node:
     kind, config = layer["class_name"], layer["config"]
-    name, settings = config.get("name") or layer.get("name", kind), _settings(config)
+    name = config.get("name") or layer.get("name", kind)
+    settings = _settings(config)
     if kind == "ReLU" and not any(config.get(key) for key in ("max_value", "negative_slope", "threshold")):
-        kind, settings = "Activation", {"activation": "relu"}
+        kind = "Activation"
+        settings = {"activation": "relu"}
     unpadded = kind == "ZeroPadding2D" and not any(map(any, config["padding"]))
     if parents and (kind in _IDLE_IN_INFERENCE or kind.startswith("Random") or unpadded):
         return parents[0]
@@ -66,7 +68,8 @@ def _graph(model: Mapping[str, Any], fed: tuple[Node, ...], everything: dict[str
         else:
             node = _node(layer, parents)
             everything.setdefault(node.name, []).append(node)
-        own[layer.get("name") or node.name], last = node, (node,)
+        own[layer.get("name") or node.name] = node
+        last = (node,)
     return last[0]
 
 
@@ -77,42 +80,44 @@ def compare(
 
     `layers` gives the stored name for each layer of the built model that has weights.
     """
-    theirs, ours = dict[str, list[Node]](), dict[str, list[Node]]()
-    _graph(stored, (), theirs)
-    output = _graph(built, (), ours)
-    seen, before = set[tuple[int, int]](), list[str]()
+    stored_nodes: dict[str, list[Node]] = {}
+    built_nodes: dict[str, list[Node]] = {}
+    _graph(stored, (), stored_nodes)
+    output = _graph(built, (), built_nodes)
+    compared: set[tuple[Node, Node]] = set()
+    preprocessing: list[Node] = []
 
-    def difference(one: Node, other: Node) -> str | None:
-        if other.kind == "InputLayer":
-            while one.kind != "InputLayer" and (id(one), 0) not in seen:
-                seen.add((id(one), 0))
-                before.insert(0, one.kind)
-                one = one.parents[0] if one.parents else other
+    def alike(theirs: Node, ours: Node) -> bool:
+        return theirs.kind == ours.kind and layers.get(ours.name, theirs.name) == theirs.name
+
+    def difference(theirs: Node, ours: Node) -> str | None:
+        if ours.kind == "InputLayer":
+            while theirs.kind != "InputLayer" and theirs not in preprocessing:
+                preprocessing.insert(0, theirs)
+                theirs = theirs.parents[0] if theirs.parents else ours
             return None
-        if (id(one), id(other)) in seen:
+        if (theirs, ours) in compared:
             return None
-        seen.add((id(one), id(other)))
-        if (
-            one.kind != other.kind
-            or len(one.parents) != len(other.parents)
-            or layers.get(other.name, one.name) != one.name
-        ):
-            return f"it has {one.name} ({one.kind}) where the flavour has {other.name} ({other.kind})"
-        for key in one.settings.keys() & other.settings.keys():
+        compared.add((theirs, ours))
+        if not alike(theirs, ours) or len(theirs.parents) != len(ours.parents):
+            return f"it has {theirs.name} ({theirs.kind}) where the flavour has {ours.name} ({ours.kind})"
+        for key in theirs.settings.keys() & ours.settings.keys():
             # The port gives logits, whatever the classifier's own activation is.
-            if one.settings[key] != other.settings[key] and not (other is output and key == "activation"):
-                return f"{one.name} has {key}={one.settings[key]}, where the flavour has {other.settings[key]}"
-        parents = one.parents
-        if one.kind == "Add" and len(parents) == 2 and not alike(parents[0], other.parents[0]):
+            if theirs.settings[key] != ours.settings[key] and not (ours is output and key == "activation"):
+                return f"{theirs.name} has {key}={theirs.settings[key]}, where the flavour has {ours.settings[key]}"
+        parents = theirs.parents
+        if theirs.kind == "Add" and len(parents) == 2 and not alike(parents[0], ours.parents[0]):
             parents = parents[::-1]
-        return next(filter(None, map(difference, parents, other.parents)), None)
+        return next(filter(None, map(difference, parents, ours.parents)), None)
 
-    def alike(one: Node, other: Node) -> bool:
-        return one.kind == other.kind and layers.get(other.name, one.name) == one.name
+    def first_difference() -> str | None:
+        # In the order of execution, so that each walk ends at the layers before it.
+        for name, nodes in built_nodes.items():
+            if name in layers:
+                for candidate in stored_nodes.get(layers[name], []):
+                    if found := difference(candidate, nodes[0]):
+                        return found
+        return None
 
-    # In the order of execution, so that each walk ends at the layers before it.
-    for name, (node, *_) in ours.items():
-        for candidate in theirs.get(layers[name], []) if name in layers else []:
-            if found := difference(candidate, node):
-                return found, before
-    return None, before
+    found = first_difference()
+    return found, [node.kind for node in preprocessing]
