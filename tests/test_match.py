@@ -43,8 +43,7 @@ def assorted(seed):
         layers.Conv1D(5, 2),
         layers.GlobalAveragePooling1D(),
     ]
-    model = randomised(keras.Sequential([keras.Input((3, 4, 5, 2)), *stack]), seed)
-    return model
+    return randomised(keras.Sequential([keras.Input((3, 4, 5, 2)), *stack]), seed)
 
 
 TOKENS = np.random.default_rng(0).integers(0, 20, (3, 7))
@@ -202,9 +201,63 @@ def test_the_command_writes_weights_and_a_plugin_that_ports():
     runpy.run_path("models.py")["build"]().load_state_dict(torch.load("net.pt"))
     assert json.loads(Path("net.pt.keymap.json").read_text())["key_map"] == result["key_map"]
     plugin = Path("porter-mine/porter_mine/__init__.py")
-    assert "for i in range(3):" in plugin.read_text()
+    assert "for i in range(3):" in plugin.read_text() and "fold_bias()" in plugin.read_text()
     back = run("port", "mine", "net.pt", "--plugin-file", plugin, "--json").json
     assert len(back["probes"]) == 6 and back["output"] == "mine.weights.h5"
+
+
+TWO_INPUTS = """
+def in_keras():
+    import keras
+    from keras import layers
+    image, extra = keras.Input((4, 4, 3), name="image"), keras.Input((5,), name="extra")
+    features = layers.BatchNormalization(scale=False)(layers.Conv2D(2, 3)(image))
+    total = layers.GlobalAveragePooling2D()(features) + layers.Dense(2)(extra)
+    return keras.Model([image, extra], total)
+
+def in_torch():
+    from torch import nn
+
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv, self.norm, self.dense = nn.Conv2d(3, 2, 3), nn.BatchNorm2d(2, 1e-3), nn.Linear(5, 2)
+            nn.init.uniform_(self.norm.weight, 1.5, 2)
+
+        def forward(self, image, extra):
+            return self.norm(self.conv(image)).mean((2, 3)) + self.dense(extra)
+
+    return Net()
+"""
+IMAGE, EXTRA = batch(0, 2, 3, 4, 4), batch(1, 2, 5)
+PLUGIN = Path("porter-two/porter_two/__init__.py")
+
+
+def match_two_inputs(target, out, status=0):
+    Path("two.py").write_text(TWO_INPUTS)
+    options = ["--input", "x.npz", "-o", out, "--plugin", "porter-two"]
+    return run("match", "two.py:in_torch", f"two.py:{target}", *options, status=status)
+
+
+def test_a_plugin_for_inputs_by_name_folds_a_gamma():
+    np.savez("x.npz", image=IMAGE, extra=EXTRA)
+    match_two_inputs("in_keras", "net.weights.h5")
+    assert "fold_gamma(bias=True)" in PLUGIN.read_text()
+    torch.save(runpy.run_path("two.py")["in_torch"]().state_dict(), "net.pt")
+    assert run("port", "two", "net.pt", "--plugin-file", PLUGIN, "--json").json["passed"]
+
+
+def test_a_plugin_for_inputs_by_position():
+    np.savez("x.npz", IMAGE, EXTRA)
+    match_two_inputs("in_torch", "net.pt")
+    assert '"input_1": ' in PLUGIN.read_text()
+    assert run("port", "two", "net.pt", "--from", "original", "--plugin-file", PLUGIN, "--json").json["passed"]
+
+
+def test_no_plugin_is_written_for_a_model_that_needs_names_it_was_not_given():
+    np.savez("x.npz", IMAGE, EXTRA)
+    assert "the target does not take input_0" in match_two_inputs("in_keras", "net.weights.h5", status=2).err
+    assert not PLUGIN.exists()
 
 
 @given(st.lists(st.tuples(st.sampled_from("ab"), st.integers(0, 4), st.integers(0, 3)), max_size=30))

@@ -15,6 +15,10 @@ class Group:
     target: tuple[Unit, ...]
 
     @property
+    def units(self) -> tuple[Unit, ...]:
+        return self.source + self.target
+
+    @property
     def settled(self) -> bool:
         return len(self.source) == len(self.target) == 1
 
@@ -25,19 +29,26 @@ class Group:
 
 def by(feature: Feature, group: Group) -> list[Group]:
     parts: dict[Hashable, tuple[list[Unit], list[Unit]]] = {}
-    for side, members in enumerate((group.source, group.target)):
-        for unit in members:
-            parts.setdefault(feature(unit), ([], []))[side].append(unit)
+    for unit in group.source:
+        source, _ = parts.setdefault(feature(unit), ([], []))
+        source.append(unit)
+    for unit in group.target:
+        _, target = parts.setdefault(feature(unit), ([], []))
+        target.append(unit)
     return [Group(tuple(source), tuple(target)) for source, target in parts.values()]
 
 
 def split(feature: Feature, group: Group) -> list[Group]:
     """Only the parts with as many units on each side come off, since the graphs may differ in places."""
-    parts = by(feature, group) if not group.settled else [group]
-    even = [part for part in parts if len(part.source) == len(part.target)]
-    taken = {unit for part in even for unit in (*part.source, *part.target)}
-    rest = Group(*(tuple(unit for unit in side if unit not in taken) for side in (group.source, group.target)))
-    return even + [rest] * bool(rest.source or rest.target)
+    if group.settled:
+        return [group]
+    even = [part for part in by(feature, group) if len(part.source) == len(part.target)]
+    taken = {unit for part in even for unit in part.units}
+    rest = Group(
+        tuple(unit for unit in group.source if unit not in taken),
+        tuple(unit for unit in group.target if unit not in taken),
+    )
+    return [*even, rest] if rest.units else even
 
 
 def refined(groups: list[Group], extras: tuple[Feature, ...] = ()) -> list[Group]:
@@ -45,14 +56,17 @@ def refined(groups: list[Group], extras: tuple[Feature, ...] = ()) -> list[Group
     colours: dict[Unit, int] = {}
 
     def parents(unit: Unit) -> Hashable:
-        return tuple(sorted(colours[one] for one in unit.parents))
+        return tuple(sorted(colours[parent] for parent in unit.parents))
 
     def children(unit: Unit) -> Hashable:
-        return tuple(sorted(colours[one] for one in unit.children))
+        return tuple(sorted(colours[child] for child in unit.children))
+
+    def neighbours(unit: Unit) -> Hashable:
+        return parents(unit), children(unit)
 
     while True:
-        colours.update({unit: number for number, group in enumerate(groups) for unit in (*group.source, *group.target)})
-        for feature in (lambda unit: (parents(unit), children(unit)), parents, children, *extras):
+        colours.update({unit: number for number, group in enumerate(groups) for unit in group.units})
+        for feature in (neighbours, parents, children, *extras):
             finer = [part for group in groups for part in split(feature, group)]
             if len(finer) > len(groups):
                 groups = finer
@@ -64,21 +78,19 @@ def refined(groups: list[Group], extras: tuple[Feature, ...] = ()) -> list[Group
 def structural_features(source: Trace, target: Trace) -> tuple[Feature, ...]:
     """What the steps without weights around a unit say about it."""
     consumers = source.consumers() | target.consumers()
-    outputs = {call: position for trace in (source, target) for position, call in enumerate(trace.outputs.values())}
-    inputs = {
-        call: position
-        for trace in (source, target)
-        for position, call in enumerate(trace.calls)
-        if call.kind == "input"
-    }
+    inputs: dict[Call, int] = {}
+    outputs: dict[Call, int] = {}
+    for trace in (source, target):
+        inputs |= {call: position for position, call in enumerate(trace.calls) if call.kind == "input"}
+        outputs |= {call: position for position, call in enumerate(trace.outputs.values())}
     shared = source.outputs.keys() & target.outputs.keys() if source.named and target.named else set()
 
     def after_pool(unit: Unit) -> Hashable:
-        steps = unit.call.ancestors(lambda one: not one.weights and len(one.parents) == 1)
-        return any("pool" in one.label.lower() for one in steps)
+        steps = unit.call.ancestors(lambda step: not step.weights and len(step.parents) == 1)
+        return any("pool" in step.label.lower() for step in steps)
 
     def place_in_concatenation(unit: Unit) -> Hashable:
-        call: Call = unit.call
+        call = unit.call
         while len(after := consumers[call]) == 1 and not after[0].weights:
             if after[0].label.lower().startswith(("cat", "concat", "stack")):
                 return after[0].parents.index(call)
@@ -86,7 +98,9 @@ def structural_features(source: Trace, target: Trace) -> tuple[Feature, ...]:
         return None
 
     def end(unit: Unit) -> Hashable:
-        return unit.name if unit.call in outputs and unit.name in shared else (outputs | inputs).get(unit.call)
+        if unit.call in outputs and unit.name in shared:
+            return unit.name
+        return inputs.get(unit.call, outputs.get(unit.call))
 
     return end, after_pool, place_in_concatenation
 

@@ -24,6 +24,11 @@ def _built(registry: Registry, factory: str) -> object:
     return build_from(factory)
 
 
+def _plugin_name(folder: Path) -> str:
+    words = re.sub(r"[^a-z0-9]+", "_", folder.resolve().name.lower()).strip("_")
+    return scaffold.checked_name(words.removeprefix("porter_"))
+
+
 def run(
     factories: tuple[str, str],
     inputs: Path,
@@ -39,22 +44,24 @@ def run(
     saver = next((framework for framework in registry.frameworks.values() if framework.saves_as(out)), None)
     if saver is None:
         files.format_for(registry, out)
-    words = re.sub(r"[^a-z0-9]+", "_", plugin.resolve().name.lower()).strip("_") if plugin else "none"
-    name, key_map = scaffold.checked_name(words.removeprefix("porter_")), out.with_name(f"{out.name}.keymap.json")
-    written: dict[str, Path | None] = dict.fromkeys(("output", "key_map_file", "plugin"))
+    name = _plugin_name(plugin) if plugin else ""
+    key_map = out.with_name(f"{out.name}.keymap.json")
     with staged(out, sources=[inputs], may_replace=lambda path: force or path == key_map) as stage:
         stage.check(out.name)
         progress.say("Building the models")
         source, target = (_built(registry, factory) for factory in factories)
-        frameworks = registry.framework_for(source, "source"), registry.framework_for(target, "target")
-        if saver and saver is not frameworks[1]:
-            usual = " or ".join(dict.fromkeys([*frameworks[1].writes, ".safetensors"]))
-            raise PorterError(f"cannot write {out} for a {frameworks[1].name} model. End its name in {usual}.")
-        runner = frameworks[1].runner(target)
+        source_framework = registry.framework_for(source, "source")
+        target_framework = registry.framework_for(target, "target")
+        if saver and saver is not target_framework:
+            usual = " or ".join(dict.fromkeys([*target_framework.writes, ".safetensors"]))
+            raise PorterError(f"cannot write {out} for a {target_framework.name} model. End its name in {usual}.")
+        runner = target_framework.runner(target)
         found = match(source, target, inputs, target_inputs=target_inputs, hints=hints, tolerance=tolerance)
         if not found.placed:
-            return found, written
-        package = plugin_writer.package(found, factories, frameworks, name) if plugin else None
+            return found, {"output": None, "key_map_file": None, "plugin": None}
+        package = None
+        if plugin:
+            package = plugin_writer.package(found, factories, (source_framework, target_framework), name)
         document = {"version": KEY_MAP_VERSION, "key_map": found.key_map, "plan": found.to_json()["plan"]}
         (stage.folder / key_map.name).write_text(json.dumps(document, indent=1) + "\n", encoding="utf-8")
         if found.passed and saver:

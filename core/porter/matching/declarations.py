@@ -1,54 +1,72 @@
 """A found key map, as the layers, rules and taps that a plugin would declare."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import NamedTuple
 
+from porter.matching.folding import choose_fold, norm_after
 from porter.matching.graph import Unit
 from porter.matching.match import Match
-from porter.matching.placement import norm_after
+from porter.matching.placement import Pairs
 from porter.parity import views
 from porter.parity.measure import TOLERANCE, relative_error
 from porter.parity.units import neutral
+from porter.running.slots import Slot
 from porter.running.trace import Trace
-from porter.support.errors import PorterError
+from porter.support.arrays import Array, Shape
 
-#: (source's unit, target's unit)
-Members = list[tuple[Unit, Unit]]
+
+class Member(NamedTuple):
+    """Two paired units, as a part of one canonical layer."""
+
+    source: Unit
+    target: Unit
+
+    @property
+    def prefix(self) -> str:
+        """What its roles begin with in that layer."""
+        return self.target.prefix or self.source.prefix
+
+
+class Side(NamedTuple):
+    """A layer in one flavour."""
+
+    #: What the stored names of each of its modules begin with.
+    stems: list[str]
+    #: As source code, with KIND for the layer's kind.
+    rules: list[str]
 
 
 @dataclass
 class Declared:
-    """One canonical layer. Each pair of values is (the source's, the target's)."""
+    """One canonical layer."""
 
     name: str
     kind: str
-    shapes: dict[str, tuple[int, ...]]
-    #: What the stored names of each of its modules begin with.
-    stems: tuple[list[str], list[str]]
-    #: As source code, with KIND for the layer's kind.
-    rules: tuple[list[str], list[str]] = field(default_factory=lambda: ([], []))
-    #: The position among the stems of the module whose output is a probe.
+    shapes: dict[str, Shape]
+    source: Side
+    target: Side
+    #: On each side, the position among the stems of the module whose output is a probe.
     probe: tuple[int, int] | None = None
 
 
-def _grouped(match: Match) -> list[Members]:
+def _grouped(pairs: Pairs) -> list[list[Member]]:
     """Units share a layer if they share a tensor's module, or if a fold may run between them."""
-    groups: list[Members] = []
-    home: dict[object, Members] = {}
-    for ours, theirs in match._pairs.items():
-        keys: list[object] = [unit.call if unit.kind != "tensor" else unit for unit in (ours, theirs)]
-        if (norm := norm_after(ours)) and norm in match._pairs:
+    groups: dict[int, list[Member]] = {}
+    group_of: dict[object, int] = {}
+    for number, (ours, theirs) in enumerate(pairs.items()):
+        keys: list[object] = [unit if unit.kind == "tensor" else unit.call for unit in (ours, theirs)]
+        if (norm := norm_after(ours)) and norm in pairs:
             keys.append(norm.call)
-        joined = list({id(home[key]): home[key] for key in keys if key in home}.values())
-        group = joined[0] if joined else []
-        groups += [group] * (not joined)
-        for other in joined[1:]:
-            group += other
-            groups = [one for one in groups if one is not other]
-            home |= {key: group for key, one in home.items() if one is other}
-        group.append((theirs, ours))
-        home |= dict.fromkeys(keys, group)
-    return groups
+        touched = list(dict.fromkeys(group_of[key] for key in keys if key in group_of))
+        home = touched[0] if touched else number
+        members = groups.setdefault(home, [])
+        for other in touched[1:]:
+            members += groups.pop(other)
+            group_of |= {key: home for key, group in group_of.items() if group == other}
+        members.append(Member(theirs, ours))
+        group_of |= dict.fromkeys(keys, home)
+    return list(groups.values())
 
 
 def _stem(unit: Unit) -> str:
@@ -56,85 +74,91 @@ def _stem(unit: Unit) -> str:
     return unit.call.name if name.startswith(unit.call.name) and unit.kind != "tensor" else name
 
 
-def _fold_code(role: str, own: set[str]) -> str:
-    if "bias_hh" in role and (into := role.replace("_hh", "_ih")) in own:
-        return f', Fold(("{into}",), lambda t, *_: {{"{into}": t["{into}"] + t["{role}"]}})'
-    if role == "bias" and "mean" in own:
-        return ', Fold(("mean",), lambda t, *_: {"mean": t["mean"] - t["bias"]})'
-    if role == "gamma" and {"mean", "weight"} <= own:
-        scaled = tuple(name for name in ("weight", "bias", "mean") if name in own)
-        return f', Fold({scaled!r}, lambda t, *_: {{name: (t[name].T * t["gamma"]).T for name in {scaled!r}}}, True)'
-    return ""
+def _map_rule(slot: Slot, roles: list[str], stored: str) -> str:
+    canonical = tuple(f"{{KIND}}.{role}" for role in roles)
+    arguments = [repr(canonical if len(canonical) > 1 else canonical[0]), repr(stored)]
+    if slot.layout:
+        arguments.append(repr(slot.layout))
+    if slot.axes:
+        arguments.append(f"axes={dict(slot.axes)}")
+    return f"Map({', '.join(arguments)})"
 
 
-def _declare(members: Members, traces: tuple[Trace, Trace]) -> Declared:
-    tags = [ours.prefix or theirs.prefix for theirs, ours in members]
-    shapes = {
-        tag + role: one.shape
-        for tag, two in zip(tags, members, strict=True)
-        for unit in two
-        for role, one in unit.roles().items()
-    }
-    kind = "attention" if any(tags) else "_".join(ours.kind for _, ours in members)
-    stems = tuple(list(dict.fromkeys(_stem(two[side]) for two in members)) for side in (0, 1))
+def _absent_rule(role: str, kind: str, held: set[str]) -> str:
+    arguments = [f'"{{KIND}}.{role}"', f"{neutral(role) or 0:g}"]
+    if choice := choose_fold(role, kind, held):
+        arguments.append(choice.code)
+    return f"Absent({', '.join(arguments)})"
+
+
+def _side(units: list[Unit], prefixes: list[str], all_roles: list[str]) -> Side:
+    stems = list(dict.fromkeys(map(_stem, units)))
+    renamed = {}
+    for unit, prefix in zip(units, prefixes, strict=True):
+        for role in unit.roles():
+            renamed[unit.call, unit.prefix + role] = prefix + role
+    rules = []
+    for unit in units:
+        stem = _stem(unit)
+        at = f"{{at{stems.index(stem) or ''}}}"
+        for slot in unit.slots:
+            roles = [renamed[unit.call, role] for role in slot.roles]
+            rules.append(_map_rule(slot, roles, at + slot.name.removeprefix(stem)))
+        if unit.kind == "batch_norm" and (counter := unit.call.conventions.step_counter):
+            rules.append(f'Counter("KIND", "{at}.{counter}")')
+    held = set(renamed.values())
+    rules += [_absent_rule(role, units[0].kind, held) for role in all_roles if role not in held]
+    return Side(stems, list(dict.fromkeys(rules)))
+
+
+def _declare(members: list[Member], source: Trace, target: Trace) -> Declared:
+    prefixes = [member.prefix for member in members]
+    shapes: dict[str, Shape] = {}
+    for member in members:
+        for unit in (member.source, member.target):
+            shapes |= {member.prefix + role: values.shape for role, values in unit.roles().items()}
+    # "lstm (level 1)" becomes "lstm.1", and "attention (q)" becomes "attention".
+    name = re.sub(r"\W+\(level (\d+)\)", r".\1", members[0].target.name).partition(" (")[0]
     layer = Declared(
-        re.sub(r"\W+\(level (\d+)\)", r".\1", members[0][1].name).partition(" (")[0], kind, shapes, (stems[0], stems[1])
+        name,
+        kind="attention" if any(prefixes) else "_".join(member.target.kind for member in members),
+        shapes=shapes,
+        source=_side([member.source for member in members], prefixes, list(shapes)),
+        target=_side([member.target for member in members], prefixes, list(shapes)),
     )
-    for side, rules in enumerate(layer.rules):
-        renamed = {
-            (two[side].call, two[side].prefix + role): tag + role
-            for tag, two in zip(tags, members, strict=True)
-            for role in two[side].roles()
-        }
-        for unit in (two[side] for two in members):
-            at = f"{{at{stems[side].index(_stem(unit)) or ''}}}"
-            for slot in unit.slots:
-                roles = [f"{{KIND}}.{renamed[unit.call, role]}" for role in slot.roles]
-                arguments = [
-                    tuple(roles) if roles[1:] else roles[0],
-                    at + slot.name.removeprefix(_stem(unit)),
-                    *filter(None, [slot.layout]),
-                ]
-                rules.append(
-                    f"Map({', '.join(map(repr, arguments))}{f', axes={dict(slot.axes)}' if slot.axes else ''})"
-                )
-            if unit.kind == "batch_norm" and (counter := unit.call.conventions.step_counter):
-                rules.append(f'Counter("KIND", "{at}.{counter}")')
-        own = set(renamed.values())
-        for role in (role for role in shapes if role not in own):
-            fold = "" if members[0][0].kind == "gru" else _fold_code(role, own)
-            rules.append(f'Absent("{{KIND}}.{role}", {neutral(role) or 0:g}{fold})')
-        rules[:] = dict.fromkeys(rules)
     theirs, ours = members[-1]
-    if _comparable(theirs, ours, traces):
-        layer.probe = (stems[0].index(_stem(theirs)), stems[1].index(_stem(ours)))
+    if _comparable(_tapped(theirs, source), _tapped(ours, target)):
+        layer.probe = (layer.source.stems.index(_stem(theirs)), layer.target.stems.index(_stem(ours)))
     return layer
 
 
-def _comparable(theirs: Unit, ours: Unit, traces: tuple[Trace, Trace]) -> bool:
-    """Whether a plain tap on both modules sees the same thing."""
-    values = []
-    for unit, trace in zip((theirs, ours), traces, strict=True):
-        # A tap on a Keras layer sees its fused activation, and one on a stack of cells sees the last.
-        calls = [call for call in trace.calls if call.name == unit.call.name]
-        if len(calls) != 1 or not unit.call.is_layer or unit.kind == "tensor":
-            return False
-        output = calls[0].outputs[0]
-        values.append(views.channels_first(output, calls[0]) if output.ndim > 3 else output)
+def _tapped(unit: Unit, trace: Trace) -> Array | None:
+    """What a plain tap on the unit's module sees, if it can have one."""
+    # A tap on a Keras layer sees its fused activation, and one on a stack of cells sees the last.
+    calls = [call for call in trace.calls if call.name == unit.call.name]
+    if len(calls) != 1 or not unit.call.is_layer or unit.kind == "tensor":
+        return None
+    output = calls[0].outputs[0]
+    return views.channels_first(output, calls[0]) if output.ndim > 3 else output
+
+
+def _comparable(theirs: Array | None, ours: Array | None) -> bool:
+    if theirs is None or ours is None:
+        return False
     # Where the models still differ in a map, the probe is kept: it is what will show where.
-    return min(one.ndim for one in values) > 3 or relative_error(values[0], values[1]) <= TOLERANCE
+    return min(theirs.ndim, ours.ndim) > 3 or relative_error(theirs, ours) <= TOLERANCE
 
 
 def declare(match: Match) -> list[Declared]:
     """Layers with the same rules share a kind."""
-    (source, fed), (target, _) = match._runs
-    if isinstance(fed, tuple | dict):
-        raise PorterError("a plugin's models take one input, and these take several. Leave --plugin out.")
-    layers = [_declare(members, (source, target)) for members in _grouped(match)]
-    kinds: dict[str, list[tuple[list[str], list[str]]]] = {}
+    source, target = match._runs
+    layers = [_declare(members, source.trace, target.trace) for members in _grouped(match._pairs)]
+    variants_by_kind: dict[str, list[tuple[list[str], list[str]]]] = {}
     for layer in layers:
-        variants = kinds.setdefault(layer.kind, [])
-        variants += [layer.rules] * (layer.rules not in variants)
-        if number := variants.index(layer.rules):
+        variants = variants_by_kind.setdefault(layer.kind, [])
+        rules = (layer.source.rules, layer.target.rules)
+        if rules not in variants:
+            variants.append(rules)
+        if number := variants.index(rules):
             layer.kind += f"_{number + 1}"
     return layers

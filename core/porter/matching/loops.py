@@ -5,36 +5,49 @@ from collections.abc import Iterator
 
 _NUMBER = re.compile(r"(?<!\d)(0|[1-9]\d*)(?!\d)")
 _LONGEST_BLOCK = 12
+#: A line, split so that its numbers are at the odd positions.
+Row = list[str]
 
 
-def _repeats(rows: list[list[str]], start: int, period: int) -> int:
+def _steps(row: Row, following: Row) -> list[int] | None:
+    """How far each number moves. None if the text around them differs."""
+    if row[::2] != following[::2]:
+        return None
+    return [int(later) - int(earlier) for earlier, later in zip(row[1::2], following[1::2], strict=True)]
+
+
+def _repeats(rows: list[Row], start: int, period: int) -> int:
     """How many times the block at `start` occurs, each number moving by its own constant step."""
-
-    def steps(one: list[str], other: list[str]) -> list[int] | None:
-        return (
-            [int(b) - int(a) for a, b in zip(one[1::2], other[1::2], strict=True)] if one[::2] == other[::2] else None
-        )
-
-    count, first = 1, None
+    count = 1
+    first_steps = None
     while start + (count + 1) * period <= len(rows):
         at = start + count * period
-        found = [steps(rows[at - period + line], rows[at + line]) for line in range(period)]
-        if None in found or found != (first := first or found):
+        steps = [_steps(rows[at - period + line], rows[at + line]) for line in range(period)]
+        first_steps = first_steps or steps
+        if None in steps or steps != first_steps:
             break
         count += 1
     return count
 
 
-def _in_terms_of_i(row: list[str], following: list[str]) -> str:
+def _in_terms_of_i(row: Row, following: Row) -> str:
     text = ""
     for position, (part, later) in enumerate(zip(row, following, strict=True)):
         if position % 2 and part != later:
             step = int(later) - int(part)
             term = "i" if abs(step) == 1 else f"{abs(step)} * i"
-            part = term if part == "0" else f"{part} {'+' if step > 0 else '-'} {term}"
-            part = f"{{{part}}}" if text.count('"') % 2 else part
-        text += part
+            sign = "+" if step > 0 else "-"
+            expression = term if part == "0" else f"{part} {sign} {term}"
+            inside_string = text.count('"') % 2
+            text += f"{{{expression}}}" if inside_string else expression
+        else:
+            text += part
     return re.sub(r'"[^"]*"', lambda string: f"f{string[0]}" if "{" in string[0] else string[0], text)
+
+
+def _lines_saved(period: int, count: int) -> int:
+    """Two lines are not worth a loop."""
+    return period * (count - 1) if period * count > 2 else 0
 
 
 def folded(lines: list[str]) -> Iterator[str]:
@@ -42,15 +55,13 @@ def folded(lines: list[str]) -> Iterator[str]:
     rows = [[line] if re.search(r"[{}\\]", line) else _NUMBER.split(line) for line in lines]
     start = 0
     while start < len(rows):
-        period, count = max(
-            ((size, _repeats(rows, start, size)) for size in range(1, _LONGEST_BLOCK + 1)),
-            key=lambda one: one[0] * (one[1] - 1) * (one[0] * one[1] > 2),
-        )
-        block = (
-            [_in_terms_of_i(rows[at], rows[at + period]) for at in range(start, start + period)] if count > 1 else []
-        )
+        options = [(period, _repeats(rows, start, period)) for period in range(1, _LONGEST_BLOCK + 1)]
+        period, count = max(options, key=lambda option: _lines_saved(*option))
+        block = []
+        if _lines_saved(period, count):
+            block = [_in_terms_of_i(rows[at], rows[at + period]) for at in range(start, start + period)]
         # A number inside a name, such as a keyword's, cannot be computed.
-        if period * count > 2 and block and all(_compiles(line) for line in block):
+        if block and all(_compiles(line) for line in block):
             yield f"for i in range({count}):"
             yield from (f"    {line}" for line in block)
             start += period * count

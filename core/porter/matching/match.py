@@ -1,22 +1,32 @@
 """`porter.match`: find which tensor goes where, fill the target, and prove it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from porter.catalogue.registry import Registry
 from porter.diagnosis import diagnose
 from porter.mapping.names import brief
 from porter.mapping.plan import Step
+from porter.matching.graph import Unit
 from porter.matching.placement import Pairs, place
 from porter.matching.search import Search
 from porter.parity import cases, feeding
 from porter.parity.report import Cause, Report
 from porter.parity.tally import checked_tolerance
+from porter.running.runner import Runner
 from porter.running.trace import Trace
 from porter.support import progress
 from porter.support.arrays import Inputs
 from porter.support.errors import PorterError, some
+
+
+class Run(NamedTuple):
+    """One model, what it was given, and what it did."""
+
+    runner: Runner
+    inputs: Inputs
+    trace: Trace
 
 
 @dataclass
@@ -31,7 +41,8 @@ class Match:
     placed: bool = False
     _steps: list[Step] = field(default_factory=list, repr=False)
     _pairs: Pairs = field(default_factory=dict, repr=False)
-    _runs: tuple[tuple[Trace, Inputs], ...] = field(default=(), repr=False)
+    #: The source's and the target's, once the weights are placed.
+    _runs: tuple[Run, ...] = field(default=(), repr=False)
 
     @property
     def passed(self) -> bool | None:
@@ -46,86 +57,90 @@ class Match:
 
 
 def match(
-    source: Any,
-    target: Any,
-    inputs: Any,
+    source: object,
+    target: object,
+    inputs: object,
     *,
-    target_inputs: Any = None,
+    target_inputs: object = None,
     hints: Mapping[str, str] | None = None,
     tolerance: float | None = None,
 ) -> Match:
     """Fill the target's weights from the source's. `hints` gives the source's layer for some of the target's."""
-    registry, tolerance = Registry(), checked_tolerance(tolerance)
-    frameworks = registry.framework_for(source, "source"), registry.framework_for(target, "target")
-    if any(framework.is_file or not framework.conventions.shows_layers for framework in frameworks):
-        raise PorterError("match needs a Keras model or a torch module on each side.")
-    runners = frameworks[0].runner(source), frameworks[1].runner(target)
-    with runners[0].in_inference() as source_was_training, runners[1].in_inference() as target_was_training:
-        was_training = source_was_training or target_was_training
+    registry = Registry()
+    tolerance = checked_tolerance(tolerance)
+    source_framework = registry.framework_for(source, "source")
+    target_framework = registry.framework_for(target, "target")
+    for framework in (source_framework, target_framework):
+        if framework.is_file or not framework.conventions.shows_layers:
+            raise PorterError("match needs a Keras model or a torch module on each side.")
+    source_runner, target_runner = source_framework.runner(source), target_framework.runner(target)
+    with source_runner.in_inference() as source_was_training, target_runner.in_inference() as target_was_training:
         progress.say("Tracing both models")
-        feed = next(cases.for_runners(*runners, inputs, target_inputs))
-        theirs, fed = feeding.traced(runners[0], feed.inputs, "source"), feed.target_inputs
-        fed = feeding.arrangement(*runners, theirs, feed.inputs)(feed.inputs) if fed is None else fed
-        search = Search(theirs, feeding.traced(runners[1], fed, "target"), runners[1], fed, tolerance)
+        batch = next(cases.for_runners(source_runner, target_runner, inputs, target_inputs))
+        theirs = feeding.traced(source_runner, batch.inputs, "source")
+        fed = batch.target_inputs
+        if fed is None:
+            arrange = feeding.arrangement(source_runner, target_runner, theirs, batch.inputs)
+            fed = arrange(batch.inputs)
+        search = Search(theirs, feeding.traced(target_runner, fed, "target"), target_runner, fed, tolerance)
         pairs = search.run(hints or {})
         placement = place(pairs)
-        result = Match(Report(False), _steps=placement.steps, _pairs=pairs)
+        result = Match(Report(False), _key_map(placement.steps, _guessed(search)), _steps=placement.steps, _pairs=pairs)
         result.ambiguous = [
-            {"target": _names(one.group.target), "source": _names(one.group.source)} for one in search.doubts
+            {"target": _names(doubt.group.target), "source": _names(doubt.group.source)} for doubt in search.doubts
         ]
         result.report.cause = _obstacle(search, placement.homeless)
-        guessed = {
-            slot.name
-            for doubt in search.doubts
-            if not doubt.harmless
-            for unit in doubt.group.target
-            for slot in unit.slots
-        }
-        result.key_map = {name: origin for name, origin in _key_map(placement.steps).items() if name not in guessed}
         if result.report.cause:
             return result
-        runners[1].assign(placement.weights)
-        result.placed, result._runs = True, ((theirs, feed.inputs), (runners[1].trace(fed), fed))
-        result.report = diagnose.compare(*runners, cases.for_runners(*runners, inputs, target_inputs), tolerance)
+        target_runner.assign(placement.weights)
+        result.placed = True
+        result._runs = Run(source_runner, batch.inputs, theirs), Run(target_runner, fed, target_runner.trace(fed))
+        batches = cases.for_runners(source_runner, target_runner, inputs, target_inputs)
+        result.report = diagnose.compare(source_runner, target_runner, batches, tolerance)
+    notes = result.report.notes
     taken = {step.source for step in placement.steps}
-    idle = [name for name in theirs.weights if name not in taken]
-    result.report.notes += [f"Not taken, as the source never ran them: {some(brief(idle))}."] * bool(idle)
-    result.report.notes += [
-        f"Interchangeable, as either order gives the same outputs: {some(one['target'])}." for one in result.ambiguous
-    ]
-    result.report.notes += ["Compared in inference mode; call .eval() before you use the model."] * was_training
+    if idle := [name for name in theirs.weights if name not in taken]:
+        notes.append(f"Not taken, as the source never ran them: {some(brief(idle))}.")
+    for layers in result.ambiguous:
+        notes.append(f"Interchangeable, as either order gives the same outputs: {some(layers['target'])}.")
+    if source_was_training or target_was_training:
+        notes.append("Compared in inference mode; call .eval() before you use the model.")
     return result
 
 
-def _names(units: Any) -> list[str]:
+def _names(units: Iterable[Unit]) -> list[str]:
     return [unit.name for unit in units if unit.slots]
 
 
-def _key_map(steps: list[Step]) -> dict[str, str | tuple[str, ...]]:
+def _guessed(search: Search) -> set[str]:
+    """The target's tensors whose place is in doubt, where that matters."""
+    units = [unit for doubt in search.doubts if not doubt.harmless for unit in doubt.group.target]
+    return {slot.name for unit in units for slot in unit.slots}
+
+
+def _key_map(steps: list[Step], leave_out: set[str]) -> dict[str, str | tuple[str, ...]]:
     origins: dict[str, list[str]] = {}
     for step in steps:
-        if step.source and step.target:
+        if step.source and step.target and step.target not in leave_out:
             origins.setdefault(step.target, []).append(step.source)
     return {name: found[0] if len(found) == 1 else tuple(found) for name, found in origins.items()}
 
 
 def _obstacle(search: Search, homeless: list[str]) -> Cause | None:
     uneven = [group for group in search.groups if not group.settled]
-    theirs, ours = (
-        [name for group in uneven for name in _names(getattr(group, side))] for side in ("source", "target")
-    )
-    lines = [f"nothing in the target answers the source's {some(brief([*theirs, *homeless]))}"] * bool(
-        theirs or homeless
-    )
-    lines += [f"nothing in the source answers the target's {some(brief(ours))}"] * bool(ours)
-    for doubt in (one for one in search.doubts if not one.harmless):
-        ours, theirs = _names(doubt.group.target), _names(doubt.group.source)
-        advice = f"Say which with --hint {ours[0]}={theirs[0]}, or hints="
-        lines.append(f"ambiguous: {some(ours)} may be any of {some(theirs)}. {advice}")
-    if not any(unit.slots for group in search.groups for unit in group.target) and not lines:
+    lines = []
+    if theirs := _names(unit for group in uneven for unit in group.source) + homeless:
+        lines.append(f"nothing in the target answers the source's {some(brief(theirs))}")
+    if ours := _names(unit for group in uneven for unit in group.target):
+        lines.append(f"nothing in the source answers the target's {some(brief(ours))}")
+    for doubt in search.doubts:
+        if not doubt.harmless:
+            ours, theirs = _names(doubt.group.target), _names(doubt.group.source)
+            advice = f"Say which with --hint {ours[0]}={theirs[0]}, or hints="
+            lines.append(f"ambiguous: {some(ours)} may be any of {some(theirs)}. {advice}")
+    if not lines and not any(unit.slots for group in search.groups for unit in group.target):
         lines.append("neither model has weights that run")
-    return (
-        Cause("unknown", "\n".join(["the target was left as it was, since not every weight could be placed:", *lines]))
-        if lines
-        else None
-    )
+    if not lines:
+        return None
+    heading = "the target was left as it was, since not every weight could be placed:"
+    return Cause("unknown", "\n".join([heading, *lines]))

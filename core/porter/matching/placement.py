@@ -7,14 +7,16 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from porter.mapping.plan import Step
+from porter.matching.folding import choose_fold, norm_after
 from porter.matching.graph import Unit
 from porter.parity.units import neutral
+from porter.parity.views import Flattening
 from porter.running.slots import Slot
 from porter.support.arrays import Array
 
 #: For each of the target's units, the source's.
 Pairs = Mapping[Unit, Unit]
-Flattening = tuple[tuple[int, ...], tuple[int, ...]]
+RolesByUnit = dict[Unit, dict[str, Array]]
 
 
 @dataclass
@@ -27,69 +29,82 @@ class Placement:
 
 def flattened(slot: Slot, flattening: Flattening) -> Slot:
     """The source's dense weight, read with its inputs in the order in which the target flattens."""
-    shape, order = flattening
-    axes = [f"f{axis}" for axis in range(len(shape))]
+    axes = [f"f{axis}" for axis in range(len(flattening.shape))]
+    reordered = [axes[axis] for axis in flattening.order]
     canonical, stored = (slot.layout or "o i -> o i").split(" -> ")
-    sides = (
-        re.sub(r"\bi\b", f"({' '.join(names)})", side)
-        for side, names in ((canonical, [axes[at] for at in order]), (stored, axes))
-    )
-    return replace(slot, layout=" -> ".join(sides), axes=dict(zip(axes, shape, strict=True)))
+    layout = f"{_with_input_axes(canonical, reordered)} -> {_with_input_axes(stored, axes)}"
+    return replace(slot, layout=layout, axes=dict(zip(axes, flattening.shape, strict=True)))
 
 
-def norm_after(unit: Unit) -> Unit | None:
-    """The batch norm that alone reads the unit, with nothing between them."""
-    (child,) = unit.children if len(unit.children) == 1 else (None,)
-    return child if child and child.kind == "batch_norm" and child.call.parents == [unit.call] else None
+def _with_input_axes(pattern: str, axes: list[str]) -> str:
+    return re.sub(r"\bi\b", f"({' '.join(axes)})", pattern)
 
 
 def _slot_of(unit: Unit, role: str) -> str:
     return next(slot.name for slot in unit.slots if unit.prefix + role in slot.roles)
 
 
-def _fold(unit: Unit, role: str, given: dict[Unit, dict[str, Array]]) -> str | None:
+def _layer_and_norm(unit: Unit) -> list[Unit]:
+    """The units that a fold may run between, this one among them."""
+    if unit.kind == "batch_norm":
+        before = [parent for parent in unit.parents if norm_after(parent) is unit]
+        return [*before[:1], unit]
+    norm = norm_after(unit)
+    return [unit, norm] if norm else [unit]
+
+
+def _fold(unit: Unit, lacking: str, given: RolesByUnit, own: RolesByUnit) -> str | None:
     """Move a role that the unit lacks into others. Gives the tensor that took it."""
-    roles = given[unit]
-    if "bias_hh" in role and unit.kind != "gru":
-        roles[into := role.replace("_hh", "_ih")] = roles[role.replace("_hh", "_ih")] + roles[role]
-        return _slot_of(unit, into) if into in unit.roles() else None
-    if role == "bias" and (norm := norm_after(unit)) and norm in given:
-        given[norm]["mean"] = given[norm]["mean"] - roles[role]
-        return _slot_of(norm, "mean")
-    before = next((one for one in unit.parents if one.kind in ("conv", "dense") and norm_after(one) is unit), None)
-    if role == "gamma" and before in given and before:
-        for owner, name in ((unit, "mean"), (before, "weight"), (before, "bias")):
-            if name in given[owner]:
-                given[owner][name] = (given[owner][name].T * roles[role]).T
-        return _slot_of(before, "weight")
-    return None
+    members = [member for member in _layer_and_norm(unit) if member in given]
+    owners = {role: member for member in members for role in own[member] if role in given[member]}
+    choice = choose_fold(lacking, members[0].kind, owners)
+    if choice is None:
+        return None
+    tensors = {role: given[owner][role] for role, owner in owners.items()}
+    tensors[lacking] = given[unit][lacking]
+    for role, values in choice.fold.apply(tensors, {}, {}).items():
+        given[owners[role]][role] = values
+    taker = choice.fold.into[0]
+    return _slot_of(owners[taker], taker)
+
+
+def _in_shape(values: Array, shape: tuple[int, ...]) -> Array:
+    transposed = values.shape != shape and values.shape[::-1] == shape
+    return values.T if transposed else values.reshape(shape)
 
 
 def place(pairs: Pairs) -> Placement:
-    given, placement = {ours: theirs.roles() for ours, theirs in pairs.items() if ours.slots}, Placement()
-    written: dict[tuple[str, str], Array] = {}
+    placement = Placement()
+    # Both are by the target's units: the source's tensors, and the target's own.
+    given = {ours: theirs.roles() for ours, theirs in pairs.items() if ours.slots}
     own = {unit: unit.roles() for unit in given}
+
     for unit, roles in given.items():
         for role in [role for role in roles if role not in own[unit]]:
             name = _slot_of(pairs[unit], role)
             if np.all(roles[role] == neutral(role)):
                 placement.steps.append(Step("drop", name, None, f"all {neutral(role):g}, as the target assumes"))
-            elif into := _fold(unit, role, given):
+            elif into := _fold(unit, role, given, own):
                 placement.steps.append(Step("fold", name, None, f"into {into}"))
             else:
                 placement.homeless.append(name)
+
+    by_slot: dict[str, dict[str, Array]] = {}
     for unit, roles in given.items():
         for role, like in own[unit].items():
-            name, values = _slot_of(unit, role), roles.get(role)
+            name = _slot_of(unit, role)
+            values = roles.get(role)
             if values is None:
                 values = np.full_like(like, neutral(role) or 0)
                 placement.steps.append(Step("fill", None, name, f"all {neutral(role) or 0:g}"))
             else:
                 placement.steps.append(Step("map", _slot_of(pairs[unit], role), name))
-            transposed = values.shape != like.shape and values.shape[::-1] == like.shape
-            written[name, unit.prefix + role] = values.T if transposed else values.reshape(like.shape)
-    for slot in (slot for unit in given for slot in unit.slots):
-        if all((slot.name, role) in written for role in slot.roles):
-            placement.weights[slot.name] = slot.write({role: written[slot.name, role] for role in slot.roles})
+            by_slot.setdefault(name, {})[unit.prefix + role] = _in_shape(values, like.shape)
+
+    for unit in given:
+        for slot in unit.slots:
+            found = by_slot.get(slot.name, {})
+            if all(role in found for role in slot.roles):
+                placement.weights[slot.name] = slot.write(found)
     placement.steps = list(dict.fromkeys(placement.steps))
     return placement

@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import textwrap
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -12,9 +13,12 @@ from porter.declare.conventions import Conventions
 from porter.frameworks.framework import Framework
 from porter.matching import loops
 from porter.matching.declarations import Declared, declare
-from porter.matching.match import Match
-from porter.support.arrays import Array, only
-from porter.support.errors import PorterError
+from porter.matching.match import Match, Run
+from porter.parity import feeding
+from porter.running.runner import CANNOT_RUN
+from porter.running.trace import Trace
+from porter.support.arrays import Array, Inputs, listed, only, sample_count
+from porter.support.errors import PorterError, some
 from porter.support.modules import split_factory
 
 
@@ -23,38 +27,94 @@ def _text(value: str) -> str:
 
 
 def _layer_line(layer: Declared) -> str:
-    stems = ", ".join(f"[{', '.join(map(_text, side))}]" for side in layer.stems)
+    stems = ", ".join(f"[{', '.join(map(_text, side.stems))}]" for side in (layer.source, layer.target))
     shapes = ", ".join(f"{role}={shape}" for role, shape in layer.shapes.items())
     return f"yield row({_text(layer.name)}, {_text(layer.kind)}, {stems}, {layer.probe}, {shapes})"
 
 
-def _rules(layers: list[Declared], side: int) -> str:
-    by_kind = {layer.kind: layer.rules[side] for layer in layers}
-    lines = (
-        rule.replace("{KIND}", f"{{{kind}}}").replace('"KIND"', _text(kind))
-        for kind, rules in by_kind.items()
-        for rule in rules
-    )
+def _rule_lines(rules_by_kind: Mapping[str, list[str]]) -> str:
+    lines = []
+    for kind, rules in rules_by_kind.items():
+        lines += [rule.replace("{KIND}", f"{{{kind}}}").replace('"KIND"', _text(kind)) for rule in rules]
     return "\n".join(f"        {line}," for line in lines)
 
 
-def _case(fed: Array, conventions: Conventions) -> str:
-    values = np.moveaxis(fed, -1, 1) if conventions.channels_last and fed.ndim > 3 else fed
+def _case(fed: Inputs, conventions: Conventions) -> str:
+    """An expression that makes random inputs like these."""
+    if isinstance(fed, Mapping):
+        entries = (f"{_text(name)}: {_case(values, conventions)}" for name, values in fed.items())
+        return f"{{{', '.join(entries)}}}"
+    values = only(fed)
+    if conventions.channels_last and values.ndim > 3:
+        values = np.moveaxis(values, -1, 1)
     shape = (2, *values.shape[1:])
     if values.dtype.kind == "f":
         return f"random.normal({values.mean():.3g}, {values.std() or 1:.3g}, {shape}).astype('float32')"
-    return f"random.randint({values.min()}, {values.max() + 1}, {shape})"
+    integers = f"random.randint({int(values.min())}, {int(values.max()) + 1}, {shape})"
+    return f"{integers}.astype(bool)" if values.dtype.kind == "b" else integers
 
 
-def _model_module(factory: str, framework: Framework, fed: Array) -> str:
+def _as_a_plugin_feeds(source: Run, target: Run) -> tuple[Inputs, Inputs]:
+    """Each model's inputs: one array, or several under the same names on both sides."""
+    if isinstance(source.inputs, np.ndarray) and len(listed(target.inputs)) == 1:
+        return source.inputs, only(target.inputs)
+    if len(listed(source.inputs)) != len(listed(target.inputs)) or sample_count(source.inputs) is None:
+        raise PorterError("a plugin gives both models the same inputs, each with a batch axis. Leave --plugin out.")
+    if isinstance(source.inputs, Mapping):
+        names = list(source.inputs)
+    else:
+        names = [f"input_{position}" for position in range(len(source.inputs))]
+    return _by_name(source, names, "source"), _by_name(target, names, "target")
+
+
+def _by_name(run: Run, names: list[str], side: str) -> Mapping[str, Array]:
+    if isinstance(run.inputs, Mapping) and run.inputs.keys() == set(names):
+        return {name: run.inputs[name] for name in names}
+    named = dict(zip(names, listed(run.inputs), strict=True))
+    # Only some models take their inputs in order when they do not know the names.
+    try:
+        with run.runner.in_inference():
+            feeding.traced(run.runner, named, side, inner=False)
+    except CANNOT_RUN as error:
+        raise PorterError(
+            f"a plugin gives several inputs by name, and the {side} does not take {some(names)}. "
+            "Save them with np.savez under names that both models take, or leave --plugin out."
+        ) from error
+    return named
+
+
+def _output_keys(trace: Trace) -> list[str | int]:
+    return [name if trace.named else position for position, name in enumerate(trace.outputs)]
+
+
+def _paired_outputs(source: Trace, target: Trace) -> list[tuple[str | int, str | int]]:
+    theirs, ours = _output_keys(source), _output_keys(target)
+    if source.named and target.named and set(theirs) <= set(ours):
+        ours = theirs
+    return list(zip(theirs, ours, strict=False))
+
+
+def _flavour_values(word: str, flavour: str, framework: Framework, rules: Mapping[str, list[str]]) -> dict[str, str]:
+    writes = framework.writes_weights
+    return {
+        f"{word}_NAME": flavour,
+        f"{word}_FRAMEWORK": framework.family or framework.name,
+        f"{word}_RULES": _rule_lines(rules),
+        f"{word}_WRITES": f"\n    writes={json.dumps(dict(writes))}," if writes else "",
+    }
+
+
+def _model_module(factory: str, framework: Framework, fed: Inputs) -> str:
     """The user's own file if it is a local one, so that the plugin stands alone; else an import."""
     where, name = split_factory(factory)
-    path = Path(where if where.endswith(".py") else getattr(importlib.util.find_spec(where), "origin", None) or "")
-    if where.endswith(".py") or path.resolve().parent == Path.cwd().resolve():
+    is_file = where.endswith(".py")
+    origin = where if is_file else getattr(importlib.util.find_spec(where), "origin", None)
+    path = Path(origin or "")
+    if is_file or path.resolve().parent == Path.cwd().resolve():
         head = f"{path.read_text(encoding='utf-8-sig').rstrip()}\n\n\n_factory = {name}"
     else:
         head = f"import {where}\n\n_factory = {where}.{name}"
-    body = textwrap.indent(framework.building(fed), "    ")
+    body = textwrap.indent(framework.building(listed(fed)[0]), "    ")
     return f"{head}\n\n\ndef build(settings):\n{body}\n"
 
 
@@ -62,33 +122,28 @@ def package(
     match: Match, factories: tuple[str, str], frameworks: tuple[Framework, Framework], name: str
 ) -> dict[str, str]:
     """The files, by their paths."""
-    layers, ((source, fed), (target, target_fed)) = declare(match), match._runs
-    fed, target_fed = only(fed), only(target_fed)
-    styles = frameworks[0].name, frameworks[1].name
-    if fed.ndim == 3 and not np.array_equal(fed, target_fed):
-        raise PorterError(
-            "a plugin moves the channel axis of images only, and these models take sequences. Leave --plugin out."
-        )
-    flavours = styles if styles[0] != styles[1] else ("original", "rewrite")
-    outputs = [
-        [call.name if trace.named else position for position, call in enumerate(trace.outputs.values())]
-        for trace in (source, target)
-    ]
-    if source.named and target.named and set(outputs[0]) <= set(outputs[1]):
-        outputs[1] = outputs[0]
+    source, target = match._runs
+    fed, target_fed = _as_a_plugin_feeds(source, target)
+    for theirs, ours in zip(listed(fed), listed(target_fed), strict=True):
+        if theirs.ndim == 3 and not np.array_equal(theirs, ours):
+            raise PorterError(
+                "a plugin moves the channel axis of images only, and these models take sequences. Leave --plugin out."
+            )
+    source_framework, target_framework = frameworks
+    flavours = source_framework.name, target_framework.name
+    if source_framework.name == target_framework.name:
+        flavours = "original", "rewrite"
+    source_flavour, target_flavour = flavours
+    layers = declare(match)
+    source_rules = {layer.kind: layer.source.rules for layer in layers}
+    target_rules = {layer.kind: layer.target.rules for layer in layers}
     values = {
         "LAYERS": "\n".join(f"    {line}" for line in loops.folded(list(map(_layer_line, layers)))),
-        "OUTPUTS": repr(list(zip(*outputs, strict=False))),
-        "CASE": _case(fed, frameworks[0].conventions),
+        "OUTPUTS": repr(_paired_outputs(source.trace, target.trace)),
+        "CASE": _case(fed, source_framework.conventions),
+        **_flavour_values("SOURCE", source_flavour, source_framework, source_rules),
+        **_flavour_values("TARGET", target_flavour, target_framework, target_rules),
     }
-    for side, word in enumerate(("SOURCE", "TARGET")):
-        writes = frameworks[side].writes_weights
-        values |= {
-            f"{word}_NAME": flavours[side],
-            f"{word}_FRAMEWORK": frameworks[side].family or styles[side],
-            f"{word}_RULES": _rules(layers, side),
-            f"{word}_WRITES": f"\n    writes={json.dumps(dict(writes))}," if writes else "",
-        }
     code = {"__init__.py": scaffold.template("matched.py", name, values)}
     for flavour, factory, framework, inputs in zip(flavours, factories, frameworks, (fed, target_fed), strict=True):
         code[f"{flavour}_model.py"] = _model_module(factory, framework, inputs)

@@ -4,6 +4,7 @@ import itertools
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from porter.matching import colours, graph
 from porter.matching.colours import Group
@@ -32,23 +33,31 @@ class Doubt:
     harmless: bool
 
 
+class _Score(NamedTuple):
+    outputs_agree: bool
+    #: If they do not: how many steps give values that the source has too.
+    agreeing_steps: int
+
+
 class Search:
     def __init__(self, source: Trace, target: Trace, runner: Runner, inputs: Inputs, tolerance: float) -> None:
-        self._source, self._target, self._runner, self._inputs, self._tolerance = (
-            source,
-            target,
-            runner,
-            inputs,
-            tolerance,
-        )
+        self._source = source
+        self._target = target
+        self._runner = runner
+        self._inputs = inputs
+        self._tolerance = tolerance
         self._features = colours.structural_features(source, target)
-        self._units = graph.build(source, target), graph.build(target, source)
+        self._source_units = graph.build(source, target)
+        self._target_units = graph.build(target, source)
         self._flattened: set[Unit] = set()
-        self.groups = colours.initial(*self._units)
+        self.groups = colours.initial(self._source_units, self._target_units)
         self.doubts: list[Doubt] = []
 
     def run(self, hints: Mapping[str, str]) -> Pairs:
-        hinted = {self._named(1, ours): self._named(0, theirs) for ours, theirs in hints.items()}
+        hinted = {
+            _named(ours, self._target_units, "target"): _named(theirs, self._source_units, "source")
+            for ours, theirs in hints.items()
+        }
         for ours, theirs in hinted.items():
             if ours.colour() != theirs.colour() or list(hinted.values()).count(theirs) > 1:
                 raise PorterError(
@@ -61,37 +70,23 @@ class Search:
         self._follow_flattening()
         return self._pairs(self.groups, complete=False)
 
-    def _named(self, side: int, name: str) -> Unit:
-        known = {
-            key: unit
-            for unit in self._units[side]
-            if unit.slots
-            for key in (*(slot.name for slot in unit.slots), unit.name)
-        }
-        if name not in known:
-            raise unknown(f"layer of the {('source', 'target')[side]}:", name, [unit.name for unit in known.values()])
-        return known[name]
-
     def _with(self, pairs: Pairs) -> list[Group]:
-        marks = {unit: number for number, two in enumerate(pairs.items()) for unit in two}
-        return colours.refined(
-            [part for group in self.groups for part in colours.split(marks.get, group)], self._features
-        )
+        marks = {unit: number for number, pair in enumerate(pairs.items()) for unit in pair}
+        groups = [part for group in self.groups for part in colours.split(marks.get, group)]
+        return colours.refined(groups, self._features)
 
     def _first_open(self) -> Group | None:
-        order = {unit: number for number, unit in enumerate(self._units[1])}
+        order = {unit: number for number, unit in enumerate(self._target_units)}
         found = [group for group in self.groups if group.open and group.target[0].slots]
         return min(found, key=lambda group: order[group.target[0]], default=None)
 
     def _pairs(self, groups: list[Group], *, complete: bool = True) -> Pairs:
         """For a trial, what is still open is paired in any order."""
-        found = {
-            ours: theirs
-            for group in groups
-            if group.settled or (complete and group.open)
-            for ours, theirs in zip(group.target, group.source, strict=True)
-        }
-        return {unit: found[unit] for unit in self._units[1] if unit in found and unit.slots}
+        found: dict[Unit, Unit] = {}
+        for group in groups:
+            if group.settled or (complete and group.open):
+                found.update(zip(group.target, group.source, strict=True))
+        return {unit: found[unit] for unit in self._target_units if unit in found and unit.slots}
 
     def _trial(self, groups: list[Group]) -> Trace:
         return self._runner.trace(self._inputs, place(self._pairs(groups)).weights)
@@ -99,41 +94,49 @@ class Search:
     def _again(self, call: Call, trace: Trace) -> Call:
         return self._target.same_call(call, trace) or call
 
+    def _next_after_flatten(self) -> tuple[Unit, Unit] | None:
+        for ours, theirs in self._pairs(self.groups, complete=False).items():
+            if ours.kind == "dense" and theirs not in self._flattened and _follows_flatten(theirs.call):
+                return ours, theirs
+        return None
+
     def _follow_flattening(self) -> None:
         """One at a time, since each dense layer's input depends on those before it."""
-        while suspects := [
-            (ours, theirs)
-            for ours, theirs in self._pairs(self.groups, complete=False).items()
-            if ours.kind == "dense" and theirs not in self._flattened and _follows_flatten(theirs.call)
-        ]:
-            ours, theirs = suspects[0]
+        while pair := self._next_after_flatten():
+            ours, theirs = pair
             self._flattened.add(theirs)
             call = self._again(ours.call, self._trial(self.groups))
-            found = views.flatten_order(theirs.call, call, self._tolerance) or views.flatten_order(
-                theirs.call, call, _ROUGHLY
-            )
+            found = views.flatten_order(theirs.call, call, self._tolerance)
+            found = found or views.flatten_order(theirs.call, call, _ROUGHLY)
             if found:
                 theirs.slots = [flattened(slot, found) if slot.roles == ("weight",) else slot for slot in theirs.slots]
 
     def _settle(self, group: Group) -> Pairs:
         self._follow_flattening()
+        return self._by_input(group) or self._by_trying_orders(group)
+
+    def _by_input(self, group: Group) -> Pairs:
+        """A pair whose input no other unit of the group gets, if there is one."""
         trace = self._trial(self.groups)
         for ours in group.target:
-            fed = self._again(ours.call, trace).inputs[:1]
-            alike = [one for one in group.source if views.closest(one.call.inputs[:1], fed)[0] <= self._tolerance]
-            rivals = [
-                one
-                for one in group.target
-                if views.closest(self._again(one.call, trace).inputs[:1], fed)[0] <= self._tolerance
-            ]
+            call = self._again(ours.call, trace)
+            alike = [theirs for theirs in group.source if self._fed_alike(theirs.call, call)]
+            rivals = [rival for rival in group.target if self._fed_alike(self._again(rival.call, trace), call)]
             if len(alike) == len(rivals) == 1:
                 return {ours: alike[0]}
-        orders = [
-            dict(zip(group.target, order, strict=True))
-            for order in itertools.islice(itertools.permutations(group.source), 24)
-        ]
-        scores = [self._score(order) for order in orders] if len(group.source) <= _MOST_PERMUTED else []
-        best = [order for order, score in zip(orders, scores, strict=False) if score == max(scores)]
+        return {}
+
+    def _fed_alike(self, other: Call, call: Call) -> bool:
+        return views.closest(other.inputs[:1], call.inputs[:1]).error <= self._tolerance
+
+    def _by_trying_orders(self, group: Group) -> Pairs:
+        best: list[Pairs] = []
+        harmless = False
+        if len(group.source) <= _MOST_PERMUTED:
+            orders = [dict(zip(group.target, order, strict=True)) for order in itertools.permutations(group.source)]
+            scores = [self._score(order) for order in orders]
+            best = [order for order, score in zip(orders, scores, strict=True) if score == max(scores)]
+            harmless = max(scores).outputs_agree
         if len(best) == 1:
             return best[0]
         # Names decide only among orders that the activations cannot.
@@ -142,18 +145,27 @@ class Search:
         }
         if len(set(named.values())) == len(group.source) and (named in best or not best):
             return named
-        chosen = (best or orders)[0]
+        chosen = best[0] if best else dict(zip(group.target, group.source, strict=True))
         tied = [ours for ours in group.target if not best or any(order[ours] is not chosen[ours] for order in best)]
-        self.doubts.append(
-            Doubt(Group(tuple(chosen[ours] for ours in tied), tuple(tied)), bool(scores and max(scores)[0]))
-        )
+        self.doubts.append(Doubt(Group(tuple(chosen[ours] for ours in tied), tuple(tied)), harmless))
         return chosen
 
-    def _score(self, order: Pairs) -> tuple[bool, int]:
-        """Whether the outputs agree, and how many steps give values that the source has too."""
+    def _score(self, order: Pairs) -> _Score:
         pairing = Pairing(self._source, self._trial(self._with(order)), self._tolerance)
         agree = contract.all_agree(pairing.outputs, self._tolerance)
-        return agree, 0 if agree else len(pairing.twins)
+        return _Score(agree, 0 if agree else len(pairing.twins))
+
+
+def _named(name: str, units: list[Unit], side: str) -> Unit:
+    """The unit with this name, or with a tensor of this name."""
+    known: dict[str, Unit] = {}
+    for unit in units:
+        if unit.slots:
+            known |= {slot.name: unit for slot in unit.slots}
+            known[unit.name] = unit
+    if name not in known:
+        raise unknown(f"layer of the {side}:", name, [unit.name for unit in known.values()])
+    return known[name]
 
 
 def _words(name: str) -> str:
@@ -163,7 +175,6 @@ def _words(name: str) -> str:
 def _follows_flatten(call: Call) -> bool:
     """Whether a map with more than one real axis became this layer's rows."""
     size = call.inputs[0].size if call.inputs and call.inputs[0].ndim == 2 else None
-    steps = call.ancestors(lambda one: not one.weights and one.outputs[0].size == size)
-    return any(
-        one.size == size and sum(length > 1 for length in one.shape[1:]) > 1 for step in steps for one in step.outputs
-    )
+    steps = call.ancestors(lambda step: not step.weights and step.outputs[0].size == size)
+    shapes = (values.shape for step in steps for values in step.outputs if values.size == size)
+    return any(sum(length > 1 for length in shape[1:]) > 1 for shape in shapes)
