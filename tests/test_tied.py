@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from helpers import same_bits
+from porter.catalogue.registry import Registry
 from porter.declare.model import Model
 from porter.mapping.plan import Plan, Step, retarget
 from porter.mapping.recognise import Choices, recognise
@@ -25,7 +26,7 @@ def layers(settings):
 
 def flavour(name, *rules, framework="torch"):
     rest = [Map("embed.shift", f"{name}.shift"), Map("head.bias", f"{name}.bias")]
-    return Flavour(name, framework, "", [*rules, *rest], taps=list)
+    return Flavour(name, framework, "", [*rules, *rest], taps=list, _framework=Registry().frameworks.get(framework))
 
 
 APART = flavour("apart", Map("embed.weight", "tokens"), Map("head.weight", "output", "v d -> d v"))

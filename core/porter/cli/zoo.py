@@ -146,8 +146,8 @@ def _finish(verb: str, stored: "Stored", as_json: bool) -> NoReturn:
         yield from text.entry("reference", [str(entry.reference_file())])
         yield from text.entry("assumed", stored.assumptions)
         for case in stored.results:
-            text = f"to {case.target}: {case.message}" if case.message else f"to {case.target}"
-            yield from text.entry(case.status, text.split("\n"))
+            outcome = f"to {case.target}: {case.message}" if case.message else f"to {case.target}"
+            yield from text.entry(case.status, outcome.split("\n"))
 
     if broken := [case.target for case in stored.results if case.broken]:
         terminal.warn(f"{entry.name} was stored, but does not pass to {', '.join(broken)}")

@@ -11,7 +11,7 @@ from porter.declare.flavour import Flavour
 from porter.declare.source_code import renamed
 from porter.frameworks import pieces
 from porter.running.runner import Runner
-from porter.support.arrays import Array
+from porter.support.arrays import Inputs
 
 Reader = Callable[..., object]
 #: The formats that any loader can read.
@@ -113,7 +113,7 @@ class Framework:
     def forget_names(self) -> None:
         """Make the next model's unnamed layers get the names that they would in a fresh process."""
 
-    def building(self, example: Array) -> str:
+    def building(self, example: Inputs) -> str:
         """The body of a plugin's `build`, around the user's `_factory`."""
         return "return _factory()"
 

@@ -114,7 +114,7 @@ def _model_module(factory: str, framework: Framework, fed: Inputs) -> str:
         head = f"{path.read_text(encoding='utf-8-sig').rstrip()}\n\n\n_factory = {name}"
     else:
         head = f"import {where}\n\n_factory = {where}.{name}"
-    body = textwrap.indent(framework.building(listed(fed)[0]), "    ")
+    body = textwrap.indent(framework.building(fed), "    ")
     return f"{head}\n\n\ndef build(settings):\n{body}\n"
 
 

@@ -8,7 +8,8 @@ from porter.declare.conventions import Conventions
 from porter.frameworks.framework import Code, Framework, Structure, inherits
 from porter.frameworks.keras import pieces
 from porter.running.runner import Runner
-from porter.support.arrays import Array
+from porter.support.arrays import Array as Array
+from porter.support.arrays import Inputs, listed
 from porter.support.errors import some
 
 CONVENTIONS = Conventions("keras", channels_last=True, outputs_last=True, repeats_scopes=True)
@@ -23,7 +24,7 @@ import numpy
 keras.backend.clear_session()  # so that unnamed layers get the same names each time
 model = _factory()
 if not model.built:
-    model(numpy.zeros({shape}, {dtype!r}))
+    model({zeros})
 return model"""
 
 
@@ -75,5 +76,9 @@ class Keras(Framework):
         if keras := sys.modules.get("keras"):
             keras.backend.clear_session()
 
-    def building(self, example: Array) -> str:
-        return _BUILDING.format(shape=example.shape, dtype=example.dtype.name)
+    def building(self, example: Inputs) -> str:
+        zeros = [f"numpy.zeros({values.shape}, {values.dtype.name!r})" for values in listed(example)]
+        if not isinstance(example, Mapping):
+            return _BUILDING.format(zeros=zeros[0])
+        entries = ", ".join(f"{name!r}: {array}" for name, array in zip(example, zeros, strict=True))
+        return _BUILDING.format(zeros=f"{{{entries}}}")
