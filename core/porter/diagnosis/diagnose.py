@@ -1,7 +1,6 @@
 """The one diagnosis. Traces find the place and the cause; a plugin's declarations add what they know."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 
 from porter.declare.inputs.batch import Batch
 from porter.diagnosis import traces
@@ -13,24 +12,17 @@ from porter.parity.declared import DeclaredProof
 from porter.parity.measure import relative_error
 from porter.parity.pairing import Pairing
 from porter.parity.report import Cause, Report
+from porter.parity.sides import Witness
 from porter.parity.tally import Pair
 from porter.parity.traced import TracedProof
 from porter.running.runner import Runner
 from porter.running.trace import Call
 from porter.support import progress
-from porter.support.arrays import Array, Inputs
+from porter.support.arrays import Array
 from porter.support.errors import PluginError
 
 # A tap at the wrong place is off by more than any fault that the outputs could absorb.
 _GROSS = 0.1
-
-
-@dataclass(frozen=True)
-class Witness:
-    """A model that computes what the target should, and what it is fed."""
-
-    runner: Runner
-    inputs: Inputs
 
 
 def compare(source: Runner, target: Runner, batches: Iterator[Batch], tolerance: float) -> Report:

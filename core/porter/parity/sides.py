@@ -1,13 +1,16 @@
 """The three parts of any proof: an oracle, a target, and the probes that pair what the two give."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Protocol, TypeVar
 
 from porter.declare.inputs.batch import Batch
 from porter.parity.report import Report
 from porter.parity.tally import Pair, Tally
+from porter.running.runner import Runner
 from porter.running.worker import Pending
+from porter.support.arrays import Inputs
 
 Seen = TypeVar("Seen", covariant=True)
 Expected = TypeVar("Expected", contravariant=True)
@@ -41,3 +44,11 @@ class Probes(Protocol[Expected, Actual]):
 
     def conclude(self, tally: Tally) -> Report:
         """The verdict, with what these probes did not cover."""
+
+
+@dataclass(frozen=True)
+class Witness:
+    """A model that computes what the target should, and what it is fed."""
+
+    runner: Runner
+    inputs: Inputs

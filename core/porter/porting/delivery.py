@@ -13,7 +13,7 @@ from porter.parity import cases
 from porter.parity.declared import DeclaredProof, FlavourOracle
 from porter.parity.hosted import Hosted
 from porter.parity.tally import checked_tolerance
-from porter.porting import explaining, hosting, into, onnx_ports, stock
+from porter.porting import hosting, into, onnx_ports, stock
 from porter.porting import output as outputs
 from porter.porting import record as records
 from porter.porting.live import Live
@@ -57,10 +57,15 @@ class Delivery:
                 hashed = background.submit(lambda: self._source.sha256)
                 self._write_and_prove(stage)
                 hashed.result()
-            if result.passed is not False:
-                records.write(stage.folder / output.record.name, self._record(stage))
-                stage.commit([path for path in earlier_files if path.is_file() and is_ours(path)])
-                result.output, result.loader, result.record = output.path, output.loader, output.record
+                if result.passed is False:
+                    return
+                # The record hashes the files while they go to the disk.
+                flushed = background.submit(stage.flush)
+                record = self._record(stage)
+                flushed.result()
+            records.write(stage.folder / output.record.name, record)
+            stage.commit([path for path in earlier_files if path.is_file() and is_ours(path)])
+            result.output, result.loader, result.record = output.path, output.loader, output.record
 
     def _require_frameworks(self) -> None:
         request, flavour = self._request, self._target.flavour
@@ -127,6 +132,8 @@ class Delivery:
         if request.into:
             result._stock = stock.Stock()
         if not result.passed:
+            from porter.porting import explaining  # the diagnosis is a tenth of porter's start-up
+
             explaining.explain(proof, result.report, self._plan if request.into else None)
         elif target.by_plugin and request.try_stock:
             result._stock = stock.measure(proof)

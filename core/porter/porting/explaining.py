@@ -3,12 +3,13 @@
 from contextlib import ExitStack
 
 from porter.declare.inputs.batch import Batch
-from porter.diagnosis.diagnose import Witness, diagnose
+from porter.diagnosis.diagnose import diagnose
 from porter.frameworks.framework import framework_of, needs
 from porter.mapping.plan import Plan, retarget
 from porter.parity.declared import DeclaredProof
 from porter.parity.hosted import Hosted
 from porter.parity.report import Report
+from porter.parity.sides import Witness
 from porter.porting.hosting import in_float32
 from porter.porting.live import Live
 from porter.porting.source import Source

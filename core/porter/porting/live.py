@@ -7,12 +7,11 @@ from contextlib import ExitStack
 from functools import cached_property
 
 from porter.declare.inputs.batch import Batch
-from porter.diagnosis.diagnose import Witness
 from porter.frameworks.framework import framework_of
 from porter.parity.declared import Observations
 from porter.parity.hosted import Hosted, Values
 from porter.parity.reference import Observation
-from porter.parity.sides import Look
+from porter.parity.sides import Look, Witness
 from porter.porting import activations, hosting
 from porter.porting.activations import Cache, Computed
 from porter.porting.source import Source

@@ -39,6 +39,12 @@ class Stage:
         found = (path for path in self.folder.rglob("*") if path.is_file())
         return sorted(path.relative_to(self.folder) for path in found)
 
+    def flush(self) -> None:
+        """Wait until what was written is on the disk. `commit` does so too."""
+        for name in self.files():
+            with (self.folder / name).open("rb+") as file:
+                os.fsync(file.fileno())
+
     def commit(self, obsolete: Collection[Path] = ()) -> list[Path]:
         """Move everything into place. `obsolete` are leftovers of the output that this one replaces."""
         names = self.files()
@@ -47,8 +53,7 @@ class Stage:
             self._spare_sources(final)
             if not (final.is_file() and filecmp.cmp(final, self.folder / name, shallow=False)):
                 self.check(name)
-            with (self.folder / name).open("rb+") as file:
-                os.fsync(file.fileno())
+        self.flush()
         written = [self.destination / name for name in names]
         leftovers = [path for path in obsolete if path.is_file() and path not in written]
         for path in leftovers:
