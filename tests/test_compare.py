@@ -211,3 +211,10 @@ def test_one_sample_through_a_softmax_leaves_no_note():
     model = nn.Sequential(nn.Linear(4, 3), nn.Softmax(1))
     report = porter.compare(model, model, sequences(1, 4))
     assert (report.passed, report.notes) == (True, [])
+
+
+def test_a_folder_of_samples_that_all_differ_in_size():
+    Path("data").mkdir()
+    for size in (3, 4, 5):
+        np.save(f"data/{size}.npy", sequences(size, 2))
+    assert porter.compare(np.tanh, np.tanh, "data").passed

@@ -136,3 +136,10 @@ def test_a_mistake_in_a_plugin_is_reported_as_that(toy, tmp_path, old, new, word
     edit(tmp_path / "toy.py", old, new)
     done = toy("port", "toy", "source.npz", status=2)
     assert "plugin toy" in done.err and words in done.err and "Not equal" not in done.out
+
+
+def test_a_reference_that_was_recorded_at_another_point_is_not_the_plugins_mistake(toy):
+    toy("record", "toy", "source.npz", "-o", "r.npz")
+    reference = dict(np.load("r.npz"))
+    np.savez("r.npz", **reference | {"mix_0": np.tanh(reference["mix_0"])})
+    assert "Not equal" in toy("port", "toy", "source.npz", "--to", "numpy", "--reference", "r.npz", status=1).out

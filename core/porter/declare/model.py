@@ -43,6 +43,16 @@ class Model:
         taps = {tap.probe: tap for tap in self.flavour.taps(self.settings)}
         return {probe.name: taps[probe.name] for probe in self.probes() if probe.name in taps}
 
+    def unpaired_probes(self) -> set[str]:
+        """The inner probes that no other flavour taps, so that no port compares them."""
+        others = [flavour for flavour in self.architecture.flavours if flavour.name != self.flavour.name]
+        if not others:
+            return set()
+        tapped = {
+            tap.probe for flavour in others if flavour.offers(self.settings) for tap in flavour.taps(self.settings)
+        }
+        return {probe.name for probe in self.probes() if not probe.output and probe.name not in tapped}
+
     def shape(self, sizes: tuple[int | str, ...]) -> tuple[int, ...]:
         return tuple(self.settings[size] if isinstance(size, str) else size for size in sizes)
 

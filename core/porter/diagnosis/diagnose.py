@@ -1,6 +1,7 @@
 """The one diagnosis. Traces find the place and the cause; a plugin's declarations add what they know."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 
 from porter.declare.inputs.batch import Batch
 from porter.diagnosis import traces
@@ -15,11 +16,11 @@ from porter.parity.report import Cause, Report
 from porter.parity.sides import Witness
 from porter.parity.tally import Pair
 from porter.parity.traced import TracedProof
-from porter.running.runner import Runner
+from porter.running.runner import CANNOT_RUN, Runner
 from porter.running.trace import Call
 from porter.support import progress
 from porter.support.arrays import Array
-from porter.support.errors import PluginError
+from porter.support.errors import PluginError, WorkerError
 
 # A tap at the wrong place is off by more than any fault that the outputs could absorb.
 _GROSS = 0.1
@@ -46,37 +47,50 @@ def diagnose(
     if failure is None or report.cause is None:
         return
     progress.say("Looking for the cause")
-    batch = proof.kept[0].batch
-    _rule_out_the_taps(proof, report, failure)
-    # A trimmed target differs from any witness in its last layer.
-    found = None if proof.trim else _in_traces(proof, witness(batch), batch)
-    if found and found.at_output and not failure.output:
-        found = None  # the probes saw more than the traces
+    # Whatever cannot be run or traced costs an explanation, never the verdict.
+    found = None
+    with suppress(WorkerError, *CANNOT_RUN):
+        found = _in_traces(proof, witness, failure)
     if found:
         report.first_divergence, report.cause = found.at, found.cause
-    if not proof.target.by_plugin:
-        return  # its traits and layouts are not the plugin's to vary
-    declarations = Declarations(proof, failure, right)
-    kind, message = report.cause.kind, report.cause.message
-    if kind == "unknown":
-        report.cause = declarations.cause() or Cause(kind, f"{message.rstrip('.')}. {declarations.evidence()}")
-    elif trait := declarations.trait_behind(kind):
-        report.cause = Cause(kind, f"{message}\n{trait.message[0].upper()}{trait.message[1:]}")
+    # The traits and layouts of any other model are not the plugin's to vary.
+    if proof.target.by_plugin:
+        with suppress(WorkerError, *CANNOT_RUN):
+            report.cause = _by_declarations(Declarations(proof, failure, right), report.cause)
+            if right and not found and report.cause.kind == "unknown":
+                _rule_out_the_taps(proof, report, failure)
 
 
-def _in_traces(proof: DeclaredProof, witness: Witness | None, batch: Batch) -> Divergence | None:
-    target = proof.target.runner
-    if witness is None or not (witness.runner.conventions.shows_layers and target.conventions.shows_layers):
+def _in_traces(
+    proof: DeclaredProof, witness_for: Callable[[Batch], Witness | None], failure: Pair
+) -> Divergence | None:
+    target, batch = proof.target.runner, proof.kept[0].batch
+    # A trimmed target differs from any witness in its last layer.
+    if proof.trim or not target.conventions.shows_layers:
+        return None
+    witness = witness_for(batch)
+    if witness is None or not witness.runner.conventions.shows_layers:
         return None
     inputs = (witness.inputs, proof.target.fed(batch))
     pairing = Pairing(witness.runner.trace(inputs[0]), target.trace(inputs[1]), proof.tolerance)
-    return traces.explain(pairing, (witness.runner, target), inputs)
+    found = traces.explain(pairing, (witness.runner, target), inputs)
+    probes_saw_more = found and found.at_output and not failure.output
+    return None if probes_saw_more else found
+
+
+def _by_declarations(declarations: Declarations, cause: Cause) -> Cause:
+    if cause.kind == "unknown":
+        return declarations.cause() or Cause(cause.kind, f"{cause.message.rstrip('.')}. {declarations.evidence()}")
+    if trait := declarations.trait_behind(cause.kind):
+        return Cause(cause.kind, f"{cause.message}\n{trait.message[0].upper()}{trait.message[1:]}")
+    return cause
 
 
 def _rule_out_the_taps(proof: DeclaredProof, report: Report, failure: Pair) -> None:
     """Two equal models differ at a probe if their taps are at different places."""
     target = proof.target
-    if not target.by_plugin or failure.expected is None or failure.actual is None:
+    same_taps = proof.oracle.model.flavour.name == target.model.flavour.name
+    if same_taps or failure.expected is None or failure.actual is None:
         return
     failed = [result for result in report.probes if not result.passed]
     if not failure.output and any(proof.compared[result.name].output for result in failed):

@@ -43,6 +43,7 @@ class Hosted:
         self.by_plugin = not own_class and not self.framework.is_file
         self.author = f"the {model.flavour.name} flavour of the plugin {model.architecture.name}"
         self._probes = {probe.name: probe for probe in model.probes()}
+        self._unpaired = model.unpaired_probes()
         self._through_loader = loader is not None
         self._scratch = tempfile.TemporaryDirectory(prefix="porter-")
         if loader is None:
@@ -110,7 +111,7 @@ class Hosted:
         return lambda: self.canonical(self._complete(run()))
 
     def _complete(self, tapped: Values) -> Values:
-        missing = [tap for probe, tap in self.taps.items() if probe not in tapped]
+        missing = [tap for probe, tap in self.taps.items() if probe not in tapped and probe not in self._unpaired]
         if missing and self.by_plugin:
             raise PluginError(f"{self.author} {self._why_missing(missing[0])} Correct the tap.")
         return tapped

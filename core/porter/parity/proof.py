@@ -12,7 +12,7 @@ from porter.parity.sides import Look, Oracle, Probes, Side
 from porter.parity.tally import Pair, Tally, agree
 from porter.running.runner import CANNOT_RUN
 from porter.support import progress
-from porter.support.arrays import Array, sample_count
+from porter.support.arrays import Array, listed, sample_count
 from porter.support.errors import PorterError
 
 Expected = TypeVar("Expected")
@@ -47,7 +47,8 @@ class Proof(Generic[Expected, Actual]):
             answered, pairs = self._run_both(batch, Look.INSIDE if inside else Look.OUTPUTS)
             if not inside and not self.tally.first_failure and not agree(pairs, self.tolerance):
                 answered, pairs = self._run_both(batch, Look.INSIDE)
-            self._judge(answered, pairs)
+                inside = True
+            self._judge(answered, pairs, inside)
         if not self.kept:
             raise PorterError("there are no inputs to compare the models on. Give at least one sample.")
         if not self.tally.responsive and not self.tally.first_failure:
@@ -61,18 +62,19 @@ class Proof(Generic[Expected, Actual]):
         expected = oracle_run()
         return Answered(batch, expected), self._probes.pairs(expected, target_run(), look)
 
-    def _judge(self, answered: Answered[Expected], pairs: list[Pair]) -> None:
+    def _judge(self, answered: Answered[Expected], pairs: list[Pair], inside: bool) -> None:
         failure_before = self.tally.first_failure
         self.tally.add(answered.batch.case, pairs, answered.batch.samples)
-        if self.tally.first_failure is not failure_before:
+        if inside and self.tally.first_failure is not failure_before:
             self.kept = [answered]
         elif not failure_before and len(self.kept) < _KEPT_BATCHES:
             self.kept.append(answered)
 
     def _try_another_input(self) -> None:
-        """One sample cannot show that the outputs depend on it. More than one must show it themselves."""
-        first, *others = self.kept
-        if others or sample_count(first.batch.inputs) != 1:
+        """One sample cannot show that the outputs depend on it. Several of one shape must show it themselves."""
+        first = self.kept[0]
+        shapes = [[values.shape for values in listed(answered.batch.inputs)] for answered in self.kept]
+        if shapes[0] in shapes[1:] or sample_count(first.batch.inputs) != 1:
             return
         with suppress(*CANNOT_RUN):
             actual = self._target.start(first.batch.changed(_another), Look.OUTPUTS)()

@@ -84,7 +84,7 @@ class Tally:
 
     def _must_be_equal(self, *sides: Array) -> bool:
         """The class 46,195 is not nearly the class 46,194. Only a tolerance that the user raised says otherwise."""
-        return self.tolerance <= TOLERANCE and all(one.dtype.kind in "biu" for one in sides)
+        return self.tolerance <= TOLERANCE and all(values.dtype.kind in "biu" for values in sides)
 
     def observe(self, outputs: Sequence[Pair], *, afresh: bool = False) -> None:
         """Note which of the target's outputs differ from sample to sample by more than could be missed."""
@@ -140,7 +140,7 @@ class Tally:
     def report(self) -> Report:
         report = Report(False, list(self._results.values()), tolerance=self.tolerance, samples=self._sample_summary())
         if pair := self.first_failure:
-            result = next(one for one in report.probes if one.name == pair.name and not one.passed)
+            result = next(probe for probe in report.probes if probe.name == pair.name and not probe.passed)
             report.first_divergence = pair.target
             report.cause = _plain_cause(pair, result)
             if pair.expected is not None and pair.actual is not None:
@@ -182,7 +182,7 @@ def _hidden_column(pair: Pair, tolerance: float) -> str | None:
     if expected is None or actual is None or actual.dtype.kind != "f":
         return None
     for axis in sorted({1, expected.ndim - 1}) if expected.ndim > 1 else ():
-        others = tuple(one for one in range(expected.ndim) if one != axis)
+        others = tuple(other for other in range(expected.ndim) if other != axis)
         gaps, sizes = np.abs(expected - actual).max(others), np.abs(expected).max(others)
         if (off := np.flatnonzero(gaps > np.maximum(100 * tolerance * sizes, _NOTICEABLE))).size:
             return (

@@ -88,9 +88,8 @@ def mutation(architecture: Architecture, flavour: Flavour, *, every_tensor: bool
         by_rule[id(row.rule)].append(name)
     count = None if every_tensor else _MUTATIONS_PER_RULE
     chosen = [str(name) for names in by_rule.values() for name in random.permutation(names)[:count]]
-    # A probe that no other flavour taps is never compared.
-    others = [sample_model(architecture, other).taps() for other in architecture.flavours if other is not flavour]
-    probes = [probe for probe in model.taps() if not others or any(probe in taps for taps in others)]
+    unpaired = model.unpaired_probes()
+    probes = [probe for probe in model.taps() if probe not in unpaired]
     batch = min(cases.for_flavour(model, None), key=lambda batch: listed(batch.inputs)[0].size)
     with Hosted(model) as hosted:
         hosted.narrow_to(probes)

@@ -11,6 +11,7 @@ from porter.formats import builtin, locate
 from porter.support.arrays import Array, Inputs, concatenated, copied, each, listed, rows, sample_count
 from porter.support.errors import PorterError
 
+_ARRAY_ENDINGS = (".npy", ".npz", ".safetensors", ".h5", ".hdf5", ".pkl", ".pt", ".pth")
 _NUMPY_FILE_STARTS = (b"\x93NUMPY", b"PK")
 
 
@@ -73,7 +74,7 @@ def _numbers(value: object) -> Array:
 
 def _holds_arrays(path: Path) -> bool:
     with path.open("rb") as file:
-        return file.read(6).startswith(_NUMPY_FILE_STARTS) or path.suffix.lower() in (".npy", ".npz")
+        return file.read(6).startswith(_NUMPY_FILE_STARTS) or path.suffix.lower() in _ARRAY_ENDINGS
 
 
 def _arrays_in(path: Path, wanted: Sequence[str] = ()) -> Inputs:

@@ -55,7 +55,7 @@ class TorchRunner(Runner):
             if origins:
                 stack.enter_context(origins)
             tapping.hook(self._model, taps, keep, stack)
-            outputs = running.call(self._model, running.as_tensors(self._model, inputs))
+            outputs = running.call(self._model, running.as_tensors(self._model, inputs, cast=False))
             for tap in taps:
                 if tap.output is not None:
                     keep(tap, pick(outputs, tap.output))

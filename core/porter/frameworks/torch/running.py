@@ -21,11 +21,11 @@ def state_of(module: nn.Module, prefix: str = "") -> dict[str, torch.Tensor]:
     return {name: value for name, value in state.items() if torch.is_tensor(value) and value.is_floating_point()}
 
 
-def as_tensors(model: nn.Module, inputs: Inputs) -> Tensors:
-    """On the model's own device, and in its own float type."""
+def as_tensors(model: nn.Module, inputs: Inputs, *, cast: bool = True) -> Tensors:
+    """On the model's own device, and with `cast`, in its own float type."""
     floats = (tensor for tensor in [*model.parameters(), *model.buffers()] if tensor.is_floating_point())
     like = next(floats, torch.empty(0))
-    dtypes = {"f": like.dtype, "i": torch.int64}
+    dtypes = {"f": like.dtype if cast else None, "i": torch.int64}
 
     def convert(values: Array) -> torch.Tensor:
         return torch.tensor(np.asarray(values, order="C"), dtype=dtypes.get(values.dtype.kind), device=like.device)
