@@ -40,6 +40,17 @@ class Structure:
     notes: Sequence[str] = ()
 
 
+@dataclass(frozen=True)
+class Opening:
+    """What the user says about a saved model, besides its path."""
+
+    #: The tensors at which to cut a graph.
+    start: Sequence[str] = ()
+    end: Sequence[str] = ()
+    #: For a file that holds only the architecture.
+    weights: Path | None = None
+
+
 class Framework:
     """A plugin's subclass gives `conventions`, `owns`, `runner` and `fill`. Its module must import no framework."""
 
@@ -73,6 +84,14 @@ class Framework:
         raise NotImplementedError
 
     def runner(self, model: Any) -> Runner:
+        raise NotImplementedError
+
+    def holds_model(self, path: Path) -> bool:
+        """Whether a file or folder holds a whole model of its own, and not only weights. Imports no framework."""
+        return False
+
+    def open_model(self, path: Path, opening: Opening) -> object:
+        """That model, for inference, as one that it `owns`. Refuses a file whose own code would have to run."""
         raise NotImplementedError
 
     @staticmethod
