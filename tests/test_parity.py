@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
+from porter.parity.judging import Pair
 from porter.parity.reference import Observation
-from porter.parity.tally import Pair, Tally
+from porter.parity.tally import Tally
 
 GOOD = np.random.default_rng(0).normal(size=(2, 4)).astype(np.float32)
 

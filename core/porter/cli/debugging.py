@@ -45,8 +45,12 @@ def compare(
     source: Model,
     target: Model,
     inputs: Inputs,
+    outputs: Annotated[
+        list[str] | None, typer.Option("--output", metavar="NAME", help="Compare only this output. Repeatable.")
+    ] = None,
     target_inputs: TargetInputs = None,
     tolerance: Tolerance = None,
+    only_given_inputs: shared.OnlyGivenInputs = False,
     report_file: ReportFile = None,
     as_json: Json = False,
 ) -> None:
@@ -61,7 +65,15 @@ def compare(
     shared.require_inputs(inputs, target_inputs)
     with running_users_code():
         theirs, ours = built(source, target)
-        report = comparing.compare(theirs, ours, inputs, target_inputs=target_inputs, tolerance=tolerance)
+        report = comparing.compare(
+            theirs,
+            ours,
+            inputs,
+            target_inputs=target_inputs,
+            tolerance=tolerance,
+            outputs=outputs,
+            only_given_inputs=only_given_inputs,
+        )
     lines = list(verdict.of_report(report, f"{target} equals {source}"))
     shared.write_report(report_file, report, lines[0])
     terminal.finish(report.to_json(), as_json, lines)
@@ -80,6 +92,7 @@ def match(
     ] = None,
     target_inputs: TargetInputs = None,
     tolerance: Tolerance = None,
+    only_given_inputs: shared.OnlyGivenInputs = False,
     report_file: ReportFile = None,
     force: shared.Force = False,
     as_json: Json = False,
@@ -95,7 +108,9 @@ def match(
     shared.require_inputs(inputs, target_inputs)
     hints = shared.pairs(hint, "--hint", "TARGET=SOURCE")
     with running_users_code():
-        found, written = command.run((source, target), inputs, target_inputs, hints, tolerance, out, plugin, force)
+        found, written = command.run(
+            (source, target), inputs, target_inputs, hints, tolerance, out, plugin, force, only_given_inputs
+        )
     lines = list(verdict.of_report(found.report, f"{target}, filled from {source}, equals it"))
     if found.placed:
         lines += text.entry("tensors", [f"{len(found.key_map)} placed"])

@@ -32,6 +32,7 @@ def edit(
         Path | None, typer.Option(metavar="R.toml", help="A list of edits, made before the flags'.")
     ] = None,
     inputs: Annotated[Path | None, typer.Option("--input", metavar="PATH", help="Prove on this .npy or .npz.")] = None,
+    only_given_inputs: shared.OnlyGivenInputs = False,
     no_verify: Annotated[bool, typer.Option("--no-verify", help="Write the model without proving it.")] = False,
     force: Force = False,
     as_json: Json = False,
@@ -66,7 +67,9 @@ def edit(
 
     edits = read_recipe(recipe) if recipe else []
     edits += [parse_edit(entry, "the flags") for entry in entries]
-    result = editing.edit(model, edits, out, inputs=inputs, verify=not no_verify, force=force)
+    result = editing.edit(
+        model, edits, out, inputs=inputs, verify=not no_verify, force=force, only_given_inputs=only_given_inputs
+    )
     terminal.finish(result.to_json(), as_json, _lines(result))
 
 

@@ -37,6 +37,7 @@ def port(
     opset: Annotated[int | None, typer.Option(metavar="N", help="For --to onnx. [default: 18]")] = None,
     into: Annotated[str | None, typer.Option(metavar="MODULE:FACTORY", help="Port to your own class.")] = None,
     tolerance: Tolerance = None,
+    only_given_inputs: shared.OnlyGivenInputs = False,
     report_file: ReportFile = None,
     no_verify: Annotated[bool, typer.Option("--no-verify", help="Write the port without proving it.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan and write nothing.")] = False,
@@ -54,7 +55,19 @@ def port(
     from porter.reports import verdict
 
     shared.check_report(report_file)
-    request = Request(to, out, reference, inputs, tolerance, not no_verify, dry_run, force, into, opset)
+    request = Request(
+        to,
+        out,
+        reference,
+        inputs,
+        tolerance,
+        not no_verify,
+        dry_run,
+        force,
+        into,
+        opset,
+        only_given_inputs=only_given_inputs,
+    )
     result = porting.run(
         shared.registry(context, plugin_files, zoo), arch, source, from_, shared.pairs(option), request
     )
@@ -74,6 +87,7 @@ def verify(
     inputs: Input = None,
     option: OptionList = None,
     tolerance: Tolerance = None,
+    only_given_inputs: shared.OnlyGivenInputs = False,
     report_file: ReportFile = None,
     zoo: Zoo = None,
     plugin_files: PluginFiles = None,
@@ -88,7 +102,9 @@ def verify(
 
     shared.check_report(report_file)
     registry = shared.registry(context, plugin_files, zoo)
-    question = Question(arch, checkpoint, against, reference, from_, to, inputs, shared.pairs(option), tolerance)
+    question = Question(
+        arch, checkpoint, against, reference, from_, to, inputs, shared.pairs(option), tolerance, only_given_inputs
+    )
     report = run(registry, question)
     lines = list(verdict.of_report(report, f"{checkpoint} equals {against or reference}"))
     shared.write_report(report_file, report, lines[0])

@@ -29,7 +29,10 @@ ReferenceFile = Annotated[
 OptionList = Annotated[
     list[str] | None, typer.Option("--option", metavar="K=V", help="Repeatable; `porter list ARCH` shows them.")
 ]
-Tolerance = Annotated[float | None, typer.Option(metavar="T", help="The largest relative L2 error. [default: 1e-4]")]
+Tolerance = Annotated[
+    float | None, typer.Option(metavar="T", help="The largest relative L2 error. [default: judge against noise]")
+]
+OnlyGivenInputs = Annotated[bool, typer.Option("--only-given-inputs", help="Do not also try derived inputs.")]
 ReportFile = Annotated[Path | None, typer.Option("--report", metavar="R.html", help="Also write a page to look at.")]
 PluginFiles = Annotated[
     list[Path] | None, typer.Option("--plugin-file", metavar="FILE.py", help="Also load this one-file plugin.")

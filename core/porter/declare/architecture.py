@@ -12,6 +12,7 @@ from porter.declare.layers import Layer, Settings
 from porter.declare.listing import Listing
 from porter.declare.probes import Probe
 from porter.declare.rules import Declared
+from porter.declare.tolerance import TOLERANCE
 from porter.support.errors import PorterError, unknown
 
 
@@ -64,7 +65,7 @@ class Architecture(Declared):
     sample: Callable[[Layer, Settings, Any], Mapping[str, Any]] | None = None
     #: Names a file that resembles the architecture but computes something else.
     lookalike: Callable[[Listing], str | None] | None = None
-    tolerance: float = 1e-4
+    tolerance: float = TOLERANCE
     #: The settings that count repeated layers, and are read from the checkpoint. `sizes` gives the sample's.
     counts: tuple[str, ...] = ()
     #: What its models eat. Without it, images if a flavour has `preprocess`, and plain arrays if not.

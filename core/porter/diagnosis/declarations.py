@@ -15,8 +15,8 @@ from porter.diagnosis.causes.norm_epsilon import USUAL
 from porter.mapping.plan import Plan
 from porter.mapping.table import expand
 from porter.parity.declared import DeclaredProof
+from porter.parity.judging import Pair
 from porter.parity.report import Cause
-from porter.parity.tally import Pair
 from porter.running.runner import Weights
 from porter.support.arrays import Array, only
 

@@ -1,6 +1,6 @@
 """The one diagnosis. Traces find the place and the cause; a plugin's declarations add what they know."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 
 from porter.declare.inputs.batch import Batch
@@ -10,13 +10,12 @@ from porter.diagnosis.traces import Divergence
 from porter.mapping.plan import Plan
 from porter.parity import views
 from porter.parity.declared import DeclaredProof
+from porter.parity.judging import Pair
 from porter.parity.measure import relative_error
 from porter.parity.pairing import Pairing
 from porter.parity.report import Cause, Report
 from porter.parity.sides import Witness
-from porter.parity.tally import Pair
-from porter.parity.traced import TracedProof
-from porter.running.runner import CANNOT_RUN, Runner
+from porter.running.runner import CANNOT_RUN
 from porter.running.trace import Call
 from porter.support import progress
 from porter.support.arrays import Array
@@ -24,19 +23,6 @@ from porter.support.errors import PluginError, WorkerError
 
 # A tap at the wrong place is off by more than any fault that the outputs could absorb.
 _GROSS = 0.1
-
-
-def compare(source: Runner, target: Runner, batches: Iterator[Batch], tolerance: float) -> Report:
-    """Prove and diagnose two models that have no plugin."""
-    proof = TracedProof(source, target, batches, tolerance)
-    report = proof.run()
-    if proof.tally.first_failure:
-        progress.say("Looking for the cause")
-        batch = proof.kept[0].batch
-        inputs = (batch.inputs, proof.target.fed(batch))
-        if found := traces.explain(proof.probes.pairing, (source, target), inputs):
-            report.first_divergence, report.cause = found.at, found.cause
-    return report
 
 
 def diagnose(

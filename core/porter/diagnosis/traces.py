@@ -20,9 +20,9 @@ from porter.diagnosis.causes import (
 )
 from porter.diagnosis.site import Finding, Site
 from porter.parity import units, views
+from porter.parity.judging import judge
 from porter.parity.pairing import Link, Pairing
 from porter.parity.report import Cause
-from porter.parity.tally import agree
 from porter.running.runner import Runner
 from porter.running.trace import Call
 from porter.support.arrays import Inputs
@@ -55,7 +55,8 @@ _FAMILIES = (
 
 def explain(pairing: Pairing, runners: tuple[Runner, Runner], inputs: tuple[Inputs, Inputs]) -> Divergence | None:
     """None if the two traces agree."""
-    link = next((link for link in pairing.links if not agree([link.pair], pairing.tolerance)), None)
+    whole = float(pairing.tolerance)  # as if it were stated, so that no noise is needed
+    link = next((link for link in pairing.links if not judge(link.pair, whole).passed), None)
     if link is None:
         return None
     finding = _at(link, pairing, runners, inputs)

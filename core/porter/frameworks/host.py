@@ -111,9 +111,9 @@ class Host(Runners):
 
         vars(self._loader)["_build_own"] = build_unstaged
 
-    def tap_raw(self, raw: Array, taps: Sequence[Tap]) -> dict[str, Array]:
+    def tap_raw(self, raw: Array, taps: Sequence[Tap], nudge: int) -> dict[str, Array]:
         """Through the loader's own `preprocess`, which is part of what is proven."""
-        return self.runners[MAIN].tap(np.asarray(self._loader.preprocess(raw)), taps)
+        return self.runners[MAIN].tap_nudged(np.asarray(self._loader.preprocess(raw)), taps, nudge)
 
     def witness(self) -> None:
         self._witness = Witness()

@@ -38,6 +38,7 @@ def run(
     out: Path,
     plugin: Path | None,
     force: bool,
+    only_given_inputs: bool,
 ) -> tuple[Match, dict[str, Path | None]]:
     """Weights are written only if they are proven. The map is kept whenever they were all placed."""
     registry = Registry()
@@ -56,7 +57,15 @@ def run(
             usual = " or ".join(dict.fromkeys([*target_framework.writes, ".safetensors"]))
             raise PorterError(f"cannot write {out} for a {target_framework.name} model. End its name in {usual}.")
         runner = target_framework.runner(target)
-        found = match(source, target, inputs, target_inputs=target_inputs, hints=hints, tolerance=tolerance)
+        found = match(
+            source,
+            target,
+            inputs,
+            target_inputs=target_inputs,
+            hints=hints,
+            tolerance=tolerance,
+            only_given_inputs=only_given_inputs,
+        )
         if not found.placed:
             return found, {"output": None, "key_map_file": None, "plugin": None}
         package = None

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 from porter.catalogue.registry import Registry
-from porter.diagnosis import diagnose
+from porter.diagnosis import undeclared
 from porter.mapping.names import brief
 from porter.mapping.plan import Step
 from porter.matching.graph import Unit
@@ -14,6 +15,7 @@ from porter.matching.search import Search
 from porter.parity import cases, feeding
 from porter.parity.report import Cause, Report
 from porter.parity.tally import checked_tolerance
+from porter.parity.traced import Terms
 from porter.running.runner import Runner
 from porter.running.trace import Trace
 from porter.support import progress
@@ -64,6 +66,7 @@ def match(
     target_inputs: object = None,
     hints: Mapping[str, str] | None = None,
     tolerance: float | None = None,
+    only_given_inputs: bool = False,
 ) -> Match:
     """Fill the target's weights from the source's. `hints` gives the source's layer for some of the target's."""
     registry = Registry()
@@ -95,8 +98,9 @@ def match(
         target_runner.assign(placement.weights)
         result.placed = True
         result._runs = Run(source_runner, batch.inputs, theirs), Run(target_runner, fed, target_runner.trace(fed))
-        batches = cases.for_runners(source_runner, target_runner, inputs, target_inputs)
-        result.report = diagnose.compare(source_runner, target_runner, batches, tolerance)
+        batches = partial(cases.for_runners, source_runner, target_runner, inputs, target_inputs)
+        terms = Terms(tolerance, only_given_inputs=only_given_inputs, idle_weights_count=False)
+        result.report = undeclared.compare(source_runner, target_runner, batches, terms)
     notes = result.report.notes
     taken = {step.source for step in placement.steps}
     if idle := [name for name in theirs.weights if name not in taken]:

@@ -58,6 +58,7 @@ def edit(
     inputs: files.PathLike | None = None,
     verify: bool = True,
     force: bool = False,
+    only_given_inputs: bool = False,
 ) -> Edited:
     """Apply the edits in order. `inputs` is an .npy or .npz for the edited model; else they are made up."""
     if not edits:
@@ -87,7 +88,9 @@ def edit(
             from porter.onnx.proof import prove
 
             progress.say("Running both models")
-            report, moved = prove(draft, source.path, path, _feeds(draft, edits, inputs))
+            report, moved = prove(
+                draft, source.path, path, _feeds(draft, edits, inputs), only_given_inputs=only_given_inputs
+            )
             result = Edited(report, moved=moved)
         if result.passed is not False:
             stage.commit()

@@ -7,18 +7,22 @@ from pathlib import Path
 import numpy as np
 
 from porter.declare.inputs.batch import Batch
+from porter.declare.inputs.derived import Variants, derived, varied
 from porter.frameworks.onnx.session import RuntimeFailed, Session
 from porter.onnx.draft import Draft, reads
+from porter.parity.judging import Pair
 from porter.parity.measure import TOLERANCE, relative_error
 from porter.parity.proof import Proof
 from porter.parity.report import Cause, Report
 from porter.parity.sides import Look
-from porter.parity.tally import Pair, Tally
+from porter.parity.tally import Tally
+from porter.running.nudging import nudged_inputs
 from porter.running.worker import Pending
 from porter.support.arrays import Array
 from porter.support.errors import PorterError
 
 _INNER_PROBES = 24
+_GIVEN = "input"
 #: By the tensors' names.
 Tensors = dict[str, Array]
 
@@ -33,6 +37,12 @@ def _as_array(value: object) -> Array:
     return np.frombuffer(repr(values.tolist()).encode(), np.uint8) if values.dtype.kind in "OUS" else values
 
 
+def _fed(batch: Batch) -> Tensors:
+    inputs = nudged_inputs(batch.inputs, batch.nudge)
+    assert isinstance(inputs, Mapping)
+    return dict(inputs)
+
+
 class _Refuted(Exception):
     """The edited model is wrong in a way that no comparison is needed for."""
 
@@ -42,6 +52,8 @@ class _Refuted(Exception):
 
 class _Original:
     """The oracle. Its batches are the first guess at inputs on which it gives finite outputs."""
+
+    is_live = True
 
     def __init__(self, draft: Draft, path: Path, probes: "_SteadyTensors", guesses: Iterable[list[Tensors]]) -> None:
         self._draft = draft
@@ -53,13 +65,16 @@ class _Original:
         self.notes: list[str] = []
 
     def start(self, batch: Batch, look: Look) -> Pending[Tensors]:
-        return lambda: self._answers[batch]
+        if batch in self._answers:
+            return lambda: self._answers[batch]
+        answer = self._run(_fed(batch))
+        return lambda: answer
 
     def _first_that_runs(self, guesses: Iterable[list[Tensors]]) -> dict[Batch, Tensors]:
         complaints = []
         for feeds in guesses:
             try:
-                answers = {Batch("input", feed): self._run(feed) for feed in feeds}
+                answers = {Batch(_GIVEN, feed): self._run(feed) for feed in feeds}
             except RuntimeFailed as error:
                 complaints.append(str(error))
                 continue
@@ -104,10 +119,11 @@ class _Edited:
         self._names = [*probes.inner, *probes.outputs]
 
     def start(self, batch: Batch, look: Look) -> Pending[Tensors]:
-        assert isinstance(batch.inputs, Mapping)
         try:
-            found = self._session.run(batch.inputs, self._names)
+            found = self._session.run(_fed(batch), self._names)
         except RuntimeFailed as failure:
+            if batch.case != _GIVEN:
+                raise
             raise _Refuted(Cause("unknown", f"the edited model does not run: {failure}")) from None
         return lambda: {name: _as_array(value) for name, value in found.items()}
 
@@ -138,11 +154,16 @@ class _SteadyTensors:
             if number % step == 0 or value in frontier or value.name in self._moving
         }
         self.moved: dict[str, float | None] = {}
-        self._seen: list[Tensors] = []
+        self._seen: list[tuple[Tensors, Tensors]] = []
 
     def pairs(self, expected: Tensors, actual: Tensors, look: Look) -> list[Pair]:
-        self._seen.append(actual)
-        for name in self._moving:
+        # The runs that measure noise or look for trouble say nothing about the edits' own effect.
+        is_given = look is Look.INSIDE and all(
+            expected is not theirs and actual is not ours for theirs, ours in self._seen
+        )
+        if is_given:
+            self._seen.append((expected, actual))
+        for name in self._moving if is_given else ():
             if not np.isfinite(actual[name]).all():
                 raise _Refuted(Cause("non-finite", f"after the edits, {name} is not finite"), name)
             origin = self.outputs[name]
@@ -151,8 +172,17 @@ class _SteadyTensors:
         steady = {
             name: origin for name, origin in self.inner.items() if self._comparable(expected[origin], actual[name])
         }
-        steady |= {name: origin for name, origin in self.outputs.items() if name not in self._moving}
-        return [Pair(name, origin, name, expected[origin], actual[name]) for name, origin in steady.items()]
+        outputs = {name: origin for name, origin in self.outputs.items() if name not in self._moving}
+        return [
+            Pair(name, origin, name, expected[origin], actual[name], output=name in outputs)
+            for name, origin in (steady | outputs).items()
+        ]
+
+    def derived(self, batch: Batch) -> Iterable[Variants]:
+        return derived(batch)
+
+    def varied(self, blank: Batch) -> Iterable[Variants]:
+        return [[varied(blank)]]
 
     def _comparable(self, expected: Array, actual: Array) -> bool:
         """An inner tensor need not be finite, or have its samples on the first axis."""
@@ -161,7 +191,7 @@ class _SteadyTensors:
         return not self._rebatched or (expected.shape == actual.shape and expected.ndim > 1)
 
     def conclude(self, tally: Tally) -> Report:
-        first, last = self._seen[0], self._seen[-1]
+        (_, first), (_, last) = self._seen[0], self._seen[-1]
         # The graph is the same between the probes, so any tensor may show that the input matters.
         both_runs = [
             Pair("any tensor", name, name, None, np.stack([first[name], last[name]]), output=True)
@@ -176,11 +206,17 @@ class _SteadyTensors:
 
 
 def prove(
-    draft: Draft, original: Path, edited: Path, guesses: Iterable[list[Tensors]]
+    draft: Draft, original: Path, edited: Path, guesses: Iterable[list[Tensors]], *, only_given_inputs: bool = False
 ) -> tuple[Report, dict[str, float | None]]:
     """Also gives the relative change of each output that was changed on purpose."""
     probes = _SteadyTensors(draft)
-    proof = Proof(_Original(draft, original, probes, guesses), _Edited(edited, probes), probes, TOLERANCE)
+    proof = Proof(
+        _Original(draft, original, probes, guesses),
+        _Edited(edited, probes),
+        probes,
+        TOLERANCE,
+        only_given_inputs=only_given_inputs,
+    )
     try:
         return proof.run(), probes.moved
     except _Refuted as refuted:

@@ -2,28 +2,28 @@
 
 import numpy as np
 
-from porter.parity.measure import log_probabilities, relative_error
-from porter.parity.tally import Pair
+from porter.parity.judging import Pair
+from porter.parity.measure import output_error, relative_error
 from porter.running.slots import FEATURES_LAST
 from porter.running.trace import Call, Trace
 from porter.support.arrays import Array
+from porter.support.errors import PorterError, some
+
+#: In the config of a source's output: both models took their input in one layout, so no axis should have moved.
+SAME_LAYOUT = "same_layout"
 
 
 def sides(source: Call, target: Call) -> tuple[Array, Array]:
     """Two outputs as they are compared. Only between frameworks may the channel axis move."""
     expected, actual = source.outputs[0], target.outputs[0]
-    if may_move(source, target):
+    stays = source.config.get(SAME_LAYOUT) and expected.shape == actual.shape
+    if may_move(source, target) and not stays:
         moved = [expected, np.moveaxis(expected, -1, 1), np.moveaxis(expected, 1, -1)]
         fitting = [view for view in moved if view.shape == actual.shape]
         if len(fitting) > 1:
             expected = min(fitting, key=lambda view: relative_error(view, actual))
         elif fitting:
             expected = fitting[0]
-    if expected.shape == actual.shape and _is_softmax(expected) and _is_softmax(actual):
-        # Saturation hides errors from the probabilities, and many classes dilute them in the logarithms.
-        logs = log_probabilities(expected), log_probabilities(actual)
-        if relative_error(*logs) > relative_error(expected, actual):
-            return logs
     return expected, actual
 
 
@@ -44,14 +44,8 @@ def _may_have_channels(output: Call) -> bool:
     return not nearest or any(call.kind not in FEATURES_LAST for call in nearest)
 
 
-def _is_softmax(values: Array) -> bool:
-    if values.ndim < 2 or values.dtype.kind != "f" or not values.size or not values.min() >= 0:
-        return False
-    return any(values.shape[axis] > 1 and np.allclose(values.sum(axis), 1, 0, 1e-3) for axis in (1, -1))
-
-
 def error(source: Call, target: Call) -> float:
-    return relative_error(*sides(source, target))
+    return output_error(*sides(source, target))
 
 
 def all_agree(pairs: list[tuple[Call, Call | None]], tolerance: float) -> bool:
@@ -59,6 +53,21 @@ def all_agree(pairs: list[tuple[Call, Call | None]], tolerance: float) -> bool:
 
 
 def pair_outputs(source: Trace, target: Trace, tolerance: float) -> list[tuple[Call, Call | None]]:
+    """Those that were chosen, or all."""
+    pairs = _every_pair(source, target, tolerance)
+    for name in source.chosen:
+        if not any(_is_called(call, name) for pair in pairs for call in pair):
+            raise PorterError(f"there is no output {name!r}. The source gives {some(list(source.outputs), 12)}.")
+    chosen = [pair for pair in pairs if any(_is_called(call, name) for call in pair for name in source.chosen)]
+    return chosen or pairs
+
+
+def _is_called(output: Call | None, name: str) -> bool:
+    """By its name, its position, or the name of the group that holds it."""
+    return output is not None and f"{output.name}/".startswith((f"{name}/", f"output {name}/"))
+
+
+def _every_pair(source: Trace, target: Trace, tolerance: float) -> list[tuple[Call, Call | None]]:
     """By name where both sides have names in common, and by position where both have only an order."""
     theirs, ours = source.outputs, target.outputs
     if source.named and target.named and theirs.keys() & ours.keys():

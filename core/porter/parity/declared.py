@@ -1,18 +1,22 @@
 """A proof on the probes that a plugin declares."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Protocol
 
+from porter.declare.inputs.batch import Batch
+from porter.declare.inputs.derived import Variants
 from porter.declare.layers import Settings
 from porter.declare.model import Model
 from porter.declare.probes import Probe
+from porter.parity import cases
 from porter.parity.hosted import Hosted, Values
+from porter.parity.judging import Pair
 from porter.parity.proof import Proof
 from porter.parity.reference import Observation
 from porter.parity.report import Report
 from porter.parity.sides import Look, Oracle
-from porter.parity.tally import Pair, Tally
+from porter.parity.tally import Tally
 from porter.running.runner import CANNOT_RUN, Weights
 from porter.support.arrays import Array
 
@@ -23,6 +27,8 @@ class FlavourOracle(Oracle[Observations], Protocol):
     """An oracle that answers in one flavour's terms."""
 
     model: Model
+    #: What it is, for the verdict.
+    basis: str
 
     @property
     def probes(self) -> set[str]:
@@ -33,6 +39,7 @@ class DeclaredProbes:
     always_inside = True
 
     def __init__(self, oracle: FlavourOracle, target: Hosted, trim: bool) -> None:
+        self._source = oracle.model
         self._target = target
         self._trim = target.model.architecture.trim if trim else None
         every = {probe.name: probe for model in (oracle.model, target.model) for probe in model.probes()}
@@ -46,7 +53,7 @@ class DeclaredProbes:
             for name, probe in every.items()
             if probe.output or (name in oracle.probes and name in target.taps)
         }
-        target.narrow_to(self.compared)
+        target.become_target(self.compared)
 
     def pairs(self, expected: Observations, actual: Values, look: Look) -> list[Pair]:
         by_probe: dict[str, Observations] = {}
@@ -54,6 +61,8 @@ class DeclaredProbes:
             by_probe.setdefault(observation.probe, []).append(observation)
         pairs = []
         for name, probe in self.compared.items():
+            if look is Look.OUTPUTS and not probe.output:
+                continue
             place = self._target.taps[name].at if name in self._target.taps else name
             for observation in by_probe.get(name, [Observation(name, name, None)]):
                 seen = self._trimmed(observation, probe)
@@ -67,6 +76,12 @@ class DeclaredProbes:
             return seen
         rest = seen.values[:, 1:]
         return replace(seen, values=rest / rest.sum(1, keepdims=True) if seen.view == "softmax" else rest)
+
+    def derived(self, batch: Batch) -> Iterable[Variants]:
+        return self._source.input_kind.derived(self._source, batch)
+
+    def varied(self, blank: Batch) -> Iterable[Variants]:
+        return ([batch] for batch in cases.for_flavour(self._source, None))
 
     def conclude(self, tally: Tally) -> Report:
         report = tally.report()
@@ -85,13 +100,26 @@ class Trial:
 
 
 class DeclaredProof(Proof[Observations, Values]):
-    def __init__(self, oracle: FlavourOracle, target: Hosted, tolerance: float, *, trim: bool = False) -> None:
+    def __init__(
+        self,
+        oracle: FlavourOracle,
+        target: Hosted,
+        tolerance: float,
+        *,
+        trim: bool = False,
+        only_given_inputs: bool = False,
+    ) -> None:
         probes = DeclaredProbes(oracle, target, trim)
-        super().__init__(oracle, target, probes, tolerance)
+        super().__init__(oracle, target, probes, tolerance, only_given_inputs=only_given_inputs)
         self.oracle = oracle
         self.target = target
         self.trim = trim
         self.compared = probes.compared
+
+    def run(self) -> Report:
+        report = super().run()
+        report.oracle = self.oracle.basis
+        return report
 
     def trial(
         self,

@@ -1,7 +1,7 @@
 """One side of a proof: a flavour's model, running in a worker of its own."""
 
 import tempfile
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -11,7 +11,7 @@ import numpy as np
 from porter.declare.inputs.batch import Batch
 from porter.declare.layers import Settings
 from porter.declare.model import Model
-from porter.declare.probes import Tap
+from porter.declare.probes import Probe, Tap
 from porter.frameworks.compose import compose
 from porter.frameworks.framework import framework_of, needs
 from porter.frameworks.host import MAIN, VARIANT, Host, Outline
@@ -43,6 +43,9 @@ class Hosted:
         self.by_plugin = not own_class and not self.framework.is_file
         self.author = f"the {model.flavour.name} flavour of the plugin {model.architecture.name}"
         self._probes = {probe.name: probe for probe in model.probes()}
+        #: The probes that decide. One of them may stand in for an output that the other side lacks.
+        self.outputs = {name for probe in model.probes() if probe.output for name in (probe.name, probe.stand_in)}
+        self._is_target = False
         self._unpaired = model.unpaired_probes()
         self._through_loader = loader is not None
         self._scratch = tempfile.TemporaryDirectory(prefix="porter-")
@@ -89,6 +92,12 @@ class Hosted:
         known = set(places)
         self.taps = {probe: tap for probe, tap in self.taps.items() if tap.output is not None or _place(tap) in known}
 
+    def become_target(self, probes: Mapping[str, Probe]) -> None:
+        """Of a proof that compares these probes."""
+        self._is_target = True
+        self.outputs = {name for name, probe in probes.items() if probe.output}
+        self.narrow_to(probes)
+
     def narrow_to(self, probes: Collection[str]) -> None:
         feeds = {tap.feed for probe, tap in self.taps.items() if probe in probes}
         self.taps = {probe: tap for probe, tap in self.taps.items() if probe in probes or probe in feeds}
@@ -103,15 +112,27 @@ class Hosted:
         return self.model.input_kind.to_fed(self.model, batch.inputs)
 
     def start(self, batch: Batch, look: Look = Look.INSIDE) -> Pending[Values]:
-        taps = list(self.taps.values())
-        if self._through_loader and batch.raw is not None:
-            run = self._worker.submit(Host.tap_raw, batch.raw, taps)
-        else:
-            run = self.runner.begin(Runner.tap, self.fed(batch), taps)
-        return lambda: self.canonical(self._complete(run()))
+        feeds = {tap.feed for probe, tap in self.taps.items() if probe in self.outputs}
+        at_outputs = [tap for probe, tap in self.taps.items() if probe in self.outputs or probe in feeds]
+        taps = list(self.taps.values()) if look is Look.INSIDE else at_outputs
+        runs = [self._begin(batch, taps)]
+        # Hooks can send a model down another path than the one that users get.
+        if self._is_target and look is Look.INSIDE and not self.framework.is_file and len(at_outputs) < len(taps):
+            runs.append(self._begin(batch, at_outputs))
 
-    def _complete(self, tapped: Values) -> Values:
-        missing = [tap for probe, tap in self.taps.items() if probe not in tapped and probe not in self._unpaired]
+        def values() -> Values:
+            tapped = {probe: found for run in runs for probe, found in run().items()}
+            return self.canonical(self._complete(tapped, taps))
+
+        return values
+
+    def _begin(self, batch: Batch, taps: list[Tap]) -> Pending[Values]:
+        if self._through_loader and batch.raw is not None:
+            return self._worker.submit(Host.tap_raw, batch.raw, taps, batch.nudge)
+        return self.runner.begin(Runner.tap_nudged, self.fed(batch), taps, batch.nudge)
+
+    def _complete(self, tapped: Values, taps: list[Tap]) -> Values:
+        missing = [tap for tap in taps if tap.probe not in tapped and tap.probe not in self._unpaired]
         if missing and self.by_plugin:
             raise PluginError(f"{self.author} {self._why_missing(missing[0])} Correct the tap.")
         return tapped
@@ -150,7 +171,7 @@ class Variant:
 
     def start(self, batch: Batch, look: Look) -> Pending[Values]:
         fed = self.original.fed(batch.changed(self.change) if self.change else batch)
-        run = self.runner.begin(Runner.tap, fed, list(self.original.taps.values()))
+        run = self.runner.begin(Runner.tap_nudged, fed, list(self.original.taps.values()), batch.nudge)
         return lambda: self.original.canonical(run())
 
 

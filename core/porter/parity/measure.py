@@ -5,18 +5,28 @@ from typing import Any
 
 import numpy as np
 
+from porter.declare.tolerance import TOLERANCE as TOLERANCE
 from porter.support.arrays import Array
 
-TOLERANCE = 1e-4
 # Below this, frameworks flush probabilities to zero.
 _LOG_FLOOR = math.log(1e-30)
 _BLOCK = 1 << 16
+_FEWEST_TELLING = 3
 
 
 def relative_error(expected: Array, actual: Array) -> float:
-    """The relative L2 error. Infinite for unequal shapes, no values, or a value that is not finite."""
+    """The relative L2 error. Infinite for unequal shapes, no values, a NaN, or an infinity on one side only."""
     if expected.shape != actual.shape or not expected.size:
         return math.inf
+    error = _plain_error(expected, actual)
+    if error == math.inf:
+        finite = ~(np.isinf(expected) & (expected == actual))
+        if finite.any() and not finite.all():
+            return _plain_error(expected[finite], actual[finite])
+    return error
+
+
+def _plain_error(expected: Array, actual: Array) -> float:
     wide = np.complex128 if "c" in (expected.dtype.kind, actual.dtype.kind) else np.float64
     difference = size = 0.0
     flags: Any = ["external_loop", "buffered"]
@@ -39,6 +49,30 @@ def why_unmeasurable(expected: Array, actual: Array) -> str:
         return "it is empty"
     sides = [side for side, values in (("source", expected), ("target", actual)) if not np.isfinite(values).all()]
     return f"NaN or infinity in the {' and the '.join(sides)}" if sides else "the source is all zeros"
+
+
+def is_softmax(values: Array) -> bool:
+    if values.ndim < 2 or values.dtype.kind != "f" or not values.size or not values.min() >= 0:
+        return False
+    return any(values.shape[axis] > 1 and np.allclose(values.sum(axis), 1, 0, 1e-3) for axis in (1, -1))
+
+
+def output_error(expected: Array, actual: Array) -> float:
+    """Saturation hides errors from probabilities, and many classes dilute them in the logarithms."""
+    error = relative_error(expected, actual)
+    if error and math.isfinite(error) and is_softmax(expected) and is_softmax(actual):
+        return max(error, relative_error(log_probabilities(expected), log_probabilities(actual)))
+    return error
+
+
+def fits_16_bits(values: Array) -> bool:
+    """Whether they were computed in float16 or bfloat16, as far as values can tell."""
+    if values.dtype.kind != "f":
+        return False
+    with np.errstate(all="ignore"):
+        fractions = values[values != np.rint(values)].astype(np.float32)
+        fits = (fractions.astype(np.float16) == fractions).all() or not (fractions.view(np.uint32) & 0xFFFF).any()
+    return bool(fits) and np.unique(fractions).size >= _FEWEST_TELLING
 
 
 def log_softmax(logits: Array, axis: int = 1) -> Array:

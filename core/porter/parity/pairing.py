@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from porter.parity import contract, units, views
+from porter.parity import contract, masking, units, views
+from porter.parity.judging import Pair
 from porter.parity.measure import relative_error
-from porter.parity.tally import Pair
 from porter.running.trace import Call, Trace
 from porter.support.arrays import Array
 
@@ -175,6 +175,10 @@ class Pairing:
         fits = (views.affine_fit(views.by_channel(actual, axis), views.by_channel(expected, axis)) for axis in axes)
         return any(fit.error <= self.tolerance for fit in fits)
 
+    def reached(self) -> set[Call]:
+        """The target's calls that the compared outputs depend on."""
+        return {call for _, output in self.outputs if output for call in output.ancestors()}
+
     def _finals(self) -> set[Call]:
         """The input of a final softmax shows better than its output whether anything depends on the input."""
         finals: set[Call] = set()
@@ -189,15 +193,18 @@ class Pairing:
         healed = self._healed()
         finals = self._finals()
         counts = collections.Counter[str]()
+        may_be_swallowed = self.reached() if contract.all_agree(self.outputs, self.tolerance) else set()
 
-        def add(name: str, other: Call, call: Call, compared: views.Closest) -> None:
+        def add(name: str, other: Call, call: Call, compared: views.Closest, *, advisory: bool = True) -> None:
             counts[name] += 1
             if counts[name] > 1:
                 name += f" ({counts[name]})"
             _, expected, actual = compared
             if expected is None:
                 expected, actual = other.outputs[0], call.outputs[0]
-            links.append(Link(Pair(name, other.name, call.name, expected, actual, call in finals), other, call))
+            links.append(
+                Link(Pair(name, other.name, call.name, expected, actual, call in finals, advisory), other, call)
+            )
 
         for call in self.target.calls:
             other = self.partners.get(call)
@@ -211,6 +218,11 @@ class Pairing:
                     before = views.closest(other.inputs[:1], call.inputs[:1])
                     if self.tolerance < before.error < _SHARP * after.error:
                         add(f"{call.name} (its input)", other, call, before)
+            elif call in may_be_swallowed and masking.is_swallowed(
+                call, after, self.consumers, self.agreed, self.tolerance
+            ):
+                add(call.name, other, call, after, advisory=False)
+                continue
             elif self.folded_into_norm(call) or (call in healed and self._reparameterised(call, after)):
                 self.excused.append(call)
                 continue

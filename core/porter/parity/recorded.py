@@ -38,6 +38,8 @@ def oracle_in(arrays: Checkpoint, label: str, models: Sequence[Model]) -> "Recor
 class Sampled:
     """A zoo entry's reference: every case, with whole outputs and a sample of each inner probe."""
 
+    is_live = False
+
     def __init__(self, arrays: Checkpoint, provenance: dict[str, Any], models: Sequence[Model], label: str) -> None:
         self.provenance = provenance
         self.model = max(models, key=lambda model: model.flavour.name == provenance["flavour"])
@@ -54,6 +56,7 @@ class Sampled:
             ]
         self.batches: Iterator[Batch] = iter(batches)
         self.probes = {observation.probe for case in self._observations.values() for observation in case}
+        self.basis = f"the reference {label}"
         self.notes = [f"{label} holds whole outputs, but only {sampled.SAMPLE_SIZE} values of each inner probe."]
 
     def start(self, batch: Batch, look: Look) -> Pending[Observations]:
@@ -62,6 +65,8 @@ class Sampled:
 
 class Recorded:
     """A plain reference, under the source flavour's own names."""
+
+    is_live = False
 
     def __init__(self, arrays: Checkpoint, provenance: dict[str, Any], models: Sequence[Model], label: str) -> None:
         self.provenance = provenance
@@ -80,6 +85,7 @@ class Recorded:
         reference.require_outputs()
         self._observations = reference.observations()
         self.probes = {observation.probe for observation in self._observations}
+        self.basis = f"the reference {label}"
         self.notes = []
         if reference.unused:
             self.notes.append(f"Unused in {label}, as they are no probe: {some(reference.unused, 2)}.")

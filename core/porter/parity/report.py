@@ -7,6 +7,9 @@ from typing import Any
 from porter.parity.measure import TOLERANCE
 from porter.support.arrays import Array
 
+#: The kind of cause for a proof that could not have seen a fault.
+INCONCLUSIVE = "inconclusive"
+
 
 @dataclass(frozen=True)
 class ProbeResult:
@@ -18,8 +21,10 @@ class ProbeResult:
     #: The relative L2 error, or None if it is not finite.
     error: float | None
     passed: bool
-    #: Why there is no finite error.
+    #: What the error alone does not say.
     note: str = ""
+    #: The error over the noise, in the worst slice. None where the noise was not needed.
+    noise_ratio: float | None = None
 
     @property
     def badness(self) -> float:
@@ -51,6 +56,15 @@ class Report:
     samples: dict[str, Any] | None = None
     #: The two sides of the first divergence, for the report's picture.
     _evidence: tuple[Array, Array] | None = field(default=None, repr=False, compare=False)
+    #: What the target was judged against, where there was a choice.
+    oracle: str | None = None
+    #: The cases that porter made from the given inputs.
+    derived: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        from porter.parity import verdict
+
+        return "\n".join(verdict.of_report(self, "the target equals the source"))
 
     def __bool__(self) -> bool:
         """So that `assert report` cannot pass on models that differ."""
@@ -70,5 +84,7 @@ class Report:
             "unproven": self.unproven,
             "notes": self.notes,
             "samples": self.samples,
+            "oracle": self.oracle,
+            "derived": self.derived,
             "probes": [vars(probe) for probe in self.probes],
         }

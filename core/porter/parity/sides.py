@@ -1,13 +1,15 @@
 """The three parts of any proof: an oracle, a target, and the probes that pair what the two give."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Protocol, TypeVar
 
 from porter.declare.inputs.batch import Batch
+from porter.declare.inputs.derived import Variants
+from porter.parity.judging import Pair
 from porter.parity.report import Report
-from porter.parity.tally import Pair, Tally
+from porter.parity.tally import Tally
 from porter.running.runner import Runner
 from porter.running.worker import Pending
 from porter.support.arrays import Inputs
@@ -18,7 +20,9 @@ Actual = TypeVar("Actual", contravariant=True)
 
 
 class Look(Enum):
+    #: A plain run, as the user will make it.
     OUTPUTS = auto()
+    #: The inner probes too. The target's outputs still come from a plain run.
     INSIDE = auto()
 
 
@@ -34,6 +38,10 @@ class Oracle(Side[Seen], Protocol):
     batches: Iterator[Batch]
     notes: list[str]
 
+    @property
+    def is_live(self) -> bool:
+        """Whether it can answer for other inputs than those."""
+
 
 class Probes(Protocol[Expected, Actual]):
     #: Whether every batch is compared inside. Otherwise the first is, and any whose outputs differ.
@@ -41,6 +49,12 @@ class Probes(Protocol[Expected, Actual]):
 
     def pairs(self, expected: Expected, actual: Actual, look: Look) -> list[Pair]:
         """In the order of execution."""
+
+    def derived(self, batch: Batch) -> Iterable[Variants]:
+        """Further inputs on which to look for trouble."""
+
+    def varied(self, blank: Batch) -> Iterable[Variants]:
+        """Inputs that can show what this one cannot."""
 
     def conclude(self, tally: Tally) -> Report:
         """The verdict, with what these probes did not cover."""

@@ -4,13 +4,14 @@ import collections
 import heapq
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from porter.parity.measure import TOLERANCE, relative_error, why_unmeasurable
-from porter.parity.report import Cause, ProbeResult, Report
+from porter.declare.tolerance import TOLERANCE, is_stated
+from porter.parity.judging import Judgement, Pair, judge
+from porter.parity.measure import relative_error
+from porter.parity.report import INCONCLUSIVE, Cause, ProbeResult, Report
 from porter.support.arrays import Array
 from porter.support.errors import PorterError, some
 
@@ -18,18 +19,6 @@ _ROUNDING = 1e-6
 _SUDDEN = 10
 _NOTICEABLE = 1e-3
 _WORST_SAMPLES = 5
-
-
-@dataclass(frozen=True)
-class Pair:
-    """One probe's values on both sides, in one layout. None is a value that a side did not give."""
-
-    name: str
-    source: str
-    target: str
-    expected: Array | None
-    actual: Array | None
-    output: bool = False
 
 
 def checked_tolerance(tolerance: float | None, default: float = TOLERANCE) -> float:
@@ -49,42 +38,43 @@ class Tally:
         self._rows_seen = collections.Counter[str]()
         self._hidden: dict[str, str] = {}
         self._worst: list[tuple[float, str]] = []
+        self._unheeded: dict[str, None] = {}
+        #: Why agreement so far proves nothing.
+        self.doubt = ""
         self._samples = self._ranked = self._agreeing = 0
 
     def add(self, case: str, pairs: Sequence[Pair], samples: Sequence[str] = ()) -> bool:
-        """Judge one batch, with its pairs in the order of execution. True if all of them agree."""
-        agreed = True
-        for pair in pairs:
-            result = self._judge(case, pair)
-            self._order.setdefault(pair.name, len(self._order))
-            key = (case, pair.name, pair.source)
-            if key not in self._results or result.badness > self._results[key].badness:
-                self._results[key] = result
-            if not result.passed and agreed:
-                self._failures.setdefault(pair.name, pair)
-                agreed = False
+        """Judge one batch, with its pairs in the order of execution. False if it shows that the models differ."""
+        judged = [(pair, judge(pair, self.tolerance)) for pair in pairs]
+        agreed = not any(_refutes(pair, judgement) for pair, judgement in judged)
+        failures = []
+        for pair, judgement in judged:
+            if agreed and pair.advisory and not judgement.passed:
+                self._unheeded.setdefault(pair.target)
+                continue
+            self._record(case, pair, judgement)
+            if judgement.is_inconclusive:
+                self.doubt = self.doubt or judgement.note
+            elif not judgement.passed:
+                failures.append(pair)
+        if failures:
+            self._failures.setdefault(failures[0].name, failures[0])
         outputs = [pair for pair in pairs if pair.output]
         self.observe(outputs)
-        for pair in outputs if agreed else ():
+        for pair in outputs if agreed and is_stated(self.tolerance) else ():
             if pair.name not in self._hidden and (note := _hidden_column(pair, self.tolerance)):
                 self._hidden[pair.name] = note
         self._count_samples(outputs, samples)
         return agreed
 
-    def _judge(self, case: str, pair: Pair) -> ProbeResult:
-        if pair.expected is None or pair.actual is None:
-            error, note = math.inf, f"the {'source' if pair.expected is None else 'target'} has no such value"
-        else:
-            error = relative_error(pair.expected, pair.actual)
-            note = "" if math.isfinite(error) else why_unmeasurable(pair.expected, pair.actual)
-            if error and not note and self._must_be_equal(pair.expected, pair.actual):
-                note = f"{int((pair.expected != pair.actual).sum()):,} of its {pair.actual.size:,} integers differ"
-        shown = error if math.isfinite(error) else None
-        return ProbeResult(pair.name, pair.source, pair.target, case, shown, error <= self.tolerance and not note, note)
-
-    def _must_be_equal(self, *sides: Array) -> bool:
-        """The class 46,195 is not nearly the class 46,194. Only a tolerance that the user raised says otherwise."""
-        return self.tolerance <= TOLERANCE and all(values.dtype.kind in "biu" for values in sides)
+    def _record(self, case: str, pair: Pair, judgement: Judgement) -> None:
+        error = pair.error if math.isfinite(pair.error) else None
+        names = (pair.name, pair.source, pair.target)
+        result = ProbeResult(*names, case, error, judgement.passed, judgement.note, judgement.ratio)
+        self._order.setdefault(pair.name, len(self._order))
+        earlier = self._results.get((case, *pair.key))
+        if not earlier or (not result.passed, result.badness) > (not earlier.passed, earlier.badness):
+            self._results[case, *pair.key] = result
 
     def observe(self, outputs: Sequence[Pair], *, afresh: bool = False) -> None:
         """Note which of the target's outputs differ from sample to sample by more than could be missed."""
@@ -97,7 +87,9 @@ class Tally:
             for row in pair.actual if pair.actual.ndim else [pair.actual]:
                 self._rows_seen[pair.name] += 1
                 first = self._first_rows.setdefault((pair.name, row.shape), row)
-                if row.size and relative_error(first, row) > TOLERANCE:
+                # Constants, such as the -1e9 of a banned token, would drown the rest.
+                moved = np.asarray(first != row)
+                if moved.any() and relative_error(np.asarray(first)[moved], np.asarray(row)[moved]) > TOLERANCE:
                     self._responsive[pair.name] = True
 
     @property
@@ -147,15 +139,20 @@ class Tally:
                 report._evidence = (pair.expected, pair.actual)
         elif not self._responsive:
             report.cause = Cause("output-structure", "there was no output to compare")
+        elif self.doubt:
+            report.cause = Cause(INCONCLUSIVE, self.doubt)
         elif not self.responsive:
             report.cause = Cause(
-                "unknown",
+                INCONCLUSIVE,
                 "the outputs do not depend on the input, so their agreement proves nothing. "
                 "Are the weights untrained, or the inputs all alike?",
             )
         else:
             report.passed = True
             report.notes += [*self._hidden.values(), *self._sudden_rise()]
+            if self._unheeded:
+                differing = some(list(self._unheeded), 3)
+                report.notes.append(f"These layers differ, but the outputs do not: {differing}.")
             if constant := [
                 name for name, count in self._rows_seen.items() if count > 1 and not self._responsive[name]
             ]:
@@ -172,12 +169,17 @@ class Tally:
         return []
 
 
+def _refutes(pair: Pair, judgement: Judgement) -> bool:
+    return not (judgement.passed or judgement.is_inconclusive or pair.advisory)
+
+
 def agree(pairs: Sequence[Pair], tolerance: float) -> bool:
-    return Tally(tolerance).add("", pairs)
+    """Whether none of them shows that the models differ."""
+    return not any(_refutes(pair, judge(pair, tolerance)) for pair in pairs)
 
 
 def _hidden_column(pair: Pair, tolerance: float) -> str | None:
-    """A score beside boxes in pixels can be far off, and yet leave the whole within the tolerance."""
+    """A score beside boxes in pixels can be far off, and yet leave the whole within a stated tolerance."""
     expected, actual = pair.expected, pair.actual
     if expected is None or actual is None or actual.dtype.kind != "f":
         return None

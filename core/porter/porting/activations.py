@@ -20,6 +20,7 @@ from porter.frameworks.compose import compose
 from porter.frameworks.framework import needs
 from porter.parity.hosted import Values
 from porter.parity.reference import NOTE
+from porter.parity.sides import Look
 from porter.porting.source import Source
 from porter.running.imported import Code
 from porter.support import folders, hashing, requirements
@@ -59,13 +60,13 @@ class Cache:
         code = [compose(model), repr(model.probes()), repr(model.taps()), sys.executable]
         self._key = hashing.of_json([weights, code, requirements.versions(*needs(model.flavour))])
 
-    def _path(self, batch: Batch) -> Path:
+    def _path(self, batch: Batch, look: Look) -> Path:
         fed = listed(self._model.input_kind.to_fed(self._model, batch.inputs))
         tensors = {str(position): Tensor.of(values) for position, values in enumerate(fed)}
-        return self._folder / f"{hashing.of_json([self._key, hashes.of_tensors(tensors)])}.npz"
+        return self._folder / f"{hashing.of_json([self._key, hashes.of_tensors(tensors), look.name, batch.nudge])}.npz"
 
-    def get(self, batch: Batch) -> Computed | None:
-        path, probes = self._path(batch), {probe.name: probe for probe in self._model.probes()}
+    def get(self, batch: Batch, look: Look) -> Computed | None:
+        path, probes = self._path(batch, look), {probe.name: probe for probe in self._model.probes()}
         try:
             with reading(path):
                 arrays = NPZ.read(path)
@@ -81,7 +82,7 @@ class Cache:
         except (PorterError, OSError, LookupError, ValueError):
             return None
 
-    def put(self, batch: Batch, computed: Computed, code: Code) -> None:
+    def put(self, batch: Batch, look: Look, computed: Computed, code: Code) -> None:
         tensors = {name: Tensor.of(self._model.in_own_layout(values)) for name, values in computed.values.items()}
         note = json.dumps({"probes": list(tensors), "notes": computed.notes, "label": self._label, "code": vars(code)})
         size = sum(tensor.nbytes for tensor in tensors.values()) + 4 * len(note)
@@ -92,7 +93,7 @@ class Cache:
             with tempfile.TemporaryDirectory(dir=self._folder) as scratch:
                 assert NPZ.write
                 NPZ.write(Checkpoint(tensors, {NOTE: note}), Path(scratch, "partial"))
-                Path(scratch, "partial").replace(self._path(batch))
+                Path(scratch, "partial").replace(self._path(batch, look))
             self._evict()
 
     def _evict(self) -> None:

@@ -126,7 +126,7 @@ class Delivery:
     def _prove(self, oracle: FlavourOracle, target: Hosted) -> None:
         request, result = self._request, self._result
         tolerance = checked_tolerance(request.tolerance, self._target.architecture.tolerance)
-        proof = DeclaredProof(oracle, target, tolerance, trim=self._trim)
+        proof = DeclaredProof(oracle, target, tolerance, trim=self._trim, only_given_inputs=request.only_given_inputs)
         result.report = proof.run()
         result.report.assumptions = self._source.assumptions(network=not (request.reference and result.passed))
         if request.into:

@@ -1,5 +1,6 @@
 """The source itself as the judge of a port. It runs only for the batches that the cache lacks."""
 
+import collections
 import itertools
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -19,26 +20,30 @@ from porter.running.imported import Code
 from porter.running.worker import Pending
 
 # A data set would only push everything else out of the cache.
-_CACHED_BATCHES = 4
+_CACHED_BATCHES = {Look.INSIDE: 4, Look.OUTPUTS: 24}
 _FROM_CACHE = "The source's activations came from the cache; PORTER_CACHE_GIB=0 runs it again."
 
 
 class Live:
+    is_live = True
+
     def __init__(self, source: Source, batches: Iterator[Batch], stack: ExitStack, *, cached: bool = False) -> None:
         self.model = source.model
         self.source = source
         self.notes: list[str] = []
+        is_file = framework_of(source.model.flavour).is_file
+        self.basis = "the file itself" if is_file else "the plugin's rebuild of the source"
         self._stack = stack
         self._taps = source.model.taps()
         self._hosted: Hosted | None = None
         self._is_filled = False
-        self._batches_started = 0
-        cached = cached and not framework_of(source.model.flavour).is_file and activations.size_limit() > 0
+        self._started = collections.Counter[Look]()
+        cached = cached and not is_file and activations.size_limit() > 0
         self._cache = Cache(source) if cached else None
         self._writer = stack.enter_context(ThreadPoolExecutor(1))
         first = next(batches)
         self.batches: Iterator[Batch] = itertools.chain([first], batches)
-        self._first_hit = self._cache.get(first) if self._cache else None
+        self._first_hit = self._cache.get(first, Look.INSIDE) if self._cache else None
         self._structure_notes = self._first_hit.notes if self._first_hit else []
         if self._first_hit is None:
             self._start_worker()  # now, so that its framework starts beside the target's
@@ -71,9 +76,9 @@ class Live:
         self.notes += self._structure_notes
 
     def start(self, batch: Batch, look: Look) -> Pending[Observations]:
-        self._batches_started += 1
-        cache = self._cache if self._batches_started <= _CACHED_BATCHES else None
-        if hit := self._look_up(cache, batch):
+        self._started[look] += 1
+        cache = self._cache if self._started[look] <= _CACHED_BATCHES[look] else None
+        if hit := self._look_up(cache, batch, look):
             if _FROM_CACHE not in self.notes:
                 self.notes.append(_FROM_CACHE)
             return lambda: self._observed(hit.values)
@@ -82,16 +87,16 @@ class Live:
         def observations() -> Observations:
             values = run()
             if cache and self._code:
-                self._writer.submit(cache.put, batch, Computed(values, self._structure_notes), self._code)
+                self._writer.submit(cache.put, batch, look, Computed(values, self._structure_notes), self._code)
             return self._observed(values)
 
         return observations
 
-    def _look_up(self, cache: Cache | None, batch: Batch) -> Computed | None:
-        if self._batches_started == 1:
+    def _look_up(self, cache: Cache | None, batch: Batch, look: Look) -> Computed | None:
+        if self._started.total() == 1:
             hit, self._first_hit = self._first_hit, None
             return hit
-        return cache.get(batch) if cache else None
+        return cache.get(batch, look) if cache else None
 
     @cached_property
     def _code(self) -> Code | None:

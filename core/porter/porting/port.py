@@ -34,9 +34,21 @@ def port(
     tolerance: float | None = None,
     verify: bool = True,
     force: bool = False,
+    only_given_inputs: bool = False,
 ) -> Port:
     """Port a checkpoint and prove it. If the proof fails, `passed` is False and nothing is written."""
-    request = Request(to, out, reference, inputs, tolerance, verify, force=force, into=into, opset=opset)
+    request = Request(
+        to,
+        out,
+        reference,
+        inputs,
+        tolerance,
+        verify,
+        force=force,
+        into=into,
+        opset=opset,
+        only_given_inputs=only_given_inputs,
+    )
     return run(Registry(), arch, source, from_, options, request)
 
 

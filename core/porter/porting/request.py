@@ -25,6 +25,7 @@ class Request:
     try_stock: bool = True
     #: Whether the source's activations may come from the cache.
     cached: bool = True
+    only_given_inputs: bool = False
 
     def check(self) -> None:
         checked_tolerance(self.tolerance)

@@ -39,6 +39,7 @@ class Question:
     inputs: files.PathLike | None
     options: Mapping[str, object] | None
     tolerance: float | None
+    only_given_inputs: bool = False
 
 
 @dataclass(frozen=True)
@@ -59,9 +60,10 @@ def verify(
     inputs: files.PathLike | None = None,
     options: Mapping[str, object] | None = None,
     tolerance: float | None = None,
+    only_given_inputs: bool = False,
 ) -> Report:
     """Run a checkpoint with the traits in its record, or else on the stock class, against its source."""
-    question = Question(arch, checkpoint, against, reference, from_, to, inputs, options, tolerance)
+    question = Question(arch, checkpoint, against, reference, from_, to, inputs, options, tolerance, only_given_inputs)
     return run(Registry(), question)
 
 
@@ -95,7 +97,7 @@ def run(registry: Registry, question: Question) -> Report:
         if isinstance(oracle, Live):
             oracle.check_structure()
         oracle.notes += hosting.check_structure(target, ported)
-        proof = DeclaredProof(oracle, target, tolerance, trim=opened.trim)
+        proof = DeclaredProof(oracle, target, tolerance, trim=opened.trim, only_given_inputs=question.only_given_inputs)
         report = proof.run()
         explaining.explain(proof, report)
     report.assumptions = source.assumptions() if source else []

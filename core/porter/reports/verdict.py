@@ -1,4 +1,4 @@
-"""The verdict, in one screen."""
+"""The verdict on a port, in one screen."""
 
 import collections
 from collections.abc import Iterator
@@ -7,51 +7,13 @@ from typing import TYPE_CHECKING
 from porter.declare.spellings import spelled
 from porter.frameworks.compose import arguments
 from porter.frameworks.framework import framework_of
-from porter.mapping import names
 from porter.mapping.plan import Plan
-from porter.parity.measure import TOLERANCE
-from porter.parity.report import Report
-from porter.support.errors import some
+from porter.parity.verdict import findings, no_pass
+from porter.parity.verdict import of_report as of_report
 from porter.support.text import entry, table
 
 if TYPE_CHECKING:
     from porter.porting.result import Port
-
-
-def _number(error: float | None) -> str:
-    return "not finite" if error is None else f"{error:.1e}"
-
-
-def of_report(report: Report, claim: str) -> Iterator[str]:
-    yield f"Proven: {claim}" if report.passed else f"Not equal: {_where(report)}"
-    yield from findings(report)
-
-
-def _where(report: Report) -> str:
-    return f"the first divergence is at {report.first_divergence}" if report.first_divergence else "nothing was proven"
-
-
-def findings(report: Report) -> Iterator[str]:
-    if report.cause:
-        yield from entry("cause", f"{report.cause.kind}: {report.cause.message}".split("\n"))
-    if worst := report.worst:
-        count = len({probe.name for probe in report.probes})
-        cases = len({probe.case for probe in report.probes})
-        failed = len({probe.name for probe in report.probes if not probe.passed})
-        changed = "" if report.tolerance == TOLERANCE else f", changed from {TOLERANCE:g}"
-        tally = f"{failed} of {count} differ" if failed else f"{count} agree"
-        on = f" on {cases} cases" if cases > 1 else ""
-        where = f"worst {_number(worst.error)} at {worst.target}"
-        yield from entry("probes", [f"{tally}{on}; {where} (tolerance {report.tolerance:g}{changed})"])
-    if samples := report.samples:
-        top = samples["top1_agreement"]
-        agreement = "" if top is None else f"; top-1 agrees on {round(top * samples['count'])} ({top:.1%})"
-        worst_samples = [f"{sample['name']} ({_number(sample['error'])})" for sample in samples["worst"][:3]]
-        yield from entry("samples", [f"{samples['count']}{agreement}", f"worst: {', '.join(worst_samples)}"])
-    if report.unproven:
-        yield from entry("unproven", [some(names.brief(report.unproven), 4)])
-    yield from entry("assumed", report.assumptions)
-    yield from entry("note", report.notes)
 
 
 def _accounts(plan: Plan) -> Iterator[str]:
@@ -76,7 +38,7 @@ def _headline(result: "Port") -> str:
     if result.passed is None:
         return "Ported, but NOT PROVEN: --no-verify skipped the proof"
     if not result.passed:
-        return f"Not equal: {_where(result.report)}. No weights were written."
+        return f"{no_pass(result.report)}. No weights were written."
     if framework_of(result._target.flavour).is_file:
         return f"Proven: equal in onnxruntime, exported from {flavour}"
     if result._into:

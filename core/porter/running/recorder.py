@@ -31,6 +31,23 @@ def leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
         yield from leaves(child, f"{name}/{key}" if name else str(key))
 
 
+def _with_arrays(value: Any) -> Any:
+    """A model's result, with its Python numbers, and lists of numbers or labels, as arrays."""
+    if isinstance(value, int | float | complex):
+        return np.asarray(value)
+    if isinstance(value, Mapping):
+        return {key: _with_arrays(item) for key, item in value.items()}
+    if _is_named(value):
+        return _with_arrays(value._asdict() if hasattr(value, "_asdict") else vars(value))
+    if not isinstance(value, list | tuple) or not value:
+        return value
+    if all(isinstance(item, str) for item in value):
+        return np.frombuffer("\n".join(value).encode(), np.uint8)
+    items = [_with_arrays(item) for item in value]
+    is_table = isinstance(value, list) and not any(leaves(value)) and all(type(item) is np.ndarray for item in items)
+    return np.stack(items) if is_table and len({item.shape for item in items}) == 1 else items
+
+
 def _is_named(value: object) -> bool:
     return isinstance(value, Mapping) or hasattr(value, "_asdict") or dataclasses.is_dataclass(value)
 
@@ -124,8 +141,7 @@ class Recorder:
 
     def finish(self, result: object, weights: Sequence[str] = ()) -> Trace:
         """`weights` are the names of all the model's weights."""
-        if isinstance(result, int | float) or (isinstance(result, list) and result and not any(leaves(result))):
-            result = np.asarray(result)
+        result = _with_arrays(result)
         for call in self.calls:
             call.slots = slots_of(call, self._find_slot)
         for name, tensor in leaves(result):

@@ -1,13 +1,16 @@
 """What porter asks of a running model, in its own process or behind a proxy."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+
+import numpy as np
 
 from porter.declare.conventions import Conventions
 from porter.declare.inputs.kind import Example
 from porter.declare.probes import Tap
+from porter.running import nudging, seeding
 from porter.running.trace import Call, Trace
 from porter.support.arrays import Array, Inputs, Shape
 from porter.support.errors import ModelFailed, PorterError
@@ -49,6 +52,37 @@ class Runner:
         """Run the model, with some weights replaced. Without `inner`, record only the outputs."""
         raise NotImplementedError
 
+    def trace_second_call(self, first: Inputs, inputs: Inputs, *, inner: bool = True) -> Trace:
+        """With whatever the model keeps from a call on `first`."""
+        self.trace(first, inner=False)
+        return self.trace(inputs, inner=inner)
+
+    def seeded(self) -> AbstractContextManager[None]:
+        """For the time being, the model draws the same random numbers as the last time."""
+        return seeding.seeded()
+
+    def widened(self, bits: int = 32) -> AbstractContextManager[bool]:
+        """For the time being, it computes in floats of at least this size. Gives whether that is a change."""
+        return nullcontext(False)
+
+    @contextmanager
+    def nudged(self, seed: int) -> Iterator[None]:
+        """For the time being, its weights are moved by one unit in the last place, if they can be changed."""
+        if type(self).assign is Runner.assign:
+            yield
+            return
+        generator, before = np.random.default_rng(seed), self.weights()
+        try:
+            self.assign({name: nudging.nudged(generator, np.asarray(values)) for name, values in before.items()})
+            yield
+        finally:
+            self.assign(before)
+
+    def tap_nudged(self, inputs: Inputs, taps: Sequence[Tap], seed: int) -> dict[str, Array]:
+        """With the inputs and weights moved, unless the seed is 0."""
+        with self.nudged(seed) if seed else nullcontext():
+            return self.tap(nudging.nudged_inputs(inputs, seed), taps)
+
     def rerun(self, call: Call, weights: Weights | None = None, **config: object) -> list[Array]:
         """Run one layer again on the same input, in float32 and for inference, with some changes."""
         raise NotSupported(f"a {self.conventions.name} model cannot run one layer alone")
@@ -63,7 +97,8 @@ class Runner:
 
     def tap(self, inputs: Inputs, taps: Sequence[Tap]) -> dict[str, Array]:
         """Run the model. Gives the values by probe, leaving out those that it did not compute."""
-        trace = self.trace(inputs)
+        inner = any(tap.output is None for tap in taps) or not self._places
+        trace = self.trace(inputs, inner=inner)
         outputs = trace.outputs
         by_position = dict(enumerate(outputs.values()))
         layers = {call.name: call for call in reversed(trace.calls) if call.is_layer}
@@ -75,9 +110,11 @@ class Runner:
                 call = outputs.get(tap.output) if isinstance(tap.output, str) else by_position.get(tap.output)
             if call:
                 tapped[tap.probe] = call
-        reached = {name for call in tapped.values() for step in [call, *call.ancestors()] for name in step.weights}
-        self._unexercised = [name for name in trace.weights if name not in reached]
-        self._places = list(layers)
+        if inner:
+            upstream = {step for call in tapped.values() for step in [call, *call.ancestors()]}
+            reached = {name for step in upstream for name in step.weights}
+            self._unexercised = [name for name in trace.weights if name not in reached]
+            self._places = list(layers)
         before = {tap.probe for tap in taps if tap.before}
         return {probe: call.inputs[0] if probe in before else call.outputs[0] for probe, call in tapped.items()}
 

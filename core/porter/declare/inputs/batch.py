@@ -18,6 +18,12 @@ class Batch:
     raw: Array | None = None
     #: The target's own inputs, if the user gave any.
     target_inputs: Inputs | None = None
+    #: If not 0, the seed with which a side moves its inputs and weights by one unit in the last place.
+    nudge: int = 0
+    #: It is the second call of a model, which may have kept something from the first.
+    is_second_call: bool = False
+    #: By sample and position, what a derived mask hides. The outputs there mean nothing.
+    padding: Array | None = None
 
     def changed(self, change: Callable[[Array], Array]) -> Self:
         """With every array of both sides changed."""

@@ -8,6 +8,7 @@ import numpy as np
 
 from porter.declare.cases import Case
 from porter.declare.inputs.batch import Batch
+from porter.declare.inputs.derived import Variants, derived
 from porter.declare.inputs.reading import Samples, regrouped
 from porter.support.arrays import Array, Inputs, each, listed
 from porter.support.errors import PorterError, some
@@ -70,6 +71,10 @@ class InputKind:
             if samples.are_images:
                 raise PorterError(f"{model} takes no images, and {samples.label} is one. Give a .npy or .npz file.")
             yield Batch("input", self.from_fed(model, samples.inputs, samples.label), samples.names)
+
+    def derived(self, model: "Model", batch: Batch) -> Iterator[Variants]:
+        """Further inputs on which to look for trouble."""
+        return derived(batch)
 
     def to_fed(self, model: "Model", inputs: Inputs) -> Inputs:
         """From canonical inputs to those that the flavour's model takes."""

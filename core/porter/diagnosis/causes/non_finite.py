@@ -3,6 +3,7 @@
 import numpy as np
 
 from porter.diagnosis.site import Finding, Site
+from porter.parity import views
 from porter.running.trace import Call
 
 
@@ -19,6 +20,8 @@ def _advice(call: Call) -> str:
 
 
 def explain(site: Site) -> Finding | None:
+    if np.isfinite(views.closest(site.source.outputs, site.target.outputs).error):
+        return None  # any infinities are the same on both sides
     for side, call, trace in (
         ("target", site.target, site.pairing.target),
         ("source", site.source, site.pairing.source),

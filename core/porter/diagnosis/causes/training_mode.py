@@ -2,7 +2,9 @@
 
 from porter.diagnosis.site import Finding, Site
 from porter.parity import views
+from porter.running.runner import Runner
 from porter.running.trace import Call, Trace
+from porter.support.arrays import Inputs
 
 _FIX = "Put the model in inference mode: model.eval(), or training=False."
 
@@ -11,11 +13,19 @@ def _first_unsteady(site: Site, call: Call, trace: Trace, again: Trace) -> Call 
     """The first step up to the call that gives other values in a second run."""
     upstream = {call, *call.ancestors()}
     for step in trace.calls:
-        if step in upstream and step not in site.pairing.agreed:
+        # An output's values are from a plain run, which may rightly differ from a traced one.
+        if step in upstream and not (step.kind == "output" and step.parents):
             second = trace.same_call(step, again)
             if second and views.closest(step.outputs[:1], second.outputs[:1]).error > site.tolerance:
-                return step
+                # Where both sides drew the same numbers, the sampling is not what parts them.
+                return None if step in site.pairing.agreed else step
     return None
+
+
+def _with_other_numbers(runner: Runner, inputs: Inputs) -> Trace:
+    """The first run may draw the very numbers that the proof did."""
+    runner.trace(inputs, inner=False)
+    return runner.trace(inputs)
 
 
 def explain(site: Site) -> Finding | None:
@@ -23,7 +33,7 @@ def explain(site: Site) -> Finding | None:
         ("source", site.source, site.pairing.source, site.source_runner, site.source_inputs),
         ("target", site.target, site.pairing.target, site.target_runner, site.target_inputs),
     ):
-        if step := _first_unsteady(site, call, trace, runner.trace(inputs)):
+        if step := _first_unsteady(site, call, trace, _with_other_numbers(runner, inputs)):
             message = f"the {side}'s {step.name} ({step.label}) gives other values on each run. {_FIX}"
             return Finding("training-mode", message, site.module_of(step) if side == "target" else None)
     if site.target.kind != "batch_norm":

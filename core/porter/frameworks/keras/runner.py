@@ -2,8 +2,8 @@
 
 import json
 import zipfile
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -27,6 +27,20 @@ class KerasRunner(Runner):
     def trace(self, inputs: Inputs, weights: Weights | None = None, *, inner: bool = True) -> Trace:
         return tracing.trace(self._model, inputs, weights, inner)
 
+    def trace_second_call(self, first: Inputs, inputs: Inputs, *, inner: bool = True) -> Trace:
+        return tracing.trace(self._model, inputs, None, inner, first)
+
+    @contextmanager
+    def seeded(self) -> Iterator[None]:
+        with super().seeded(), ExitStack() as stack:
+            running.keep_seeds(self._model, stack)
+            yield
+
+    @contextmanager
+    def widened(self, bits: int = 32) -> Iterator[bool]:
+        with ExitStack() as stack:
+            yield running.widen(self._model, bits, stack)
+
     def rerun(self, call: Call, weights: Weights | None = None, **config: object) -> list[Array]:
         if call.handle is None:
             return super().rerun(call, weights, **config)
@@ -47,7 +61,8 @@ class KerasRunner(Runner):
             return result
 
         with ExitStack() as stack:
-            for name, layer in self._layers.items():
+            # The first run also learns which layers are called.
+            for name, layer in self._layers.items() if inner or not self._called else ():
                 stack.enter_context(intercepted(layer, partial(watch, name)))
             outputs = running.call(self._model, running.as_tensors(self._model, inputs), training=False)
         for tap in taps:

@@ -6,10 +6,12 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import ModuleType
+from typing import Any
 
-from porter.frameworks.keras.layers import Layer, intercepted, library_of, variables, walk
+from porter.frameworks.keras.layers import Layer, intercepted, library_of, replaced, variables, walk
+from porter.running.recorder import leaves
 from porter.running.runner import Weights
-from porter.support.arrays import Inputs, each
+from porter.support.arrays import Inputs, copied, each
 
 
 def as_tensors(model: Layer, inputs: Inputs) -> object:
@@ -54,12 +56,48 @@ def _run_eagerly_without_tf32(tf: ModuleType, model: Layer, stack: ExitStack) ->
             stack.enter_context(intercepted(layer, partial(_compiled, tf.config)))
 
 
+def _recurrent_states(model: Layer) -> list[Any]:
+    stateful = [layer for _, layer in [("", model), *walk(model)] if getattr(layer, "stateful", False)]
+    return [state for layer in stateful for _, state in leaves(getattr(layer, "states", None))]
+
+
+def keep_seeds(model: Layer, stack: ExitStack) -> None:
+    """Until the stack closes. Keras 3 holds its generators' states in variables."""
+    if not hasattr(library_of(model), "ops"):
+        return
+    from keras.src.random.seed_generator import global_seed_generator
+
+    shared = global_seed_generator().state
+    own = [variable for variable in model.non_trainable_variables if variable.name == shared.name]
+    for variable in (shared, *own):
+        stack.callback(variable.assign, variable.numpy().copy())
+    shared.assign([0, 0])
+
+
+def widen(model: Layer, bits: int, stack: ExitStack) -> bool:
+    """Until the stack closes. Gives whether any layer computed in fewer bits."""
+    dtype = f"float{bits}"
+    narrower = tuple(f"float{size}" for size in (16, 32) if size < bits)
+    library = library_of(model)
+    narrow = [layer for _, layer in [("", model), *walk(model)] if str(layer.compute_dtype).endswith(narrower)]
+    if not narrow or not hasattr(library, "ops"):
+        return bool(narrow)
+    for layer in narrow:
+        stack.enter_context(replaced(layer, "_dtype_policy", library.DTypePolicy(dtype)))
+    for variable in model.weights:
+        if variable.dtype.endswith(narrower):
+            wide = library.Variable(copied(variable).astype(dtype), dtype=dtype)
+            stack.enter_context(replaced(variable, "_value", wide._value))
+            stack.enter_context(replaced(variable, "_dtype", dtype))
+    return True
+
+
 @contextmanager
 def undisturbed(model: Layer, name: str, weights: Weights | None) -> Iterator[None]:
-    """Run eagerly and without TF32, then put back the weights and the norms' statistics."""
+    """Run eagerly and without TF32, then put back the weights, the norms' statistics and any states."""
     weights = weights or {}
     known = variables(model, name) if weights else {}
-    changing = [*(known[key] for key in weights), *model.non_trainable_weights]
+    changing = [*(known[key] for key in weights), *model.non_trainable_weights, *_recurrent_states(model)]
     kept = [(variable, variable.numpy().copy()) for variable in changing]
     with ExitStack() as stack:
         if tf := sys.modules.get("tensorflow"):

@@ -163,13 +163,16 @@ class _Tracer:
         return activation(values)
 
 
-def trace(model: Layer, inputs: Inputs, weights: Weights | None, inner: bool) -> Trace:
+def trace(model: Layer, inputs: Inputs, weights: Weights | None, inner: bool, first: Inputs | None = None) -> Trace:
+    """`first` is for a call before the one that is recorded."""
     recorder = Recorder(CONVENTIONS, find_slot)
     tensors = running.as_tensors(model, inputs)
     if not model.built:
         running.call(model, tensors)
     known = variables(model) if inner else {}
     with undisturbed(model, "", weights), ExitStack() as stack:
+        if first is not None:
+            running.call(model, running.as_tensors(model, first))
         for name, variable in known.items():
             for tensor in (variable, getattr(variable, "_value", variable)):
                 recorder.weight(tensor, name, variable)

@@ -1,15 +1,17 @@
 """Run and tap a torch module."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import nn
 
 from porter.declare.inputs.kind import Example
 from porter.declare.probes import Tap
 from porter.frameworks.torch import CONVENTIONS, running, tapping, tracing
+from porter.running import nudging
 from porter.running.outputs import pick
 from porter.running.runner import Runner, Variable, Weights
 from porter.running.trace import Call, Trace
@@ -26,6 +28,27 @@ class TorchRunner(Runner):
 
     def trace(self, inputs: Inputs, weights: Weights | None = None, *, inner: bool = True) -> Trace:
         return tracing.trace(self._model, inputs, weights, inner)
+
+    def trace_second_call(self, first: Inputs, inputs: Inputs, *, inner: bool = True) -> Trace:
+        return tracing.trace(self._model, inputs, None, inner, first)
+
+    def widened(self, bits: int = 32) -> AbstractContextManager[bool]:
+        def widen(values: torch.Tensor) -> torch.Tensor | None:
+            return values.to(getattr(torch, f"float{bits}")) if 16 <= 8 * values.itemsize < bits else None
+
+        return running.replaced_values(self._model, widen)
+
+    @contextmanager
+    def nudged(self, seed: int) -> Iterator[None]:
+        generator = np.random.default_rng(seed)
+
+        def nudge(values: torch.Tensor) -> torch.Tensor | None:
+            if values.itemsize < 4:
+                return None
+            return torch.from_numpy(nudging.nudged(generator, values.cpu().numpy())).to(values.device)
+
+        with running.replaced_values(self._model, nudge):
+            yield
 
     def rerun(self, call: Call, weights: Weights | None = None, **config: object) -> list[Array]:
         if call.handle is None:

@@ -1,6 +1,6 @@
 """Call a torch module on numpy inputs, and leave it as it was."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import TypeAlias
 
@@ -36,34 +36,71 @@ def as_tensors(model: nn.Module, inputs: Inputs, *, cast: bool = True) -> Tensor
 
 
 def call(model: nn.Module, tensors: Tensors) -> object:
-    return call_with(model, model.forward, tensors)
+    return call_with(model, uncompiled(model).forward, tensors)
+
+
+def uncompiled(model: nn.Module) -> nn.Module:
+    """What `torch.compile` was given."""
+    return getattr(model, "_orig_mod", model)
+
+
+def _without_tf32(stack: ExitStack) -> None:
+    """Only where a GPU is in use, since torch's old and new switches refuse to be mixed."""
+    if not torch.cuda.is_initialized():
+        return
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    if not hasattr(matmul, "fp32_precision"):
+        for backend in (matmul, cudnn):
+            stack.callback(setattr, backend, "allow_tf32", backend.allow_tf32)
+            backend.allow_tf32 = False
+        return
+    for owner in (matmul, cudnn.conv, cudnn.rnn):
+        if owner.fp32_precision == "tf32":
+            stack.callback(setattr, owner, "fp32_precision", "tf32")
+            owner.fp32_precision = "ieee"
+
+
+def _keep_attributes(module: nn.Module, stack: ExitStack) -> None:
+    """Until the stack closes. A module may keep a state or a cache from call to call."""
+    if isinstance(module, torch.jit.ScriptModule | nn.modules.lazy.LazyModuleMixin):
+        return
+    attributes, buffers, parts = dict(vars(module)), dict(module._buffers), {*module._modules, *module._parameters}
+
+    def restore() -> None:
+        # One that builds itself in its first call stays built.
+        if parts == {*module._modules, *module._parameters}:
+            for now, before in ((vars(module), attributes), (module._buffers, buffers)):
+                now.clear()
+                now.update(before)
+
+    stack.callback(restore)
 
 
 @contextmanager
-def _without_tf32() -> Iterator[None]:
+def replaced_values(model: nn.Module, change: Callable[[torch.Tensor], torch.Tensor | None]) -> Iterator[bool]:
+    """Other values for some float tensors, whose own memory is not touched. Gives whether there were any."""
     with ExitStack() as stack:
-        for backend in (torch.backends.cuda.matmul, torch.backends.cudnn):
-            if hasattr(backend, "fp32_precision"):
-                # Newer versions refuse to read the old switch once the new one has been set.
-                owners = [backend, *(getattr(backend, part) for part in ("conv", "rnn") if hasattr(backend, part))]
-                for owner in owners:
-                    stack.callback(setattr, owner, "fp32_precision", owner.fp32_precision)
-                for owner in owners:
-                    owner.fp32_precision = "ieee"
-            else:
-                stack.callback(setattr, backend, "allow_tf32", backend.allow_tf32)
-                backend.allow_tf32 = False
-        yield
+        any_changed = False
+        for tensor in [*model.parameters(), *model.buffers()]:
+            is_dense = not nn.parameter.is_lazy(tensor) and tensor.layout == torch.strided and not tensor.is_meta
+            if is_dense and tensor.is_floating_point() and (values := change(tensor.data)) is not None:
+                stack.callback(setattr, tensor, "data", tensor.data)
+                tensor.data = values
+                any_changed = True
+        yield any_changed
 
 
 @contextmanager
 def undisturbed(model: nn.Module, weights: Weights | None = None) -> Iterator[None]:
-    """Run without gradients or TF32, and undo what running in training mode does to the buffers."""
+    """Run without gradients or TF32, and undo what the run does to the buffers and attributes."""
     weights = weights or {}
     state = state_of(model) if weights else {}
     changing = [*model.buffers(), *(state[name] for name in weights)]
     kept = [(tensor, tensor.detach().clone()) for tensor in changing]
-    with torch.no_grad(), _without_tf32():
+    with torch.no_grad(), ExitStack() as stack:
+        _without_tf32(stack)
+        for module in model.modules():
+            _keep_attributes(module, stack)
         try:
             for name, values in weights.items():
                 state[name].copy_(torch.tensor(np.asarray(values, order="C")))

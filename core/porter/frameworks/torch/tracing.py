@@ -1,6 +1,7 @@
 """Record every layer of a torch module, and every operation between them."""
 
 import copy
+import sys
 from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
@@ -120,12 +121,20 @@ class _Tracer(TorchFunctionMode):
         stack.enter_context(self)
 
 
-def trace(model: nn.Module, inputs: Inputs, weights: Weights | None, inner: bool) -> Trace:
+def trace(model: nn.Module, inputs: Inputs, weights: Weights | None, inner: bool, first: Inputs | None = None) -> Trace:
+    """`first` is for a call before the one that is recorded."""
+    if inner:
+        model = running.uncompiled(model)
     recorder = Recorder(CONVENTIONS, find_slot)
     tensors = running.as_tensors(model, inputs)
     first_names: dict[int, str] = {}
     with undisturbed(model, weights), ExitStack() as stack:
+        if first is not None:
+            running.call(model, running.as_tensors(model, first))
         if inner and not isinstance(model, torch.jit.ScriptModule):
+            # Compiled parts would take the hooks into their graphs.
+            if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
             for name, tensor in state_of(model).items():
                 recorder.weight(tensor, name, tensor)
                 first_names.setdefault(id(tensor), name)
