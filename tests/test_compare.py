@@ -56,7 +56,8 @@ def test_both_models_are_left_as_they_were():
     assert not any("call" in set(vars(one)) - old for one, old in zip(source.layers, attributes, strict=True))
 
 
-def test_tf32_is_off_during_the_run_only():
+def test_with_a_gpu_in_use_tf32_is_off_during_the_run_only(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     seen = []
     model = nn.Linear(3, 2)
     model.register_forward_hook(lambda *_: seen.append(torch.backends.cudnn.conv.fp32_precision))
@@ -148,7 +149,7 @@ def test_a_folder_runs_in_batches_with_a_last_one_of_one(folder):
     result = run("compare", "models:original", "models.py:original", "--input", "data", "--json").json
     assert (result["samples"]["count"], result["samples"]["top1_agreement"]) == (20, 1)
     lost = run("compare", "models:original", "models:squeezing", "--input", "data", status=1)
-    assert "rows-lost" in lost.out and "noise" not in lost.out
+    assert "rows-lost" in lost.out and "noise on stdout" not in lost.out
 
 
 @pytest.mark.parametrize(
@@ -198,13 +199,15 @@ def test_integer_outputs_must_be_equal():
     assert not porter.compare(one, other, sequences(8, 6)).passed
 
 
-def test_a_column_that_larger_ones_hide_is_noted():
+def test_a_column_that_larger_ones_hide_fails_unless_a_tolerance_is_stated():
     layer = nn.Linear(6, 5)
     one, other = (
         Step(layer, after=lambda x, f=f: torch.cat([x[:, :4] * 6400, f(x[:, 4:])], 1))
         for f in (torch.sigmoid, nn.functional.hardsigmoid)
     )
-    assert "index 4 of axis 1" in porter.compare(one, other, sequences(8, 6)).notes[0]
+    assert "index 4 of axis 1" in porter.compare(one, other, sequences(8, 6)).cause.message
+    stated = porter.compare(one, other, sequences(8, 6), tolerance=1e-4)
+    assert stated.passed and "index 4 of axis 1" in stated.notes[0]
 
 
 def test_one_sample_through_a_softmax_leaves_no_note():

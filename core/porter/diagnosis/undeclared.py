@@ -71,9 +71,7 @@ def _explain(proof: TracedProof, report: Report) -> None:
     progress.say("Looking for the cause")
     batch, source, target = proof.kept[0].batch, proof.source.runner, proof.target.runner
     if batch.is_second_call:
-        message = (
-            f"{report.first_divergence} agrees in a first call and not in a second: a state is kept between calls."
-        )
+        message = f"{report.first_divergence} agrees in a first call, but not in a second: a state is kept."
         report.cause = Cause("recurrence", message)
         return
     with source.seeded(), target.seeded():

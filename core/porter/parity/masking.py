@@ -31,7 +31,8 @@ def is_swallowed(
         for following in consumers[step]:
             if following in pending or following.kind == "output":
                 continue
-            if all(values.dtype.kind in "biu" for values in following.outputs):
+            is_saturated = step is call and following in agreed and "softmax" in following.label.lower()
+            if is_saturated or all(values.dtype.kind in "biu" for values in following.outputs):
                 if not _ranks_alike(expected, actual, tolerance):
                     return True
             elif following not in agreed and any(values.any() for values in following.outputs):

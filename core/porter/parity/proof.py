@@ -11,7 +11,7 @@ from porter.declare.inputs.batch import Batch
 from porter.declare.inputs.derived import Variants, is_blank
 from porter.parity.judging import Pair, judge
 from porter.parity.noise import with_noise
-from porter.parity.report import Report
+from porter.parity.report import ONLY_DERIVED, Report
 from porter.parity.sides import Look, Oracle, Probes, Side
 from porter.parity.tally import Tally, agree
 from porter.running.runner import CANNOT_RUN
@@ -27,10 +27,6 @@ _KEPT_BATCHES = 2
 _BLANK = (
     "the inputs are constant or grey, which hides transposed kernels and exchanged channels. "
     "Give varied inputs, such as colour photographs."
-)
-_ONLY_DERIVED = (
-    "The models agree on the given inputs, and part only on a derived one: {case}. "
-    "If no such input can occur, pass --only-given-inputs."
 )
 
 
@@ -75,7 +71,7 @@ class Proof(Generic[Expected, Actual]):
         report.derived = self.derived
         parting = next((probe.case for probe in report.probes if not probe.passed), None)
         if parting in self.derived:
-            report.notes.insert(0, _ONLY_DERIVED.format(case=parting))
+            report.notes.insert(0, f"{ONLY_DERIVED}: {parting}. If no such input can occur, pass --only-given-inputs.")
         if self._refused_by_target:
             report.notes.append(f"Only the source runs on {'; '.join(self._refused_by_target)}.")
         report.notes += self._oracle.notes

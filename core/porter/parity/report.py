@@ -9,6 +9,8 @@ from porter.support.arrays import Array
 
 #: The kind of cause for a proof that could not have seen a fault.
 INCONCLUSIVE = "inconclusive"
+#: How the note starts that says so.
+ONLY_DERIVED = "The models agree on the given inputs, and part only on a derived one"
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,9 @@ from porter.support.arrays import Array
 NOISE_MULTIPLE = 12
 # Relative to the slice: too small to matter, whatever the noise.
 _NEGLIGIBLE = 3e-6
-# Runtimes approximate a sigmoid to within this much, however small its value.
+# Runtimes approximate a sigmoid, and other functions such as GELU, to within this much, however small the result.
 _SIGMOID_ERROR = 2e-7
+_FUNCTION_ERROR = 1e-6
 # A slice of a few values may move little by chance. It then borrows from the quieter values of the whole output.
 _QUIET_SHARE = 0.15
 _MOST_BORROWED = 20
@@ -46,8 +47,9 @@ def worst_slice(expected: Array, actual: Array, noise: Array | None) -> Slice:
     if noise is not None and not noise.any():
         # Neither side had anything that could be moved.
         noise = size * TOLERANCE / NOISE_MULTIPLE
-    is_share = bool(expected.real.min() >= 0 and size.max() <= 1)
-    worst = _worst(np.abs(expected - actual), size, noise, _SIGMOID_ERROR if is_share and is_close else 0)
+    largest = float(size.max())
+    approximation = _SIGMOID_ERROR if expected.real.min() >= 0 and largest <= 1 else _FUNCTION_ERROR * min(largest, 1)
+    worst = _worst(np.abs(expected - actual), size, noise, approximation if is_close else 0)
     if not has_logarithms:
         return worst
     logs = log_probabilities(expected)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from porter.declare.tolerance import is_stated
 from porter.mapping import names
-from porter.parity.report import INCONCLUSIVE, Report
+from porter.parity.report import INCONCLUSIVE, ONLY_DERIVED, Report
 from porter.support.errors import some
 from porter.support.text import entry
 
@@ -39,21 +39,23 @@ def _probes(report: Report) -> Iterator[str]:
     on = f" on {cases} cases" if cases > 1 else ""
     limit = f"tolerance {report.tolerance:g}" if is_stated(report.tolerance) else "judged against noise"
     yield f"{tally}{on}; worst {_number(worst.error)} at {worst.target} ({limit})"
-    if report.derived:
+    if report.derived and report.passed:
         yield f"also tried: {'; '.join(report.derived)}"
 
 
 def findings(report: Report) -> Iterator[str]:
     if report.cause:
         yield from entry("cause", f"{report.cause.kind}: {report.cause.message}".split("\n"))
+    urgent = [note for note in report.notes if note.startswith(ONLY_DERIVED)]
+    yield from entry("input", urgent)
     yield from entry("assumed", report.assumptions)
     if report.unproven:
         yield from entry("unproven", [some(names.brief(report.unproven), 4)])
     yield from entry("against", [report.oracle] if report.oracle else [])
     yield from entry("probes", _probes(report))
-    if samples := report.samples:
+    if (samples := report.samples) and not urgent:
         top = samples["top1_agreement"]
         agreement = "" if top is None else f"; top-1 agrees on {round(top * samples['count'])} ({top:.1%})"
         worst_samples = [f"{sample['name']} ({_number(sample['error'])})" for sample in samples["worst"][:3]]
         yield from entry("samples", [f"{samples['count']}{agreement}", f"worst: {', '.join(worst_samples)}"])
-    yield from entry("note", report.notes)
+    yield from entry("note", [note for note in report.notes if note not in urgent])

@@ -43,6 +43,8 @@ def _readings(call: Call, fed: Array) -> list[windows.Window]:
         return []
     # Only the first group's channels.
     count = min(_CHANNELS, len(kernel) * kernel.shape[1] // len(x))
+    if not count:
+        return []
     x = x[: kernel.shape[1]]
     kernel = kernel[:count]
     dilation = tuple(call.config.get("dilation", (1,) * (x.ndim - 1)))
