@@ -53,6 +53,9 @@ class Match:
     def __bool__(self) -> bool:
         return bool(self.report)
 
+    def __str__(self) -> str:
+        return str(self.report)
+
     def to_json(self) -> dict[str, Any]:
         found = {"placed": self.placed, "key_map": self.key_map, "ambiguous": self.ambiguous}
         return {**found, **self.report.to_json(), "plan": [vars(step) for step in self._steps]}

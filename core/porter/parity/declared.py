@@ -97,6 +97,7 @@ class Trial:
     #: The largest error at an output, or None if it has no finite one.
     output_error: float | None
     failed: frozenset[str]
+    ran: bool = True
 
 
 class DeclaredProof(Proof[Observations, Values]):
@@ -131,7 +132,7 @@ class DeclaredProof(Proof[Observations, Values]):
         try:
             results = self.retry(self.target.vary(settings or {}, replaced or {}, change)).probes
         except CANNOT_RUN:
-            return Trial(False, None, frozenset(self.compared))
+            return Trial(False, None, frozenset(self.compared), ran=False)
         outputs = [result for result in results if self.compared[result.name].output]
         failed = frozenset(result.name for result in results if not result.passed)
         return Trial(not failed, max(outputs, key=lambda result: result.badness).error, failed)

@@ -45,6 +45,8 @@ class Hosted:
         self._probes = {probe.name: probe for probe in model.probes()}
         #: The probes that decide. One of them may stand in for an output that the other side lacks.
         self.outputs = {name for probe in model.probes() if probe.output for name in (probe.name, probe.stand_in)}
+        #: The source, if that preprocesses its inputs otherwise than this model is said to.
+        self.inputs_made_for: Model | None = None
         self._is_target = False
         self._unpaired = model.unpaired_probes()
         self._through_loader = loader is not None
@@ -109,7 +111,10 @@ class Hosted:
         return self._worker.call(Host.testimony)
 
     def fed(self, batch: Batch) -> Inputs:
-        return self.model.input_kind.to_fed(self.model, batch.inputs)
+        kind, inputs = self.model.input_kind, batch.inputs
+        if self.inputs_made_for:
+            inputs = kind.carried_over(self.inputs_made_for, self.model, inputs)
+        return kind.to_fed(self.model, inputs)
 
     def start(self, batch: Batch, look: Look = Look.INSIDE) -> Pending[Values]:
         feeds = {tap.feed for probe, tap in self.taps.items() if probe in self.outputs}

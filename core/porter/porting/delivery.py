@@ -13,7 +13,7 @@ from porter.parity import cases
 from porter.parity.declared import DeclaredProof, FlavourOracle
 from porter.parity.hosted import Hosted
 from porter.parity.tally import checked_tolerance
-from porter.porting import hosting, into, onnx_ports, stock
+from porter.porting import hosting, into, onnx_ports, stock, traits
 from porter.porting import output as outputs
 from porter.porting import record as records
 from porter.porting.live import Live
@@ -41,6 +41,7 @@ class Delivery:
         self._source = result._source
         self._plan = result._plan
         self._target = result._target
+        self._confirmed: set[str] = set()
         self._runs_target = request.verify or output.is_saved_by_library or bool(request.into)
 
     def run(self) -> None:
@@ -128,7 +129,9 @@ class Delivery:
         tolerance = checked_tolerance(request.tolerance, self._target.architecture.tolerance)
         proof = DeclaredProof(oracle, target, tolerance, trim=self._trim, only_given_inputs=request.only_given_inputs)
         result.report = proof.run()
-        result.report.assumptions = self._source.assumptions(network=not (request.reference and result.passed))
+        if request.reference and result.passed and target.by_plugin:
+            self._confirmed = traits.confirmed(proof, self._source.assumed)
+        result.report.assumptions = self._source.assumptions(self._confirmed)
         if request.into:
             result._stock = stock.Stock()
         if not result.passed:
@@ -139,8 +142,7 @@ class Delivery:
             result._stock = stock.measure(proof)
 
     def _still_assumed(self) -> list[str]:
-        """A port that is handed over has passed, so its reference has confirmed the network's traits."""
-        return [name for name in self._source.assumed if not self._request.reference or name == "preprocess"]
+        return [name for name in self._source.assumed if name not in self._confirmed]
 
     def _record(self, stage: Stage) -> dict[str, object]:
         source, target, summary = self._source, self._target, self._result.to_json()

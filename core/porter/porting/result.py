@@ -46,6 +46,9 @@ class Port:
     def __bool__(self) -> bool:
         return self.passed is not False
 
+    def __str__(self) -> str:
+        return str(self.report)
+
     def to_json(self) -> dict[str, Any]:
         source, target = self._plan.source, self._target
         paths = {"output": self.output, "loader": self.loader, "record": self.record}

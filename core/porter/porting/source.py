@@ -1,7 +1,7 @@
 """A checkpoint, recognised as one model, with each of its traits traced to where it came from."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -62,11 +62,11 @@ class Source:
     def sha256(self) -> str:
         return hashes.of_checkpoint(self.checkpoint)
 
-    def assumptions(self, *, network: bool = True) -> list[str]:
-        """Without `network`, only those that a matching reference would not confirm."""
+    def assumptions(self, confirmed: Collection[str] = ()) -> list[str]:
+        """But for the traits that an oracle has `confirmed`."""
         settings, found = self.model.settings, []
         for trait in self.model.architecture.traits:
-            if trait.name in self.assumed and (network or not trait.carried):
+            if trait.name in self.assumed and trait.name not in confirmed:
                 others = [spelled(choice) for choice in trait.choices if choice != settings[trait.name]]
                 change = f"--option {trait.name}={'|'.join(others) or 'NUMBER'}"
                 found.append(f"{trait.name}={spelled(settings[trait.name])} ({trait.help}); else {change}")

@@ -9,6 +9,7 @@ from porter.catalogue import files
 from porter.catalogue.registry import Registry
 from porter.declare.architecture import Architecture
 from porter.declare.flavour import Flavour
+from porter.declare.inputs.images import in_words
 from porter.declare.model import Model
 from porter.formats import onnx_weights
 from porter.formats.checkpoint import Checkpoint
@@ -18,7 +19,7 @@ from porter.mapping.sample import released_settings
 from porter.parity import cases
 from porter.parity.declared import DeclaredProof, FlavourOracle
 from porter.parity.hosted import Hosted
-from porter.parity.report import Report
+from porter.parity.report import Cause, Report
 from porter.parity.tally import checked_tolerance
 from porter.porting import explaining, finding, hosting, onnx_ports
 from porter.porting.live import Live
@@ -98,11 +99,36 @@ def run(registry: Registry, question: Question) -> Report:
             oracle.check_structure()
         oracle.notes += hosting.check_structure(target, ported)
         proof = DeclaredProof(oracle, target, tolerance, trim=opened.trim, only_given_inputs=question.only_given_inputs)
+        if source and _state_other_preprocessing(source, ported):
+            target.inputs_made_for = source.model
         report = proof.run()
-        explaining.explain(proof, report)
+        if not _blame_preprocessing(proof, report, ported.label):
+            explaining.explain(proof, report)
     report.assumptions = source.assumptions() if source else []
     report.notes[:0] = [_ran_as(ported), *ported.notes]
     return report
+
+
+def _state_other_preprocessing(source: Source, ported: Source) -> bool:
+    if "preprocess" in [*source.assumed, *ported.assumed] or framework_of(ported.model.flavour).is_file:
+        return False
+    theirs, ours = (side.model.settings["preprocess"] for side in (source, ported))
+    return bool(theirs and ours and theirs != ours)
+
+
+def _blame_preprocessing(proof: DeclaredProof, report: Report, label: str) -> bool:
+    """If the two agree once they are fed alike."""
+    target, source = proof.target, proof.target.inputs_made_for
+    if source is None or not proof.tally.first_failure:
+        return False
+    target.inputs_made_for = None
+    if not proof.trial().agrees:
+        target.inputs_made_for = source
+        return False
+    theirs, ours = (in_words(model.settings["preprocess"]) for model in (source, target.model))
+    message = f"{label} says to feed it {ours}, but the source {theirs}. Fed as the source is, it agrees."
+    report.cause = Cause("input-convention", message)
+    return True
 
 
 def _open(registry: Registry, architecture: Architecture, question: Question) -> _Opened:

@@ -47,6 +47,13 @@ class Images(InputKind):
                 )
             yield Batch("input", inputs, samples.names)
 
+    def carried_over(self, source: "Model", target: "Model", inputs: Inputs) -> Inputs:
+        theirs, ours = source.settings["preprocess"], target.settings["preprocess"]
+        values = only(inputs) * _per_channel(theirs["std"]) + _per_channel(theirs["mean"])
+        if theirs["channels"] != ours["channels"]:
+            values = values[:, ::-1]
+        return (values - _per_channel(ours["mean"])) / _per_channel(ours["std"])
+
     def to_fed(self, model: "Model", inputs: Inputs) -> Inputs:
         if inside := _inside(model):
             inputs = only(inputs) * _per_channel(inside.std) + _per_channel(inside.mean)

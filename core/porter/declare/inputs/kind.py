@@ -76,6 +76,10 @@ class InputKind:
         """Further inputs on which to look for trouble."""
         return derived(batch)
 
+    def carried_over(self, source: "Model", target: "Model", inputs: Inputs) -> Inputs:
+        """What the target's preprocessing makes of the data from which the source's made these inputs."""
+        return inputs
+
     def to_fed(self, model: "Model", inputs: Inputs) -> Inputs:
         """From canonical inputs to those that the flavour's model takes."""
         fed = each(lambda values: np.asarray(model.in_own_layout(values), order="C"), inputs)
