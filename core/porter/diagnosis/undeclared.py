@@ -7,13 +7,19 @@ from porter.declare.inputs.batch import Batch
 from porter.declare.tolerance import is_stated
 from porter.diagnosis import traces
 from porter.parity.judging import IN_16_BITS, ROUNDING_16_BITS
-from porter.parity.measure import fits_16_bits
+from porter.parity.measure import TOLERANCE, fits_16_bits, relative_error
 from porter.parity.pairing import Pairing
 from porter.parity.report import INCONCLUSIVE, Cause, Report
 from porter.parity.traced import Terms, TracedProof
 from porter.running.runner import Runner
 from porter.support import progress
+from porter.support.arrays import Inputs
 from porter.support.errors import PorterError
+
+_BOTH_SAMPLE = (
+    "both models give other values on each run, and one seed does not make them draw the same numbers. "
+    "Put both in inference mode, or pass the random numbers in as an input."
+)
 
 
 def compare(source: Runner, target: Runner, batches: Callable[[], Iterator[Batch]], terms: Terms) -> Report:
@@ -74,7 +80,16 @@ def _explain(proof: TracedProof, report: Report) -> None:
         message = f"{report.first_divergence} agrees in a first call, but not in a second: a state is kept."
         report.cause = Cause("recurrence", message)
         return
+    inputs = (batch.inputs, proof.target.fed(batch))
     with source.seeded(), target.seeded():
-        found = traces.explain(proof.probes.pairing, (source, target), (batch.inputs, proof.target.fed(batch)))
-    if found:
-        report.first_divergence, report.cause = found.at, found.cause
+        found = traces.explain(proof.probes.pairing, (source, target), inputs)
+        if found and found.cause.kind == "training-mode" and all(map(_samples, (source, target), inputs)):
+            report.first_divergence, report.cause = None, Cause(INCONCLUSIVE, _BOTH_SAMPLE)
+        elif found:
+            report.first_divergence, report.cause = found.at, found.cause
+
+
+def _samples(runner: Runner, inputs: Inputs) -> bool:
+    first, second = (runner.trace(inputs, inner=False).outputs.values() for _ in range(2))
+    both = zip(first, second, strict=False)
+    return any(relative_error(one.outputs[0], other.outputs[0]) > TOLERANCE for one, other in both)

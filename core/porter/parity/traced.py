@@ -137,6 +137,7 @@ class FoundProbes:
         unseen = list(audit.unseen_rows(self.pairing))
         yield [replace(batch, case="a second call", samples=(), is_second_call=True)]
         yield from derived.derived(batch)
+        yield derived.resized(batch)
         for found in unseen if batch.target_inputs is None else ():
             if any(np.array_equal(values, found.source.inputs[0]) for values in listed(batch.inputs)):
                 yield [_looking_up(batch, found)]

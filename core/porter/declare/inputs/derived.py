@@ -79,7 +79,7 @@ def _with_tail(values: Array, fill: bool) -> Array:
 
 
 def _longer(batch: Batch) -> Variants:
-    """For sequences. An image of another size may rightly need another port."""
+    """Of the sequences. The source tells along which axis, by the variant that it accepts."""
     first = listed(batch.inputs)[0]
     variants = []
     for axis in range(1, first.ndim) if first.ndim <= 3 else ():
@@ -96,6 +96,22 @@ def _lengthened(values: Array, axis: int, length: int, steps: int) -> Array:
         return values[:2]
     widths = [(0, steps if other == axis else 0) for other in range(values.ndim)]
     return np.pad(values[:2], widths, "symmetric")
+
+
+def resized(batch: Batch) -> Variants:
+    """Images one pixel larger, since padding that is right at an odd size may be wrong at an even one."""
+    shape = listed(batch.inputs)[0].shape
+    if len(shape) < 4 or batch.target_inputs is not None:
+        return []
+    channels_first, channels_last = range(2, len(shape)), range(1, len(shape) - 1)
+    likeliest_first = [channels_first, channels_last] if shape[1] < shape[-1] else [channels_last, channels_first]
+
+    def enlarged(axes: range, values: Array) -> Array:
+        if values.ndim != len(shape):
+            return values
+        return np.pad(values, [(0, int(axis in axes)) for axis in range(values.ndim)], "edge")
+
+    return [_changed(batch, "images one pixel larger", partial(enlarged, axes)) for axes in likeliest_first]
 
 
 def is_blank(batch: Batch) -> bool:

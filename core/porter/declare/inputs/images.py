@@ -52,7 +52,7 @@ class Images(InputKind):
         values = only(inputs) * _per_channel(theirs["std"]) + _per_channel(theirs["mean"])
         if theirs["channels"] != ours["channels"]:
             values = values[:, ::-1]
-        return (values - _per_channel(ours["mean"])) / _per_channel(ours["std"])
+        return np.asarray((values - _per_channel(ours["mean"])) / _per_channel(ours["std"]))
 
     def to_fed(self, model: "Model", inputs: Inputs) -> Inputs:
         if inside := _inside(model):
