@@ -24,8 +24,8 @@ os.environ.pop("PORTER_DEBUG", None)
 # The cheapest tests that between them reach every room.
 QUICK = (
     "test_structure.py", "test_parity.py", "test_mapping.py", "test_tied.py", "test_counts.py", "test_format_cases.py",
-    "test_onnx_edit.py", "test_judging.py", "test_the_public_surface", "test_links_lead_somewhere", "test_each_planted_fault",
-    "test_small_models_in_both_directions", "test_it_ports_both_ways", "test_it_joins_the_zoo",
+    "test_onnx_edit.py", "test_the_public_surface", "test_links_lead_somewhere", "test_each_planted_fault",
+    "test_small_models_in_both_directions", "test_it_ports_both_ways", "test_it_joins_the_zoo", "test_judging.py",
 )  # fmt: skip
 
 
