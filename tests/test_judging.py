@@ -239,6 +239,10 @@ class TestDerivedInputs:
         grey = normal(2, 1, 8, 8).repeat(3, 1)
         assert only_derived(porter.compare(source, target, grey))
 
+    def test_a_black_image_beside_a_varied_input(self):
+        inputs = (np.zeros((2, 4, 4, 3), np.float32), normal(2, 1, 1, 1))
+        assert only_derived(porter.compare(lambda x, y: x + y, lambda x, y: x[..., ::-1] + y, inputs))
+
     def test_grey_stays_blank_once_it_is_normalised(self):
         grey = normal(2, 8, 8, 1) * np.float32([1, 2, 3]) - np.float32([3, 2, 1])
         assert is_blank(Batch("", grey)) and not is_blank(Batch("", normal(2, 8, 8, 3)))

@@ -70,7 +70,8 @@ def fits_16_bits(values: Array) -> bool:
     if values.dtype.kind != "f":
         return False
     with np.errstate(all="ignore"):
-        fractions = values[values != np.rint(values)].astype(np.float32)
+        spread = values.flat[:: 1 + values.size // _BLOCK]
+        fractions = spread[spread != np.rint(spread)].astype(np.float32)
         fits = (fractions.astype(np.float16) == fractions).all() or not (fractions.view(np.uint32) & 0xFFFF).any()
     return bool(fits) and np.unique(fractions).size >= _FEWEST_TELLING
 

@@ -116,7 +116,9 @@ def resized(batch: Batch) -> Variants:
 
 def is_blank(batch: Batch) -> bool:
     """Whether it is constant or grey, and so cannot show a transposed kernel or exchanged channels."""
-    return all(map(_shows_nothing, listed(batch.inputs)))
+    first, *others = listed(batch.inputs)
+    # Beside a larger input, a constant one may be a time step or a flag.
+    return _shows_nothing(first) and all(values.size <= first.size or _shows_nothing(values) for values in others)
 
 
 def _shows_nothing(values: Array) -> bool:
@@ -146,12 +148,13 @@ def varied(batch: Batch) -> Batch:
     generator = np.random.default_rng(0)
 
     def vary(values: Array) -> Array:
-        if values.ndim == 0 or (values.dtype.kind != "f" and values is not listed(batch.inputs)[0]):
+        may_be_mask = values.dtype.kind != "f" or (values == 1).all()
+        if not _shows_nothing(values) or (may_be_mask and values is not listed(batch.inputs)[0]):
             return values
         low, high = float(values.min()), float(values.max())
         if low == high:
             low, high = min(low, 0), max(high, 1)
-        drawn = generator.uniform(low, high, values.shape)
+        drawn = np.asarray(generator.uniform(low, high, values.shape))
         return (drawn if values.dtype.kind == "f" else drawn.round()).astype(values.dtype)
 
     return Batch("random values in place of the blank input", each(vary, batch.inputs))
