@@ -120,14 +120,19 @@ class Hosted:
         feeds = {tap.feed for probe, tap in self.taps.items() if probe in self.outputs}
         at_outputs = [tap for probe, tap in self.taps.items() if probe in self.outputs or probe in feeds]
         taps = list(self.taps.values()) if look is Look.INSIDE else at_outputs
-        runs = [self._begin(batch, taps)]
+        run = self._begin(batch, taps)
+        plain_run: Pending[Values] = dict
         # Hooks can send a model down another path than the one that users get.
         if self._is_target and look is Look.INSIDE and not self.framework.is_file and len(at_outputs) < len(taps):
-            runs.append(self._begin(batch, at_outputs))
+            plain_run = self._begin(batch, at_outputs)
 
         def values() -> Values:
-            tapped = {probe: found for run in runs for probe, found in run().items()}
-            return self.canonical(self._complete(tapped, taps))
+            try:
+                tapped = run()
+            finally:
+                # Even after a failure, or it would be taken for the answer to a later question.
+                outputs = plain_run()
+            return self.canonical(self._complete(tapped | outputs, taps))
 
         return values
 
