@@ -11,6 +11,9 @@ import porter
 from helpers import run
 from zoo_kit import weights
 
+# Each derived input has an entry of its own.
+ONE_ENTRY = "--only-given-inputs"
+
 
 @pytest.fixture
 def port(lab, tmp_path, monkeypatch):
@@ -60,7 +63,7 @@ def test_code_that_is_off_the_path_or_changes_meanwhile_is_not_cached(lab, port,
 
 
 def test_a_hit_still_fails_a_wrong_target_and_a_damaged_entry_is_made_again(lab, port):
-    assert port()
+    assert port(ONE_ENTRY)
     lab.change("newlib", ".tanh()", ".relu()")
     # The cache gives the verdict. The source starts all the same, to be traced for the cause.
     assert "from the cache" in run("port", "tiny", "net.npz", "--force", path=lab.site, status=1).out
@@ -73,14 +76,14 @@ def test_a_hit_still_fails_a_wrong_target_and_a_damaged_entry_is_made_again(lab,
 
 def test_two_porters_share_a_cache_that_keeps_to_its_limit(lab, port, monkeypatch):
     def other(name):
-        run("port", "tiny", "net.npz", "-o", name, path=lab.site)
+        run("port", "tiny", "net.npz", "-o", name, ONE_ENTRY, path=lab.site)
 
     with ThreadPoolExecutor(2) as both:
         list(both.map(other, ["a.pt", "b.pt"]))
     (entry,) = entries()
     monkeypatch.setenv("PORTER_CACHE_GIB", str(1.5 * entry.stat().st_size / 2**30))
     porter.save(weights(1), "net.npz")
-    assert port() and len(entries()) == 1 and not entry.exists()
+    assert port(ONE_ENTRY) and len(entries()) == 1 and not entry.exists()
     monkeypatch.setenv("PORTER_CACHE_GIB", "0")
     assert port()
     monkeypatch.setenv("PORTER_CACHE_GIB", "lots")
