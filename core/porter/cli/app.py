@@ -98,9 +98,6 @@ def _run(arguments: list[str]) -> int:
         return terminal.fail(f"{message}\nSee: {where.command_path if where else 'porter'} --help", 2, as_json)
     except KeyboardInterrupt:
         return terminal.fail("interrupted. No partial file was left.", 130, as_json)
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
     except Exception as error:
         if os.environ.get("PORTER_DEBUG"):
             raise

@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TextIO
 
 import typer
 
@@ -19,10 +19,30 @@ JSON_VERSION = 1
 _spinner = ExitStack()
 
 
+class _Pipe(io.FileIO):
+    """Its reader may leave at any time. The command goes on, so that the verdict still decides the status."""
+
+    def write(self, data: Any, /) -> int:
+        try:
+            return super().write(data)
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self.fileno())
+            return len(data)
+
+
+def _prepared(stream: TextIO) -> TextIO:
+    if not isinstance(stream, io.TextIOWrapper):
+        return stream
+    stream.reconfigure(errors="backslashreplace")
+    if stream.isatty() or stream not in (sys.__stdout__, sys.__stderr__):
+        return stream
+    pipe = io.BufferedWriter(_Pipe(stream.fileno(), "w", closefd=False))
+    by_line = stream.line_buffering or stream.write_through
+    return io.TextIOWrapper(pipe, stream.encoding, stream.errors, line_buffering=by_line)
+
+
 def prepare() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")
+    sys.stdout, sys.stderr = _prepared(sys.stdout), _prepared(sys.stderr)
 
 
 def _finite(value: Any) -> Any:
@@ -48,15 +68,11 @@ def finish(
     _spinner.close()
     if error:
         document = {**document, "error": str(error), "exit_status": error.exit_status}
-    try:
-        if as_json:
-            _print_json(document)
-        else:
-            sys.stdout.writelines(printable(line).rstrip() + "\n" for line in lines)
-        sys.stdout.flush()
-    except BrokenPipeError:
-        # The reader has seen enough. The verdict still decides the status.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    if as_json:
+        _print_json(document)
+    else:
+        sys.stdout.writelines(printable(line).rstrip() + "\n" for line in lines)
+    sys.stdout.flush()
     if error:
         warn(str(error), "error")
         raise typer.Exit(error.exit_status)

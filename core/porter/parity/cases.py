@@ -5,15 +5,13 @@ import os
 from collections.abc import Iterator
 from dataclasses import replace
 
-import numpy as np
-
-from porter.declare.conventions import Conventions
 from porter.declare.inputs import reading
 from porter.declare.inputs.batch import Batch
 from porter.declare.inputs.reading import Samples
 from porter.declare.model import Model
+from porter.parity import fitting
 from porter.running.runner import Runner
-from porter.support.arrays import Array, each, listed, rows
+from porter.support.arrays import listed, rows
 from porter.support.errors import PorterError
 
 _FILES_IN_A_BATCH = 8
@@ -34,11 +32,11 @@ def for_runners(source: Runner, target: Runner, inputs: object, target_inputs: o
     """For two models with no plugin."""
     # A function may do its own batching, which is then part of what is compared.
     may_split = source.conventions.shows_layers and target.conventions.shows_layers
-    theirs = _batched(inputs, source.conventions, may_split)
+    theirs = _batched(inputs, source, may_split)
     if target_inputs is None:
         yield from (Batch("input", samples.inputs, samples.names) for samples in theirs)
         return
-    for samples, own in itertools.zip_longest(theirs, _batched(target_inputs, target.conventions, may_split)):
+    for samples, own in itertools.zip_longest(theirs, _batched(target_inputs, target, may_split)):
         if samples is None or own is None:
             raise PorterError(
                 "the source's and the target's inputs have different numbers of samples. Give the same ones."
@@ -46,7 +44,7 @@ def for_runners(source: Runner, target: Runner, inputs: object, target_inputs: o
         yield Batch("input", samples.inputs, samples.names, target_inputs=own.inputs)
 
 
-def _batched(given: object, conventions: Conventions, may_split: bool) -> Iterator[Samples]:
+def _batched(given: object, runner: Runner, may_split: bool) -> Iterator[Samples]:
     def most(samples: Samples) -> int:
         if samples.from_folder:
             return _FILES_IN_A_BATCH
@@ -55,22 +53,8 @@ def _batched(given: object, conventions: Conventions, may_split: bool) -> Iterat
             return count
         return max(2, _WHOLE_BYTES // 2 * count // size)
 
-    every = (_for_model(samples, conventions) for samples in reading.read(given))
+    every = fitting.fitted(reading.read(given), runner)
     return _last_file_alone(reading.regrouped(every, most))
-
-
-def _for_model(samples: Samples, conventions: Conventions) -> Samples:
-    """An image becomes float32 pixels of 0..255, in the model's layout."""
-
-    def convert(values: Array) -> Array:
-        if values.dtype.kind not in "biuf" or not values.size:
-            raise PorterError(f"{samples.label} must hold arrays of numbers that are not empty.")
-        if samples.are_images and not conventions.channels_last:
-            values = np.moveaxis(values, -1, 1)
-        is_image = values.dtype == np.uint8 and values.ndim >= 4
-        return values.astype(np.float32, order="C") if values.dtype.kind == "f" or is_image else values
-
-    return replace(samples, inputs=each(convert, samples.inputs))
 
 
 def _last_file_alone(batches: Iterator[Samples]) -> Iterator[Samples]:

@@ -8,6 +8,7 @@ from porter.support.arrays import Array
 from porter.support.errors import PorterError
 
 ENDINGS = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".avif")
+_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
 
 def synthetic(size: tuple[int, int], seed: int = 0, count: int = 2) -> Array:
@@ -42,8 +43,8 @@ def files_in(folder: Path, endings: tuple[str, ...] = ENDINGS) -> list[Path]:
     )
 
 
-def read(path: Path) -> Array:
-    """uint8 RGB (H, W, 3), upright."""
+def read(path: Path, channels: int = 3) -> Array:
+    """uint8 (H, W, channels), upright: grey, RGB or RGBA."""
     from PIL import Image, ImageOps
 
     try:
@@ -52,7 +53,8 @@ def read(path: Path) -> Array:
             if image.mode.startswith("I"):
                 # Pillow would clip 16 bits, not scale them.
                 image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-            return np.asarray(image.convert("RGBA" if image.mode == "P" else image.mode).convert("RGB"))
+            image = image.convert("RGBA" if image.mode == "P" else image.mode)
+            return np.atleast_3d(np.asarray(image.convert(_MODES[channels])))
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise PorterError(f"cannot read {path} as an image or an array ({error}). Remove or replace it.") from None
 

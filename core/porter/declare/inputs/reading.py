@@ -6,10 +6,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from porter.declare.inputs import pixels
 from porter.formats import builtin, locate
+from porter.support import progress
 from porter.support.arrays import Array, Inputs, concatenated, copied, each, listed, rows, sample_count
-from porter.support.errors import PorterError
+from porter.support.errors import PorterError, some
 
 _ARRAY_ENDINGS = (".npy", ".npz", ".safetensors", ".h5", ".hdf5", ".pkl", ".pt", ".pth")
 _NUMPY_FILE_STARTS = (b"\x93NUMPY", b"PK")
@@ -95,20 +98,25 @@ def _image(path: Path, *, from_folder: bool = False) -> Samples:
 
 
 def _in_folder(folder: Path) -> Iterator[Samples]:
-    paths = pixels.files_in(folder) or pixels.files_in(folder, (".npy",))
-    if not paths:
+    images, arrays = pixels.files_in(folder), pixels.files_in(folder, (".npy",))
+    if not images and not arrays:
         raise PorterError(f"there is no image or .npy file in {folder}. Give a folder with one sample in each file.")
-    for path in paths:
-        if path.suffix.lower() == ".npy":
-            inputs = each(lambda values: values[None], _arrays_in(path))
-            yield Samples(inputs, [str(path)], str(path), from_folder=True)
+    yield from (_image(path, from_folder=True) for path in images)
+    left_out = []
+    for path in arrays:
+        inputs = _arrays_in(path)
+        # Data sets keep labels and masks beside their images.
+        if images and not (isinstance(inputs, np.ndarray) and inputs.ndim == 3):
+            left_out.append(path.name)
         else:
-            yield _image(path, from_folder=True)
+            yield Samples(each(lambda values: values[None], inputs), [str(path)], str(path), from_folder=True)
+    if left_out:
+        progress.say(f"Leaving out what is not shaped like an image: {some(left_out)}")
 
 
 def regrouped(every: Iterable[Samples], most: Callable[[Samples], int]) -> Iterator[Samples]:
     """Join single samples of one shape, and split large arrays, into batches of at most `most` samples."""
-    for _, alike in itertools.groupby(every, _shapes):
+    for _, alike in itertools.groupby(every, _form):
         for first in alike:
             limit = max(most(first), 1)
             if first.from_folder:
@@ -117,8 +125,8 @@ def regrouped(every: Iterable[Samples], most: Callable[[Samples], int]) -> Itera
                 yield from _split(first, limit)
 
 
-def _shapes(samples: Samples) -> list[tuple[int, ...]]:
-    return [values.shape for values in listed(samples.inputs)]
+def _form(samples: Samples) -> tuple[bool, list[tuple[int, ...]]]:
+    return samples.are_images, [values.shape for values in listed(samples.inputs)]
 
 
 def _joined(group: Sequence[Samples]) -> Samples:
