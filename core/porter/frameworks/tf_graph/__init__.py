@@ -1,13 +1,17 @@
-"""TensorFlow 1 graphs and their sessions."""
+"""TensorFlow graphs and their sessions: built by a plugin, or read from a file."""
 
+from pathlib import Path
 from types import MappingProxyType
+from typing import Any
 
 from porter.declare.conventions import Conventions
 from porter.declare.source_code import renamed
-from porter.frameworks.framework import Framework, inherits
+from porter.frameworks.framework import Framework, Opening, inherits
 from porter.frameworks.keras import Keras
-from porter.frameworks.tf_graph import pieces
+from porter.frameworks.tf_graph import files, pieces
 from porter.running.runner import Runner
+from porter.support import requirements
+from porter.support.errors import PorterError
 
 CONVENTIONS = Conventions("graph", channels_last=True, outputs_last=True, shows_layers=False)
 
@@ -23,12 +27,29 @@ class TensorFlowGraph(Framework):
 
     def owns(self, model: object) -> bool:
         """Each loader has a `GraphModel` class of its own."""
-        return inherits(getattr(model, "session", None), "tensorflow", "Session") and hasattr(model, "outputs")
+        has_session = inherits(getattr(model, "session", None), "tensorflow", "Session")
+        return has_session and (hasattr(model, "outputs") or inherits(model, "porter", "SavedGraph"))
 
-    def runner(self, model: object) -> Runner:
+    def runner(self, model: Any) -> Runner:
+        if inherits(model, "porter", "SavedGraph"):
+            from porter.frameworks.tf_graph.saved_runner import SavedGraphRunner
+
+            return SavedGraphRunner(model)
         from porter.frameworks.tf_graph.runner import GraphRunner
 
         return GraphRunner(model)
+
+    def holds_model(self, path: Path) -> bool:
+        return files.find(path) is not None
+
+    def open_model(self, path: Path, opening: Opening) -> object:
+        stored = files.find(path)
+        if stored is None:
+            raise PorterError(f"{path} holds no TensorFlow graph. Name a SavedModel, a frozen graph or a .meta file.")
+        requirements.require(self.requires, f"running {path}")
+        from porter.frameworks.tf_graph.opening import open_graph
+
+        return open_graph(stored, opening)
 
     def weight_name(self, stored: str) -> str:
         return stored.removesuffix(":0")

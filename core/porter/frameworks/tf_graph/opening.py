@@ -1,0 +1,178 @@
+"""From a file to a `SavedGraph`. TensorFlow gets only the nodes that are needed, and only once they are vetted."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import tensorflow.compat.v1 as tf
+from google.protobuf import message, text_format
+from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
+
+from porter.formats import builtin, locate
+from porter.formats.faults import reading
+from porter.frameworks.framework import Opening
+from porter.frameworks.tf_graph import ends, files, guard, inlining
+from porter.frameworks.tf_graph.files import Kind, Stored
+from porter.frameworks.tf_graph.nodes import (
+    VARIABLES,
+    GraphError,
+    Node,
+    Nodes,
+    data_inputs,
+    full_name,
+    node_of,
+    origin,
+    upstream,
+)
+from porter.frameworks.tf_graph.saved import SavedGraph
+from porter.support.errors import PorterError, some
+
+_INIT_SIGNATURE = "__saved_model_init_op"
+_INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op")
+_RESTORES = ("Restore", "RestoreSlice", "RestoreV2")
+_SETTERS = ("Assign", "AssignVariableOp", "LookupTableImport", "LookupTableImportV2")
+_CUT_IT = "Cut it off with --start or --end or, if you trust the file, load it in a MODULE:FACTORY."
+_TRUST_IT = "It is part of loading the model. If you trust the file, load it in a MODULE:FACTORY."
+
+
+def open_graph(stored: Stored, opening: Opening) -> SavedGraph:
+    with reading(stored.file):
+        try:
+            return _open(stored, opening)
+        except GraphError as error:
+            raise PorterError(f"cannot run {stored.file}: {error}") from None
+        except (message.DecodeError, text_format.ParseError):
+            raise PorterError(
+                f"{stored.file} is not a whole {stored.kind.value}: it is truncated or damaged. Copy it again."
+            ) from None
+        except tf.errors.OpError as error:
+            reason = " ".join(error.message.split())[-300:]
+            raise PorterError(f"TensorFlow cannot load {stored.file}: {reason}\nCheck its checkpoint.") from None
+
+
+def _open(stored: Stored, opening: Opening) -> SavedGraph:
+    meta = _meta_graph(stored)
+    functions = {function.signature.name: function for function in meta.graph_def.library.function}
+    nodes = inlining.inlined(meta.graph_def)
+    frozen = stored.kind is Kind.GRAPH and not any(node.op in VARIABLES for node in nodes.values())
+    chosen = ends.cut(nodes, _signature(meta, opening), opening, frozen=frozen)
+    forward = {name: nodes[name] for name in upstream(nodes, [*chosen.inputs.values(), *chosen.outputs.values()])}
+    used = guard.vetted(forward.values(), functions, _CUT_IT)
+
+    initialisers = _initialisers(meta, nodes, forward)
+    starting = {name: nodes[name] for name in upstream(nodes, initialisers)}
+    used |= guard.vetted(starting.values(), functions, _TRUST_IT)
+    setters = _setters(meta, nodes, forward | starting)
+    restoring = {name: nodes[name] for name in upstream(nodes, setters)}
+    filename = full_name(meta.saver_def.filename_tensor_name)
+    others = [node for node in restoring.values() if not _is_own_restore(node, nodes, filename)]
+    used |= guard.vetted(others, functions, _TRUST_IT)
+
+    model = SavedGraph(stored.file, _assembled(meta, forward | starting | restoring, used), forward, chosen)
+    weights = opening.weights or stored.prefix
+    if setters and weights:
+        # porter's own reader has the better words for a missing or damaged file.
+        prefix = files.prefix_of(locate.read(weights, builtin.FORMATS).path)
+        feed = {filename: str(prefix.absolute())} if node_of(filename) in restoring else {}
+        model.session.run([model.graph.get_operation_by_name(name) for name in setters], feed)
+    elif model.variable_names:
+        _fill_by_name(model, weights)
+    elif opening.weights:
+        raise GraphError(f"it has no variables to fill from {opening.weights}. Leave out --weights.")
+    model.session.run([model.graph.get_operation_by_name(name) for name in initialisers])
+    return model
+
+
+def _meta_graph(stored: Stored) -> Any:
+    def parsed(into: Any) -> Any:
+        if stored.is_text:
+            return text_format.Parse(stored.file.read_bytes(), into)
+        into.ParseFromString(stored.file.read_bytes())
+        return into
+
+    if stored.kind is Kind.SAVED_MODEL:
+        every = list(parsed(SavedModel()).meta_graphs)
+        serving = [meta for meta in every if list(meta.meta_info_def.tags) == ["serve"]]
+        if not serving and len(every) != 1:
+            raise GraphError(f"it has {len(every)} graphs, and none tagged serve. Export it for serving.")
+        return (serving or every)[0]
+    meta = tf.MetaGraphDef()
+    parsed(meta.graph_def if stored.kind is Kind.GRAPH else meta)
+    return meta
+
+
+def _signature(meta: Any, opening: Opening) -> Any:
+    names = sorted(name for name in meta.signature_def if not name.startswith("__"))
+    if "serving_default" in names:
+        return meta.signature_def["serving_default"]
+    if len(names) == 1:
+        return meta.signature_def[names[0]]
+    if opening.end:
+        return None
+    if names:
+        choices = [
+            f"{name} (--end {' --end '.join(sorted(info.name for info in meta.signature_def[name].outputs.values()))})"
+            for name in names
+        ]
+        raise GraphError(f"it has several signatures, and no serving_default. Choose one: {some(choices)}")
+    if meta.HasField("object_graph_def"):
+        raise GraphError("it has no signature. Save it again with signatures=, or load it in a MODULE:FACTORY.")
+    return None
+
+
+def _initialisers(meta: Any, nodes: Nodes, forward: Nodes) -> list[str]:
+    """What TensorFlow's loader would run after restoring: it fills lookup tables."""
+
+    def collected(key: str) -> list[str]:
+        return [node_of(name) for name in meta.collection_def[key].node_list.value]
+
+    if _INIT_SIGNATURE in meta.signature_def:
+        return [node_of(info.name) for info in meta.signature_def[_INIT_SIGNATURE].outputs.values()]
+    if main := [name for key in _INIT_COLLECTIONS for name in collected(key)]:
+        return main
+    # A training graph also has the tables of its input pipeline.
+    return [name for name in collected("table_initializer") if name in nodes and _target(nodes, name) in forward]
+
+
+def _target(nodes: Nodes, name: str) -> str:
+    """The variable or table that a node writes to."""
+    inputs = data_inputs(nodes[name])
+    return node_of(origin(nodes, inputs[0])) if inputs else ""
+
+
+def _setters(meta: Any, nodes: Nodes, needed: Nodes) -> list[str]:
+    """The part of the file's own restore that fills what is needed: no optimiser and no input pipeline."""
+    if not meta.saver_def.restore_op_name:
+        return []
+    every = upstream(nodes, [meta.saver_def.restore_op_name])
+    return [name for name in every if nodes[name].op in _SETTERS and _target(nodes, name) in needed]
+
+
+def _is_own_restore(node: Node, nodes: Nodes, filename: str) -> bool:
+    """Whether it reads the file that porter names, and no other."""
+    if node.op not in _RESTORES:
+        return False
+    tensor = full_name(node.input[0])
+    return tensor == filename or origin(nodes, tensor) == filename
+
+
+def _assembled(meta: Any, nodes: Nodes, functions: Mapping[str, Any]) -> Any:
+    graph = tf.GraphDef(node=nodes.values(), versions=meta.graph_def.versions)
+    graph.library.function.extend(functions.values())
+    for node in graph.node:
+        guard.disarm(node)
+    for function in graph.library.function:
+        function.attr.clear()
+        for node in function.node_def:
+            guard.disarm(node)
+    return graph
+
+
+def _fill_by_name(model: SavedGraph, weights: Path | None) -> None:
+    if weights is None:
+        raise GraphError("it is not frozen. Name the checkpoint of its variables with --weights.")
+    checkpoint = locate.read(weights, builtin.FORMATS)
+    stored = {name.removesuffix(":0"): name for name in checkpoint}
+    if missing := [name for name in model.variable_names if name not in stored]:
+        raise GraphError(f"{weights} lacks its variables {some(missing)}. Name its own checkpoint with --weights.")
+    model.write({name: checkpoint[stored[name]] for name in model.variable_names})
