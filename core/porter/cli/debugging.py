@@ -14,8 +14,15 @@ from porter.cli.shared import Json, ReportFile, Tolerance
 from porter.support import text
 
 Model = Annotated[
-    str, typer.Argument(metavar="MODULE:FACTORY", help="A function that returns a model, or an ONNX file.")
+    str, typer.Argument(metavar="MODEL", help="MODULE:FACTORY, a saved model, an ONNX file or hf://OWNER/REPO.")
 ]
+Factory = Annotated[str, typer.Argument(metavar="MODULE:FACTORY", help="A function that returns the model to fill.")]
+Start = Annotated[
+    list[str] | None,
+    typer.Option(metavar="TENSOR", help="Feed a saved graph here, or fix TENSOR=VALUE. Repeatable."),
+]
+End = Annotated[list[str] | None, typer.Option(metavar="TENSOR", help="A saved graph's output. Repeatable.")]
+Weights = Annotated[Path | None, typer.Option(metavar="FILE", help="For a saved model that holds no weights.")]
 Inputs = Annotated[
     Path,
     typer.Option("--input", metavar="PATH", help="A .npy or .npz file, an image, or a folder, in the source's layout."),
@@ -33,12 +40,12 @@ def running_users_code() -> Iterator[None]:
         yield
 
 
-def built(*factories: str) -> list[object]:
+def built(*names: str) -> list[object]:
+    from porter.catalogue import models
     from porter.support import progress
-    from porter.support.modules import build_from
 
     progress.say("Building the models")
-    return [Path(name) if name.lower().endswith(".onnx") else build_from(name) for name in factories]
+    return [models.named(name) for name in names]
 
 
 def compare(
@@ -48,6 +55,9 @@ def compare(
     outputs: Annotated[
         list[str] | None, typer.Option("--output", metavar="NAME", help="Compare only this output. Repeatable.")
     ] = None,
+    start: Start = None,
+    end: End = None,
+    weights: Weights = None,
     target_inputs: TargetInputs = None,
     tolerance: Tolerance = None,
     only_given_inputs: shared.OnlyGivenInputs = False,
@@ -73,6 +83,9 @@ def compare(
             tolerance=tolerance,
             outputs=outputs,
             only_given_inputs=only_given_inputs,
+            start=start,
+            end=end,
+            weights=weights,
         )
     lines = list(verdict.of_report(report, f"{target} equals {source}"))
     shared.write_report(report_file, report, lines[0])
@@ -81,7 +94,7 @@ def compare(
 
 def match(
     source: Model,
-    target: Model,
+    target: Factory,
     inputs: Inputs,
     out: Annotated[Path, typer.Option("-o", "--output", help="For the target's weights: .pt, .weights.h5, ...")],
     plugin: Annotated[
@@ -90,6 +103,9 @@ def match(
     hint: Annotated[
         list[str] | None, typer.Option(metavar="TARGET=SOURCE", help="Pair two layers. Repeatable.")
     ] = None,
+    start: Start = None,
+    end: End = None,
+    weights: Weights = None,
     target_inputs: TargetInputs = None,
     tolerance: Tolerance = None,
     only_given_inputs: shared.OnlyGivenInputs = False,
@@ -101,15 +117,17 @@ def match(
 
     Example: porter match models.py:original models.py:rewrite --input batch.npy -o rewrite.pt
     """
+    from porter.catalogue import models
     from porter.matching import command
     from porter.reports import verdict
 
     shared.check_report(report_file)
     shared.require_inputs(inputs, target_inputs)
     hints = shared.pairs(hint, "--hint", "TARGET=SOURCE")
+    opening = models.opening(start, end, weights)
     with running_users_code():
         found, written = command.run(
-            (source, target), inputs, target_inputs, hints, tolerance, out, plugin, force, only_given_inputs
+            (source, target), inputs, target_inputs, hints, tolerance, out, plugin, force, only_given_inputs, opening
         )
     lines = list(verdict.of_report(found.report, f"{target}, filled from {source}, equals it"))
     if found.placed:

@@ -5,13 +5,13 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from porter.catalogue import files, scaffold
+from porter.catalogue import files, models, scaffold
 from porter.catalogue.registry import Registry
+from porter.frameworks.framework import Opening
 from porter.matching import plugin_writer
 from porter.matching.match import Match, match
 from porter.support import progress
 from porter.support.errors import PorterError
-from porter.support.modules import build_from
 from porter.support.staging import staged
 
 KEY_MAP_VERSION = 1
@@ -21,7 +21,7 @@ def _built(registry: Registry, factory: str) -> object:
     # A plugin builds each model in a fresh process.
     for framework in registry.frameworks.values():
         framework.forget_names()
-    return build_from(factory)
+    return models.named(factory)
 
 
 def _plugin_name(folder: Path) -> str:
@@ -39,18 +39,30 @@ def run(
     plugin: Path | None,
     force: bool,
     only_given_inputs: bool,
+    opening: Opening,
 ) -> tuple[Match, dict[str, Path | None]]:
     """Weights are written only if they are proven. The map is kept whenever they were all placed."""
     registry = Registry()
+    if not models.is_factory(factories[1]):
+        raise PorterError(f"match fills a model that is built in code. Give MODULE:FACTORY in place of {factories[1]}.")
+    sources = [inputs, *filter(None, [opening.weights])]
+    if not models.is_factory(factories[0]):
+        sources.append(Path(factories[0]).expanduser())
+        if plugin:
+            raise PorterError(
+                f"a plugin holds the code of both models, and {factories[0]} is a saved one. "
+                "Leave out --plugin, or give the source as MODULE:FACTORY."
+            )
     saver = next((framework for framework in registry.frameworks.values() if framework.saves_as(out)), None)
     if saver is None:
         files.format_for(registry, out)
     name = _plugin_name(plugin) if plugin else ""
     key_map = out.with_name(f"{out.name}.keymap.json")
-    with staged(out, sources=[inputs], may_replace=lambda path: force or path == key_map) as stage:
+    with staged(out, sources=sources, may_replace=lambda path: force or path == key_map) as stage:
         stage.check(out.name)
         progress.say("Building the models")
-        source, target = (_built(registry, factory) for factory in factories)
+        (source,) = models.opened(registry, [_built(registry, factories[0])], opening)
+        target = _built(registry, factories[1])
         source_framework = registry.framework_for(source, "source")
         target_framework = registry.framework_for(target, "target")
         if saver and saver is not target_framework:

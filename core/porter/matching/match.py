@@ -1,12 +1,15 @@
 """`porter.match`: find which tensor goes where, fill the target, and prove it."""
 
-from collections.abc import Iterable, Mapping
+import os
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
+from porter.catalogue import models
 from porter.catalogue.registry import Registry
 from porter.diagnosis import undeclared
+from porter.frameworks.framework import Opening
 from porter.mapping.names import brief
 from porter.mapping.plan import Step
 from porter.matching.graph import Unit
@@ -70,16 +73,17 @@ def match(
     hints: Mapping[str, str] | None = None,
     tolerance: float | None = None,
     only_given_inputs: bool = False,
+    start: Sequence[str] | None = None,
+    end: Sequence[str] | None = None,
+    weights: str | os.PathLike[str] | None = None,
 ) -> Match:
-    """Fill the target's weights from the source's. `hints` gives the source's layer for some of the target's."""
+    """Fill the target's weights from the source's. `hints` gives the source's layer for some of the target's.
+
+    The source may be the path or `hf://` name of a saved model, with `start`, `end` and `weights` as in `compare`.
+    """
     registry = Registry()
     tolerance = checked_tolerance(tolerance)
-    source_framework = registry.framework_for(source, "source")
-    target_framework = registry.framework_for(target, "target")
-    for framework in (source_framework, target_framework):
-        if framework.is_file or not framework.conventions.shows_layers:
-            raise PorterError("match needs a Keras model or a torch module on each side.")
-    source_runner, target_runner = source_framework.runner(source), target_framework.runner(target)
+    source_runner, target_runner = _runners(registry, source, target, models.opening(start, end, weights))
     with source_runner.in_inference() as source_was_training, target_runner.in_inference() as target_was_training:
         progress.say("Tracing both models")
         batch = next(cases.for_runners(source_runner, target_runner, inputs, target_inputs))
@@ -113,6 +117,22 @@ def match(
     if source_was_training or target_was_training:
         notes.append("Compared in inference mode; call .eval() before you use the model.")
     return result
+
+
+def _runners(registry: Registry, source: object, target: object, opening: Opening) -> tuple[Runner, Runner]:
+    target_framework = registry.framework_for(target, "target")
+    if target_framework.is_file or not target_framework.conventions.shows_layers:
+        raise PorterError("match needs a Keras model or a torch module to fill. Build the target in code.")
+    (source,) = models.opened(registry, [source], opening)
+    source_framework = registry.framework_for(source, "source")
+    source_runner = None if source_framework.is_file else source_framework.runner(source)
+    if source_runner is None or not source_runner.conventions.shows_layers:
+        raise PorterError(
+            "match needs a Keras model, a torch module or a saved graph as its source, and pairs their layers. It sees "
+            "none in an ONNX file, a function, or a graph with TensorFlow 1's loops or branches.\n"
+            "Fill the target yourself, and prove it with compare."
+        )
+    return source_runner, target_framework.runner(target)
 
 
 def _names(units: Iterable[Unit]) -> list[str]:

@@ -63,7 +63,7 @@ class SavedGraph:
         return self.graph.get_tensor_by_name(name)
 
     def read(self, names: Sequence[str]) -> dict[str, Array]:
-        wanted = {name: self._readers[name] if name in self._readers else f"{name}:0" for name in names}
+        wanted = {name: self._readers.get(name, f"{name}:0") for name in names}
         return {name: copied(values) for name, values in self.run(wanted, {}).items()}
 
     def write(self, weights: Mapping[str, Array]) -> None:

@@ -1,0 +1,91 @@
+"""From what the user names to a model: MODULE:FACTORY, a saved model, or `hf://OWNER/REPO`."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from porter.catalogue import files
+from porter.catalogue.registry import Registry
+from porter.formats import onnx_weights
+from porter.formats.faults import reading
+from porter.frameworks.framework import Framework, Opening
+from porter.support.errors import PorterError
+from porter.support.modules import build_from
+
+_ADDRESS = re.compile(r"(hf|https?):[/\\]")
+_FACTORY = re.compile(r".+:[^\W\d][\w.]*")
+
+
+def opening(
+    start: str | Sequence[str] | None, end: str | Sequence[str] | None, weights: files.PathLike | None
+) -> Opening:
+    def names(given: str | Sequence[str] | None) -> tuple[str, ...]:
+        return (given,) if isinstance(given, str) else tuple(given or ())
+
+    return Opening(names(start), names(end), None if weights is None else Path(weights).expanduser())
+
+
+def is_factory(name: str) -> bool:
+    """Whether a word on the command line names code, however badly, and not a saved model."""
+    path = Path(name).expanduser()
+    if _ADDRESS.match(name):
+        return False
+    if os.path.lexists(path):
+        return path.suffix == ".py"
+    is_prefix = path.parent.is_dir() and any(file.name.startswith(f"{path.name}.") for file in path.parent.iterdir())
+    is_module = name.isidentifier() and (not is_prefix or Path(f"{name}.py").exists())
+    return bool(_FACTORY.fullmatch(name)) or is_module or path.suffix == ".py"
+
+
+def named(name: str) -> object:
+    """For a word on the command line: what its factory builds, or else the word, for `opened`."""
+    return build_from(name) if is_factory(name) else name
+
+
+def opened(registry: Registry, given: Sequence[object], how: Opening) -> list[object]:
+    """The models, with each name of a saved one replaced by that model.
+
+    `how` is about the first saved model. Its cuts also hold for the others of that framework.
+    """
+    models = list(given)
+    first: Framework | None = None
+    for place, model in enumerate(given):
+        if not isinstance(model, str | os.PathLike):
+            continue
+        path, framework = _located(registry, os.fspath(model))
+        if framework is None:
+            models[place] = path
+        elif first is None:
+            first, models[place] = framework, framework.open_model(path, how)
+        else:
+            models[place] = framework.open_model(path, replace(how, weights=None) if framework is first else Opening())
+    if first is None and (how.start or how.end or how.weights):
+        raise PorterError("--start, --end and --weights are for a saved TensorFlow or Keras model. Leave them out.")
+    return models
+
+
+def _holder(registry: Registry, path: Path) -> Framework | None:
+    with reading(path):
+        return next((framework for framework in registry.frameworks.values() if framework.holds_model(path)), None)
+
+
+def _located(registry: Registry, name: str) -> tuple[Path, Framework | None]:
+    """No framework opens an ONNX file: its path is the model."""
+    path = Path(name).expanduser()
+    if not _ADDRESS.match(name) and (framework := _holder(registry, path)):
+        return path, framework
+    if _FACTORY.fullmatch(name) and not name.startswith(files.ZOO) and is_factory(name):
+        raise PorterError(f"{name} does not exist. In Python, call a factory yourself and pass its model.")
+    # This fetches it, finds the file in a folder, and says what is wrong with one that is damaged.
+    checkpoint = files.open_with(registry, name)
+    if checkpoint.format == onnx_weights.FORMAT.name:
+        return checkpoint.path, None
+    if framework := _holder(registry, checkpoint.path):
+        return checkpoint.path, framework
+    raise PorterError(
+        f"{name} holds only weights ({checkpoint.format}), and no model that porter can run.\n"
+        "Name a function that builds the model and loads them, as MODULE:FACTORY, or name the file of its "
+        "architecture and give these with --weights. For an architecture in `porter list`, use `porter verify`."
+    )
