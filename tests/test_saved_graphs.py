@@ -158,7 +158,9 @@ def test_tables_loops_and_state():
     model = runner("saved")
     for _ in range(2):
         assert_gives(model, ROWS * 4 + 8)
-    assert model.trace(ROWS).calls[-1].parents
+    second = model.trace_second_call(ROWS, ROWS).calls[-1]
+    assert second.parents and np.allclose(second.outputs[0], ROWS * 4 + 9)
+    assert_gives(model, ROWS * 4 + 8)
 
 
 def test_switches_are_set_for_inference_or_refused_by_name():
@@ -208,6 +210,7 @@ REACHING = {
     "CollectiveReduce": lambda x: tf.raw_ops.CollectiveReduce(
         input=x, group_size=1, group_key=1, instance_key=1, merge_op="Add", final_op="Id", subdiv_offsets=[0]
     ),
+    "Abort": lambda x: tf.raw_ops.Abort(exit_without_error=True),
     "Timestamp": lambda x: tf.timestamp(),
 }
 
@@ -328,7 +331,7 @@ def test_match_fills_from_a_graph_and_compare_places_a_fault(exported, name):
     assert found.passed, found.report
     target[3].weight.data = target[3].weight.data.transpose(2, 3).contiguous()
     report = porter.compare(exported / name, target, IMAGES)
-    assert not report.passed and "depthwise" in str(report.first_divergence), report
+    assert not report.passed and (report.first_divergence, report.cause.kind) == ("3", "layout")
 
 
 def test_a_graph_may_be_on_either_side(exported):
@@ -349,11 +352,17 @@ def test_a_graph_with_old_branches_is_compared_but_not_matched():
         porter.match("g.pb", nn.Linear(3, 2), ROWS)
 
 
+@pytest.mark.nightly
 def test_match_from_a_cut_graph_on_the_command_line():
     checkpoint(trains=True)
     np.save("rows.npy", ROWS)
     Path("models.py").write_text("import torch\n\ndef build():\n    return torch.nn.Linear(3, 2, bias=False)")
-    words = ["match", "run/model.ckpt-7", "models.py:build", "--input", "rows.npy", "-o", "out.pt"]
-    assert "Leave out --plugin" in run(*words, "--plugin", "mine", status=2).err
-    run(*words, "--start", "x", "--end", "logits")
+    run("match", "run", "models.py:build", "--input", "rows.npy", "-o", "out.pt", "--start", "x", "--end", "logits")
     assert np.array_equal(torch.load("out.pt")["weight"].numpy().T, MATRIX)
+
+
+def test_match_writes_no_plugin_from_a_saved_model_and_fills_none():
+    np.save("rows.npy", ROWS)
+    words = ["--input", "rows.npy", "-o", "out.pt"]
+    assert "Leave out --plugin" in run("match", "g.pb", "models.py:build", *words, "--plugin", "mine", status=2).err
+    assert "in place of g.pb" in run("match", "models.py:build", "g.pb", *words, status=2).err

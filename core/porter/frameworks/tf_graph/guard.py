@@ -26,7 +26,8 @@ _REACHING = {
     "reaches files": re.compile(
         r"File|^(Save|Restore|Debug|Write)|Checkpoints|ImmutableConst|Vocab|LoadAndRemap|(De|En)codeProto|Summary\w*Writer"
     ),
-    "reaches other devices or the network": re.compile(r"Rpc|Remote|Collective|Nccl|TPU|Send|Recv"),
+    "reaches other devices or the network": re.compile(r"Rpc|Remote|Collective|Nccl|TPU|Send|Recv|^Copy(Host)?$"),
+    "ends the process": re.compile(r"^Abort"),
     "runs compiled code": re.compile(r"^Xla"),
 }
 # What TensorFlow's own optimiser writes into graphs.

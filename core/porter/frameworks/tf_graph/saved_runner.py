@@ -1,6 +1,7 @@
 """Run and trace a saved graph."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -57,9 +58,12 @@ class SavedGraphRunner(Runner):
                 raise RunFailed(f"{self._model.path} takes {tensor.dtype.name} for {name}. Give values that fit.")
         return feed
 
-    def _run(self, tensors: Iterable[str], feed: dict[str, Array], weights: Weights | None) -> dict[str, Array]:
+    def _run(
+        self, tensors: Iterable[str], feed: dict[str, Array], weights: Weights | None, lasting: bool = False
+    ) -> dict[str, Array]:
+        """`lasting` keeps what the graph writes to its variables."""
         wanted = {tensor: tensor for tensor in tensors}
-        with self._model.undisturbed(self._known(weights)):
+        with nullcontext() if lasting else self._model.undisturbed(self._known(weights)):
             try:
                 return {name: copied(values) for name, values in self._model.run(wanted, feed).items()}
             except tf.errors.OpError as error:
@@ -69,14 +73,16 @@ class SavedGraphRunner(Runner):
                 shapes = ", ".join(str(values.shape) for values in feed.values())
                 raise RunFailed(f"{self._model.path} failed on inputs of shape {shapes}: {reason[:400]}") from None
 
-    def _run_batch(self, tensors: list[str], feed: dict[str, Array], weights: Weights | None) -> dict[str, Array]:
+    def _run_batch(
+        self, tensors: list[str], feed: dict[str, Array], weights: Weights | None, lasting: bool = False
+    ) -> dict[str, Array]:
         """A graph that was saved for one sample is given them one by one."""
         for_one = all(tensor.shape.rank and tensor.shape[0] == 1 for tensor in self._inputs.values())
         count = sample_count(feed) or 1
         if not for_one or count == 1:
-            return self._run(tensors, feed, weights)
+            return self._run(tensors, feed, weights, lasting)
         rows = [{name: values[row : row + 1] for name, values in feed.items()} for row in range(count)]
-        parts = [self._run(tensors, row, weights) for row in rows]
+        parts = [self._run(tensors, row, weights, lasting) for row in rows]
         return {name: np.concatenate([np.atleast_1d(part[name]) for part in parts]) for name in parts[0]}
 
     def trace(self, inputs: Inputs, weights: Weights | None = None, *, inner: bool = True) -> Trace:
@@ -109,6 +115,11 @@ class SavedGraphRunner(Runner):
             calls.append(Call(name, "output", "output", self.conventions, parents, [values[tensor]], [values[tensor]]))
         used = dict.fromkeys(name for call in calls for name in call.weights)
         return Trace(calls, model.ends.named, list(used))
+
+    def trace_second_call(self, first: Inputs, inputs: Inputs, *, inner: bool = True) -> Trace:
+        with self._model.undisturbed({}):
+            self._run_batch(list(self._model.ends.outputs.values()), self._feed(first), None, lasting=True)
+            return self.trace(inputs, inner=inner)
 
     def rerun(self, call: Call, weights: Weights | None = None, **config: object) -> list[Array]:
         step: Step | None = call.handle
