@@ -18,6 +18,7 @@ _PIPELINE = re.compile(r"IteratorGetNext(Sync)?|QueueDequeue\w*")
 _TRAINING = re.compile(r"(Resource)?(Sparse)?Apply\w+|\w+Grad(V\d)?|\w+BackpropFilter|\w+CrossEntropyWithLogits")
 _GRADIENT_SCOPE = re.compile(r"(^|/)gradients(_\d+)?/")
 _NO_RESULT = re.compile(r"Assign\w*|\w*Scatter(Add|Sub|Update)|\w*Apply\w+|\w*Summary(V2)?|Assert|NoOp")
+_USUAL_ENDS = ("Softmax", "Sigmoid", "BiasAdd", "MatMul")
 # The names that TensorFlow gives to the members of a tuple.
 _NUMBERED = re.compile(r"(?:output|Identity)(?:_(\d+))?")
 # Placeholders that only choose between training and inference: type, name, and the value for inference.
@@ -183,7 +184,8 @@ def _last_tensors(nodes: Nodes, starts: Sequence[str], frozen: bool) -> dict[str
     # What the first input alone decides ends where the labels come in.
     first = graphs.downstream(nodes, starts[:1]) & forward - graphs.downstream(nodes, starts[1:])
     before_labels = [name for name in nodes if name in first and not first & {*readers[name]}]
-    candidates = list(dict.fromkeys([*before_labels, *last]))
+    layers = [name for name in nodes if name in first and nodes[name].op in _USUAL_ENDS]
+    candidates = list(dict.fromkeys([*before_labels, *layers[::-1][:3], *last]))
     raise GraphError(f"it does not say which tensors are its outputs. Name them with --end: {some(candidates, 12)}")
 
 

@@ -56,7 +56,7 @@ def _body(call: Node, function: Any, functions: Mapping[str, Any]) -> list[Node]
     scope, signature = f"{call.name}/", function.signature
     given = [tensor for tensor in call.input if not tensor.startswith("^")]
     waits_for = [tensor for tensor in call.input if tensor.startswith("^")]
-    arguments = dict(zip((argument.name for argument in signature.input_arg), given, strict=True))
+    arguments: dict[str, str] = dict(zip((argument.name for argument in signature.input_arg), given, strict=True))
     members = {node.name: node for node in function.node_def}
     # Where nothing is written, the order does not matter, and its edges would get in the way of a cut.
     ordered = _has_effects(function, functions)
