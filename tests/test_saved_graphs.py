@@ -172,6 +172,14 @@ def test_switches_are_set_for_inference_or_refused_by_name():
     assert_gives(runner("g.pb", "dropout=3"), 3 * ROWS)
 
 
+def test_an_input_of_text_must_be_cut_off():
+    with frozen():
+        tf.negative(tf.strings.to_number(v1.placeholder(tf.string, (), "text"), name="parsed"))
+    with pytest.raises(PorterError, match="text does not take numbers"):
+        runner("g.pb")
+    assert_gives(runner("g.pb", "parsed"), -ROWS)
+
+
 def test_a_cut_at_one_of_several_outputs():
     with frozen() as x:
         tf.negative(tf.negative(tf.split(x, 3, 1)[1], "once"), "twice")
@@ -331,7 +339,7 @@ def test_match_fills_from_a_graph_and_compare_places_a_fault(exported, name):
     assert found.passed, found.report
     target[3].weight.data = target[3].weight.data.transpose(2, 3).contiguous()
     report = porter.compare(exported / name, target, IMAGES)
-    assert not report.passed and (report.first_divergence, report.cause.kind) == ("3", "layout")
+    assert not report.passed and (report.first_divergence, report.cause.kind) == ("3", "weights-permuted")
 
 
 def test_a_graph_may_be_on_either_side(exported):

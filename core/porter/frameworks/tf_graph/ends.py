@@ -215,7 +215,7 @@ def _inputs(
         name = short_name(tensor)
         if tensor in inputs.values() or (inputs and nodes[name].op not in _PLACEHOLDERS):
             continue
-        if _rank(nodes[name]) == 0:
+        if _rank(nodes[name]) == 0 and _holds_numbers(nodes, tensor):
             raise GraphError(f"it needs a value for the placeholder {name}. Give one with --start {name}=VALUE")
         inputs[name] = tensor
     if not inputs:
