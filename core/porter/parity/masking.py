@@ -22,9 +22,9 @@ def is_swallowed(
 ) -> bool:
     """Whether an argmax, a saturation or a much larger term hides a gross difference at this layer."""
     error, expected, actual = compared
-    if expected is None or actual is None or not max(_GROSS, tolerance) < error < np.inf:
+    if expected is None or actual is None or not tolerance < error < np.inf:
         return False
-    if views.same_values(expected, actual, tolerance):
+    if not _is_gross(expected, actual) or views.same_values(expected, actual, tolerance):
         return False
     pending = [call]
     for step in pending:
@@ -40,6 +40,12 @@ def is_swallowed(
             elif _SWALLOWING.search(following.label) or _drowns(following, step):
                 return True
     return False
+
+
+def _is_gross(expected: Array, actual: Array) -> bool:
+    """Anywhere, since one saturated logit outweighs all the others."""
+    sizes = np.abs(expected)
+    return bool((np.abs(expected - actual) > _GROSS * np.maximum(sizes, np.median(sizes[sizes > 0]))).any())
 
 
 def _drowns(step: Call, term: Call) -> bool:

@@ -64,7 +64,7 @@ class Tally:
         for pair in outputs if agreed and is_stated(self.tolerance) else ():
             if pair.name not in self._hidden and (note := _hidden_column(pair, self.tolerance)):
                 self._hidden[pair.name] = note
-        self._count_samples(outputs, samples)
+        self._count_samples([pair for pair in outputs if not pair.advisory], samples)
         return agreed
 
     def _record(self, case: str, pair: Pair, judgement: Judgement) -> None:
