@@ -209,7 +209,7 @@ class TestDerivedInputs:
 
     def test_only_what_the_source_accepts_is_tried(self):
         def bounded(x):
-            assert x.shape == (4, 6) and np.abs(x).max() < 4
+            assert x.shape == (4, 6) and abs(x).max() < 4
             return x
 
         assert porter.compare(bounded, lambda x: np.clip(x, -4, 4).reshape(4, 6), normal(4, 6))

@@ -53,7 +53,8 @@ def _first_taken(forms: Sequence[Form], samples: Samples, runner: Runner, *, one
     runnable = []
     for form in forms:
         try:
-            trace = feeding.traced(runner, _as_floats(form(samples)).inputs, "model", inner=False)
+            with runner.seeded():
+                trace = feeding.traced(runner, _as_floats(form(samples)).inputs, "model", inner=False)
         except CANNOT_RUN:
             continue
         if not one_row or any(call.outputs[0].shape[:1] == (1,) for call in trace.outputs.values()):
