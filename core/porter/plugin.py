@@ -7,7 +7,8 @@ in `Hooks`, each marked with `@hookimpl`.
 from porter.catalogue.hooks import Hooks, hookimpl
 from porter.declare.architecture import Architecture, Trait, Trim
 from porter.declare.cases import Case
-from porter.declare.configs import TimmConfig, TransformersConfig
+from porter.declare.configs.timm_config import TimmConfig
+from porter.declare.configs.transformers_config import TransformersConfig
 from porter.declare.conventions import Conventions
 from porter.declare.flavour import Flavour
 from porter.declare.folds import fold_bias, fold_epsilon, fold_gamma, fold_sum

@@ -6,7 +6,7 @@ from porter.plugin import Architecture, Case, Listing, Trait, Trim, hookimpl
 
 from . import canonical
 from .tf_flavours import keras, slim
-from .torch_flavours import timm, torchvision
+from .torch_flavours import TIMM_CONFIG, timm, torchvision
 
 _RELATIVES = {
     "conv/conv2d_params": "Google's Inception of 2015, another network",
@@ -28,6 +28,8 @@ def _lookalike(listing: Listing) -> str | None:
             "pytorch-fid's Inception, which max-pools in Mixed_7c "
             "(if it is your own model of 1008 classes, say so with --option pool_padding=counted)"
         )
+    if "Mixed_7c.branch_pool" in names and (named := TIMM_CONFIG.relative(listing)):
+        return f"{named}, not a plain InceptionV3"
     return None
 
 

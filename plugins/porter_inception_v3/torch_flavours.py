@@ -10,6 +10,16 @@ from . import canonical
 
 _STOCK = {"pool_padding": "counted", "transform_input": False}
 _MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+TIMM_CONFIG = TimmConfig(
+    models=r"(tf_|adv_|gluon_)?inception_v3",
+    traits=_STOCK,
+    fixed={
+        "global_pool": frozenset({"avg", "fast", "fastavg"}), "act_layer": "relu", "norm_eps": 1e-3,
+        "norm_layer": frozenset({"batchnorm", "batchnorm2d"}), "features_only": False,
+    },
+    # The tensors tell whether that head is there.
+    harmless=("aux_logits",),
+)  # fmt: skip
 
 
 def _taps(norm: str, pools: tuple[str, str, str], settings: Settings) -> Iterator[Tap]:
@@ -50,6 +60,7 @@ torchvision = Flavour(
     patches=("pool_padding",),
     preprocess=Preprocess.PLUS_MINUS_ONE,
     inside=_transform_input,
+    standardise=lambda listing: listing.lone_dense("fc"),
 )
 
 timm = replace(
@@ -61,5 +72,5 @@ timm = replace(
     taps=partial(_taps, "drop", ("Pool1", "Pool2", "global_pool")),
     released={},
     inside=None,
-    stated=TimmConfig(traits=_STOCK).stated,
+    stated=TIMM_CONFIG.stated,
 )

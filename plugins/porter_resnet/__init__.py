@@ -18,6 +18,9 @@ _RELATIVES = {
 
 def _lookalike(listing: Listing) -> str | None:
     names = "\n".join(listing.shapes)
+    model_type = listing.config.get("model_type", "resnet")
+    if model_type != "resnet" and "embedder.embedder.convolution" in names:
+        return f"transformers' {model_type}, not a plain ResNet"
     if not re.search(r"layer1\.0\.|resnet|conv2_block1|blocks\.0\.norm1\.", names):
         return None
     for pattern, relative in _RELATIVES.items():

@@ -21,6 +21,7 @@ from porter.plugin import (
 )
 
 from . import canonical
+from .structure import BLOCKS
 from .transformers_config import config_for
 
 _STOCK = {"stride": "3x3", "pool": "symmetric", "epsilon": 1e-5}
@@ -30,7 +31,18 @@ _RULES: list[Rule] = [
     *TORCH.batch_norm("{unit}", "{norm}"),
     *TORCH.dense("{dense}"),
 ]
-TIMM_CONFIG = TimmConfig(models=r"(tv_|gluon_|ssl_|swsl_)?resnet(18|34|50|101|152)(_v1b)?", traits=_STOCK)
+TIMM_CONFIG = TimmConfig(
+    models=r"(tv_|gluon_|ssl_|swsl_)?resnet(18|34|50|101|152)(_v1b)?",
+    traits=_STOCK,
+    fixed={
+        "global_pool": frozenset({"avg", "fast", "fastavg"}), "output_stride": 32, "act_layer": "relu",
+        "norm_layer": frozenset({"batchnorm", "batchnorm2d"}), "aa_layer": None, "cardinality": 1, "base_width": 64,
+        "stem_width": 64, "stem_type": "", "replace_stem_pool": False, "block_reduce_first": 1, "down_kernel_size": 1,
+        "avg_down": False, "channels": [64, 128, 256, 512], "block_args": {}, "features_only": False,
+    },
+    harmless=("zero_init_last",),
+    arguments=lambda settings: {"layers": BLOCKS[settings["depth"]]},
+)  # fmt: skip
 
 
 def _names(layer: Layer, _: Settings) -> dict[str, str]:
@@ -97,7 +109,10 @@ _TRANSFORMERS_CONFIG = TransformersConfig(
     model_class="ResNetForImageClassification",
     arguments=config_for,
     traits=_transformers_traits,
-    fixed={"hidden_act": "relu", "downsample_in_first_stage": False},
+    fixed={"hidden_act": "relu", "downsample_in_first_stage": False, "num_channels": 3, "embedding_size": 64},
+    # Only ResNetBackbone reads these.
+    harmless=("out_features", "out_indices", "_out_features", "_out_indices", "stage_names"),
+    other_classes=("ResNetModel",),
     base_prefix="resnet",
     base_names=("embedder.embedder.", "encoder.stages."),
     processor=lambda _: {
@@ -118,6 +133,7 @@ torchvision = Flavour(
     traits=_STOCK,
     patches=("stride", "pool"),
     preprocess=Preprocess.IMAGENET,
+    standardise=lambda listing: listing.lone_dense("fc"),
 )
 
 timm = replace(

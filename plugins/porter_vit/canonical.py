@@ -3,10 +3,12 @@
 import math
 from collections.abc import Iterator
 
-from porter.plugin import Layer, Probe, Settings
+from porter.plugin import Layer, PorterError, Probe, Settings
 
 STEPS = ("norm1", "q", "k", "v", "proj", "norm2", "fc1", "fc2")
 _SIZES = {"fc1": ("hidden", "width"), "fc2": ("width", "hidden")}
+#: By width, the heads of the released models in which one is not 64 wide: huge, giant and gigantic.
+_WIDER_HEADS = {1280: 16, 1408: 16, 1664: 16}
 
 
 def _block() -> dict[str, tuple[str, ...]]:
@@ -42,3 +44,19 @@ def probes(settings: Settings) -> Iterator[Probe]:
 def image_size(settings: Settings) -> tuple[int, int]:
     side = math.isqrt(settings["tokens"] - 1) * settings["patch"]
     return side, side
+
+
+def usual_heads(settings: Settings) -> Settings:
+    width = settings["width"]
+    heads = _WIDER_HEADS.get(width, max(width // 64, 1))
+    while width % heads:
+        heads -= 1
+    return {"head_width": width // heads}
+
+
+def head_width(field: str, heads: object, settings: Settings) -> int:
+    """From the number of heads in a config."""
+    width: int = settings["width"]
+    if not isinstance(heads, int) or heads < 1 or width % heads:
+        raise PorterError(f"has {field}={heads} in its config, which does not divide its width of {width}. Correct it.")
+    return width // heads

@@ -1,11 +1,24 @@
 """ViT in transformers, whose files name the layers otherwise than its class does."""
 
+import math
 import re
 from collections.abc import Iterator
 
-from porter.plugin import TORCH, Flavour, Listing, Map, Preprocess, Rule, Settings, Tap, TransformersConfig
+from porter.plugin import (
+    TORCH,
+    Flavour,
+    Ignore,
+    Listing,
+    Map,
+    PorterError,
+    Preprocess,
+    Rule,
+    Settings,
+    Tap,
+    TransformersConfig,
+)
 
-from .canonical import image_size
+from .canonical import head_width, image_size, usual_heads
 from .transformers_config import config_for
 
 _MODULES = {
@@ -50,12 +63,21 @@ def _standardise(listing: Listing) -> dict[str, str]:
     if not any(name.endswith("embeddings.cls_token") for name in listing.shapes):
         return {}
     prefixed = _CONFIG.standardise(listing)
-    return {name: _as_in_class(prefixed.get(name, name)) for name in listing.shapes}
+    renamed = {name: _as_in_class(prefixed.get(name, name)) for name in listing.shapes}
+    return renamed | listing.lone_dense("classifier")
 
 
 def _traits(config: Settings, settings: Settings) -> Settings:
-    heads = config.get("num_attention_heads", 12)
-    return {"epsilon": config.get("layer_norm_eps", 1e-12), "head_width": settings["width"] // heads}
+    epsilon, heads = config.get("layer_norm_eps", 1e-12), config.get("num_attention_heads", 12)
+    if not isinstance(epsilon, int | float) or not 0 < epsilon < math.inf:
+        raise PorterError(f"has layer_norm_eps={epsilon} in its config, which must be a positive number. Correct it.")
+    return {"epsilon": epsilon, "head_width": head_width("num_attention_heads", heads, settings)}
+
+
+def _stated(listing: Listing, settings: Settings) -> Settings | None:
+    if not settings.get("top") and any(name.endswith("pooler.dense.weight") for name in listing.shapes):
+        listing.note("The pooler was left behind: the port gives last_hidden_state[:, 0], not pooler_output.")
+    return _CONFIG.stated(listing, settings)
 
 
 _CONFIG = TransformersConfig(
@@ -63,9 +85,12 @@ _CONFIG = TransformersConfig(
     model_class="ViTForImageClassification",
     arguments=config_for,
     traits=_traits,
-    fixed={"hidden_act": "gelu"},
+    fixed={"hidden_act": frozenset({"gelu", "gelu_python"}), "qkv_bias": True, "num_channels": 3},
+    # The stride is that of the decoder for masked images.
+    harmless=("hidden_dropout_prob", "attention_probs_dropout_prob", "encoder_stride", "pooler_*"),
+    other_classes=("ViTModel",),
     base_prefix="vit",
-    base_names=("embeddings.cls_token", "embeddings.", "encoder.", "layers.", "layernorm."),
+    base_names=("embeddings.cls_token", "embeddings.", "encoder.", "layers.", "layernorm.", "pooler."),
     processor=lambda settings: {"image_processor_type": "ViTImageProcessor", "size": image_size(settings)[0]},
 )
 
@@ -81,6 +106,7 @@ flavour = Flavour(
         *_block_rules(),
         *TORCH.layer_norm("norm", "vit.layernorm"),
         *TORCH.dense("head", "classifier"),
+        Ignore("vit.pooler.dense.*", "ViTModel's pooler, which no classifier uses"),
     ],
     names=lambda layer, _: layer.name.replace("blocks", "vit.layers"),
     taps=_taps,
@@ -89,5 +115,6 @@ flavour = Flavour(
     folder=_CONFIG.folder,
     saved_as=_as_saved,
     standardise=_standardise,
-    stated=_CONFIG.stated,
+    stated=_stated,
+    assumes=usual_heads,
 )

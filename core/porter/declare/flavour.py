@@ -60,6 +60,8 @@ class Flavour(Declared):
     input_names: Mapping[str, str] = field(default_factory=dict)
     #: The Framework object. The registry sets it.
     _framework: Any = field(default=None, repr=False, compare=False)
+    #: The traits to assume for a model of these sizes where nothing states them, if they are not always `released`.
+    assumes: Callable[[Settings], Mapping[str, Any]] | None = None
 
     @property
     def runner(self) -> str:

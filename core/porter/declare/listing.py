@@ -1,5 +1,6 @@
 """A checkpoint as a plugin sees it."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,6 +19,25 @@ class Listing:
     given: Mapping[str, Any] = field(default_factory=dict)
     #: Reads a tensor, for the few that state a trait.
     read: Callable[[str], Array] | None = None
+    #: Globs of what the user has named to leave behind.
+    leave: tuple[str, ...] = ()
+    #: Adds a remark to the verdict.
+    note: Callable[[str], None] = field(default=lambda _: None, repr=False, compare=False)
+
+    def lone_dense(self, layer: str, stored: str = "") -> dict[str, str]:
+        """For `Flavour.standardise`: a dense layer that has the only weights of the Sequential `stored`, as `layer`."""
+        pattern = re.compile(rf"(.*[./])?{re.escape(stored or layer)}\.(.+)")
+        scopes: dict[str, dict[str, str]] = {}
+        for name in self.shapes:
+            if found := pattern.fullmatch(name):
+                scopes.setdefault(found[1] or "", {})[found[2]] = name
+        renamed = {}
+        for scope, inside in scopes.items():
+            position = min(inside).partition(".")[0]
+            weight, bias = f"{position}.weight", f"{position}.bias"
+            if position.isdigit() and set(inside) == {weight, bias} and len(self.shapes[inside[weight]]) == 2:
+                renamed |= {inside[weight]: f"{scope}{layer}.weight", inside[bias]: f"{scope}{layer}.bias"}
+        return renamed
 
     def keras_layers(self, class_name: str = "") -> dict[str, Mapping[str, Any]]:
         """Each layer's config by name, nested models' too, or those of one class. Empty without a Keras config."""

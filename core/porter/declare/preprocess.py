@@ -26,12 +26,16 @@ class Preprocess(Declared):
         return {"channels": self.channels, "mean": list(self.mean), "std": list(self.std)}
 
     @staticmethod
-    def stated(mean: Sequence[float] | None, std: Sequence[float] | None, scale: float = 255) -> dict[str, Any]:
+    def stated(
+        mean: Sequence[float] | float | None, std: Sequence[float] | float | None, scale: float = 255
+    ) -> dict[str, Any]:
         """What a config states by a mean and std for pixels of 0..1, ready to join other stated traits."""
         if mean is None or std is None:
             return {}
 
-        def scaled(values: Sequence[float]) -> list[float]:
+        def scaled(values: Sequence[float] | float) -> list[float]:
+            if isinstance(values, int | float):
+                values = [values] * 3
             return [round(float(value) * scale, 6) for value in values]
 
         return {"preprocess": {"channels": "rgb", "mean": scaled(mean), "std": scaled(std)}}

@@ -1,11 +1,11 @@
 """From what the user typed (a file, a folder or a prefix) to the file that a format reads."""
 
 import glob
-import json
 import re
 from collections.abc import Sequence
 from pathlib import Path, PureWindowsPath
 
+from porter.formats import hub_configs
 from porter.formats.checkpoint import Checkpoint, Format
 from porter.formats.detect import head_of, read_file, require_tensors
 from porter.formats.faults import Missing, reading
@@ -35,12 +35,8 @@ def read(path: Path, formats: Sequence[Format]) -> Checkpoint:
     if _NUMBERED_SHARD.fullmatch(file.name):
         notes.append(f"{file.name} is one shard. Name its folder or its index to read them all.")
     checkpoint.notes[:0] = notes
-    config = file.with_name("config.json")
-    if checkpoint.config is None and file.name in USUAL_NAMES and config.is_file():
-        try:
-            checkpoint.config = dict(json.loads(config.read_bytes()))
-        except (ValueError, TypeError, OSError, RecursionError) as error:
-            raise PorterError(f"{config} is not valid JSON ({error}). Correct it, or move it away.") from None
+    if checkpoint.config is None:
+        hub_configs.attach(checkpoint, file, USUAL_NAMES)
     return checkpoint
 
 

@@ -40,6 +40,8 @@ def retarget(source: Model, flavour: Flavour, *, trim: bool = False) -> Model:
     if trim and architecture.trim:
         length = architecture.trim.length
         changes |= {name: length - 1 for name in architecture.trim.dimensions if source.settings[name] == length}
+        if len(source.settings.get("label_names", ())) == length:
+            changes["label_names"] = source.settings["label_names"][1:]
     return Model(architecture, flavour, {**source.settings, **changes, **_open_ties(source, flavour)})
 
 

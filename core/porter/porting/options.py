@@ -13,7 +13,7 @@ from porter.support.errors import PorterError, unknown
 _SWITCH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 GENERAL = {
     "prefix": "which of several models in the file to take",
-    "leave": "globs, separated by commas, of tensors to leave behind",
+    "leave": "globs, separated by commas, of tensors or unknown config fields to leave behind",
     "ema": "true takes the exponential moving averages of the weights",
     "channels": "rgb or bgr: the order that the weights were trained on",
     "mean": "what is subtracted from pixels of 0..255; one number or three",

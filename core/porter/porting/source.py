@@ -1,6 +1,7 @@
 """A checkpoint, recognised as one model, with each of its traits traced to where it came from."""
 
 import json
+import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -9,12 +10,13 @@ from typing import Any
 import numpy as np
 
 from porter.declare.architecture import Architecture
+from porter.declare.configs import labels, processors
 from porter.declare.flavour import Flavour
 from porter.declare.inputs.images import in_words
 from porter.declare.listing import Listing
 from porter.declare.model import Model
 from porter.declare.spellings import spelled
-from porter.formats import dtypes, hashes
+from porter.formats import dtypes, hashes, hub_configs
 from porter.formats.checkpoint import Array, Checkpoint, Tensor
 from porter.frameworks.onnx.flavour import is_asked_for
 from porter.mapping.listing import listing_of
@@ -42,6 +44,8 @@ class Source:
     notes: list[str] = field(default_factory=list)
     record: records.Record | None = None
     untrained: bool = False
+    #: What was assumed besides the settings.
+    guesses: list[str] = field(default_factory=list)
 
     def read(self, name: str) -> Array:
         return self.checkpoint[self.stored[name]]
@@ -70,6 +74,7 @@ class Source:
                 others = [spelled(choice) for choice in trait.choices if choice != settings[trait.name]]
                 change = f"--option {trait.name}={'|'.join(others) or 'NUMBER'}"
                 found.append(f"{trait.name}={spelled(settings[trait.name])} ({trait.help}); else {change}")
+        found += self.guesses
         if "preprocess" in self.assumed:
             found.append(f"trained on {in_words(settings['preprocess'])}; else --option channels=, mean=, std=")
         return found
@@ -105,7 +110,13 @@ def recognised(
         record = None
     known = _known(architecture, checkpoint, record, notes, stock)
     listing, stored = listing_of(checkpoint)
-    listing = replace(listing, config=_with_processor(checkpoint), given={**known.traits, **options.traits})
+    listing = replace(
+        listing,
+        config=hub_configs.with_processor(checkpoint),
+        given={**known.traits, **options.traits},
+        leave=tuple(options.choices.left_by_name),
+        note=notes.append,
+    )
     flavours = architecture.choose(flavour) if flavour else architecture.flavours
     readings = recognise(architecture, flavours, listing, options.choices, label)
     found, stated = _pick(readings, listing, known.flavour, label)
@@ -118,8 +129,13 @@ def recognised(
     defaults = released_settings(found.model.flavour)
     if stock:
         defaults |= {trait.name: found.model.flavour.traits[trait.name] for trait in architecture.traits}
+    if found.model.flavour.assumes:
+        defaults |= found.model.flavour.assumes(found.model.settings)
     told = {**stated, **known.traits, **({"preprocess": known.preprocess} if known.preprocess else {})}
     settings = {**defaults, **told, **options.traits}
+    described = known.described | _described(listing, found.model, label)
+    # A plugin's own setting of the same name comes first.
+    settings |= {name: value for name, value in described.items() if name not in {*settings, *found.model.settings}}
     settings["preprocess"] = _merged(settings["preprocess"], options.preprocess)
     settled = (set(told) - set(known.assumed)) | set(options.traits)
     if options.preprocess:
@@ -136,18 +152,33 @@ def recognised(
     dropped |= dict.fromkeys(sorted(set(checkpoint) - set(stored.values())), "a constant of the graph")
     if left := [name for name, reason in found.dropped.items() if reason == LEFT]:
         notes.append(f"Left behind, so the port is of the network alone: {some(brief(left))}.")
-    return Source(label, checkpoint, found.model.changed(**settings), names, dropped, assumed, notes, record)
+    model = found.model.changed(**settings)
+    return Source(label, checkpoint, model, names, dropped, assumed, notes, record, guesses=_sequentials(found))
 
 
-def _with_processor(checkpoint: Checkpoint) -> dict[str, Any]:
-    """The stored config, and under `preprocessor` the hub's file that says how images are fed."""
-    path = checkpoint.path.with_name("preprocessor_config.json")
-    if not checkpoint.config or not path.is_file():
-        return checkpoint.config or {}
+def _described(listing: Listing, model: Model, label: str) -> dict[str, Any]:
+    """What a config says that no proof needs, but the port's users do: the classes' names, and how to resize."""
+    if "architecture" not in listing.config and "model_type" not in listing.config:
+        return {}
+    dimensions = {size for layer in model.layers() for shape in layer.tensors.values() for size in shape}
+    sizes = [model.settings[size] for size in dimensions if isinstance(size, str)]
     try:
-        return {**checkpoint.config, "preprocessor": dict(json.loads(path.read_bytes()))}
-    except (ValueError, TypeError) as error:
-        raise PorterError(f"{path} is not valid JSON ({error}). Correct it, or move it away.") from None
+        return labels.read(listing, sizes) | (processors.resizing(listing) if model.flavour.preprocess else {})
+    except PorterError as error:
+        raise PorterError(f"{label} {error}") from None
+
+
+def _sequentials(found: Found) -> list[str]:
+    """An assumption for each layer that the file has inside a Sequential, whose other layers leave no trace."""
+    guesses = []
+    for name, own in found.names.items():
+        place = re.fullmatch(r"((.+)\.\d+)\.weight", own)
+        if not place or re.search(r"\.\d+\.weight$", name):
+            continue
+        # Flavours also rename numbered layers that have neighbours with weights.
+        if sum(other.startswith(f"{place[2]}.") for other in found.names.values()) <= 2:
+            guesses.append(f"{place[2]} is {place[1]} and at most dropouts; else apply its other layers yourself")
+    return guesses
 
 
 def _is_carried(architecture: Architecture, name: str) -> bool:
@@ -162,6 +193,7 @@ class _Known:
     traits: dict[str, Any] = field(default_factory=dict)
     preprocess: dict[str, Any] = field(default_factory=dict)
     assumed: tuple[str, ...] = ()
+    described: dict[str, Any] = field(default_factory=dict)
 
 
 def note_for(model: Model, assumed: list[str]) -> str:
@@ -187,13 +219,14 @@ def _known(
                 return _Known()
             flavour, settings, assumed = note["flavour"], note["settings"], note["assumed"]
         given = {trait.name: settings[trait.name] for trait in architecture.traits if trait.name in settings}
+        described = {name: settings[name] for name in (*labels.SETTINGS, processors.SETTING) if name in settings}
         checked = parse(architecture, {**given, **(settings.get("preprocess") or {})})
     except (PorterError, ValueError, TypeError, KeyError, AttributeError) as error:
         raise PorterError(f"the settings stored in {where} are not valid: {error} Restore the file.") from None
     if record or not stock:
         if not record:
             notes.append("Traits from the note that porter left in the file.")
-        return _Known(flavour, checked.traits, checked.preprocess, tuple(assumed))
+        return _Known(flavour, checked.traits, checked.preprocess, tuple(assumed), described)
     return _Known(flavour, preprocess=checked.preprocess)
 
 
@@ -202,8 +235,9 @@ def _pick(readings: list[Found], listing: Listing, recorded: str | None, label: 
     readings = [reading for reading in readings if reading.model.flavour.name == recorded] or readings
     for found in readings:
         hook = found.model.flavour.stated
+        settings = {**released_settings(found.model.flavour), **found.model.settings}
         try:
-            stated = hook(listing, found.model.settings) if hook else None
+            stated = hook(listing, settings) if hook else None
         except PorterError as error:
             raise PorterError(f"{label} {error}") from None
         if stated is not None:

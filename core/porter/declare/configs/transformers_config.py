@@ -1,51 +1,15 @@
-"""The config.json of timm and of transformers. All that porter reads from either is read here."""
+"""transformers' config.json, and the image processor's beside it."""
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
+from porter.declare.configs import general, labels, processors
+from porter.declare.configs.fields import Config, Fields
 from porter.declare.layers import Settings
 from porter.declare.listing import Listing
 from porter.declare.preprocess import Preprocess
-from porter.support.errors import PorterError
-
-Config = Mapping[str, Any]
-
-
-def _departures(config: Config, fixed: Config) -> dict[str, Any]:
-    """A field that is left out has its default, which is the fixed value."""
-    return {key: config[key] for key, value in fixed.items() if config.get(key, value) != value}
-
-
-@dataclass(frozen=True, kw_only=True)
-class TimmConfig:
-    """What the config beside a timm checkpoint says about one architecture."""
-
-    #: A regular expression for timm's names of the models that the plugin ports.
-    models: str = ".*"
-    #: The traits that all of those have.
-    traits: Settings = field(default_factory=dict)
-    #: The fields of which the plugin ports only the default value.
-    fixed: Config = field(default_factory=dict)
-
-    def stated(self, listing: Listing, settings: Settings) -> Settings | None:
-        """For `Flavour.stated`."""
-        if "architecture" not in listing.config:
-            return None
-        # Older configs have these fields at the top.
-        pretrained = listing.config.get("pretrained_cfg") or listing.config
-        return {**self.traits, **Preprocess.stated(pretrained.get("mean"), pretrained.get("std"))}
-
-    def relative(self, listing: Listing) -> str | None:
-        """For `Architecture.lookalike`: timm has models with the same tensors, which only the config tells apart."""
-        name = listing.config.get("architecture")
-        if not name:
-            return None
-        if changes := listing.config.get("model_args") or _departures(listing.config, self.fixed):
-            return f"timm's {name} with {changes}"
-        return None if re.fullmatch(self.models, str(name)) else f"timm's {name}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,17 +31,42 @@ class TransformersConfig:
     base_names: tuple[str, ...] = ()
     #: The fields of preprocessor_config.json besides the mean and std, if the model takes images.
     processor: Callable[[Settings], Config] | None = None
+    #: The fields that have no effect on inference. With None, a field that nothing reads gets only a note.
+    harmless: tuple[str, ...] | None = None
+    #: The other classes that may have saved the folder, such as the base model's.
+    other_classes: tuple[str, ...] = ()
 
     def stated(self, listing: Listing, settings: Settings) -> Settings | None:
         """For `Flavour.stated`."""
-        config = listing.config
-        if config.get("model_type") != self.model_type:
+        if not self._describes(listing.config, settings):
             return None
-        if departures := _departures(config, self.fixed):
-            fields = ", ".join(f"{key}={value}" for key, value in departures.items())
-            raise PorterError(f"has {fields} in its config, which the {self.model_type} plugin does not port.")
+        strict, plugin = self.harmless is not None, f"the {self.model_type} plugin"
+        config = Fields(listing.config, "config", nulls=True)
+        config.require({**(general.FIXED if strict else {}), **self.fixed}, plugin)
         traits = self.traits(config, settings) if self.traits else {}
-        return {**traits, **Preprocess.of_processor(config.get("preprocessor"))}
+        expected = dict(self.arguments({**settings, **traits}))
+        # A head is often replaced without a word to the config.
+        expected.pop("num_labels", None)
+        if strict:
+            config.confirm(expected)
+        harmless = [*general.HARMLESS, *(self.harmless or ()), *expected, "label_descriptions", "preprocessor"]
+        if not strict or self._knows_its_class(listing.config):
+            harmless.append("architectures")
+        config.account(listing, harmless, strict=strict)
+        usual = self.processor({**settings, **traits}) if self.processor else {}
+        return {**traits, **processors.normalisation(listing, usual, plugin, strict=strict)}
+
+    def _describes(self, config: Config, settings: Settings) -> bool:
+        if "model_type" in config or self.harmless is None:
+            return bool(config.get("model_type") == self.model_type)
+        # The class itself loads a config that does not name its type.
+        return any(key in config for key in [*self.fixed, *self.arguments(settings)])
+
+    def _knows_its_class(self, config: Config) -> bool:
+        """A subclass may do anything with the same tensors."""
+        names = config.get("architectures") or []
+        known = (self.model_class, *self.other_classes)
+        return isinstance(names, list) and all(re.sub("^(TF|Flax)", "", str(name)) in known for name in names)
 
     def standardise(self, listing: Listing) -> dict[str, str]:
         """For `Flavour.standardise`: a base model's names, as `model_class` has them."""
@@ -99,7 +88,12 @@ class TransformersConfig:
     def folder(self, settings: Settings) -> dict[str, str]:
         """For `Flavour.folder`."""
         config = {"model_type": self.model_type, "architectures": [self.model_class], **self.arguments(settings)}
-        files = {"config.json": config}
+        files = {"config.json": config | labels.to_transformers(settings, config.get("num_labels"))}
         if self.processor and (normalisation := Preprocess.to_processor(settings["preprocess"])):
-            files["preprocessor_config.json"] = {**self.processor(settings), **normalisation}
+            resizing = dict(self.processor(settings))
+            if processors.SETTING in settings:
+                # What the source left out has the default of its class, not the plugin's value.
+                kind = {key: value for key, value in resizing.items() if key == "image_processor_type"}
+                resizing = kind | settings[processors.SETTING]
+            files["preprocessor_config.json"] = resizing | normalisation
         return {name: json.dumps(content, indent=2) + "\n" for name, content in files.items()}

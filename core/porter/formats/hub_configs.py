@@ -1,0 +1,63 @@
+"""The JSON files that timm and transformers keep beside weights."""
+
+import json
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from porter.formats.checkpoint import Checkpoint
+from porter.support.errors import PorterError
+
+#: As in model.fp16.safetensors and model.safetensors.index.fp16.json.
+_VARIANT = re.compile(r"\.[\w-]+(?=\.\w+$)")
+
+
+def attach(checkpoint: Checkpoint, file: Path, usual_names: Collection[str]) -> None:
+    """Give the checkpoint the config.json beside it, unless that may be about something else."""
+    path = file.with_name("config.json")
+    if not path.is_file():
+        return
+
+    def is_usual(name: str) -> bool:
+        return name in usual_names or _VARIANT.sub("", name) in usual_names
+
+    if is_usual(file.name):
+        checkpoint.config = _read(path)
+        return
+    if "porter" in checkpoint.metadata:
+        return
+    try:
+        config = _read(path)
+    except PorterError:
+        return  # many programs have a config.json
+    if "model_type" not in config and not ("architecture" in config and {"pretrained_cfg", "mean"} & config.keys()):
+        return
+    if owners := sorted(other.name for other in file.parent.iterdir() if is_usual(other.name)):
+        checkpoint.notes.append(f"config.json was not read, as it belongs to {owners[0]}.")
+    else:
+        checkpoint.config = config
+        checkpoint.notes.append(f"Took config.json to be about {file.name}.")
+
+
+def with_processor(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The stored config, with the image processor's under `preprocessor`, found as transformers finds it."""
+    if not checkpoint.config:
+        return {}
+    processor = None
+    if (path := checkpoint.path.with_name("processor_config.json")).is_file():
+        processor = _read(path).get("image_processor")
+    if processor is None and (path := checkpoint.path.with_name("preprocessor_config.json")).is_file():
+        processor = _read(path)
+    if processor is None:
+        return checkpoint.config
+    if not isinstance(processor, dict):
+        raise PorterError(f"the image_processor in {path} is not a JSON object. Correct it, or move the file away.")
+    return {**checkpoint.config, "preprocessor": processor}
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError, OSError, RecursionError) as error:
+        raise PorterError(f"{path} is not valid JSON ({error}). Correct it, or move it away.") from None
