@@ -31,7 +31,7 @@ class Listing:
         for name in self.shapes:
             if found := pattern.fullmatch(name):
                 scopes.setdefault(found[1] or "", {})[found[2]] = name
-        renamed = {}
+        renamed: dict[str, str] = {}
         for scope, inside in scopes.items():
             position = min(inside).partition(".")[0]
             weight, bias = f"{position}.weight", f"{position}.bias"
