@@ -42,6 +42,13 @@ def test_the_stored_baseline_is_what_porter_makes_today(name):
     )
 
 
+def test_a_case_to_onnx_has_a_baseline():
+    source = zoo_source.open_entry(REGISTRY, ENTRIES["vit-timm"])
+    out = output.choose(REGISTRY, source, "onnx", None)
+    made = blame.made(source, source.plan(retarget(source.model, out.flavour)), out.format)
+    assert made["tensors"] == ENTRIES["vit-timm"].fields.baselines["onnx"].tensors
+
+
 @contextmanager
 def proven(name, flavour):
     source = zoo_source.open_entry(REGISTRY, ENTRIES[name])

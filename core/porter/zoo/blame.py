@@ -5,8 +5,9 @@ from collections.abc import Collection, Mapping
 
 from porter.catalogue.entry import Baseline
 from porter.declare.model import Model
-from porter.formats import hashes
+from porter.formats import hashes, onnx_weights
 from porter.frameworks.compose import compose
+from porter.frameworks.onnx.flavour import exported
 from porter.mapping.plan import Plan
 from porter.porting.output import planned_tensors
 from porter.porting.source import Source
@@ -22,10 +23,11 @@ def made(source: Source, plan: Plan, format_name: str) -> dict[str, str]:
     flavour = plan.target.flavour
     beside = dict(flavour.folder(plan.target.settings)) if flavour.folder else {}
     saved = list(map(flavour.saved_as or str, plan.shapes()))
+    target = exported(plan.target) if format_name == onnx_weights.FORMAT.name else plan.target
     digests = {
         "source": hashing.of_json([_how_it_runs(source.model), hashes.of_tensors(read)]),
         "tensors": hashes.of_tensors(planned_tensors(source, plan)),
-        "target": hashing.of_json([_how_it_runs(plan.target, "weights", format_name), beside, saved]),
+        "target": hashing.of_json([_how_it_runs(target, "weights", format_name), beside, saved]),
     }
     return {part: digest[:_DIGITS] for part, digest in digests.items()}
 
