@@ -8,6 +8,10 @@ from typing import Any
 from porter.support.arrays import Array
 
 
+def _discard(_: str) -> None:
+    """Where notes go when there is no verdict."""
+
+
 @dataclass(frozen=True)
 class Listing:
     """What a plugin's hooks may know about a checkpoint."""
@@ -22,7 +26,7 @@ class Listing:
     #: Globs of what the user has named to leave behind.
     leave: tuple[str, ...] = ()
     #: Adds a remark to the verdict.
-    note: Callable[[str], None] = field(default=lambda _: None, repr=False, compare=False)
+    note: Callable[[str], None] = field(default_factory=lambda: _discard, repr=False, compare=False)
 
     def lone_dense(self, layer: str, stored: str = "") -> dict[str, str]:
         """For `Flavour.standardise`: a dense layer that has the only weights of the Sequential `stored`, as `layer`."""
