@@ -2,10 +2,11 @@
 
 import sys
 from collections.abc import Mapping
+from pathlib import Path
 from types import MappingProxyType
 
 from porter.declare.conventions import Conventions
-from porter.frameworks.framework import Code, Framework, Structure, inherits
+from porter.frameworks.framework import Code, Framework, Opening, Structure, inherits
 from porter.frameworks.keras import pieces
 from porter.running.runner import Runner
 from porter.support.arrays import Array as Array
@@ -48,6 +49,16 @@ class Keras(Framework):
         from porter.frameworks.keras.runner import KerasRunner
 
         return KerasRunner(model)
+
+    def holds_model(self, path: Path) -> bool:
+        from porter.frameworks.keras import saved
+
+        return saved.read(path) is not None
+
+    def open_model(self, path: Path, opening: Opening) -> object:
+        from porter.frameworks.keras.opening import open_model
+
+        return open_model(path, opening)
 
     def loading(self, format_name: str) -> Code:
         if format_name in _LOADING:

@@ -1,10 +1,11 @@
 """PyTorch."""
 
+from pathlib import Path
 from types import MappingProxyType
 
 from porter.declare.conventions import Conventions
-from porter.frameworks.framework import READERS, Framework, inherits
-from porter.frameworks.torch import pieces
+from porter.frameworks.framework import READERS, Framework, Opening, inherits
+from porter.frameworks.torch import folders, pieces
 from porter.running.runner import Runner
 
 CONVENTIONS = Conventions("torch", keeps_dtypes=True, step_counter="num_batches_tracked")
@@ -27,6 +28,14 @@ class Torch(Framework):
         from porter.frameworks.torch.runner import TorchRunner
 
         return TorchRunner(model)
+
+    def holds_model(self, path: Path) -> bool:
+        return folders.read(path) is not None
+
+    def open_model(self, path: Path, opening: Opening) -> object:
+        from porter.frameworks.torch.opening import open_model
+
+        return open_model(path, opening)
 
     def returning(self, array: str) -> str:
         return f"import torch\n\nreturn torch.from_numpy({array})"

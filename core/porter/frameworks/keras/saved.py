@@ -1,0 +1,94 @@
+"""What a saved Keras model says about itself, read without Keras."""
+
+import json
+import mmap
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from porter.formats import keras_files
+from porter.formats.detect import head_of, read_file
+from porter.formats.faults import check_header_size, reading
+from porter.support.errors import PorterError
+
+#: In a `.keras` archive, and in the folder that Keras writes in its place.
+_CONFIG, _METADATA, _WEIGHTS = "config.json", "metadata.json", "model.weights.h5"
+ARCHITECTURE_ONLY = ".json"
+
+
+@dataclass(frozen=True)
+class Saved:
+    config: dict[str, Any]
+    #: Of the Keras that wrote it.
+    version: str
+    #: The ending by which Keras knows this kind of file. Empty for a folder.
+    ending: str
+
+    @property
+    def library(self) -> str:
+        """Keras 3 refuses most older files, and changes the meaning of others."""
+        if self.version:
+            return "tf_keras" if self.version.startswith(("0.", "1.", "2.")) else "keras"
+        return "keras" if "module" in self.config else "tf_keras"
+
+
+def read(path: Path) -> Saved | None:
+    """None for anything but a whole model or an architecture. Its weights are checked to lie inside the file."""
+    with reading(path):
+        if path.is_dir():
+            return _in_folder(path)
+        if not path.is_file():
+            return None
+        head = head_of(path)
+        if keras_files.HDF5.detect(path, head):
+            return _in_hdf5(path)
+        if keras_files.ARCHIVE.detect(path, head):
+            return _in_archive(path)
+        config = _document(path) if head.lstrip().startswith(b"{") else {}
+        return _saved(config, config.get("keras_version"), ARCHITECTURE_ONLY)
+
+
+def _saved(config: object, version: object, ending: str) -> Saved | None:
+    if isinstance(config, dict) and "class_name" in config and "config" in config:
+        return Saved(config, str(version or ""), ending)
+    return None
+
+
+def _document(path: Path) -> dict[str, Any]:
+    try:
+        check_header_size(path.stat().st_size, path.name)
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
+
+
+def _in_hdf5(path: Path) -> Saved | None:
+    # Listing an HDF5 file takes a process, which a file of weights alone can be spared.
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        if content.find(b"model_config") < 0:
+            return None
+    checkpoint = read_file(path, [keras_files.HDF5])
+    return _saved(checkpoint.config, checkpoint.metadata.get("keras_version"), ".h5")
+
+
+def _in_archive(path: Path) -> Saved | None:
+    checkpoint = read_file(path, [keras_files.ARCHIVE])
+    # With Keras's own zip reader, so that the config that is screened is the one that it will load.
+    with zipfile.ZipFile(path) as archive:
+        names = archive.namelist()
+        if len(set(names)) < len(names):
+            raise PorterError(f"{path} has two members of one name, which Keras never writes. Save the model again.")
+        if _CONFIG not in names or _WEIGHTS not in names:
+            return None
+        check_header_size(archive.getinfo(_CONFIG).file_size, _CONFIG)
+        config = json.loads(archive.read(_CONFIG))
+    return _saved(config, checkpoint.metadata.get("keras_version"), ".keras")
+
+
+def _in_folder(folder: Path) -> Saved | None:
+    saved = _saved(_document(folder / _CONFIG), _document(folder / _METADATA).get("keras_version"), "")
+    if not saved or not (folder / _WEIGHTS).is_file():
+        return None
+    read_file(folder / _WEIGHTS, [keras_files.HDF5])
+    return saved

@@ -1,0 +1,33 @@
+"""What frameworks share when they open a saved model."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from porter.frameworks.framework import Opening
+from porter.support.errors import PorterError
+
+OWN_FACTORY = "If you trust it, load it in a function of your own, and name that as MODULE:FACTORY."
+_LONGEST_REASON = 240
+
+
+def refuse_cuts(path: Path, opening: Opening) -> None:
+    if opening.start or opening.end:
+        raise PorterError(f"--start and --end cut a TensorFlow graph, which {path} is not. Leave them out.")
+
+
+def refuse_weights(path: Path, opening: Opening) -> None:
+    if opening.weights:
+        raise PorterError(f"{path} has weights of its own. --weights is for a Keras architecture in JSON.")
+
+
+@contextmanager
+def loading(path: Path, library: str) -> Iterator[None]:
+    """A library may raise anything about a file that it cannot load."""
+    try:
+        yield
+    except (PorterError, MemoryError):
+        raise
+    except Exception as error:
+        reason = " ".join(str(error).split())[:_LONGEST_REASON]
+        raise PorterError(f"{library} cannot load {path} ({type(error).__name__}: {reason}).\n{OWN_FACTORY}") from None
