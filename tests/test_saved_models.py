@@ -23,9 +23,11 @@ def library(request):
     return __import__(request.param)
 
 
-def small(keras, *more, dtype=None):
+def small(keras, *more, dtype=None, with_operations=False):
     x = fed = keras.Input((6, 6, 3))
-    x = keras.layers.Conv2D(4, 3, activation="relu", dtype=dtype)(x * 2.0 - 1.0)
+    if with_operations:
+        x = x * 2.0 - 1.0
+    x = keras.layers.Conv2D(4, 3, activation="relu", dtype=dtype)(x)
     for layer in more:
         x = layer(x)
     return keras.Model(fed, keras.layers.Dense(2, dtype=dtype)(keras.layers.GlobalAveragePooling2D(dtype=dtype)(x)))
@@ -47,7 +49,8 @@ def refusal(framework, path, **given):
 
 @pytest.mark.parametrize("name", ["model.keras", "model.h5"])
 def test_a_keras_file_opens_in_the_keras_that_wrote_it_whatever_its_name(library, name):
-    model = small(library)
+    # Keras 3 cannot read back an operation between layers from HDF5.
+    model = small(library, with_operations=(library.__name__, name) != ("keras", "model.h5"))
     model.compile("adam", loss=lambda true, predicted: predicted)
     if name.endswith(".h5"):
         model.compile("adam", "mse")

@@ -40,7 +40,8 @@ def compose(model: Model, weights: str = "", format_name: str = "", code: str = 
     parts = [_HEADER.format(usage=_usage(model, preprocessing))]
     if not framework.is_file:
         parts.append(code or model_code(model.flavour.model))
-    parts += [_IMPORTS, f"SETTINGS = {literal(dict(model.settings))}", *framework.definitions()]
+    definitions = framework.definitions_for_own_class() if code else framework.definitions()
+    parts += [_IMPORTS, f"SETTINGS = {literal(dict(model.settings))}", *definitions]
     if weights:
         parts += _load(framework, weights, format_name)
     if preprocessing:

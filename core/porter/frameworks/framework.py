@@ -1,7 +1,7 @@
 """All that porter knows about one framework, as one object."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 from porter.declare.conventions import Conventions
 from porter.declare.flavour import Flavour
 from porter.declare.source_code import renamed
+from porter.formats.checkpoint import Checkpoint
 from porter.frameworks import pieces
 from porter.running.runner import Runner
 from porter.support.arrays import Inputs
@@ -37,7 +38,28 @@ class Structure:
     """How the structure that a file stores compares with that of a built model."""
 
     difference: str | None = None
+    #: What the file has besides the network. They hold unless its own model is run and shows otherwise.
     notes: Sequence[str] = ()
+    #: The file lists its layers with their arguments, so it leaves no trait for the user to give.
+    layerwise: bool = False
+    #: Layer by layer, argument by argument and end to end, but for the `view`.
+    identical: bool = False
+    #: The softmax or sigmoid in which the stored model ends.
+    view: str = ""
+    #: A difference after the last weights, for when the file's own model cannot be asked.
+    other_end: str | None = None
+
+
+@dataclass(frozen=True)
+class Sketch:
+    """What can be told of a model without running it."""
+
+    #: Of its only input, with None for a free axis. Empty if unknown.
+    input_shape: tuple[int | None, ...] = ()
+    #: What each layer is, in words, by its name.
+    layers: Mapping[str, str] = field(default_factory=dict)
+    #: It brings images to that size itself.
+    resizes: bool = False
 
 
 @dataclass(frozen=True)
@@ -64,6 +86,8 @@ class Framework:
     family = ""
     #: Set in a worker before it starts.
     environment: Mapping[str, str] = MappingProxyType({})
+    #: The variables of `environment` that keep the user's values where the user's own class runs.
+    left_to_user: tuple[str, ...] = ()
     readers: Mapping[str, Reader] = READERS
     #: The formats that `Runner.save` writes.
     saves: tuple[str, ...] = ()
@@ -115,6 +139,9 @@ class Framework:
         """What each of its loaders defines after the model code."""
         return [renamed(self.fill, "_fill")]
 
+    def definitions_for_own_class(self) -> list[str]:
+        return self.definitions()
+
     def loading(self, format_name: str) -> Code:
         """The body of a loader's `load`, which has the weights' `path`."""
         return Code("return _fill(build(SETTINGS), _read(path))", [renamed(self.readers[format_name], "_read")])
@@ -128,6 +155,18 @@ class Framework:
     ) -> Structure:
         """`real_names` gives the file's own name for each of the built model's tensors."""
         return Structure()
+
+    def sketch(self, model: Any) -> Sketch:
+        return Sketch()
+
+    def settings_in(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        """What a file's own model suggests in place of a flavour's defaults. Imports no framework."""
+        return {}
+
+    def environment_for(self, *, own_class: bool) -> dict[str, str]:
+        return {
+            name: value for name, value in self.environment.items() if not (own_class and name in self.left_to_user)
+        }
 
     def forget_names(self) -> None:
         """Make the next model's unnamed layers get the names that they would in a fresh process."""

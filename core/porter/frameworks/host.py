@@ -10,16 +10,17 @@ import numpy as np
 
 from porter.declare.layers import Settings
 from porter.declare.probes import Tap
-from porter.frameworks.framework import Framework
+from porter.frameworks.framework import Framework, Opening, Sketch
 from porter.running.imported import Testimony, Witness
 from porter.running.proxy import Runners
 from porter.running.runner import Weights
-from porter.support.arrays import Array, Shape
+from porter.support.arrays import Array, Inputs, Shape
 from porter.support.errors import PluginError, PorterError
 from porter.support.modules import Parcel, build_from, execute, failure
 
 #: The model under proof, and an experiment on it.
 MAIN, VARIANT = "main", "variant"
+_OWN = "the file's own"
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Host(Runners):
     def __init__(self) -> None:
         super().__init__()
         self._weights: dict[str, Array] = {}
+        self._built: object = None
 
     def prepare(self, loader: Path, framework: Parcel[Framework], author: str | None) -> None:
         """`author` is the plugin that answers for the model code, unless that is the user's own."""
@@ -69,11 +71,30 @@ class Host(Runners):
             model = self._loader.build(self._loader.SETTINGS)
         with self._blamed("has a key map that does not fit its model"):
             model = self._loader._fill(model, weights)
+        self._built = model
         self.runners[MAIN] = self._framework.runner(model)
+
+    def open_own(self, opener: Parcel[Framework], path: Path) -> tuple[Sketch, Sketch]:
+        """The model that a file holds, beside the one that was built from its weights. Gives a sketch of each."""
+        framework = opener.unpack()
+        model = framework.open_model(path, Opening())
+        self.runners[_OWN] = framework.runner(model)
+        return framework.sketch(model), self._framework.sketch(self._built)
+
+    def run_own(self, inputs: Inputs, steps: int) -> dict[str, Array]:
+        """Its outputs, or what its last `steps` gave."""
+        trace = self.runners[_OWN].trace(inputs, inner=steps > 0)
+        if steps:
+            return {str(place): call.outputs[0] for place, call in enumerate(trace.calls[-steps:]) if call.outputs}
+        return {name: call.outputs[0] for name, call in trace.outputs.items()}
+
+    def close_own(self) -> None:
+        self.runners.pop(_OWN, None)
 
     def load(self) -> None:
         """The model, as the user gets it."""
         self.runners.clear()
+        self._built = None
         with self._blamed("has a key map or model code with which its own port does not load"):
             model = self._loader.load()
         self.runners[MAIN] = self._framework.loaded_runner(model)

@@ -13,7 +13,7 @@ from porter.declare.layers import Settings
 from porter.declare.model import Model
 from porter.declare.probes import Probe, Tap
 from porter.frameworks.compose import compose
-from porter.frameworks.framework import framework_of, needs
+from porter.frameworks.framework import Framework, Sketch, framework_of, needs
 from porter.frameworks.host import MAIN, VARIANT, Host, Outline
 from porter.parity.sides import Look
 from porter.running.imported import Testimony
@@ -55,7 +55,7 @@ class Hosted:
             loader = Path(self._scratch.name, f"{model.flavour.name}_model.py")
             loader.write_text(compose(model), encoding="utf-8")
         title = f"the {model.flavour.name} model"
-        self._worker = Worker(title, Host, needs(model.flavour), self.framework.environment)
+        self._worker = Worker(title, Host, needs(model.flavour), self.framework.environment_for(own_class=own_class))
         self.runner = RemoteRunner(self._worker, MAIN, model.conventions)
         if witnessed:
             self._worker.tell(Host.witness)
@@ -106,6 +106,15 @@ class Hosted:
 
     def outline(self, factory: str) -> Outline:
         return self._worker.call(Host.outline, factory)
+
+    def open_own(self, opener: Framework, path: Path) -> tuple[Sketch, Sketch]:
+        return self._worker.call(Host.open_own, Parcel(opener), path)
+
+    def run_own(self, inputs: Inputs, steps: int) -> Values:
+        return self._worker.call(Host.run_own, inputs, steps)
+
+    def close_own(self) -> None:
+        self._worker.tell(Host.close_own)
 
     def testimony(self) -> Testimony:
         return self._worker.call(Host.testimony)

@@ -21,6 +21,7 @@ from porter.frameworks.framework import needs
 from porter.parity.hosted import Values
 from porter.parity.reference import NOTE
 from porter.parity.sides import Look
+from porter.porting import own_model
 from porter.porting.source import Source
 from porter.running.imported import Code
 from porter.support import folders, hashing, requirements
@@ -34,8 +35,8 @@ _ABANDONED_SECONDS = 24 * 3600
 @dataclass(frozen=True)
 class Computed:
     values: Values
-    #: What the check of the source's config had to say.
-    notes: list[str]
+    #: What the check of the source's own config and model had to say.
+    finding: own_model.Finding
 
 
 def size_limit() -> int:
@@ -55,7 +56,9 @@ class Cache:
         self._label = source.label
         self._folder = folders.cache() / "activations"
         self._limit = size_limit()
-        weights = [source.sha256, source.stored, repr(checkpoint.config)]
+        weights: list[object] = [source.sha256, source.stored, repr(checkpoint.config), own_model.stamps(source)]
+        # They decide between a refusal and a note.
+        weights += [source.is_part, source.overruled]
         # The code holds every trait and option.
         code = [compose(model), repr(model.probes()), repr(model.taps()), sys.executable]
         self._key = hashing.of_json([weights, code, requirements.versions(*needs(model.flavour))])
@@ -78,13 +81,13 @@ class Cache:
                     return None
                 values = {name: self._model.in_canonical_layout(arrays[name], probes[name]) for name in note["probes"]}
             os.utime(path)
-            return Computed(values, note["notes"])
+            return Computed(values, own_model.Finding(note["notes"], note["basis"]))
         except (PorterError, OSError, LookupError, ValueError):
             return None
 
     def put(self, batch: Batch, look: Look, computed: Computed, code: Code) -> None:
         tensors = {name: Tensor.of(self._model.in_own_layout(values)) for name, values in computed.values.items()}
-        note = json.dumps({"probes": list(tensors), "notes": computed.notes, "label": self._label, "code": vars(code)})
+        note = json.dumps({"probes": list(tensors), **vars(computed.finding), "label": self._label, "code": vars(code)})
         size = sum(tensor.nbytes for tensor in tensors.values()) + 4 * len(note)
         if size > self._limit:
             return

@@ -11,9 +11,9 @@ from porter.declare.model import Model
 from porter.formats.checkpoint import Checkpoint
 from porter.parity.hosted import Hosted
 from porter.parity.recorded import Recorded, Sampled, oracle_in
+from porter.porting import own_model
 from porter.porting.source import Source
 from porter.support.arrays import Array
-from porter.support.errors import PorterError
 
 
 def fill(hosted: Hosted, source: Source) -> None:
@@ -23,17 +23,14 @@ def fill(hosted: Hosted, source: Source) -> None:
         hosted.build(source.weights())
 
 
-def check_structure(hosted: Hosted, source: Source) -> list[str]:
-    """Refuse a file whose own config describes another network than the flavour's. Gives any notes."""
+def check_structure(hosted: Hosted, source: Source, *, is_port: bool = False) -> own_model.Finding:
+    """Refuse a file whose own config or model is another network than the flavour's."""
     checkpoint = source.checkpoint
     real_names = {name: checkpoint.real_names.get(stored, stored) for name, stored in source.stored.items()}
     found = hosted.framework.structure(checkpoint.config or {}, hosted.runner, real_names, source.label)
     if found.difference:
-        raise PorterError(
-            f"{source.label} is not the network of {hosted.model}: {found.difference}.\n"
-            "For a network of your own, use `porter match` or `porter compare`."
-        )
-    return list(found.notes)
+        raise own_model.other_network(source, found.difference)
+    return own_model.Check(hosted, source, found, is_port=is_port).run()
 
 
 def recorded(registry: Registry, path: files.PathLike, models: Sequence[Model]) -> Recorded | Sampled:

@@ -15,6 +15,7 @@ from porter.parity.reference import Observation
 from porter.parity.sides import Look, Witness
 from porter.porting import activations, hosting
 from porter.porting.activations import Cache, Computed
+from porter.porting.own_model import REBUILD, Finding
 from porter.porting.source import Source
 from porter.running.imported import Code
 from porter.running.worker import Pending
@@ -32,7 +33,7 @@ class Live:
         self.source = source
         self.notes: list[str] = []
         is_file = framework_of(source.model.flavour).is_file
-        self.basis = "the file itself" if is_file else "the plugin's rebuild of the source"
+        self.basis = "the file itself" if is_file else REBUILD
         self._stack = stack
         self._taps = source.model.taps()
         self._hosted: Hosted | None = None
@@ -44,7 +45,7 @@ class Live:
         first = next(batches)
         self.batches: Iterator[Batch] = itertools.chain([first], batches)
         self._first_hit = self._cache.get(first, Look.INSIDE) if self._cache else None
-        self._structure_notes = self._first_hit.notes if self._first_hit else []
+        self._finding = self._first_hit.finding if self._first_hit else Finding()
         if self._first_hit is None:
             self._start_worker()  # now, so that its framework starts beside the target's
 
@@ -72,8 +73,10 @@ class Live:
 
     def check_structure(self) -> None:
         if self._first_hit is None:
-            self._structure_notes = hosting.check_structure(self._filled(), self.source)
-        self.notes += self._structure_notes
+            self._finding = hosting.check_structure(self._filled(), self.source)
+        self.notes += self._finding.notes
+        if self._finding.basis != REBUILD:
+            self.basis = self._finding.basis
 
     def start(self, batch: Batch, look: Look) -> Pending[Observations]:
         self._started[look] += 1
@@ -87,7 +90,7 @@ class Live:
         def observations() -> Observations:
             values = run()
             if cache and self._code:
-                self._writer.submit(cache.put, batch, look, Computed(values, self._structure_notes), self._code)
+                self._writer.submit(cache.put, batch, look, Computed(values, self._finding), self._code)
             return self._observed(values)
 
         return observations

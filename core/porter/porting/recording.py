@@ -50,7 +50,7 @@ def observe(source: Source, *batches: Batch) -> Iterator[Values]:
     with Hosted(source.model) as hosted:
         progress.say(f"Starting {source.model.flavour.name}")
         hosting.fill(hosted, source)
-        source.notes += hosting.check_structure(hosted, source)
+        source.notes += hosting.check_structure(hosted, source).notes
         for batch in batches:
             tapped = hosted.start(batch)()
             if broken := [probe for probe, values in tapped.items() if not np.isfinite(values).all()]:

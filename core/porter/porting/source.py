@@ -16,6 +16,7 @@ from porter.declare.model import Model
 from porter.declare.spellings import spelled
 from porter.formats import dtypes, hashes
 from porter.formats.checkpoint import Array, Checkpoint, Tensor
+from porter.frameworks.framework import framework_of
 from porter.frameworks.onnx.flavour import is_asked_for
 from porter.mapping.listing import listing_of
 from porter.mapping.names import brief
@@ -42,6 +43,10 @@ class Source:
     notes: list[str] = field(default_factory=list)
     record: records.Record | None = None
     untrained: bool = False
+    #: The user chose among the file's tensors, so its own model may compute with others.
+    is_part: bool = False
+    #: The traits that an option or a record gave otherwise than the file's config implies.
+    overruled: list[str] = field(default_factory=list)
 
     def read(self, name: str) -> Array:
         return self.checkpoint[self.stored[name]]
@@ -115,7 +120,7 @@ def recognised(
             f"Remove {record.path if record else 'the stale record'}, and give the traits with --option."
         )
 
-    defaults = released_settings(found.model.flavour)
+    defaults = released_settings(found.model.flavour) | framework_of(found.model.flavour).settings_in(checkpoint)
     if stock:
         defaults |= {trait.name: found.model.flavour.traits[trait.name] for trait in architecture.traits}
     told = {**stated, **known.traits, **({"preprocess": known.preprocess} if known.preprocess else {})}
@@ -136,7 +141,10 @@ def recognised(
     dropped |= dict.fromkeys(sorted(set(checkpoint) - set(stored.values())), "a constant of the graph")
     if left := [name for name, reason in found.dropped.items() if reason == LEFT]:
         notes.append(f"Left behind, so the port is of the network alone: {some(brief(left))}.")
-    return Source(label, checkpoint, found.model.changed(**settings), names, dropped, assumed, notes, record)
+    source = Source(label, checkpoint, found.model.changed(**settings), names, dropped, assumed, notes, record)
+    source.is_part = bool(left or options.choices.ema or options.choices.prefix)
+    source.overruled = [name for name, value in listing.given.items() if value != {**defaults, **stated}.get(name)]
+    return source
 
 
 def _with_processor(checkpoint: Checkpoint) -> dict[str, Any]:

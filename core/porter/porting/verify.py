@@ -97,7 +97,7 @@ def run(registry: Registry, question: Question) -> Report:
         hosting.fill(target, ported)
         if isinstance(oracle, Live):
             oracle.check_structure()
-        oracle.notes += hosting.check_structure(target, ported)
+        oracle.notes += hosting.check_structure(target, ported, is_port=True).notes
         proof = DeclaredProof(oracle, target, tolerance, trim=opened.trim, only_given_inputs=question.only_given_inputs)
         if source and _state_other_preprocessing(source, ported):
             target.inputs_made_for = source.model

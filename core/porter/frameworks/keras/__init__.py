@@ -1,17 +1,20 @@
 """Keras, of version 2 or 3."""
 
+import os
 import sys
 from collections.abc import Mapping
 from pathlib import Path
 from types import MappingProxyType
+from typing import Any
 
 from porter.declare.conventions import Conventions
-from porter.frameworks.framework import Code, Framework, Opening, Structure, inherits
+from porter.declare.source_code import renamed
+from porter.formats.checkpoint import Checkpoint
+from porter.frameworks.framework import Code, Framework, Opening, Sketch, Structure, inherits
 from porter.frameworks.keras import pieces
 from porter.running.runner import Runner
 from porter.support.arrays import Array as Array
 from porter.support.arrays import Inputs, listed
-from porter.support.errors import some
 
 CONVENTIONS = Conventions("keras", channels_last=True, outputs_last=True, repeats_scopes=True)
 
@@ -34,8 +37,15 @@ class Keras(Framework):
     family = "tf"
     requires = MappingProxyType({"tensorflow": "tf", "keras": "tf"})
     environment = MappingProxyType(
-        {"KERAS_BACKEND": "tensorflow", "TF_USE_LEGACY_KERAS": "0", "TF_CPP_MIN_LOG_LEVEL": "2"}
+        {
+            "KERAS_BACKEND": "tensorflow",
+            "TF_USE_LEGACY_KERAS": "0",
+            "TF_CPP_MIN_LOG_LEVEL": "2",
+            # No keras.json lies there. The user's could change the layout, the float type and the epsilon.
+            "KERAS_HOME": os.devnull,
+        }
     )
+    left_to_user = ("TF_USE_LEGACY_KERAS", "KERAS_HOME")
     writes = MappingProxyType({".keras": "keras-archive", ".h5": "keras-h5"})
     writes_weights = MappingProxyType({".weights.h5": "keras-h5"})
     renames_in_files = True
@@ -60,6 +70,9 @@ class Keras(Framework):
 
         return open_model(path, opening)
 
+    def definitions_for_own_class(self) -> list[str]:
+        return [renamed(pieces.fill_either_keras, "_fill")]
+
     def loading(self, format_name: str) -> Code:
         if format_name in _LOADING:
             return Code(_LOADING[format_name])
@@ -68,20 +81,23 @@ class Keras(Framework):
     def structure(
         self, stored: Mapping[str, object], built: Runner, real_names: Mapping[str, str], label: str
     ) -> Structure:
-        from porter.frameworks.keras import stored_config
+        from porter.frameworks.keras import comparing
 
-        if "class_name" not in stored:
-            return Structure()
-        config = built.config()
+        return comparing.structure(stored, built.config(), real_names, label) if "class_name" in stored else Structure()
+
+    def sketch(self, model: Any) -> Sketch:
+        from porter.frameworks.keras.sketching import sketch
+
+        return sketch(model)
+
+    def settings_in(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        from porter.frameworks.keras import ends
+
         try:
-            layers = {name.rpartition("/")[0]: real.split("/")[-2] for name, real in real_names.items()}
-            difference, before = stored_config.compare(stored, config, layers)
-        except (LookupError, TypeError, AttributeError):
-            return Structure(notes=[f"The config in {label} is in a form that porter could not check."])
-        if before:
-            note = f"Not ported: {label} runs {some(before)} before the network. Check preprocess()."
-            return Structure(difference, [note])
-        return Structure(difference)
+            preprocess = ends.preprocessing(checkpoint) if "class_name" in (checkpoint.config or {}) else None
+        except (LookupError, TypeError, AttributeError, ValueError):
+            return {}  # running the file's own model still shows whether preprocess() is right
+        return {"preprocess": preprocess} if preprocess else {}
 
     def forget_names(self) -> None:
         if keras := sys.modules.get("keras"):

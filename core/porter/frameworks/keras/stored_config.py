@@ -4,7 +4,7 @@ A changed stride or activation is not in the weights, and would be missing on bo
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 _SETTINGS = (
@@ -20,6 +20,12 @@ class Node:
     kind: str
     settings: Mapping[str, object]
     parents: tuple["Node", ...]
+    #: All its arguments.
+    config: Mapping[str, Any] = field(default_factory=dict)
+
+
+def is_idle(kind: str) -> bool:
+    return kind in _IDLE_IN_INFERENCE or kind.startswith("Random")
 
 
 def _names_in(value: object) -> Iterator[str]:
@@ -48,9 +54,9 @@ def _node(layer: Mapping[str, Any], parents: tuple[Node, ...]) -> Node:
         kind = "Activation"
         settings = {"activation": "relu"}
     unpadded = kind == "ZeroPadding2D" and not any(map(any, config["padding"]))
-    if parents and (kind in _IDLE_IN_INFERENCE or kind.startswith("Random") or unpadded):
+    if parents and (is_idle(kind) or unpadded):
         return parents[0]
-    return Node(name, kind, settings, parents)
+    return Node(name, kind, settings, parents, config)
 
 
 def _graph(model: Mapping[str, Any], fed: tuple[Node, ...], everything: dict[str, list[Node]]) -> Node:
@@ -71,6 +77,14 @@ def _graph(model: Mapping[str, Any], fed: tuple[Node, ...], everything: dict[str
         own[layer.get("name") or node.name] = node
         last = (node,)
     return last[0]
+
+
+def main_path(model: Mapping[str, Any]) -> list[Node]:
+    """From the input to the last layer, by way of each layer's first argument."""
+    path = [_graph(model, (Node("input", "InputLayer", {}, ()),), {})]
+    while path[-1].parents:
+        path.append(path[-1].parents[0])
+    return path[::-1]
 
 
 def compare(

@@ -2,13 +2,15 @@
 
 from pathlib import Path
 from types import MappingProxyType
+from typing import Any
 
 from porter.declare.conventions import Conventions
-from porter.frameworks.framework import READERS, Framework, Opening, inherits
+from porter.frameworks.framework import READERS, Framework, Opening, Sketch, inherits
 from porter.frameworks.torch import folders, pieces
 from porter.running.runner import Runner
 
 CONVENTIONS = Conventions("torch", keeps_dtypes=True, step_counter="num_batches_tracked")
+_IDLE_IN_INFERENCE = ("Identity", "Drop")
 
 
 class Torch(Framework):
@@ -36,6 +38,11 @@ class Torch(Framework):
         from porter.frameworks.torch.opening import open_model
 
         return open_model(path, opening)
+
+    def sketch(self, model: Any) -> Sketch:
+        leaves = {name: module for name, module in model.named_modules() if not list(module.children())}
+        words = {name: repr(module).removesuffix("()") for name, module in leaves.items()}
+        return Sketch(layers={name: kind for name, kind in words.items() if not kind.startswith(_IDLE_IN_INFERENCE)})
 
     def returning(self, array: str) -> str:
         return f"import torch\n\nreturn torch.from_numpy({array})"

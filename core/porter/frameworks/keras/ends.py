@@ -1,0 +1,79 @@
+"""What a stored Keras model does before its network and after it."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from porter.formats.checkpoint import Checkpoint
+from porter.frameworks.keras.stored_config import Node, main_path
+from porter.support.arrays import Array
+
+RESIZING = ("Resizing", "CenterCrop")
+_FIRST_OF_A_NETWORK = ("ZeroPadding2D", "Conv2D")
+#: What Keras's Normalization divides by at least.
+_LEAST_STD = 1e-7
+
+
+def preprocessing(checkpoint: Checkpoint) -> dict[str, Any] | None:
+    """The `preprocess` setting that equals its first layers, if they only scale and shift pixels of 0..255."""
+    mean, std = np.zeros(3), np.ones(3)
+    for node in main_path(checkpoint.config or {})[1:]:
+        if node.kind in _FIRST_OF_A_NETWORK:
+            break
+        if node.kind in RESIZING:
+            continue
+        step = _mean_and_std(node, checkpoint)
+        if step is None:
+            return None
+        mean, std = mean + step[0] * std, std * step[1]
+    is_idle = not mean.any() and (std == 1).all()
+    # Layers that enlarge their input were not given pixels of 0..255.
+    if is_idle or not np.isfinite([mean, std]).all() or std.min() < 1:
+        return None
+    return {"channels": "rgb", "mean": (mean.round(9) + 0.0).tolist(), "std": std.round(9).tolist()}
+
+
+def _mean_and_std(node: Node, checkpoint: Checkpoint) -> tuple[Array, Array] | None:
+    config = node.config
+    if node.kind == "Rescaling":
+        scale = _per_channel(config["scale"])
+        return (-_per_channel(config["offset"]) / scale, 1 / scale) if scale.all() else None
+    if node.kind != "Normalization" or config.get("invert"):
+        return None
+    if config.get("mean") is not None:
+        mean, variance = config["mean"], config["variance"]
+    else:
+        # After `adapt` they are weights, which Keras 2 names and Keras 3 numbers.
+        own = {
+            real.rpartition("/")[2]: name
+            for name, real in checkpoint.real_names.items()
+            if real.split("/")[-2:-1] == [node.name]
+        }
+        mean, variance = (checkpoint[own[role]] for role in (("mean", "variance") if "mean" in own else ("0", "1")))
+    return _per_channel(mean), np.maximum(np.sqrt(_per_channel(variance)), _LEAST_STD)
+
+
+def _per_channel(value: Any) -> Array:
+    if isinstance(value, dict):  # an array or a tuple, as Keras spells them
+        value = value["items"] if "items" in value else value["config"]["value"]
+    return np.broadcast_to(np.asarray(value, np.float64).reshape(-1), 3)
+
+
+def final_activation(stored: Mapping[str, Any]) -> str:
+    last = main_path(stored)[-1]
+    activation = "softmax" if last.kind == "Softmax" else last.settings.get("activation", "linear")
+    return "" if activation == "linear" or not isinstance(activation, str) else activation
+
+
+def tails(stored: Mapping[str, Any], built: Mapping[str, Any], layers: Mapping[str, str]) -> tuple[list[Node], ...]:
+    """The layers with which each model goes on, from where the two part after their last shared weights."""
+    theirs, ours = _after(main_path(stored), set(layers.values())), _after(main_path(built), layers)
+    while theirs and ours and theirs[0].kind == ours[0].kind:
+        theirs, ours = theirs[1:], ours[1:]
+    return theirs, ours
+
+
+def _after(path: Sequence[Node], weighted: Collection[str]) -> list[Node]:
+    last = max(position for position, node in enumerate(path) if node.name in weighted)
+    return list(path[last + 1 :])
