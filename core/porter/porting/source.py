@@ -18,6 +18,7 @@ from porter.declare.model import Model
 from porter.declare.spellings import spelled
 from porter.formats import dtypes, hashes, hub_configs
 from porter.formats.checkpoint import Array, Checkpoint, Tensor
+from porter.frameworks.framework import framework_of
 from porter.frameworks.onnx.flavour import is_asked_for
 from porter.mapping.listing import listing_of
 from porter.mapping.names import brief
@@ -46,6 +47,10 @@ class Source:
     untrained: bool = False
     #: What was assumed besides the settings.
     guesses: list[str] = field(default_factory=list)
+    #: The user chose among the file's tensors, so its own model may compute with others.
+    is_part: bool = False
+    #: The traits that an option or a record gave otherwise than the file's config implies.
+    overruled: list[str] = field(default_factory=list)
 
     def read(self, name: str) -> Array:
         return self.checkpoint[self.stored[name]]
@@ -126,7 +131,7 @@ def recognised(
             f"Remove {record.path if record else 'the stale record'}, and give the traits with --option."
         )
 
-    defaults = released_settings(found.model.flavour)
+    defaults = released_settings(found.model.flavour) | framework_of(found.model.flavour).settings_in(checkpoint)
     if stock:
         defaults |= {trait.name: found.model.flavour.traits[trait.name] for trait in architecture.traits}
     if found.model.flavour.assumes:
@@ -153,7 +158,10 @@ def recognised(
     if left := [name for name, reason in found.dropped.items() if reason == LEFT]:
         notes.append(f"Left behind, so the port is of the network alone: {some(brief(left))}.")
     model = found.model.changed(**settings)
-    return Source(label, checkpoint, model, names, dropped, assumed, notes, record, guesses=_sequentials(found))
+    source = Source(label, checkpoint, model, names, dropped, assumed, notes, record, guesses=_sequentials(found))
+    source.is_part = bool(left or options.choices.ema or options.choices.prefix)
+    source.overruled = [name for name, value in listing.given.items() if value != {**defaults, **stated}.get(name)]
+    return source
 
 
 def _described(listing: Listing, model: Model, label: str) -> dict[str, Any]:
