@@ -203,7 +203,7 @@ def test_the_command_writes_weights_and_a_plugin_that_ports():
     plugin = Path("porter-mine/porter_mine/__init__.py")
     assert "for i in range(3):" in plugin.read_text() and "fold_bias()" in plugin.read_text()
     back = run("port", "mine", "net.pt", "--plugin-file", plugin, "--json").json
-    assert len({probe["name"] for probe in back["probes"]}) == 6 and back["output"] == "mine.weights.h5"
+    assert len(back["probes"]) == 6 and back["output"] == "mine.weights.h5"
 
 
 TWO_INPUTS = """

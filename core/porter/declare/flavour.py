@@ -62,6 +62,8 @@ class Flavour(Declared):
     _framework: Any = field(default=None, repr=False, compare=False)
     #: The traits to assume for a model of these sizes where nothing states them, if they are not always `released`.
     assumes: Callable[[Settings], Mapping[str, Any]] | None = None
+    #: Whether a port may go to it without `--to`.
+    implied: bool = True
 
     @property
     def runner(self) -> str:

@@ -70,6 +70,7 @@ class Proof(Generic[Expected, Actual]):
         report = self._probes.conclude(self.tally)
         report.derived = self.derived
         parting = next((probe.case for probe in report.probes if not probe.passed), None)
+        report.probes = [probe for probe in report.probes if probe.case == parting or probe.case not in self.derived]
         if parting in self.derived:
             report.notes.insert(0, f"{ONLY_DERIVED}: {parting}. If no such input can occur, pass --only-given-inputs.")
         if self._refused_by_target:

@@ -60,7 +60,7 @@ class Report:
     _evidence: tuple[Array, Array] | None = field(default=None, repr=False, compare=False)
     #: What the target was judged against, where there was a choice.
     oracle: str | None = None
-    #: The cases that porter made from the given inputs.
+    #: The cases that porter made from the given inputs. Only one that fails is among the probes.
     derived: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:

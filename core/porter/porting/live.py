@@ -18,7 +18,9 @@ from porter.porting.activations import Cache, Computed
 from porter.porting.own_model import REBUILD, Finding
 from porter.porting.source import Source
 from porter.running.imported import Code
+from porter.running.runner import RunFailed
 from porter.running.worker import Pending
+from porter.support.errors import ModelFailed
 
 # A data set would only push everything else out of the cache.
 _CACHED_BATCHES = {Look.INSIDE: 4, Look.OUTPUTS: 24}
@@ -84,13 +86,24 @@ class Live:
         if hit := self._look_up(cache, batch, look):
             if _FROM_CACHE not in self.notes:
                 self.notes.append(_FROM_CACHE)
+            if not hit.values:
+                raise RunFailed(f"{self.model} does not run on {batch.case}")
             return lambda: self._observed(hit.values)
         run = self._filled().start(batch, look)
 
-        def observations() -> Observations:
-            values = run()
+        def keep(values: Values) -> None:
             if cache and self._code:
                 self._writer.submit(cache.put, batch, look, Computed(values, self._finding), self._code)
+
+        def observations() -> Observations:
+            try:
+                values = run()
+            except ModelFailed:
+                # A derived input that the source refuses would otherwise start it for every proof.
+                if look is Look.OUTPUTS:
+                    keep({})
+                raise
+            keep(values)
             return self._observed(values)
 
         return observations

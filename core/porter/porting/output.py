@@ -95,8 +95,8 @@ def _format(registry: Registry, flavour: Flavour, path: Path) -> str:
 
 def _implied(architecture: Architecture, source: Flavour, path: Path) -> Flavour:
     """The other framework's default, unless the output's name belongs to another flavour."""
-    others = counterparts(architecture, source)
-    for flavour in [*others, *architecture.flavours]:
+    others = [flavour for flavour in counterparts(architecture, source) if flavour.implied] or [source]
+    for flavour in [*others, *(flavour for flavour in architecture.flavours if flavour.implied)]:
         # Any flavour can be written as safetensors, so only one that says so claims that ending.
         telling = tuple(ending for ending in _endings(flavour) if ending not in ("", ".safetensors"))
         telling += tuple(flavour.writes)
