@@ -190,12 +190,17 @@ class TestDerivedInputs:
             pytest.param(lambda x: x * (np.arange(x.shape[1]) < 8), (4, 6), id="longer"),
             pytest.param(np.squeeze, (4, 6), id="one"),
             pytest.param(lambda x: x[:1].repeat(len(x), 0), (1, 6), id="two"),
-            pytest.param(lambda x: x[:, : x.shape[1] // 2 * 2], (2, 8, 8, 3), id="odd"),
         ],
     )
     def test_each_wakes_a_fault(self, dormant, shape):
         assert only_derived(porter.compare(lambda x: x, dormant, normal(*shape)))
         assert porter.compare(lambda x: x, dormant, normal(*shape), only_given_inputs=True)
+
+    @pytest.mark.parametrize("side", [None, 9])
+    def test_another_size_is_tried_if_the_source_is_made_for_any(self, side):
+        source = keras.Sequential([keras.Input((side, side, 3)), keras.layers.MaxPooling2D(3, 2, "same")])
+        report = porter.compare(source, nn.MaxPool2d(3, 2, 1), normal(2, 9, 9, 3))
+        assert report.passed if side else only_derived(report)
 
     def test_a_mask_that_is_ignored(self):
         def pooled(x, mask):

@@ -11,11 +11,24 @@ from torch import nn
 
 import porter
 from helpers import S3FD_REFERENCE, error, run
+from porter.declare.probes import Tap
+from porter.frameworks.onnx.runner import OnnxRunner
 
 
 @pytest.fixture(scope="module")
 def exported(s3fd_file, tmp_path_factory):
     return run("port", "s3fd", s3fd_file, "-o", tmp_path_factory.mktemp("onnx") / "s3fd.onnx", "--json").json
+
+
+def test_weights_that_reach_no_tap_are_unexercised():
+    nodes = [onnx.helper.make_node("Mul", ["x", f"{name}.weight"], [name]) for name in ("used", "extra")]
+    x, *outputs = (onnx.helper.make_tensor_value_info(name, 1, [2]) for name in ("x", "used", "extra"))
+    weights = [onnx.numpy_helper.from_array(np.ones(2, np.float32), node.input[1]) for node in nodes]
+    graph = onnx.helper.make_graph(nodes, "two heads", [x], outputs, weights)
+    onnx.save(onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 18)], ir_version=9), "m.onnx")
+    runner = OnnxRunner("m.onnx")
+    runner.tap(np.ones(2), [Tap("logits", "used")])
+    assert runner.unexercised() == ["extra.weight"]
 
 
 def test_s3fd_has_named_outputs_and_dynamic_sizes(exported):

@@ -30,6 +30,10 @@ def test_the_trained_vit_ports_to_timm(back):
         )
 
 
+def test_a_pt_file_is_for_timm_unless_torchvision_is_named():
+    assert run("port", "vit", "--from", "timm", "-o", "out.pt", "--dry-run", "--json").json["to"] == "timm"
+
+
 @pytest.mark.nightly
 def test_vit_exports_at_its_own_size():
     assert run("port", "vit", "--to", "onnx", "--json").json["passed"]

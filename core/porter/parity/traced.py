@@ -117,7 +117,8 @@ class TracedTarget:
 class FoundProbes:
     always_inside = False
 
-    def __init__(self, target: TracedTarget, terms: Terms) -> None:
+    def __init__(self, source: Runner, target: TracedTarget, terms: Terms) -> None:
+        self._source = source
         self._target = target
         self._terms = terms
         #: Of the latest look inside, which is the first failure if there is one.
@@ -136,8 +137,11 @@ class FoundProbes:
     def derived(self, batch: Batch) -> Iterable[Variants]:
         unseen = list(audit.unseen_rows(self.pairing))
         yield [replace(batch, case="a second call", samples=(), is_second_call=True)]
-        yield from derived.derived(batch)
-        yield derived.resized(batch)
+        declared = self._source.input_shapes()
+        for variants in derived.derived(batch):
+            yield [variant for variant in variants if _fits(variant, declared) or not _fits(batch, declared)]
+        # A source that declares nothing may well be meant for one size, and its port too.
+        yield [variant for variant in derived.resized(batch) if declared and _fits(variant, declared)]
         for found in unseen if batch.target_inputs is None else ():
             if any(np.array_equal(values, found.source.inputs[0]) for values in listed(batch.inputs)):
                 yield [_looking_up(batch, found)]
@@ -158,6 +162,16 @@ class FoundProbes:
         reached = {name for call in pairing.reached() for name in call.weights}
         report.unproven = [name for name in pairing.target.weights if name not in reached]
         return report
+
+
+def _fits(batch: Batch, declared: Sequence[tuple[int | None, ...]]) -> bool:
+    """A Keras model may run on sizes that it was not made for. Named inputs may come in any order."""
+
+    def has_shape(values: Array, shape: tuple[int | None, ...]) -> bool:
+        sizes = zip(values.shape[1:], shape[1:], strict=False)
+        return values.ndim == len(shape) and all(wanted in (size, None) for size, wanted in sizes)
+
+    return all(any(has_shape(values, shape) for values in listed(batch.inputs)) for shape in declared)
 
 
 def _case_for(unseen: audit.UnseenRows) -> str:
@@ -182,7 +196,7 @@ class TracedProof(Proof[Trace, Trace]):
     def __init__(self, source: Runner, target: Runner, batches: Iterator[Batch], terms: Terms) -> None:
         self.source = TracedSource(source, batches)
         self.target = TracedTarget(target, self.source)
-        self.probes = FoundProbes(self.target, terms)
+        self.probes = FoundProbes(source, self.target, terms)
         self._terms = terms
         super().__init__(
             self.source, self.target, self.probes, terms.tolerance, only_given_inputs=terms.only_given_inputs

@@ -122,6 +122,10 @@ class Runner:
         """The weights that reached no tap."""
         return list(self._unexercised)
 
+    def input_shapes(self) -> list[tuple[int | None, ...]]:
+        """Those that it declares, with None for an axis of any length."""
+        return []
+
     def places(self) -> list[str]:
         """The names at which it can be tapped."""
         return list(self._places)

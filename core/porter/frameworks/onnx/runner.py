@@ -1,6 +1,6 @@
 """Trace and tap an ONNX file."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -30,6 +30,7 @@ _CONFIG_NAMES = {"strides": "stride", "dilations": "dilation", "group": "groups"
 _NO_DATAFLOW = ("Shape", "Size")
 # Their bodies may read tensors that are not among their inputs.
 _WITH_BODIES = ("If", "Loop")
+_FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE, onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
 
 
 @dataclass(frozen=True)
@@ -46,9 +47,21 @@ class OnnxRunner(Runner):
         self._session = Session(path)
         self._graph = self._session.model.graph
         self._input_last = input_last
+        self._tapped: set[str] = set()
 
     def places(self) -> list[str]:
         return [name for node in self._graph.node for name in node.output if name]
+
+    def input_shapes(self) -> list[tuple[int | None, ...]]:
+        return [tuple(size.dim_value or None for size in fed.shape.dim) for fed in self._session.inputs.values()]
+
+    def unexercised(self) -> list[str]:
+        needed = set(self._tapped)
+        for node in reversed(self._graph.node):
+            if needed.intersection(node.output):
+                needed.update(_reads(node))
+        floats = [name for name, tensor in self._session.initializers.items() if tensor.data_type in _FLOATS]
+        return [name for name in floats if name not in needed]
 
     def weights(self) -> dict[str, Array]:
         return {name: copied(self._session.initializer(name)) for name in self._session.initializers}
@@ -89,6 +102,7 @@ class OnnxRunner(Runner):
                 names[tap.probe] = tap.at
             elif not by_name and isinstance(tap.output, int) and tap.output < len(outputs):
                 names[tap.probe] = outputs[tap.output]
+        self._tapped.update(names.values())
         found = self._run(self._feed(inputs), list(names.values()))
         return {probe: copied(found[name]) for probe, name in names.items()}
 
@@ -152,6 +166,13 @@ class OnnxRunner(Runner):
         model = onnx.helper.make_model(graph, opset_imports=whole.opset_import, ir_version=whole.ir_version)
         feed = {name: np.ascontiguousarray(values, np.float32) for name, values in feed.items()}
         return list(self._session.open(model.SerializeToString(), optimise=False).run(None, feed))
+
+
+def _reads(node: onnx.NodeProto) -> Iterator[str]:
+    yield from node.input
+    for attribute in node.attribute:
+        for inner in attribute.g.node:
+            yield from _reads(inner)
 
 
 def _holds_numbers(value: object) -> bool:
