@@ -161,6 +161,8 @@ def test_an_interrupted_run_keeps_its_results_and_leaves_no_process(lab, jobs):
 
 
 def test_history_shows_creep_then_a_break_in_every_output(lab, browser):
+    # Against noise, this drift would fail at once.
+    lab.change("tiny", "[case], flavours)", "[case], flavours, tolerance=1e-4)")
     assert not only(lab.regress())["creeping"]
     lab.change("newlib", ".tanh()", ".tanh() * 1.00004", version="1.1")
     case = only(lab.regress())

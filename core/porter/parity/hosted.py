@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -21,7 +22,7 @@ from porter.running.proxy import RemoteRunner
 from porter.running.runner import Runner, Weights
 from porter.running.worker import Pending, Worker
 from porter.support.arrays import Array, Inputs
-from porter.support.errors import PluginError, nearest
+from porter.support.errors import PluginError, PorterError, nearest
 from porter.support.modules import Parcel
 
 #: By probe, in the canonical layout.
@@ -138,10 +139,12 @@ class Hosted:
         def values() -> Values:
             try:
                 tapped = run()
-            finally:
-                # Even after a failure, or it would be taken for the answer to a later question.
-                outputs = plain_run()
-            return self.canonical(self._complete(tapped | outputs, taps))
+            except PorterError:
+                # Left unread, it would be taken for the answer to a later question.
+                with suppress(PorterError):
+                    plain_run()
+                raise
+            return self.canonical(self._complete(tapped | plain_run(), taps))
 
         return values
 
