@@ -88,3 +88,11 @@ def test_two_porters_share_a_cache_that_keeps_to_its_limit(lab, port, monkeypatc
     assert port()
     monkeypatch.setenv("PORTER_CACHE_GIB", "lots")
     assert "PORTER_CACHE_GIB is 'lots'" in run("port", "tiny", "net.npz", "--force", path=lab.site, status=2).err
+
+
+def test_a_source_that_starts_late_and_fails_is_no_refusal_of_a_derived_input(lab, port):
+    lab.change("oldlib", "from torch", "import os\nassert not os.path.exists('broken')\nfrom torch")
+    assert port(ONE_ENTRY)
+    Path("broken").touch()
+    assert "AssertionError" in run("port", "tiny", "net.npz", "--force", path=lab.site, status=2).err
+    assert len(entries()) == 1

@@ -1,10 +1,17 @@
 """The check itself: what must never pass, and what must."""
 
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
+import porter
+from porter.declare.inputs.batch import Batch
+from porter.parity.ahead import Ahead
 from porter.parity.judging import Pair
 from porter.parity.reference import Observation
+from porter.parity.sides import Look
 from porter.parity.tally import Tally
 
 GOOD = np.random.default_rng(0).normal(size=(2, 4)).astype(np.float32)
@@ -56,3 +63,23 @@ def test_a_saturated_softmax_is_judged_at_its_input():
     seen = Observation("p", "p", np.exp(logits - logits[:, :1]), "softmax")
     assert judge(seen.beside(logits * np.float32(1 + 2e-6))).passed
     assert not judge(seen.beside(logits * np.float32(0.9))).passed
+
+
+def test_a_planned_run_is_made_once_and_its_failure_waits_to_be_asked_for():
+    made = []
+
+    class Side:
+        def start(self, batch, look):
+            made.append((batch.case, batch.nudge))
+            if batch.case == "bad":
+                raise porter.PorterError("refused")
+            return lambda: batch.nudge
+
+    good, bad = Batch("good", np.ones(1)), Batch("bad", np.ones(1))
+    side = Ahead(Side(), ThreadPoolExecutor(1))
+    side.plan([(bad, Look.OUTPUTS), (replace(good, nudge=1), Look.OUTPUTS)])
+    assert side.start(replace(good, nudge=1), Look.OUTPUTS)() == 1
+    assert side.start(replace(good, nudge=2), Look.OUTPUTS)() == 2
+    with pytest.raises(porter.PorterError, match="refused"):
+        side.start(bad, Look.OUTPUTS)()
+    assert made == [("bad", 0), ("good", 1), ("good", 2)]

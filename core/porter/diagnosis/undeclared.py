@@ -59,7 +59,7 @@ def _in_float64(proof: TracedProof) -> Report | None:
     progress.say("Running both sides in float64")
     with suppress(PorterError), proof.source.runner.widened(64), proof.target.runner.widened(64):
         report = proof.run()
-        if report.passed and not any(probe.noise_ratio for probe in report.probes):
+        if report.passed and not any(probe.noise_ratio for probe in proof.tally.report().probes):
             report.notes.append("Compared in float64, since rounding in float32 moves the outputs by over 0.1%.")
             return report
     return None

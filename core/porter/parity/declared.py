@@ -10,12 +10,13 @@ from porter.declare.layers import Settings
 from porter.declare.model import Model
 from porter.declare.probes import Probe
 from porter.parity import cases
-from porter.parity.hosted import Hosted, Values
+from porter.parity.ahead import Ahead
+from porter.parity.hosted import Hosted, Values, Variant
 from porter.parity.judging import Pair
 from porter.parity.proof import Proof
 from porter.parity.reference import Observation
 from porter.parity.report import Report
-from porter.parity.sides import Look, Oracle
+from porter.parity.sides import Look, Oracle, Side
 from porter.parity.tally import Tally
 from porter.running.runner import CANNOT_RUN, Weights
 from porter.support.arrays import Array
@@ -116,6 +117,7 @@ class DeclaredProof(Proof[Observations, Values]):
         self.target = target
         self.trim = trim
         self.compared = probes.compared
+        self._foreseen: tuple[Settings, Side[Values]] | None = None
 
     def run(self) -> Report:
         report = super().run()
@@ -129,8 +131,22 @@ class DeclaredProof(Proof[Observations, Values]):
         change: Callable[[Array], Array] | None = None,
     ) -> Trial:
         """Run the target again with other settings, weights or input."""
+        return self._trial(Variant(self.target, settings or {}, replaced or {}, change), Look.INSIDE)
+
+    def foresee_trial(self, settings: Settings, batches: Iterable[Batch]) -> None:
+        """While `running_ahead`."""
+        variant = Ahead(Variant(self.target, settings), self._early)
+        variant.plan((batch, Look.OUTPUTS) for batch in batches)
+        self._foreseen = (settings, variant)
+
+    def trial_of_outputs(self, settings: Settings) -> Trial:
+        if self._foreseen and self._foreseen[0] == settings:
+            return self._trial(self._foreseen[1], Look.OUTPUTS)
+        return self._trial(Variant(self.target, settings), Look.OUTPUTS)
+
+    def _trial(self, variant: Side[Values], look: Look) -> Trial:
         try:
-            results = self.retry(self.target.vary(settings or {}, replaced or {}, change)).probes
+            results = self.retry(variant, look).probes
         except CANNOT_RUN:
             return Trial(False, None, frozenset(self.compared), ran=False)
         outputs = [result for result in results if self.compared[result.name].output]

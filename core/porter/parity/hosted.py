@@ -3,7 +3,7 @@
 import tempfile
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
@@ -49,6 +49,7 @@ class Hosted:
         #: The source, if that preprocesses its inputs otherwise than this model is said to.
         self.inputs_made_for: Model | None = None
         self._is_target = False
+        self._variant: Variant | None = None
         self._unpaired = model.unpaired_probes()
         self._through_loader = loader is not None
         self._scratch = tempfile.TemporaryDirectory(prefix="porter-")
@@ -126,10 +127,12 @@ class Hosted:
             inputs = kind.carried_over(self.inputs_made_for, self.model, inputs)
         return kind.to_fed(self.model, inputs)
 
-    def start(self, batch: Batch, look: Look = Look.INSIDE) -> Pending[Values]:
+    def taps_for(self, look: Look) -> list[Tap]:
         feeds = {tap.feed for probe, tap in self.taps.items() if probe in self.outputs}
-        at_outputs = [tap for probe, tap in self.taps.items() if probe in self.outputs or probe in feeds]
-        taps = list(self.taps.values()) if look is Look.INSIDE else at_outputs
+        return [tap for probe, tap in self.taps.items() if look is Look.INSIDE or probe in {*self.outputs, *feeds}]
+
+    def start(self, batch: Batch, look: Look = Look.INSIDE) -> Pending[Values]:
+        taps, at_outputs = self.taps_for(look), self.taps_for(Look.OUTPUTS)
         run = self._begin(batch, taps)
         plain_run: Pending[Values] = dict
         # Hooks can send a model down another path than the one that users get.
@@ -178,9 +181,12 @@ class Hosted:
             found[probe] = self.model.in_canonical_layout(values, self._probes[probe])
         return found
 
-    def vary(self, settings: Settings, replaced: Weights, change: Callable[[Array], Array] | None) -> "Variant":
-        self._worker.tell(Host.vary, {**self.model.settings, **settings}, replaced)
-        return Variant(self, RemoteRunner(self._worker, VARIANT, self.model.conventions), change)
+    def varied_runner(self, variant: "Variant") -> RemoteRunner:
+        """The worker holds one variant at a time."""
+        if variant is not self._variant:
+            self._worker.tell(Host.vary, {**self.model.settings, **variant.settings}, variant.replaced)
+            self._variant = variant
+        return RemoteRunner(self._worker, VARIANT, self.model.conventions)
 
 
 @dataclass(frozen=True)
@@ -188,12 +194,17 @@ class Variant:
     """A hosted model with other settings or weights, or with its input changed."""
 
     original: Hosted
-    runner: RemoteRunner
-    change: Callable[[Array], Array] | None
+    settings: Settings
+    replaced: Weights = field(default_factory=dict)
+    change: Callable[[Array], Array] | None = None
+
+    @property
+    def runner(self) -> RemoteRunner:
+        return self.original.varied_runner(self)
 
     def start(self, batch: Batch, look: Look) -> Pending[Values]:
         fed = self.original.fed(batch.changed(self.change) if self.change else batch)
-        run = self.runner.begin(Runner.tap_nudged, fed, list(self.original.taps.values()), batch.nudge)
+        run = self.runner.begin(Runner.tap_nudged, fed, self.original.taps_for(look), batch.nudge)
         return lambda: self.original.canonical(run())
 
 

@@ -9,7 +9,8 @@ from porter.declare.tolerance import TOLERANCE as TOLERANCE
 from porter.support.arrays import Array
 
 # Below this, frameworks flush probabilities to zero.
-_LOG_FLOOR = math.log(1e-30)
+SMALLEST_PROBABILITY = 1e-30
+_LOG_FLOOR = math.log(SMALLEST_PROBABILITY)
 _BLOCK = 1 << 16
 _FEWEST_TELLING = 3
 

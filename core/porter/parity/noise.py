@@ -14,6 +14,7 @@ from porter.support.arrays import Array
 #: Runs one side again, nudged with this seed or not at all with 0, and gives its values by probe.
 Rerun = Callable[[int], dict[tuple[str, str], Array | None]]
 
+TARGET_SEEDS, _SOURCE_SEEDS = (1, 2), (3, 4)
 # No further run would excuse it.
 _HOPELESS = 3000
 # A target may be this much less stable than its source. More is a fault of its own, and no excuse.
@@ -61,7 +62,7 @@ def with_noise(pairs: Sequence[Pair], tolerance: float, target: Rerun, source: R
         return list(pairs)
     ours = _Meter(target, {pair.key: pair.actual for pair in doubtful})
     theirs = _Meter(source, {pair.key: pair.expected for pair in doubtful}) if source else None
-    runs = [(ours, 1), (ours, 2), *([(theirs, 3), (theirs, 4)] if theirs else [])]
+    runs = [(ours, seed) for seed in TARGET_SEEDS] + [(theirs, seed) for seed in _SOURCE_SEEDS if theirs]
     measured: dict[tuple[str, str], Pair] = {}
     for meter, seed in runs:
         meter.measure(seed)

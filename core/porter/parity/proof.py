@@ -1,7 +1,9 @@
 """The one driver: run a target beside an oracle, batch after batch, and judge every probe."""
 
-from collections.abc import Iterable
-from contextlib import suppress
+import itertools
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
@@ -9,8 +11,10 @@ import numpy as np
 
 from porter.declare.inputs.batch import Batch
 from porter.declare.inputs.derived import Variants, is_blank
+from porter.declare.tolerance import is_stated
+from porter.parity.ahead import Ahead
 from porter.parity.judging import Pair, judge
-from porter.parity.noise import with_noise
+from porter.parity.noise import TARGET_SEEDS, with_noise
 from porter.parity.report import ONLY_DERIVED, Report
 from porter.parity.sides import Look, Oracle, Probes, Side
 from porter.parity.tally import Tally, agree
@@ -47,7 +51,10 @@ class Proof(Generic[Expected, Actual]):
         only_given_inputs: bool = False,
     ) -> None:
         self._oracle = oracle
-        self._target = target
+        self._early = ThreadPoolExecutor(1)
+        self._target = Ahead(target, self._early)
+        self._batches = oracle.batches
+        self._derived_early: dict[Batch, list[Variants]] = {}
         self._probes = probes
         self._may_derive = oracle.is_live and not only_given_inputs
         self.tolerance = tolerance
@@ -58,15 +65,39 @@ class Proof(Generic[Expected, Actual]):
         self.derived: list[str] = []
         self._refused_by_target: list[str] = []
 
+    @contextmanager
+    def running_ahead(self) -> Iterator[list[Batch]]:
+        """While the oracle starts, the target makes the runs that nearly every proof needs. Gives the batches."""
+        given = list(itertools.islice(self._batches, _KEPT_BATCHES))
+        self._batches = itertools.chain(given, self._batches)
+        runs = [(batch, self._look_at(number)) for number, batch in enumerate(given, 1)]
+        derived = []
+        if given and self._may_derive:
+            self._derived_early[given[0]] = list(self._probes.derived(given[0]))
+            derived = [variants[0] for variants in self._derived_early[given[0]] if variants]
+        runs += [(batch, Look.OUTPUTS) for batch in derived]
+        if not is_stated(self.tolerance):
+            runs += [(replace(batch, nudge=seed), Look.OUTPUTS) for batch in given + derived for seed in TARGET_SEEDS]
+        self._target.plan(runs)
+        try:
+            yield given
+        finally:
+            self._early.shutdown(wait=False, cancel_futures=True)
+
+    def _look_at(self, number: int) -> Look:
+        return Look.INSIDE if number == 1 or self._probes.always_inside else Look.OUTPUTS
+
     def run(self) -> Report:
         telling = self._run_given()
         if self._may_derive and not self.tally.first_failure and not self.tally.doubt:
             telling = telling or self._run_derived(self._probes.varied(self.kept[0].batch))
-            self._run_derived(self._probes.derived(telling or self.kept[0].batch))
+            origin = telling or self.kept[0].batch
+            self._run_derived(self._derived_early.get(origin) or self._probes.derived(origin))
         if not telling:
             self.tally.doubt = self.tally.doubt or _BLANK
         if not self.tally.responsive and not self.tally.first_failure:
             self._try_another_input()
+        self._early.shutdown(cancel_futures=True)
         report = self._probes.conclude(self.tally)
         report.derived = self.derived
         parting = next((probe.case for probe in report.probes if not probe.passed), None)
@@ -81,9 +112,9 @@ class Proof(Generic[Expected, Actual]):
     def _run_given(self) -> Batch | None:
         """Gives the first batch that is not blank."""
         telling = None
-        for number, batch in enumerate(self._oracle.batches, 1):
+        for number, batch in enumerate(self._batches, 1):
             progress.say(f"Running both sides: {batch.case}", f"batch {number}" if batch.samples else "")
-            look = Look.INSIDE if number == 1 or self._probes.always_inside else Look.OUTPUTS
+            look = self._look_at(number)
             oracle_run, target_run = self._oracle.start(batch, look), self._target.start(batch, look)
             answered = Answered(batch, oracle_run())
             self._judge(answered, self._paired(answered, self._target, target_run(), look), look)
@@ -132,11 +163,13 @@ class Proof(Generic[Expected, Actual]):
     def _paired(self, answered: Answered[Expected], target: Side[Actual], actual: Actual, look: Look) -> list[Pair]:
         """With the noise of those pairs that need it."""
         batch = answered.batch
-        # Found inner probes only locate, so they need no noise.
-        again = look if self._probes.always_inside else Look.OUTPUTS
 
         def pairs(expected: Expected, actual: Actual, look: Look) -> list[Pair]:
             return [_without_padding(pair, batch.padding) for pair in self._probes.pairs(expected, actual, look)]
+
+        found = pairs(answered.expected, actual, look)
+        in_doubt_inside = any(not pair.output and judge(pair, self.tolerance).may_be_noise for pair in found)
+        again = look if in_doubt_inside else Look.OUTPUTS
 
         def rerun_target(seed: int) -> dict[tuple[str, str], Array | None]:
             moved = target.start(replace(batch, nudge=seed), again)()
@@ -146,7 +179,6 @@ class Proof(Generic[Expected, Actual]):
             moved = self._oracle.start(replace(batch, nudge=seed), again)()
             return {pair.key: pair.expected for pair in pairs(moved, actual, again)}
 
-        found = pairs(answered.expected, actual, look)
         return with_noise(found, self.tolerance, rerun_target, rerun_source if self._oracle.is_live else None)
 
     def _judge(self, answered: Answered[Expected], pairs: list[Pair], look: Look) -> None:
@@ -175,18 +207,18 @@ class Proof(Generic[Expected, Actual]):
             pairs = self._probes.pairs(first.expected, actual, Look.OUTPUTS)
             self.tally.observe([pair for pair in pairs if pair.output])
 
-    def retry(self, target: Side[Actual]) -> Report:
+    def retry(self, target: Side[Actual], look: Look = Look.INSIDE) -> Report:
         """Judge a variant of the target on the batches that were kept, up to its first failure."""
         # By whole tensors, which takes no further runs, unless the proof's own failure was finer than that.
         failure = self.tally.first_failure
         is_fine = failure is not None and failure.error <= self.tolerance
         tally = Tally(self.tolerance if is_fine else max(float(self.tolerance), self._largest_excused()))
         for answered in self.kept:
-            actual = target.start(answered.batch, Look.INSIDE)()
+            actual = target.start(answered.batch, look)()
             if is_fine:
-                pairs = self._paired(answered, target, actual, Look.INSIDE)
+                pairs = self._paired(answered, target, actual, look)
             else:
-                pairs = self._probes.pairs(answered.expected, actual, Look.INSIDE)
+                pairs = self._probes.pairs(answered.expected, actual, look)
             if not tally.add(answered.batch.case, pairs):
                 break
         return tally.report()

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from porter.parity.measure import TOLERANCE, is_softmax, log_probabilities, relative_error
+from porter.parity.measure import SMALLEST_PROBABILITY, TOLERANCE, is_softmax, log_probabilities, relative_error
 from porter.support.arrays import Array
 
 #: Right ports stay near 1, and faults start at about 60.
@@ -18,7 +18,6 @@ _FUNCTION_ERROR = 1e-6
 # A slice of a few values may move little by chance. It then borrows from the quieter values of the whole output.
 _QUIET_SHARE = 0.15
 _MOST_BORROWED = 20
-_SMALLEST_PROBABILITY = 1e-30
 
 
 class Slice(NamedTuple):
@@ -53,7 +52,7 @@ def worst_slice(expected: Array, actual: Array, noise: Array | None) -> Slice:
     if not has_logarithms:
         return worst
     logs = log_probabilities(expected)
-    log_noise = None if noise is None else noise / np.maximum(np.maximum(expected, actual), _SMALLEST_PROBABILITY)
+    log_noise = None if noise is None else noise / np.maximum(np.maximum(expected, actual), SMALLEST_PROBABILITY)
     in_logs = _worst(np.abs(logs - log_probabilities(actual)), np.abs(logs), log_noise, _NEGLIGIBLE)
     return max(worst, in_logs._replace(in_logarithms=True))
 

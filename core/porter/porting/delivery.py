@@ -103,9 +103,14 @@ class Delivery:
             self._write(stage, target)
             if oracle := live or reference:
                 target.load()
+                proof = self._proof(oracle, target)
+                if live and live.is_starting:
+                    first_batches = stack.enter_context(proof.running_ahead())
+                    if target.by_plugin and request.try_stock:
+                        stock.foresee(proof, first_batches)
                 if live:
                     live.check_structure()
-                self._prove(oracle, target)
+                self._prove(proof)
 
     def _write(self, stage: Stage, target: Hosted | None) -> None:
         request, output = self._request, self._output
@@ -124,10 +129,13 @@ class Delivery:
         else:
             outputs.write(self._registry, output, path, checkpoint, self._plan.target)
 
-    def _prove(self, oracle: FlavourOracle, target: Hosted) -> None:
-        request, result = self._request, self._result
+    def _proof(self, oracle: FlavourOracle, target: Hosted) -> DeclaredProof:
+        request = self._request
         tolerance = checked_tolerance(request.tolerance, self._target.architecture.tolerance)
-        proof = DeclaredProof(oracle, target, tolerance, trim=self._trim, only_given_inputs=request.only_given_inputs)
+        return DeclaredProof(oracle, target, tolerance, trim=self._trim, only_given_inputs=request.only_given_inputs)
+
+    def _prove(self, proof: DeclaredProof) -> None:
+        request, result, target = self._request, self._result, proof.target
         result.report = proof.run()
         if request.reference and result.passed and target.by_plugin:
             self._confirmed = traits.confirmed(proof, self._source.assumed)

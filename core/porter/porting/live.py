@@ -20,7 +20,7 @@ from porter.porting.source import Source
 from porter.running.imported import Code
 from porter.running.runner import RunFailed
 from porter.running.worker import Pending
-from porter.support.errors import ModelFailed
+from porter.support.errors import ModelFailed, WorkerError
 
 # A data set would only push everything else out of the cache.
 _CACHED_BATCHES = {Look.INSIDE: 4, Look.OUTPUTS: 24}
@@ -55,6 +55,10 @@ class Live:
     def probes(self) -> set[str]:
         return set(self._taps)
 
+    @property
+    def is_starting(self) -> bool:
+        return self._hosted is not None
+
     def _start_worker(self) -> Hosted:
         if self._hosted is None:
             self._hosted = self._stack.enter_context(Hosted(self.model, witnessed=self._cache is not None))
@@ -67,6 +71,15 @@ class Live:
             self._taps = hosted.taps
             self._is_filled = True
         return hosted
+
+    def _running(self) -> Hosted:
+        """A source that starts late and fails to must not pass for one that refuses a derived input."""
+        if not self._is_filled:
+            try:
+                self._filled().runner.places()
+            except ModelFailed as error:
+                raise WorkerError(str(error)) from None
+        return self._filled()
 
     def fill(self) -> None:
         """Hand the weights over early, so that the model is built while the port is written."""
@@ -89,7 +102,7 @@ class Live:
             if not hit.values:
                 raise RunFailed(f"{self.model} does not run on {batch.case}")
             return lambda: self._observed(hit.values)
-        run = self._filled().start(batch, look)
+        run = self._running().start(batch, look)
 
         def keep(values: Values) -> None:
             if cache and self._code:

@@ -1,7 +1,9 @@
 """What the library's own class would make of the ported weights (measured, not assumed)."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
+from porter.declare.inputs.batch import Batch
 from porter.declare.model import Model
 from porter.parity.declared import DeclaredProof
 from porter.support import progress
@@ -29,13 +31,23 @@ def departures(model: Model) -> Stock:
     return Stock(arguments, patches, None if patches else False, None if changed else True)
 
 
+def foresee(proof: DeclaredProof, batches: Sequence[Batch]) -> None:
+    known = departures(proof.target.model)
+    if defaults := _as_in_stock(proof, [*known.arguments, *known.patches]):
+        proof.foresee_trial(defaults, batches[:1])
+
+
 def measure(proof: DeclaredProof) -> Stock:
-    known, stock = departures(proof.target.model), proof.target.model.flavour.traits
+    known = departures(proof.target.model)
     if not known.arguments and not known.patches:
         return known
     progress.say("Trying the stock class")
-    default = unpatched = proof.trial({name: stock[name] for name in [*known.arguments, *known.patches]})
+    default = unpatched = proof.trial_of_outputs(_as_in_stock(proof, [*known.arguments, *known.patches]))
     if known.arguments and known.patches:
-        unpatched = proof.trial({name: stock[name] for name in known.patches})
+        unpatched = proof.trial_of_outputs(_as_in_stock(proof, known.patches))
     needs_patch = bool(known.patches) and not unpatched.agrees
     return Stock(known.arguments, known.patches, needs_patch, default.agrees, default.output_error)
+
+
+def _as_in_stock(proof: DeclaredProof, traits: Iterable[str]) -> dict[str, object]:
+    return {name: proof.target.model.flavour.traits[name] for name in traits}

@@ -11,7 +11,8 @@ def nudged(generator: np.random.Generator, values: Array) -> Array:
     """Whole numbers stay, since masks and indices are exact, and a model may rely on that."""
     if values.dtype not in (np.float32, np.float64):
         return values
-    steps = 2 * generator.integers(0, 2, values.shape, np.int8) - 1
+    coins = np.unpackbits(np.frombuffer(generator.bytes(values.size // 8 + 1), np.uint8), count=values.size)
+    steps = 2 * coins.view(np.int8).reshape(values.shape) - 1
     bits = values.view(f"i{values.itemsize}")
     return np.asarray(bits + steps * (np.isfinite(values) & (values != np.rint(values)))).view(values.dtype)
 
