@@ -296,3 +296,12 @@ class TestUnreachedWeights:
         report = porter.compare(source, target, normal(4, 6))
         assert report.passed and all(probe.passed for probe in report.probes)
         assert any("down" in note for note in report.notes)
+
+
+def test_a_scatter_that_overwrites_is_woken_by_a_repeated_index():
+    def scatter(method):
+        return Net(lambda _, rows, where: getattr(torch.zeros_like(rows), method)(0, where, rows))
+
+    inputs = (normal(5, 3), np.array([4, 0, 1, 2, 3]))
+    assert porter.compare(scatter("index_add"), scatter("index_add"), inputs)
+    assert only_derived(porter.compare(scatter("index_add"), scatter("index_copy"), inputs))

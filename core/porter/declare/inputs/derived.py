@@ -32,6 +32,8 @@ def derived(batch: Batch) -> Iterator[Variants]:
         yield [_changed(batch, f"the input times {_SCALE}", _scaled)]
     if any(values.ndim > 1 and values.shape[1] > 1 for values in arrays):
         yield [_padded(batch)]
+    if any(map(_is_distinct_indices, arrays)):
+        yield [_changed(batch, "an index repeated", _with_repeat)]
     yield _longer(batch)
 
 
@@ -49,6 +51,15 @@ def _is_signal(values: Array) -> bool:
 
 def _scaled(values: Array) -> Array:
     return np.asarray(values * _SCALE) if _is_signal(values) else values
+
+
+def _is_distinct_indices(values: Array) -> bool:
+    return values.dtype.kind in "iu" and values.ndim == 1 and np.unique(values).size == values.size > 2
+
+
+def _with_repeat(values: Array) -> Array:
+    """Sorted indices stay sorted."""
+    return np.append(values[:-1], values[-2]) if _is_distinct_indices(values) else values
 
 
 def _with_second_sample(values: Array) -> Array:
