@@ -1,9 +1,11 @@
 """The first place where two runs part, and the experiments that can be made there."""
 
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from porter.diagnosis.alignment import Stretch, locate
 from porter.parity import contract, feeding, views
 from porter.parity.pairing import Pairing
 from porter.running.runner import CANNOT_RUN, Runner, Weights
@@ -19,6 +21,16 @@ class Finding:
     at: str | None = None
     #: It is true, but does not explain the whole difference.
     partial: bool = False
+
+
+def contrast(kind: str, source: str, target: str, change: str, at: str | None = None) -> Finding:
+    """What each side does, and what to change."""
+    return Finding(kind, f"the source {source};\nthe target {target}.\n{change}", at)
+
+
+class Stretches(NamedTuple):
+    source: Stretch
+    target: Stretch
 
 
 class LeadUp(NamedTuple):
@@ -47,6 +59,62 @@ class Site:
     @cached_property
     def fed_alike(self) -> bool:
         return views.closest(self.source.inputs[:1], self.target.inputs[:1]).error <= self.tolerance
+
+    @cached_property
+    def ran_otherwise(self) -> bool:
+        """Whether an output is not what the traced run gave, as when hooks keep a model off its fused kernels."""
+        traced = [values for call in self.target.parents for values in call.outputs]
+        if self.target.kind != "output" or not traced:
+            return False
+        return (
+            views.closest(traced, self.source.outputs).error <= self.tolerance
+            and not self.target.conventions.either_order
+        )
+
+    @cached_property
+    def operations(self) -> Stretches | None:
+        """Both sides' single operations, up to the site's input if that differs already, and else to its output."""
+        try:
+            with feeding.running("a model failed"):
+                theirs = self.source_runner.operations(self.source_inputs, fused=self.ran_otherwise)
+                ours = self.target_runner.operations(self.target_inputs, fused=self.ran_otherwise)
+        except CANNOT_RUN:
+            return None
+        both = (self.source, self.target)
+        # Only one side may pad in a step of its own.
+        is_padded = self.target.kind == "conv" and len({call.inputs[0].size for call in both if call.inputs}) > 1
+        at_inputs = not self.fed_alike and not is_padded and all(call.inputs and call.parents for call in both)
+        their_end, our_end = (
+            locate(trace, call.inputs[0] if at_inputs else call.outputs[0])
+            for trace, call in zip((theirs, ours), both, strict=True)
+        )
+        if not their_end or not our_end or not all(any(call.parents for call in side.calls) for side in (theirs, ours)):
+            return None
+        return Stretches(
+            Stretch(theirs, ours, their_end, self.tolerance), Stretch(ours, theirs, our_end, self.tolerance)
+        )
+
+    def place_of(self, operation: Call) -> str:
+        """For one of the target's operations: its layer, or else the next in its module, or else that module."""
+        assert self.operations
+        layers = {call.name for call in self.pairing.target.calls if call.is_layer}
+        for call in [operation, *self.operations.target.following(operation)]:
+            scopes = [call.name[: mark.start()] for mark in re.finditer(r"[./]|$", call.name)]
+            if layer := next((scope for scope in scopes if scope in layers), None):
+                is_beside = call is operation or layer.startswith(operation.name)
+                return layer if is_beside else operation.name
+        return operation.name or self.target.name
+
+    @cached_property
+    def _positions(self) -> dict[Call, int]:
+        return {
+            call: place
+            for trace in (self.pairing.source, self.pairing.target)
+            for place, call in enumerate(trace.calls)
+        }
+
+    def position(self, call: Call) -> int:
+        return self._positions[call]
 
     def lead_up(self, call: Call) -> LeadUp:
         def between(step: Call) -> bool:
@@ -100,6 +168,20 @@ class Site:
         if call.kind == "output":
             return contract.error(self.source, call) <= self.tolerance
         return views.closest(self.source.outputs, call.outputs).error <= self.tolerance
+
+    def next_restored_by(self, weights: Weights) -> bool:
+        """Whether the next paired layer then gets what the source's does."""
+        reached = {self.target}
+        for call in self.pairing.target.calls:
+            if reached.isdisjoint(call.parents):
+                continue
+            if call in self.pairing.partners:
+                again = self._target_again(weights, self.target_inputs, inner=True)
+                mended = self.pairing.target.same_call(call, again) if again else None
+                theirs = self.pairing.partners[call]
+                return mended is None or views.closest(theirs.inputs[:1], mended.inputs[:1]).error <= self.tolerance
+            reached.add(call)
+        return False
 
     def outputs_restored_by(self, weights: Weights) -> bool:
         again = self._target_again(weights, self.target_inputs, inner=False)

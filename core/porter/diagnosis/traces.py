@@ -1,5 +1,6 @@
 """Find where two traces part, and test each family of causes there."""
 
+import itertools
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,13 +8,20 @@ import numpy as np
 from porter.diagnosis import relation
 from porter.diagnosis.causes import (
     activation,
+    adapter,
+    attention,
     convolution,
     input_convention,
     non_finite,
     norm_epsilon,
+    norm_form,
+    operation,
     outputs,
     pooling,
+    positions,
     precision,
+    recurrence,
+    resize,
     training_mode,
     upstream_weights,
     weights,
@@ -42,40 +50,102 @@ _FAMILIES = (
     non_finite.explain,
     training_mode.explain,
     norm_epsilon.explain,
+    adapter.explain,
     weights.explain,
     convolution.explain,
     input_convention.explain,
     pooling.explain,
+    recurrence.explain,
     activation.explain,
     precision.explain,
+    attention.explain,
+    positions.explain,
+    norm_form.explain,
+    resize.explain,
+    input_convention.try_exchanged,
     upstream_weights.explain,
     input_convention.try_usual,
 )
+_VAGUE = ("unknown", "operation")
+# An error that grows this much at one layer, and beyond rounding, began there.
+_SUDDEN, _ROUNDING = 10, 2e-6
+_LATER_LINKS = 3
 
 
-def explain(pairing: Pairing, runners: tuple[Runner, Runner], inputs: tuple[Inputs, Inputs]) -> Divergence | None:
-    """None if the two traces agree."""
-    whole = float(pairing.tolerance)  # as if it were stated, so that no noise is needed
-    link = next((link for link in pairing.links if not judge(link.pair, whole).passed), None)
-    if link is None:
-        return None
-    finding = _at(link, pairing, runners, inputs)
-    return Divergence(
-        finding.at or link.pair.target, Cause(finding.kind, finding.message), link.source.kind == "output"
-    )
-
-
-def _at(link: Link, pairing: Pairing, runners: tuple[Runner, Runner], inputs: tuple[Inputs, Inputs]) -> Finding:
-    structure = outputs.explain(pairing, link.source, link.target) if link.source.kind == "output" else None
-    if link.target is None or (structure and not structure.partial):
-        assert structure
-        return structure
-    site = Site(pairing, link.source, link.target, *runners, *inputs)
+def explain(
+    pairing: Pairing, runners: tuple[Runner, Runner], inputs: tuple[Inputs, Inputs], *, surely_differ: bool = False
+) -> Divergence | None:
+    """None if the two traces agree. `surely_differ` says that the outputs do, if only in a slice."""
     with np.errstate(all="ignore"):
-        finding = next(filter(None, (family(site) for family in _FAMILIES)), None)
-        if finding and finding.kind == "weights-swapped" and not finding.at:
-            finding = upstream_weights.exchanged_before(site) or finding
-        return finding or structure or _evidence(site)
+        found = _Search(pairing, runners, inputs).first()
+        if (not found or found.cause.kind in _VAGUE) and (finer := _finer_tolerance(pairing)):
+            sharper = _Search(Pairing(pairing.source, pairing.target, finer), runners, inputs).first()
+            if sharper and sharper.cause.kind not in (_VAGUE if found else ("unknown",)):
+                return sharper
+        return found or (_Search(pairing, runners, inputs).drowned() if surely_differ else None)
+
+
+def _finer_tolerance(pairing: Pairing) -> float | None:
+    """For a slight fault, which passes where it arises."""
+    highest = _ROUNDING / _SUDDEN
+    for link in pairing.links:
+        if not link.pair.error <= pairing.tolerance:
+            break
+        if link.pair.error > _SUDDEN * highest:
+            return link.pair.error / 3
+        highest = max(highest, link.pair.error)
+    return None
+
+
+class _Search:
+    def __init__(self, pairing: Pairing, runners: tuple[Runner, Runner], inputs: tuple[Inputs, Inputs]) -> None:
+        self._pairing = pairing
+        self._runners = runners
+        self._inputs = inputs
+        whole = float(pairing.tolerance)  # as if it were stated, so that no noise is needed
+        self._failing = (link for link in pairing.links if not judge(link.pair, whole).passed)
+
+    def _site(self, link: Link) -> Site:
+        assert link.target
+        return Site(self._pairing, link.source, link.target, *self._runners, *self._inputs)
+
+    def first(self) -> Divergence | None:
+        link = next(self._failing, None)
+        return _divergence(link, self._at(link)) if link else None
+
+    def drowned(self) -> Divergence | None:
+        ends = [link for link in self._pairing.links if link.source.kind == "output" and link.target]
+        link = max(ends, key=lambda end: end.pair.error, default=None)
+        finding = operation.explain_drowned(self._site(link)) if link else None
+        return _divergence(link, finding) if link and finding else None
+
+    def _at(self, link: Link) -> Finding:
+        structure = outputs.explain(self._pairing, link.source, link.target) if link.source.kind == "output" else None
+        if link.target is None or (structure and not structure.partial):
+            assert structure
+            return structure
+        site, unconfirmed = self._site(link), structure
+        for family in _FAMILIES:
+            finding = family(site)
+            if finding and finding.kind == "weights-swapped" and not finding.at:
+                finding = upstream_weights.exchanged_before(site) or finding
+            if finding and not finding.partial:
+                return finding
+            unconfirmed = unconfirmed or finding
+        if unconfirmed:
+            return self._in_later_attention() or unconfirmed
+        return operation.explain(site) or _evidence(site)
+
+    def _in_later_attention(self) -> Finding | None:
+        """Rows that are reordered for another form of RoPE differ rightly."""
+        later = [link for link in itertools.islice(self._failing, _LATER_LINKS) if link.target]
+        sites = (site for site in map(self._site, later) if not site.fed_alike)
+        return next(filter(None, map(attention.explain, sites)), None)
+
+
+def _divergence(link: Link, finding: Finding) -> Divergence:
+    at = finding.at or link.pair.target
+    return Divergence(at, Cause(finding.kind, finding.message), link.source.kind == "output" and at == link.pair.target)
 
 
 def _state_of_weights(site: Site) -> str:

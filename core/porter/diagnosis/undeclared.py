@@ -77,12 +77,18 @@ def _explain(proof: TracedProof, report: Report) -> None:
     progress.say("Looking for the cause")
     batch, source, target = proof.kept[0].batch, proof.source.runner, proof.target.runner
     if batch.is_second_call:
+        pairing = proof.probes.pairing
+        reached = pairing.reached()
+        parting = (
+            call for call in pairing.target.calls if call.weights and call in reached and call not in pairing.agreed
+        )
+        report.first_divergence = next((call.name for call in parting), report.first_divergence)
         message = f"{report.first_divergence} agrees in a first call, but not in a second: a state is kept."
         report.cause = Cause("recurrence", message)
         return
     inputs = (batch.inputs, proof.target.fed(batch))
     with source.seeded(), target.seeded():
-        found = traces.explain(proof.probes.pairing, (source, target), inputs)
+        found = traces.explain(proof.probes.pairing, (source, target), inputs, surely_differ=True)
         if found and found.cause.kind == "training-mode" and all(map(_samples, (source, target), inputs)):
             report.first_divergence, report.cause = None, Cause(INCONCLUSIVE, _BOTH_SAMPLE)
         elif found:

@@ -5,7 +5,6 @@ Every choice of them takes a strided slice from one result: that of stride 1 wit
 
 import itertools
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -15,21 +14,28 @@ from porter.parity.views import ROUNDING
 from porter.support.arrays import Array
 
 _MAX_STRIDE = 4
-PadMode = Literal["constant", "reflect", "edge", "wrap"]
+PadMode = Literal["constant", "reflect", "symmetric", "edge", "wrap"]
 
 
-@dataclass(frozen=True)
-class Window:
+class Window(NamedTuple):
     stride: tuple[int, ...]
     #: The padding before each axis.
     before: tuple[int, ...]
     size: tuple[int, ...]
-    #: What the padding holds, or how it is treated.
+    #: What is done with the padding, in words.
     padding: str
+    dilation: tuple[int, ...] = ()
 
-    def __str__(self) -> str:
-        stride, before, size = ("×".join(map(str, numbers)) for numbers in (self.stride, self.before, self.size))
-        return f"stride {stride}, {before} of padding at the start ({self.padding}), giving {size}"
+
+def words(window: Window) -> dict[str, str]:
+    stride, before, size, dilation = ("×".join(map(str, numbers)) for numbers in (*window[:3], window.dilation))
+    return {
+        "dilation": f"has a dilation of {dilation}",
+        "stride": f"has a stride of {stride}",
+        "before": f"pads {before} at the start",
+        "padding": window.padding,
+        "size": f"gives {size}",
+    }
 
 
 def _every_channel(values: Array, where: Iterable[int | slice]) -> Array:
@@ -89,15 +95,3 @@ def padded(values: Array, margins: tuple[int, ...], mode: PadMode = "constant", 
     if mode == "constant":
         return np.pad(values.astype(np.float64), widths, constant_values=fill)
     return np.pad(values.astype(np.float64), widths, mode)
-
-
-def nearest_two(theirs: list[Window], ours: list[Window]) -> tuple[Window, Window] | None:
-    """The two readings that differ least, or None if one reading fits both sides."""
-    if not theirs or not ours or set(theirs) & set(ours):
-        return None
-
-    def distance(pair: tuple[Window, Window]) -> tuple[bool, bool]:
-        their_window, our_window = pair
-        return their_window.stride != our_window.stride, their_window.padding != our_window.padding
-
-    return min(itertools.product(theirs, ours), key=distance)

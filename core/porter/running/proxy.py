@@ -64,6 +64,9 @@ class RemoteRunner(Runner):
             return super().rerun(call, weights, **config)
         return self._worker.call(Runners.rerun, self.name, call.handle, weights, config)
 
+    def operations(self, inputs: Inputs, *, fused: bool = False) -> Trace:
+        return self.begin(Runner.operations, inputs, fused=fused)()
+
     def weights(self) -> dict[str, Array]:
         return self.begin(Runner.weights)()
 

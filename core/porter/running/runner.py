@@ -57,6 +57,13 @@ class Runner:
         self.trace(first, inner=False)
         return self.trace(inputs, inner=inner)
 
+    def operations(self, inputs: Inputs, *, fused: bool = False) -> Trace:
+        """Every single operation of a run, inside layers too. `fused` keeps the kernels that a plain run may take."""
+        trace = self.trace(inputs)
+        for call in trace.calls:
+            call.handle = None
+        return trace
+
     def seeded(self) -> AbstractContextManager[None]:
         """For the time being, the model draws the same random numbers as the last time."""
         return seeding.seeded()

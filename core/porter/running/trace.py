@@ -31,6 +31,14 @@ class Call:
     handle: Any = None
     #: The role of each weight. Empty unless the runner knows them all.
     slots: list[Slot] = field(default_factory=list)
+    # Only a trace of operations has the rest.
+    #: Its numbers and flags, but for those left at their defaults.
+    arguments: dict[str, object] = field(default_factory=dict)
+    #: Its tensors that do not depend on the input, as it got them.
+    constants: list[Array] = field(default_factory=list)
+    #: Such as `model.py:12`.
+    line: str = ""
+    in_place: bool = False
 
     @property
     def is_layer(self) -> bool:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from porter.diagnosis.site import Finding, Site
+from porter.diagnosis.site import Finding, Site, contrast
 from porter.parity import views
 from porter.parity.measure import log_softmax, relative_error
 from porter.running.trace import Call
@@ -38,6 +38,8 @@ _FUNCTIONS: dict[str, Callable[[Array], Array]] = {
     "hard sigmoid (slope 1/6)": lambda x: np.clip(x / 6 + 0.5, 0, 1),
     "hard sigmoid (slope 0.2)": lambda x: np.clip(x / 5 + 0.5, 0, 1),
     "hard swish": lambda x: x * np.clip(x / 6 + 0.5, 0, 1),
+    "hard swish (slope 0.2)": lambda x: x * np.clip(x / 5 + 0.5, 0, 1),
+    "squared relu": lambda x: np.maximum(x, 0) ** 2,
     "hard tanh": lambda x: np.clip(x, -1, 1),
 }
 
@@ -54,8 +56,8 @@ def _softmaxes(x: Array, step: int) -> dict[str, Array]:
         if x.shape[axis] == 1:
             continue
         logs = log_softmax(x, axis).ravel()[::step]
-        name = "softmax over another axis" if axis == 1 and x.ndim > 2 else "softmax"
-        results[name] = np.exp(logs)
+        if axis == -1 or x.ndim > 2:
+            results[f"softmax over axis {axis}" if x.ndim > 2 else "softmax"] = np.exp(logs)
         results["log softmax"] = logs
     return results
 
@@ -105,32 +107,22 @@ def explain(site: Site) -> Finding | None:
             continue
         their_name = wanted.name if wanted else "no activation"
         our_name = found.name if found else "no activation"
+        if their_name.startswith("softmax") and our_name.startswith("softmax"):
+            continue  # the same function, with another argument
         if their_name != our_name:
             owner = next((call.name for call in [*ours.starts, *site.target.ancestors()] if call.weights), None)
             at = site.module_of(found.call) if found else owner
             where = f"in {at}" if found and found.call.is_layer else f"before {site.target.name}"
-            return Finding("activation", f"the source applies {their_name}, but the target {our_name}, {where}.", at)
-    return _inside_cell(site) or _of_output(site)
+            return contrast(
+                "activation", f"applies {their_name}", f"applies {our_name}, {where}", f"Apply {their_name}.", at
+            )
+    return _of_output(site)
 
 
 def _pools_only(steps: list[Call]) -> bool:
     return bool(steps) and all(
         any(word in step.label.lower() for word in ("pool", "flatten", "mean")) for step in steps
     )
-
-
-def _inside_cell(site: Site) -> Finding | None:
-    """Keras lets a recurrent cell choose its functions. torch's are sigmoid and tanh."""
-    for call, other in ((site.source, site.target), (site.target, site.source)):
-        own, wanted = call.config.get("functions"), other.config.get("functions")
-        if call.config.get("chooses_functions") and own != wanted:
-            again = site.rerun(call, functions=wanted)
-            if views.closest(again, other.outputs).error <= site.tolerance:
-                return Finding(
-                    "activation",
-                    f"{call.name} uses {' and '.join(own or ())}; with {' and '.join(wanted or ())}, it agrees.",
-                )
-    return None
 
 
 def _of_output(site: Site) -> Finding | None:

@@ -1,19 +1,20 @@
-"""A convolution with other padding or another stride."""
+"""A convolution with other padding or another stride or dilation."""
 
 import numpy as np
 
-from porter.diagnosis import windows
-from porter.diagnosis.site import Finding, Site
+from porter.diagnosis import readings, windows
+from porter.diagnosis.site import Finding, Site, contrast
 from porter.parity import units, views
 from porter.running.trace import Call
 from porter.support.arrays import Array
 
 _CHANNELS = 4
 _MODES: dict[windows.PadMode, str] = {
-    "constant": "zeros",
-    "reflect": "reflected",
-    "edge": "repeated",
-    "wrap": "wrapped",
+    "constant": "pads with zeros",
+    "reflect": "pads by reflection",
+    "symmetric": "pads by mirroring, edge included",
+    "edge": "pads by repeating the edge",
+    "wrap": "pads by wrapping around",
 }
 
 
@@ -23,6 +24,10 @@ def _spread(x: Array, steps: tuple[int, ...]) -> Array:
     spread = np.zeros((len(x), *sizes))
     spread[(slice(None), *(slice(None, None, step) for step in steps))] = x
     return spread
+
+
+def _stride(call: Call) -> tuple[int, ...]:
+    return tuple(call.config.get("stride", (1,) * (call.outputs[0].ndim - 2)))
 
 
 def _readings(call: Call, fed: Array) -> list[windows.Window]:
@@ -36,7 +41,7 @@ def _readings(call: Call, fed: Array) -> list[windows.Window]:
     max_stride = 8
     if call.kind == "conv_transpose":
         # The same as a plain convolution, flipped, over an input spread out by the stride.
-        x = _spread(x, tuple(call.config["stride"]))
+        x = _spread(x, _stride(call))
         kernel = np.flip(kernel.swapaxes(0, 1), tuple(range(2, kernel.ndim)))
         max_stride = 1
     if len(x) % kernel.shape[1]:
@@ -55,18 +60,31 @@ def _readings(call: Call, fed: Array) -> list[windows.Window]:
         for place, seen in windows.shifted(windows.padded(x, margins, mode), kernel.shape[2:], dilation):
             full = full + np.tensordot(np.moveaxis(kernel, (0, 1), (-2, -1))[place], seen, 1)
         if found := list(windows.locate(np.asarray(full), margins, output[:count], word, max_stride)):
-            return found
+            if call.kind == "conv_transpose":
+                return [_transposed(window, call, kernel.shape[2:], dilation) for window in found]
+            return [window._replace(dilation=dilation) for window in found]
     return []
 
 
-def _finding(source: Call, target: Call, theirs: windows.Window, ours: windows.Window) -> Finding:
-    message = f"the source's {source.name} uses {theirs}, but {target.name} uses {ours}."
-    strides_differ = source.config.get("stride") != target.config.get("stride")
-    if strides_differ and (theirs.stride != ours.stride or target.kind == "conv_transpose"):
-        return Finding("stride", message)
-    if max(theirs.stride) > 1:
-        message += " TensorFlow's SAME pads more at the end; pad explicitly."
-    return Finding("padding", message)
+def _transposed(
+    window: windows.Window, call: Call, kernel: tuple[int, ...], dilation: tuple[int, ...]
+) -> windows.Window:
+    """In its own terms, where padding is what it crops."""
+    cropped = tuple(
+        (size - 1) * step - before for size, step, before in zip(kernel, dilation, window.before, strict=True)
+    )
+    return window._replace(stride=_stride(call), before=cropped, dilation=dilation)
+
+
+def _finding(target: Call, theirs: list[windows.Window], ours: list[windows.Window]) -> Finding | None:
+    found = readings.difference(theirs, ours, windows.words)
+    if found is None:
+        return None
+    kind = found.fields[0] if found.fields[0] in ("dilation", "stride") else "padding"
+    source, own = found.source, found.target
+    if target.kind == "conv_transpose":
+        source, own = source.replace("pads", "crops"), own.replace("pads", "crops")
+    return contrast(kind, source, own, f"Give {target.name} the source's {kind}.")
 
 
 def explain(site: Site) -> Finding | None:
@@ -78,6 +96,6 @@ def explain(site: Site) -> Finding | None:
         if start.ndim < 3:
             continue
         for fed in (start, np.moveaxis(start, -1, 1)):
-            if nearest := windows.nearest_two(_readings(source, fed), _readings(target, fed)):
-                return _finding(source, target, *nearest)
+            if finding := _finding(target, _readings(source, fed), _readings(target, fed)):
+                return finding
     return None

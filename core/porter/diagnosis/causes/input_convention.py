@@ -1,14 +1,14 @@
 """Another channel order, scale or mean at the input."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
-from porter.diagnosis.site import Finding, Site
+from porter.diagnosis.site import Finding, Site, contrast
 from porter.parity import views
 from porter.running.trace import Call
-from porter.support.arrays import Array
+from porter.support.arrays import Array, each, listed
 
 _MEAN, _STD = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
 # Channels last.
@@ -74,6 +74,19 @@ def explain(site: Site) -> Finding | None:
         return None
     message = f"to equal what the source's first layer gets, the input of {site.target.name} needs {steps}."
     return Finding("input-convention", message)
+
+
+def try_exchanged(site: Site) -> Finding | None:
+    inputs = site.target_inputs
+    names = list(inputs) if isinstance(inputs, Mapping) else list(range(len(listed(inputs))))
+    arrays = dict(zip(names, listed(inputs), strict=True))
+    for first, second in itertools.combinations(arrays, 2):
+        if (arrays[first].shape, arrays[first].dtype) == (arrays[second].shape, arrays[second].dtype):
+            exchanged = iter((arrays | {first: arrays[second], second: arrays[first]}).values())
+            if site.model_restored_by(inputs=each(lambda _: next(exchanged), inputs)):  # noqa: B023 - used at once
+                source = f"takes the inputs {first} and {second} in one order"
+                return contrast("input-convention", source, "in the other", "Exchange them.")
+    return None
 
 
 def try_usual(site: Site) -> Finding | None:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from porter.diagnosis.site import Finding
+from porter.diagnosis.site import Finding, contrast
 from porter.parity import contract, views
 from porter.parity.measure import relative_error
 from porter.parity.pairing import Pairing
@@ -40,6 +40,22 @@ def _rows_lost(expected: Array, actual: Array, tolerance: float) -> Finding | No
     return Finding("rows-lost", f"{count}: rows {some([str(row) for row in missing])} are missing.")
 
 
+def _cut(name: str, expected: Array, actual: Array, tolerance: float) -> Finding | None:
+    """One side has more on one axis, as a padded vocabulary does."""
+    axes = [axis for axis in range(actual.ndim) if expected.shape[axis : axis + 1] != actual.shape[axis : axis + 1]]
+    if expected.ndim != actual.ndim or len(axes) != 1:
+        return None
+    wanted, found = expected.shape[axes[0]], actual.shape[axes[0]]
+    shared = np.arange(min(wanted, found))
+    if relative_error(expected.take(shared, axes[0]), actual.take(shared, axes[0])) > tolerance:
+        return None
+    source, target = (
+        f"gives {wanted} values on axis {axes[0]} of {name}",
+        f"gives {found}, and the first {len(shared)} agree",
+    )
+    return contrast("output-structure", source, target, f"Give it {wanted}, or compare only the first {len(shared)}.")
+
+
 def explain(pairing: Pairing, source: Call, target: Call | None) -> Finding | None:
     theirs, ours = pairing.source.outputs, pairing.target.outputs
     tolerance = pairing.tolerance
@@ -57,6 +73,8 @@ def explain(pairing: Pairing, source: Call, target: Call | None) -> Finding | No
         moved = (np.moveaxis(expected, *axes) for axes in ((-1, 1), (1, -1)))
         expected = next((view for view in moved if view.shape[1:] == actual.shape[1:]), expected)
     if finding := _rows_lost(expected, actual, tolerance):
+        return finding
+    if finding := _cut(target.name, expected, actual, tolerance):
         return finding
     if views.same_values(expected, actual, tolerance) and not views.is_constant(actual):
         how = "in another order"

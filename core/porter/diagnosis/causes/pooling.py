@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from porter.diagnosis import windows
-from porter.diagnosis.site import Finding, Site
+from porter.diagnosis import readings, windows
+from porter.diagnosis.site import Finding, Site, contrast
 from porter.running.trace import Call
 from porter.support.arrays import Array
 
@@ -33,10 +33,10 @@ def _pooled(x: Array, size: int) -> dict[tuple[str, str], Array]:
 
     zeros = stack(x, 0)
     return {
-        ("max", "ignored"): stack(x, -np.inf).max(0),
-        ("max", "zeros"): zeros.max(0),
-        ("average", "left out of the count"): zeros.sum(0) / stack(np.ones_like(x[:1]), 0).sum(0),
-        ("average", "counted"): zeros.mean(0),
+        ("max", "ignores the padding"): stack(x, -np.inf).max(0),
+        ("max", "pads with zeros"): zeros.max(0),
+        ("average", "leaves the padding out of the count"): zeros.sum(0) / stack(np.ones_like(x[:1]), 0).sum(0),
+        ("average", "counts the padding"): zeros.mean(0),
     }
 
 
@@ -86,11 +86,10 @@ def explain(site: Site) -> Finding | None:
         shared = next((pool for pool in wanted if pool in found), None)
         if shared is None:
             their_pool, our_pool = next(iter(wanted)), next(iter(found))
-            message = f"the source takes the {their_pool.kind} of {their_pool.size}"
-            return Finding("unknown", f"{message}, but {where} the {our_pool.kind} of {our_pool.size}.", at)
-        if nearest := windows.nearest_two(wanted[shared], found[shared]):
-            their_window, our_window = nearest
-            kind = "stride" if their_window.stride != our_window.stride else "pool-padding"
-            message = f"the source's {shared.kind} pool uses {their_window}, but {where} uses {our_window}."
-            return Finding(kind, message, at)
+            source, target = (f"takes the {pool.kind} of {pool.size}" for pool in (their_pool, our_pool))
+            return contrast("operation", source, f"{target}, in {where}", "Pool as the source does.", at)
+        if difference := readings.difference(wanted[shared], found[shared], windows.words):
+            kind = "stride" if "stride" in difference.fields else "pool-padding"
+            change = f"Give {where} the source's {'stride' if kind == 'stride' else 'padding'}."
+            return contrast(kind, f"pool {difference.source}", f"pool {difference.target}", change, at)
     return None

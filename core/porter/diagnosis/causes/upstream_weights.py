@@ -26,7 +26,7 @@ def _shapes(call: Call) -> list[tuple[int, ...]]:
 def _exchanges(layers: list[Call]) -> Iterator[Trial]:
     """Two branches with each other's weights both look right, until they meet."""
     for first, second in itertools.combinations(layers, 2):
-        if _shapes(first) == _shapes(second):
+        if _shapes(first) == _shapes(second) and not set(first.parents).isdisjoint(second.parents):
             weights = dict(zip(first.weights, second.weights.values(), strict=True))
             weights.update(zip(second.weights, first.weights.values(), strict=True))
             message = f"{first.name} and {second.name} hold each other's weights. Exchanged, they agree."
@@ -47,6 +47,16 @@ def _regroupings(call: Call) -> Iterator[Trial]:
             weights[name] = moved.reshape(rows_first.shape).swapaxes(0, axis)
         return weights
 
+    for shards in [count for count in (2, 4, 8) if rows % (2 * count) == 0]:
+        for groups, words in (
+            ((shards, 2), "shard by shard, but are read as two halves"),
+            ((2, shards), "as two halves, but are read shard by shard"),
+        ):
+            message = f"the gate and up rows of {call.name} are stored {words} ({shards} shards). Regrouped, it agrees."
+            yield Trial(regrouped(groups), Finding("weights-permuted", message, call.name))
+    if rows % 2 == 0:
+        message = f"the two halves of {call.name} are exchanged. In the other order, it agrees."
+        yield Trial(regrouped((2, 1), (1, 0)), Finding("weights-permuted", message, call.name))
     if rows % 3:
         return
     for heads in [count for count in (2, 4, 8, 12, 16, 3, 6, 32) if rows % (3 * count) == 0]:
@@ -91,11 +101,10 @@ def _nearest_layers(call: Call) -> list[Call]:
 
 def exchanged_before(site: Site) -> Finding | None:
     """Two layers that read the same tensor and have each other's weights make the *next* layers look swapped."""
-    position = site.pairing.target.calls.index
     for call in _nearest_layers(site.target):
         readers = {reader for parent in call.parents for reader in site.pairing.consumers[parent] if reader.weights}
-        for sibling in sorted(readers - {call}, key=position):
-            for trial in _exchanges(sorted([call, sibling], key=position)):
+        for sibling in sorted(readers - {call}, key=site.position):
+            for trial in _exchanges(sorted([call, sibling], key=site.position)):
                 if site.outputs_restored_by(trial.weights):
                     return trial.finding
     return None
@@ -104,10 +113,10 @@ def exchanged_before(site: Site) -> Finding | None:
 def explain(site: Site) -> Finding | None:
     pairing = site.pairing
     upstream = [call for call in site.target.ancestors(lambda step: step not in pairing.agreed) if call.weights]
-    upstream.sort(key=pairing.target.calls.index)
+    upstream.sort(key=site.position)
     unpaired = [call for call in upstream if call not in pairing.agreed and call not in pairing.partners]
     # A branch's activation agrees with the other branch's too, so look through those.
-    siblings = sorted({*upstream, *_nearest_layers(site.target)}, key=pairing.target.calls.index)
+    siblings = sorted({*upstream, *_nearest_layers(site.target)}, key=site.position)
     dense = [call for call in unpaired if call.kind == "dense"]
     trials = itertools.chain(
         _exchanges(siblings),

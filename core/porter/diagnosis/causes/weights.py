@@ -11,8 +11,6 @@ from porter.parity import units, views
 from porter.running.trace import Call
 from porter.support.arrays import Array
 
-_CONFIRMED = " With the source's values, the layer agrees."
-
 
 def _by_shape(source: Call, target: Call) -> Iterator[dict[str, Array]]:
     """For layers that porter does not know: each way to take the source's tensors by their sizes."""
@@ -50,7 +48,7 @@ def explain(site: Site) -> Finding | None:
         wrong = _wrong(target, expected)
         if wrong and _restores(site, expected):
             kind, message = relation.classify(wrong, expected, target.weights, _elsewhere(site, expected))
-            return Finding(kind, message + _CONFIRMED)
+            return _confirmed(site, expected, kind, message)
     if filled and filled.leftover and not _wrong(target, filled.weights) and _lacks_only(site, filled.leftover):
         role = next(iter(filled.leftover))
         return Finding(
@@ -58,6 +56,23 @@ def explain(site: Site) -> Finding | None:
             f"the source's {source.name} has a {role}, which {target.name} lacks. Without it, they agree.",
         )
     return None
+
+
+def _confirmed(site: Site, expected: dict[str, Array], kind: str, message: str) -> Finding:
+    """A layer that agrees is not enough: its weights may be right to differ, for the sake of what follows."""
+    if site.outputs_restored_by(expected):
+        return Finding(kind, f"{message}\nWith the source's values, the outputs agree.")
+    every = dict(expected)
+    for ours, theirs in site.pairing.partners.items():
+        filled = None if ours in site.pairing.agreed else units.fill(ours, units.canonical(theirs) or {})
+        if filled and ours is not site.target and ours not in site.pairing.excused:
+            every |= {name: filled.weights[name] for name in _wrong(ours, filled.weights)}
+    if len(every) > len(expected) and site.outputs_restored_by(every):
+        others = f"{len(every) - len(expected)} more tensors differ."
+        return Finding(kind, f"{message}\n{others} With the source's values in all, the outputs agree.")
+    if site.next_restored_by(every):
+        return Finding(kind, f"{message}\nWith the source's values, the models agree up to a later fault.")
+    return Finding(kind, f"{message}\nWith the source's values this layer agrees, but the next does not.", partial=True)
 
 
 def _wrong(target: Call, expected: dict[str, Array]) -> list[str]:

@@ -30,6 +30,13 @@ class KerasRunner(Runner):
     def trace_second_call(self, first: Inputs, inputs: Inputs, *, inner: bool = True) -> Trace:
         return tracing.trace(self._model, inputs, None, inner, first)
 
+    def operations(self, inputs: Inputs, *, fused: bool = False) -> Trace:
+        if running.backend_of(self._model) != "tensorflow":
+            return super().operations(inputs)
+        from porter.frameworks.keras.operations import operations
+
+        return operations(self._model, inputs)
+
     @contextmanager
     def seeded(self) -> Iterator[None]:
         with super().seeded(), ExitStack() as stack:

@@ -21,6 +21,10 @@ def as_tensors(model: Layer, inputs: Inputs) -> object:
     return list(tensors) if isinstance(tensors, tuple) else tensors
 
 
+def backend_of(model: Layer) -> str:
+    return str(library_of(model).backend.backend())
+
+
 def call(model: Layer, tensors: object, **options: object) -> object:
     """Most models take all their inputs in one argument. A subclass may take them one by one."""
     _, *parameters = inspect.signature(type(model).call).parameters.values()

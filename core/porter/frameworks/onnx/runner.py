@@ -1,7 +1,8 @@
 """Trace and tap an ONNX file."""
 
+import copy
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -9,35 +10,19 @@ import numpy as np
 import onnx
 
 from porter.declare.probes import Tap
-from porter.frameworks.onnx import CONVENTIONS
+from porter.frameworks.onnx import CONVENTIONS, layers
 from porter.frameworks.onnx.session import Session, numpy_dtype
-from porter.running.recorder import slots_of, usual_slot
-from porter.running.runner import NotSupported, Runner, Weights
+from porter.running.operations import Node, Operations, of_graph
+from porter.running.runner import Runner, Weights
 from porter.running.trace import Call, Trace
 from porter.support.arrays import Array, Inputs, copied, listed
 from porter.support.errors import PorterError
 
-# operator: its kind, and the roles of its inputs after the first
-_LAYERS = {
-    "Conv": ("conv", ("weight", "bias")),
-    "ConvTranspose": ("conv_transpose", ("weight", "bias")),
-    "Gemm": ("dense", ("weight", "bias")),
-    "BatchNormalization": ("batch_norm", ("weight", "bias", "running_mean", "running_var")),
-    "LayerNormalization": ("layer_norm", ("weight", "bias")),
-}
-_CONFIG_NAMES = {"strides": "stride", "dilations": "dilation", "group": "groups", "epsilon": "epsilon"}
 # They read a tensor's shape, not its values.
 _NO_DATAFLOW = ("Shape", "Size")
 # Their bodies may read tensors that are not among their inputs.
 _WITH_BODIES = ("If", "Loop")
 _FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE, onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
-
-
-@dataclass(frozen=True)
-class _Handle:
-    node: onnx.NodeProto
-    #: The initializer behind each of the call's weights.
-    initializers: dict[str, str]
 
 
 class OnnxRunner(Runner):
@@ -106,24 +91,38 @@ class OnnxRunner(Runner):
         found = self._run(self._feed(inputs), list(names.values()))
         return {probe: copied(found[name]) for probe, name in names.items()}
 
+    def _values(self, feed: dict[str, Array], *, inner: bool) -> dict[str, Array]:
+        computed = self._run(feed, [*(self.places() if inner else ()), *self._session.outputs])
+        return {name: copied(value) for name, value in (feed | computed).items() if _holds_numbers(value)}
+
+    @cached_property
+    def _layers(self) -> list[layers.Layer]:
+        return layers.of_graph(self._graph, self._session.initializers)
+
+    def _with_weights(self, weights: Weights) -> "OnnxRunner":
+        stored = {key: name for layer in self._layers for key, name in layer.initializers.items()}
+        other = copy.copy(self)
+        other._session = self._session.with_initializers({stored.get(key, key): weights[key] for key in weights})
+        return other
+
     def trace(self, inputs: Inputs, weights: Weights | None = None, *, inner: bool = True) -> Trace:
         if weights:
-            raise NotSupported("an ONNX file runs with its own weights")
+            return self._with_weights(weights).trace(inputs, inner=inner)
         feed = self._feed(inputs)
-        computed = self._run(feed, [*(self.places() if inner else ()), *self._session.outputs])
-        values = {name: copied(value) for name, value in (feed | computed).items() if _holds_numbers(value)}
+        values = self._values(feed, inner=inner)
         makers = {name: Call(name, "input", "input", CONVENTIONS, outputs=[values[name]]) for name in feed}
         calls = list(makers.values())
-        for node in self._graph.node if inner else ():
-            fed = [name for name in node.input if name in makers]
-            depends_on_input = (fed and node.op_type not in _NO_DATAFLOW) or node.op_type in _WITH_BODIES
-            if not depends_on_input or node.output[0] not in values:
+        for layer in self._layers if inner else ():
+            first, last = layer.nodes[0], layer.nodes[-1]
+            fed = [name for name in first.input if name in makers]
+            depends_on_input = (fed and first.op_type not in _NO_DATAFLOW) or first.op_type in _WITH_BODIES
+            if not depends_on_input or last.output[0] not in values:
                 continue
-            call = self._call(node)
+            call = layer.call(self._session)
             call.parents = list(dict.fromkeys(makers[name] for name in fed))
             call.inputs = [values[name] for name in fed]
-            call.outputs = [values[name] for name in node.output if name in values]
-            makers.update({name: call for name in node.output if name in values})
+            call.outputs = [values[name] for name in last.output if name in values]
+            makers.update({name: call for name in last.output if name in values})
             calls.append(call)
         for name in self._session.outputs:
             if name in values:
@@ -131,41 +130,24 @@ class OnnxRunner(Runner):
                 calls.append(Call(name, "output", "output", CONVENTIONS, parents, [values[name]], [values[name]]))
         return Trace(calls, named=True)
 
-    def _call(self, node: onnx.NodeProto) -> Call:
-        attributes = {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
-        kind, roles = _LAYERS.get(node.op_type, ("other", ()))
-        if kind == "dense" and not attributes.get("transB"):
-            kind, roles = "other", ()
-        call = Call(node.name or node.output[0], kind, node.op_type, CONVENTIONS)
-        initializers = {
-            f"{call.name}.{role}": name
-            for role, name in zip(roles, node.input[1:], strict=False)
-            if name in self._session.initializers
-        }
-        call.weights = {key: copied(self._session.initializer(name)) for key, name in initializers.items()}
-        call.slots = slots_of(call, usual_slot)
-        for theirs, ours in _CONFIG_NAMES.items():
-            if theirs in attributes:
-                value = attributes[theirs]
-                call.config[ours] = tuple(value) if isinstance(value, list) else value
-        call.handle = _Handle(node, initializers)
-        return call
+    def operations(self, inputs: Inputs, *, fused: bool = False) -> Trace:
+        feed, recorder = self._feed(inputs), Operations(CONVENTIONS, np.asarray)
+        values = self._values(feed, inner=True)
+        for name, stored in self.weights().items():
+            values[name] = stored
+            if stored.size > 1 and stored.dtype.kind == "f":
+                recorder.weight(stored, name, stored)
+        recorder.inputs({name: values[name] for name in feed if name in values})
+        nodes = [
+            Node(layers.name_of(node), node.op_type, list(_reads(node)), node.output, layers.attributes(node))
+            for node in self._graph.node
+            if node.op_type not in _NO_DATAFLOW
+        ]
+        return of_graph(recorder, nodes, values, {name: name for name in self._session.outputs})
 
     def rerun(self, call: Call, weights: Weights | None = None, **config: Any) -> list[Array]:
-        handle: _Handle = call.handle
-        node = onnx.NodeProto.FromString(handle.node.SerializeToString())
-        for attribute in node.attribute:
-            if attribute.name == "epsilon" and "epsilon" in config:
-                attribute.f = config["epsilon"]
-        feed = {node.input[0]: call.inputs[0]}
-        for key, values in {**call.weights, **(weights or {})}.items():
-            feed[handle.initializers[key]] = values
-        inputs = [onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in feed]
-        graph = onnx.helper.make_graph([node], "one", inputs, [onnx.ValueInfoProto(name=node.output[0])])
-        whole = self._session.model
-        model = onnx.helper.make_model(graph, opset_imports=whole.opset_import, ir_version=whole.ir_version)
-        feed = {name: np.ascontiguousarray(values, np.float32) for name, values in feed.items()}
-        return list(self._session.open(model.SerializeToString(), optimise=False).run(None, feed))
+        layer: layers.Layer = call.handle
+        return layer.rerun(self._session, call.inputs[0], {**call.weights, **(weights or {})}, config.get("epsilon"))
 
 
 def _reads(node: onnx.NodeProto) -> Iterator[str]:

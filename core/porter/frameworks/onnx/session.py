@@ -1,5 +1,6 @@
 """Run an ONNX file in onnxruntime. Inner tensors are tapped on a copy in memory; the file is not changed."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -31,7 +32,7 @@ class Session:
         """
         self.path = Path(path)
         self._lean = lean
-        self._mended = mend
+        self._is_changed = mend
         self.model = onnx.load(self.path, "protobuf", load_external_data=False)
         graph = self.model.graph
         self.initializers = {tensor.name: tensor for tensor in graph.initializer}
@@ -51,6 +52,17 @@ class Session:
             if tensor.data_location == onnx.TensorProto.EXTERNAL and np.prod(tensor.dims) <= _SMALL:
                 tensor.CopyFrom(onnx.numpy_helper.from_array(self.initializer(name), name))
 
+    def with_initializers(self, replaced: Mapping[str, Array]) -> "Session":
+        other = copy.deepcopy(self.model)
+        for tensor in other.graph.initializer:
+            if tensor.name in replaced:
+                dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
+                tensor.CopyFrom(onnx.numpy_helper.from_array(replaced[tensor.name].astype(dtype), tensor.name))
+        session = copy.copy(self)
+        session.model, session._sessions, session._is_changed = other, {}, True
+        session.initializers = {tensor.name: tensor for tensor in other.graph.initializer}
+        return session
+
     def initializer(self, name: str) -> Array:
         return onnx.numpy_helper.to_array(self.initializers[name], str(self.path.parent))
 
@@ -67,7 +79,7 @@ class Session:
     def _tapping(self, inner: tuple[str, ...]) -> onnxruntime.InferenceSession:
         if inner not in self._sessions:
             model: bytes | str = str(self.path)
-            if inner or self._mended:
+            if inner or self._is_changed:
                 self.model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in inner)
                 model = self.model.SerializeToString()
                 del self.model.graph.output[len(self.outputs) :]

@@ -8,9 +8,11 @@ import numpy as np
 import tensorflow as tf
 
 from porter.frameworks.tf_graph import CONVENTIONS
-from porter.frameworks.tf_graph.nodes import node_of, origin
+from porter.frameworks.tf_graph.nodes import downstream, node_of, origin
+from porter.frameworks.tf_graph.operations import operations
 from porter.frameworks.tf_graph.saved import SavedGraph
-from porter.frameworks.tf_graph.steps import Grouping, Step, can_be_traced
+from porter.frameworks.tf_graph.steps import Grouping, Step, can_be_traced, is_number
+from porter.running.operations import Operations, of_graph
 from porter.running.runner import NotSupported, RunFailed, Runner, Weights
 from porter.running.trace import Call, Trace
 from porter.support.arrays import Array, Inputs, copied, listed, sample_count
@@ -115,6 +117,22 @@ class SavedGraphRunner(Runner):
             calls.append(Call(name, "output", "output", self.conventions, parents, [values[tensor]], [values[tensor]]))
         used = dict.fromkeys(name for call in calls for name in call.weights)
         return Trace(calls, model.ends.named, list(used))
+
+    def operations(self, inputs: Inputs, *, fused: bool = False) -> Trace:
+        model, feed = self._model, self._feed(inputs)
+        if not self.conventions.shows_layers:
+            return super().operations(inputs)
+        nodes = list(operations(model.nodes))
+        used = {tensor for node in nodes for tensor in node.inputs} | {*model.ends.outputs.values()}
+        wanted = [tensor for tensor in used if is_number(model.tensor(tensor).dtype)]
+        live = downstream(model.nodes, list(model.ends.inputs.values()))
+        values = self._run([tensor for tensor in wanted if node_of(tensor) not in live], {}, None)
+        values |= self._run_batch([tensor for tensor in wanted if node_of(tensor) in live], feed, None)
+        recorder = Operations(self.conventions, np.asarray)
+        for name, stored in self.weights().items():
+            recorder.weight(values.setdefault(f"{name}:0", stored), name, stored)
+        recorder.inputs({name: values[tensor] for name, tensor in model.ends.inputs.items() if tensor in values})
+        return of_graph(recorder, nodes, values, model.ends.outputs)
 
     def trace_second_call(self, first: Inputs, inputs: Inputs, *, inner: bool = True) -> Trace:
         with self._model.undisturbed({}):

@@ -158,12 +158,12 @@ class Grouping:
 
         before = graphs.upstream(self._nodes, prepared(node), prepared)
         types = graphs.output_types(node)[: 1 if node.op.startswith("FusedBatchNorm") else None]
-        outputs = [f"{node.name}:{index}" for index, dtype in enumerate(types) if _is_number(tf.as_dtype(dtype))]
+        outputs = [f"{node.name}:{index}" for index, dtype in enumerate(types) if is_number(tf.as_dtype(dtype))]
         weights = [name for name in before if name in self._weights]
         return Step(node.name, "op", node.op, self._fed(node), outputs, weights)
 
 
-def _is_number(dtype: Any) -> bool:
+def is_number(dtype: Any) -> bool:
     return bool(dtype.is_floating or dtype.is_integer or dtype.is_bool)
 
 

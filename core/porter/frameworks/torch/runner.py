@@ -32,6 +32,11 @@ class TorchRunner(Runner):
     def trace_second_call(self, first: Inputs, inputs: Inputs, *, inner: bool = True) -> Trace:
         return tracing.trace(self._model, inputs, None, inner, first)
 
+    def operations(self, inputs: Inputs, *, fused: bool = False) -> Trace:
+        from porter.frameworks.torch.operations import operations
+
+        return operations(self._model, inputs, fused=fused)
+
     def widened(self, bits: int = 32) -> AbstractContextManager[bool]:
         def widen(values: torch.Tensor) -> torch.Tensor | None:
             return values.to(getattr(torch, f"float{bits}")) if 16 <= 8 * values.itemsize < bits else None

@@ -1,0 +1,146 @@
+"""Align two traces of operations by their values, back from the place where they differ."""
+
+import bisect
+import collections
+import re
+from collections.abc import Callable, Iterator
+from functools import cache, cached_property
+
+import numpy as np
+
+from porter.parity import views
+from porter.running.trace import Call, Trace
+from porter.support.arrays import Array
+
+_SYNONYMS = {
+    "add": "biasadd",
+    "mul": "multiply",
+    "div": "realdiv|truediv",
+    "cat": "concat",
+    "stack": "pack",
+    "matmul": "mm|bmm|addmm|baddbmm|gemm|batchmatmul|einsum|fusedmatmul",
+    "convolution": r"conv\d?d?|depthwiseconv2dnative",
+    "softmax": "safesoftmax",
+    "mean": "reducemean",
+    "sum": "reducesum",
+    "pad": r"constantpadnd|mirrorpad|re(flec|plica)tionpad\dd",
+    "gather": "embedding|resourcegather|indexselect",
+    "where": "maskedfill",
+}
+# They only change how values are stored.
+_SILENT = ("clone", "expand", "broadcastto", "alias", "detach", "identity", "update", "contiguous")
+
+
+def common_name(call: Call) -> str:
+    """The same in every framework, for the usual operations."""
+    name = re.sub(r"_|v\d$", "", call.label.lower())
+    return next((common for common, others in _SYNONYMS.items() if re.fullmatch(others, name)), name)
+
+
+def _norm(values: Array) -> float:
+    return float(np.linalg.norm(np.abs(values[np.isfinite(values)]).astype(np.float64)))
+
+
+def only_moves(call: Call) -> bool:
+    """Whether it gives the values that it got."""
+    if common_name(call) in _SILENT or not call.outputs[0].size:
+        return True
+    if call.weights or not call.inputs or sum(values.size for values in call.outputs) != call.inputs[0].size:
+        return False
+    return views.same_values(call.inputs[0], np.concatenate([values.ravel() for values in call.outputs]))
+
+
+def maker(call: Call, operand: Array) -> Call:
+    return next(parent for parent in call.parents if any(values is operand for values in parent.outputs))
+
+
+class _Values:
+    """All that one side computed, to be looked up by value."""
+
+    def __init__(self, trace: Trace, tolerance: float) -> None:
+        self._tolerance = tolerance
+        self._by_size: dict[int, list[Array]] = collections.defaultdict(list)
+        for call in trace.calls:
+            for values in call.outputs:
+                self._by_size[values.size].append(values)
+        self._by_norm = cache(self._sorted)
+
+    def _sorted(self, size: int) -> list[tuple[float, Array]]:
+        return sorted(((_norm(values), values) for values in self._by_size[size]), key=lambda entry: entry[0])
+
+    def near(self, values: Array) -> Iterator[Array]:
+        norm, entries = _norm(values), self._by_norm(values.size)
+        slack = (self._tolerance + 1e-6) * norm
+        start = bisect.bisect_left(entries, norm - slack, key=lambda entry: entry[0])
+        stop = bisect.bisect_right(entries, norm + slack, key=lambda entry: entry[0])
+        return (found for _, found in entries[start:stop])
+
+
+class Stretch:
+    """One side's operations, as far as they lead to a value that differs."""
+
+    def __init__(self, trace: Trace, other: Trace, end: Call, tolerance: float) -> None:
+        self.trace = trace
+        self.end = end
+        self._other = _Values(other, tolerance)
+        self._tolerance = tolerance
+        self._position = {call: position for position, call in enumerate(trace.calls)}
+        #: Whether the other side has its values too, in one of the usual layouts.
+        self.has_twin = cache(self._has_twin)
+        #: Whether it has them in any order.
+        self.has_counterpart = cache(self._has_counterpart)
+
+    def _has_twin(self, call: Call) -> bool:
+        values = call.outputs[0]
+        return views.closest(self._other.near(values), [values]).error <= self._tolerance
+
+    def _has_counterpart(self, call: Call) -> bool:
+        values = call.outputs[0]
+        return any(views.same_values(other, values, self._tolerance) for other in self._other.near(values))
+
+    def in_order(self, calls: Iterator[Call] | list[Call]) -> list[Call]:
+        return sorted(calls, key=self._position.__getitem__)
+
+    def _back_until(self, end: Call, is_explained: Callable[[Call], bool]) -> list[Call]:
+        def goes_on(call: Call) -> bool:
+            return call.kind != "input" and not is_explained(call)
+
+        found = [end, *end.ancestors(goes_on)] if goes_on(end) else []
+        return self.in_order([call for call in found if goes_on(call) and call.kind != "output"])
+
+    @cached_property
+    def steps(self) -> list[Call]:
+        """Those since the last twins."""
+        return self.steps_before(self.end)
+
+    def steps_before(self, end: Call) -> list[Call]:
+        return self._back_until(end, self.has_twin)
+
+    @cached_property
+    def starts(self) -> list[Call]:
+        """The last twins."""
+        before = {parent for step in self.steps for parent in step.parents} - set(self.steps)
+        return self.in_order(list(before)) or [self.end]
+
+    def unexplained(self, end: Call) -> list[Call]:
+        """Those that compute something which the other side never does."""
+        return [call for call in self._back_until(end, self.has_counterpart) if not only_moves(call)]
+
+    def following(self, start: Call) -> Iterator[Call]:
+        """Its descendants, in order."""
+        reached = {start}
+        for call in self.trace.calls[self._position[start] + 1 :]:
+            if reached.intersection(call.parents):
+                reached.add(call)
+                yield call
+
+
+def locate(trace: Trace, values: Array) -> Call | None:
+    """The first operation that gives these values. Unfused kernels round otherwise, so they may be only near."""
+    sized = [call for call in trace.calls if any(found.size == values.size for found in call.outputs)]
+    errors = [views.closest(call.outputs, [values]).error for call in sized]
+    if not np.isfinite(values).all():
+        alike = (call for call in sized if np.array_equal(call.outputs[0], values, equal_nan=True))
+        return next(alike, None)
+    best = min(errors, default=np.inf)
+    return sized[errors.index(best)] if best <= 10 * views.ROUNDING else None

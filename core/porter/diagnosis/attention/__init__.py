@@ -1,0 +1,1 @@
+"""Take an attention apart into its pieces, however it is spelled."""

@@ -1,0 +1,124 @@
+"""Find the queries, keys, values and scores around a softmax, head by head."""
+
+import itertools
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+
+from porter.diagnosis.alignment import Stretch, common_name, maker
+from porter.parity import views
+from porter.parity.measure import relative_error
+from porter.running.trace import Call
+from porter.support.arrays import Array
+
+# Masks add -1e4 or less.
+_HIDDEN = -5e3
+
+
+@dataclass(frozen=True)
+class Operand:
+    call: Call
+    #: (samples × heads, positions, channels)
+    heads: Array
+
+
+@dataclass(frozen=True)
+class Core:
+    softmax: Call
+    mix: Call
+    queries: Operand
+    keys: Operand
+    values: Operand
+    #: What the softmax got, and gave, as (samples × heads, queries, keys).
+    scores: Array
+    shares: Array
+
+    @property
+    def products(self) -> Array:
+        return np.asarray(self.queries.heads @ self.keys.heads.swapaxes(1, 2))
+
+    @property
+    def hidden(self) -> Array:
+        return ~(self.scores > _HIDDEN)
+
+    @property
+    def result(self) -> Array:
+        return np.asarray(self.shares @ self.values.heads)
+
+
+def factor(expected: Array, actual: Array) -> tuple[float, float]:
+    """The number that takes `expected` nearest to `actual`, and the error that remains."""
+    if expected.shape != actual.shape or not expected.any():
+        return 0.0, np.inf
+    found = float(np.vdot(expected, actual) / np.vdot(expected, expected))
+    return found, relative_error(actual, found * expected)
+
+
+def _by_head(values: Array, lead: tuple[int, ...], length: int) -> Iterator[Array]:
+    """The ways to read an operand as heads of `length` positions. One head may serve several."""
+    options = [values, values.swapaxes(-1, -2)]
+    if values.ndim > 3:
+        options.append(np.moveaxis(values, 1, -2))
+    for option in options:
+        if option.shape[-2] == length:
+            with suppress(ValueError):
+                yield (
+                    np.broadcast_to(option, lead + option.shape[-2:]).reshape(-1, *option.shape[-2:]).astype(np.float64)
+                )
+
+
+def _is_product(call: Call) -> bool:
+    return common_name(call) == "matmul" and len(call.inputs) > 1 and call.outputs[0].ndim > 2
+
+
+def _queries_and_keys(product: Call) -> tuple[Operand, Operand] | None:
+    result = product.outputs[0]
+    lead, (rows, columns) = result.shape[:-2], result.shape[-2:]
+    # Some kernels add the mask in the same step.
+    seen = (result > _HIDDEN).reshape(-1, rows, columns)
+    best, least = None, 0.5 if product.constants or len(product.inputs) > 2 else 1e-3
+    for first, second in itertools.permutations(product.inputs[-2:]):
+        for queries, keys in itertools.product(_by_head(first, lead, rows), _by_head(second, lead, columns)):
+            if queries.shape[2] != keys.shape[2]:
+                continue
+            _, error = factor((queries @ keys.swapaxes(1, 2))[seen], result.reshape(seen.shape)[seen])
+            if error < least:
+                best, least = (Operand(maker(product, first), queries), Operand(maker(product, second), keys)), error
+    return best
+
+
+def _values(mix: Call, shares: Array, lead: tuple[int, ...]) -> Operand | None:
+    for operand in mix.inputs:
+        for heads in _by_head(operand, lead, shares.shape[2]) if not views.same_values(operand, shares) else ():
+            if views.same_values(shares @ heads, mix.outputs[0], views.ROUNDING):
+                return Operand(maker(mix, operand), heads)
+    return None
+
+
+def _core(side: Stretch, softmax: Call) -> Core | None:
+    scores = softmax.inputs[0]
+    before = softmax.ancestors(lambda step: not _is_product(step))
+    product = next((step for step in before if _is_product(step) and step.outputs[0].size == scores.size), None)
+    mix = next(filter(_is_product, side.following(softmax)), None)
+    if scores.ndim < 3 or not product or not mix or not (operands := _queries_and_keys(product)):
+        return None
+    shape = (-1, *product.outputs[0].shape[-2:])
+    shares = softmax.outputs[0].reshape(shape).astype(np.float64)
+    if not np.allclose(shares.sum(-1)[shares.any(-1)], 1, atol=1e-3):
+        return None
+    for lead in (mix.outputs[0].shape[:-2], product.outputs[0].shape[:-2]):
+        if np.prod(lead) == len(shares) and (values := _values(mix, shares, lead)):
+            return Core(softmax, mix, *operands, values, scores.reshape(shape).astype(np.float64), shares)
+    return None
+
+
+def before_end(side: Stretch) -> Core | None:
+    """The first attention since the last layers that agree."""
+
+    def goes_on(call: Call) -> bool:
+        return not (call.weights and side.has_twin(call))
+
+    softmaxes = [call for call in side.end.ancestors(goes_on) if common_name(call) == "softmax"]
+    return next(filter(None, (_core(side, softmax) for softmax in side.in_order(softmaxes))), None)

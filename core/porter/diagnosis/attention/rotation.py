@@ -1,0 +1,88 @@
+"""Work out the rotary positions of a query or key from its first head, before and after."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from porter.diagnosis.attention.core import Operand, factor
+from porter.parity.measure import relative_error
+from porter.running.trace import Call
+from porter.support.arrays import Array
+
+PAIRS, HALVES = "interleaved pairs", "halves"
+_CLOSE = 1e-4
+
+
+@dataclass(frozen=True)
+class Turn:
+    #: The layer that made it, and its first head there, as (positions, channels).
+    origin: Call
+    before: Array
+    scale: float
+    #: Empty if it is not turned.
+    form: str = ""
+    #: By position and pair of channels.
+    angles: Array | None = None
+
+    @property
+    def rates(self) -> Array:
+        """The angle from one position to the next."""
+        assert self.angles is not None
+        return np.asarray(np.angle(np.exp(1j * np.diff(self.angles, axis=0)).sum(0)))
+
+
+def _first_heads(values: Array, length: int, width: int) -> Iterator[Array]:
+    """In a projection, which may be fused with others, or in a tensor that is split into heads."""
+    if values.dtype.kind != "f" or values.size % (length * width):
+        return
+    for row in dict.fromkeys([values.shape[-1], int(np.prod(values.shape[-2:]))]):
+        if row % width == 0 and values.size % (length * row) == 0:
+            yield from np.split(values.reshape(-1, length, row)[0].astype(np.float64), row // width, axis=1)
+
+
+def as_complex(head: Array, form: str, turned: int) -> Array:
+    real, imaginary = (head[:, 0:turned:2], head[:, 1:turned:2]) if form == PAIRS else np.split(head[:, :turned], 2, 1)
+    return np.asarray(real + 1j * imaginary)
+
+
+def _fitted(origin: Call, before: Array, after: Array) -> Turn | None:
+    scale, error = factor(np.linalg.norm(before, axis=1), np.linalg.norm(after, axis=1))
+    if error > _CLOSE:
+        return None
+    after = after / scale
+    if relative_error(before, after) <= _CLOSE:
+        return Turn(origin, before, scale)
+    for turned in range(before.shape[1] // 2 * 2, 0, -2):
+        if turned < before.shape[1] and relative_error(before[:, turned:], after[:, turned:]) > _CLOSE:
+            break
+        for form in (HALVES, PAIRS):
+            start, end = as_complex(before, form, turned), as_complex(after, form, turned)
+            if relative_error(np.abs(start), np.abs(end)) <= _CLOSE:
+                angles = np.angle(end * start.conj())
+                moving = int(np.flatnonzero(np.abs(angles).max(0) > 1e-6).max(initial=0)) + 1
+                return Turn(origin, before, scale, form, angles[:, :moving] if form == PAIRS else angles)
+    return None
+
+
+def turn_of(operand: Operand) -> Turn | None:
+    """From the earliest value that it is a turn of."""
+    after = operand.heads[0]
+    found = None
+    for call in [operand.call, *operand.call.ancestors(lambda step: not step.weights)][
+        : None if not operand.call.weights else 1
+    ]:
+        heads = (head for values in call.outputs for head in _first_heads(values, *after.shape))
+        turn = next(filter(None, (_fitted(call, head, after) for head in heads)), None)
+        if turn and (not found or not found.form or turn.form):
+            found = turn
+    return found
+
+
+def base_of(rates: Array) -> float | None:
+    """If the rates fall off as its powers."""
+    if len(rates) < 2 or not rates[1] / rates[0] > 0:
+        return None
+    step = float(rates[1] / rates[0])
+    is_geometric = np.allclose(rates, rates[0] * step ** np.arange(len(rates)), 2e-2, 2e-6)
+    return float(f"{step ** -len(rates):.3g}") if is_geometric else None

@@ -1,0 +1,174 @@
+"""Another scale, mask or split into heads. Each side's pieces are measured, from the result backwards."""
+
+import numpy as np
+
+from porter.diagnosis.attention import core, masks, rotation
+from porter.diagnosis.attention.core import Core, factor
+from porter.diagnosis.causes import positions
+from porter.diagnosis.site import Finding, Site, Stretches, contrast
+from porter.parity import views
+from porter.parity.measure import relative_error
+from porter.support.arrays import Array, sample_count
+
+# A fit that leaves this much unexplained is none.
+_FITS = 1e-3
+
+
+def explain(site: Site) -> Finding | None:
+    if (sides := site.operations) is None:
+        return None
+    theirs, ours = core.before_end(sides.source), core.before_end(sides.target)
+    if theirs is None or ours is None:
+        return None
+    return _Comparison(site, sides, theirs, ours).finding()
+
+
+def _centred(scores: Array, seen: Array) -> Array:
+    """A softmax ignores what a whole row has in common."""
+    scores = np.where(seen, scores, 0)
+    return np.asarray((scores - scores.sum(-1, keepdims=True) / np.maximum(seen.sum(-1, keepdims=True), 1))[seen])
+
+
+def _sharing(heads: Array) -> str:
+    """How the first sample's key or value heads serve the query heads."""
+    first_equal = [next(place for place, other in enumerate(heads) if np.array_equal(other, head)) for head in heads]
+    distinct = len(set(first_equal))
+    if first_equal == [place % distinct for place in range(len(heads))]:
+        return "tiles the grouped heads (0, 1, 0, 1, as repeat does)"
+    if first_equal == sorted(first_equal):
+        return "repeats each grouped head in turn (0, 0, 1, 1, as repeat_interleave does)"
+    return f"takes the grouped heads in the order {first_equal}"
+
+
+def _unit(values: Array) -> Array:
+    return np.asarray(values / np.linalg.norm(values))
+
+
+class _Comparison:
+    def __init__(self, site: Site, sides: Stretches, theirs: Core, ours: Core) -> None:
+        self._site = site
+        self._sides = sides
+        self._theirs = theirs
+        self._ours = ours
+        self._samples = sample_count(site.target_inputs) or 1
+        self._at = site.place_of(ours.softmax)
+
+    def _found(self, source: str, target: str, change: str, kind: str = "attention") -> Finding:
+        return contrast(kind, source, target, change, self._at)
+
+    def _agree(self, expected: Array, actual: Array) -> bool:
+        return relative_error(expected, actual) <= self._site.tolerance
+
+    def finding(self) -> Finding | None:
+        theirs, ours = self._theirs, self._ours
+        if theirs.shares.shape != ours.shares.shape:
+            return self._of_shape()
+        if self._agree(theirs.shares, ours.shares):
+            if self._agree(theirs.result, ours.result):
+                return self._of_merging()
+            return self._of_heads(theirs.values, ours.values)
+        everywhere = np.ones(ours.shares.shape, bool)
+        if (
+            factor(_centred(theirs.products, everywhere), _centred(ours.products, everywhere))[1]
+            <= self._site.tolerance
+        ):
+            return self._of_mask() or self._of_scores()
+        return (
+            self._of_grouping(theirs.keys.heads, ours.keys.heads)
+            or positions.of_rotation(self._site, theirs, ours, self._at)
+            or self._of_heads(theirs.queries, ours.queries)
+            or self._of_heads(theirs.keys, ours.keys)
+        )
+
+    def _of_shape(self) -> Finding | None:
+        theirs, ours = self._theirs.values.heads, self._ours.values.heads
+        if not views.same_values(theirs, ours, self._site.tolerance):
+            return None
+        if theirs.shape[1] == ours.shape[1]:
+            source, target = (f"has {len(side) // self._samples} heads of {side.shape[2]}" for side in (theirs, ours))
+            return self._found(source, target, f"Give it {len(theirs) // self._samples} heads.")
+        if ours.shape[1] == self._samples and theirs.shape[2] == ours.shape[2]:
+            source, target = f"attends over {theirs.shape[1]} positions", f"attends across the {self._samples} samples"
+            return self._found(source, target, "Exchange the two axes, or set batch_first.")
+        source, target = (
+            f"attends within {side.shape[1]} positions, by heads of {side.shape[2]}" for side in (theirs, ours)
+        )
+        return self._found(source, target, "Split the positions and the heads as the source does.")
+
+    def _of_merging(self) -> Finding | None:
+        """Both have the same result, and pass it on in different orders."""
+        side = self._sides.target
+        for call in side.following(self._ours.mix):
+            if call.weights or not views.same_values(self._ours.result, call.outputs[0], views.ROUNDING):
+                fed = call.inputs[0]
+                is_mixed_up = call in side.steps and not side.has_twin(call.parents[0])
+                break
+            if call is side.end:
+                fed, is_mixed_up = call.outputs[0], not side.has_twin(call)
+                break
+        else:
+            return None
+        by_position = self._ours.result.reshape(self._samples, -1, *self._ours.result.shape[1:]).swapaxes(1, 2)
+        usual = (by_position, by_position.swapaxes(0, 1))
+        if not is_mixed_up or any(self._agree(order.ravel(), fed.ravel()) for order in usual):
+            return None
+        change = "Move the head axis behind the positions before you reshape."
+        return self._found("merges the heads position by position", "merges them in another order", change)
+
+    def _of_grouping(self, theirs: Array, ours: Array) -> Finding | None:
+        count = max(len(ours) // self._samples, 1)
+        theirs, ours = _unit(theirs)[:count], _unit(ours)[:count]
+        is_reordered = all(any(self._agree(other, head) for other in theirs) for head in ours)
+        if not is_reordered or _sharing(theirs) == _sharing(ours):
+            return None
+        return self._found(_sharing(theirs), _sharing(ours), "Repeat the keys and values as the source does.")
+
+    def _of_heads(self, theirs: core.Operand, ours: core.Operand) -> Finding | None:
+        if finding := self._of_grouping(theirs.heads, ours.heads):
+            return finding
+        turns = rotation.turn_of(theirs), rotation.turn_of(ours)
+        if not turns[0] or not turns[1] or factor(theirs.heads, ours.heads)[1] <= self._site.tolerance:
+            return None
+        for side, operand, turn in zip(self._sides, (theirs, ours), turns, strict=True):
+            projections = [call for call in operand.call.ancestors(lambda step: not step.weights) if call.weights]
+            if not (turn and side.has_counterpart(turn.origin) and projections and side.has_twin(projections[0])):
+                return None
+        if factor(turns[0].before, turns[1].before)[1] <= self._site.tolerance and turns[0].form:
+            return None
+        change = "Split the projections into heads as the source does."
+        return self._found("takes each head from some channels", "takes it from others, of the same projection", change)
+
+    def _of_mask(self) -> Finding | None:
+        theirs, ours = self._theirs, self._ours
+        # It matters only where the other side pays attention.
+        matters = (ours.shares[theirs.hidden] > 0).any() or (theirs.shares[ours.hidden] > 0).any()
+        if not matters:
+            return None
+        if np.array_equal(theirs.hidden, ours.hidden):
+            answered = ~ours.hidden.all(-1)
+            if not self._agree(theirs.shares[answered], ours.shares[answered]):
+                return None
+            return self._found(
+                "treats a query whose keys are all masked in one way", "in another", "Use its mask value."
+            )
+        source, target = masks.described(theirs.hidden, ours.hidden)
+        if not ours.hidden.any():
+            seen = ~theirs.hidden
+            added = ours.scores - factor(_centred(ours.products, seen), _centred(ours.scores, seen))[0] * ours.products
+            gap = float(added[theirs.hidden].mean() - added[seen].mean())
+            if abs(gap) > _FITS and np.ptp(added[theirs.hidden]) < _FITS:
+                target = f"only adds {gap:.3g} to the masked scores"
+        return self._found(source, target, "Give it the source's mask.")
+
+    def _of_scores(self) -> Finding | None:
+        theirs, ours = self._theirs, self._ours
+        seen = ~(theirs.hidden | ours.hidden)
+        gap = np.where(seen, ours.scores, 0) - np.where(seen, theirs.scores, 0)
+        extra, error = factor(_centred(theirs.products, seen), _centred(gap, seen))
+        if error > _FITS:
+            return positions.of_bias(gap, seen, self._samples, self._at)
+        own, _ = factor(_centred(theirs.products, seen), _centred(theirs.scores, seen))
+        turns = rotation.turn_of(theirs.queries), rotation.turn_of(theirs.keys)
+        earlier = turns[0].scale * turns[1].scale if turns[0] and turns[1] else 1
+        source, target = (f"scales the scores by {scale * earlier:.4g}" for scale in (own, own + extra))
+        return self._found(source, target, f"Scale them by {own * earlier:.4g}.")

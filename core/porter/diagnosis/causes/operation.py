@@ -1,0 +1,226 @@
+"""The first single operation that has no counterpart on the other side."""
+
+import re
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from porter.diagnosis import relation
+from porter.diagnosis.alignment import Stretch, common_name, maker, only_moves
+from porter.diagnosis.site import Finding, Site, Stretches, contrast
+from porter.parity import views
+from porter.parity.measure import relative_error
+from porter.running.trace import Call
+from porter.support.arrays import Array
+
+_SHOWN = 3
+_UNNAMED = re.compile(r"\d+|self|other|exponent")
+#: What it means if one operation has the same operands on both sides, and differs in such an argument.
+_KINDS_OF_ARGUMENTS = {
+    "norm-epsilon": "eps|epsilon",
+    "activation": "use_gelu|approximate|negative_slope|activations",
+    "resize": "align_corners|half_pixel_centers|coordinate_transformation_mode|nearest_mode|antialias",
+    "dilation": "dilations?",
+    "stride": "strides?",
+    "recurrence": "linear_before_reset|direction|batch_first|reverse",
+    "attention": "num_heads?|is_causal",
+}
+_MAY_OVERFLOW = ("pow", "mul", "exp", "square", "matmul", "sum", "add", "tocopy", "cast")
+
+
+def explain(site: Site) -> Finding | None:
+    sides = site.operations
+    return _between(site, sides, sides.source.end, sides.target.end) if sides else None
+
+
+def explain_drowned(site: Site) -> Finding | None:
+    """For an output whose large values hide the difference: look into the parts that it is made of."""
+    if (sides := site.operations) is None:
+        return None
+    theirs, ours = _origin(sides.source.end), _origin(sides.target.end)
+    if common_name(theirs) != common_name(ours):
+        return None
+    for expected, actual in zip(theirs.inputs, ours.inputs, strict=False):
+        if site.tolerance < views.closest([expected], [actual]).error < np.inf:
+            return _between(site, sides, maker(theirs, expected), maker(ours, actual))
+    return None
+
+
+def _between(site: Site, sides: Stretches, their_end: Call, our_end: Call) -> Finding | None:
+    theirs, ours = sides.source.unexplained(their_end), sides.target.unexplained(our_end)
+    if not theirs and not ours:
+        return _other_operand(site, sides, their_end, our_end)
+    if finding := _overflow(site, theirs, ours):
+        return finding
+    if theirs and ours and common_name(theirs[0]) == common_name(ours[0]):
+        has_same_steps = list(map(common_name, theirs)) == list(map(common_name, ours))
+        finding = _same_operation(site, sides, theirs[0], ours[0], has_same_steps)
+        if finding or has_same_steps:
+            return finding
+    at = site.place_of(ours[0]) if ours else site.target.name
+    while theirs and ours and common_name(theirs[-1]) == common_name(ours[-1]):
+        theirs, ours = theirs[:-1], ours[:-1]
+    if not ours:
+        return contrast("operation", f"computes {_listed(theirs)}", f"does not, before {at}", "Add that step.", at)
+    if not theirs:
+        return contrast("operation", "has no such step", f"computes {_listed(ours)}", "Remove that step.", at)
+    # A layer that is spelled in two ways may just as well differ in its weights.
+    if _weights_differ(theirs, ours):
+        return None
+    change = "Compute it as the source does."
+    return contrast("operation", f"computes {_listed(theirs)}", f"computes {_listed(ours)}", change, at)
+
+
+def _weights_differ(theirs: list[Call], ours: list[Call]) -> bool:
+    expected, actual = ([values for call in calls for values in call.weights.values()] for calls in (theirs, ours))
+    return bool(expected) and any(not _among(values, expected) for values in actual)
+
+
+def _among(values: Array, others: Sequence[Array], tolerance: float = views.ROUNDING) -> bool:
+    return any(views.same_values(other, values, tolerance) for other in others)
+
+
+def _spelled(call: Call, shown: Collection[str] | None = None) -> str:
+    chosen = {name: value for name, value in call.arguments.items() if shown is None or name in shown}
+    words = [f"{value}" if _UNNAMED.fullmatch(name) else f"{name}={value}" for name, value in chosen.items()]
+    return f"{call.label}({', '.join(words[:_SHOWN])})" if words else call.label
+
+
+def _where(call: Call) -> str:
+    return f" at {call.line}" if call.line else f" in {call.name}" if call.name else ""
+
+
+def _listed(calls: list[Call]) -> str:
+    more = ", …" if len(calls) > _SHOWN else ""
+    return f"{', '.join(map(_spelled, calls[:_SHOWN]))}{more}{_where(calls[0])}"
+
+
+def _overflow(site: Site, theirs: list[Call], ours: list[Call]) -> Finding | None:
+    """A later step may turn the infinity into an ordinary zero."""
+    if not all(np.isfinite(call.outputs[0]).all() for call in theirs):
+        return None
+    for call in ours:
+        was_finite = all(np.isfinite(values).all() for values in [*call.inputs, *call.constants])
+        if was_finite and common_name(call) in _MAY_OVERFLOW and np.isinf(call.outputs[0]).any():
+            overflows = f"overflows in {_listed([call])}"
+            return contrast("non-finite", "stays finite", overflows, "Compute it in float32.", site.place_of(call))
+    return None
+
+
+def _same_operation(site: Site, sides: Stretches, theirs: Call, ours: Call, has_same_steps: bool) -> Finding | None:
+    """On both sides, it is the first whose result is new. So it differs in something that it was given."""
+    strays = [values for values in ours.inputs if not _among(values, theirs.inputs, site.tolerance)]
+    if strays or len(ours.inputs) != len(theirs.inputs):
+        missed = [values for values in theirs.inputs if not _among(values, ours.inputs, site.tolerance)]
+        if strays and missed and has_same_steps:
+            return _other_operand(site, sides, maker(theirs, missed[0]), maker(ours, strays[0]), ours)
+        return None
+    if theirs.conventions.name == ours.conventions.name and (finding := _other_arguments(site, theirs, ours)):
+        return finding
+    if len(theirs.constants) == len(ours.constants) and (finding := _other_constants(site, theirs, ours)):
+        return finding
+    for expected, actual in zip(theirs.inputs, ours.inputs, strict=True):
+        if views.closest([expected], [actual]).error > site.tolerance:
+            return _other_operand(site, sides, maker(theirs, expected), maker(ours, actual), ours)
+    return _other_arguments(site, theirs, ours)
+
+
+def _other_arguments(site: Site, theirs: Call, ours: Call) -> Finding | None:
+    names = {*theirs.arguments, *ours.arguments}
+    differing = {name for name in names if theirs.arguments.get(name) != ours.arguments.get(name)}
+    if not differing and theirs.label == ours.label:
+        return None
+    kind = "padding" if common_name(ours) == "pad" else "operation"
+    if theirs.conventions.name == ours.conventions.name:
+        for named, pattern in _KINDS_OF_ARGUMENTS.items():
+            if differing and all(re.fullmatch(pattern, name) for name in differing):
+                kind = named
+    elif ours.weights:
+        return None  # two frameworks never name a layer's settings alike
+    source, target = (f"computes {_spelled(call, differing)}{_where(call)}" for call in (theirs, ours))
+    return contrast(kind, source, target, "Give it the source's arguments.", site.place_of(ours))
+
+
+def _other_constants(site: Site, theirs: Call, ours: Call) -> Finding | None:
+    is_stored_alike = theirs.conventions.name == ours.conventions.name
+    for expected, actual in zip(theirs.constants, ours.constants, strict=True):
+        is_comparable = is_stored_alike and expected.shape == actual.shape
+        if relative_error(expected, actual) <= views.ROUNDING if is_comparable else _among(actual, theirs.constants):
+            continue
+        name = next((name for name, stored in ours.weights.items() if views.same_values(stored, actual)), None)
+        if name and (finding := _other_weights(site, theirs, ours, name, expected)):
+            return finding
+        source = f"gives {theirs.label} a constant {_summary(expected)}{_where(theirs)}"
+        target = f"gives {ours.label} another, {_summary(actual)}{_where(ours)}"
+        return contrast("operation", source, target, "Compute that constant as the source does.", site.place_of(ours))
+    return None
+
+
+def _summary(values: Array) -> str:
+    return f"of shape {values.shape}, from {values.real.min():.4g} to {values.real.max():.4g}"
+
+
+def _other_weights(site: Site, theirs: Call, ours: Call, name: str, expected: Array) -> Finding | None:
+    """Of a layer that no trace showed, or whose weight the source computes."""
+    replaced = {}
+    for key, stored in ours.weights.items():
+        options = [values for values in theirs.constants if values.size == stored.size]
+        if not options:
+            return None
+        nearest = expected if key == name and expected.size == stored.size else options[0]
+        # An operation may get its weight transposed.
+        as_used = next((values for values in ours.constants if views.same_values(values, stored)), stored)
+        ways = [nearest.T] if not np.array_equal(as_used.ravel(), stored.ravel()) else [nearest]
+        if ways[0].shape != stored.shape and ways[0].T.shape == stored.shape:
+            ways = [ways[0].T]
+        replaced[key] = ways[0].reshape(stored.shape)
+    wrong = relation.differing(replaced, ours.weights)
+    if not wrong or not (site.outputs_restored_by(replaced) or site.model_restored_by(replaced)):
+        return None
+    kind, message = relation.classify(wrong, replaced, ours.weights, {})
+    at = site.place_of(ours) if ours.name else name.rpartition(".")[0]
+    return Finding(kind, f"{message}\nWith the values that the source uses there, it agrees.", at)
+
+
+def _origin(call: Call) -> Call:
+    while len(call.parents) == 1 and (call.kind == "output" or only_moves(call)):
+        call = call.parents[0]
+    return call
+
+
+def _value_of(call: Call) -> str:
+    call = _origin(call)
+    if call.kind == "input":
+        return "the input" if call.name == "input" else f"the input {call.name}"
+    return f"the result of {call.label}{f' in {call.name}' if call.name else _where(call)}"
+
+
+def _other_operand(
+    site: Site, sides: Stretches, theirs: Call, ours: Call, reader: Call | None = None
+) -> Finding | None:
+    """Both sides have both values, so they take different ones, or arrange one differently."""
+    if views.closest(theirs.outputs, ours.outputs).error <= site.tolerance:
+        return None
+    if views.same_values(theirs.outputs[0], ours.outputs[0], site.tolerance):
+        their_moves, our_moves = _moves(sides.source, theirs), _moves(sides.target, ours)
+        at = site.place_of(our_moves[0]) if our_moves else site.place_of(reader) if reader else site.target.name
+        change = "The values are the same, in another order. Arrange them as the source does."
+        return contrast("operation", _arranges(their_moves), _arranges(our_moves), change, at)
+    at = site.place_of(reader) if reader else site.target.name
+    passes = f"passes {reader.label if reader else at}"
+    source, target = f"{passes} {_value_of(theirs)}", f"{passes} {_value_of(ours)}{_where(reader) if reader else ''}"
+    if _origin(ours).in_place:
+        overwritten = f"{passes} a tensor that {_origin(ours).label} has overwritten in place{_where(_origin(ours))}"
+        return contrast("operation", source, overwritten, "Do not work in place there.", at)
+    return contrast("operation", source, target, "Pass it the value that the source does.", at)
+
+
+def _moves(side: Stretch, end: Call) -> list[Call]:
+    steps = side.steps_before(end) or [end]
+    return [call for call in steps if not call.weights and call.parents and common_name(call) != "clone"]
+
+
+def _arranges(moves: list[Call]) -> str:
+    if join := next((call for call in moves if len(call.parents) > 1), None):
+        return f"joins {', then '.join(map(_value_of, join.parents[:_SHOWN]))}"
+    return f"arranges them by {_listed(moves)}" if moves else "leaves them in their order"

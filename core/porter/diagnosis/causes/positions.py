@@ -1,0 +1,186 @@
+"""Another form or base of rotary positions, another position bias, or other rows of a position table."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from porter.diagnosis.alignment import Stretch, common_name
+from porter.diagnosis.attention import rotation
+from porter.diagnosis.attention.core import Core, factor
+from porter.diagnosis.attention.rotation import Turn
+from porter.diagnosis.site import Finding, Site, contrast
+from porter.parity import views
+from porter.parity.measure import relative_error
+from porter.running.trace import Call
+from porter.support.arrays import Array
+
+_KIND = "positions"
+_CLOSE = 1e-3
+
+
+def of_rotation(site: Site, theirs: Core, ours: Core, at: str) -> Finding | None:
+    turns = {}
+    for part, operands in (("queries", (theirs.queries, ours.queries)), ("keys", (theirs.keys, ours.keys))):
+        source, target = map(rotation.turn_of, operands)
+        if source is None or target is None:
+            return None
+        turns[part] = (source, target)
+    if finding := _of_form(site, turns, at):
+        return finding
+    if not all(_same_channels(site, *both) for both in turns.values()):
+        return None
+    for part, both in turns.items():
+        if words := _of_angles(part, *both):
+            return contrast(_KIND, *words, at)
+    # The first sample may be the one that has no padding.
+    lengths = (np.linalg.norm(side.queries.heads, axis=2) for side in (theirs, ours))
+    if (
+        turns["queries"][0].form
+        and factor(*lengths)[1] <= site.tolerance < factor(theirs.queries.heads, ours.queries.heads)[1]
+    ):
+        return contrast(
+            _KIND, "turns later samples by some positions", "by others", "Pass it the source's position ids.", at
+        )
+    return None
+
+
+def _same_channels(site: Site, theirs: Turn, ours: Turn) -> bool:
+    """Before the turn, each in the order of its own form."""
+    if not theirs.form or not ours.form or theirs.form == ours.form:
+        return factor(theirs.before, ours.before)[1] <= site.tolerance
+    width = ours.before.shape[1]
+    return (
+        relative_error(*(rotation.as_complex(turn.before, turn.form, width) for turn in (theirs, ours)))
+        <= site.tolerance
+    )
+
+
+def _of_form(site: Site, turns: dict[str, tuple[Turn, Turn]], at: str) -> Finding | None:
+    theirs, ours = turns["queries"]
+    if not theirs.form or not ours.form or theirs.form == ours.form:
+        return None
+    lagging = [part for part, both in turns.items() if not _same_channels(site, *both)]
+    source, target = f"turns {theirs.form} of channels (RoPE)", f"turns {ours.form}"
+    if len(lagging) == 1:
+        layer = site.place_of(turns[lagging[0]][1].origin)
+        change = f"Reorder the rows of {layer} for that, by its own number of heads."
+        return contrast(_KIND, source, f"{target}, and its {lagging[0]} are not in that order", change, layer)
+    if lagging and all(factor(*(turn.before for turn in both))[1] <= site.tolerance for both in turns.values()):
+        return contrast(_KIND, source, target, f"Turn {theirs.form}, or reorder the rows of the queries and keys.", at)
+    return None
+
+
+def _of_angles(part: str, theirs: Turn, ours: Turn) -> tuple[str, str, str] | None:
+    if theirs.angles is None or ours.angles is None:
+        if theirs.angles is ours.angles:
+            return None
+        turned, plain = f"turns the {part} by their positions (RoPE)", f"leaves the {part} unturned"
+        return (turned, plain, "Apply RoPE to them.") if theirs.form else (plain, turned, "Remove that.")
+    if theirs.angles.shape != ours.angles.shape:
+        source, target = (
+            f"turns {2 * angles.shape[1]} channels of a head (RoPE)" for angles in (theirs.angles, ours.angles)
+        )
+        return source, target, f"Turn {2 * theirs.angles.shape[1]}."
+    if np.abs(np.exp(1j * theirs.angles) - np.exp(1j * ours.angles)).max() <= _CLOSE:
+        return None
+    ratio, error = factor(theirs.rates, ours.rates)
+    bases = rotation.base_of(theirs.rates), rotation.base_of(ours.rates)
+    if bases[0] and bases[1] and abs(bases[0] / bases[1] - 1) > 0.02:
+        return f"has a RoPE base of {bases[0]:g}", f"has {bases[1]:g}", f"Set the base (rope_theta) to {bases[0]:g}."
+    if error > _CLOSE / 10:
+        source, target = (
+            f"has a plain RoPE base of {base:g}" if base else "scales RoPE's frequencies" for base in bases
+        )
+        return source, "has other frequencies" if source == target else target, "Give it the source's rope scaling."
+    if ratio < 0:
+        return "turns one way (RoPE)", "turns the other way", "Change the sign of the sine."
+    if abs(ratio - 1) > _CLOSE:
+        source, target = (f"scales RoPE's positions by {abs(turn.rates[0]):.3g}" for turn in (theirs, ours))
+        return source, target, "Give it the source's rope scaling."
+    return f"turns the {part} by some positions (RoPE)", "by others", "Pass it the source's position ids."
+
+
+def of_bias(gap: Array, seen: Array, samples: int, at: str) -> Finding | None:
+    """`gap` is between the two sides' scores. A bias depends on the positions, and not on what is there."""
+    steps = np.where(seen[..., 1:] & seen[..., :-1], np.diff(gap), np.nan)
+    if samples > 1 and len(steps) % samples == 0:
+        first, second = np.split(steps, samples)[:2]
+    else:
+        first, second = steps[:, 1:, 1:], steps[:, :-1, :-1]
+    known = np.isfinite(first + second)
+    if relative_error(first[known], second[known]) > _CLOSE or not first[known].any():
+        return None
+    target = f"has scores that differ by position alone, by up to {np.abs(gap).max():.3g}"
+    return contrast(_KIND, "adds a position bias of its own, or none", target, "Give it the source's bias.", at)
+
+
+class _Lookup(NamedTuple):
+    table: Array
+    rows: Array
+    #: The operation that reads them, and the table's name.
+    call: Call
+    name: str
+
+
+def _rows_in(table: Array, values: Array) -> Array | None:
+    width = table.shape[-1]
+    if table.ndim < 2 or values.shape[-1:] != (width,) or table.size == width:
+        return None
+    known = {row.tobytes(): place for place, row in enumerate(table.reshape(-1, width))}
+    rows = [known.get(row.tobytes(), -1) for row in values.reshape(-1, width).astype(table.dtype)]
+    return None if -1 in rows else np.reshape(rows, values.shape[:-1])
+
+
+def _lookups(side: Stretch) -> Iterator[_Lookup]:
+    """Whether by an embedding or by a slice."""
+    for call in side.steps:
+        for name, table in call.weights.items():
+            taken = (
+                call.outputs if common_name(call) == "gather" else call.constants if common_name(call) == "add" else []
+            )
+            for values in taken:
+                if (rows := _rows_in(table, values)) is not None:
+                    yield _Lookup(table, rows, call, name)
+
+
+def _counts(rows: Array) -> bool:
+    """Positions count up, but for padding. Tokens do not."""
+    return rows.shape[-1] > 1 and float((np.diff(rows) == 1).mean()) >= 0.5
+
+
+def _shown(rows: Array) -> str:
+    return f"{', '.join(map(str, rows[:5]))}{', …' if len(rows) > 5 else ''}"
+
+
+def _other_rows(table: str, theirs: Array, ours: Array, at: str) -> Finding | None:
+    theirs, ours = (rows.reshape(-1, rows.shape[-1]) for rows in (theirs, ours))
+    if theirs.shape[1] != ours.shape[1] or (len(theirs) != len(ours) and min(len(theirs), len(ours)) > 1):
+        return None
+    theirs, ours = np.broadcast_arrays(theirs, ours)
+    if not (differing := np.argwhere(theirs != ours)).size:
+        return None
+    row, start = differing[0]
+    shifts = np.unique(theirs - ours)
+    change = f"Add {shifts[0]} to the positions." if len(shifts) == 1 else "Compute the positions as the source does."
+    source, target = f"looks up rows {_shown(theirs[row, start:])} of {table}", f"rows {_shown(ours[row, start:])}"
+    return contrast(_KIND, source, f"looks up {target}", change, at)
+
+
+def explain(site: Site) -> Finding | None:
+    """Both sides have the same table, and read other rows of it."""
+    source, target = site.source, site.target
+    if source.kind == target.kind == "embedding" and source.inputs and target.inputs:
+        tables = [next(iter(call.weights.values())) for call in (source, target)]
+        theirs, ours = source.inputs[0], target.inputs[0]
+        are_positions = not source.parents or not target.parents or _counts(theirs) or _counts(ours)
+        if are_positions and theirs.ndim and relative_error(*tables) <= views.ROUNDING:
+            return _other_rows(target.name, theirs, ours, target.name)
+    if (sides := site.operations) is None:
+        return None
+    for wanted in _lookups(sides.source):
+        for found in _lookups(sides.target):
+            is_same_table = relative_error(np.squeeze(wanted.table), np.squeeze(found.table)) <= views.ROUNDING
+            if is_same_table and wanted.rows.ndim and found.rows.ndim and (_counts(wanted.rows) or _counts(found.rows)):
+                return _other_rows(found.name, wanted.rows, found.rows, site.place_of(found.call))
+    return None

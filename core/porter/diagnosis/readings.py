@@ -1,0 +1,35 @@
+"""A reading is a set of conventions that reproduces one side's values. Several may fit the same values."""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
+
+Reading = TypeVar("Reading", bound=tuple[object, ...])
+
+
+class Difference(NamedTuple):
+    fields: list[str]
+    source: str
+    target: str
+
+
+def nearest_two(theirs: Sequence[Reading], ours: Sequence[Reading]) -> tuple[Reading, Reading] | None:
+    """The two that differ least. None if a side has none, or if one fits both."""
+    if not theirs or not ours or set(theirs) & set(ours):
+        return None
+    return min(itertools.product(theirs, ours), key=lambda pair: sum(a != b for a, b in zip(*pair, strict=True)))
+
+
+def difference(
+    theirs: Sequence[Reading], ours: Sequence[Reading], words: Callable[[Reading], Mapping[str, str]]
+) -> Difference | None:
+    """In words, and only what differs."""
+    if (nearest := nearest_two(theirs, ours)) is None:
+        return None
+    source, target = map(words, nearest)
+    fields = [field for field in source if source[field] != target[field]]
+    return (
+        Difference(fields, *(" and ".join(side[field] for field in fields) for side in (source, target)))
+        if fields
+        else None
+    )

@@ -1,0 +1,79 @@
+"""Record the single TensorFlow operations of a Keras model, inside its layers too."""
+
+import os
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.framework import op_callbacks
+
+from porter.frameworks.keras import CONVENTIONS, running
+from porter.frameworks.keras.layers import Layer, intercepted, library_of, variables, walk
+from porter.frameworks.tf_graph.nodes import NO_DATAFLOW
+from porter.frameworks.tf_graph.operations import is_setting
+from porter.running.operations import Operations, call_model, source_line
+from porter.running.trace import Trace
+from porter.support.arrays import Array, Inputs, copied
+
+_NOT_NUMBERS = ("resource", "variant", "string")
+
+
+def _holds_numbers(tensor: Any) -> bool:
+    return hasattr(tensor, "numpy") and tensor.dtype.name not in _NOT_NUMBERS
+
+
+def _view(tensor: Any) -> Array | None:
+    return None if tf.is_tensor(tensor) and not _holds_numbers(tensor) else copied(tensor)
+
+
+class _Watcher:
+    def __init__(self, model: Layer, recorder: Operations) -> None:
+        self._recorder = recorder
+        self._libraries = tuple(f"{Path(str(module.__file__)).parent}{os.sep}" for module in (tf, library_of(model)))
+        self._scopes = [""]
+        self._is_recording = False
+
+    def inside(self, name: str, run: Callable[..., object], *positional: object, **named: object) -> object:
+        self._scopes.append(name)
+        try:
+            return run(*positional, **named)
+        finally:
+            self._scopes.pop()
+
+    def operation(
+        self, label: str, inputs: Sequence[Any], flat: Sequence[Any], outputs: Sequence[Any], *_: object, **__: object
+    ) -> None:
+        if self._is_recording or label in NO_DATAFLOW:
+            return
+        attributes = dict(zip(flat[::2], flat[1::2], strict=True)) if flat else {}
+        arguments = {str(place): tensor for place, tensor in enumerate(inputs)}
+        arguments |= {name: value for name, value in attributes.items() if is_setting(name, value)}
+        self._is_recording = True  # reading a variable is an operation too
+        try:
+            if call := self._recorder.record(self._scopes[-1], label, arguments, list(filter(_holds_numbers, outputs))):
+                call.line = source_line(self._libraries)
+        finally:
+            self._is_recording = False
+
+
+def operations(model: Layer, inputs: Inputs) -> Trace:
+    recorder = Operations(CONVENTIONS, _view)
+    for name, variable in variables(model).items():
+        values = copied(variable)
+        for tensor in (variable, getattr(variable, "_value", variable)):
+            recorder.weight(tensor, name, values)
+            recorder.weight(getattr(tensor, "handle", tensor), name, values)
+    tensors = running.as_tensors(model, inputs)
+    recorder.inputs(tensors)
+    watcher = _Watcher(model, recorder)
+    with running.undisturbed(model, "", None), ExitStack() as stack:
+        first_names = {id(layer): (name, layer) for name, layer in reversed(list(walk(model)))}
+        for name, layer in first_names.values():
+            stack.enter_context(intercepted(layer, partial(watcher.inside, name)))
+        op_callbacks.add_op_callback(watcher.operation)
+        stack.callback(op_callbacks.remove_op_callback, watcher.operation)
+        result = call_model(lambda: running.call(model, tensors))
+    return recorder.finish(result)

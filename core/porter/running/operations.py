@@ -1,0 +1,126 @@
+"""Build a trace of single operations, with their arguments and lines of source, in any framework."""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from types import FrameType
+from typing import NamedTuple
+
+import numpy as np
+
+from porter.declare.conventions import Conventions
+from porter.running.recorder import Recorder, leaves
+from porter.running.trace import Call, Trace
+from porter.support.arrays import Array, copied
+
+_PORTER = str(Path(__file__).parent.parent)
+# Whole numbers up to this many are sizes, axes or paddings.
+_FEW = 8
+
+
+class Node(NamedTuple):
+    """One operation of a stored graph. Its tensors are given by their names."""
+
+    name: str
+    label: str
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+    attributes: Mapping[str, object]
+
+
+class _Prepared(NamedTuple):
+    """A weight, or a tensor that was computed from weights alone."""
+
+    #: Kept, so that its id stays its own.
+    tensor: object
+    weights: dict[str, Array]
+
+
+class Operations:
+    def __init__(self, conventions: Conventions, view: Callable[[object], Array | None] = copied) -> None:
+        """`view` reads a weight, without a copy if it can. It gives None for a tensor that holds no numbers."""
+        self._recorder = Recorder(conventions)
+        self._view = view
+        self._prepared: dict[int, _Prepared] = {}
+
+    def weight(self, tensor: object, name: str, values: Array) -> None:
+        self._prepared.setdefault(id(tensor), _Prepared(tensor, {name: values}))
+
+    def inputs(self, tensors: object) -> None:
+        self._recorder.inputs(tensors)
+
+    def record(self, scope: str, label: str, arguments: Mapping[str, object], result: object) -> Call | None:
+        """None for one that does not depend on the input."""
+        call = self._recorder.begin(scope, "op", label, arguments)
+        for _, tensor in leaves(arguments):
+            if prepared := self._prepared.get(id(tensor)):
+                call.weights |= prepared.weights
+        if not call.parents:
+            for _, tensor in leaves(result) if call.weights else ():
+                self._prepared[id(tensor)] = _Prepared(tensor, call.weights)
+            return None
+        for name, value in arguments.items():
+            self._note(call, name, value)
+        self._recorder.end(call, result)
+        return call
+
+    def _note(self, call: Call, name: str, value: object) -> None:
+        tensors = [tensor for _, tensor in leaves(value)]
+        if not tensors and value is not None:
+            call.arguments[name] = _plain(value)
+        for tensor in tensors:
+            is_live = bool(self._recorder.begin("", "op", "", tensor).parents)
+            values = None if is_live else self._view(tensor)
+            if values is None:
+                continue
+            if values.size == 1 or (values.dtype.kind in "iu" and values.size <= _FEW):
+                call.arguments[name] = _plain(values.item() if values.size == 1 else values.ravel().tolist())
+            else:
+                call.constants.append(values if id(tensor) in self._prepared else values.copy())
+
+    def finish(self, result: object) -> Trace:
+        return self._recorder.finish(result)
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, list | tuple):
+        return tuple(map(_plain, value))
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    if isinstance(value, float):
+        return float(f"{value:.6g}")  # a graph stores it in float32
+    return value if isinstance(value, int | str) else str(value)
+
+
+def model_frames() -> Iterator[FrameType]:
+    """Those of the running model, from the innermost."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code.co_name != "call_model":
+        yield frame
+        frame = frame.f_back
+
+
+def call_model(run: Callable[[], object]) -> object:
+    """Marks where `model_frames` end."""
+    return run()
+
+
+def source_line(libraries: tuple[str, ...]) -> str:
+    """The innermost line of the model's own code. `libraries` are the folders of its framework."""
+    for frame in model_frames():
+        file = frame.f_code.co_filename
+        if not file.startswith((_PORTER, "<frozen", *libraries)):
+            return f"{Path(file).name}:{frame.f_lineno}"
+    return ""
+
+
+def of_graph(
+    recorder: Operations, nodes: Iterable[Node], values: Mapping[str, Array], outputs: Mapping[str, str]
+) -> Trace:
+    """The recorder knows the inputs and the weights. A tensor that holds no numbers still passes the dataflow on."""
+    known = dict(values)
+    for node in nodes:
+        fed = {str(place): known.get(name) for place, name in enumerate(node.inputs)}
+        results = [known.setdefault(name, np.zeros(0)) for name in node.outputs if name]
+        recorder.record(node.name, node.label, {**fed, **node.attributes}, results)
+    return recorder.finish({name: known[tensor] for name, tensor in outputs.items() if tensor in known})
