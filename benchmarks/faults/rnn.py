@@ -100,7 +100,7 @@ CASES = [
         "weights-differ",
         "rnn",
     ),
-    Case("hard sigmoid gates", pair("LSTM", recurrent_activation="hard_sigmoid"), "activation", "rnn"),
+    Case("hard sigmoid gates", pair("LSTM", recurrent_activation="hard_sigmoid"), "recurrence", "rnn"),
     Case(
         "embedding rolled", pair("GRU", change("embed.weight", lambda w: np.roll(w, 1, 0))), "weights-permuted", "embed"
     ),

@@ -73,7 +73,9 @@ def classify(
                 return "weights-swapped", f"{name} holds the values of {other}. Exchange them."
     name = wrong[0]
     if is_constant(actual[name]):
-        return "weights-differ", f"{name} is all {actual[name].flat[0]:g}: it was left out or never loaded."
+        return "weights-differ", f"{name} is all {actual[name].flat[0] + 0:g}: it was left out or never loaded."
+    if is_constant(expected[name]):
+        return "weights-differ", f"{name} should be all {expected[name].flat[0] + 0:g}."
     error = relative_error(expected[name], actual[name])
     if error > 0.7:
         return "weights-differ", f"{name} is off by {error:.2g}: it was likely never loaded."

@@ -66,17 +66,18 @@ class Operations:
 
     def _note(self, call: Call, name: str, value: object) -> None:
         tensors = [tensor for _, tensor in leaves(value)]
-        if not tensors and value is not None:
+        if not tensors and value not in (None, sys.maxsize):
             call.arguments[name] = _plain(value)
         for tensor in tensors:
             is_live = bool(self._recorder.begin("", "op", "", tensor).parents)
             values = None if is_live else self._view(tensor)
             if values is None:
                 continue
-            if values.size == 1 or (values.dtype.kind in "iu" and values.size <= _FEW):
+            is_weight = id(tensor) in self._prepared
+            if not is_weight and (values.size == 1 or (values.dtype.kind in "iu" and values.size <= _FEW)):
                 call.arguments[name] = _plain(values.item() if values.size == 1 else values.ravel().tolist())
             else:
-                call.constants.append(values if id(tensor) in self._prepared else values.copy())
+                call.constants.append(values if is_weight else values.copy())
 
     def finish(self, result: object) -> Trace:
         return self._recorder.finish(result)

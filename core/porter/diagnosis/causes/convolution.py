@@ -84,7 +84,7 @@ def _finding(target: Call, theirs: list[windows.Window], ours: list[windows.Wind
     source, own = found.source, found.target
     if target.kind == "conv_transpose":
         source, own = source.replace("pads", "crops"), own.replace("pads", "crops")
-    return contrast(kind, source, own, f"Give {target.name} the source's {kind}.")
+    return contrast(kind, source, own, f"Use the source's {kind} in {target.name}.")
 
 
 def explain(site: Site) -> Finding | None:

@@ -61,7 +61,7 @@ def _between(site: Site, sides: Stretches, their_end: Call, our_end: Call) -> Fi
     while theirs and ours and common_name(theirs[-1]) == common_name(ours[-1]):
         theirs, ours = theirs[:-1], ours[:-1]
     if not ours:
-        return contrast("operation", f"computes {_listed(theirs)}", f"does not, before {at}", "Add that step.", at)
+        return contrast("operation", f"computes {_listed(theirs)}", "does not", "Add that step.", at)
     if not theirs:
         return contrast("operation", "has no such step", f"computes {_listed(ours)}", "Remove that step.", at)
     # A layer that is spelled in two ways may just as well differ in its weights.
@@ -128,7 +128,8 @@ def _same_operation(site: Site, sides: Stretches, theirs: Call, ours: Call, has_
 def _other_arguments(site: Site, theirs: Call, ours: Call) -> Finding | None:
     names = {*theirs.arguments, *ours.arguments}
     differing = {name for name in names if theirs.arguments.get(name) != ours.arguments.get(name)}
-    if not differing and theirs.label == ours.label:
+    shapes = [call.inputs[0].shape for call in (theirs, ours)]
+    if not differing and theirs.label == ours.label and shapes[0] == shapes[1]:
         return None
     kind = "padding" if common_name(ours) == "pad" else "operation"
     if theirs.conventions.name == ours.conventions.name:
@@ -137,8 +138,13 @@ def _other_arguments(site: Site, theirs: Call, ours: Call) -> Finding | None:
                 kind = named
     elif ours.weights:
         return None  # two frameworks never name a layer's settings alike
-    source, target = (f"computes {_spelled(call, differing)}{_where(call)}" for call in (theirs, ours))
-    return contrast(kind, source, target, "Give it the source's arguments.", site.place_of(ours))
+    # An axis means something else in another shape.
+    on = [f" on {shape}" if shapes[0] != shapes[1] else "" for shape in shapes]
+    source, target = (
+        f"computes {_spelled(call, differing or None)}{shape}{_where(call)}"
+        for call, shape in zip((theirs, ours), on, strict=True)
+    )
+    return contrast(kind, source, target, "Make it compute what the source's does.", site.place_of(ours))
 
 
 def _other_constants(site: Site, theirs: Call, ours: Call) -> Finding | None:

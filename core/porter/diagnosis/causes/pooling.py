@@ -90,6 +90,6 @@ def explain(site: Site) -> Finding | None:
             return contrast("operation", source, f"{target}, in {where}", "Pool as the source does.", at)
         if difference := readings.difference(wanted[shared], found[shared], windows.words):
             kind = "stride" if "stride" in difference.fields else "pool-padding"
-            change = f"Give {where} the source's {'stride' if kind == 'stride' else 'padding'}."
+            change = f"Use the source's {kind.removeprefix('pool-')} in {where}."
             return contrast(kind, f"pool {difference.source}", f"pool {difference.target}", change, at)
     return None

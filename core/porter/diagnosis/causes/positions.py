@@ -167,7 +167,7 @@ def _other_rows(table: str, theirs: Array, ours: Array, at: str) -> Finding | No
     return contrast(_KIND, source, f"looks up {target}", change, at)
 
 
-def explain(site: Site) -> Finding | None:
+def of_embedding(site: Site) -> Finding | None:
     """Both sides have the same table, and read other rows of it."""
     source, target = site.source, site.target
     if source.kind == target.kind == "embedding" and source.inputs and target.inputs:
@@ -176,6 +176,10 @@ def explain(site: Site) -> Finding | None:
         are_positions = not source.parents or not target.parents or _counts(theirs) or _counts(ours)
         if are_positions and theirs.ndim and relative_error(*tables) <= views.ROUNDING:
             return _other_rows(target.name, theirs, ours, target.name)
+    return None
+
+
+def of_lookups(site: Site) -> Finding | None:
     if (sides := site.operations) is None:
         return None
     for wanted in _lookups(sides.source):

@@ -46,7 +46,7 @@ def _words(reading: _Reading) -> dict[str, str]:
 
 def _masks(site: Site, x: Array) -> dict[str, Array]:
     """Those that the inputs suggest."""
-    found = {"the steps that are all zero": x.any(-1)}
+    found: dict[str, Array] = {"the steps that are all zero": np.asarray(x.any(-1))}
     for values in listed(site.source_inputs):
         if values.shape[:2] in (x.shape[:2], x.shape[1::-1]):
             rows = values.reshape(*values.shape[:2], -1)

@@ -46,9 +46,10 @@ class _Watcher:
     def operation(
         self, label: str, inputs: Sequence[Any], flat: Sequence[Any], outputs: Sequence[Any], *_: object, **__: object
     ) -> None:
+        label = tf.compat.as_str(label)
         if self._is_recording or label in NO_DATAFLOW:
             return
-        attributes = dict(zip(flat[::2], flat[1::2], strict=True)) if flat else {}
+        attributes = dict(zip(map(tf.compat.as_str, flat[::2]), flat[1::2], strict=True)) if flat else {}
         arguments = {str(place): tensor for place, tensor in enumerate(inputs)}
         arguments |= {name: value for name, value in attributes.items() if is_setting(name, value)}
         self._is_recording = True  # reading a variable is an operation too

@@ -19,7 +19,18 @@ from porter.support.arrays import Array, Inputs, copied
 _LIBRARY = (f"{Path(torch.__file__).parent}{os.sep}",)
 # They read a tensor's shape or type, not its values.
 _NO_DATAFLOW = ("new_", "_like")
-_NO_MEANING = ("device", "layout", "pin_memory", "memory_format", "non_blocking", "half_to_float")
+_NO_MEANING = (
+    "device",
+    "layout",
+    "pin_memory",
+    "memory_format",
+    "non_blocking",
+    "half_to_float",
+    "benchmark",
+    "deterministic",
+    "cudnn_enabled",
+    "allow_tf32",
+)
 
 
 def _view(tensor: Any) -> Array:
@@ -29,9 +40,9 @@ def _view(tensor: Any) -> Array:
 
 class _Watcher(TorchDispatchMode):
     def __init__(self, model: nn.Module, recorder: Operations) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._recorder = recorder
-        self._names = {id(module): name for name, module in model.named_modules()}
+        self._names: dict[int, str] = {id(module): name for name, module in model.named_modules()}
 
     def _scope(self) -> str:
         for frame in model_frames():
@@ -39,7 +50,7 @@ class _Watcher(TorchDispatchMode):
                 return self._names[id(frame.f_locals["self"])]
         return ""
 
-    def __torch_dispatch__(self, function: Any, _: object, positional: Any = (), named: Any = None) -> object:  # type: ignore[override]
+    def __torch_dispatch__(self, function: Any, _: object, positional: Any = (), named: Any = None) -> object:
         result = function(*positional, **(named or {}))
         label, parameters = function.overloadpacket.__name__, function._schema.arguments
         if any(word in label for word in _NO_DATAFLOW):
