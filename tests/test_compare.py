@@ -98,7 +98,7 @@ def test_a_missing_residual_is_placed_and_not_given_a_wrong_cause():
             return self.head(torch.relu(self.inner(x) + x if self.skip else self.inner(x)))
 
     report = porter.compare(Block(True), Block(False), np.random.default_rng(0).normal(size=(5, 4)))
-    assert (report.first_divergence, report.cause.kind) == ("head", "unknown")
+    assert (report.first_divergence, report.cause.kind) == ("head", "operation")
     assert "add" in report.cause.message
 
 
@@ -205,7 +205,7 @@ def test_a_column_that_larger_ones_hide_fails_unless_a_tolerance_is_stated():
         Step(layer, after=lambda x, f=f: torch.cat([x[:, :4] * 6400, f(x[:, 4:])], 1))
         for f in (torch.sigmoid, nn.functional.hardsigmoid)
     )
-    assert "index 4 of axis 1" in porter.compare(one, other, sequences(8, 6)).cause.message
+    assert "index 4 of axis 1" in porter.compare(one, other, sequences(8, 6)).worst.note
     stated = porter.compare(one, other, sequences(8, 6), tolerance=1e-4)
     assert stated.passed and "index 4 of axis 1" in stated.notes[0]
 

@@ -33,5 +33,5 @@ def judge(case, seed=0):
     if case.kind is None:
         return report, report.passed is True, True, True
     detected = report.passed is False
-    placed = detected and case.layer in (None, report.first_divergence)
+    placed = detected and case.layer is not None and case.layer == report.first_divergence
     return report, detected, placed, detected and report.cause.kind == case.kind

@@ -34,7 +34,7 @@ class Turn:
 
 def _first_heads(values: Array, length: int, width: int) -> Iterator[Array]:
     """In a projection, which may be fused with others, or in a tensor that is split into heads."""
-    if values.dtype.kind != "f" or values.size % (length * width):
+    if values.dtype.kind != "f" or not values.size or values.size % (length * width):
         return
     for row in dict.fromkeys([values.shape[-1], int(np.prod(values.shape[-2:]))]):
         if row % width == 0 and values.size % (length * row) == 0:

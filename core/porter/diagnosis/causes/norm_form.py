@@ -133,10 +133,11 @@ def explain(site: Site) -> Finding | None:
 
 def _finding(theirs: dict[_Form, Array | None], ours: dict[_Form, Array | None], at: str) -> Finding | None:
     gains = [next(iter(side.values()), None) for side in (theirs, ours)]
-    # A stored weight may have the 1 added already.
-    if gains[0] is None or gains[1] is None or not np.allclose(np.abs(gains[0] - gains[1]), 1, atol=1e-5):
-        theirs, ours = (dict.fromkeys(form._replace(one_plus=False) for form in side) for side in (theirs, ours))
-    found = readings.difference(list(theirs), list(ours), _words)
+    # The 1 may be in the code or in the stored weight, so only the gains themselves tell.
+    excess = np.nan if gains[0] is None or gains[1] is None or len(gains[0]) != len(gains[1]) else gains[0] - gains[1]
+    their_forms = [form._replace(one_plus=np.allclose(excess, 1, atol=1e-5)) for form in theirs]
+    our_forms = [form._replace(one_plus=np.allclose(excess, -1, atol=1e-5)) for form in ours]
+    found = readings.difference(their_forms, our_forms, _words)
     if found is None:
         return None
     if found.fields == ["epsilon"]:

@@ -32,10 +32,11 @@ class _Reading(NamedTuple):
 
 def _words(reading: _Reading) -> dict[str, str]:
     cell = reading.cell
+    moment = "after" if cell.reset_after else "before"
     return {
         "time_axis": f"steps along axis {cell.time_axis}",
         "direction": f"runs {cell.direction}",
-        "reset_after": f"resets {'after' if cell.reset_after else 'before'} the product (reset_after={cell.reset_after})",
+        "reset_after": f"resets {moment} the product (reset_after={cell.reset_after})",
         "gate": f"has {cell.gate} gates",
         "activation": f"applies {cell.activation}",
         "mask": f"masks {cell.mask}" if cell.mask else "masks no steps",

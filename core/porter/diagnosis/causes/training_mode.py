@@ -1,12 +1,20 @@
 """Dropout that is on, or a norm that uses the batch's own statistics."""
 
+import numpy as np
+
 from porter.diagnosis.site import Finding, Site
-from porter.parity import views
+from porter.parity import units, views
+from porter.parity.measure import relative_error
 from porter.running.runner import Runner
 from porter.running.trace import Call, Trace
-from porter.support.arrays import Inputs
+from porter.support.arrays import Array, Inputs
 
 _FIX = "Put the model in inference mode: model.eval(), or training=False."
+
+
+def _differ(first: Array, second: Array, tolerance: float) -> bool:
+    """Empty tensors and NaNs have no finite error, and yet are steady."""
+    return not np.array_equal(first, second, equal_nan=True) and relative_error(first, second) > tolerance
 
 
 def _first_unsteady(site: Site, call: Call, trace: Trace, again: Trace) -> Call | None:
@@ -16,7 +24,7 @@ def _first_unsteady(site: Site, call: Call, trace: Trace, again: Trace) -> Call 
         # An output's values are from a plain run, which may rightly differ from a traced one.
         if step in upstream and not (step.kind == "output" and step.parents):
             second = trace.same_call(step, again)
-            if second and views.closest(step.outputs[:1], second.outputs[:1]).error > site.tolerance:
+            if second and _differ(step.outputs[0], second.outputs[0], site.tolerance):
                 # Where both sides drew the same numbers, the sampling is not what parts them.
                 return None if step in site.pairing.agreed else step
     return None
@@ -38,7 +46,9 @@ def explain(site: Site) -> Finding | None:
             return Finding("training-mode", message, site.module_of(step) if side == "target" else None)
     if site.target.kind != "batch_norm":
         return None
-    if site.target.config.get("training") and site.restored_by():
+    # Each run in training mode has moved the running statistics too.
+    filled = units.fill(site.target, units.canonical(site.source) or {})
+    if site.target.config.get("training") and (site.restored_by() or (filled and site.restored_by(filled.weights))):
         return Finding(
             "training-mode", f"{site.target.name} uses the batch's statistics; in inference it agrees. {_FIX}"
         )

@@ -1,6 +1,7 @@
 """Faults in layers before the site that had no partner, or found the wrong one. The whole target is rerun."""
 
 import itertools
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -94,6 +95,13 @@ def _from_source(site: Site, call: Call) -> Iterator[Trial]:
             yield Trial(expected, Finding(kind, f"{message} With the source's values, it agrees.", call.name))
 
 
+def _has_namesake(site: Site, call: Call) -> bool:
+    """A layer that equals the source's of its own name holds the right weights. It is their use that differs."""
+    words = re.split(r"[./]", call.name.strip("/"))
+    twins = (re.split(r"[./]", twin.name) for twin in site.pairing.twins.get(call, ()) if twin.weights)
+    return any(twin == words[: len(twin)] for twin in twins)
+
+
 def _nearest_layers(call: Call) -> list[Call]:
     """Upstream, those with weights."""
     return [layer for layer in call.ancestors(lambda step: not step.weights) if layer.weights]
@@ -119,7 +127,7 @@ def explain(site: Site) -> Finding | None:
     siblings = sorted({*upstream, *_nearest_layers(site.target)}, key=site.position)
     dense = [call for call in unpaired if call.kind == "dense"]
     trials = itertools.chain(
-        _exchanges(siblings),
+        _exchanges([call for call in siblings if not _has_namesake(site, call)]),
         *map(_transposes, unpaired),
         *map(_regroupings, dense),
         *(_from_source(site, call) for call in unpaired),
