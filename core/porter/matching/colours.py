@@ -1,9 +1,11 @@
 """Sort the units of two graphs into classes that cannot be told apart by structure."""
 
+import itertools
+import operator
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
-from porter.matching.graph import Unit
+from porter.matching.unit import Unit
 from porter.running.trace import Call, Trace
 
 Feature = Callable[[Unit], Hashable]
@@ -106,4 +108,25 @@ def structural_features(source: Trace, target: Trace) -> tuple[Feature, ...]:
 
 
 def initial(source: list[Unit], target: list[Unit]) -> list[Group]:
-    return by(Unit.colour, Group(tuple(source), tuple(target)))
+    """Like units that follow one another are paired in that order at once; refining would take a round for each."""
+    groups = []
+    for group in by(Unit.colour, Group(tuple(source), tuple(target))):
+        theirs, ours = _in_series(group.source), _in_series(group.target)
+        if list(map(len, theirs)) == list(map(len, ours)):
+            groups += map(Group, theirs, ours)
+        else:
+            groups.append(group)
+    return groups
+
+
+def _in_series(units: tuple[Unit, ...]) -> list[tuple[Unit, ...]]:
+    """Cut wherever all the later units depend on all the earlier ones."""
+    common = list(itertools.accumulate((unit.upstream for unit in reversed(units)), operator.and_))[::-1]
+    stages: list[list[Unit]] = []
+    earlier = 0
+    for unit, upstream in zip(units, common, strict=True):
+        if upstream & earlier == earlier:
+            stages.append([])
+        stages[-1].append(unit)
+        earlier |= unit.bit
+    return list(map(tuple, stages))

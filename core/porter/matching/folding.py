@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from porter.declare.folds import fold_bias, fold_gamma, fold_sum
 from porter.declare.rules import Fold
-from porter.matching.graph import Unit
+from porter.matching.unit import Unit
 
 
 class Choice(NamedTuple):
@@ -16,7 +16,7 @@ class Choice(NamedTuple):
 
 def norm_after(unit: Unit) -> Unit | None:
     """The batch norm that alone reads the unit, with nothing between them."""
-    if len(unit.children) != 1:
+    if len(unit.children) != 1 or unit.readers != 1:
         return None
     (child,) = unit.children
     return child if child.kind == "batch_norm" and child.call.parents == [unit.call] else None

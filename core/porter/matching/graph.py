@@ -1,135 +1,130 @@
-"""A model's dataflow graph over its weighted layers."""
+"""Two models' dataflow graphs over their weighted layers, in units that can be paired one to one."""
 
-from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, field
+import collections
+from collections.abc import Hashable, Iterable
 
-from porter.parity import units
-from porter.running.slots import NORMS, RECURRENT, Slot
+from porter.matching import fusing, recognising
+from porter.matching.recognising import SECOND_STAGES
+from porter.matching.unit import Unit as Unit
 from porter.running.trace import Call, Trace
-from porter.support.arrays import Array
-
-PROJECTIONS = ("q_", "k_", "v_")
 
 
-@dataclass(eq=False, repr=False)
-class Unit:
-    """A layer, one projection of an attention layer, or one tensor of a layer that porter does not know."""
+class Graph:
+    def __init__(self, trace: Trace, *, split_attention: bool) -> None:
+        self._trace = trace
+        #: By the first call of each layer. A layer that runs twice is still one unit.
+        self.made: dict[Call, list[Unit]] = {}
+        self._first: dict[Call, Call] = {}
+        #: The constants that the other model has no place for.
+        self.left: list[str] = []
+        seen: dict[Hashable, Call] = {}
+        for call in trace.calls:
+            if call.kind in ("input", "output"):
+                self._first[call] = call
+                self.made[call] = [Unit(call.name, call.kind, call, [])]
+            elif call.weights:
+                first = self._first[call] = seen.setdefault((tuple(call.weights), call.kind), call)
+                if first is call:
+                    self.made[call] = recognising.declared(call, split_attention=split_attention)
 
-    name: str
-    kind: str
-    call: Call
-    #: Its share of the call's stored tensors. The units of a fused tensor have the same slot.
-    slots: list[Slot]
-    #: What its roles begin with in those slots.
-    prefix: str = ""
-    parents: list["Unit"] = field(default_factory=list)
-    children: list["Unit"] = field(default_factory=list)
+    @property
+    def units(self) -> list[Unit]:
+        return [unit for own in self.made.values() for unit in own]
 
-    def roles(self) -> dict[str, Array]:
-        roles = {}
-        for slot in self.slots:
-            for role, values in slot.read(self.call.weights[slot.name]).items():
-                if role.startswith(self.prefix):
-                    roles[role.removeprefix(self.prefix)] = values
-        return roles
+    def colours(self) -> collections.Counter[Hashable]:
+        return collections.Counter(unit.colour() for unit in self.units)
 
-    def colour(self) -> Hashable:
-        """Its kind and its shape, in no framework's layout."""
-        if not self.slots:
-            return self.kind
-        roles = self.roles()
-        first = next(iter(roles.values()))
-        if self.kind in NORMS:
-            family = "batch_norm" if "mean" in roles else "norm"
-            return family, first.size
-        if self.kind in RECURRENT:
-            return self.kind, tuple(sorted((role, values.shape) for role, values in roles.items() if "weight" in role))
-        shape = roles.get("weight", first).shape
-        if self.kind == "tensor":
-            shape = tuple(sorted(shape))
-        return self.kind, shape
+    def remove(self, units: Iterable[Unit]) -> None:
+        for unit in units:
+            self.made[unit.call].remove(unit)
 
-    def __repr__(self) -> str:
-        return self.name
-
-
-def _tensor_slot(call: Call, name: str) -> Slot:
-    """Without its axes of size one, and with the channels of a map first."""
-    axes = [f"a{axis}" if size > 1 else "1" for axis, size in enumerate(call.weights[name].shape)]
-    real = [axis for axis in axes if axis != "1"]
-    if call.conventions.channels_last and len(real) > 2:
-        real = [real[-1], *real[:-1]]
-    return Slot(name, ("weight",), f"{' '.join(real) or '1'} -> {' '.join(axes)}")
+    def connect(self) -> None:
+        """A unit's parents are the latest units before it. Along a residual stream, that leaves out all but one."""
+        consumers = self._trace.consumers()
+        for number, unit in enumerate(self.units):
+            unit.bit, unit.upstream, unit.parents, unit.children = 1 << number, 0, [], []
+            unit.readers = len(consumers[unit.call])
+        latest: dict[Call, list[Unit]] = {}
+        for call in self._trace.calls:
+            before = _latest([unit for parent in call.parents for unit in latest[parent]])
+            own = self.made[self._first[call]] if call in self._first else []
+            stages = [own[:-1], own[-1:]] if own and own[-1].prefix in SECOND_STAGES else [own]
+            for stage in filter(None, stages):
+                for unit in stage:
+                    _link(before, unit, is_first=unit.call is call)
+                before = stage
+            latest[call] = before
 
 
-def _fused_slots(call: Call, own: list[Slot]) -> list[Slot]:
-    weight = "n o i -> i (n o)" if call.conventions.outputs_last else "n o i -> (n o) i"
-    layouts = {"weight": weight, "bias": "n o -> (n o)"}
-    return [
-        Slot(slot.name, tuple(part + slot.roles[0] for part in PROJECTIONS), layouts[slot.roles[0]]) for slot in own
-    ]
+def _latest(units: list[Unit]) -> list[Unit]:
+    earlier = 0
+    for unit in units:
+        earlier |= unit.upstream
+    return [unit for unit in dict.fromkeys(units) if not unit.bit & earlier]
 
 
-def _projections(call: Call, name: str, slots: list[Slot], prefixes: tuple[str, ...]) -> Iterator[Unit]:
-    for prefix in prefixes:
-        own = [slot for slot in slots if any(role.startswith(prefix) for role in slot.roles)]
-        yield Unit(f"{name} ({prefix.removesuffix('_')})", "dense", call, own, prefix)
+def _link(parents: list[Unit], unit: Unit, *, is_first: bool) -> None:
+    for parent in parents:
+        if is_first:
+            unit.upstream |= parent.upstream | parent.bit
+        if parent not in unit.parents:
+            unit.parents.append(parent)
+            parent.children.append(unit)
 
 
-def _units(call: Call, *, split: bool, fused: bool) -> list[Unit]:
-    if not units.canonical(call):
-        return [Unit(key, "tensor", call, [_tensor_slot(call, key)]) for key in call.weights]
-    name = call.name
-    if level := call.config.get("level"):
-        name += f" (level {level})"
-    if fused:
-        return list(_projections(call, name, _fused_slots(call, call.slots), PROJECTIONS))
-    if call.kind == "attention" and split:
-        return list(_projections(call, name, call.slots, (*PROJECTIONS, "out_")))
-    return [Unit(name, call.kind, call, call.slots)]
+def _unanswered(graph: Graph, other: Graph) -> list[Unit]:
+    """Its lone tensors of the shapes that the other model has another number of."""
+    ours, theirs = graph.colours(), other.colours()
+    return [unit for unit in graph.units if unit.kind == "tensor" and ours[unit.colour()] != theirs[unit.colour()]]
 
 
-def _dense_shape(call: Call) -> tuple[int, ...] | None:
-    roles = units.canonical(call) if call.kind == "dense" else None
-    return roles["weight"].shape if roles else None
+def _recognise(source: Graph, target: Graph) -> None:
+    """A layer of an unknown class stays a set of tensors if the other model has those too."""
+    for graph, unanswered in ((source, _unanswered(source, target)), (target, _unanswered(target, source))):
+        for call in dict.fromkeys(unit.call for unit in unanswered if not unit.is_constant):
+            if known := recognising.as_dense(call) or recognising.as_norm(call):
+                graph.made[call] = [known]
+
+
+def _take_apart(graph: Graph, other: Graph) -> None:
+    """A known layer becomes its tensors where the other model has only those, as for a table that it slices."""
+    spare, wanted = graph.colours() - other.colours(), other.colours() - graph.colours()
+    apart = {
+        own[0].colour()
+        for call, own in graph.made.items()
+        if len(own) == 1 and own[0].colour() in spare and own[0].kind != "tensor" and own[0].slots
+        if all(unit.colour() in wanted for unit in recognising.tensors(call))
+    }
+    for side in (graph, other) if apart else ():
+        for call, own in side.made.items():
+            if len(own) == 1 and own[0].colour() in apart and own[0].kind != "tensor":
+                side.made[call] = recognising.tensors(call)
+
+
+def _leave_out(graph: Graph, other: Graph) -> None:
+    """Constants that the other model may have in its code, and second uses of a layer's tensor. The proof decides."""
+    held = {slot.name for unit in graph.units if unit.kind != "tensor" for slot in unit.slots}
+    unanswered = _unanswered(graph, other)
+    graph.left += [unit.name for unit in unanswered if unit.is_constant and unit.name not in held]
+    graph.remove(unit for unit in unanswered if unit.is_constant or unit.name in held)
 
 
 def _attention_count(trace: Trace) -> int:
     return sum(call.kind == "attention" for call in trace.calls)
 
 
-def build(trace: Trace, other: Trace) -> list[Unit]:
+def build(source: Trace, target: Trace) -> tuple[Graph, Graph]:
     """Attention is taken apart into its projections unless both models have it in one layer."""
-    split = _attention_count(trace) != _attention_count(other)
-    their_shapes = set(map(_dense_shape, other.calls))
-    made: dict[Call, list[Unit]] = {}
-    seen: dict[tuple[str, ...], list[Unit]] = {}
-    for call in trace.calls:
-        if call.kind in ("input", "output"):
-            made[call] = [Unit(call.name, call.kind, call, [])]
-        elif call.weights:
-            shape = _dense_shape(call)
-            fused = bool(shape and shape[0] == 3 * shape[1] and shape not in their_shapes)
-            # A layer that runs twice is still one unit.
-            made[call] = seen.setdefault(tuple(call.weights), _units(call, split=split, fused=fused))
-    _connect(made)
-    return list(dict.fromkeys(unit for own in made.values() for unit in own))
-
-
-def _connect(made: dict[Call, list[Unit]]) -> None:
-    for call, own in made.items():
-        upstream = []
-        for ancestor in call.ancestors(lambda step: step not in made):
-            if ancestor in made:
-                upstream += _last(made[ancestor])
-        for unit in own:
-            # Attention's output projection reads the other three.
-            parents = [other for other in own if other is not unit] if unit.prefix == "out_" else upstream
-            for parent in parents:
-                if parent not in unit.parents:
-                    unit.parents.append(parent)
-                    parent.children.append(unit)
-
-
-def _last(own: list[Unit]) -> list[Unit]:
-    return own[-1:] if own[-1].prefix == "out_" else own
+    split = _attention_count(source) != _attention_count(target)
+    theirs, ours = Graph(source, split_attention=split), Graph(target, split_attention=split)
+    _recognise(theirs, ours)
+    for step in (_take_apart, _leave_out):
+        step(theirs, ours)
+        step(ours, theirs)
+    theirs.connect()
+    ours.connect()
+    fusing.cut_fused(theirs.units, ours.units, source.consumers() | target.consumers())
+    for graph in (theirs, ours):
+        graph.made = {call: [part for unit in own for part in unit.parts or [unit]] for call, own in graph.made.items()}
+        graph.connect()
+    return theirs, ours

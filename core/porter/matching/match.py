@@ -2,24 +2,28 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from porter.catalogue import models
 from porter.catalogue.registry import Registry
+from porter.declare.inputs.batch import Batch
 from porter.diagnosis import undeclared
 from porter.frameworks.framework import Opening
 from porter.mapping.names import brief
 from porter.mapping.plan import Step
-from porter.matching.graph import Unit
-from porter.matching.placement import Pairs, place
+from porter.matching.placement import Pairs, Placement, place
 from porter.matching.search import Search
+from porter.matching.unit import Unit
 from porter.parity import cases, feeding
 from porter.parity.report import Cause, Report
 from porter.parity.tally import checked_tolerance
 from porter.parity.traced import Terms
-from porter.running.runner import Runner
+from porter.running.runner import CANNOT_RUN, Runner
 from porter.running.trace import Trace
 from porter.support import progress
 from porter.support.arrays import Inputs
@@ -87,29 +91,27 @@ def match(
     with source_runner.in_inference() as source_was_training, target_runner.in_inference() as target_was_training:
         progress.say("Tracing both models")
         batch = next(cases.for_runners(source_runner, target_runner, inputs, target_inputs))
-        theirs = feeding.traced(source_runner, batch.inputs, "source")
-        fed = batch.target_inputs
-        if fed is None:
-            arrange = feeding.arrangement(source_runner, target_runner, theirs, batch.inputs)
-            fed = arrange(batch.inputs)
-        search = Search(theirs, feeding.traced(target_runner, fed, "target"), target_runner, fed, tolerance)
-        pairs = search.run(hints or {})
+        fed, search, pairs = _search(source_runner, target_runner, batch, hints or {}, tolerance)
+        theirs = search.source
         placement = place(pairs)
         result = Match(Report(False), _key_map(placement.steps, _guessed(search)), _steps=placement.steps, _pairs=pairs)
         result.ambiguous = [
             {"target": _names(doubt.group.target), "source": _names(doubt.group.source)} for doubt in search.doubts
         ]
-        result.report.cause = _obstacle(search, placement.homeless)
+        result.report.cause = _obstacle(search, placement.homeless, _torn(pairs, target_runner))
         if result.report.cause:
             return result
         target_runner.assign(placement.weights)
+        # The fused tensors are copies, which the proof has no room for in a large model.
+        placement.weights.clear()
         result.placed = True
         result._runs = Run(source_runner, batch.inputs, theirs), Run(target_runner, fed, target_runner.trace(fed))
         batches = partial(cases.for_runners, source_runner, target_runner, inputs, target_inputs)
         terms = Terms(tolerance, only_given_inputs=only_given_inputs, idle_weights_count=False)
         result.report = undeclared.compare(source_runner, target_runner, batches, terms)
     notes = result.report.notes
-    taken = {step.source for step in placement.steps}
+    notes += _notes(search, placement)
+    taken = {step.source for step in placement.steps}.union(search.left[0])
     if idle := [name for name in theirs.weights if name not in taken]:
         notes.append(f"Not taken, as the source never ran them: {some(brief(idle))}.")
     for layers in result.ambiguous:
@@ -117,6 +119,61 @@ def match(
     if source_was_training or target_was_training:
         notes.append("Compared in inference mode; call .eval() before you use the model.")
     return result
+
+
+def _search(
+    source: Runner, target: Runner, batch: Batch, hints: Mapping[str, str], tolerance: float
+) -> tuple[Inputs, Search, Pairs]:
+    """With the target's inputs. In float32 if it can be, since rounding to 16 bits hides which layers agree."""
+
+    def search() -> tuple[Inputs, Search, Pairs]:
+        theirs = feeding.traced(source, batch.inputs, "source")
+        fed = batch.target_inputs
+        if fed is None:
+            fed = feeding.arrangement(source, target, theirs, batch.inputs)(batch.inputs)
+        found = Search(theirs, feeding.traced(target, fed, "target"), target, fed, tolerance)
+        return fed, found, found.run(hints)
+
+    with source.widened() as source_is_narrow, target.widened() as target_is_narrow:
+        if not source_is_narrow and not target_is_narrow:
+            return search()
+        # A model that casts to 16 bits in its own code does not run widened.
+        with suppress(*CANNOT_RUN):
+            return search()
+    return search()
+
+
+def _notes(search: Search, placement: Placement) -> list[str]:
+    notes = []
+    for change in dict.fromkeys(placement.changes.values()):
+        names = [name for name, made in placement.changes.items() if made == change]
+        notes.append(f"{change.capitalize()}: {some(brief(names))}.")
+    theirs, ours = search.left
+    if theirs:
+        notes.append(f"Not taken, as the target stores no such constants: {some(brief(theirs))}.")
+    if ours:
+        notes.append(f"Left as they were, as the source stores no such constants: {some(brief(ours))}.")
+    return notes
+
+
+def _torn(pairs: Pairs, target: Runner) -> list[str]:
+    """Complaints about tensors that the target ties, where the source has two that differ."""
+    variables = target.variables()
+    first: dict[str, Unit] = {}
+    lines = []
+    for unit in pairs:
+        if unit.whole or unit.prefix or "weight" not in unit.slots[0].roles:
+            continue
+        name = unit.slots[0].name
+        other = first.setdefault((name in variables and variables[name].tied_to) or name, unit)
+        if other is not unit:
+            one, two = (pairs[user].roles().get("weight") for user in (other, unit))
+            if one is not None and two is not None and not (np.array_equal(one, two) or np.array_equal(one, two.T)):
+                lines.append(
+                    f"the target ties {unit.name} to {other.name}, but the source's {pairs[unit].name} and "
+                    f"{pairs[other].name} differ. Untie them."
+                )
+    return lines
 
 
 def _runners(registry: Registry, source: object, target: object, opening: Opening) -> tuple[Runner, Runner]:
@@ -153,9 +210,9 @@ def _key_map(steps: list[Step], leave_out: set[str]) -> dict[str, str | tuple[st
     return {name: found[0] if len(found) == 1 else tuple(found) for name, found in origins.items()}
 
 
-def _obstacle(search: Search, homeless: list[str]) -> Cause | None:
+def _obstacle(search: Search, homeless: list[str], torn: list[str]) -> Cause | None:
     uneven = [group for group in search.groups if not group.settled]
-    lines = []
+    lines = list(torn)
     if theirs := _names(unit for group in uneven for unit in group.source) + homeless:
         lines.append(f"nothing in the target answers the source's {some(brief(theirs))}")
     if ours := _names(unit for group in uneven for unit in group.target):

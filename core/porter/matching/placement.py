@@ -8,15 +8,18 @@ import numpy as np
 
 from porter.mapping.plan import Step
 from porter.matching.folding import choose_fold, norm_after
-from porter.matching.graph import Unit
+from porter.matching.unit import Unit
 from porter.parity.units import neutral
 from porter.parity.views import Flattening
 from porter.running.slots import Slot
+from porter.running.trace import Call
 from porter.support.arrays import Array
 
 #: For each of the target's units, the source's.
 Pairs = Mapping[Unit, Unit]
 RolesByUnit = dict[Unit, dict[str, Array]]
+#: The roles of a weight under weight norm.
+_NORMED = {"length", "direction"}
 
 
 @dataclass
@@ -25,6 +28,8 @@ class Placement:
     steps: list[Step] = field(default_factory=list)
     #: The source's tensors that the target has no place for.
     homeless: list[str] = field(default_factory=list)
+    #: For each of the target's tensors that is more than a copy in another layout, what was done.
+    changes: dict[str, str] = field(default_factory=dict)
 
 
 def flattened(slot: Slot, flattening: Flattening) -> Slot:
@@ -41,7 +46,47 @@ def _with_input_axes(pattern: str, axes: list[str]) -> str:
 
 
 def _slot_of(unit: Unit, role: str) -> str:
-    return next(slot.name for slot in unit.slots if unit.prefix + role in slot.roles)
+    return _slots_of(unit, role)[0]
+
+
+def _slots_of(unit: Unit, role: str) -> list[str]:
+    """One, unless weight norm on one side only makes a weight of two tensors."""
+    for wanted in ({unit.prefix + role}, _NORMED if role == "weight" else {unit.prefix + "weight"}):
+        if names := [slot.name for slot in unit.slots if wanted.intersection(slot.roles)]:
+            break
+    return names
+
+
+def _length(direction: Array, like: Array) -> Array:
+    """Over the axes along which `like` is shared."""
+    axes = tuple(axis for axis in range(direction.ndim) if not like.ndim or like.shape[axis] == 1)
+    return np.asarray(np.sqrt(np.square(direction, dtype=np.float64).sum(axes, keepdims=True)), direction.dtype)
+
+
+def _given(ours: Unit, theirs: Unit, own: Mapping[str, Array]) -> dict[str, Array]:
+    """The source's tensors, in the form that the target's unit keeps them in."""
+    roles = theirs.roles()
+    if "length" in roles and ("length" not in own or own["length"].shape != roles["length"].shape or ours.change):
+        length, direction = roles.pop("length"), roles.pop("direction")
+        roles["weight"] = direction * (length / _length(direction, length))
+    if ours.change:
+        roles = {role: ours.change.apply(values) for role, values in roles.items()}
+    if "length" in own and "weight" in roles:
+        weight = roles.pop("weight")
+        roles["length"] = _length(weight, own["length"])
+        # A row of zeros has no direction, and any will do.
+        roles["direction"] = np.where(roles["length"] == 0, np.ones_like(weight), weight)
+    return roles
+
+
+def _fold_depthwise_bias(unit: Unit, given: RolesByUnit, own: RolesByUnit) -> str | None:
+    """Into the bias of the pointwise convolution, as a separable layer has only that."""
+    after = unit.children[0] if unit.prefix == "depthwise_" else None
+    if after is None or after not in given or "bias" not in own[after]:
+        return None
+    weight = given[after]["weight"]
+    given[after]["bias"] = given[after].get("bias", 0) + weight.reshape(len(weight), -1) @ given[unit]["bias"]
+    return _slot_of(after, "bias")
 
 
 def _layer_and_norm(unit: Unit) -> list[Unit]:
@@ -76,20 +121,20 @@ def _in_shape(values: Array, shape: tuple[int, ...]) -> Array:
 def place(pairs: Pairs) -> Placement:
     placement = Placement()
     # Both are by the target's units: the source's tensors, and the target's own.
-    given = {ours: theirs.roles() for ours, theirs in pairs.items() if ours.slots}
-    own = {unit: unit.roles() for unit in given}
+    own = {unit: unit.roles() for unit in pairs if unit.slots}
+    given = {unit: _given(unit, pairs[unit], roles) for unit, roles in own.items()}
 
     for unit, roles in given.items():
         for role in [role for role in roles if role not in own[unit]]:
             name = _slot_of(pairs[unit], role)
             if np.all(roles[role] == neutral(role)):
                 placement.steps.append(Step("drop", name, None, f"all {neutral(role):g}, as the target assumes"))
-            elif into := _fold(unit, role, given, own):
+            elif into := _fold_depthwise_bias(unit, given, own) or _fold(unit, role, given, own):
                 placement.steps.append(Step("fold", name, None, f"into {into}"))
             else:
                 placement.homeless.append(name)
 
-    by_slot: dict[str, dict[str, Array]] = {}
+    by_slot: dict[tuple[Call, str], dict[str, Array]] = {}
     for unit, roles in given.items():
         for role, like in own[unit].items():
             name = _slot_of(unit, role)
@@ -98,12 +143,20 @@ def place(pairs: Pairs) -> Placement:
                 values = np.full_like(like, neutral(role) or 0)
                 placement.steps.append(Step("fill", None, name, f"all {neutral(role) or 0:g}"))
             else:
-                placement.steps.append(Step("map", _slot_of(pairs[unit], role), name))
-            by_slot.setdefault(name, {})[unit.prefix + role] = _in_shape(values, like.shape)
+                placement.steps += [Step("map", origin, name) for origin in _slots_of(pairs[unit], role)]
+                if unit.change:
+                    placement.changes[name] = str(unit.change)
+            found = by_slot.setdefault((unit.call, name), {})
+            if unit.whole:
+                if role not in found:
+                    found[role] = np.zeros((unit.whole.shape[0], *like.shape[1:]), like.dtype)
+                found[role][unit.rows] = values
+            else:
+                found[unit.prefix + role] = _in_shape(values, like.shape)
 
     for unit in given:
         for slot in unit.slots:
-            found = by_slot.get(slot.name, {})
+            found = by_slot.get((unit.call, slot.name), {})
             if all(role in found for role in slot.roles):
                 placement.weights[slot.name] = slot.write(found)
     placement.steps = list(dict.fromkeys(placement.steps))

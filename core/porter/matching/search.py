@@ -2,14 +2,15 @@
 
 import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from porter.matching import colours, graph
+from porter.matching import colours, graph, sites
 from porter.matching.colours import Group
-from porter.matching.graph import Unit
 from porter.matching.placement import Pairs, flattened, place
+from porter.matching.trying import Trials
+from porter.matching.unit import Unit
 from porter.parity import contract, views
 from porter.parity.pairing import Pairing
 from porter.running.runner import Runner
@@ -41,14 +42,16 @@ class _Score(NamedTuple):
 
 class Search:
     def __init__(self, source: Trace, target: Trace, runner: Runner, inputs: Inputs, tolerance: float) -> None:
-        self._source = source
+        self.source = source
         self._target = target
         self._runner = runner
         self._inputs = inputs
         self._tolerance = tolerance
         self._features = colours.structural_features(source, target)
-        self._source_units = graph.build(source, target)
-        self._target_units = graph.build(target, source)
+        theirs, ours = graph.build(source, target)
+        self._source_units, self._target_units = theirs.units, ours.units
+        #: The constants of the source and of the target that the other has no place for.
+        self.left = theirs.left, ours.left
         self._flattened: set[Unit] = set()
         self.groups = colours.initial(self._source_units, self._target_units)
         self.doubts: list[Doubt] = []
@@ -63,22 +66,47 @@ class Search:
                 raise PorterError(
                     f"the hint {ours.name}={theirs.name} pairs layers of other kinds or shapes, or one layer twice."
                 )
+        if hinted:
+            # A hint overrules the order in which layers follow one another.
+            units = tuple(self._source_units), tuple(self._target_units)
+            hinted_apart = {(group, ours) for group in self.groups for ours in group.target if ours in hinted}
+            if any(hinted[ours] not in group.source for group, ours in hinted_apart):
+                self.groups = colours.by(Unit.colour, Group(*units))
         self.groups = self._with(hinted)
+        waiting = sites.find(self._target_units, self.groups)
+        while waiting:
+            waiting = self._settle_sites(waiting)
         while group := self._first_open():
-            progress.say("Telling look-alike layers apart")
             self.groups = self._with(self._settle(group))
         self._follow_flattening()
         return self._pairs(self.groups, complete=False)
+
+    def _settle_sites(self, waiting: list[sites.Site]) -> list[sites.Site]:
+        """Those before the first open group that is in none, or else that group. Gives the sites that are left."""
+        group = self._first_open(apart_from={unit for site in waiting for unit in site.units})
+        ready = [site for site in waiting if not group or site.units[0].bit < group.target[0].bit]
+        if group and not ready:
+            self.groups = self._with(self._settle(group))
+            return [site for site in sites.find(self._target_units, self.groups) if site.end.bit >= waiting[0].end.bit]
+        self._follow_flattening()
+        before = self._runner.weights()
+        try:
+            trials = Trials(self._runner, self._inputs, self._tolerance)
+            trials.load(self._pairs(self.groups))
+            self.groups = self._with(trials.settle(ready))
+        finally:
+            self._runner.assign({slot.name: before[slot.name] for unit in self._target_units for slot in unit.slots})
+        return waiting[len(ready) :]
 
     def _with(self, pairs: Pairs) -> list[Group]:
         marks = {unit: number for number, pair in enumerate(pairs.items()) for unit in pair}
         groups = [part for group in self.groups for part in colours.split(marks.get, group)]
         return colours.refined(groups, self._features)
 
-    def _first_open(self) -> Group | None:
-        order = {unit: number for number, unit in enumerate(self._target_units)}
+    def _first_open(self, apart_from: Container[Unit] = ()) -> Group | None:
         found = [group for group in self.groups if group.open and group.target[0].slots]
-        return min(found, key=lambda group: order[group.target[0]], default=None)
+        found = [group for group in found if group.target[0] not in apart_from]
+        return min(found, key=lambda group: group.target[0].bit, default=None)
 
     def _pairs(self, groups: list[Group], *, complete: bool = True) -> Pairs:
         """For a trial, what is still open is paired in any order."""
@@ -109,9 +137,12 @@ class Search:
             found = views.flatten_order(theirs.call, call, self._tolerance)
             found = found or views.flatten_order(theirs.call, call, _ROUGHLY)
             if found:
+                theirs = theirs.whole or theirs
+                self._flattened.update(theirs.parts)
                 theirs.slots = [flattened(slot, found) if slot.roles == ("weight",) else slot for slot in theirs.slots]
 
     def _settle(self, group: Group) -> Pairs:
+        progress.say("Telling look-alike layers apart")
         self._follow_flattening()
         return self._by_input(group) or self._by_trying_orders(group)
 
@@ -151,7 +182,7 @@ class Search:
         return chosen
 
     def _score(self, order: Pairs) -> _Score:
-        pairing = Pairing(self._source, self._trial(self._with(order)), self._tolerance)
+        pairing = Pairing(self.source, self._trial(self._with(order)), self._tolerance)
         agree = contract.all_agree(pairing.outputs, self._tolerance)
         return _Score(agree, 0 if agree else len(pairing.twins))
 

@@ -2,12 +2,13 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from porter.declare.conventions import Conventions
-from porter.running.slots import Slot, usual_role
+from porter.running.slots import RECURRENT, Slot, usual_role
 from porter.running.trace import Call, Trace
 from porter.support.arrays import Array, copied
 
@@ -81,8 +82,37 @@ class _Prepared(NamedTuple):
     variables: dict[str, object]
 
 
+class _Stopped(BaseException):
+    """Not an Exception, which a model's own code might catch."""
+
+    def __init__(self, calls: list[Call]) -> None:
+        self.calls = calls
+
+
+_LAST: ContextVar[Call | None] = ContextVar("last", default=None)
+
+
+def calls_until(last: Call | None, run: Callable[[], Trace]) -> list[Call]:
+    """The calls of a run, which is cut short at the first layer after the one that made `last` in an earlier run."""
+    token = _LAST.set(last)
+    try:
+        return run().calls
+    except _Stopped as stopped:
+        return stopped.calls
+    finally:
+        _LAST.reset(token)
+
+
 class Recorder:
-    def __init__(self, conventions: Conventions, find_slot: SlotFinder = usual_slot) -> None:
+    def __init__(
+        self, conventions: Conventions, find_slot: SlotFinder = usual_slot, read: Callable[[Any], Array] = copied
+    ) -> None:
+        """`read` gives a weight's values."""
+        self.read = read
+        #: The names of the weights that training does not change.
+        self.constants: set[str] = set()
+        self._last = _LAST.get()
+        self._is_past_last = False
         self._conventions = conventions
         self._find_slot = find_slot
         self.calls: list[Call] = []
@@ -100,8 +130,12 @@ class Recorder:
 
     def begin(self, name: str, kind: str, label: str, arguments: object) -> Call:
         """Before the call, which may change its arguments in place."""
+        if self._is_past_last and kind not in ("op", "output"):
+            raise _Stopped(self.calls)
         call = Call(name, kind, label, self._conventions)
         for _, tensor in leaves(arguments):
+            if kind in RECURRENT and id(tensor) not in self._made:
+                self._learned_state(tensor)
             if made := self._made.get(id(tensor)):
                 call.inputs.append(made.values)
                 if made.call not in call.parents:
@@ -110,12 +144,20 @@ class Recorder:
                 call.inputs.append(copied(tensor))
         return call
 
+    def _learned_state(self, tensor: object) -> None:
+        """A weight that is handed to a layer as its first state would otherwise be in no call."""
+        if prepared := self._prepared.get(id(tensor)):
+            call = Call(next(iter(prepared.variables)), "op", "state", self._conventions)
+            call.weights = {name: self.read(variable) for name, variable in prepared.variables.items()}
+            self.end(call, tensor)
+
     def end(self, call: Call, result: object) -> None:
         for _, tensor in leaves(result):
             call.outputs.append(copied(tensor))
             self._made[id(tensor)] = _Made(tensor, call, call.outputs[-1])
         if call.outputs:
             self.calls.append(call)
+            self._is_past_last |= self._last is not None and call.identity == self._last.identity
 
     def alias(self, result: object, call: Call) -> None:
         """Tensors that came from the call, but are not compared."""
@@ -131,7 +173,7 @@ class Recorder:
                 used |= prepared.variables
         if call.parents:
             self.depth += 1  # reading a variable is an operation too
-            call.weights = {name: copied(variable) for name, variable in used.items()}
+            call.weights = {name: self.read(variable) for name, variable in used.items()}
             self.depth -= 1
             call.name = next(iter(used), call.name)
             self.end(call, result)
@@ -144,6 +186,8 @@ class Recorder:
         result = _with_arrays(result)
         for call in self.calls:
             call.slots = slots_of(call, self._find_slot)
+            if constants := self.constants.intersection(call.weights):
+                call.config["constants"] = constants
         for name, tensor in leaves(result):
             title = name if _is_named(result) else f"output {name}".strip()
             call = self.begin(title, "output", "output", tensor)

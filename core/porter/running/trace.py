@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from porter.declare.conventions import Conventions
@@ -44,6 +45,11 @@ class Call:
     def is_layer(self) -> bool:
         return self.kind not in ("op", "input", "output")
 
+    @property
+    def identity(self) -> tuple[str, ...]:
+        """The same for the same layer in another run."""
+        return self.name, self.label, *self.weights
+
     def ancestors(self, through: Callable[["Call"], object] = lambda _: True) -> Iterator["Call"]:
         """The calls upstream, nearest first. The walk goes on only past those that `through` accepts."""
         seen = {self}
@@ -85,8 +91,17 @@ class Trace:
 
     def same_call(self, call: Call, again: "Trace") -> Call | None:
         """The call that a second run made in this one's place."""
-        first, second = self._like(call), again._like(call)
-        return second[first.index(call)] if len(first) == len(second) else None
+        key = call.name, call.label
+        first, second = self._places.get(key, {}), again._by_name.get(key, [])
+        return second[first[call]] if len(first) == len(second) else None
 
-    def _like(self, call: Call) -> list[Call]:
-        return [other for other in self.calls if (other.name, other.label) == (call.name, call.label)]
+    @cached_property
+    def _by_name(self) -> dict[tuple[str, str], list[Call]]:
+        found: dict[tuple[str, str], list[Call]] = {}
+        for call in self.calls:
+            found.setdefault((call.name, call.label), []).append(call)
+        return found
+
+    @cached_property
+    def _places(self) -> dict[tuple[str, str], dict[Call, int]]:
+        return {key: {call: place for place, call in enumerate(calls)} for key, calls in self._by_name.items()}

@@ -13,6 +13,8 @@ def find_slot(call: Call, name: str) -> Slot | None:
         return _recurrent(call, name)
     if call.kind == "attention":
         return _attention(call, name)
+    if {"depthwise_kernel", "pointwise_kernel"} <= set(map(short_name, call.weights)) and len(call.weights) <= 3:
+        return _separable(call, name)
     if usual_role(call.kind, name) == "weight" and call.kind != "embedding":
         return _kernel(call, name)
     return usual_slot(call, name)
@@ -31,6 +33,16 @@ def _kernel(call: Call, name: str) -> Slot:
     if call.kind == "conv_transpose":
         return Slot(name, roles, f"i o {window} -> {window} o i")
     return Slot(name, roles, f"o i {window} -> {window} i o")
+
+
+def _separable(call: Call, name: str) -> Slot | None:
+    shape = call.weights[name].shape
+    window = " ".join("dhw"[5 - len(shape) :])
+    return {
+        "depthwise_kernel": Slot(name, ("depthwise_weight",), f"(c m) 1 {window} -> {window} c m", {"m": shape[-1]}),
+        "pointwise_kernel": Slot(name, ("pointwise_weight",), f"o i {window} -> {window} i o"),
+        "bias": Slot(name, ("pointwise_bias",)),
+    }.get(short_name(name))
 
 
 def _recurrent(call: Call, name: str) -> Slot:

@@ -174,6 +174,8 @@ def trace(model: Layer, inputs: Inputs, weights: Weights | None, inner: bool, fi
         if first is not None:
             running.call(model, running.as_tensors(model, first))
         for name, variable in known.items():
+            if not variable.trainable:
+                recorder.constants.add(name)
             for tensor in (variable, getattr(variable, "_value", variable)):
                 recorder.weight(tensor, name, variable)
                 recorder.weight(getattr(tensor, "handle", tensor), name, variable)

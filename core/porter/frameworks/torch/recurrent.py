@@ -21,8 +21,8 @@ class Handle:
     named: dict[str, Any]
 
 
-def run_level(module: nn.RNNBase, level: int, sequence: torch.Tensor) -> list[torch.Tensor]:
-    """The level's outputs at every step, and its last state."""
+def run_level(module: nn.RNNBase, level: int, sequence: torch.Tensor, state: Any = None) -> list[torch.Tensor]:
+    """The level's outputs at every step, and its last state. `state` is the first state of all the levels."""
     size = module.hidden_size * _directions(module) if level else module.input_size
     options = {"bias": module.bias, "batch_first": module.batch_first, "bidirectional": module.bidirectional}
     if isinstance(module, nn.RNN):
@@ -31,7 +31,10 @@ def run_level(module: nn.RNNBase, level: int, sequence: torch.Tensor) -> list[to
     with torch.random.fork_rng([]):
         single = kind(size, module.hidden_size, **options).to(module.weight_ih_l0)
     single.load_state_dict({name: getattr(module, name.replace("_l0", f"_l{level}")) for name in single.state_dict()})
-    return _top_level(module, single.eval()(sequence))
+    own = slice(level * _directions(module), (level + 1) * _directions(module))
+    if state is not None:
+        state = state[own] if torch.is_tensor(state) else tuple(part[own] for part in state)
+    return _top_level(module, single.eval()(sequence, state))
 
 
 def _directions(module: nn.RNNBase) -> int:
@@ -47,12 +50,14 @@ def _top_level(module: nn.RNNBase, result: Any) -> list[torch.Tensor]:
 def record_levels(recorder: Recorder, whole: Call, result: Any) -> None:
     handle: Handle = whole.handle
     module = handle.module
-    plainly_called = len(handle.positional) == 1 and not handle.named and torch.is_tensor(handle.positional[0])
-    if not plainly_called or module.proj_size:
+    arguments = dict(zip(("input", "hx"), handle.positional, strict=False)) | handle.named
+    sequence, state = arguments.get("input"), arguments.get("hx")
+    plainly_called = len(handle.positional) <= 2 and arguments.keys() <= {"input", "hx"}
+    if not plainly_called or not torch.is_tensor(sequence) or module.proj_size:
         whole.kind = "other"
         recorder.end(whole, result)
         return
-    sequence, parents = handle.positional[0], whole.parents
+    parents = whole.parents
     for level in range(module.num_layers):
         suffixes = (f"_l{level}", f"_l{level}_reverse")
         call = replace(
@@ -62,11 +67,11 @@ def record_levels(recorder: Recorder, whole: Call, result: Any) -> None:
             outputs=[],
             weights={name: values for name, values in whole.weights.items() if name.endswith(suffixes)},
             config=whole.config | {"level": level},
-            handle=replace(handle, positional=(sequence,)),
+            handle=replace(handle, positional=(sequence, state), named={}),
         )
         # The top level gives what the module really gave, with any dropout between the levels.
         is_top = level == module.num_layers - 1
-        outputs = _top_level(module, result) if is_top else run_level(module, level, sequence)
+        outputs = _top_level(module, result) if is_top else run_level(module, level, sequence, state)
         recorder.end(call, outputs)
         sequence, parents = outputs[0], [call]
     recorder.alias(result[1], call)

@@ -35,6 +35,11 @@ _KINDS = {
     "attention": nn.MultiheadAttention,
 }
 _EPSILONS = ("eps", "epsilon", "variance_epsilon")
+# Weight norm, as a hook and as a parametrization.
+_NORMED = {
+    ".weight_g": "length", ".weight_v": "direction",
+    ".parametrizations.weight.original0": "length", ".parametrizations.weight.original1": "direction",
+}  # fmt: skip
 # They read a tensor's shape or type, not its values.
 _NO_DATAFLOW = ("__get__", "new_", "_like")
 
@@ -98,8 +103,10 @@ class _Tracer(TorchFunctionMode):
         recorder.depth = 1
         label = type(module).__name__
         call = recorder.begin(name or label, kind, label, (positional, named))
-        call.weights = {key: copied(tensor) for key, tensor in state_of(module, f"{name}." if name else "").items()}
+        call.weights = {key: recorder.read(tensor) for key, tensor in state_of(module, f"{name}." if name else "").items()}
         call.config = _config(module)
+        if normed := {key: role for key in call.weights for end, role in _NORMED.items() if f".{key}".endswith(end)}:
+            call.config["weight_norm"] = normed if len(normed) == 2 else {}
         if call.weights or "epsilon" in call.config:
             call.handle = Handle(module, name, _cloned(positional), _cloned(named))
         self._open_calls.append(call)
@@ -121,11 +128,21 @@ class _Tracer(TorchFunctionMode):
         stack.enter_context(self)
 
 
+def _uncopied(tensor: torch.Tensor) -> Array:
+    """A read-only view of a parameter, so that a trace does not hold the model again. A run may change a buffer."""
+    is_plain = type(tensor) is nn.Parameter and tensor.layout == torch.strided and tensor.device.type == "cpu"
+    if not is_plain or tensor.element_size() < 4:
+        return copied(tensor)
+    values: Array = tensor.detach().numpy()
+    values.flags.writeable = False
+    return values
+
+
 def trace(model: nn.Module, inputs: Inputs, weights: Weights | None, inner: bool, first: Inputs | None = None) -> Trace:
     """`first` is for a call before the one that is recorded."""
     if inner:
         model = running.uncompiled(model)
-    recorder = Recorder(CONVENTIONS, find_slot)
+    recorder = Recorder(CONVENTIONS, find_slot, copied if weights else _uncopied)
     tensors = running.as_tensors(model, inputs)
     first_names: dict[int, str] = {}
     with undisturbed(model, weights), ExitStack() as stack:
@@ -138,6 +155,8 @@ def trace(model: nn.Module, inputs: Inputs, weights: Weights | None, inner: bool
             for name, tensor in state_of(model).items():
                 recorder.weight(tensor, name, tensor)
                 first_names.setdefault(id(tensor), name)
+                if not isinstance(tensor, nn.Parameter):
+                    recorder.constants.add(name)
             recorder.inputs(tensors if isinstance(inputs, Mapping | tuple) else next(iter(tensors)))
             _Tracer(recorder).watch(model, stack)
         result = running.call(model, tensors)
@@ -145,6 +164,8 @@ def trace(model: nn.Module, inputs: Inputs, weights: Weights | None, inner: bool
 
 
 def _widened(value: Any) -> Any:
+    if type(value) is tuple:
+        return tuple(map(_widened, value))
     return value.float() if torch.is_tensor(value) and value.is_floating_point() else value
 
 
@@ -158,7 +179,7 @@ def rerun(call: Call, weights: Weights | None, config: Mapping[str, object]) -> 
     positional = [_widened(value) for value in handle.positional]
     with undisturbed(twin, own_weights):
         if "level" in call.config:
-            result = recurrent.run_level(twin, call.config["level"], positional[0])
+            result = recurrent.run_level(twin, call.config["level"], *positional)
         else:
             result = twin(*positional, **{name: _widened(value) for name, value in handle.named.items()})
     return [copied(tensor) for _, tensor in leaves(result)]

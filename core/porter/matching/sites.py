@@ -1,0 +1,166 @@
+"""The places where structure leaves a choice, and the ways to make it."""
+
+import collections
+import itertools
+import math
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from porter.matching import fusing
+from porter.matching.colours import Group
+from porter.matching.fusing import Cut
+from porter.matching.unit import Power, Turn, Unit
+from porter.running.slots import NORMS
+
+_MOST_PAIRINGS = 120
+# How far past a unit the search for the meeting point of its branch goes.
+_REACH = 40
+_POWERS = (0.5, 2.0, -0.5, -1.0, -2.0)
+_NARROWEST_HEAD = 4
+
+
+class Option(NamedTuple):
+    """By positions, so that it can be carried from one site to a like one."""
+
+    #: For each group, the order of its source's units.
+    pairing: tuple[tuple[int, ...], ...]
+    #: For each fused layer.
+    cuts: tuple[Cut, ...]
+    change: Turn | Power | None = None
+    #: The positions of the target's units that the change is for.
+    changed: tuple[int, ...] = ()
+
+
+@dataclass(eq=False)
+class Site:
+    """Branches that run side by side, up to the unit in which they meet."""
+
+    groups: list[Group]
+    #: The target's unit where they meet, and the source's that may be its partner.
+    end: Unit
+    source_ends: tuple[Unit, ...]
+
+    @property
+    def units(self) -> list[Unit]:
+        return [unit for group in self.groups for unit in group.target]
+
+    @property
+    def fused(self) -> list[Unit]:
+        return list(dict.fromkeys(unit.whole for group in self.groups for unit in group.units if unit.whole))
+
+    def likeness(self) -> Hashable:
+        """Equal for the same site in another block."""
+        return tuple(
+            (unit.colour(), len(group.target), unit.whole and unit.whole.parts.index(unit))
+            for group in self.groups
+            for unit in group.units
+        )
+
+    def apply(self, option: Option) -> dict[Unit, Unit]:
+        for whole, cut in zip(self.fused, option.cuts, strict=True):
+            fusing.arrange(whole, cut)
+        for position, unit in enumerate(self.units):
+            unit.change = option.change if position in option.changed else None
+        orders = zip(self.groups, option.pairing, strict=True)
+        return dict(zip(self.units, (group.source[number] for group, order in orders for number in order), strict=True))
+
+    def plain_options(self) -> list[Option]:
+        """The first is the order in which both models list things."""
+        pairings = itertools.product(*(itertools.permutations(range(len(group.source))) for group in self.groups))
+        cuts = itertools.product(*(map(Cut, fusing.orders(whole)) for whole in self.fused))
+        return list(itertools.starmap(Option, itertools.product(pairings, cuts)))
+
+    def further_options(self, plain: Sequence[Option]) -> Iterator[Option]:
+        """The likeliest first, given the plain ones in that order."""
+        changes, dealt = list(self._changes()), list(self._dealt(plain))
+        for change, changed in changes:
+            yield from (option._replace(change=change, changed=changed) for option in plain)
+        yield from dealt
+        for change, changed in changes:
+            yield from (option._replace(change=change, changed=changed) for option in dealt)
+
+    def _dealt(self, plain: Sequence[Option]) -> Iterator[Option]:
+        for position, whole in enumerate(self.fused):
+            for runs, option in itertools.product(fusing.run_counts(whole), plain):
+                cuts = list(option.cuts)
+                cuts[position] = Cut(cuts[position].order, runs)
+                yield option._replace(cuts=tuple(cuts))
+
+    def _changes(self) -> Iterator[tuple[Turn | Power, tuple[int, ...]]]:
+        units = self.units
+        for position, unit in enumerate(units):
+            if unit.is_constant or any(other.is_constant for other in self.groups[0].source):
+                yield from ((Power(exponent), (position,)) for exponent in _POWERS)
+        dense = [position for position, unit in enumerate(units) if unit.kind == "dense"]
+        if len(dense) < 3:
+            return
+        # A norm between a projection and its rotation follows the projection's rows.
+        norms = [position for position, unit in enumerate(units) if unit.kind in NORMS]
+        for head, turned in self._head_widths():
+            for two, to_pairs in itertools.product(itertools.combinations(dense, 2), (True, False)):
+                changed = (*two, *norms)
+                if all(units[position].shape[0] % head == 0 for position in changed):
+                    yield Turn(head, turned, to_pairs), changed
+
+    def _head_widths(self) -> list[tuple[int, int]]:
+        """With how much of each is turned, from the widths of the values between the projections and the end."""
+        starts = {unit.call for group in self.groups for unit in group.units}
+        widths = collections.Counter[int]()
+        for end in (self.end, *self.source_ends):
+            steps = itertools.islice(end.call.ancestors(lambda step: step not in starts), 5 * _REACH)
+            widths.update(values.shape[-1] for step in steps for values in step.outputs if values.ndim > 2)
+        even = [width for width, _ in widths.most_common() if width % 2 == 0 and width >= _NARROWEST_HEAD]
+        partly = [(head, turned) for head in even for turned in even if turned < head]
+        return [(head, head) for head in even] + partly
+
+
+def _meeting(units: Sequence[Unit], order: Sequence[Unit]) -> Unit | None:
+    """The first unit that depends on all of these."""
+    bits = sum(unit.bit for unit in units)
+    start = bits.bit_length()
+    return next((unit for unit in order[start : start + _REACH] if unit.upstream & bits == bits), None)
+
+
+def _site(seeds: Sequence[Unit], order: Sequence[Unit], group_of: Mapping[Unit, Group]) -> Site | None:
+    members = list(dict.fromkeys(unit for seed in seeds for unit in group_of[seed].target))
+    end = _meeting(members, order)
+    if end is None:
+        return None
+    bits = sum(unit.bit for unit in members)
+    between = order[min(unit.bit for unit in members).bit_length() - 1 : end.bit.bit_length() - 1]
+    inside = [unit for unit in between if (unit.upstream | unit.bit) & bits and unit.bit & end.upstream]
+    groups = list(dict.fromkeys(group_of[unit] for unit in inside))
+    site = Site(groups, end, group_of[end].source)
+    if not all(group.settled or group.open for group in groups) or end in site.units:
+        return None
+    held = {unit for group in groups for unit in group.units}
+    if not all(held.issuperset(whole.parts) for whole in site.fused):
+        return None
+    return site if math.prod(math.factorial(len(group.target)) for group in groups) <= _MOST_PAIRINGS else None
+
+
+def _seeds(order: Sequence[Unit], group_of: Mapping[Unit, Group]) -> Iterator[list[Unit]]:
+    for family in fusing.siblings(order):
+        is_fused = any(other.whole for unit in family for other in group_of[unit].units)
+        if len(family) > 1 and (is_fused or family[0].kind == "dense"):
+            yield family
+    # The statistics of one normalisation, though the target may use them one after the other.
+    statistics = collections.defaultdict(list)
+    for unit in order:
+        group = group_of[unit]
+        if unit.kind == "tensor" and group.source and (group.open or any(other.is_constant for other in group.units)):
+            statistics[group.source[0].call].append(unit)
+    yield from statistics.values()
+
+
+def find(order: Sequence[Unit], groups: Sequence[Group]) -> list[Site]:
+    """`order` is the target's units. No two sites share one."""
+    group_of = {unit: group for group in groups for unit in group.target}
+    found: list[Site] = []
+    taken: set[Unit] = set()
+    for seeds in sorted(_seeds(order, group_of), key=lambda seeds: seeds[0].bit):
+        if (site := _site(seeds, order, group_of)) and taken.isdisjoint(site.units):
+            found.append(site)
+            taken.update(site.units)
+    return found
