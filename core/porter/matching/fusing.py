@@ -3,6 +3,7 @@
 import collections
 import itertools
 import math
+import re
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -13,7 +14,8 @@ from porter.running.trace import Call
 
 # Beyond these, the subsets and the orders are too many to try.
 _MOST_SIBLINGS = 12
-_MOST_PARTS_IN_BOTH = 3
+_MOST_SEEN_PARTS = 4
+_RESHAPING = re.compile(r"(?i)view|reshape|flatten|permute|transpose|contiguous|rearrange")
 
 
 class Cut(NamedTuple):
@@ -42,12 +44,26 @@ def _total(family: Sequence[Unit]) -> Hashable:
 
 
 def _seen_parts(unit: Unit, consumers: Mapping[Call, list[Call]]) -> list[int]:
-    """The sizes into which the model itself splits the layer's outputs."""
-    size, width = unit.shape[:2]
-    seen = [values.shape[-1] for call in consumers[unit.call] for values in call.outputs if values.ndim]
-    if sum(seen) == size and 1 < len(seen) <= _MOST_PARTS_IN_BOTH:
-        return seen
-    return [width] * 3 if size == 3 * width else []
+    """The sizes into which the model itself splits the layer's outputs, perhaps after reshaping them."""
+    size, total = unit.shape[0], unit.call.outputs[0].size
+    after = consumers[unit.call]
+    while len(after) == 1 and len(after[0].outputs) == 1 and _RESHAPING.search(after[0].label):
+        after = consumers[after[0]]
+    seen = [values.size * size // total for call in after for values in call.outputs if total]
+    is_split = sum(seen) == size and 1 < len(seen) <= _MOST_SEEN_PARTS and all(seen)
+    return seen if is_split and unit.kind == "dense" and not unit.prefix else [size]
+
+
+def _cut_as_seen(theirs: list[Unit], ours: list[Unit], consumers: Mapping[Call, list[Call]]) -> bool:
+    """If that gives both sides the same parts."""
+    seen = {unit: _seen_parts(unit, consumers) for unit in (*theirs, *ours)}
+    one, other = (sorted(size for unit in family for size in seen[unit]) for family in (theirs, ours))
+    if one != other:
+        return False
+    for unit, sizes in seen.items():
+        if len(sizes) > 1:
+            _cut(unit, sizes)
+    return True
 
 
 def _cut_to_fit(family: Sequence[Unit], wanted: list[int]) -> None:
@@ -82,14 +98,9 @@ def cut_fused(source: list[Unit], target: list[Unit], consumers: Mapping[Call, l
         if not waiting[_total(ours)]:
             continue
         theirs = waiting[_total(ours)].pop(0)
-        _cut_to_fit(ours, _sizes(theirs))
-        _cut_to_fit(theirs, _sizes(ours))
-        if len(ours) == len(theirs) == 1 and ours[0].kind == "dense" and not ours[0].prefix + theirs[0].prefix:
-            # Only a split that is seen tells a fused layer from a wide one.
-            both = [_seen_parts(unit, consumers) for unit in (theirs[0], ours[0])]
-            if both[0] and sorted(both[0]) == sorted(both[1]):
-                _cut(theirs[0], both[0])
-                _cut(ours[0], both[1])
+        if not _cut_as_seen(theirs, ours, consumers):
+            _cut_to_fit(ours, _sizes(theirs))
+            _cut_to_fit(theirs, _sizes(ours))
 
 
 def arrange(whole: Unit, cut: Cut) -> None:

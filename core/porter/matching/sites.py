@@ -14,6 +14,8 @@ from porter.matching.unit import Power, Turn, Unit
 from porter.running.slots import NORMS
 
 _MOST_PAIRINGS = 120
+# How many of the nearest orders are tried with every change of rows.
+_MOST_COMBINED = 12
 # How far past a unit the search for the meeting point of its branch goes.
 _REACH = 40
 _POWERS = (0.5, 2.0, -0.5, -1.0, -2.0)
@@ -71,14 +73,18 @@ class Site:
         cuts = itertools.product(*(map(Cut, fusing.orders(whole)) for whole in self.fused))
         return list(itertools.starmap(Option, itertools.product(pairings, cuts)))
 
-    def further_options(self, plain: Sequence[Option]) -> Iterator[Option]:
-        """The likeliest first, given the plain ones in that order."""
+    def further_options(self, errors: Mapping[Option, float]) -> Iterator[Option]:
+        """The likeliest first. `errors` has the plain options, and gains each further one as it is tried."""
+        plain = sorted(errors, key=errors.__getitem__)
         changes, dealt = list(self._changes()), list(self._dealt(plain))
         for change, changed in changes:
-            yield from (option._replace(change=change, changed=changed) for option in plain)
+            if not isinstance(change, Turn) or change.turned == change.head:
+                yield from (option._replace(change=change, changed=changed) for option in plain)
         yield from dealt
+        nearest = sorted([*plain, *dealt], key=errors.__getitem__)[:_MOST_COMBINED]
         for change, changed in changes:
-            yield from (option._replace(change=change, changed=changed) for option in dealt)
+            options = (option._replace(change=change, changed=changed) for option in nearest)
+            yield from (option for option in options if option not in errors)
 
     def _dealt(self, plain: Sequence[Option]) -> Iterator[Option]:
         for position, whole in enumerate(self.fused):
@@ -106,25 +112,31 @@ class Site:
     def _head_widths(self) -> list[tuple[int, int]]:
         """With how much of each is turned, from the widths of the values between the projections and the end."""
         starts = {unit.call for group in self.groups for unit in group.units}
-        widths = collections.Counter[int]()
+        shapes: list[tuple[int, ...]] = []
         for end in (self.end, *self.source_ends):
             steps = itertools.islice(end.call.ancestors(lambda step: step not in starts), 5 * _REACH)
-            widths.update(values.shape[-1] for step in steps for values in step.outputs if values.ndim > 2)
+            shapes += [values.shape for step in steps for values in step.outputs if values.ndim > 1]
+        # Heads nearly always have an axis of their own.
+        widths = collections.Counter(shape[-1] for shape in [shape for shape in shapes if len(shape) > 3] or shapes)
         even = [width for width, _ in widths.most_common() if width % 2 == 0 and width >= _NARROWEST_HEAD]
         partly = [(head, turned) for head in even for turned in even if turned < head]
         return [(head, head) for head in even] + partly
 
 
-def _meeting(units: Sequence[Unit], order: Sequence[Unit]) -> Unit | None:
-    """The first unit that depends on all of these."""
+def _meeting(units: Sequence[Unit], order: Sequence[Unit], group_of: Mapping[Unit, Group]) -> Unit | None:
+    """The first unit that depends on all of these, in both models. What reads one part of a fused layer seems to."""
     bits = sum(unit.bit for unit in units)
-    start = bits.bit_length()
-    return next((unit for unit in order[start : start + _REACH] if unit.upstream & bits == bits), None)
+    their_bits = sum({other.bit for unit in units for other in group_of[unit].source})
+    for unit in order[bits.bit_length() : bits.bit_length() + _REACH]:
+        others = group_of[unit].source
+        if unit.upstream & bits == bits and any(other.upstream & their_bits == their_bits for other in others):
+            return unit
+    return None
 
 
 def _site(seeds: Sequence[Unit], order: Sequence[Unit], group_of: Mapping[Unit, Group]) -> Site | None:
     members = list(dict.fromkeys(unit for seed in seeds for unit in group_of[seed].target))
-    end = _meeting(members, order)
+    end = _meeting(members, order, group_of)
     if end is None:
         return None
     bits = sum(unit.bit for unit in members)

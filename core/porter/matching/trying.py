@@ -16,7 +16,7 @@ from porter.running.trace import Call
 from porter.support import progress
 from porter.support.arrays import Inputs
 
-_MOST_TRIALS = 400
+_MOST_TRIALS = 600
 # Where no option agrees, as in a port with a fault, one is chosen only if its error is this share of its rivals'.
 _CLEARLY = 0.5
 
@@ -89,7 +89,7 @@ class Trials:
     def _search(self, site: Site, carried: _Answer | None) -> _Answer:
         plain = site.plain_options()[:_MOST_TRIALS]
         errors = {option: self._try(site, option) for option in plain}
-        for option in itertools.islice(site.further_options(sorted(plain, key=errors.__getitem__)), _MOST_TRIALS):
+        for option in itertools.islice(site.further_options(errors), _MOST_TRIALS):
             if min(errors.values()) <= min(views.ROUNDING, self._tolerance):
                 break
             errors[option] = self._try(site, option)

@@ -3,9 +3,9 @@
 import collections
 import math
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache
-from typing import NamedTuple
+from functools import cached_property
 
 import numpy as np
 
@@ -29,21 +29,36 @@ class Link:
     target: Call | None
 
 
-class _Output(NamedTuple):
-    call: Call
+@dataclass
+class _Output:
+    """Values, and every call that gave exactly these."""
+
+    calls: list[Call]
     values: Array
-    norm: float
+    #: The L2 norm, then the L1 norm and the sum, both scaled so that an error moves them no more than it.
+    sums: tuple[float, float, float]
 
 
 def _outputs(trace: Trace) -> list[_Output]:
     """Of the inner calls. Zeros would equal any other zeros, so they are left out."""
-    found = []
+    found = collections.defaultdict[object, list[_Output]](list)
+    for call in trace.calls:
+        for values in call.outputs:
+            if call.kind == "output" or not values.any() or not all(map(math.isfinite, sums := _sums(values))):
+                continue
+            alike = found[values.shape, sums]
+            if same := next((output for output in alike if np.array_equal(output.values, values)), None):
+                same.calls.append(call)
+            else:
+                alike.append(_Output([call], values, sums))
+    return [output for alike in found.values() for output in alike]
+
+
+def _sums(values: Array) -> tuple[float, float, float]:
     with np.errstate(all="ignore"):
-        for call in trace.calls:
-            for values in call.outputs:
-                if call.kind != "output" and values.any():
-                    found.append(_Output(call, values, math.sqrt(np.square(np.abs(values)).sum(dtype=np.float64))))
-    return found
+        sizes, root = np.abs(values), math.sqrt(values.size)
+        norm = math.sqrt(np.square(sizes).sum(dtype=np.float64))
+        return norm, float(sizes.sum(dtype=np.float64)) / root, float(values.real.sum(dtype=np.float64)) / root
 
 
 def fingerprint(values: Array) -> tuple[float, ...]:
@@ -55,10 +70,62 @@ def _size(call: Call) -> int:
     return max(values.size for values in (units.canonical(call) or call.weights).values())
 
 
-def _anchors(call: Call) -> set[Call]:
-    """The nearest inputs and weighted calls upstream."""
-    upstream = call.ancestors(lambda step: not step.weights)
-    return {ancestor for ancestor in upstream if ancestor.weights or ancestor.kind == "input"}
+def _is_anchor(call: Call) -> bool:
+    return bool(call.weights) or call.kind == "input"
+
+
+class _Anchors:
+    """Each call's nearest inputs and weighted calls upstream. As bits, since a residual stream gathers them all."""
+
+    def __init__(self, trace: Trace) -> None:
+        self.calls = list(filter(_is_anchor, trace.calls))
+        self.bit = {call: 1 << number for number, call in enumerate(self.calls)}
+        self.inputs = sum(self.bit[call] for call in self.calls if call.kind == "input")
+        self.of: dict[Call, int] = {}
+        for call in trace.calls:
+            self.of[call] = _gathered(call, self.bit, self.of)
+
+
+def _gathered(call: Call, own: Mapping[Call, int], upstream: Mapping[Call, int]) -> int:
+    """The bits of the call's parents, and of what lies behind those that have no weights."""
+    bits = 0
+    for parent in call.parents:
+        bits |= own.get(parent, 0) | (0 if parent.weights else upstream.get(parent, 0))
+    return bits
+
+
+@dataclass
+class _Free:
+    """The source's weighted calls that have neither a partner nor a twin, with their places in the run."""
+
+    places: dict[Call, int]
+
+    @cached_property
+    def by_print(self) -> dict[tuple[float, ...], list[Call]]:
+        found = collections.defaultdict(list)
+        for call in self.places:
+            for mark in _prints(call):
+                found[mark].append(call)
+        return found
+
+    @cached_property
+    def by_size(self) -> dict[tuple[str, int], list[Call]]:
+        found = collections.defaultdict(list)
+        for call in self.places:
+            found[call.kind, _size(call)].append(call)
+        return found
+
+    def with_weights_of(self, call: Call) -> set[Call]:
+        marked = (other for mark in _prints(call) for other in self.by_print[mark])
+        return {other for other in marked if other.kind == call.kind and other in self.places}
+
+    def with_size_of(self, call: Call) -> list[Call]:
+        return [other for other in self.by_size[call.kind, _size(call)] if other in self.places]
+
+
+def _prints(call: Call) -> set[tuple[float, ...]]:
+    roles = units.canonical(call) or call.weights
+    return {fingerprint(values) for values in roles.values() if not views.is_constant(values)}
 
 
 class Pairing:
@@ -83,60 +150,59 @@ class Pairing:
         by_size = collections.defaultdict(list)
         for theirs in _outputs(self.source):
             by_size[theirs.values.size].append(theirs)
+        tables = {size: np.array([theirs.sums for theirs in alike]) for size, alike in by_size.items()}
+        places = {call: place for place, call in enumerate(self.source.calls)}
+        found: dict[Call, list[Call]] = {}
         for ours in _outputs(self.target):
-            for theirs in by_size[ours.values.size]:
-                near = abs(ours.norm - theirs.norm) <= (self.tolerance + 1e-6) * theirs.norm
-                if near and views.closest([theirs.values], [ours.values]).error <= self.tolerance:
-                    self.twins.setdefault(ours.call, []).append(theirs.call)
+            if (table := tables.get(ours.values.size)) is None:
+                continue
+            # The norm alone would not do: every output of an RMS norm has the same.
+            near = (np.abs(table - ours.sums) <= (self.tolerance + 1e-6) * table[:, :1]).all(1)
+            candidates = (by_size[ours.values.size][number] for number in np.flatnonzero(near))
+            equal = [one for one in candidates if views.closest([one.values], [ours.values]).error <= self.tolerance]
+            if twins := sorted((call for theirs in equal for call in theirs.calls), key=places.__getitem__):
+                for call in ours.calls:
+                    found[call] = sorted(found[call] + twins, key=places.__getitem__) if call in found else twins
+        self.twins = {call: found[call] for call in self.target.calls if call in found}
 
     def _by_dataflow(self) -> None:
-        free = [call for call in self.source.calls if call.weights]
-        size, anchors = cache(_size), cache(_anchors)
-
-        @cache
-        def prints(call: Call) -> set[tuple[float, ...]]:
-            roles = units.canonical(call) or call.weights
-            return {fingerprint(values) for values in roles.values() if not views.is_constant(values)}
-
-        ours = [call for call in self.target.calls if call.weights]
-        for call in ours:
+        taken: set[Call] = set()
+        for call, twins in self.twins.items():
             # With an equal twin of another kind, as for a norm folded into its convolution, none is needed.
-            for twin in self.twins.get(call, []):
-                if twin in free and twin.kind == call.kind and call not in self.partners:
-                    self.partners[call] = twin
-                    free.remove(twin)
-        for call in ours:
-            if call in self.twins:
-                continue
-            upstream = self._in_source(anchors(call))
-            scores = {}
-            for other in free:
-                if other.kind == call.kind and other not in self.agreed:
-                    flows = bool(upstream & anchors(other))
-                    alike = bool(prints(call) & prints(other))
-                    if (flows and size(call) == size(other)) or alike:
-                        scores[other] = (flows, alike, upstream == anchors(other))
-            best = [other for other, score in scores.items() if score == max(scores.values())]
-            if len(best) > 1:
-                best.sort(key=lambda other: views.closest(other.outputs, call.outputs).error)
-            if best:
-                self.partners[call] = best[0]
-                free.remove(best[0])
-
-    def _in_source(self, calls: set[Call]) -> set[Call]:
-        """The source's anchors that stand for these of the target."""
-        found: set[Call] = set()
-        for call in calls:
-            if call.kind == "input":
-                found |= {other for other in self.source.calls if other.kind == "input"}
+            alike = (twin for twin in twins if twin.weights and twin not in taken and twin.kind == call.kind)
+            if call.weights and (twin := next(alike, None)):
+                self.partners[call] = twin
+                taken.add(twin)
+        theirs, ours = _Anchors(self.source), _Anchors(self.target)
+        free = _Free({call: bit for call, bit in theirs.bit.items() if call.weights and call not in self.agreed})
+        # The source's anchors that stand for each of the target's, and for all those of each call.
+        standing: dict[Call, int] = {}
+        upstream: dict[Call, int] = {}
+        for call in self.target.calls:
+            upstream[call] = _gathered(call, standing, upstream)
+            if call.weights and call not in self.twins and free.places:
+                self._take_partner(call, upstream[call], theirs, free)
             if call in self.partners:
-                found.add(self.partners[call])
-            elif call in self.twins:
+                standing[call] = theirs.bit[self.partners[call]]
+            elif call in self.twins and _is_anchor(call):
                 twin = self.twins[call][0]
-                found |= {twin} if twin.weights else _anchors(twin)
-            elif call.weights and len(anchors := _anchors(call)) == 1:
-                found |= self._in_source(anchors)
-        return found
+                standing[call] = theirs.bit[twin] if twin.weights else theirs.of[twin]
+            elif call.weights and ours.of[call].bit_count() == 1:
+                standing[call] = upstream[call]
+            if call.kind == "input":
+                standing[call] = standing.get(call, 0) | theirs.inputs
+
+    def _take_partner(self, call: Call, upstream: int, anchors: _Anchors, free: _Free) -> None:
+        """Best is one that reads the same layers and has the same weights; next, the former with the same size."""
+        alike = free.with_weights_of(call)
+        best = [other for other in alike if upstream & anchors.of[other]]
+        best = best or [other for other in free.with_size_of(call) if upstream & anchors.of[other]] or list(alike)
+        best = sorted([other for other in best if upstream == anchors.of[other]] or best, key=free.places.__getitem__)
+        if len(best) > 1:
+            best.sort(key=lambda other: views.closest(other.outputs, call.outputs).error)
+        if best:
+            self.partners[call] = best[0]
+            del free.places[best[0]]
 
     def _healed(self) -> set[Call]:
         """The calls from which every path leads to values that agree."""

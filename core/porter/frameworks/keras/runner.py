@@ -94,6 +94,7 @@ class KerasRunner(Runner):
         known = variables(self._model)
         for name, values in weights.items():
             known[name].assign(values)
+        running.refresh_statistics(self._model)
 
     def variables(self) -> dict[str, Variable]:
         return {

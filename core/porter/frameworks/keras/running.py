@@ -96,6 +96,13 @@ def widen(model: Layer, bits: int, stack: ExitStack) -> bool:
     return True
 
 
+def refresh_statistics(model: Layer) -> None:
+    """A Normalization layer computes with copies of its variables."""
+    for _, layer in [("", model), *walk(model)]:
+        if hasattr(layer, "adapt_variance"):
+            layer.finalize_state()
+
+
 @contextmanager
 def undisturbed(model: Layer, name: str, weights: Weights | None) -> Iterator[None]:
     """Run eagerly and without TF32, then put back the weights, the norms' statistics and any states."""

@@ -114,8 +114,10 @@ class _Tracer:
             stack.callback(op_callbacks.remove_op_callback, self._operation)
 
     def _operation(
-        self, kind: str, inputs: object, _: object, outputs: Sequence[Any], *__: object, **___: object
+        self, kind: str | bytes, inputs: object, _: object, outputs: Sequence[Any], *__: object, **___: object
     ) -> None:
+        # TensorFlow's slow path names its operations in bytes.
+        kind = kind.decode() if isinstance(kind, bytes) else kind
         if self._recorder.depth or kind in _NO_DATAFLOW:
             return
         readable = [tensor for tensor in outputs if hasattr(tensor, "numpy") and tensor.dtype.name not in _NOT_NUMBERS]
@@ -163,6 +165,16 @@ class _Tracer:
         return activation(values)
 
 
+def _constants(model: Layer, known: Mapping[str, Any]) -> list[str]:
+    """A frozen layer's weights were learned, though they are not trainable now."""
+    frozen = {
+        name for name, layer in [("", model), *walk(model)] if not layer.trainable and not hasattr(layer, "adapt")
+    }
+    return [
+        name for name, variable in known.items() if not variable.trainable and name.rpartition("/")[0] not in frozen
+    ]
+
+
 def trace(model: Layer, inputs: Inputs, weights: Weights | None, inner: bool, first: Inputs | None = None) -> Trace:
     """`first` is for a call before the one that is recorded."""
     recorder = Recorder(CONVENTIONS, find_slot)
@@ -174,12 +186,11 @@ def trace(model: Layer, inputs: Inputs, weights: Weights | None, inner: bool, fi
         if first is not None:
             running.call(model, running.as_tensors(model, first))
         for name, variable in known.items():
-            if not variable.trainable:
-                recorder.constants.add(name)
             for tensor in (variable, getattr(variable, "_value", variable)):
                 recorder.weight(tensor, name, variable)
                 recorder.weight(getattr(tensor, "handle", tensor), name, variable)
         if inner:
+            recorder.constants.update(_constants(model, known))
             recorder.inputs(tensors)
             _Tracer(recorder).watch(model, stack)
         result = running.call(model, tensors)

@@ -103,7 +103,9 @@ class _Tracer(TorchFunctionMode):
         recorder.depth = 1
         label = type(module).__name__
         call = recorder.begin(name or label, kind, label, (positional, named))
-        call.weights = {key: recorder.read(tensor) for key, tensor in state_of(module, f"{name}." if name else "").items()}
+        call.weights = {
+            key: recorder.read(tensor) for key, tensor in state_of(module, f"{name}." if name else "").items()
+        }
         call.config = _config(module)
         if normed := {key: role for key in call.weights for end, role in _NORMED.items() if f".{key}".endswith(end)}:
             call.config["weight_norm"] = normed if len(normed) == 2 else {}

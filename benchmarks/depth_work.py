@@ -1,0 +1,80 @@
+"""One piece of work for depth.py. Prints the seconds that porter's call took, and the peak memory in MiB."""
+
+import copy
+import resource
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from torch import nn
+
+import porter
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
+from decoders import decoder, shaken
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TOKENS = np.random.default_rng(0).integers(0, 50, (2, 16))
+META_STYLE = {"attention": "qkv", "mlp": "gu", "pairs": True}
+
+
+class Residual(nn.Sequential):
+    def __init__(self) -> None:
+        first, second = ((nn.Conv2d(16, 16, 3, padding=1), nn.BatchNorm2d(16)) for _ in range(2))
+        super().__init__(*first, nn.ReLU(), *second)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x + super().forward(x)
+
+
+def llama(depth: int) -> nn.Module:
+    config = transformers.LlamaConfig(
+        vocab_size=50, hidden_size=32, intermediate_size=40, num_hidden_layers=depth, num_attention_heads=4,
+        num_key_value_heads=2, rms_norm_eps=1e-6, use_cache=False,
+    )  # fmt: skip
+    return shaken(transformers.LlamaForCausalLM(config), 0.05)
+
+
+def seconds(work: str, depth: int) -> float:
+    torch.manual_seed(0)
+    if work == "cnn":
+        source = shaken(nn.Sequential(nn.Conv2d(3, 16, 3), *(Residual() for _ in range(depth))), 0.02)
+        target, inputs = copy.deepcopy(source), torch.randn(2, 3, 16, 16).numpy()
+        target[-1][2] = nn.GELU()
+    elif work == "llama":
+        source, inputs = llama(depth), TOKENS
+        target = copy.deepcopy(source)
+        target.model.layers[-1].mlp.act_fn = nn.ReLU()
+    else:
+        source, target, inputs = llama(depth), decoder(depth=depth, **META_STYLE), TOKENS
+    start = time.perf_counter()
+    result = (porter.match if work == "match" else porter.compare)(source, target, inputs)
+    if result.passed is not (work == "match"):
+        sys.exit(str(result))
+    return time.perf_counter() - start
+
+
+def smollm2(*, match: bool) -> None:
+    source = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, use_cache=False)
+    target = decoder(
+        depth=30, width=576, head=64, shared_heads=3, hidden=1536, vocabulary=49152, base=100000, epsilon=1e-5,
+        tied=True, **META_STYLE,
+    )  # fmt: skip
+    texts = ["The quick brown fox jumps over the lazy dog, and then it runs into the forest to look for food."]
+    tokens = np.array(transformers.AutoTokenizer.from_pretrained(SMOLLM2)(texts)["input_ids"])
+    if match and not (found := porter.match(source, target, tokens)).passed:
+        sys.exit(str(found))
+
+
+if __name__ == "__main__":
+    if sys.argv[1] in ("load", "smollm2"):
+        smollm2(match=sys.argv[1] == "smollm2")
+    else:
+        seconds(sys.argv[1], 1)  # porter's own imports are lazy
+        taken = seconds(sys.argv[1], int(sys.argv[2]))
+        print(
+            taken, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+        )
