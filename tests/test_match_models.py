@@ -17,6 +17,9 @@ from decoders import Block, decoder, shaken
 from faults.common import batch, randomised
 from helpers import error, same_bits
 from porter.frameworks.torch.runner import TorchRunner
+from porter.matching.placement import place
+from porter.matching.spelling import spelled
+from porter.support.errors import PorterError
 
 TOKENS = np.random.default_rng(0).integers(0, 50, (2, 9))
 
@@ -68,16 +71,25 @@ FORMS = {
     "fused in different parts": ({}, {"attention": "qk v"}, {"attention": "q kv", "pairs": True}),
     "fused head by head": ({"shared_heads": 4}, {}, {"attention": "qkv", "runs": 4}),
     "both fused, one by groups": ({}, {"attention": "qkv"}, {"attention": "qkv", "runs": 2, "pairs": True}),
-    "half of each head turned": ({"head": 16, "turned": 8, "shared_heads": 1}, {}, {"pairs": True}),
+    "part of each head turned": ({"head": 16, "turned": 6, "shared_heads": 1}, {}, {"pairs": True}),
     "a norm on each head": ({"head_norms": True}, {}, {"attention": "qkv", "pairs": True, "own_norm": False}),
     "tied": ({"tied": True}, {}, {"attention": "qkv"}),
 }
+NOT_AS_RULES = {"both fused", "fused in different parts", "both fused, one by groups", "part of each head turned"}
 
 
 @pytest.mark.parametrize("name", FORMS)
 def test_decoders_in_both_directions(name):
     shared, one, other = FORMS[name]
-    both_ways(lambda: decoder(**shared, **one), lambda: decoder(**shared, **other), TOKENS)
+    for source_form, target_form in ((one, other), (other, one)):
+        target = decoder(**shared, **target_form)
+        found = matched(shaken(decoder(**shared, **source_form)), target, TOKENS)
+        if name in NOT_AS_RULES:
+            with pytest.raises(PorterError, match="cannot say what match did with 1.attention.layers"):
+                spelled(found._pairs)
+        else:
+            by_slots = place(spelled(found._pairs)).weights
+            assert all(np.array_equal(by_slots[key], values) for key, values in target.state_dict().items())
 
 
 def test_a_block_that_differs_from_its_like_is_searched_again():

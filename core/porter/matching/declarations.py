@@ -8,6 +8,7 @@ from porter.matching.folding import choose_fold, norm_after
 from porter.matching.graph import Unit
 from porter.matching.match import Match
 from porter.matching.placement import Pairs
+from porter.matching.spelling import spelled
 from porter.parity import views
 from porter.parity.measure import TOLERANCE, relative_error
 from porter.parity.units import neutral
@@ -52,6 +53,7 @@ class Declared:
 
 def _grouped(pairs: Pairs) -> list[list[Member]]:
     """Units share a layer if they share a tensor's module, or if a fold may run between them."""
+    pairs = spelled(pairs)
     groups: dict[int, list[Member]] = {}
     group_of: dict[object, int] = {}
     for number, (ours, theirs) in enumerate(pairs.items()):

@@ -105,7 +105,7 @@ def cut_fused(source: list[Unit], target: list[Unit], consumers: Mapping[Call, l
 
 def arrange(whole: Unit, cut: Cut) -> None:
     table = np.arange(whole.shape[0]).reshape(cut.runs, -1)
-    start = 0
+    whole.runs, start = cut.runs, 0
     for number in cut.order:
         part = whole.parts[number]
         stop = start + part.shape[0] // cut.runs

@@ -16,7 +16,7 @@ from porter.parity.pairing import Pairing
 from porter.running.runner import Runner
 from porter.running.trace import Call, Trace
 from porter.support import progress
-from porter.support.arrays import Inputs
+from porter.support.arrays import Array, Inputs
 from porter.support.errors import PorterError, unknown
 
 # Every order of this many is tried.
@@ -89,14 +89,20 @@ class Search:
             self.groups = self._with(self._settle(group))
             return [site for site in sites.find(self._target_units, self.groups) if site.end.bit >= waiting[0].end.bit]
         self._follow_flattening()
-        before = self._runner.weights()
+        before = self._kept()
         try:
             trials = Trials(self._runner, self._inputs, self._tolerance)
             trials.load(self._pairs(self.groups))
             self.groups = self._with(trials.settle(ready))
         finally:
-            self._runner.assign({slot.name: before[slot.name] for unit in self._target_units for slot in unit.slots})
+            self._runner.assign(before)
         return waiting[len(ready) :]
+
+    def _kept(self) -> dict[str, Array]:
+        """Copies of the weights that trials write to, since a trace may show the model's own memory. Tied ones once."""
+        variables = self._runner.variables()
+        stored = {slot.name: unit.call.weights[slot.name] for unit in self._target_units for slot in unit.slots}
+        return {name: values.copy() for name, values in stored.items() if variables[name].tied_to not in stored}
 
     def _with(self, pairs: Pairs) -> list[Group]:
         marks = {unit: number for number, pair in enumerate(pairs.items()) for unit in pair}

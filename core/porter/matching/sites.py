@@ -77,14 +77,11 @@ class Site:
         """The likeliest first. `errors` has the plain options, and gains each further one as it is tried."""
         plain = sorted(errors, key=errors.__getitem__)
         changes, dealt = list(self._changes()), list(self._dealt(plain))
-        for change, changed in changes:
-            if not isinstance(change, Turn) or change.turned == change.head:
-                yield from (option._replace(change=change, changed=changed) for option in plain)
+        whole_heads = [(one, changed) for one, changed in changes if isinstance(one, Power) or one.turned == one.head]
+        yield from _changed(plain[:_MOST_COMBINED], whole_heads)
         yield from dealt
         nearest = sorted([*plain, *dealt], key=errors.__getitem__)[:_MOST_COMBINED]
-        for change, changed in changes:
-            options = (option._replace(change=change, changed=changed) for option in nearest)
-            yield from (option for option in options if option not in errors)
+        yield from (option for option in _changed(nearest, changes) if option not in errors)
 
     def _dealt(self, plain: Sequence[Option]) -> Iterator[Option]:
         for position, whole in enumerate(self.fused):
@@ -121,6 +118,11 @@ class Site:
         even = [width for width, _ in widths.most_common() if width % 2 == 0 and width >= _NARROWEST_HEAD]
         partly = [(head, turned) for head in even for turned in even if turned < head]
         return [(head, head) for head in even] + partly
+
+
+def _changed(options: Sequence[Option], changes: Sequence[tuple[Turn | Power, tuple[int, ...]]]) -> Iterator[Option]:
+    for option, (change, changed) in itertools.product(options, changes):
+        yield option._replace(change=change, changed=changed)
 
 
 def _meeting(units: Sequence[Unit], order: Sequence[Unit], group_of: Mapping[Unit, Group]) -> Unit | None:

@@ -58,8 +58,9 @@ class Unit:
     #: For a part of a fused layer: that layer, and which of its outputs are this part's.
     whole: "Unit | None" = None
     rows: Array | None = None
-    #: For a fused layer.
+    #: For a fused layer: its parts, and into how many runs each is dealt.
     parts: list["Unit"] = field(default_factory=list)
+    runs: int = 1
     #: For a unit of the target: what is done to the source's values.
     change: Turn | Power | None = None
     #: Its own bit, and those of all the units upstream.
@@ -69,8 +70,10 @@ class Unit:
     readers: int = 0
 
     def roles(self) -> dict[str, Array]:
-        if self.whole:
-            return {role: values[self.rows] for role, values in self.whole.roles().items()}
+        if self.whole and self.rows is not None:
+            # A slice makes no copy.
+            rows = slice(self.rows[0], self.rows[-1] + 1) if self.whole.runs == 1 else self.rows
+            return {role: values[rows] for role, values in self.whole.roles().items()}
         roles = {}
         for slot in self.slots:
             for role, values in slot.read(self.call.weights[slot.name]).items():
