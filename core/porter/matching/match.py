@@ -1,8 +1,8 @@
 """`porter.match`: find which tensor goes where, fill the target, and prove it."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -105,10 +105,11 @@ def match(
         # The fused tensors are copies, which the proof has no room for in a large model.
         placement.weights.clear()
         result.placed = True
-        result._runs = Run(source_runner, batch.inputs, theirs), Run(target_runner, fed, target_runner.trace(fed))
         batches = partial(cases.for_runners, source_runner, target_runner, inputs, target_inputs)
         terms = Terms(tolerance, only_given_inputs=only_given_inputs, idle_weights_count=False)
-        result.report = undeclared.compare(source_runner, target_runner, batches, terms)
+        with _set_aside(theirs, source_runner), _set_aside(search.target, target_runner):
+            result.report = undeclared.compare(source_runner, target_runner, batches, terms)
+        result._runs = Run(source_runner, batch.inputs, theirs), Run(target_runner, fed, target_runner.trace(fed))
     notes = result.report.notes
     notes += _notes(search, placement)
     taken = {step.source for step in placement.steps}.union(search.left[0])
@@ -141,6 +142,19 @@ def _search(
         with suppress(*CANNOT_RUN):
             return search()
     return search()
+
+
+@contextmanager
+def _set_aside(trace: Trace, runner: Runner) -> Iterator[None]:
+    """The trace of a 16-bit model holds it widened, and the proof widens it again. One such copy at a time is enough."""
+    narrow = {name for name, variable in runner.variables().items() if variable.dtype.endswith("float16")}
+    places = [(call, name) for call in trace.calls for name in call.weights if name in narrow]
+    for call, name in places:
+        call.weights[name] = np.empty(0)
+    yield
+    weights = runner.weights() if places else {}
+    for call, name in places:
+        call.weights[name] = weights[name]
 
 
 def _notes(search: Search, placement: Placement) -> list[str]:

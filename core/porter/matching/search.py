@@ -43,7 +43,7 @@ class _Score(NamedTuple):
 class Search:
     def __init__(self, source: Trace, target: Trace, runner: Runner, inputs: Inputs, tolerance: float) -> None:
         self.source = source
-        self._target = target
+        self.target = target
         self._runner = runner
         self._inputs = inputs
         self._tolerance = tolerance
@@ -126,7 +126,7 @@ class Search:
         return self._runner.trace(self._inputs, place(self._pairs(groups)).weights)
 
     def _again(self, call: Call, trace: Trace) -> Call:
-        return self._target.same_call(call, trace) or call
+        return self.target.same_call(call, trace) or call
 
     def _next_after_flatten(self) -> tuple[Unit, Unit] | None:
         for ours, theirs in self._pairs(self.groups, complete=False).items():
