@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn import functional
 
 import porter
-from decoders import Block, decoder, shaken
+from decoders import Block, RMSNorm, decoder, shaken
 from faults.common import batch, randomised
 from helpers import error, same_bits
 from porter.frameworks.torch.runner import TorchRunner
@@ -73,12 +73,18 @@ FORMS = {
     "both fused, one by groups": ({}, {"attention": "qkv"}, {"attention": "qkv", "runs": 2, "pairs": True}),
     "part of each head turned": ({"head": 16, "turned": 6, "shared_heads": 1}, {}, {"pairs": True}),
     "a norm on each head": ({"head_norms": True}, {}, {"attention": "qkv", "pairs": True, "own_norm": False}),
+    "a hand-written norm on each head": ({"head_norms": True}, {}, {"pairs": True}),
     "tied": ({"tied": True}, {}, {"attention": "qkv"}),
 }
 NOT_AS_RULES = {"both fused", "fused in different parts", "both fused, one by groups", "part of each head turned"}
 
 
-@pytest.mark.parametrize("name", FORMS)
+SLOW = {"both fused, one by groups", "a norm on each head"}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.nightly if name in SLOW else ()) for name in FORMS]
+)
 def test_decoders_in_both_directions(name):
     shared, one, other = FORMS[name]
     for source_form, target_form in ((one, other), (other, one)):
@@ -149,6 +155,24 @@ def test_hand_written_layers():
         return nn.Sequential(dense(6, 6), norm, dense(6, 3))
 
     both_ways(own, lambda: nn.Sequential(nn.Linear(6, 6), nn.LayerNorm(6), nn.Linear(6, 3)), batch(0, 4, 6))
+
+
+@pytest.mark.parametrize("plain", [nn.RMSNorm, RMSNorm])
+def test_a_norm_that_adds_one_to_its_weight(plain):
+    def plus_one():
+        return Net(lambda m, x: functional.rms_norm(x, (6,), 1 + m.w, 1e-6), w=nn.Parameter(torch.zeros(6)))
+
+    both_ways(lambda: nn.Sequential(plus_one()), lambda: nn.Sequential(plain(6, 1e-6)), batch(0, 4, 6))
+
+
+def test_a_shorter_position_table_takes_the_first_rows():
+    def model(words, places):
+        parts = {"embed": nn.Embedding(words, 8), "table": nn.Embedding(places, 8)}
+        return Net(lambda m, ids: m.embed(ids) + m.table(torch.arange(ids.shape[1])), **parts)
+
+    assert "The first 12 rows only: table.weight." in str(matched(model(50, 20), model(50, 12), TOKENS))
+    assert not porter.match(model(50, 12), model(50, 20), TOKENS).placed
+    assert not porter.match(model(60, 12), model(50, 12), TOKENS).placed
 
 
 def test_a_position_table_that_is_sliced():

@@ -84,6 +84,36 @@ def _recognise(source: Graph, target: Graph) -> None:
         for call in dict.fromkeys(unit.call for unit in unanswered if not unit.is_constant):
             if known := recognising.as_dense(call) or recognising.as_norm(call):
                 graph.made[call] = [known]
+    # Two norms written by hand have the same tensors, even if only one of them scales by 1 + weight.
+    theirs, ours = _own_norms(source), _own_norms(target)
+    if len(theirs) == len(ours) and sum(norm.offset for norm in theirs) != sum(norm.offset for norm in ours):
+        for graph, norms in ((source, theirs), (target, ours)):
+            graph.made |= {norm.call: [norm] for norm in norms}
+
+
+def _own_norms(graph: Graph) -> list[Unit]:
+    calls = dict.fromkeys(unit.call for unit in graph.units if unit.kind == "tensor")
+    return [norm for call in calls if (norm := recognising.as_norm(call))]
+
+
+def _position_tables(graph: Graph, other: Graph) -> list[Unit]:
+    """Its tables that the other model lacks, of those whose rows the input does not choose."""
+    spare = graph.colours() - other.colours()
+    lone = [own[0] for own in graph.made.values() if len(own) == 1 and own[0].colour() in spare and own[0].slots]
+    fixed = [unit for unit in lone if unit.kind == "embedding" and not unit.call.parents]
+    added = [unit for unit in lone if unit.kind == "tensor" and "add" in unit.call.label.lower()]
+    return [unit for unit in fixed + added if len(unit.shape) == 2]
+
+
+def _shorten_table(source: Graph, target: Graph) -> None:
+    """A target that is made for shorter sequences takes the first positions."""
+    theirs, ours = _position_tables(source, target), _position_tables(target, source)
+    if len(theirs) == len(ours) == 1:
+        (their_rows, their_width), (rows, width) = theirs[0].shape, ours[0].shape
+        if their_width == width and their_rows > rows:
+            source.made[theirs[0].call] = recognising.tensors(theirs[0].call)
+            target.made[ours[0].call] = recognising.tensors(ours[0].call)
+            source.made[theirs[0].call][0].first_rows = rows
 
 
 def _take_apart(graph: Graph, other: Graph) -> None:
@@ -118,6 +148,7 @@ def build(source: Trace, target: Trace) -> tuple[Graph, Graph]:
     split = _attention_count(source) != _attention_count(target)
     theirs, ours = Graph(source, split_attention=split), Graph(target, split_attention=split)
     _recognise(theirs, ours)
+    _shorten_table(theirs, ours)
     for step in (_take_apart, _leave_out):
         step(theirs, ours)
         step(ours, theirs)

@@ -146,6 +146,12 @@ def place(pairs: Pairs) -> Placement:
                 placement.steps += [Step("map", origin, name) for origin in _slots_of(pairs[unit], role)]
                 if unit.change:
                     placement.changes[name] = str(unit.change)
+                elif count := pairs[unit].first_rows:
+                    placement.changes[name] = f"the first {count} rows only"
+                elif role == "gamma" and unit.offset != pairs[unit].offset:
+                    placement.changes[name] = "moved by 1, since one model's norm scales by 1 + weight"
+            if role == "gamma" and unit.offset:
+                values = values - unit.offset
             found = by_slot.setdefault((unit.call, name), {})
             if unit.whole:
                 if role not in found:

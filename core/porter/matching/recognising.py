@@ -83,24 +83,25 @@ def as_dense(call: Call) -> Unit | None:
 
 
 def as_norm(call: Call) -> Unit | None:
-    """If it normalises over the channels, centred or not, then scales and perhaps shifts."""
+    """If it normalises over the channels, centred or not, scales by its weight or by 1 + weight, and perhaps shifts."""
     if len(call.weights) > 2 or not _has_rows(call) or call.inputs[0].shape != call.outputs[0].shape:
         return None
     fits = []
     axes = (-1, 1) if call.inputs[0].ndim > 2 else (-1,)
-    for axis, centred, names in itertools.product(axes, (False, True), itertools.permutations(call.weights)):
+    orders = itertools.permutations(call.weights)
+    for axis, centred, offset, names in itertools.product(axes, (False, True), (0, 1), orders):
         given, result = _rows(call.inputs[0], axis), _rows(call.outputs[0], axis)
         gamma, *betas = (call.weights[name].ravel() for name in names)
         if all(len(vector) == given.shape[1] for vector in (gamma, *betas)):
             given = given - centred * given.mean(1, keepdims=True)
             normalised = given / np.sqrt(np.square(given).mean(1, keepdims=True) + 1e-12)
-            fits.append((relative_error(result, normalised * gamma + sum(betas)), names))
-    error, names = min(fits, default=(np.inf, ()))
+            fits.append((relative_error(result, normalised * (gamma + offset) + sum(betas)), offset, names))
+    error, offset, names = min(fits, default=(np.inf, 0, ()))
     if error > _ROUGHLY:
         return None
     roles = zip(names, ("gamma", "beta"), strict=False)
     slots = [Slot(name, (role,), _tensor_slot(call, name).layout) for name, role in roles]
-    return Unit(call.name, "layer_norm", call, slots)
+    return Unit(call.name, "layer_norm", call, slots, offset=offset)
 
 
 def _has_rows(call: Call) -> bool:

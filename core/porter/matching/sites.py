@@ -99,7 +99,8 @@ class Site:
         if len(dense) < 3:
             return
         # A norm between a projection and its rotation follows the projection's rows.
-        norms = [position for position, unit in enumerate(units) if unit.kind in NORMS]
+        norms = [position for position, unit in enumerate(units) if unit.kind in (*NORMS, "tensor")]
+        norms = [position for position in norms if len(units[position].shape) == 1 and not units[position].is_constant]
         for head, turned in self._head_widths():
             for two, to_pairs in itertools.product(itertools.combinations(dense, 2), (True, False)):
                 changed = (*two, *norms)

@@ -126,6 +126,10 @@ def spelled(pairs: Pairs) -> dict[Unit, Unit]:
         for ours, theirs in bundle:
             if ("length" in ours.roles()) != ("length" in theirs.roles()):
                 raise _refusal(ours, "only one of the models has it under weight norm")
+            if ours.offset != theirs.offset:
+                raise _refusal(ours, "only one of the models scales by 1 + weight")
+            if theirs.first_rows:
+                raise _refusal(ours, "it has only the first rows of the source's table")
         ours, theirs = bundle[0]
         if _is_copied_whole(bundle):
             found[ours.whole or ours] = theirs.whole or theirs

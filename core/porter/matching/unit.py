@@ -63,6 +63,10 @@ class Unit:
     runs: int = 1
     #: For a unit of the target: what is done to the source's values.
     change: Turn | Power | None = None
+    #: For a norm: what it adds to its stored scale.
+    offset: float = 0
+    #: For a table of the source: how many of its rows the target has room for, if not all.
+    first_rows: int | None = None
     #: Its own bit, and those of all the units upstream.
     bit: int = 0
     upstream: int = 0
@@ -78,7 +82,9 @@ class Unit:
         for slot in self.slots:
             for role, values in slot.read(self.call.weights[slot.name]).items():
                 if role.startswith(self.prefix):
-                    roles[role.removeprefix(self.prefix)] = values
+                    roles[role.removeprefix(self.prefix)] = values[: self.first_rows] if self.first_rows else values
+        if self.offset:
+            roles["gamma"] = roles["gamma"] + self.offset
         return roles
 
     @property
