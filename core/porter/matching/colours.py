@@ -109,7 +109,7 @@ def structural_features(source: Trace, target: Trace) -> tuple[Feature, ...]:
 
 def initial(source: list[Unit], target: list[Unit]) -> list[Group]:
     """Like units that follow one another are paired in that order at once; refining would take a round for each."""
-    groups = []
+    groups: list[Group] = []
     for group in by(Unit.colour, Group(tuple(source), tuple(target))):
         theirs, ours = _in_series(group.source), _in_series(group.target)
         if list(map(len, theirs)) == list(map(len, ours)):

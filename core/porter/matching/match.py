@@ -146,7 +146,7 @@ def _search(
 
 @contextmanager
 def _set_aside(trace: Trace, runner: Runner) -> Iterator[None]:
-    """The trace of a 16-bit model holds it widened, and the proof widens it again. One such copy at a time is enough."""
+    """The trace of a 16-bit model holds it widened, and the proof widens it again. One copy at a time is enough."""
     narrow = {name for name, variable in runner.variables().items() if variable.dtype.endswith("float16")}
     places = [(call, name) for call in trace.calls for name in call.weights if name in narrow]
     for call, name in places:

@@ -107,7 +107,7 @@ def _in_blocks(bundle: Sequence[Pair]) -> dict[Unit, Unit]:
         own = [f"{stem}_{block}_" for block in range(count)] if count > 1 else [stem and f"{stem}_"]
         prefixes[ours] = prefixes[theirs] = own
         turns |= _turns(ours, theirs)
-    held = collections.defaultdict(list)
+    held = collections.defaultdict[Unit, list[str]](list)
     for unit in sorted(prefixes, key=lambda unit: 0 if unit.rows is None else int(unit.rows[0])):
         held[unit.whole or unit] += prefixes[unit]
     slots = {layer: _restacked(layer, own, runs, turns.get(layer)) for layer, own in held.items()}
