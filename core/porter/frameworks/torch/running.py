@@ -97,13 +97,15 @@ def undisturbed(model: nn.Module, weights: Weights | None = None) -> Iterator[No
     state = state_of(model) if weights else {}
     changing = [*model.buffers(), *(state[name] for name in weights)]
     kept = [(tensor, tensor.detach().clone()) for tensor in changing]
+    # All are copied before any is written, since they may be a trace's views of these same tensors.
+    given = {name: torch.tensor(np.asarray(values, order="C")) for name, values in weights.items()}
     with torch.no_grad(), ExitStack() as stack:
         _without_tf32(stack)
         for module in model.modules():
             _keep_attributes(module, stack)
         try:
-            for name, values in weights.items():
-                state[name].copy_(torch.tensor(np.asarray(values, order="C")))
+            for name in weights:
+                state[name].copy_(given.pop(name))
             yield
         finally:
             for tensor, before in kept:
