@@ -99,6 +99,8 @@ class Framework:
     is_file = False
     #: What `Runner.export` needs installed. None if it cannot export.
     exports_with: Mapping[str, str] | None = None
+    #: A function's body that builds a model from `Runner.config`, as {config}, and the user's classes, as {objects}.
+    from_config = ""
 
     @property
     def name(self) -> str:

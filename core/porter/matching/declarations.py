@@ -4,6 +4,12 @@ import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
+from porter.declare.model import Model
+from porter.mapping.names import brief
+from porter.mapping.plan import Plan
+from porter.mapping.table import expand
 from porter.matching.folding import choose_fold, norm_after
 from porter.matching.graph import Unit
 from porter.matching.match import Match
@@ -14,6 +20,10 @@ from porter.parity.units import neutral
 from porter.running.slots import Slot
 from porter.running.trace import Trace
 from porter.support.arrays import Array, Shape
+from porter.support.errors import PorterError, some
+
+#: Folds are computed in float64 by a plugin, and may be in float32 by match.
+_ROUNDING = 1e-6
 
 
 class Member(NamedTuple):
@@ -85,7 +95,7 @@ def _map_rule(slot: Slot, roles: list[str], stored: str) -> str:
 
 
 def _absent_rule(role: str, kind: str, held: set[str]) -> str:
-    arguments = [f'"{{KIND}}.{role}"', f"{neutral(role) or 0:g}"]
+    arguments = [repr(f"{{KIND}}.{role}"), f"{neutral(role) or 0:g}"]
     if choice := choose_fold(role, kind, held):
         arguments.append(choice.code)
     return f"Absent({', '.join(arguments)})"
@@ -103,7 +113,9 @@ def _side(units: list[Unit], prefixes: list[str], all_roles: list[str]) -> Side:
         at = f"{{at{stems.index(stem) or ''}}}"
         for slot in unit.slots:
             roles = [renamed[unit.call, role] for role in slot.roles]
-            rules.append(_map_rule(slot, roles, at + slot.name.removeprefix(stem)))
+            rules.append(
+                _map_rule(slot, roles, at + slot.name.removeprefix(stem).replace("{", "{{").replace("}", "}}"))
+            )
         if unit.kind == "batch_norm" and (counter := unit.call.conventions.step_counter):
             rules.append(f'Counter("KIND", "{at}.{counter}")')
     held = set(renamed.values())
@@ -118,7 +130,8 @@ def _declare(members: list[Member], source: Trace, target: Trace) -> Declared:
         for unit in (member.source, member.target):
             shapes |= {member.prefix + role: values.shape for role, values in unit.roles().items()}
     # "lstm (level 1)" becomes "lstm.1", and "attention (q)" becomes "attention".
-    name = re.sub(r"\W+\(level (\d+)\)", r".\1", members[0].target.name).partition(" (")[0]
+    name = re.sub(r"\W+\(level (\d+)\)", r".\1", members[0].target.name)
+    name = re.sub(r" \(\w+\)$", "", name) or "model"
     layer = Declared(
         name,
         kind="attention" if any(prefixes) else "_".join(member.target.kind for member in members),
@@ -153,6 +166,11 @@ def declare(match: Match) -> list[Declared]:
     """Layers with the same rules share a kind."""
     source, target = match._runs
     layers = [_declare(members, source.trace, target.trace) for members in _grouped(match._pairs)]
+    taken = {f"output_{number}" for number in range(len(source.trace.outputs))}
+    for layer in layers:
+        while layer.name in taken:
+            layer.name += "_"
+        taken.add(layer.name)
     variants_by_kind: dict[str, list[tuple[list[str], list[str]]]] = {}
     for layer in layers:
         variants = variants_by_kind.setdefault(layer.kind, [])
@@ -162,3 +180,36 @@ def declare(match: Match) -> list[Declared]:
         if number := variants.index(rules):
             layer.kind += f"_{number + 1}"
     return layers
+
+
+def inexpressible(what: str) -> PorterError:
+    return PorterError(f"a plugin's rules cannot say what match did with {what}\nLeave --plugin out.")
+
+
+def _reproduces(plan: Plan, name: str, placed: Array, dtype: str) -> bool:
+    try:
+        values = plan.tensor(name)
+    except ValueError:
+        return False  # the rules do not fit the tensor's shape
+    if values.shape != placed.shape:
+        return False
+    rounding = 2**-8 if "16" in dtype else _ROUNDING
+    return np.array_equal(values, placed, equal_nan=True) or relative_error(placed, values) <= rounding
+
+
+def check(match: Match, source: Model, target: Model) -> None:
+    """The written rules must cover every tensor, and make of the source's exactly what match placed."""
+    for model, run, side in zip((source, target), match._runs, ("source", "target"), strict=True):
+        table = expand(model)
+        declared = {*table.rows, *table.aliases, *table.counters}
+        if strays := sorted(declared ^ set(run.runner.state())):
+            raise inexpressible(f"the {side}'s {some(brief(strays))}.")
+    theirs, ours = (run.runner for run in match._runs)
+    try:
+        plan = Plan(source, target, theirs.weights().__getitem__)
+    except (PorterError, ValueError) as error:
+        raise inexpressible(f"some tensors: {error}") from None
+    placed, variables, table = ours.weights(), ours.variables(), expand(target)
+    names = [*table.rows, *table.aliases]
+    if wrong := [name for name in names if not _reproduces(plan, name, placed[name], variables[name].dtype)]:
+        raise inexpressible(f"the target's {some(brief(wrong))}.")

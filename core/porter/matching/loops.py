@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator
 
-_NUMBER = re.compile(r"(?<!\d)(0|[1-9]\d*)(?!\d)")
-_LONGEST_BLOCK = 12
+_NUMBER = re.compile(r"(?<!\d)(0|[1-9]\d*)(?!\d)", re.ASCII)
+_LONGEST_BLOCK = 32
 #: A line, split so that its numbers are at the odd positions.
 Row = list[str]
 

@@ -1,48 +1,49 @@
 """Write a found key map as a plugin package."""
 
-import importlib.util
 import json
-import textwrap
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 
-from porter.catalogue import scaffold
+from porter.catalogue import models, scaffold
+from porter.catalogue.registry import Registry
 from porter.declare.conventions import Conventions
+from porter.declare.model import Model
 from porter.frameworks.framework import Framework
-from porter.matching import loops
-from porter.matching.declarations import Declared, declare
+from porter.mapping.sample import sample_model
+from porter.matching import loops, tidying, trial
+from porter.matching.declarations import Declared, check, declare, inexpressible
 from porter.matching.match import Match, Run
+from porter.matching.model_modules import ModelModule
+from porter.matching.tidying import text
 from porter.parity import feeding
 from porter.running.runner import CANNOT_RUN
 from porter.running.trace import Trace
+from porter.support import progress
 from porter.support.arrays import Array, Inputs, listed, only, sample_count
 from porter.support.errors import PorterError, some
-from porter.support.modules import split_factory
-
-
-def _text(value: str) -> str:
-    return json.dumps(value)
 
 
 def _layer_line(layer: Declared) -> str:
-    stems = ", ".join(f"[{', '.join(map(_text, side.stems))}]" for side in (layer.source, layer.target))
+    stems = ", ".join(f"[{', '.join(map(text, side.stems))}]" for side in (layer.source, layer.target))
     shapes = ", ".join(f"{role}={shape}" for role, shape in layer.shapes.items())
-    return f"yield row({_text(layer.name)}, {_text(layer.kind)}, {stems}, {layer.probe}, {shapes})"
+    return f"yield row({text(layer.name)}, {text(layer.kind)}, {stems}, {layer.probe}, {shapes})"
 
 
 def _rule_lines(rules_by_kind: Mapping[str, list[str]]) -> str:
     lines = []
     for kind, rules in rules_by_kind.items():
-        lines += [rule.replace("{KIND}", f"{{{kind}}}").replace('"KIND"', _text(kind)) for rule in rules]
+        for rule in rules:
+            lines.append(rule.replace("'{KIND}.", f"'{{{kind}}}.").replace('Counter("KIND"', f"Counter({text(kind)}"))
     return "\n".join(f"        {line}," for line in lines)
 
 
 def _case(fed: Inputs, conventions: Conventions) -> str:
     """An expression that makes random inputs like these."""
     if isinstance(fed, Mapping):
-        entries = (f"{_text(name)}: {_case(values, conventions)}" for name, values in fed.items())
+        entries = (f"{text(name)}: {_case(values, conventions)}" for name, values in fed.items())
         return f"{{{', '.join(entries)}}}"
     values = only(fed)
     if conventions.channels_last and values.ndim > 3:
@@ -104,24 +105,8 @@ def _flavour_values(word: str, flavour: str, framework: Framework, rules: Mappin
     }
 
 
-def _model_module(factory: str, framework: Framework, fed: Inputs) -> str:
-    """The user's own file if it is a local one, so that the plugin stands alone; else an import."""
-    where, name = split_factory(factory)
-    is_file = where.endswith(".py")
-    origin = where if is_file else getattr(importlib.util.find_spec(where), "origin", None)
-    path = Path(origin or "")
-    if is_file or path.resolve().parent == Path.cwd().resolve():
-        head = f"{path.read_text(encoding='utf-8-sig').rstrip()}\n\n\n_factory = {name}"
-    else:
-        head = f"import {where}\n\n_factory = {where}.{name}"
-    body = textwrap.indent(framework.building(fed), "    ")
-    return f"{head}\n\n\ndef build(settings):\n{body}\n"
-
-
-def package(
-    match: Match, factories: tuple[str, str], frameworks: tuple[Framework, Framework], name: str
-) -> dict[str, str]:
-    """The files, by their paths."""
+def package(match: Match, given: tuple[str, str], frameworks: tuple[Framework, Framework], name: str) -> dict[str, str]:
+    """The files, by their paths. `given` names the two models as the command line did."""
     source, target = match._runs
     fed, target_fed = _as_a_plugin_feeds(source, target)
     for theirs, ours in zip(listed(fed), listed(target_fed), strict=True):
@@ -144,7 +129,28 @@ def package(
         **_flavour_values("SOURCE", source_flavour, source_framework, source_rules),
         **_flavour_values("TARGET", target_flavour, target_framework, target_rules),
     }
-    code = {"__init__.py": scaffold.template("matched.py", name, values)}
-    for flavour, factory, framework, inputs in zip(flavours, factories, frameworks, (fed, target_fed), strict=True):
-        code[f"{flavour}_model.py"] = _model_module(factory, framework, inputs)
-    return scaffold.package(name, code)
+    code = {"__init__.py": tidying.tidied(scaffold.template("matched.py", name, values))}
+    built = _models(code["__init__.py"], name, flavours)
+    check(match, *built)
+    sides = zip(built, given, frameworks, match._runs, (fed, target_fed), strict=True)
+    for model, word, framework, run, inputs in sides:
+        progress.say(f"Building {word} away from its folder")
+        module = ModelModule(word, models.is_factory(word), framework, run.runner, inputs)
+        code[f"{model.flavour.name}_model.py"] = trial.proven_code(model, module)
+    files = scaffold.package(name, code)
+    files["pyproject.toml"] += tidying.SETTINGS
+    return files
+
+
+def _models(declarations: str, name: str, flavours: tuple[str, str]) -> list[Model]:
+    """Each flavour, as porter reads it from the text that was written."""
+    with tempfile.TemporaryDirectory(prefix="porter-") as folder:
+        path = Path(folder, "__init__.py")
+        path.write_text(declarations, encoding="utf-8")
+        for flavour in flavours:
+            path.with_name(f"{flavour}_model.py").touch()
+        try:
+            architecture = Registry([path]).architecture(name)
+        except PorterError as error:
+            raise inexpressible(f"these models: {str(error).removeprefix(f'the plugin {path} ')}") from None
+    return [sample_model(architecture, flavour) for flavour in architecture.flavours]

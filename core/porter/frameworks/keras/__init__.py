@@ -50,6 +50,7 @@ class Keras(Framework):
     writes_weights = MappingProxyType({".weights.h5": "keras-h5"})
     renames_in_files = True
     saves = tuple(_LOADING)
+    from_config = "import keras\n\nreturn keras.saving.deserialize_keras_object({config}, custom_objects={objects})"
     fill = staticmethod(pieces.fill_keras)
 
     def owns(self, model: object) -> bool:
