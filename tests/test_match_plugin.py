@@ -104,11 +104,25 @@ def assert_tidy(folder):
 
 @pytest.mark.parametrize("kind", LOADING)
 def test_model_code_holds_its_siblings_and_reads_no_file(author, kind):
-    (code,) = module_for(LOADING[kind]).versions()
+    code = next(module_for(LOADING[kind]).versions())
     assert not any(word in code for word in ("kit", "keras", "w.pt", "w.npz", "w.safetensors", "json")), code
     scope = {}
     exec(code, scope)
     assert scope["build"]({})[2].weight.shape == (3, 8)
+
+
+def test_small_weights_in_json_are_not_taken_for_settings(author):
+    Path("bias.json").write_text("[0.1234, 0.5678, 0.9012]")
+    body = "model = net(); model[2].bias.data = torch.tensor(json.load(open('bias.json'))); return model"
+    assert not any("1234" in code for code in module_for(body).versions())
+
+
+def test_a_model_built_around_a_stored_array_gets_a_stand_in(author):
+    body = "model = net(); model.register_buffer('mean', torch.tensor(np.load('x.npy'))); return model"
+    *_, code = module_for(body).versions()
+    scope = {}
+    exec(code, scope)
+    assert torch.equal(scope["build"]({}).mean, torch.ones(4, 6))
 
 
 def test_a_model_that_only_a_file_describes_is_refused_by_that_files_name(author):
@@ -170,9 +184,11 @@ def test_a_plugin_ports_after_its_authors_folder_is_gone(author, monkeypatch, so
     if source.startswith("trained"):
         keras.Sequential([keras.Input((6,)), keras.layers.Dense(8, "tanh"), keras.layers.Dense(3)]).save(source)
     match(source)
+    if source.startswith("trained"):
+        shutil.copy(source, "..")
     monkeypatch.chdir("..")
     shutil.rmtree("author")
     assert_tidy("porter-mine")
-    flavour = "torch" if source.startswith("trained") else "rewrite"
+    weights = [source] if source.startswith("trained") else ["net.pt", "--from", "rewrite"]
     plugin = "porter-mine/porter_mine/__init__.py"
-    assert run("port", "mine", "net.pt", "--from", flavour, "--plugin-file", plugin, "--json").json["passed"]
+    assert run("port", "mine", *weights, "--plugin-file", plugin, "--json").json["passed"]

@@ -10,31 +10,48 @@ import copy
 import math
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import numpy as np
+
 from porter.matching.bundling import Definition, bound, is_installed
+from porter.support.arrays import Array
 from porter.support.modules import EXECUTED
 
 _WATCHED = f"{EXECUTED}watched"
 #: Beyond these, data is not taken for settings: it could be weights.
-_MOST_LISTED_FLOATS, _LONGEST_TEXT = 8, 200
+_MOST_LISTED_FLOATS, _LONGEST_TEXT = 64, 200
 _Watchable = ast.Call | ast.Name | ast.Attribute | ast.Subscript | ast.BinOp | ast.JoinedStr | ast.Constant
 
 
-def _listed_floats(value: Any, in_list: bool = False) -> float:
-    """How many floats plain data holds in lists. Infinite for anything else."""
+def _is_plain(value: Any) -> bool:
     if type(value) is dict:
-        return sum(_listed_floats(key) + _listed_floats(item) for key, item in value.items())
+        return all(map(_is_plain, value.items()))
     if type(value) in (list, tuple):
-        return sum(_listed_floats(item, in_list=True) for item in value)
-    if type(value) is float and math.isfinite(value):
-        return int(in_list)
-    is_word = type(value) is str and len(value) <= _LONGEST_TEXT
-    return 0 if is_word or value is None or type(value) in (int, bool) else math.inf
+        return all(map(_is_plain, value))
+    if type(value) is str:
+        return len(value) <= _LONGEST_TEXT
+    return value is None or type(value) in (int, bool) or (type(value) is float and math.isfinite(value))
+
+
+def _listed_floats(value: Any, in_list: bool = False) -> Iterator[float]:
+    if isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _listed_floats(item, in_list=not isinstance(value, dict))
+    elif in_list and isinstance(value, float):
+        yield value
+
+
+def _stand_in(value: Any) -> str | None:
+    """For an array, code that makes one of its shape and type with the library that it comes from."""
+    library = type(value).__module__
+    if "." in library or not hasattr(value, "shape") or not hasattr(sys.modules.get(library), "ones"):
+        return None
+    return f"{library}.ones({tuple(value.shape)}, dtype={library}.{str(value.dtype).rpartition('.')[2]})"
 
 
 def _file(value: object) -> Path | None:
@@ -71,21 +88,33 @@ class _Watching(ast.NodeTransformer):
 class Reads:
     """What each expression of some code gave when it ran."""
 
-    def __init__(self, statements: list[ast.stmt]) -> None:
+    def __init__(self, statements: list[ast.stmt], weights: Iterable[Array]) -> None:
+        small = (values for values in weights if values.size <= _MOST_LISTED_FLOATS)
+        self._weights = {float(number) for values in small for number in values.flat} - {0, 1}
         self._tree = ast.Module(copy.deepcopy(statements), [])
         for number, node in enumerate(ast.walk(self._tree)):
             if isinstance(node, ast.expr):
                 node.__dict__["number"] = number
         #: None where it was not plain data, or not always the same.
         self.literals: dict[int, str | None] = {}
+        self.stand_ins: dict[int, str | None] = {}
         self.identities: dict[int, int] = {}
         self._paths: dict[int, Path] = {}
         self._own_code: set[int] = set()
 
+    def _is_setting(self, value: object) -> bool:
+        if not _is_plain(value):
+            return False
+        floats = list(_listed_floats(value))
+        return len(floats) <= _MOST_LISTED_FLOATS and self._weights.isdisjoint(np.array(floats, np.float32).tolist())
+
     def _see(self, number: int, value: object) -> object:
-        literal = repr(value) if _listed_floats(value) <= _MOST_LISTED_FLOATS else None
+        literal = repr(value) if self._is_setting(value) else None
         if self.literals.setdefault(number, literal) != literal:
             self.literals[number] = None
+        stand_in = _stand_in(value)
+        if self.stand_ins.setdefault(number, stand_in) != stand_in:
+            self.stand_ins[number] = None
         self.identities[number] = id(value)
         if path := _file(value):
             self._paths[number] = path
@@ -115,19 +144,25 @@ class Reads:
     def files(self) -> list[Path]:
         return list(dict.fromkeys(filter(None, map(self.file_read_by, ast.walk(self._tree)))))
 
-    def removed(self) -> list[ast.stmt]:
-        """The code without its reads. What cannot do without them is left undefined."""
+    def removed(self, *, stand_ins: bool = False) -> list[ast.stmt]:
+        """The code without its reads. What cannot do without them is left undefined.
+
+        With `stand_ins`, arrays of ones take the place of those that were read, for a model that is built around them.
+        """
         lost: set[str] = set()
         while True:
-            removal = _Removal(self, set(lost))
+            removal = _Removal(self, set(lost), self.stand_ins if stand_ins else {})
             statements = removal.block(copy.deepcopy(self._tree.body))
             if removal.lost <= lost:
-                return statements
+                return [*(ast.Import([ast.alias(name)]) for name in sorted(removal.libraries)), *statements]
             lost |= removal.lost
 
 
 class _Removal(ast.NodeTransformer):
-    def __init__(self, reads: Reads, lost: set[str]) -> None:
+    def __init__(self, reads: Reads, lost: set[str], stand_ins: dict[int, str | None]) -> None:
+        self._stand_ins = stand_ins
+        #: Those that the stand-ins come from.
+        self.libraries: set[str] = set()
         self.reads = reads
         #: The names in scope whose values came from a file.
         self.lost = lost
@@ -147,6 +182,9 @@ class _Removal(ast.NodeTransformer):
         literal = self.reads.literals.get(_number(node))
         if literal and (literal != "None" or not isinstance(node, ast.Call)):
             return ast.parse(literal, mode="eval").body
+        if stand_in := self._stand_ins.get(_number(node)):
+            self.libraries.add(stand_in.partition(".")[0])
+            return ast.parse(stand_in, mode="eval").body
         self.generic_visit(node)
         if isinstance(node, ast.Call) and self._needs_file(node):
             # Such as fill(model, weights), which gives the model back.
@@ -166,6 +204,8 @@ class _Removal(ast.NodeTransformer):
             return [node]
         if isinstance(node, Definition):
             return self._definition(node)
+        if isinstance(node, ast.Assert):
+            return []
         if isinstance(node, ast.With):
             return self._with(node)
         if isinstance(node, ast.If | ast.For | ast.While | ast.Try):
