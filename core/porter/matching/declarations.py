@@ -183,6 +183,8 @@ def declare(match: Match) -> list[Declared]:
 
 
 def inexpressible(what: str) -> PorterError:
+    """`what` may end in another error's advice, which is for a plugin's author and is left out."""
+    what = re.sub(r" (Correct the plugin's rules|Port to another flavour)\.$", "", what)
     return PorterError(f"a plugin's rules cannot say what match did with {what}\nLeave --plugin out.")
 
 
