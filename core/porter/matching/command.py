@@ -48,6 +48,12 @@ def run(
     sources = [inputs, *filter(None, [opening.weights])]
     if not models.is_factory(factories[0]):
         sources.append(Path(factories[0]).expanduser())
+        describable = (framework for framework in registry.frameworks.values() if framework.from_config)
+        if plugin and not any(framework.holds_model(sources[-1]) for framework in describable):
+            raise PorterError(
+                f"a plugin holds the code of both models, and would need {factories[0]} to build this one. "
+                "Leave out --plugin, or give the source as MODULE:FACTORY."
+            )
     saver = next((framework for framework in registry.frameworks.values() if framework.saves_as(out)), None)
     if saver is None:
         files.format_for(registry, out)
@@ -60,11 +66,6 @@ def run(
         target = _built(registry, factories[1])
         source_framework = registry.framework_for(source, "source")
         target_framework = registry.framework_for(target, "target")
-        if plugin and not models.is_factory(factories[0]) and not source_framework.from_config:
-            raise PorterError(
-                f"a plugin holds the code of both models, and would need {factories[0]} to build this one. "
-                "Leave out --plugin, or give the source as MODULE:FACTORY."
-            )
         if saver and saver is not target_framework:
             usual = " or ".join(dict.fromkeys([*target_framework.writes, ".safetensors"]))
             raise PorterError(f"cannot write {out} for a {target_framework.name} model. End its name in {usual}.")
