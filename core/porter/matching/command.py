@@ -48,9 +48,10 @@ def run(
     sources = [inputs, *filter(None, [opening.weights])]
     if not models.is_factory(factories[0]):
         sources.append(Path(factories[0]).expanduser())
-        if plugin:
+        describable = (framework for framework in registry.frameworks.values() if framework.from_config)
+        if plugin and not any(framework.holds_model(sources[-1]) for framework in describable):
             raise PorterError(
-                f"a plugin holds the code of both models, and {factories[0]} is a saved one. "
+                f"a plugin holds the code of both models, and would need {factories[0]} to build this one. "
                 "Leave out --plugin, or give the source as MODULE:FACTORY."
             )
     saver = next((framework for framework in registry.frameworks.values() if framework.saves_as(out)), None)
