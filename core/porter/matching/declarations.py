@@ -10,6 +10,7 @@ from porter.declare.model import Model
 from porter.mapping.names import brief
 from porter.mapping.plan import Plan
 from porter.mapping.table import expand
+from porter.matching import restating
 from porter.matching.folding import choose_fold, norm_after
 from porter.matching.graph import Unit
 from porter.matching.match import Match
@@ -125,7 +126,18 @@ def _side(units: list[Unit], prefixes: list[str], all_roles: list[str]) -> Side:
     return Side(stems, list(dict.fromkeys(rules)))
 
 
+def _declare_fused(members: list[Member]) -> Declared:
+    """It has no probe, since no module gives the same output on both sides."""
+    theirs, ours = restating.in_pieces(members)
+    shapes = {role: values.shape for unit in (*theirs, *ours) for role, values in unit.roles().items()}
+    source, target = (_side(units, [""] * len(units), list(shapes)) for units in (theirs, ours))
+    return Declared(ours[0].name or "model", "fused", shapes, source, target)
+
+
 def _declare(members: list[Member], source: Trace, target: Trace) -> Declared:
+    members = [Member(*restating.with_turn(*member)) for member in members]
+    if any(unit.whole for member in members for unit in member):
+        return _declare_fused(members)
     prefixes = [member.prefix for member in members]
     shapes: dict[str, Shape] = {}
     for member in members:
@@ -142,7 +154,7 @@ def _declare(members: list[Member], source: Trace, target: Trace) -> Declared:
         target=_side([member.target for member in members], prefixes, list(shapes)),
     )
     theirs, ours = members[-1]
-    if _comparable(_tapped(theirs, source), _tapped(ours, target)):
+    if not ours.change and _comparable(_tapped(theirs, source), _tapped(ours, target)):
         layer.probe = (layer.source.stems.index(_stem(theirs)), layer.target.stems.index(_stem(ours)))
     return layer
 
