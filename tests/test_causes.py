@@ -308,3 +308,9 @@ def test_a_cut_vocabulary():
     source = Net(lambda net, x: net.head(x), head=nn.Linear(4, 9))
     target = twin(source, lambda net, x: net.head(x)[:, :7])
     check(porter.compare(source, target, normal(5, 4)), "output-structure", "first 7")
+
+
+def test_a_bug_in_the_diagnosis_is_reported_beside_the_verdict(monkeypatch):
+    monkeypatch.setattr("porter.diagnosis.traces.explain", lambda *_, **__: 1 / 0)
+    report = porter.compare(nn.Linear(4, 3), nn.Linear(4, 3), normal(5, 4))
+    assert report.passed is False and any("ZeroDivisionError" in note for note in report.notes)

@@ -27,6 +27,7 @@ _SYNONYMS = {
     "gather": "embedding|resourcegather|indexselect",
     "where": "maskedfill",
 }
+_MASKED = -9e3
 # They only change how values are stored.
 _SILENT = ("clone", "expand", "broadcastto", "alias", "detach", "identity", "update", "contiguous")
 
@@ -133,6 +134,17 @@ class Stretch:
             if reached.intersection(call.parents):
                 reached.add(call)
                 yield call
+
+
+def unmasked(trace: Trace) -> Trace:
+    """With a mask's huge values made infinite, so that they neither drown the scores nor differ themselves."""
+    for call in trace.calls:
+        for values in call.outputs:
+            if values.dtype.kind == "f" and values.size and values.min() < _MASKED:
+                masked = values < _MASKED
+                if np.abs(values[~masked]).max(initial=0) < -_MASKED / 10:
+                    values[masked] = -np.inf
+    return trace
 
 
 def locate(trace: Trace, values: Array) -> Call | None:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from porter.declare.inputs.batch import Batch
 from porter.diagnosis import traces
 from porter.diagnosis.declarations import Declarations
+from porter.diagnosis.guard import surviving_bugs
 from porter.diagnosis.traces import Divergence
 from porter.mapping.plan import Plan
 from porter.parity import views
@@ -35,7 +36,7 @@ def diagnose(
     progress.say("Looking for the cause")
     # Whatever cannot be run or traced costs an explanation, never the verdict.
     found = None
-    with suppress(WorkerError, *CANNOT_RUN):
+    with surviving_bugs(report), suppress(WorkerError, *CANNOT_RUN):
         found = _in_traces(proof, witness, failure)
     if found:
         report.first_divergence, report.cause = found.at, found.cause

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from porter.diagnosis.alignment import Stretch, locate
+from porter.diagnosis.alignment import Stretch, locate, unmasked
 from porter.parity import contract, feeding, views
 from porter.parity.pairing import Pairing
 from porter.running.runner import CANNOT_RUN, Runner, Weights
@@ -88,6 +88,7 @@ class Site:
             locate(trace, call.inputs[0] if at_inputs else call.outputs[0])
             for trace, call in zip((theirs, ours), both, strict=True)
         )
+        theirs, ours = unmasked(theirs), unmasked(ours)
         if not their_end or not our_end or not all(any(call.parents for call in side.calls) for side in (theirs, ours)):
             return None
         return Stretches(

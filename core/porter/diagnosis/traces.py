@@ -1,6 +1,7 @@
 """Find where two traces part, and test each family of causes there."""
 
 import itertools
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -70,6 +71,7 @@ _FAMILIES = (
 _VAGUE = ("unknown", "operation")
 # An error that grows this much at one layer, and beyond rounding, began there.
 _SUDDEN, _ROUNDING = 10, 2e-6
+_SLIGHT = 1e-2
 _LATER_LINKS = 3
 
 
@@ -81,7 +83,8 @@ def explain(
         found = _Search(pairing, runners, inputs).first()
         if (not found or found.cause.kind in _VAGUE) and (finer := _finer_tolerance(pairing)):
             sharper = _Search(Pairing(pairing.source, pairing.target, finer), runners, inputs).first()
-            if sharper and sharper.cause.kind not in (_VAGUE if found else ("unknown",)):
+            no_gain = _VAGUE if found and found.cause.kind == "operation" else ("unknown",)
+            if sharper and sharper.cause.kind not in no_gain:
                 return sharper
         return found or (_Search(pairing, runners, inputs).drowned() if surely_differ else None)
 
@@ -90,11 +93,11 @@ def _finer_tolerance(pairing: Pairing) -> float | None:
     """For a slight fault, which passes where it arises."""
     highest = _ROUNDING / _SUDDEN
     for link in pairing.links:
-        if not link.pair.error <= pairing.tolerance:
-            break
-        if link.pair.error > _SUDDEN * highest:
-            return link.pair.error / 3
-        highest = max(highest, link.pair.error)
+        error = link.pair.error
+        if not error <= _SUDDEN * highest:
+            finer = min(error / 3, max(math.sqrt(error * highest), error / 30))
+            return finer if finer < pairing.tolerance / 2 and error < _SLIGHT else None
+        highest = max(highest, error)
     return None
 
 

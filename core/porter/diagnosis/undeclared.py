@@ -6,6 +6,7 @@ from contextlib import suppress
 from porter.declare.inputs.batch import Batch
 from porter.declare.tolerance import is_stated
 from porter.diagnosis import traces
+from porter.diagnosis.guard import surviving_bugs
 from porter.parity.judging import IN_16_BITS, ROUNDING_16_BITS
 from porter.parity.measure import TOLERANCE, fits_16_bits, relative_error
 from porter.parity.pairing import Pairing
@@ -48,7 +49,8 @@ def _settled(new_proof: Callable[[], TracedProof], *, widened: bool = False) -> 
             report.first_divergence = None
             report.cause = Cause(INCONCLUSIVE, f"one of the models could not be widened. {IN_16_BITS}")
         else:
-            _explain(proof, report)
+            with surviving_bugs(report):
+                _explain(proof, report)
     elif any(not probe.passed for probe in report.probes):
         return _in_float64(new_proof()) or report
     return report

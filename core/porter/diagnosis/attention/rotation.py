@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from porter.diagnosis.alignment import common_name
 from porter.diagnosis.attention.core import Operand, factor
 from porter.parity.measure import relative_error
 from porter.running.trace import Call
@@ -65,13 +66,16 @@ def _fitted(origin: Call, before: Array, after: Array) -> Turn | None:
     return None
 
 
+def _is_projection(call: Call) -> bool:
+    """Not any step with weights: a graph stores its tables of angles as it does its weights."""
+    return bool(call.weights) and common_name(call) in ("matmul", "convolution")
+
+
 def turn_of(operand: Operand) -> Turn | None:
     """From the earliest value that it is a turn of."""
     after = operand.heads[0]
     found = None
-    for call in [operand.call, *operand.call.ancestors(lambda step: not step.weights)][
-        : None if not operand.call.weights else 1
-    ]:
+    for call in [operand.call, *operand.call.ancestors(lambda step: not _is_projection(step))]:
         heads = (head for values in call.outputs for head in _first_heads(values, *after.shape))
         turn = next(filter(None, (_fitted(call, head, after) for head in heads)), None)
         if turn and (not found or not found.form or turn.form):

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from porter.diagnosis.alignment import common_name
 from porter.diagnosis.attention import core, masks, rotation
 from porter.diagnosis.attention.core import Core, factor
 from porter.diagnosis.causes import positions
@@ -12,6 +13,8 @@ from porter.support.arrays import Array, sample_count
 
 # A fit that leaves this much unexplained is none.
 _FITS = 1e-3
+# Some masks only subtract 100.
+_AS_GOOD_AS_HIDDEN = 50
 
 
 def explain(site: Site) -> Finding | None:
@@ -51,10 +54,13 @@ class _Comparison:
         self._theirs = theirs
         self._ours = ours
         self._samples = sample_count(site.target_inputs) or 1
-        self._at = site.place_of(ours.softmax)
+        self._unexplained = sides.target.unexplained(ours.mix) or [ours.softmax]
+        self._at = site.place_of(self._unexplained[0])
 
-    def _found(self, source: str, target: str, change: str, kind: str = "attention") -> Finding:
-        return contrast(kind, source, target, change, self._at)
+    def _found(self, source: str, target: str, change: str, by: tuple[str, ...] = ()) -> Finding:
+        """`by` names the operations that usually do it."""
+        doing = [call for call in self._unexplained if common_name(call) in by]
+        return contrast("attention", source, target, change, self._site.place_of(doing[0]) if doing else self._at)
 
     def _agree(self, expected: Array, actual: Array) -> bool:
         return relative_error(expected, actual) <= self._site.tolerance
@@ -158,17 +164,19 @@ class _Comparison:
             gap = float(added[theirs.hidden].mean() - added[seen].mean())
             if abs(gap) > _FITS and np.ptp(added[theirs.hidden]) < _FITS:
                 target = f"only adds {gap:.3g} to the masked scores"
-        return self._found(source, target, "Give it the source's mask.")
+        return self._found(source, target, "Give it the source's mask.", ("where", "add", "softmax"))
 
     def _of_scores(self) -> Finding | None:
         theirs, ours = self._theirs, self._ours
         seen = ~(theirs.hidden | ours.hidden)
         gap = np.where(seen, ours.scores, 0) - np.where(seen, theirs.scores, 0)
         extra, error = factor(_centred(theirs.products, seen), _centred(gap, seen))
+        if error > _FITS and (masked := np.abs(gap) > _AS_GOOD_AS_HIDDEN).any() and np.abs(gap[~masked]).max() < _FITS:
+            return self._found(*masks.described(masked & (gap > 0), masked & (gap < 0)), "Give it the source's mask.")
         if error > _FITS:
             return positions.of_bias(gap, seen, self._samples, self._at)
         own, _ = factor(_centred(theirs.products, seen), _centred(theirs.scores, seen))
         turns = rotation.turn_of(theirs.queries), rotation.turn_of(theirs.keys)
         earlier = turns[0].scale * turns[1].scale if turns[0] and turns[1] else 1
         source, target = (f"scales the scores by {scale * earlier:.4g}" for scale in (own, own + extra))
-        return self._found(source, target, f"Scale them by {own * earlier:.4g}.")
+        return self._found(source, target, f"Scale them by {own * earlier:.4g}.", ("mul", "div"))

@@ -50,13 +50,16 @@ def _between(site: Site, sides: Stretches, their_end: Call, our_end: Call) -> Fi
     theirs, ours = sides.source.unexplained(their_end), sides.target.unexplained(our_end)
     if not theirs and not ours:
         return _other_operand(site, sides, their_end, our_end)
-    if finding := _overflow(site, theirs, ours):
+    if finding := _overflow(site, theirs, ours) or _other_dilation(site, theirs, ours):
         return finding
     if theirs and ours and common_name(theirs[0]) == common_name(ours[0]):
         has_same_steps = list(map(common_name, theirs)) == list(map(common_name, ours))
         finding = _same_operation(site, sides, theirs[0], ours[0], has_same_steps)
         if finding or has_same_steps:
             return finding
+    # Whole layers between the two values mean that the layers run in another order.
+    if (not theirs or not ours) and sum(bool(call.weights) for call in [*theirs, *ours]) > 2:
+        return _other_operand(site, sides, their_end, our_end)
     at = site.place_of(ours[0]) if ours else site.target.name
     while theirs and ours and common_name(theirs[-1]) == common_name(ours[-1]):
         theirs, ours = theirs[:-1], ours[:-1]
@@ -101,10 +104,28 @@ def _overflow(site: Site, theirs: list[Call], ours: list[Call]) -> Finding | Non
         return None
     for call in ours:
         was_finite = all(np.isfinite(values).all() for values in [*call.inputs, *call.constants])
-        if was_finite and common_name(call) in _MAY_OVERFLOW and np.isinf(call.outputs[0]).any():
+        if was_finite and common_name(call) in _MAY_OVERFLOW and np.isposinf(call.outputs[0]).any():
             overflows = f"overflows in {_listed([call])}"
             return contrast("non-finite", "stays finite", overflows, "Compute it in float32.", site.place_of(call))
     return None
+
+
+def _dilation(calls: list[Call]) -> int | None:
+    """Of the first convolution. TensorFlow spells a dilated one as three operations."""
+    for call in calls[:2]:
+        is_spread = common_name(call) == "spacetobatchnd"
+        if is_spread or common_name(call) == "convolution":
+            rates = [call.arguments.get(name, 1) for name in (("1",) if is_spread else ("dilation", "dilations"))]
+            return max(int(np.max(np.asarray(rate))) for rate in rates)
+    return None
+
+
+def _other_dilation(site: Site, theirs: list[Call], ours: list[Call]) -> Finding | None:
+    wanted, found = _dilation(theirs), _dilation(ours)
+    if not wanted or not found or wanted == found:
+        return None
+    source, target = f"has a dilation of {wanted}", f"has a dilation of {found}"
+    return contrast("dilation", source, target, f"Set it to {wanted}.", site.place_of(ours[0]))
 
 
 def _same_operation(site: Site, sides: Stretches, theirs: Call, ours: Call, has_same_steps: bool) -> Finding | None:
@@ -210,6 +231,8 @@ def _other_operand(
     if views.same_values(theirs.outputs[0], ours.outputs[0], site.tolerance):
         their_moves, our_moves = _moves(sides.source, theirs), _moves(sides.target, ours)
         at = site.place_of(our_moves[0]) if our_moves else site.place_of(reader) if reader else site.target.name
+        while min(len(their_moves), len(our_moves)) > 1 and _spelled(their_moves[-1]) == _spelled(our_moves[-1]):
+            their_moves, our_moves = their_moves[:-1], our_moves[:-1]
         change = "The values are the same, in another order. Arrange them as the source does."
         return contrast("operation", _arranges(their_moves), _arranges(our_moves), change, at)
     at = site.place_of(reader) if reader else site.target.name
