@@ -314,3 +314,25 @@ def test_a_bug_in_the_diagnosis_is_reported_beside_the_verdict(monkeypatch):
     monkeypatch.setattr("porter.diagnosis.traces.explain", lambda *_, **__: 1 / 0)
     report = porter.compare(nn.Linear(4, 3), nn.Linear(4, 3), normal(5, 4))
     assert report.passed is False and any("ZeroDivisionError" in note for note in report.notes)
+
+
+def test_a_fault_behind_projections_that_only_one_side_fuses():
+    def separately(net, x):
+        net.qkv = lambda x: torch.cat([net.q(x), net.k(x), net.v(x)], -1)
+        return attend()(net, x)
+
+    parts = {"q": nn.Linear(32, 32), "k": nn.Linear(32, 16), "v": nn.Linear(32, 16)}
+    source = Net(separately, out=nn.Linear(32, 32), **parts)
+    target = Net(attend(tile=True), qkv=nn.Linear(32, 64), out=copy.deepcopy(source.out))
+    for role in ("weight", "bias"):
+        getattr(target.qkv, role).data = torch.cat([getattr(part, role) for part in parts.values()]).detach()
+    check(porter.compare(source, target, 2 * normal(2, 7, 32)), "attention", "tiles", "out")
+
+
+def test_sinusoids_in_other_channels():
+    def run(axis):
+        angles = torch.arange(5)[:, None] * 100 ** (-torch.arange(4) / 4)
+        return lambda net, x: net.head(x + torch.stack([angles.sin(), angles.cos()], axis).flatten(1))
+
+    source = Net(run(1), head=nn.Linear(8, 3))
+    check(porter.compare(source, twin(source, run(2)), normal(2, 5, 8)), "positions", "other channels", "head")

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -136,15 +136,17 @@ class _Search:
             if finding and not finding.partial:
                 return finding
             unconfirmed = unconfirmed or finding
-        if unconfirmed:
-            return self._in_later_attention() or unconfirmed
-        return operation.explain(site) or _evidence(site)
+        # Rows that are reordered for another form of RoPE differ rightly, and so does one direction of two.
+        is_in_doubt = unconfirmed or views.closest(site.source.outputs, site.target.outputs).expected is None
+        later = self._at_later_links() if is_in_doubt else None
+        return later or unconfirmed or operation.explain(site) or _evidence(site)
 
-    def _in_later_attention(self) -> Finding | None:
-        """Rows that are reordered for another form of RoPE differ rightly."""
-        later = [link for link in itertools.islice(self._failing, _LATER_LINKS) if link.target]
-        sites = (site for site in map(self._site, later) if not site.fed_alike)
-        return next(filter(None, map(attention.explain, sites)), None)
+    def _at_later_links(self) -> Finding | None:
+        later = [self._site(link) for link in itertools.islice(self._failing, _LATER_LINKS) if link.target]
+        for site, family in itertools.product(later, (attention.explain, recurrence.explain)):
+            if not site.fed_alike and (finding := family(site)):
+                return replace(finding, at=finding.at or site.target.name)
+        return None
 
 
 def _divergence(link: Link, finding: Finding) -> Divergence:

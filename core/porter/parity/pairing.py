@@ -174,16 +174,20 @@ class Pairing:
                 self.partners[call] = twin
                 taken.add(twin)
         theirs, ours = _Anchors(self.source), _Anchors(self.target)
-        free = _Free({call: bit for call, bit in theirs.bit.items() if call.weights and call not in self.agreed})
+        fused = self._fused()
+        placed = self.agreed.union(*fused.values())
+        free = _Free({call: bit for call, bit in theirs.bit.items() if call.weights and call not in placed})
         # The source's anchors that stand for each of the target's, and for all those of each call.
         standing: dict[Call, int] = {}
         upstream: dict[Call, int] = {}
         for call in self.target.calls:
             upstream[call] = _gathered(call, standing, upstream)
-            if call.weights and call not in self.twins and free.places:
+            if call.weights and call not in self.twins and call not in fused and free.places:
                 self._take_partner(call, upstream[call], theirs, free)
             if call in self.partners:
                 standing[call] = theirs.bit[self.partners[call]]
+            elif call in fused:
+                standing[call] = sum(theirs.bit[other] for other in fused[call])
             elif call in self.twins and _is_anchor(call):
                 twin = self.twins[call][0]
                 standing[call] = theirs.bit[twin] if twin.weights else theirs.of[twin]
@@ -191,6 +195,24 @@ class Pairing:
                 standing[call] = upstream[call]
             if call.kind == "input":
                 standing[call] = standing.get(call, 0) | theirs.inputs
+
+    def _fused(self) -> dict[Call, list[Call]]:
+        """For the target's dense layers that give in one piece what the source gives in several, or the reverse."""
+
+        def readers(calls: list[Call]) -> list[Call]:
+            found = (reader for call in calls for reader in self.consumers[call])
+            return [reader for reader in dict.fromkeys(found) if reader.kind == "dense" and reader not in self.agreed]
+
+        fused: dict[Call, list[Call]] = {}
+        for call, twins in self.twins.items():
+            ours, theirs = readers([call]), readers(twins)
+            if ours and theirs and len(ours) != len(theirs):
+                expected, actual = (
+                    np.concatenate([part.outputs[0].ravel() for part in side]) for side in (theirs, ours)
+                )
+                if views.same_values(expected, actual, self.tolerance):
+                    fused |= dict.fromkeys(ours, theirs)
+        return fused
 
     def _take_partner(self, call: Call, upstream: int, anchors: _Anchors, free: _Free) -> None:
         """Best is one that reads the same layers and has the same weights; next, the former with the same size."""

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from porter.diagnosis.alignment import common_name
+from porter.diagnosis.alignment import common_name, only_moves
 from porter.diagnosis.attention import core, masks, rotation
 from porter.diagnosis.attention.core import Core, factor
 from porter.diagnosis.causes import positions
@@ -119,7 +119,11 @@ class _Comparison:
         if not is_mixed_up or any(self._agree(order.ravel(), fed.ravel()) for order in usual):
             return None
         change = "Move the head axis behind the positions before you reshape."
-        return self._found("merges the heads position by position", "merges them in another order", change)
+        moves = [step for step in side.following(self._ours.mix) if step in side.steps and only_moves(step)]
+        at = self._site.place_of(moves[-1] if moves else self._ours.mix)
+        return contrast(
+            "attention", "merges the heads position by position", "merges them in another order", change, at
+        )
 
     def _of_grouping(self, theirs: Array, ours: Array) -> Finding | None:
         count = max(len(ours) // self._samples, 1)

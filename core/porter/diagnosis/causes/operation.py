@@ -7,6 +7,7 @@ import numpy as np
 
 from porter.diagnosis import relation
 from porter.diagnosis.alignment import Stretch, common_name, maker, only_moves
+from porter.diagnosis.causes import positions
 from porter.diagnosis.site import Finding, Site, Stretches, contrast
 from porter.parity import views
 from porter.parity.measure import relative_error
@@ -168,12 +169,21 @@ def _other_arguments(site: Site, theirs: Call, ours: Call) -> Finding | None:
     return contrast(kind, source, target, "Make it compute what the source's does.", site.place_of(ours))
 
 
+def _is_same_constant(theirs: Call, ours: Call, expected: Array, actual: Array) -> bool:
+    """Frameworks lay out kernels and maps in their own ways, so of those only the values count."""
+    expected, actual = np.squeeze(expected), np.squeeze(actual)
+    is_table = common_name(ours) in ("add", "mul") and actual.ndim <= 2 and len(ours.constants) == 1
+    if expected.shape == actual.shape and (is_table or theirs.conventions.name == ours.conventions.name):
+        return relative_error(expected, actual) <= views.ROUNDING
+    return _among(actual, theirs.constants)
+
+
 def _other_constants(site: Site, theirs: Call, ours: Call) -> Finding | None:
-    is_stored_alike = theirs.conventions.name == ours.conventions.name
     for expected, actual in zip(theirs.constants, ours.constants, strict=True):
-        is_comparable = is_stored_alike and expected.shape == actual.shape
-        if relative_error(expected, actual) <= views.ROUNDING if is_comparable else _among(actual, theirs.constants):
+        if _is_same_constant(theirs, ours, expected, actual):
             continue
+        if finding := positions.of_fixed_table(site, ours, expected, actual):
+            return finding
         name = next((name for name, stored in ours.weights.items() if views.same_values(stored, actual)), None)
         if name and (finding := _other_weights(site, theirs, ours, name, expected)):
             return finding
@@ -235,6 +245,8 @@ def _other_operand(
             their_moves, our_moves = their_moves[:-1], our_moves[:-1]
         change = "The values are the same, in another order. Arrange them as the source does."
         return contrast("operation", _arranges(their_moves), _arranges(our_moves), change, at)
+    if not reader and site.fed_alike:
+        return None
     at = site.place_of(reader) if reader else site.target.name
     passes = f"passes {reader.label if reader else at}"
     source, target = f"{passes} {_value_of(theirs)}", f"{passes} {_value_of(ours)}{_where(reader) if reader else ''}"

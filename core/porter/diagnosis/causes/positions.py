@@ -188,3 +188,16 @@ def of_lookups(site: Site) -> Finding | None:
             if is_same_table and wanted.rows.ndim and found.rows.ndim and (_counts(wanted.rows) or _counts(found.rows)):
                 return _other_rows(found.name, wanted.rows, found.rows, site.place_of(found.call))
     return None
+
+
+def of_fixed_table(site: Site, call: Call, expected: Array, actual: Array) -> Finding | None:
+    """Two constants that differ, if they are sines and cosines that are added to a sequence."""
+    sequence = call.inputs[0]
+    if common_name(call) != "add" or sequence.ndim != 3 or expected.size != actual.size:
+        return None
+    tables = [np.squeeze(table) for table in (expected, actual)]
+    if any(table.ndim != 2 or not np.allclose(np.square(table).mean(1), 0.5, atol=_CLOSE) for table in tables):
+        return None
+    is_reordered = np.allclose(np.sort(tables[0]), np.sort(tables[1]), atol=_CLOSE)
+    how = "has its sines and cosines in other channels" if is_reordered else "has other frequencies or positions"
+    return contrast(_KIND, "adds a table of sinusoids", how, "Build the table as the source does.", site.place_of(call))

@@ -65,15 +65,14 @@ class _Layer:
         self._kind, self._roles, self._x = call.kind, roles, call.inputs[0]
         self._masks = _masks(site, self._x)
         self._results = cache(self._run)
+        self.ways = 2 if any(role.startswith("reverse_") for role in roles) else 1
 
     def _run(self, cell: Cell) -> dict[str, Array]:
         steps, final = cells.run(self._kind, self._roles, cell, self._x, self._masks.get(cell.mask))
         last, first = (np.take(steps, place, cell.time_axis) for place in (-1, 0))
         # A graph keeps the two directions on an axis of their own.
-        ways = 2 if any(role.startswith("reverse_") for role in self._roles) else 1
-        apart = np.moveaxis(
-            np.moveaxis(steps, cell.time_axis, 0).reshape(-1, len(last), ways, last.shape[1] // ways), 2, 1
-        )
+        by_time = np.moveaxis(steps, cell.time_axis, 0)
+        apart = by_time.reshape(*by_time.shape[:2], self.ways, -1).swapaxes(1, 2)
         return {_EVERY_STEP: steps, _FINAL: final, _LAST: last, _FIRST: first, f"{_EVERY_STEP} ": apart}
 
     def _cells(self, count: int) -> Iterator[Cell]:
@@ -127,12 +126,12 @@ def explain(site: Site) -> Finding | None:
             continue
         layer = _Layer(site, call, roles)
         theirs, ours = (layer.readings(_candidates(site, end)) for end in (site.source, site.target))
-        if finding := _finding(site, theirs, ours):
+        if finding := _finding(site, theirs, ours, layer.ways):
             return finding
     return None
 
 
-def _finding(site: Site, theirs: list[_Reading], ours: list[_Reading]) -> Finding | None:
+def _finding(site: Site, theirs: list[_Reading], ours: list[_Reading], ways: int) -> Finding | None:
     sides = [theirs, ours]
     # One side's layer may give every step, and leave the choice to its caller.
     if any(reading.taken == _EVERY_STEP for reading in [*theirs, *ours]):
@@ -145,7 +144,8 @@ def _finding(site: Site, theirs: list[_Reading], ours: list[_Reading]) -> Findin
     layers = [call for call in _upstream(site, site.target) if call.weights and call not in site.pairing.agreed]
     named = [call for call in _upstream(site, site.target) if call.kind in RECURRENT or call.label.lower() in RECURRENT]
     first = min(named or layers or [site.target], key=lambda call: (call in site.pairing.agreed, site.position(call)))
-    at = site.target.name if found.fields == ["taken"] else first.name
+    is_in_caller = found.fields == ["taken"] or (ways == 2 and cells.REVERSED in found.target)
+    at = site.target.name if is_in_caller else first.name
     return contrast(
         "recurrence", found.source, found.target, _CHANGES.get(found.fields[0], "Give it the source's cell."), at
     )
