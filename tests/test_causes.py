@@ -15,34 +15,13 @@ from torch import nn
 from torch.nn import functional as F
 
 import porter
-
-
-class Net(nn.Module):
-    def __init__(self, run, **parts):
-        super().__init__()
-        self.run = run
-        for name, part in parts.items():
-            setattr(self, name, part)
-        self.eval()
-
-    def forward(self, *inputs):
-        return self.run(self, *inputs)
+from nets import Net, normal, twin
 
 
 @pytest.fixture(autouse=True)
 def seeded():
     keras.utils.set_random_seed(0)
     torch.manual_seed(0)
-
-
-def normal(*shape):
-    return np.random.default_rng(0).normal(size=shape).astype(np.float32)
-
-
-def twin(model, run):
-    other = copy.deepcopy(model)
-    other.run = run
-    return other
 
 
 def exported(model, *inputs):

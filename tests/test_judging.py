@@ -13,31 +13,10 @@ from hypothesis.extra import numpy as arrays
 from torch import nn
 
 import porter
+from nets import Net, normal, twin
 from porter.declare.inputs.batch import Batch
 from porter.declare.inputs.derived import is_blank
 from porter.running.nudging import nudged
-
-
-class Net(nn.Module):
-    def __init__(self, run, **parts):
-        super().__init__()
-        self.run = run
-        for name, part in parts.items():
-            setattr(self, name, part)
-        self.eval()
-
-    def forward(self, *inputs):
-        return self.run(self, *inputs)
-
-
-def twin(model, run=None):
-    other = copy.deepcopy(model)
-    other.run = run or model.run
-    return other
-
-
-def normal(*shape):
-    return np.random.default_rng(0).normal(size=shape).astype(np.float32)
 
 
 def mlp(after=lambda values: values):
