@@ -34,5 +34,5 @@ def test_fused_and_turned_rows_are_written_as_rules(source, target, monkeypatch)
 
 
 def test_rows_that_no_layout_describes_are_refused(monkeypatch):
-    with pytest.raises(PorterError, match="cannot say what match did with the target's"):
+    with pytest.raises(PorterError, match="cannot say what match did with .*attention.* only some of its rows"):
         declarations({"turned": 6}, {"turned": 6, "pairs": True}, monkeypatch)
