@@ -5,12 +5,14 @@ import sys
 from typing import Any
 from unittest import mock
 
-os.environ["TF_USE_LEGACY_KERAS"] = "1"  # tf_slim needs Keras 2, so import this module before TensorFlow
+# tf_slim needs Keras 2, so import this module before TensorFlow. The variable is put back afterwards.
+_with_keras_2 = mock.patch.dict(os.environ, TF_USE_LEGACY_KERAS="1")
 
-import tensorflow.compat.v1 as tf
-import tf_slim as slim
-from tf_keras.src.legacy_tf_layers import normalization
-from tf_slim.nets import inception_v3
+with _with_keras_2:
+    import tensorflow.compat.v1 as tf
+    import tf_slim as slim
+    from tf_keras.src.legacy_tf_layers import normalization
+    from tf_slim.nets import inception_v3
 
 # TensorFlow 2.22 looks for slim's batch norm at a path that tf-keras lacks.
 sys.modules.setdefault("tf_keras.legacy_tf_layers.normalization", normalization)
@@ -39,6 +41,7 @@ def _with_own_heads(images: Any, settings: Any) -> tuple[Any, dict[str, Any]]:
     return tf.squeeze(x, [1, 2]), points
 
 
+@_with_keras_2
 def network(images: Any, settings: Any) -> Any:
     pool = slim.add_arg_scope(_counting_padding) if settings["pool_padding"] == "counted" else _stock_pool
     with (

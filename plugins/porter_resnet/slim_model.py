@@ -3,15 +3,18 @@
 import os
 import sys
 from typing import Any
-
-os.environ["TF_USE_LEGACY_KERAS"] = "1"  # tf_slim needs Keras 2, so import this module before TensorFlow
-
-import tensorflow.compat.v1 as tf
-import tf_slim as slim
-from tf_keras.src.legacy_tf_layers import normalization
-from tf_slim.nets import resnet_utils, resnet_v1
+from unittest import mock
 
 from .structure import BLOCKS, strides
+
+# tf_slim needs Keras 2, so import this module before TensorFlow. The variable is put back afterwards.
+_with_keras_2 = mock.patch.dict(os.environ, TF_USE_LEGACY_KERAS="1")
+
+with _with_keras_2:
+    import tensorflow.compat.v1 as tf
+    import tf_slim as slim
+    from tf_keras.src.legacy_tf_layers import normalization
+    from tf_slim.nets import resnet_utils, resnet_v1
 
 # TensorFlow 2.22 looks for slim's batch norm at a path that tf-keras lacks.
 sys.modules.setdefault("tf_keras.legacy_tf_layers.normalization", normalization)
@@ -37,6 +40,7 @@ def _patched(images: Any, classes: int | None, name: str, settings: Any) -> Any:
     return resnet_v1.resnet_v1(x, stages, classes, is_training=False, include_root_block=False, scope=scope)
 
 
+@_with_keras_2
 def network(images: Any, settings: Any) -> Any:
     name, classes = f"resnet_v1_{settings['depth']}", settings["classes"] if settings["top"] else None
     with (

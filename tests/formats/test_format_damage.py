@@ -122,7 +122,7 @@ def test_a_file_that_changes_after_it_was_opened():
     porter.save({"w": sample()}, "model.safetensors")
     checkpoint = porter.open("model.safetensors")
     porter.save({"w": sample(shape=(9,))}, "model.safetensors")
-    with pytest.raises(porter.PorterError, match="changed after it was opened"):
+    with pytest.raises(porter.PorterError, match="changed while it was read"):
         checkpoint["w"]
 
 

@@ -4,7 +4,7 @@ import enum
 import glob
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from porter.formats import dtypes, locate, shards
 from porter.formats.checkpoint import Array, Checkpoint, Format, Tensor
 from porter.formats.faults import FormatError, reading
 from porter.formats.tree import flatten, is_plain
+from porter.support import swapping
 from porter.support.errors import PorterError, some
 from porter.support.staging import staged
 
@@ -39,17 +40,20 @@ def open_with(registry: Registry, path: PathLike) -> Checkpoint:
     if re.match(r"https?:[/\\]", name):
         raise PorterError(f"{name} is a URL. Download it first, or for the hub, write hf://OWNER/REPO/FILE.")
     local = hub.fetch(name) if name.startswith(hub.SCHEME) else Path(name).expanduser()
+    if not local.is_file():
+        swapping.finish_interrupted(local.parent)
+        swapping.finish_interrupted(local)
     return locate.read(local, list(registry.formats.values()))
 
 
-def earlier_shards(out: Path) -> list[Path]:
-    """What an earlier write to this name left, whole or sharded. It would shadow the new output."""
+def earlier_shards(out: Path) -> Iterator[Path]:
+    """What an earlier write to this name left, which would shadow the new one. Lazy, as a rival may still add to it."""
     if out.suffix == ".ckpt":
-        return [out, *out.parent.glob(f"{glob.escape(out.name)}.data-?????-of-?????")]
-    if out.suffix != ".safetensors":
-        return []
-    numbered = out.parent.glob(f"{glob.escape(out.stem)}-?????-of-?????.safetensors")
-    return [out, out.with_name(out.name + shards.INDEX), *numbered]
+        yield out
+        yield from out.parent.glob(f"{glob.escape(out.name)}.data-?????-of-?????")
+    if out.suffix == ".safetensors":
+        yield from (out, out.with_name(out.name + shards.INDEX))
+        yield from out.parent.glob(f"{glob.escape(out.stem)}-?????-of-?????.safetensors")
 
 
 def save(tensors: Mapping[str, Any], path: PathLike) -> None:

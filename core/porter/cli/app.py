@@ -4,6 +4,8 @@ import gc
 import os
 import signal
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Annotated, NoReturn
 
 import typer
@@ -65,17 +67,29 @@ def _interrupt(*_: object) -> None:
     raise KeyboardInterrupt
 
 
-def main() -> NoReturn:
+def _handle_signals(handler: Callable[..., None] | signal.Handlers) -> None:
     for name in ("SIGINT", "SIGTERM", "SIGHUP"):
         if hasattr(signal, name) and (name != "SIGHUP" or signal.getsignal(signal.SIGHUP) != signal.SIG_IGN):
-            signal.signal(getattr(signal, name), _interrupt)
+            signal.signal(getattr(signal, name), handler)
+
+
+@contextmanager
+def _interruptible() -> Iterator[None]:
+    _handle_signals(_interrupt)
+    try:
+        yield
+    finally:
+        _handle_signals(signal.SIG_IGN)
+
+
+def main() -> NoReturn:
     # Its idle threads cost more start-up time than porter's few matrix products win back.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Collecting costs a tenth of a short command. Only users' own models leave much garbage.
     if not {"compare", "match"} & {*sys.argv[1:2]}:
         gc.set_threshold(100_000)
     terminal.prepare()
-    status = _run(sys.argv[1:])
+    status = terminal.after_flushing(_run(sys.argv[1:]))
     gc.freeze()
     sys.exit(status)
 
@@ -83,7 +97,7 @@ def main() -> NoReturn:
 def _run(arguments: list[str]) -> int:
     command, as_json = typer.main.get_command(app), "--json" in arguments
     try:
-        with terminal.showing_progress(), command.make_context("porter", list(arguments)) as context:
+        with _interruptible(), terminal.showing_progress(), command.make_context("porter", list(arguments)) as context:
             command.invoke(context)
         return 0
     except typer.Exit as done:

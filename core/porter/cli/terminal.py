@@ -17,6 +17,8 @@ from porter.support.text import printable
 
 JSON_VERSION = 1
 _spinner = ExitStack()
+#: By descriptor, why a stream could not be written.
+_failures: dict[int, OSError] = {}
 
 
 class _Pipe(io.FileIO):
@@ -25,7 +27,9 @@ class _Pipe(io.FileIO):
     def write(self, data: Any, /) -> int:
         try:
             return super().write(data)
-        except BrokenPipeError:
+        except OSError as error:
+            if not isinstance(error, BrokenPipeError):
+                _failures[self.fileno()] = error
             os.dup2(os.open(os.devnull, os.O_WRONLY), self.fileno())
             return len(data)
 
@@ -42,7 +46,20 @@ def _prepared(stream: TextIO) -> TextIO:
 
 
 def prepare() -> None:
+    # A closed stream's descriptor would go to the next file that is opened.
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, mode, encoding="utf-8"))  # noqa: PTH123, SIM115 - open until the end
     sys.stdout, sys.stderr = _prepared(sys.stdout), _prepared(sys.stderr)
+
+
+def after_flushing(status: int) -> int:
+    """A result that could not be written is an error, and no verdict. Lost progress is none."""
+    sys.stdout.flush()
+    if error := _failures.get(1):
+        warn(f"cannot write to stdout: {error.strerror}. Send it somewhere with room.", "error")
+        return 2
+    return status
 
 
 def _finite(value: Any) -> Any:

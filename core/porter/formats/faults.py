@@ -40,6 +40,10 @@ class Missing(FormatError):
     template = "{path} is incomplete: {reason} is missing. Put it in the same folder."
 
 
+class Changed(FormatError):
+    template = "{path} changed while it was read. Wait until it is written, or use a copy."
+
+
 class OverLimit(FormatError):
     template = "{path} is damaged or past a limit: {reason}. If the file is sound, split it."
 

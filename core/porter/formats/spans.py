@@ -13,7 +13,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from porter.formats.faults import Damaged, Truncated, reading
+from porter.formats.faults import Changed, Damaged, Truncated, reading
 
 CHUNK_BYTES = 4 << 20
 Bytes = NDArray[np.uint8]
@@ -53,11 +53,14 @@ class File:
 
     def open(self) -> io.BufferedReader:
         handle = self._absolute.open("rb")
-        status = os.fstat(handle.fileno())
-        if (status.st_size, status.st_mtime_ns) != (self.size, self._modified):
+        if self.has_changed(handle):
             handle.close()
-            raise Damaged("it changed after it was opened")
+            raise Changed
         return handle
+
+    def has_changed(self, handle: IO[bytes]) -> bool:
+        status = os.fstat(handle.fileno())
+        return (status.st_size, status.st_mtime_ns) != (self.size, self._modified)
 
     def whole(self) -> "Span":
         return Span(self, 0, self.size)
@@ -118,6 +121,8 @@ class Span:
                 for chunk in read_chunks(handle, size, into):
                     if checksum:
                         running = checksum.extend(chunk, running)
+                    if self.file.has_changed(handle):
+                        raise Changed
                     yield chunk
             if checksum:
                 checksum.require(running)

@@ -5,8 +5,6 @@ import json
 import math
 import os
 import sys
-import tempfile
-import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,12 +22,11 @@ from porter.parity.sides import Look
 from porter.porting import own_model
 from porter.porting.source import Source
 from porter.running.imported import Code
-from porter.support import folders, hashing, requirements
+from porter.support import claims, folders, hashing, requirements, swapping
 from porter.support.arrays import listed
 from porter.support.errors import PorterError
 
 _DEFAULT_GIB = 2
-_ABANDONED_SECONDS = 24 * 3600
 
 
 @dataclass(frozen=True)
@@ -93,7 +90,7 @@ class Cache:
             return
         with contextlib.suppress(PorterError, OSError):
             self._folder.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=self._folder) as scratch:
+            with claims.claimed(self._folder) as scratch:
                 assert NPZ.write
                 NPZ.write(Checkpoint(tensors, {NOTE: note}), Path(scratch, "partial"))
                 Path(scratch, "partial").replace(self._path(batch, look))
@@ -106,10 +103,7 @@ class Cache:
             used += status.st_size
             if used > self._limit:
                 path.unlink(missing_ok=True)
-        for status, path in _newest_first(self._folder.glob("*/partial")):
-            if time.time() - status.st_mtime > _ABANDONED_SECONDS:
-                path.unlink()
-                path.parent.rmdir()
+        swapping.clear_abandoned(self._folder)
 
 
 def _newest_first(paths: Iterable[Path]) -> list[tuple[os.stat_result, Path]]:

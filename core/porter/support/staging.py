@@ -3,12 +3,12 @@
 import filecmp
 import os
 import shutil
-import tempfile
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from porter.support import claims, swapping
 from porter.support.errors import PorterError
 
 
@@ -20,6 +20,10 @@ class Stage:
     destination: Path
     sources: Collection[Path]
     may_replace: Callable[[Path], bool]
+    #: Of the output that the others accompany.
+    name: str
+    #: The sources, as they were at the start.
+    stamps: Mapping[Path, tuple[int, ...]]
 
     def check(self, name: str | Path) -> None:
         """Refuse if a file of this name could not be committed."""
@@ -36,8 +40,8 @@ class Stage:
 
     def files(self) -> list[Path]:
         """What was written so far, relative to the folder."""
-        found = (path for path in self.folder.rglob("*") if path.is_file())
-        return sorted(path.relative_to(self.folder) for path in found)
+        found = (path.relative_to(self.folder) for path in self.folder.rglob("*") if path.is_file())
+        return sorted(name for name in found if not name.parts[0].startswith(claims.PREFIX))
 
     def flush(self) -> None:
         """Wait until what was written is on the disk. `commit` does so too."""
@@ -45,41 +49,49 @@ class Stage:
             with (self.folder / name).open("rb+") as file:
                 os.fsync(file.fileno())
 
-    def commit(self, obsolete: Collection[Path] = ()) -> list[Path]:
+    def commit(self, obsolete: Iterable[Path] = ()) -> list[Path]:
         """Move everything into place. `obsolete` are leftovers of the output that this one replaces."""
         names = self.files()
         for name in names:
-            final = self.destination / name
+            # Some libraries write private files. The lock is a plain new one.
+            with suppress(OSError):
+                shutil.copymode(self.folder / claims.LOCK, self.folder / name)
+        self.flush()
+        for source, stamp in self.stamps.items():
+            if _stamp(source) != stamp:
+                raise PorterError(f"{source} changed while it was read, so nothing was written. Use a copy of it.")
+        with claims.turn(self.folder):
+            swapping.clear_abandoned(self.destination)
+            self._move(names, obsolete)
+        return [self.destination / name for name in names]
+
+    def _move(self, names: list[Path], obsolete: Iterable[Path]) -> None:
+        written = [self.destination / name for name in names]
+        for name, final in zip(names, written, strict=True):
             self._spare_sources(final)
             if not (final.is_file() and filecmp.cmp(final, self.folder / name, shallow=False)):
                 self.check(name)
-        self.flush()
-        written = [self.destination / name for name in names]
         leftovers = [path for path in obsolete if path.is_file() and path not in written]
         for path in leftovers:
             self.check(path.relative_to(self.destination))
         if len(names) == 1 and not leftovers:
             written[0].parent.mkdir(exist_ok=True)
             (self.folder / names[0]).replace(written[0])
-        else:
-            self._swap(names, [path for path in written if path.exists()] + leftovers)
-        return written
+            return
+        # What a reader opens leaves first and arrives last, so that it never stands beside another's companions.
+        replaced = sorted([path for path in written if path.exists()] + leftovers, key=self._rank, reverse=True)
+        swapping.swap(self.folder, sorted(names, key=lambda name: self._rank(self.folder / name)), replaced)
 
-    def _swap(self, names: list[Path], replaced: list[Path]) -> None:
-        attic = Path(tempfile.mkdtemp(dir=self.folder))
-        moves = [(path, attic / str(number)) for number, path in enumerate(replaced)]
-        moves += [(self.folder / name, self.destination / name) for name in names]
-        done = []
-        try:
-            for origin, target in moves:
-                target.parent.mkdir(parents=True, exist_ok=True)
-                done.append((origin, target))
-                origin.replace(target)
-        except BaseException:
-            for origin, target in reversed(done):
-                if not origin.exists():
-                    target.replace(origin)
-            raise
+    def _rank(self, path: Path) -> tuple[bool, int]:
+        is_opened = path.name == self.name or path.name.startswith(f"{self.name}.index")
+        return is_opened, path.stat().st_size
+
+
+def _stamp(path: Path) -> tuple[int, ...]:
+    with suppress(OSError):
+        status = path.stat()
+        return status.st_ino, status.st_size, status.st_mtime_ns
+    return ()
 
 
 @contextmanager
@@ -87,20 +99,22 @@ def staged(
     out: Path, *, sources: Collection[Path] = (), may_replace: Callable[[Path], bool] = lambda _: False
 ) -> Iterator[Stage]:
     """A stage for `out` and its companions. Whatever is not committed leaves no trace."""
+    if out.name.startswith(claims.PREFIX):
+        raise PorterError(f"names that start with {claims.PREFIX} are porter's own. Choose another than {out}.")
     created = [folder for folder in (out.parent, *out.parent.parents) if not os.path.lexists(folder)]
-    folder = None
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
-        folder = Path(tempfile.mkdtemp(prefix=".porter-", dir=out.parent))
-        yield Stage(folder, out.parent, sources, may_replace)
+        with claims.claimed(out.parent) as folder:
+            if any(map(claims.is_abandoned, claims.folders_in(out.parent))):
+                with claims.turn(folder):
+                    swapping.clear_abandoned(out.parent)
+            yield Stage(folder, out.parent, sources, may_replace, out.name, {path: _stamp(path) for path in sources})
     except OSError as error:
         reason = "a file is in the way" if isinstance(error, FileExistsError) else error.strerror or error
         raise PorterError(f"cannot write {out}: {reason}. Choose a writable folder with room.") from None
     finally:
-        if folder:
-            shutil.rmtree(folder, ignore_errors=True)
         for empty in created:
-            if os.path.isdir(empty) and not any(empty.iterdir()):  # noqa: PTH112 - never raises
+            with suppress(OSError):  # it is not empty
                 empty.rmdir()
 
 

@@ -5,7 +5,7 @@ import json
 import re
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -36,7 +36,7 @@ def open_model(path: Path, opening: Opening) -> Layer:
     library = importlib.import_module(saved.library)
     if found := screening.hazard(saved.config, library):
         raise PorterError(f"porter does not run the model in {path}: {found}.\n{OWN_FACTORY}")
-    with loading(path, saved.library):
+    with loading(path, saved.library), _usual_settings(library):
         if opening.weights:
             model = library.models.model_from_json(json.dumps({**saved.config, "compile_config": None}))
         else:
@@ -46,8 +46,22 @@ def open_model(path: Path, opening: Opening) -> Layer:
         raise PorterError(f"the model in {path} was never built, so it has no weights. Call it once and save it again.")
     if opening.weights:
         _load_weights(model, opening.weights, library)
-    with loading(path, saved.library):
+    with loading(path, saved.library), _usual_settings(library):
         return _widened(model, library)
+
+
+@contextmanager
+def _usual_settings(library: ModuleType) -> Iterator[None]:
+    """Whatever a file leaves unsaid would otherwise come from the user's keras.json."""
+    backend, precision = library.backend, library.mixed_precision
+    with ExitStack() as undo:
+        undo.callback(precision.set_global_policy, precision.global_policy())
+        undo.callback(backend.set_floatx, backend.floatx())
+        undo.callback(backend.set_image_data_format, backend.image_data_format())
+        backend.set_image_data_format("channels_last")
+        backend.set_floatx("float32")
+        precision.set_global_policy("float32")
+        yield
 
 
 @contextmanager

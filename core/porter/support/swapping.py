@@ -1,0 +1,76 @@
+"""Move several files into place, so that a later run can finish what a killed one began."""
+
+import json
+import os
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from porter.support import claims
+
+_JOURNAL, _ATTIC = f"{claims.PREFIX}journal", f"{claims.PREFIX}attic"
+
+
+def swap(stage: Path, names: list[Path], replaced: list[Path]) -> None:
+    """Files leave and arrive in the order given."""
+    destination = stage.parent
+    moves = [(path, stage / _ATTIC / str(number)) for number, path in enumerate(replaced)]
+    moves += [(stage / name, destination / name) for name in names]
+    _write_journal(stage, moves)
+    done = []
+    try:
+        for origin, target in moves:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            done.append((origin, target))
+            origin.replace(target)
+    except BaseException:
+        for origin, target in reversed(done):
+            if not os.path.lexists(origin):
+                target.replace(origin)
+        raise
+    finally:
+        (stage / _JOURNAL).unlink()
+
+
+def _identity(path: Path) -> list[int]:
+    status = path.lstat()
+    return [status.st_ino, status.st_size, status.st_mtime_ns]
+
+
+def _write_journal(stage: Path, moves: list[tuple[Path, Path]]) -> None:
+    rows = [[*(os.path.relpath(path, stage.parent) for path in move), _identity(move[0])] for move in moves]
+    with (stage / _JOURNAL).open("w", encoding="utf-8") as journal:
+        json.dump({"stage": stage.stat().st_ino, "moves": rows}, journal)
+        journal.flush()
+        os.fsync(journal.fileno())
+
+
+def _finish(stage: Path) -> None:
+    """Up to the first file that someone has changed since."""
+    journal = json.loads((stage / _JOURNAL).read_bytes())
+    # A journal that came with a download or a copy is not this machine's to follow.
+    if journal["stage"] != stage.stat().st_ino:
+        return
+    for *paths, identity in journal["moves"]:
+        origin, target = (stage.parent / path for path in paths)
+        if os.path.lexists(target) and _identity(target) == identity:
+            continue
+        if os.path.lexists(target) or _identity(origin) != identity:
+            return
+        target.parent.mkdir(parents=True, exist_ok=True)
+        origin.replace(target)
+
+
+def clear_abandoned(parent: Path) -> None:
+    """The stages of killed runs. One that had begun its swap was whole, so that is finished first."""
+    for stage in filter(claims.is_abandoned, claims.folders_in(parent)):
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            _finish(stage)
+        shutil.rmtree(stage, ignore_errors=True)
+
+
+def finish_interrupted(parent: Path) -> None:
+    """For a reader, which otherwise writes nothing."""
+    if any(os.path.lexists(stage / _JOURNAL) for stage in claims.folders_in(parent)):
+        with suppress(OSError), claims.claimed(parent) as own, claims.turn(own):
+            clear_abandoned(parent)
