@@ -45,7 +45,7 @@ def test_npz(save):
     checkpoint = porter.open("all.npz")
     same_bits(checkpoint, wanted | {"nested/w": sample()})
     assert checkpoint.metadata == {"title": "é"}
-    assert (list(checkpoint.objects), list(checkpoint.unreadable)) == (["records", "days"], ["raw"])
+    assert (list(checkpoint.objects), list(checkpoint.unreadable)) == (["days"], ["records", "raw"])
 
 
 class Settings(dict):

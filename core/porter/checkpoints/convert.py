@@ -16,7 +16,7 @@ from porter.formats import dtypes, shards
 from porter.formats.checkpoint import Array, Checkpoint, Tensor
 from porter.formats.faults import reading
 from porter.formats.spans import Bytes
-from porter.formats.tree import flatten, rebuilt, subtree
+from porter.formats.tree import Placeholder, StateDict, flatten, outside_tree, rebuilt, subtree
 from porter.support import progress
 from porter.support.errors import PorterError, some, unknown
 from porter.support.staging import staged
@@ -68,9 +68,15 @@ def convert(
         if kind:
             tree = rebuilt(tree, cache(partial(_cast, dtype=kind, overflow=overflow)))
         result = replace(source) if tree is original else flatten(tree)
+    unplaced = outside_tree(source)
+    if select:
+        key = select.rstrip("/.")
+        unplaced = {
+            name: what for name, what in unplaced.items() if name == key or name.startswith((f"{key}/", f"{key}."))
+        }
+    result.unreadable = result.unreadable | unplaced
     if source.tree is None:
         result.metadata = source.metadata
-        result.unreadable = {} if select else source.unreadable
         result.objects = source.objects
     elif "porter" in source.metadata:
         result.metadata = {"porter": source.metadata["porter"], **result.metadata}
@@ -97,6 +103,10 @@ def _losses(result: Checkpoint, format_name: str, was_nested: bool) -> Iterator[
     if result.objects:
         kinds = some(sorted(set(result.objects.values())))
         yield f"Objects were not executed ({kinds}); only their {'data' if nested else 'tensors'} was kept."
+    # A module with no stored version is loaded as of version 1.
+    versions = [version for _, state in _state_dicts(result.tree) for version in state.versions.values()]
+    if not nested and any(version not in ({}, {"version": 1}) for version in versions):
+        yield "Left out: the modules' versions (_metadata), which a few torch models need to load. A .pt keeps them."
     values = [name for name in result.metadata if name not in ("format", "porter")]
     if values and format_name != "safetensors" and not nested:
         yield f"Left out, as they are not tensors: {some(values)}."
@@ -133,6 +143,12 @@ def _selected(source: Checkpoint, tree: object, key: str) -> Any:
         raise PorterError(f"{source.path} holds tensors that would be lost: {some(lost)}. Make them dense.")
     if not inside:
         raise unknown(f"key in {source.path}:", key, dict.fromkeys(re.split(r"[/.]", name)[0] for name in source))
+    # The key may end inside a state dict, as `net/backbone` does.
+    outer, _, module = key.rpartition("/")
+    state = subtree(tree, outer) if outer else tree
+    if isinstance(state, StateDict):
+        own = {path: version for path, version in state.versions.items() if f"{path}.".startswith(f"{module}.")}
+        return StateDict(inside, {str(path)[len(module) + 1 :]: version for path, version in own.items()})
     return inside
 
 
@@ -154,13 +170,40 @@ def _stripped(tree: object, prefixes: Sequence[str], label: str) -> Any:
                 raise PorterError(f"in {label}, {origins[short]} and {key} would both become {short}. Strip less.")
         return list(origins)
 
-    stripped = rebuilt(tree, lambda tensor: tensor, keys)
+    def versions(by_path: Mapping[object, object]) -> dict[object, object]:
+        # Parents come first, so the module that a prefix names takes the place of its wrapper.
+        renamed: dict[object, object] = {}
+        for path, version in by_path.items():
+            found = pattern.match(f"{path}.x")
+            renamed[str(path)[found.end() :] if found else path] = version
+        return renamed
+
+    stripped = rebuilt(tree, lambda tensor: tensor, keys, versions)
     if not used:
         # The prefix may run through containers, as `net/module.` does.
-        stripped = rebuilt(flatten(tree).tensors, lambda tensor: tensor, keys)
+        flat = flatten(tree)
+        files.require_readable(flat, label)
+        by_path = {
+            f"{name}/{path}".strip("/"): version
+            for name, state in _state_dicts(tree)
+            for path, version in state.versions.items()
+        }
+        stripped = rebuilt(
+            StateDict(flat.tensors, by_path) if by_path else flat.tensors, lambda tensor: tensor, keys, versions
+        )
     if not used:
         raise PorterError(f"no name in {label} starts with the segment {some(prefixes)}. See: porter inspect {label}")
     return stripped
+
+
+def _state_dicts(tree: object, name: str = "") -> Iterator[tuple[str, StateDict]]:
+    if isinstance(tree, StateDict):
+        yield name, tree
+    elif isinstance(tree, Placeholder):
+        yield from _state_dicts(tree.contents, name)
+    elif isinstance(tree, Mapping | list | tuple):
+        for key, child in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
+            yield from _state_dicts(child, f"{name}/{key}" if name else str(key))
 
 
 def _cast(tensor: Tensor, dtype: dtypes.DType, overflow: dict[Tensor, int]) -> Tensor:

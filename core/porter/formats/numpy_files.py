@@ -17,18 +17,19 @@ import numpy as np
 from porter.formats import dtypes, zips
 from porter.formats.checkpoint import Checkpoint, Format, Tensor, checked_shape, stored_tensor
 from porter.formats.faults import Damaged, OverLimit, Truncated, check_header_size, most_parsed
+from porter.formats.pickle_audit import audited
 from porter.formats.pickle_writer import Raw, call, dump, named
 from porter.formats.pickled import Interpreter
 from porter.formats.sink import write_pieces
 from porter.formats.spans import File, Span
-from porter.formats.tree import Placeholder, Unreadable, flatten
+from porter.formats.tree import Placeholder, Unreadable, flatten, outside_tree, report, report_members, report_rest
 from porter.formats.unpickle import Parser
 
 _MAGIC = b"\x93NUMPY"
 _MAX_HEADER = 10_000  # numpy's own limit
 
 
-def _value(span: Span) -> Any:
+def _read_array(span: Span) -> Checkpoint:
     """What one `.npy` holds: a tensor, strings, or pickled objects."""
     head = span.peek(_MAX_HEADER + 12)
     if not head.startswith(_MAGIC):
@@ -47,17 +48,21 @@ def _value(span: Span) -> Any:
         raise Damaged("an array's header is corrupt") from None
     shape = checked_shape(header["shape"])
     if not isinstance(header["descr"], str):
-        return _unread(span, Placeholder("numpy record array"))
+        return _unread(span, Unreadable("array of records"))
     if re.fullmatch(r"[<>][Mm]8(\[\w+\])?", header["descr"]):
         return _unread(span, Placeholder("numpy array of dates or durations"))
     if not re.fullmatch(r"[<>|=]?[biufcOSUV]\d{0,9}", header["descr"]):
         raise Damaged("an array's header names no dtype")
     dtype = np.dtype(header["descr"])
     if dtype.kind == "O":
-        parser = Parser(span)
-        parser.position = start
-        return Interpreter()(parser.parse())
+        return _read_pickled(span, start)
     needed = start + math.prod(shape) * dtype.itemsize
+    if start < needed < span.size and span.read(needed, min(len(_MAGIC), span.size - needed)).tobytes() == _MAGIC:
+        # np.save was called again on the open file.
+        whole = span.plain()
+        first = _read_array(Span(whole.file, whole.offset, needed))
+        report_rest(first, whole, needed)
+        return first
     if needed != span.size:
         raise (Truncated if needed > span.size else Damaged)(
             f"an array of shape {shape} needs {needed:,} bytes, but has {span.size:,}"
@@ -66,16 +71,16 @@ def _value(span: Span) -> Any:
         check_header_size(span.size, "an array of strings")
         if math.prod(shape) > most_parsed(span.file.size) and needed > start:
             raise OverLimit(f"an array inflates to {math.prod(shape):,} strings")
-        return dtypes.strings(span.read(start).view(dtype).reshape(shape)) if needed > start else []
+        return flatten(dtypes.strings(span.read(start).view(dtype).reshape(shape)) if needed > start else [])
     if not dtypes.is_numeric(dtype):
         return _unread(span, Unreadable("array of raw bytes; numpy does not record dtypes such as bfloat16"))
-    return stored_tensor(span, shape, dtype, start, fortran=header["fortran_order"])
+    return flatten(stored_tensor(span, shape, dtype, start, fortran=header["fortran_order"]))
 
 
-def _unread(span: Span, stand_in: Placeholder | Unreadable) -> Placeholder | Unreadable:
+def _unread(span: Span, stand_in: Placeholder | Unreadable) -> Checkpoint:
     """Nothing will read this array later, so only its checksum can show that it was not a tensor once."""
     span.plain()
-    return stand_in
+    return flatten(stand_in)
 
 
 def _header(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
@@ -134,8 +139,15 @@ def _write_npz(checkpoint: Checkpoint, path: Path) -> None:
 
 
 def _read_npz(path: Path) -> Checkpoint:
-    members = zips.members(path).items()
-    return flatten({name[:-4]: _value(span) for name, span in members if name.endswith(".npy")})
+    members = zips.members(path)
+    arrays = {name[:-4]: _read_array(span) for name, span in members.items() if name.endswith(".npy")}
+    checkpoint = flatten({name: array.tree for name, array in arrays.items()})
+    for name, array in arrays.items():
+        checkpoint.notes += [f"In {name}: {note}" for note in array.notes]
+        for inner, kind in outside_tree(array).items():
+            report(checkpoint, f"{name}/{inner}", kind)
+    report_members(checkpoint, {name: span for name, span in members.items() if not name.endswith(".npy")})
+    return checkpoint
 
 
 def _is_pickle(_: Path, head: bytes) -> bool:
@@ -144,18 +156,22 @@ def _is_pickle(_: Path, head: bytes) -> bool:
     return head.startswith(old) or (head[:1] == pickle.PROTO and head[1:2] in (b"\2", b"\3", b"\4", b"\5"))
 
 
-def _read_pickle(path: Path) -> Checkpoint:
-    parser = Parser(File(path).whole())
-    checkpoint = flatten(Interpreter()(parser.parse()))
-    if parser.position < parser.span.size:
-        checkpoint.notes.append("More data follows the first pickle in the file; it was not read.")
+def _read_pickled(span: Span, start: int = 0) -> Checkpoint:
+    parser = Parser(span)
+    parser.position = start
+    checkpoint = audited(Interpreter(), parser.parse(), parser.dropped)
+    report_rest(checkpoint, parser.span, parser.position)
     return checkpoint
+
+
+def _read_pickle(path: Path) -> Checkpoint:
+    return _read_pickled(File(path).whole())
 
 
 NPY = Format(
     "npy",
     lambda _, head: head.startswith(_MAGIC),
-    lambda path: flatten(_value(File(path).whole())),
+    lambda path: _read_array(File(path).whole()),
     _write_npy,
     (".npy",),
 )

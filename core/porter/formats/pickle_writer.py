@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from porter.formats.checkpoint import Tensor
-from porter.formats.tree import Placeholder
+from porter.formats.tree import Placeholder, StateDict
 
 
 @dataclass(frozen=True)
@@ -48,11 +48,18 @@ def encode(value: Any, tensor: Callable[[Tensor], Raw] | None = None) -> Iterato
     elif isinstance(value, Placeholder):
         yield from encode(value.contents, tensor)
     elif isinstance(value, Mapping):
-        yield pickle.EMPTY_DICT + pickle.MARK
+        # A plain dict takes no attributes.
+        yield from (
+            call(named("collections", "OrderedDict")).pieces if isinstance(value, StateDict) else [pickle.EMPTY_DICT]
+        )
+        yield pickle.MARK
         for pair in value.items():
             for part in pair:
                 yield from encode(part, tensor)
         yield pickle.SETITEMS
+        if isinstance(value, StateDict):
+            yield from encode({"_metadata": value.versions}, tensor)
+            yield pickle.BUILD
     elif isinstance(value, list | tuple):
         yield pickle.MARK if isinstance(value, tuple) else pickle.EMPTY_LIST + pickle.MARK
         for item in value:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,13 +10,21 @@ import numpy as np
 from porter.formats import dtypes
 from porter.formats.checkpoint import Array, Tensor, checked_shape, stored_tensor
 from porter.formats.faults import MAX_NESTING, MAX_VALUES, Damaged, OverLimit
-from porter.formats.tree import Placeholder, is_plain
+from porter.formats.tree import Placeholder, StateDict, Unreadable, is_plain
 from porter.formats.unpickle import Blob, Global, Instance, Persistent, Python2Text
 
 Constructor = Callable[["Interpreter", Instance], Any]
 # Python refuses to print much longer integers, and torch.load to read them.
 _MAX_INTEGER_BITS = 2000
 _BYTES_PER_VALUE = 64
+_ARRAYS = ("numpy.core.multiarray._reconstruct", "numpy.core.numeric._frombuffer", "jax._src.array._reconstruct_array")
+# Constructors whose arguments are numbers in a layout that porter does not read.
+_UNREAD = {
+    "array.array": "array of Python's array module",
+    "array._array_reconstructor": "array of Python's array module",
+    "numpy.ma.core._mareconstruct": "masked array",
+    "torch.storage._load_from_bytes": "torch storage that pickle wrote, not torch.save",
+}
 
 
 def class_name(maker: Any) -> str:
@@ -38,6 +46,29 @@ class Interpreter:
         # id -> (parsed value, meaning, values under it). The parsed value is kept so that its id stays its own.
         self._known: dict[int, tuple[Any, Any, int]] = {}
         self._depth = self._values = 0
+        #: The ids of parsed tensors that their owner does not count as its state.
+        self.derived: set[int] = set()
+
+    def known(self, value: Any) -> Any:
+        """The meaning that a parsed value has been given, or None."""
+        return self._known[id(value)][1] if id(value) in self._known else None
+
+    def is_tensor(self, value: Any) -> bool:
+        """Could this parsed value stand for a tensor, readable or not?"""
+        name = class_name(value.maker) if isinstance(value, Instance) else ""
+        return (
+            name in _ARRAYS or name in _UNREAD or name.startswith(("torch._utils._rebuild", "torch._tensor._rebuild"))
+        )
+
+    def attributes(self, tensor: Any) -> list[Any]:
+        """What a parsed tensor carries besides its values."""
+        if isinstance(tensor, Instance) and isinstance(tensor.state, tuple) and class_name(tensor.maker) in _ARRAYS:
+            return list(tensor.state[5:])
+        return []
+
+    def identity(self, tensor: Tensor | Unreadable) -> Hashable:
+        """Equal for tensors that are the same stored values."""
+        return id(tensor)
 
     def spend(self, values: int) -> None:
         """A pickle can mention a long string or a large container any number of times, and each may be a copy."""
@@ -89,6 +120,10 @@ class Interpreter:
 
     def unknown(self, instance: Instance) -> Any:
         name = class_name(instance.maker)
+        if name in _UNREAD:
+            return Unreadable(_UNREAD[name])
+        if name.startswith(("torch._utils._rebuild", "torch._tensor._rebuild")):
+            return Unreadable("torch tensor that pickle wrote, not torch.save")
         if name == "copyreg._reconstructor" and class_name(instance.args[1]) in ("builtins.dict", "builtins.list"):
             # Before protocol 2, a subclass of a container gets its items as an argument.
             return Placeholder(class_name(instance.args[0]), self(instance.args[2]))
@@ -103,7 +138,13 @@ def _dict(meaning: Interpreter, instance: Instance) -> Any:
     # Python 2 passes an OrderedDict its items as an argument.
     first = instance.args[0] if instance.args else None
     given = first if isinstance(first, list) else first.pairs if isinstance(first, Instance) else []
-    return meaning.mapping([*given, *instance.pairs])
+    items = meaning.mapping([*given, *instance.pairs])
+    attributes = instance.state.pairs if isinstance(instance.state, Instance) else []
+    meaning.spend(len(attributes))
+    for name, value in attributes:
+        if name == "_metadata" and isinstance(versions := meaning(value), dict):
+            return StateDict(items, versions)
+    return items
 
 
 def _dtype(instance: Instance) -> dtypes.DType | None:
@@ -141,7 +182,8 @@ def _in_memory(data: Blob | bytes) -> bytes:
 def _array(meaning: Interpreter, sizes: Any, kind: Instance, fortran: bool, data: Any) -> Any:
     shape, dtype = checked_shape(meaning(sizes)), _dtype(kind)
     if dtype is None:
-        return Placeholder("numpy.ndarray")
+        is_time = isinstance(kind.args[0], str) and kind.args[0].startswith(("M8", "m8"))
+        return Placeholder("numpy.ndarray") if is_time else Unreadable("array of records or of an unknown dtype")
     if dtype.kind == "O":
         return meaning(data[0] if shape == () else data)
     raw, size = _raw(data), math.prod(shape) * dtype.itemsize
@@ -166,8 +208,14 @@ def _array(meaning: Interpreter, sizes: Any, kind: Instance, fortran: bool, data
 
 
 def _reconstruct(meaning: Interpreter, instance: Instance) -> Any:
-    shape, kind, fortran, data = instance.state[-4:]
+    # The oldest states lack the leading version, and a subclass appends its attributes.
+    shape, kind, fortran, data = instance.state[:5][-4:]
     return _array(meaning, shape, kind, bool(fortran), data)
+
+
+def _jax_array(meaning: Interpreter, instance: Instance) -> Any:
+    """JAX passes the parts of numpy's own recipe."""
+    return meaning(Instance(*instance.args[:3]))
 
 
 def _frombuffer(meaning: Interpreter, instance: Instance) -> Any:
@@ -219,6 +267,7 @@ CONSTRUCTORS: dict[str, Constructor] = {
     "builtins.bytearray": _bytes,
     "_codecs.encode": _bytes,
     "numpy.core.multiarray._reconstruct": _reconstruct,
+    "jax._src.array._reconstruct_array": _jax_array,
     "numpy.core.multiarray.scalar": _scalar,
     "numpy.core.numeric._frombuffer": _frombuffer,
 }

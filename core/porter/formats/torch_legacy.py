@@ -8,9 +8,10 @@ from typing import Any
 
 from porter.formats.checkpoint import Checkpoint, Format, Tensor
 from porter.formats.faults import MAX_RANK, Damaged, Truncated
+from porter.formats.pickle_audit import audited
 from porter.formats.spans import File, Span
 from porter.formats.torch_objects import Storage, TorchInterpreter, storage_dtype, view
-from porter.formats.tree import flatten
+from porter.formats.tree import report, report_rest
 from porter.formats.unpickle import Parser
 
 _MAGIC = 0x1950A86A20F9469CFC6C
@@ -64,7 +65,9 @@ def _read_stream(path: Path) -> Checkpoint:
         storage, part = storages[_simple(key[2])], key[5] if len(key) > 5 else None
         return _part(storage, *part[1:]) if part else storage
 
-    return flatten(TorchInterpreter(find)(tree))
+    checkpoint = audited(TorchInterpreter(find), tree, parser.dropped)
+    report_rest(checkpoint, parser.span, parser.position)
+    return checkpoint
 
 
 def _is_tar(_: Path, head: bytes) -> bool:
@@ -110,7 +113,13 @@ def _read_tar(path: Path) -> Checkpoint:
         shape, strides = (sizes[:rank], sizes[rank:]) if rank else ([0], [1])
         tensors[_simple(key)] = view(storages[_simple(storage)], offset, shape, strides)
     known: dict[Any, Storage | Tensor] = {**storages, **tensors}
-    return flatten(TorchInterpreter(lambda key: known[int(key)])(members["pickle"].parse()))
+    parser = members["pickle"]
+    checkpoint = audited(TorchInterpreter(lambda key: known[int(key)]), parser.parse(), parser.dropped)
+    used = {int(reference.key) for reference in parser.references if not isinstance(reference.key, tuple)}
+    for key in tensors:
+        if key not in used:
+            report(checkpoint, f"tensors/{key}", "tensor that nothing in the file refers to")
+    return checkpoint
 
 
 STREAM = Format("torch-legacy", _is_stream, _read_stream)

@@ -9,15 +9,22 @@ from typing import Any
 from porter.formats import dtypes, zips
 from porter.formats.checkpoint import Checkpoint, Format, Tensor
 from porter.formats.faults import Damaged, check_header_size
+from porter.formats.pickle_audit import audited
 from porter.formats.pickle_writer import Raw, call, dump, encode, named
 from porter.formats.spans import Span
 from porter.formats.torch_objects import STORAGE_DTYPES, Storage, TorchInterpreter, storage_dtype
-from porter.formats.tree import flatten
+from porter.formats.tree import Placeholder, flatten, report, report_members
 from porter.formats.unpickle import Parser
 
 _PICKLE = re.compile(r"([^/]*/)data\.pkl")
 # torch.load skips members that it does not know, so a bare state dict can still carry porter's note.
 _NOTE = "porter.json"
+# What torch writes besides the pickles and their storages: facts about the file, code, and a trace's example inputs.
+_NO_WEIGHTS = re.compile(
+    r"byteorder|version|\.format_version|\.storage_alignment|\.data/(version|serialization_id)|porter\.json"
+    r"|code/.*|bytecode\.pkl|(callstack_debug_map|mobile_debug_handles|delegated_debug_info)\.pkl"
+    r"|traced_inputs(\.pkl|/.*)"
+)
 
 
 def _detect(path: Path, head: bytes) -> bool:
@@ -30,8 +37,9 @@ def _read(path: Path) -> Checkpoint:
     members = {name.removeprefix(root): span for name, span in everything.items()}
     big_endian = "byteorder" in members and zips.read_header(members["byteorder"], "byteorder") == b"big"
     script_state = _script_state(members)
+    unread = {name: span for name, span in members.items() if not _NO_WEIGHTS.fullmatch(name)}
 
-    def load(name: str) -> Any:
+    def load(name: str) -> Checkpoint:
         def find(key: Any) -> Storage:
             if not isinstance(key[2], str) or f"{name}/{key[2]}" not in members:
                 raise Damaged("a tensor's storage is missing from the archive")
@@ -39,18 +47,40 @@ def _read(path: Path) -> Checkpoint:
 
         if members[f"{name}.pkl"].file.size < members[f"{name}.pkl"].size:
             check_header_size(members[f"{name}.pkl"].size, "its compressed pickle")
-        return TorchInterpreter(find, script_state)(Parser(members[f"{name}.pkl"]).parse())
+        parser = Parser(unread.pop(f"{name}.pkl"))
+        found = audited(TorchInterpreter(find, script_state), parser.parse(), parser.dropped)
+        for reference in parser.references:
+            if isinstance(reference.key, tuple) and len(reference.key) > 2 and isinstance(reference.key[2], str):
+                unread.pop(f"{name}/{reference.key[2]}", None)
+        return found
 
-    checkpoint = flatten(load("data"))
-    if "constants.pkl" in members and (constants := load("constants")):
-        if checkpoint.tensors:
-            checkpoint.notes.append(f"{len(constants)} constants of the TorchScript code are not listed.")
-        else:
-            # A frozen module has turned its weights into constants.
-            checkpoint = flatten({"constants": constants})
+    checkpoint = load("data")
+    if "constants.pkl" in members:
+        checkpoint = _with_constants(checkpoint, load("constants"))
+    report_members(checkpoint, unread)
     if _NOTE in members:
         checkpoint.metadata["porter"] = zips.read_header(members[_NOTE], _NOTE).decode()
     return checkpoint
+
+
+def _with_constants(module: Checkpoint, constants: Checkpoint) -> Checkpoint:
+    """Freezing turns weights into constants of the code, and so does tracing a tensor that no module owns."""
+    if not constants.tensors and not constants.unreadable:
+        return module
+    if module.tensors and not constants.unreadable and all(one.shape == () for one in constants.tensors.values()):
+        module.notes.append(f"{len(constants)} scalar constants of the TorchScript code are not listed.")
+        return module
+    state = module.tree.contents if isinstance(module.tree, Placeholder) else None
+    if not module.tensors and not module.unreadable:
+        both = flatten({"constants": constants.tree})
+    elif isinstance(state, dict) and "constants" not in state:
+        both = flatten(Placeholder(module.tree.kind, {**state, "constants": constants.tree}))
+    else:
+        report(module, "constants.pkl", "constants of the TorchScript code")
+        return module
+    both.unreadable |= module.unreadable | {f"constants/{name}": kind for name, kind in constants.unreadable.items()}
+    both.notes += module.notes
+    return both
 
 
 def _script_state(members: dict[str, Span]) -> dict[str, list[str]]:

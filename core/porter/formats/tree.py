@@ -6,9 +6,16 @@ from typing import Any
 
 from porter.formats.checkpoint import Checkpoint, Tensor
 from porter.formats.faults import MAX_HEADER_BYTES, MAX_NESTING, MAX_VALUES, FormatError, OverLimit
+from porter.formats.spans import Span
+from porter.support.errors import some
 
 #: The name of a tensor that a file holds on its own.
 LONE_TENSOR = "tensor"
+# An object's bytes could be weights from this size on. Shorter ones are usually a date, a seed or a hash.
+_OPAQUE_BYTES = 1024
+_TEXT = (".txt", ".md", ".json", ".yaml", ".yml", ".py", "README", "LICENSE")
+# What pickles functions by value. Their bytes are instructions.
+CODE = ("types.CodeType", "dill._dill._create_code")
 
 
 @dataclass(eq=False, repr=False)
@@ -24,6 +31,14 @@ class Unreadable:
     """A tensor that has no plain array form: sparse, quantized, or without data."""
 
     kind: str
+
+
+class StateDict(dict[Any, Any]):
+    """A dict with torch's `_metadata`: by each module's path, the version that `load_state_dict` goes by."""
+
+    def __init__(self, items: Mapping[Any, Any], versions: Mapping[Any, Any]) -> None:
+        super().__init__(items)
+        self.versions = versions
 
 
 def is_plain(value: Any) -> bool:
@@ -47,10 +62,12 @@ def flatten(tree: Any) -> Checkpoint:
             if found.tensors.setdefault(name if depth else LONE_TENSOR, value) is not value:
                 raise FormatError(f"two tensors would both be named {name}; rename one of them")
         elif isinstance(value, Unreadable):
-            found.unreadable[name] = value.kind
+            found.unreadable[name or LONE_TENSOR] = value.kind
         elif isinstance(value, Placeholder):
             if not in_object:
                 found.objects[name] = value.kind
+            if value.kind not in ("object", *CODE) and _holds_bytes(value.contents):
+                found.unreadable[name or LONE_TENSOR] = f"{value.kind} with raw bytes, which could be weights"
             visit(value.contents, name, depth + 1, True)
         elif is_plain(value) or (isinstance(value, list | tuple) and all(map(is_plain, value))):
             visits += len(value) if isinstance(value, list | tuple) else 0
@@ -61,6 +78,63 @@ def flatten(tree: Any) -> Checkpoint:
                 visit(child, f"{name}/{key}" if name else key, depth + 1, in_object)
 
     visit(tree, "", 0, False)
+    return found
+
+
+def _holds_bytes(contents: Any, depth: int = 3) -> bool:
+    if isinstance(contents, Mapping | list | tuple) and depth:
+        parts = contents.values() if isinstance(contents, Mapping) else contents
+        return any(_holds_bytes(part, depth - 1) for part in parts)
+    return isinstance(contents, bytes) and len(contents) >= _OPAQUE_BYTES
+
+
+def report(checkpoint: Checkpoint, name: str, kind: str) -> None:
+    """Record something that was not read and has no place in the tree, without hiding another of that name."""
+    name = name or LONE_TENSOR
+    if name in checkpoint.tensors or name in checkpoint.unreadable:
+        name = f"{name} ({len(checkpoint.unreadable) + 1})"
+    checkpoint.unreadable[name] = kind
+
+
+def outside_tree(checkpoint: Checkpoint) -> dict[str, str]:
+    """What was not read, and would be forgotten by going from the tree alone."""
+    inside = flatten(checkpoint.tree).unreadable if checkpoint.unreadable else {}
+    return {name: kind for name, kind in checkpoint.unreadable.items() if name not in inside}
+
+
+def report_rest(checkpoint: Checkpoint, span: Span, end: int) -> None:
+    """Several saves to one open file follow each other. Padding and a last newline are nothing."""
+    if end < span.size and any(chunk.tobytes().strip(b"\0 \r\n") for chunk in span.chunks(end)):
+        report(checkpoint, f"the last {span.size - end:,} bytes", "more data, after the first object that was saved")
+
+
+def report_members(checkpoint: Checkpoint, members: Mapping[str, Span]) -> None:
+    """The members of an archive that its reader had no use for. Only text is surely no weights."""
+    harmless = []
+    for name, span in members.items():
+        head = span.peek(1024)
+        is_text = name.endswith(_TEXT) or name.startswith("extra/")
+        if not head or name.startswith("__MACOSX/") or name.endswith(".DS_Store") or (is_text and b"\0" not in head):
+            harmless.append(name)
+        else:
+            report(checkpoint, name, "member of the archive that nothing in it refers to")
+    if harmless:
+        checkpoint.notes.append(f"These members of the archive were not read: {some(harmless)}.")
+
+
+def places(tree: Any) -> dict[int, str]:
+    """A flat name for each tensor, container and object in the tree, by its `id`."""
+    found: dict[int, str] = {}
+    pending = [(tree, "")]
+    while pending:
+        value, name = pending.pop()
+        if is_plain(value) or id(value) in found:
+            continue
+        found[id(value)] = name
+        if isinstance(value, Placeholder):
+            pending.append((value.contents, name))
+        elif isinstance(value, Mapping | list | tuple):
+            pending += [(child, f"{name}/{key}" if name else key) for key, child in reversed(_children(value))]
     return found
 
 
@@ -86,14 +160,21 @@ def subtree(tree: Any, name: str) -> Any:
     return None
 
 
-def rebuilt(tree: Any, tensor: Callable[[Tensor], Tensor], key: Callable[[Mapping[Any, Any]], list[Any]] = list) -> Any:
-    """A copy with each tensor replaced, and each dict's keys replaced by `key(dict)`."""
+def rebuilt(
+    tree: Any,
+    tensor: Callable[[Tensor], Tensor],
+    key: Callable[[Mapping[Any, Any]], list[Any]] = list,
+    versions: Callable[[Mapping[Any, Any]], Mapping[Any, Any]] = dict,
+) -> Any:
+    """A copy with each tensor replaced, each dict's keys replaced by `key(dict)`, and a state dict's versions too."""
     if isinstance(tree, Tensor):
         return tensor(tree)
     if isinstance(tree, Placeholder):
-        return Placeholder(tree.kind, rebuilt(tree.contents, tensor, key))
+        return Placeholder(tree.kind, rebuilt(tree.contents, tensor, key, versions))
     if isinstance(tree, Mapping):
-        return {new: rebuilt(child, tensor, key) for new, child in zip(key(tree), tree.values(), strict=True)}
+        children = [rebuilt(child, tensor, key, versions) for child in tree.values()]
+        items = dict(zip(key(tree), children, strict=True))
+        return StateDict(items, versions(tree.versions)) if isinstance(tree, StateDict) else items
     if isinstance(tree, list | tuple):
-        return type(tree)(rebuilt(child, tensor, key) for child in tree)
+        return type(tree)(rebuilt(child, tensor, key, versions) for child in tree)
     return tree

@@ -97,6 +97,8 @@ class Parser:
         self.position = 0
         #: Every persistent reference met so far.
         self.references: list[Persistent] = []
+        #: What the pickles built and then put aside, such as the call that gives an object its state.
+        self.dropped: list[Any] = []
 
     def parse(self) -> Any:
         with self.span.file.open() as self._file:
@@ -134,6 +136,8 @@ class Parser:
                 start = marks.pop()
                 values = stack[start:]
                 del stack[start:]
+                if name == "POP_MARK":
+                    self.dropped += values
                 _MARKED[name](stack, values, argument)
             else:
                 self._apply(name, argument, stack)
@@ -184,7 +188,8 @@ class Parser:
             case "REDUCE" | "NEWOBJ":
                 stack.append(Instance(*take(2)))
             case "NEWOBJ_EX":
-                stack.append(Instance(*take(3)[:2]))
+                maker, arguments, keywords = take(3)
+                stack.append(Instance(maker, (*arguments, keywords)))
             case "BINPERSID" | "PERSID":
                 self.references.append(Persistent(stack.pop() if argument is None else argument))
                 stack.append(self.references[-1])
@@ -194,13 +199,15 @@ class Parser:
                 stack.append(Global(".".join(take(2))))
             case "BUILD":
                 state = stack.pop()
+                if stack[-1].state is not None:
+                    self.dropped.append(stack[-1].state)
                 stack[-1].state = state
             case "APPEND":
                 _extend(stack, take(1), None)
             case "SETITEM":
                 _update(stack, take(2), None)
             case "POP":
-                stack.pop()
+                self.dropped.append(stack.pop())
             case "DUP":
                 stack.append(stack[-1])
             case "PROTO" | "FRAME" | "READONLY_BUFFER":
