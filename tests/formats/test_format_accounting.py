@@ -144,6 +144,12 @@ def test_of_other_attributes_only_raw_bytes_are_reported(protocol):
     assert (list(checkpoint), list(checkpoint.unreadable)) == (list(model.state_dict()), ["engine"])
 
 
+def test_jagged_and_lazy_tensors_are_reported():
+    jagged = torch.nested.nested_tensor([torch.ones(3), torch.ones(2)], layout=torch.jagged)
+    checkpoint = saved({"w": torch.ones(1), "jagged": jagged, "lazy": nn.LazyLinear(2, bias=False)})
+    assert (list(checkpoint), list(checkpoint.unreadable)) == (["w"], ["jagged", "lazy/weight"])
+
+
 def test_a_tensor_from_a_device_gets_its_dtype():
     recipe = (np.ones(2, "f4"), torch.bfloat16, "cpu", False)
     assert saved(Reduced(torch._utils._rebuild_device_tensor_from_numpy, recipe))["tensor"].dtype.name == "bfloat16"

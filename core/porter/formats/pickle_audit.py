@@ -47,7 +47,7 @@ def audited(meaning: Interpreter, parsed: Any, dropped: Iterable[Any] = ()) -> C
     """The checkpoint of a parsed pickle. `dropped` is the parser's list of what the pickle built and put aside."""
     tree = meaning(parsed)
     checkpoint = flatten(tree)
-    strays = list(_strays(meaning, tree, [parsed, *dropped]))
+    strays = list(_strays(meaning, tree, parsed, dropped))
     if not strays:
         return checkpoint
     seen: set[Hashable] = {meaning.identity(tensor) for tensor in checkpoint.tensors.values()}
@@ -76,11 +76,13 @@ def audited(meaning: Interpreter, parsed: Any, dropped: Iterable[Any] = ()) -> C
     return checkpoint
 
 
-def _strays(meaning: Interpreter, tree: Any, roots: list[Any]) -> Iterator[tuple[_Place, Any, Tensor | Unreadable]]:
+def _strays(
+    meaning: Interpreter, tree: Any, parsed: Any, dropped: Iterable[Any]
+) -> Iterator[tuple[_Place, Any, Tensor | Unreadable]]:
     """Each tensor that the tree lacks: its place, its parsed value and its meaning."""
     in_tree = places(tree)
     visited: set[int] = set()
-    pending = [(root, _Place("", None)) for root in reversed(roots)]
+    pending = [(value, _Place("<put aside>", None)) for value in dropped] + [(parsed, _Place("", None))]
     while pending:
         value, place = pending.pop()
         if not isinstance(value, Blob | Instance | Persistent | list | tuple) or id(value) in visited:
@@ -122,7 +124,7 @@ def _is_code(value: Any) -> bool:
     if not isinstance(value, Instance):
         return False
     if isinstance(value.maker, Instance):
-        return value.maker.args == ("CodeType",)
+        return bool(value.maker.args == ("CodeType",))
     return class_name(value.maker) in CODE
 
 

@@ -130,6 +130,8 @@ class TorchInterpreter(Interpreter):
             name.startswith("torch.") and ".quantized." in name and isinstance(instance.state, tuple)
         ):
             return Unreadable("packed weights, as of a quantized layer")
+        if name.startswith("torch.nested.") and name.endswith("._rebuild_njt"):
+            return Unreadable(_UNREADABLE["nested_tensor"])
         if name.startswith("torch.nn.parameter.Uninitialized"):
             return Unreadable("tensor of a lazy module, which has no values")
         if name == "torch._dynamo.eval_frame.OptimizedModule" and instance.args and instance.state is None:
@@ -222,7 +224,7 @@ def _tensor(meaning: Any, instance: Instance) -> Any:
         if name not in dtypes.NUMPY + dtypes.EXTENDED:
             return Unreadable(f"tensor of dtype {name}")
         dtype = dtypes.named(name)
-    stored = meaning.view(reference, offset, shape, strides, dtype)
+    stored: Tensor = meaning.view(reference, offset, shape, strides, dtype)
     flags = meaning(rest[2]) if len(rest) > 2 else None
     if not flags:
         return stored
