@@ -1,114 +1,115 @@
 """`hf://OWNER/REPO[@REVISION][/FILE]`, through huggingface_hub and its cache."""
 
-import glob
-import json
 import re
-from collections.abc import Sequence
-from functools import partialmethod
 from pathlib import Path, PurePosixPath
+from urllib.parse import unquote
 
-from porter.formats.locate import USUAL_NAMES
+from porter.catalogue import hub_files
 from porter.support import progress, requirements
-from porter.support.errors import PorterError, some
+from porter.support.errors import PorterError
 
 SCHEME = "hf://"
-_ADDRESS = re.compile(r"(?P<repository>[\w.-]+/[\w.-]+)(?:@(?P<revision>refs/pr/\d+|[^/]+))?(?:/(?P<path>.*))?")
-_WEIGHTS = re.compile(r".*\.(safetensors|bin|pt|pth|h5|keras|onnx|npz|ckpt|index)")
-_CONFIGS = ("config.json", "preprocessor_config.json", "processor_config.json")
+# Any other revision with a slash has it quoted, as %2F.
+_ADDRESS = re.compile(
+    r"(?P<repository>[\w.-]+/[\w.-]+)"
+    r"(?:@(?P<revision>refs/(?:pr|convert|heads|tags)/[^/]+|[^/]+))?"
+    r"(?:/(?P<path>.*))?"
+)
 
 
 def fetch(address: str) -> Path:
     """Download the weights, their shards and their config, and give the file to open."""
     parts = _ADDRESS.fullmatch(address.removeprefix(SCHEME))
-    if not parts or ".." in address.split("/"):
-        raise PorterError(f"{address} is not of the form hf://OWNER/REPO or hf://OWNER/REPO/FILE.")
+    revision = unquote(parts["revision"] or "main") if parts else ""
+    if not parts or ".." in address.split("/") or {"", ".."} & set(re.split(r"[/\\]", revision)):
+        raise PorterError(f"{address} is not of the form hf://OWNER/REPO[@REVISION][/FILE].")
     requirements.require({"huggingface_hub": "hub"}, f"reading {address}")
     import huggingface_hub
 
     huggingface_hub.logging.set_verbosity_error()
     progress.say(f"Fetching {address}")
-    repository = _Repository(parts["repository"], parts["revision"])
     try:
-        name = _download_weights(repository, (parts["path"] or "").rstrip("/"), address)
-        return repository.download(_companions(name, repository.snapshot)) / name
+        return _fetch(parts["repository"], revision, (parts["path"] or "").rstrip("/"), address)
     except PorterError:
         raise
-    except huggingface_hub.errors.GatedRepoError:
-        raise PorterError(
-            f"cannot fetch {address}: the model is gated. Request access on its page, then run: hf auth login"
-        ) from None
+    except Exception as error:  # the client's errors are those of whichever HTTP library it is built on
+        raise PorterError(f"cannot fetch {address}: {_reason(error)}") from None
+
+
+def _fetch(repository: str, revision: str, wanted: str, address: str) -> Path:
+    from huggingface_hub import constants, errors, model_info
+
+    try:
+        # The one call that lists a repository within a time limit.
+        about = model_info(repository, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+    except errors.RevisionNotFoundError:
+        raise
     except Exception as error:
-        reason = str(error).strip().partition("\n")[0][:200]
-        raise PorterError(
-            f"cannot fetch {address}: {reason}\nCheck the name and the network. For a private model, run: hf auth login"
-        ) from None
+        if cached := _from_cache(repository, revision, wanted, address, error):
+            return cached
+        raise
+    files = {file.rfilename for file in about.siblings or ()}
+    name = hub_files.chosen(files, wanted, address)
+    # Asking by the revision's name makes the cache remember its commit, for use offline.
+    local = _download(repository, name, revision, about.sha)
+    # The folder is named after that commit. Stay on it, in case the branch moves.
+    commit = local.parents[len(PurePosixPath(name).parts) - 1].name
+    for companion in hub_files.companions(files, name, local):
+        _download(repository, companion, commit, commit)
+    return local
 
 
-class _Repository:
-    def __init__(self, name: str, revision: str | None) -> None:
-        self._name, self._revision = name, revision
-        self.snapshot = Path()
+def _download(repository: str, name: str, revision: str, commit: str | None) -> Path:
+    import huggingface_hub as client
 
-    def download(self, patterns: Sequence[str]) -> Path:
-        """Give the cache's folder for this revision, with the files that match in it."""
-        from huggingface_hub import snapshot_download
-        from huggingface_hub.utils import tqdm
-
-        # Most calls have nothing to download. Draw bars only after a second, and only on a terminal.
-        late = partialmethod(tqdm.__init__, delay=1, leave=False, disable=None)
-        late_bar = type("LateBar", (tqdm,), {"__init__": late})
-        self.snapshot = Path(
-            snapshot_download(self._name, revision=self._revision, allow_patterns=list(patterns), tqdm_class=late_bar)
-        )
-        # The folder is named after its commit. Stay on that, in case the branch moves.
-        self._revision = self.snapshot.name
-        return self.snapshot
-
-    def files(self) -> list[str]:
-        from huggingface_hub import list_repo_files
-
-        return sorted(list_repo_files(self._name, revision=self._revision))
+    if not isinstance(client.try_to_load_from_cache(repository, name, revision=commit), str):
+        # If the download's own first request fails, it tries again for minutes, whatever the user's limit.
+        url = client.hf_hub_url(repository, name, revision=revision)
+        client.get_hf_file_metadata(url, timeout=client.constants.HF_HUB_ETAG_TIMEOUT)
+    return Path(client.hf_hub_download(repository, name, revision=revision))
 
 
-def _download_weights(repository: _Repository, wanted: str, address: str) -> str:
-    """Give the name of the one file that was chosen."""
-    folder = f"{wanted}/" if wanted else ""
-    candidates = [folder + usual for usual in USUAL_NAMES]
-    if wanted:
-        candidates = [wanted, f"{wanted}.index", *candidates]
-    for name in candidates:
-        if (repository.download([glob.escape(name)]) / name).is_file():
-            return name
+def _from_cache(repository: str, revision: str, wanted: str, address: str, error: Exception) -> Path | None:
+    """The client finds cached files only by name, so this lists its documented folders."""
+    from huggingface_hub import constants
 
-    weights = [name for name in repository.files() if _is_weights(name)]
-    inside = [name for name in weights if name.startswith(folder)]
-    if len(inside) != 1:
-        raise PorterError(
-            f"{address} names no single weights file. Add one to the address: {some(weights, 8) or 'it has none'}"
-        )
-    repository.download([glob.escape(inside[0])])
-    return inside[0]
-
-
-def _is_weights(name: str) -> bool:
-    return bool(_WEIGHTS.fullmatch(name)) and PurePosixPath(name).name != "training_args.bin"
+    home = Path(constants.HF_HUB_CACHE).expanduser() / f"models--{repository.replace('/', '--')}"
+    reference = home / "refs" / revision
+    snapshot = home / "snapshots" / (reference.read_text("ascii").strip() if reference.is_file() else revision)
+    files = {path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()}
+    if not files:
+        return None
+    try:
+        name = hub_files.chosen(files, wanted, f"In the cache, {address}")
+    except PorterError as unclear:
+        raise PorterError(f"cannot fetch {address}: {_reason(error)}\n{unclear}") from None
+    # The cache may hold only some of the repository's weights, and the branch may have moved.
+    progress.say(f"Without the hub, reading the cached {name} of commit {snapshot.name[:7]}")
+    return snapshot / name
 
 
-def _companions(name: str, snapshot: Path) -> list[str]:
-    """Patterns for the files that are read together with this one."""
-    neighbours = list(_CONFIGS)
-    if name.endswith(".json"):
-        neighbours += _shards(snapshot / name)
-    patterns = [glob.escape(str(PurePosixPath(name).parent / neighbour)) for neighbour in neighbours]
-    # ONNX's external data, and the data files of a TensorFlow index.
-    for prefix in (f"{name}_data", f"{name}.data", name.removesuffix(".index") + ".data-"):
-        patterns.append(glob.escape(prefix) + "*")
-    return patterns
+def _reason(error: Exception) -> str:
+    """The cause and the next step."""
+    from huggingface_hub import constants, errors
 
-
-def _shards(index: Path) -> set[str]:
-    shards: set[str] = set()
-    for home in json.loads(index.read_bytes()).get("weight_map", {}).values():
-        # Keras gives a list for a layer that spans several shards.
-        shards.update(home if isinstance(home, list) else [home])
-    return shards
+    causes: list[BaseException] = [error]
+    while (cause := causes[-1].__cause__) and cause not in causes:
+        causes.append(cause)
+    kinds = " ".join(kind.__name__ for cause in causes for kind in type(cause).__mro__)
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    if isinstance(error, errors.GatedRepoError):
+        return "the model is gated. Request access on its page, then run: hf auth login"
+    if isinstance(error, errors.RevisionNotFoundError):
+        return "the repository has no such revision. Check it, and write a slash in a branch's name as %2F."
+    if isinstance(error, errors.RepositoryNotFoundError):
+        return f"{status}, the model does not exist or is private. Check the name, or run: hf auth login"
+    if status in (401, 403):
+        return f"{status}, access is denied. The model may be private or gated, or the token wrong. Run: hf auth login"
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        return "it is not in the cache, and HF_HUB_OFFLINE is set. Unset that to download it."
+    if "Timeout" in kinds:
+        limits = f"HF_HUB_ETAG_TIMEOUT ({constants.HF_HUB_ETAG_TIMEOUT} s)"
+        limits += f" and HF_HUB_DOWNLOAD_TIMEOUT ({constants.HF_HUB_DOWNLOAD_TIMEOUT} s)"
+        return f"the hub did not answer in time. Check the network, or raise {limits}."
+    first_line = str(error).strip().partition("\n")[0][:200]
+    return f"{type(error).__name__}: {first_line}\nCheck the name, the network and the space in the cache."

@@ -1,0 +1,85 @@
+"""Which of a repository's files are the weights, and which are read together with them."""
+
+import json
+import posixpath
+import re
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+from porter.formats import onnx_locations
+from porter.formats.faults import reading
+from porter.formats.locate import USUAL_NAMES
+from porter.support.errors import PorterError, some
+
+#: The second kind counts only where there is none of the first: it is often something else, or a further export.
+_WEIGHTS = (
+    re.compile(r".*\.(safetensors|bin|pt|pth|h5|keras|onnx|npz|ckpt|index|index(\.[\w-]+)?\.json|weights\.json)"),
+    re.compile(r".*\.(gguf|msgpack|pt2|joblib|pkl|pickle|npy|hdf5|pb|pth\.tar|metadata)"),
+)
+#: What a trainer or a tokenizer leaves beside the weights.
+_NO_WEIGHTS = re.compile(
+    r"(training_args|optimizer|scheduler|scaler|rng_state|random_states|tokenizer|vocab)(_\d+)?\..*"
+)
+_SHARD = re.compile(r".*(-\d{5}-of-\d{5}(\.[\w-]+)?\.(safetensors|bin)|_\d{5}\.weights\.h5)")
+_EARLIER_STEP = re.compile(r"(checkpoint-\d+|last-checkpoint)/.*")
+_CONFIGS = ("config.json", "preprocessor_config.json", "processor_config.json")
+_VARIABLES = "variables/variables.index"
+_SAVED_MODEL = ("saved_model.pb", "keras_metadata.pb", _VARIABLES)
+
+
+def chosen(files: Collection[str], wanted: str, address: str) -> str:
+    """`wanted` is a file, a TensorFlow prefix, a folder, or empty."""
+    folder = f"{wanted}/" if wanted else ""
+    for name in (wanted, f"{wanted}.index", f"{wanted}.index.json", *(folder + usual for usual in USUAL_NAMES)):
+        if name in files:
+            return name
+    inside = _weights(name.removeprefix(folder) for name in files if name.startswith(folder))
+    inside = [name for name in inside if not _EARLIER_STEP.fullmatch(name)] or inside
+    if len(inside) != 1:
+        choices = some(_weights(files), 8) or "it has none"
+        raise PorterError(f"{address} names no single weights file. Add one to the address: {choices}")
+    return folder + inside[0]
+
+
+def _weights(files: Iterable[str]) -> list[str]:
+    names = sorted(name for name in files if not _NO_WEIGHTS.fullmatch(posixpath.basename(name)))
+    for kind in _WEIGHTS:
+        if found := [name for name in names if kind.fullmatch(name)]:
+            # An index stands for its shards.
+            return [name for name in found if not _SHARD.fullmatch(name)] or found
+    return []
+
+
+def companions(files: Collection[str], name: str, local: Path) -> list[str]:
+    """Only files that the repository lists, whatever the weights at `local` name. Their reader reports the rest."""
+    folder, base = posixpath.split(name)
+    neighbours = [*_CONFIGS, *_named_inside(local)]
+    if base == _SAVED_MODEL[0]:
+        neighbours += _SAVED_MODEL
+    if f"/{name}".endswith(f"/{_VARIABLES}"):
+        neighbours += [f"../{part}" for part in _SAVED_MODEL]
+    wanted = {posixpath.normpath(posixpath.join(folder, other.replace("\\", "/"))) for other in neighbours}
+    # The parts of a TensorFlow checkpoint, and those of a distributed one of torch.
+    for prefix in {other.removesuffix(".index") for other in (name, *wanted) if other.endswith(".index")}:
+        wanted.update(file for file in files if file.startswith(f"{prefix}.data-") or file == f"{prefix}.meta")
+    if base == ".metadata":
+        wanted.update(file for file in files if file.endswith(".distcp") and posixpath.dirname(file) == folder)
+    return sorted(file for file in wanted if file in files and file != name)
+
+
+def _named_inside(local: Path) -> set[str]:
+    try:
+        with reading(local):
+            if local.suffix == ".onnx":
+                return onnx_locations.locations(local)
+            return _shards(local) if local.suffix == ".json" else set()
+    except PorterError:
+        return set()  # its reader says better what is wrong with it
+
+
+def _shards(index: Path) -> set[str]:
+    shards: set[str] = set()
+    for home in json.loads(index.read_bytes()).get("weight_map", {}).values():
+        # Keras gives a list for a layer that spans several shards.
+        shards.update(map(str, home if isinstance(home, list) else [home]))
+    return shards
