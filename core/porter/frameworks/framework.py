@@ -11,6 +11,7 @@ from porter.declare.flavour import Flavour
 from porter.declare.source_code import renamed
 from porter.formats.checkpoint import Checkpoint
 from porter.frameworks import pieces
+from porter.mapping.allowances import Allowances
 from porter.running.runner import Runner
 from porter.support.arrays import Inputs
 
@@ -136,6 +137,10 @@ class Framework:
     def weight_name(self, stored: str) -> str:
         """What its runner calls the tensor that a key map calls `stored`."""
         return stored
+
+    def allowances(self, model: Any) -> Allowances:
+        """Where the model's own library lets a file differ from it."""
+        return Allowances()
 
     def definitions(self) -> list[str]:
         """What each of its loaders defines after the model code."""

@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from porter.mapping import names
+from porter.mapping.allowances import Allowances
 from porter.support.errors import PorterError, nearest, some
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -21,6 +22,8 @@ class Fit:
     #: What the model's names have in front of the checkpoint's.
     prefix: str
     adaptations: list[str] = field(default_factory=list)
+    #: For each tensor that the model computes itself, the checkpoint's copy, which is not loaded.
+    passed_over: dict[str, str] = field(default_factory=dict)
 
 
 def _only_size_one_axes(have: tuple[int, ...], want: tuple[int, ...]) -> bool:
@@ -42,21 +45,37 @@ def _unwrapped(shapes: Shapes, whose: str) -> dict[str, str]:
 
 
 def reconcile(
-    have: Shapes, want: Shapes, label: str, tied: Mapping[str, str] | None = None, prefix: str | None = None
+    have: Shapes,
+    want: Shapes,
+    label: str,
+    tied: Mapping[str, str] | None = None,
+    prefix: str | None = None,
+    allowances: Allowances | None = None,
 ) -> Fit:
     """`tied` gives the first name of each of the model's tensors that has several."""
+    allowances, tied = allowances or Allowances(), tied or {}
     if set(have) == set(want):
         theirs = ours = {name: name for name in have}
     else:
         theirs, ours = _unwrapped(have, label), _unwrapped(want, "the model")
-    outer, start = _prefixes(theirs, ours, label, prefix)
+    aliases = {_WRAPPERS.sub("", alias.other): alias for alias in allowances.aliases}
+    # A tied head does not keep the file of a bare model from fitting the model inside.
+    common = os.path.commonprefix([name for name, own in ours.items() if own not in tied])  # noqa: RUF071 - cut later
+    outer, start = _prefixes(theirs, [*ours, *aliases], common, label, prefix)
     origins = {}
     for name, own in ours.items():
         key = outer + name.removeprefix(start)
         if key in theirs:
             origins[own] = theirs[key]
+    prefixed = [f"{origin} -> {name}" for name, origin in origins.items() if origin != name]
+    respelled: dict[str, list[str]] = {}
+    for name, alias in aliases.items():
+        key = outer + name.removeprefix(start)
+        if key in theirs and alias.own not in origins:
+            origins[alias.own] = theirs[key]
+            respelled.setdefault(alias.what, []).append(f"{theirs[key]} -> {alias.own}")
 
-    groups = {name: (tied or {}).get(name, name) for name in want}
+    groups = {name: tied.get(name, name) for name in want}
     loaded = {groups[name] for name in origins}
     absent = [name for name in want if name not in origins]
     missing = [name for name in absent if not name.endswith(COUNTER) and groups[name] not in loaded]
@@ -65,25 +84,32 @@ def reconcile(
     inside = container if prefix is None else outer
     aside = dict.fromkeys(name for name, key in spare.items() if names.role(name) or not key.startswith(inside))
     unused = [name for name in spare if not name.endswith(COUNTER) and name not in aside]
+    as_ours = {name: start + spare[name].removeprefix(outer) for name in unused if spare[name].startswith(outer)}
+    excused, passed_over = _excused(as_ours, allowances)
+    unused = [name for name in unused if name not in excused]
     reshaped = [name for name, origin in origins.items() if have[origin] != want[name]]
     misshapen = [
         f"{origins[name]} is {have[origins[name]]}, but the model's {name} is {want[name]}"
         for name in reshaped
-        if not _only_size_one_axes(have[origins[name]], want[name])
+        if name in allowances.rigid or not _only_size_one_axes(have[origins[name]], want[name])
     ]
     if missing or unused or misshapen:
         raise PorterError(_complaint(label, missing, unused, misshapen, outer))
 
     short, full = next(iter(ours.items()), ("", ""))
-    fit = Fit(origins, full.removesuffix(short.removeprefix(start)))
-    if renamed := [name for name, origin in origins.items() if origin != name]:
-        fit.adaptations.append(f"reconciled prefixes, as in {origins[renamed[0]]} -> {renamed[0]}")
+    fit = Fit(origins, full.removesuffix(short.removeprefix(start)), passed_over=passed_over)
+    if prefixed:
+        fit.adaptations.append(f"reconciled prefixes, as in {prefixed[0]}")
+    for what, pairs in respelled.items():
+        fit.adaptations.append(f"{len(pairs)} tensors of {what} read under their other names, as in {pairs[0]}")
     counted = {
         f"{COUNTER} left as the model has it": [name for name in absent if name.endswith(COUNTER)],
         f"{COUNTER} in the file ignored": [name for name in spare if name.endswith(COUNTER) and name not in aside],
         "tied weights loaded through their other name": [name for name in absent if not name.endswith(COUNTER)],
         "tensors beside the weights ignored": list(aside),
     }
+    for name, what in excused.items():
+        counted.setdefault(f"{what} ignored", []).append(name)
     for what, found in counted.items():
         if found:
             fit.adaptations.append(f"{len(found)} {what} ({some(names.brief(found), 3)})")
@@ -91,9 +117,26 @@ def reconcile(
     return fit
 
 
-def _prefixes(theirs: Collection[str], ours: Collection[str], label: str, given: str | None) -> tuple[str, str]:
+def _excused(unused: Mapping[str, str], allowances: Allowances) -> tuple[dict[str, str], dict[str, str]]:
+    """What each tensor is that may stay unused, and `Fit.passed_over`. `unused` has the model's name for each."""
+    computed = {_WRAPPERS.sub("", name): name for name in allowances.computed}
+    rules = [(_WRAPPERS.sub("", rule.scope), rule) for rule in allowances.ignored]
+    excused, passed_over = {}, {}
+    for stored, name in unused.items():
+        if name in computed:
+            excused[stored] = "buffers that the model computes itself"
+            passed_over[computed[name]] = stored
+            continue
+        for scope, rule in rules:
+            if name.startswith(scope) and rule.pattern.search(name.removeprefix(scope)):
+                excused.setdefault(stored, rule.what)
+    return excused, passed_over
+
+
+def _prefixes(
+    theirs: Collection[str], ours: Collection[str], common: str, label: str, given: str | None
+) -> tuple[str, str]:
     """What the file's names and the model's have in front of the names that they share."""
-    common = os.path.commonprefix(list(ours))  # noqa: RUF071 - cut into whole segments next
     rests = {start: {name.removeprefix(start) for name in ours} for start, _ in names.splits(common)}
     votes: collections.Counter[tuple[str, str]] = collections.Counter()
     for name in theirs:

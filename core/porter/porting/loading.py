@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from porter.catalogue import files
 from porter.catalogue.registry import Registry
 from porter.declare.spellings import spelled
@@ -14,6 +16,8 @@ from porter.formats import dtypes
 from porter.formats.checkpoint import Tensor
 from porter.formats.dtypes import readable
 from porter.frameworks.framework import Framework, framework_of
+from porter.mapping import numbering
+from porter.mapping.allowances import Allowances
 from porter.mapping.listing import listing_of
 from porter.mapping.plan import retarget
 from porter.mapping.reconcile import COUNTER, Fit, Shapes, reconcile
@@ -66,13 +70,14 @@ def load_into(
     variables = {} if framework.is_file else runner.variables()
     if not variables:
         raise PorterError("the model has no weights to load. Give a torch module, or a Keras model that is built.")
+    allowances = framework.allowances(model)
     if arch:
         given = dict(options or {})
         if prefix is not None:
             given["prefix"] = prefix
-        offer = _ported(registry, arch, label, given, framework, variables)
+        offer = _ported(registry, arch, label, given, framework, variables, allowances)
     else:
-        offer = _as_stored(registry, label, framework, variables, prefix)
+        offer = _as_stored(registry, label, framework, variables, allowances, prefix)
     adaptations = offer.fit.adaptations
     chosen = {name: offer.tensors[origin] for name, origin in offer.fit.origins.items()}
     # Everything is read, and its checksums verified, before the model is touched.
@@ -81,7 +86,13 @@ def load_into(
         if name in values and first in values and values[name].tobytes() != values[first].tobytes():
             raise PorterError(f"the model ties {name} to {first}, but {label} has other values for each. Untie them.")
     adaptations += _casts(chosen, variables, label)
+    differing = _computed_otherwise(offer, allowances)
     runner.assign(values)
+    if differing:
+        adaptations.append(
+            f"the model computes other values for {some(differing)} than the file has; check its settings"
+        )
+        warnings.warn(f"{label}: {adaptations[-1]}", stacklevel=2)
     if offer.traits:
         needed = ", ".join(f"{name}={spelled(value)}" for name, value in offer.traits.items())
         adaptations.append(f"these weights need {needed}, which the stock class lacks; it may give wrong answers")
@@ -93,9 +104,22 @@ def _ties(variables: Variables) -> dict[str, str]:
     return {name: variable.tied_to for name, variable in variables.items() if variable.tied_to}
 
 
-def _fit(have: Shapes, variables: Variables, label: str, prefix: str | None = None) -> Fit:
+def _computed_otherwise(offer: _Offer, allowances: Allowances) -> list[str]:
+    """A table of another length is no sign of trouble, but one with other values is."""
+    differing = []
+    for name, origin in offer.fit.passed_over.items():
+        own, stored = allowances.computed[name](), offer.tensors[origin]
+        if own is None or own.shape != stored.shape:
+            continue
+        # Either may have been rounded to 16 bits.
+        if not np.allclose(readable(stored.read()), own, rtol=2**-7, atol=2**-24, equal_nan=True):
+            differing.append(name)
+    return differing
+
+
+def _fit(have: Shapes, variables: Variables, allowances: Allowances, label: str, prefix: str | None = None) -> Fit:
     want = {name: variable.shape for name, variable in variables.items()}
-    return reconcile(have, want, label, _ties(variables), prefix)
+    return reconcile(have, want, label, _ties(variables), prefix, allowances)
 
 
 def _casts(chosen: Mapping[str, Tensor], variables: Variables, label: str) -> list[str]:
@@ -121,23 +145,41 @@ def _that_matter(traits: dict[str, Any], stock_traits: Mapping[str, Any]) -> dic
 
 
 def _as_stored(
-    registry: Registry, label: str, framework: Framework, variables: Variables, prefix: str | None
+    registry: Registry,
+    label: str,
+    framework: Framework,
+    variables: Variables,
+    allowances: Allowances,
+    prefix: str | None,
 ) -> _Offer:
     checkpoint = files.open_with(registry, label)
     if checkpoint.unreadable:
         raise PorterError(f"{label} holds tensors that porter cannot read: {some(list(checkpoint.unreadable))}.")
-    tensors = checkpoint.tensors
-    if framework.renames_in_files:
-        tensors = {own: checkpoint.tensors[stored] for own, stored in listing_of(checkpoint)[1].items()}
+    stored = listing_of(checkpoint)[1] if framework.renames_in_files else {name: name for name in checkpoint}
+    new_names = numbering.renumbered(stored, variables, allowances.numbered)
+    stored = {new_names[own]: name for own, name in stored.items()}
+    tensors = {own: checkpoint.tensors[name] for own, name in stored.items()}
     record = records.beside(checkpoint)
     measured = record.document.get("stock", {}) if record else {}
     traits = {} if measured.get("default_agrees", True) else {**measured["arguments"], **measured["patches"]}
     shapes = {name: tensor.shape for name, tensor in tensors.items()}
-    return _Offer(tensors, _fit(shapes, variables, label, prefix), traits)
+    fit = _fit(shapes, variables, allowances, label, prefix)
+    if moved := [f"{old} -> {new}" for old, new in new_names.items() if old != new]:
+        numbering.require_same_order(stored, variables, label)
+        fit.adaptations.insert(
+            0, f"{len(moved)} tensors renumbered by their layers' order of creation, as in {moved[0]}"
+        )
+    return _Offer(tensors, fit, traits)
 
 
 def _ported(
-    registry: Registry, arch: str, label: str, given: Mapping[str, object], framework: Framework, variables: Variables
+    registry: Registry,
+    arch: str,
+    label: str,
+    given: Mapping[str, object],
+    framework: Framework,
+    variables: Variables,
+    allowances: Allowances,
 ) -> _Offer:
     """Through whichever flavour has the model's names."""
     architecture = registry.architecture(arch)
@@ -148,7 +190,7 @@ def _ported(
             continue
         try:
             plan = source.plan(retarget(source.model, flavour, trim=options.trim))
-            fit = _fit(plan.shapes(), variables, f"{label}, as {flavour.name},")
+            fit = _fit(plan.shapes(), variables, allowances, f"{label}, as {flavour.name},")
         except PorterError as error:
             complaints.append(error)
             continue

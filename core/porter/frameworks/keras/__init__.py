@@ -12,6 +12,7 @@ from porter.declare.source_code import renamed
 from porter.formats.checkpoint import Checkpoint
 from porter.frameworks.framework import Code, Framework, Opening, Sketch, Structure, inherits
 from porter.frameworks.keras import pieces
+from porter.mapping.allowances import Allowances
 from porter.running.runner import Runner
 from porter.support.arrays import Array as Array
 from porter.support.arrays import Inputs, listed
@@ -85,6 +86,11 @@ class Keras(Framework):
         from porter.frameworks.keras import comparing
 
         return comparing.structure(stored, built.config(), real_names, label) if "class_name" in stored else Structure()
+
+    def allowances(self, model: Any) -> Allowances:
+        from porter.frameworks.keras.allowances import allowances
+
+        return allowances(model)
 
     def sketch(self, model: Any) -> Sketch:
         from porter.frameworks.keras.sketching import sketch

@@ -7,6 +7,7 @@ from typing import Any
 from porter.declare.conventions import Conventions
 from porter.frameworks.framework import READERS, Framework, Opening, Sketch, inherits
 from porter.frameworks.torch import folders, pieces
+from porter.mapping.allowances import Allowances
 from porter.running.runner import Runner
 
 CONVENTIONS = Conventions("torch", keeps_dtypes=True, step_counter="num_batches_tracked")
@@ -38,6 +39,11 @@ class Torch(Framework):
         from porter.frameworks.torch.opening import open_model
 
         return open_model(path, opening)
+
+    def allowances(self, model: Any) -> Allowances:
+        from porter.frameworks.torch.allowances import allowances
+
+        return allowances(model)
 
     def sketch(self, model: Any) -> Sketch:
         leaves = {name: module for name, module in model.named_modules() if not list(module.children())}

@@ -1,0 +1,15 @@
+"""Which of a Keras model's layers have names that depend on what the process built before."""
+
+from porter.frameworks.keras.layers import Layer, class_names, walk
+from porter.mapping.allowances import Allowances
+from porter.mapping.numbering import stem
+
+
+def allowances(model: Layer) -> Allowances:
+    return Allowances(numbered={path for path, layer in walk(model) if _is_named_by_keras(layer)})
+
+
+def _is_named_by_keras(layer: Layer) -> bool:
+    """After its class, or after a base: Keras 2 calls a Functional `model`. Bidirectional adds a direction."""
+    word = stem(layer.name).removeprefix("forward_").removeprefix("backward_").removeprefix("private_")
+    return word.replace("_", "") in {name.replace("_", "").lower() for name in class_names(layer)}

@@ -1,0 +1,76 @@
+"""Layers that are named by counting: a model that is built again has `dense_2` where its file has `dense`."""
+
+import re
+from collections.abc import Collection, Iterable, Mapping
+
+from porter.support.errors import PorterError
+
+_NUMBERED = re.compile(r"(.*?)(?:_([0-9]{1,9}))?", re.DOTALL)
+#: Where a file keeps layers by their position in the model.
+_BY_POSITION = re.compile(r"(?:layers/[^/]+/)+")
+
+
+def stem(layer: str) -> str:
+    return _parts(layer)[0]
+
+
+def _parts(layer: str) -> tuple[str, int]:
+    found = _NUMBERED.fullmatch(layer)
+    return (found[1], int(found[2] or -1)) if found else (layer, -1)
+
+
+def _layers(names: Iterable[str]) -> dict[str, list[str]]:
+    """The outermost layers, each with the rests of the names inside it."""
+    found: dict[str, list[str]] = {}
+    for name in names:
+        layer, slash, rest = name.partition("/")
+        if slash:
+            found.setdefault(layer, []).append(rest)
+    return found
+
+
+def renumbered(
+    theirs: Collection[str], ours: Collection[str], numbered: Collection[str], scope: str = ""
+) -> dict[str, str]:
+    """The model's name for each of the file's. Layers of one kind pair up in the order of their creation.
+
+    A kind of which the two sides have different counts keeps its names, and so will not fit.
+    """
+    stored, own = _layers(theirs), _layers(ours)
+    partners: dict[str, str] = {}
+    counted = [layer for layer in own if scope + layer in numbered]
+    free = [layer for layer in stored if layer not in own or scope + layer in numbered]
+    for kind in {stem(layer) for layer in counted}:
+        before = sorted((layer for layer in free if stem(layer) == kind), key=_parts)
+        after = sorted((layer for layer in counted if stem(layer) == kind), key=_parts)
+        if len(before) == len(after):
+            partners.update(zip(before, after, strict=True))
+    found = {name: name for name in theirs}
+    for layer, rests in stored.items():
+        partner = partners.get(layer, layer)
+        if partner in own:
+            inner = renumbered(rests, own[partner], numbered, f"{scope}{partner}/")
+            found.update({f"{layer}/{rest}": f"{partner}/{new}" for rest, new in inner.items()})
+    return found
+
+
+def require_same_order(stored: Mapping[str, str], ours: Iterable[str], label: str) -> None:
+    """The library itself pairs layers by their positions. Where the file gives those, they must tell the same story.
+
+    `stored` has the name in the file for each renumbered tensor, and `ours` is in the model's order.
+    """
+    latest: dict[tuple[str, ...], tuple[list[tuple[str, int]], str]] = {}
+    for name in ours:
+        if place := _BY_POSITION.match(stored.get(name, "")):
+            position = [_parts(segment) for segment in place[0].split("/")]
+            layers = name.split("/")
+            # Positions count the layers of one class in one model.
+            depth = place[0].count("/") // 2
+            kind = (*layers[: depth - 1], *map(stem, layers[depth - 1 :]), *(part for part, _ in position))
+            earlier, other = latest.get(kind, (position, name))
+            if position < earlier:
+                raise PorterError(
+                    f"{label} numbers its layers otherwise than the model, and {other} and {name} were created in "
+                    "another order, so it is not clear which is which. Name the layers, or use `porter match`."
+                )
+            latest[kind] = position, name
