@@ -155,7 +155,7 @@ BAD_FILES = {
     "Unpack it first": gzip.compress(b"weights"),
     "is text.*Entry not found": b"Entry not found",
     "starts with zeros": bytes(4096),
-    "GGUF": b"GGUF\3\0\0\0",
+    "GGUF version 1": b"GGUF\1\0\0\0",
     "header claims 1,099,511,627,776 bytes": struct.pack("<Q", 1 << 40) + b'{"a":1}',
     "its data ends at": safetensors_of({"w": entry([1 << 40], 0, 1 << 40)}),
     "overlaps": safetensors_of({"a": entry([2], 0, 2), "b": entry([2], 1, 3)}, b"123"),

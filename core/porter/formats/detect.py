@@ -28,12 +28,10 @@ _IMPOSTORS = [
         "is a web page (HTML or XML), not the weights. Download the file itself, from its raw or direct link.",
     ),
     (
-        rb"(?s)\x1f\x8b|BZh\d|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf|Rar!|.{257}ustar",
+        rb"(?s)\x1f\x8b|BZh\d|\xfd7zXZ|\x28\xb5\x2f\xfd|\x04\x22\x4d\x18|7z\xbc\xaf|Rar!|.{257}ustar",
         "is a compressed file or an archive. Unpack it first.",
     ),
-    (rb"PK\x03\x04", "is a zip archive, but no checkpoint. Unpack it first; if it should be one, it is damaged."),
-    (rb"GGUF", "is a GGUF file, which porter does not read. Use the checkpoint that it was made from."),
-    (rb"(?s)....TFL3", "is a TensorFlow Lite model, which porter does not read. Use the model that it was made from."),
+    (rb"PK\x03\x04", "is a zip archive, but no checkpoint. Unpack it first; if it should be one, it is corrupt."),
     (rb"\0{16}", f"starts with zeros, as an incomplete download does. {_AGAIN}"),
 ]
 
@@ -62,13 +60,20 @@ def _is_text(head: bytes) -> bool:
 
 
 def _what_it_is(head: bytes) -> str:
+    from porter.formats import foreign
+
+    if known := foreign.of_file(head):
+        return known
     for pattern, description in _IMPOSTORS:
         if re.match(pattern, head.removeprefix(b"\xef\xbb\xbf")):
             return description
     if _is_text(head) and len(head) > 8:
         start = " ".join(head.decode(errors="replace").split())[:60]
         return f"is text, not a checkpoint. It begins: {start!r}. Name the weights file instead."
-    return f"is not a checkpoint in a format that porter reads, or it is truncated or damaged. {_AGAIN}"
+    return (
+        "is not a checkpoint in a format that porter reads. Save its weights as safetensors or .npz with the "
+        "library that wrote it. If porter should read it, it is truncated or corrupt; download it again."
+    )
 
 
 def _check_totals(checkpoint: Checkpoint) -> None:

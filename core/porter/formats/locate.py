@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path, PureWindowsPath
 
-from porter.formats import hub_configs
+from porter.formats import hub_configs, on_demand
 from porter.formats.checkpoint import Checkpoint, Format
 from porter.formats.detect import head_of, read_file, require_tensors
 from porter.formats.faults import Missing, reading
@@ -18,10 +18,13 @@ USUAL_NAMES = (
     "model.safetensors", f"model.safetensors{INDEX}", "pytorch_model.bin", f"pytorch_model.bin{INDEX}",
     "diffusion_pytorch_model.safetensors", f"diffusion_pytorch_model.safetensors{INDEX}",
     "model.weights.h5", "model.weights.json", "tf_model.h5", "model.onnx", "onnx/model.onnx",
+    "flax_model.msgpack", f"flax_model.msgpack{INDEX}",
 )  # fmt: skip
 _BUNDLE_PART = re.compile(r"(.*)\.(meta|data-\d{5}-of-\d{5})")
 _SAVED_MODEL_PARTS = ("saved_model.pb", "saved_model.pbtxt", "keras_metadata.pb", "fingerprint.pb")
-_NUMBERED_SHARD = re.compile(r".*(-\d{5}-of-\d{5}\.(safetensors|bin)|_\d{5}\.weights\.h5)")
+_NUMBERED_SHARD = re.compile(r"(?i).*(-\d{5}-of-\d{5}\.(safetensors|bin|msgpack)|_\d{5}\.weights\.h5)")
+_WEIGHTS_ENDING = re.compile(r"(?i)\.(pt2?|pth|bin|h5|keras|safetensors|onnx|npz|gguf|msgpack|joblib|index|data-.*)$")
+_LATER_GGUF_PART = re.compile(r"(?i).*-(?!00001)\d{5}(-of-\d{5}\.gguf)")
 
 
 def read(path: Path, formats: Sequence[Format]) -> Checkpoint:
@@ -100,12 +103,28 @@ def _in_folder(folder: Path, formats: Sequence[Format], notes: list[str]) -> Pat
         notes.append(f"Read {found.name}, which the folder's `checkpoint` file names.")
         return found
     files = sorted(one for one in folder.iterdir() if one.is_file() and not one.name.startswith("."))
-    found = next((folder / name for name in USUAL_NAMES if (folder / name).is_file()), None) or _only(
-        folder, files, formats
-    )
+    usual = next((folder / name for name in USUAL_NAMES if (folder / name).is_file()), None)
+    found = usual or _distributed(folder, files) or _only(folder, files, formats)
     gone = f" The `checkpoint` file names {named}, which is not here." if named else ""
     notes.append(f"Read {found.relative_to(folder).as_posix()}.{gone}")
     return found
+
+
+def _distributed(folder: Path, files: list[Path]) -> Path | None:
+    """The metadata of a torch.distributed.checkpoint."""
+    metadata = folder / ".metadata"
+    if metadata.is_file() and on_demand.DISTRIBUTED.detect(metadata, head_of(metadata)):
+        return metadata
+    if not any(file.suffix == ".distcp" for file in files):
+        return None
+    # Ranks that save without collectives write one each.
+    found = [metadata] if metadata.is_file() else [file for file in files if file.suffix == ".metadata"]
+    if not found:
+        raise Missing("the hidden file .metadata of this torch.distributed.checkpoint")
+    if len(found) > 1:
+        names = some([file.name for file in found], 8)
+        raise PorterError(f"{folder} holds a distributed checkpoint for each rank: {names}. Name one.")
+    return found[0]
 
 
 def _named_by_state(folder: Path) -> str | None:
@@ -125,6 +144,8 @@ def _named_by_state(folder: Path) -> str | None:
 
 
 def _only(folder: Path, files: list[Path], formats: Sequence[Format]) -> Path:
+    from porter.formats import foreign
+
     kinds = {
         file: form.name
         for file in files
@@ -132,10 +153,13 @@ def _only(folder: Path, files: list[Path], formats: Sequence[Format]) -> Path:
         if not (shard := SHARD.fullmatch(file.name)) or shard[2] == "00000"
         if (form := _format_of(file, formats))
     }
+    if not kinds and (known := foreign.of_folder(folder)):
+        raise PorterError(f"{folder} {known}")
     indexed = "sharded" in kinds.values()
     found = [file for file in kinds if not _NUMBERED_SHARD.fullmatch(file.name)]
     if kinds and not found and not indexed:
         raise Missing("the JSON index of its shards")
+    found = [file for file in found if not _LATER_GGUF_PART.fullmatch(file.name)] or found[:1]
     if len(found) == 1:
         return found[0]
     steps = [
@@ -145,11 +169,12 @@ def _only(folder: Path, files: list[Path], formats: Sequence[Format]) -> Path:
         return folder / max(filter(None, steps), key=lambda step: int(step[2]))[0]
     if found:
         raise PorterError(f"{folder} holds {len(found)} checkpoints: {some([one.name for one in found], 8)}. Name one.")
-    weights = [
-        one for one in files if re.search(r"\.(pt|pth|bin|h5|keras|safetensors|onnx|npz|index|data-.*)$", one.name)
-    ]
+    weights = [one for one in files if _WEIGHTS_ENDING.search(one.name)]
     if weights:
         return _for_name(weights[0], formats, [])  # reading it says what it is
+    for file in files:
+        if known := foreign.of_file(head_of(file)):
+            raise PorterError(f"{file} {known}")
     inner = [one.name for one in sorted(folder.iterdir()) if one.is_dir() and not one.name.startswith(".")]
     if inner and all(name.isdigit() for name in inner):
         return _in_folder(folder / max(inner, key=int), formats, [])  # TensorFlow Serving's versions

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from porter.formats import keras_files, safetensors, torch_legacy, torch_zip
+from porter.formats import keras_files, on_demand, safetensors, torch_legacy, torch_zip
 from porter.formats.checkpoint import Checkpoint, Format, Tensor
 from porter.formats.companions import companion
 from porter.formats.detect import read_file
@@ -18,7 +18,7 @@ INDEX = ".index.json"
 
 def _detect(path: Path, head: bytes) -> bool:
     text = head.removeprefix(b"\xef\xbb\xbf").lstrip()
-    return text.startswith(b"{") and (b'"weight_map"' in head or path.name.endswith((INDEX, ".weights.json")))
+    return text.startswith(b"{") and (b'"weight_map"' in head or path.name.lower().endswith((INDEX, ".weights.json")))
 
 
 def _read(path: Path) -> Checkpoint:
@@ -29,12 +29,12 @@ def _read(path: Path) -> Checkpoint:
         raise Truncated(f"its JSON ends early or is corrupt ({error})") from None
     names = dict.fromkeys(name for home in homes.values() for name in (home if isinstance(home, list) else [home]))
     paths = {name: companion(path, name, "its shard") for name in names}
-    if all(name.endswith(".h5") for name in names):
+    if all(name.lower().endswith(".h5") for name in names):
         checkpoint = keras_files.read_parts(File(shard).whole() for shard in paths.values())
     else:
         checkpoint = Checkpoint({})
         parts = {
-            name: read_file(shard, (safetensors.FORMAT, torch_zip.FORMAT, torch_legacy.STREAM))
+            name: read_file(shard, (safetensors.FORMAT, torch_zip.FORMAT, torch_legacy.STREAM, on_demand.FLAX))
             for name, shard in paths.items()
         }
         for part in parts.values():

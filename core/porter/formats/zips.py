@@ -1,10 +1,11 @@
 """Zip archives as lazy, checksummed spans, and a streaming writer for them."""
 
+import io
 import struct
 import zipfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from zlib_ng import zlib_ng
@@ -12,6 +13,7 @@ from zlib_ng import zlib_ng
 from porter.formats.faults import (
     MAX_EXPANSION,
     Damaged,
+    FormatError,
     OverLimit,
     Truncated,
     Unsupported,
@@ -30,23 +32,64 @@ def is_zip(head: bytes) -> bool:
     return head.startswith((b"PK\x03\x04", b"PK\x05\x06"))
 
 
-def _listing(path: Path) -> list[zipfile.ZipInfo]:
-    if not zipfile.is_zipfile(path):
+class _Window(io.RawIOBase):
+    """A span of an open file, as a file of its own."""
+
+    def __init__(self, handle: IO[bytes], span: Span) -> None:
+        self._handle, self._span, self._position = handle, span, 0
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        position = offset + (0, self._position, self._span.size)[whence]
+        if position < 0:
+            raise OSError("an offset lies before the start of the archive")
+        self._position = position
+        return position
+
+    def read(self, size: int = -1) -> bytes:
+        left = max(self._span.size - self._position, 0)
+        self._handle.seek(self._span.offset + self._position)
+        data = self._handle.read(left if size < 0 else min(size, left))
+        self._position += len(data)
+        return data
+
+
+def _listing(handle: Any) -> list[zipfile.ZipInfo]:
+    if not zipfile.is_zipfile(handle):
         raise Truncated("the zip archive has lost its end")
-    with zipfile.ZipFile(path) as archive:
-        return [member for member in archive.infolist() if member.file_size or not member.filename.endswith("/")]
+    with zipfile.ZipFile(handle) as archive:
+        listing = archive.infolist()
+    # zipfile reads the last of several archives, and passes over the others.
+    if (first := min((member.header_offset for member in listing), default=0)) >= 22:
+        handle.seek(first - 22)
+        if handle.read(4) == b"PK\x05\x06":
+            raise FormatError(
+                "it holds several archives in a row, as a .distcp file of torch.distributed.checkpoint does. "
+                "Name the checkpoint's folder"
+            )
+    return [member for member in listing if member.file_size or not member.filename.endswith("/")]
 
 
 def member_names(path: Path, head: bytes) -> list[str]:
-    return [member.filename.replace("\\", "/") for member in _listing(path)] if is_zip(head) else []
+    if not is_zip(head):
+        return []
+    with path.open("rb") as handle:
+        return [member.filename.replace("\\", "/") for member in _listing(handle)]
 
 
 def members(path: Path) -> dict[str, Span]:
-    file, found = File(path), {}
-    listing = _listing(path)
-    # torch can be told to skip checksums, and then writes zeros for all of them.
-    checksummed = any(member.CRC for member in listing)
-    with file.open() as handle:
+    return members_within(File(path).whole())
+
+
+def members_within(span: Span) -> dict[str, Span]:
+    """The members of an archive that may be a part of a larger file."""
+    if isinstance(span, _Deflated):
+        span = span.plain()
+    file, found = span.file, {}
+    with file.open() as opened:
+        handle: Any = opened if span.size == file.size else _Window(opened, span)
+        listing = _listing(handle)
+        # torch can be told to skip checksums, and then writes zeros for all of them.
+        checksummed = any(member.CRC for member in listing)
         for member in listing:
             name = member.filename.replace("\\", "/")
             handle.seek(max(member.header_offset, 0))
@@ -56,7 +99,7 @@ def members(path: Path) -> dict[str, Span]:
                 raise Damaged(f"the zip directory's entry for {name} is wrong")
             if member.flag_bits & 1:
                 raise Unsupported("the archive is encrypted")
-            start = handle.tell() + extra_size
+            start = span.offset + handle.tell() + extra_size
             checksum = Checksum(zlib_ng.crc32, member.CRC, name) if checksummed else None
             if member.compress_type == zipfile.ZIP_STORED:
                 found[name] = Span(file, start, member.file_size, checksum)
@@ -64,17 +107,17 @@ def members(path: Path) -> dict[str, Span]:
                 found[name] = _Deflated(Span(file, start, member.compress_size), member.file_size, checksum)
             else:
                 raise Unsupported(f"{name} is compressed by a method other than deflate")
-        _require_all_listed(handle, file.size, len(listing), path)
+        _require_all_listed(handle, span.size, len(listing))
     return found
 
 
-def _require_all_listed(handle: Any, size: int, files: int, path: Path) -> None:
+def _require_all_listed(handle: Any, size: int, files: int) -> None:
     """zipfile ignores the stored count, so one wrong length in the directory would hide members."""
     handle.seek(max(size - 22, 0))
     end = handle.read(22)
     count = int.from_bytes(end[10:12], "little")
     if end.startswith(b"PK\x05\x06") and count != 0xFFFF and count != files & 0xFFFF:
-        with zipfile.ZipFile(path) as archive:
+        with zipfile.ZipFile(handle) as archive:
             if count != len(archive.infolist()) & 0xFFFF:
                 raise Damaged("the zip directory lists fewer members than it should")
 
