@@ -1,4 +1,4 @@
-"""Large inputs, written by the formats' own libraries: large_files.py torch|onnx MIB OUT, or many COUNT OUT"""
+"""Inputs, written by the formats' own libraries: large_files.py torch|onnx MIB OUT, or many|chain|recipe COUNT OUT"""
 
 import sys
 from pathlib import Path
@@ -38,5 +38,33 @@ def write_onnx(mib: int, out: Path) -> None:
     ir.save(ir.Model(graph, ir_version=10), out, external_data=f"{out.name}.data")
 
 
+def write_chain(count: int, out: Path) -> None:
+    import onnx
+
+    nodes = " ".join(f"t{n + 1} = LeakyRelu <alpha = 0.999> (t{n})" for n in range(count))
+    head = '<ir_version: 10, opset_import: ["": 18]>'
+    onnx.save(onnx.parser.parse_model(f"{head} chain (float[1,8] t0) => (float[1,8] t{count}) {{ {nodes} }}"), out)
+
+
+def write_recipe(count: int, out: Path) -> None:
+    """For the chain: four kinds of edit in turn, from its end backwards."""
+    kinds = [
+        'kind = "rename"\ntensor = "t{n}"\nto = "renamed{n}"',
+        'kind = "set_attribute"\nnode = "t{n}"\nname = "alpha"\nvalue = 0.998',
+        'kind = "insert"\nop = "Mul"\nafter = "t{n}"\nconstants = [1.001]',
+        'kind = "remove"\nnode = "t{n}"',
+    ]
+    # The first nodes are only renamed, so that the proof has tensors that must stay equal.
+    entries = [kinds[n % 4 if n > 8 else 0].format(n=n) for n in range(1000, 1000 - count, -1)]
+    out.write_text("version = 1\n" + "".join(f"[[edit]]\n{entry}\n" for entry in entries))
+
+
 if __name__ == "__main__":
-    {"torch": write_torch, "many": write_many, "onnx": write_onnx}[sys.argv[1]](int(sys.argv[2]), Path(sys.argv[3]))
+    writers = {
+        "torch": write_torch,
+        "many": write_many,
+        "onnx": write_onnx,
+        "chain": write_chain,
+        "recipe": write_recipe,
+    }
+    writers[sys.argv[1]](int(sys.argv[2]), Path(sys.argv[3]))

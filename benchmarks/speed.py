@@ -103,12 +103,23 @@ def onnx(rounds: int) -> None:
         lambda: measure(*edit, out("edited.onnx"), "--no-verify"),
         lambda: measure(*edit, out("edited.onnx")),
     )
-    row("`onnx edit --no-verify` 2304 MiB, against `cp` and `sync`", copy, unproven)
-    row("The same, proven in onnxruntime", copy, proven)
+    row("`onnx edit --no-verify` 2304 MiB, against `cp` and `sync`", copy, unproven, 2)
+    row("The same, proven in onnxruntime", copy, proven, mib=4096)
+
+
+def edits(rounds: int) -> None:
+    source = made("chain.onnx", HERE / "large_files.py", "chain", 1000, "chain.onnx")
+    recipes = [made(f"{n}.toml", HERE / "large_files.py", "recipe", n, f"{n}.toml") for n in (100, 1000)]
+
+    def edit(recipe: Path) -> Cost:
+        return measure(*PORTER, "onnx", "edit", source, "--recipe", recipe, "-o", out("edited.onnx"))
+
+    costs = in_turns(rounds, lambda: edit(recipes[0]), lambda: edit(recipes[1]))
+    row("1,000 ONNX edits on 1,000 nodes, against porter on 100 edits", *costs, 2)
 
 
 def main() -> None:
-    works = {work.__name__: work for work in (inspect, s3fd, resnet, convert, many, onnx)}
+    works = {work.__name__: work for work in (inspect, s3fd, resnet, convert, many, onnx, edits)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", nargs="*", help=f"any of {', '.join(works)}; by default all")
     parser.add_argument("--rounds", type=int, default=5)

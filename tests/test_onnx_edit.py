@@ -10,7 +10,9 @@ from onnx import numpy_helper, parser
 
 import porter
 from helpers import error, files_here, run
+from porter.frameworks.onnx.session import Session
 from porter.onnx import Batch, Cut, Insert, Preprocess, Remove, Rename, SetAttribute, edit, editing
+from porter.support.errors import PorterError
 
 FACE = """<ir_version: {ir}, opset_import: ["": 11], metadata_props: ["licence": "mine"], producer_name: "maker">
 face (float[1,3,4,5] input_xxx{listed}) => (float[1,2,20] score) {{
@@ -240,3 +242,53 @@ def test_a_sentence_encoder_from_the_hub():
         error(outputs(porter.open(source).path, input_ids=ids, **rest)[0], outputs("out.onnx", ids=ids, **rest)[0])
         < 1e-5
     )
+
+
+def test_the_flags_ask_which_input_and_a_recipe_takes_the_only_image():
+    text = "net (float[1,3,2,2] image, float[1,2] scale) => (float[1,3,2,2] y) { y = Add(image, scale) }"
+    onnx.save(parser.parse_model('<ir_version: 8, opset_import: ["": 16]>' + text), "two.onnx")
+    command = ["onnx", "edit", "two.onnx", "-o", "out.onnx", "--std", "2"]
+    assert "image, scale all are. Name one with --preprocess" in run(*command, status=2).err
+    feed = {"image": np.full((1, 3, 2, 2), 8, np.float32), "scale": np.float32([[2, 2]])}
+    run(*command, "--preprocess", "scale")
+    assert (outputs("out.onnx", **feed)[0] == 9).all()
+    edited("two.onnx", Preprocess(std=2))
+    assert (outputs("out.onnx", **feed)[0] == 6).all()
+
+
+def test_external_data_is_followed_to_the_hubs_blobs_and_nowhere_else():
+    face(save_as_external_data=True, size_threshold=0, location="face.data")
+    snapshot, blobs = Path("repo/snapshots/abc"), Path("repo/blobs")
+    snapshot.mkdir(parents=True)
+    blobs.mkdir()
+    for name, blob in (("face.onnx", "1"), ("face.data", "2")):
+        Path(name).rename(blobs / blob)
+        (snapshot / name).symlink_to(f"../../blobs/{blob}")
+    edited(snapshot / "face.onnx", Rename(tensor="kept", to="positive"))
+    assert np.array_equal(Session(snapshot / "face.onnx").initializer("kernel"), KERNEL)
+    (blobs / "2").rename("elsewhere")
+    (snapshot / "face.data").unlink()
+    (snapshot / "face.data").symlink_to("../../../elsewhere")
+    for opening in (Session, lambda path: edited(path, Rename(tensor="kept", to="positive"))):
+        with pytest.raises(PorterError, match="outside the checkpoint's folder"):
+            opening(snapshot / "face.onnx")
+
+
+def test_weights_are_copied_where_the_kernel_cannot(monkeypatch):
+    def refuse(*_):
+        raise OSError
+
+    def enlarge(graph):
+        graph.initializer.append(numpy_helper.from_array(np.arange(5000, dtype=np.float32), "spare"))
+
+    monkeypatch.setattr("os.copy_file_range", refuse, raising=False)
+    edited(face(change=enlarge, save_as_external_data=True, location="face.data"), Rename(tensor="score", to="p"))
+    assert np.array_equal(porter.open("out.onnx")["spare"], np.arange(5000))
+
+
+def test_an_edit_sees_the_names_that_earlier_ones_left():
+    steps = [Remove(node="flat"), Rename(tensor="kept", to="flat"), Rename(tensor="features", to="shape")]
+    model, _ = edited(face(), *steps, Insert(op="Neg", after="flat", name="minus"), Remove(node="minus"))
+    assert [node.output[0] for node in model.graph.node] == ["shape", "flat", "dropped", "score"]
+    with pytest.raises(PorterError, match="kept"):
+        edited(face(), *steps, Cut(tensor="kept"))

@@ -26,6 +26,10 @@ def edit(
     swap_rb: Annotated[bool, typer.Option("--swap-rb", help="Exchange red and blue, before the mean.")] = False,
     input_layout: Annotated[str | None, typer.Option(metavar="nhwc", help="Take images with channels last.")] = None,
     input_dtype: Annotated[str | None, typer.Option(metavar="uint8", help="Take images as bytes.")] = None,
+    preprocess: Annotated[
+        str | None,
+        typer.Option(metavar="INPUT", help="The input that those five flags apply to, if there are several."),
+    ] = None,
     cut: Annotated[list[str] | None, typer.Option(metavar="TENSOR", help="End the graph here. Repeatable.")] = None,
     batch: Annotated[str | None, typer.Option(metavar="N|NAME", help="A batch size, or a name for any.")] = None,
     recipe: Annotated[
@@ -42,12 +46,14 @@ def edit(
     Example: porter onnx edit face.onnx -o fixed.onnx --rename input_xxx=data --mean 127.5 --std 127.5
     """
     from porter.onnx import editing
+    from porter.onnx.edits import Preprocess, PreprocessByFlags
     from porter.onnx.recipe import parse_edit, read_recipe
 
     renames = shared.pairs(rename, "--rename", "OLD=NEW")
     # Renames come last, so the other flags may use either name.
     old_names = {new: old for old, new in renames.items()}
     steps = {
+        "input": preprocess and old_names.get(preprocess, preprocess),
         "input_dtype": input_dtype,
         "input_layout": input_layout,
         "swap_rb": swap_rb or None,
@@ -66,7 +72,9 @@ def edit(
     entries += [{"kind": "rename", "tensor": old, "to": new} for old, new in renames.items()]
 
     edits = read_recipe(recipe) if recipe else []
-    edits += [parse_edit(entry, "the flags") for entry in entries]
+    for entry in entries:
+        parsed = parse_edit(entry, "the flags")
+        edits.append(PreprocessByFlags(**parsed.model_dump()) if isinstance(parsed, Preprocess) else parsed)
     result = editing.edit(
         model, edits, out, inputs=inputs, verify=not no_verify, force=force, only_given_inputs=only_given_inputs
     )

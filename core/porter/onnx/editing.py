@@ -9,8 +9,8 @@ from porter.catalogue import files
 from porter.declare.inputs import reading
 from porter.formats import onnx_weights
 from porter.frameworks.onnx import Onnx
+from porter.onnx import batching, operators, preprocessing, rewiring, samples, storage
 from porter.onnx import edits as kinds
-from porter.onnx import operators, preprocessing, rewiring, samples, storage
 from porter.onnx.draft import Draft
 from porter.onnx.edits import Edit
 from porter.parity.report import Report
@@ -23,10 +23,11 @@ _APPLY: dict[type, Callable[[Draft, Any], None]] = {
     kinds.Rename: rewiring.rename,
     kinds.Remove: rewiring.remove,
     kinds.Cut: rewiring.cut,
-    kinds.Batch: rewiring.batch,
+    kinds.Batch: batching.batch,
     kinds.Insert: operators.insert,
     kinds.SetAttribute: operators.set_attribute,
     kinds.Preprocess: preprocessing.preprocess,
+    kinds.PreprocessByFlags: preprocessing.preprocess,
 }
 
 
@@ -76,9 +77,8 @@ def edit(
             raise PorterError(
                 f"{model}, edit {number} ({one.kind}): {error}\nSee the names with: porter inspect {model}"
             ) from None
-        draft.prune()
-    moving = draft.downstream(draft.changed) | {one for one in draft.graph.outputs if one in draft.stand_ins}
-    proto = storage.with_fresh_shapes(draft.model, {one.name or "" for one in moving}, rebatched=draft.rebatched)
+    draft.prune()
+    proto = storage.with_fresh_shapes(draft.model, draft.moving(), rebatched=draft.rebatched)
 
     progress.say(f"Writing {destination}")
     with staged(destination, sources=source.files, may_replace=lambda _: force) as stage:
@@ -109,7 +109,10 @@ def _feeds(draft: Draft, edits: Sequence[Edit], inputs: files.PathLike | None) -
         isinstance(edit, kinds.Preprocess) and max([*(edit.mean or [0]), *(edit.std or [0])]) > 2 for edit in edits
     )
     pixels = {value for value in draft.inputs() if in_pixels and value in draft.stand_ins}
-    return samples.guesses(draft.inputs(), 3 if draft.rebatched else 2, pixels)
+    # A new batch is tried at a size that the original does not have.
+    count = 2 if not draft.rebatched else 5 if draft.old_batch == 3 else 3
+    places = {value: draft.batch_places.get(draft.origin(value)) for value in draft.inputs()}
+    return samples.guesses(draft.inputs(), count, pixels, {value: at.axis for value, at in places.items() if at})
 
 
 def _measured(draft: Draft, edits: Sequence[Edit], inputs: files.PathLike | None, path: Path, name: str) -> Any:

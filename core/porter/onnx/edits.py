@@ -108,7 +108,7 @@ class Preprocess(_Edit):
     """Build preprocessing in. It always runs in the order cast, layout, swap, mean, std."""
 
     kind: Literal["preprocess"] = "preprocess"
-    #: Needed only if several inputs are floats.
+    #: Needed if several inputs are floats, unless just one of them is an image.
     input: Name | None = None
     input_dtype: Annotated[Literal["uint8"] | None, BeforeValidator(_lower)] = None
     input_layout: Annotated[Literal["nhwc"] | None, BeforeValidator(_lower)] = None
@@ -123,6 +123,10 @@ class Preprocess(_Edit):
         if not (self.input_dtype or self.input_layout or self.swap_rb or self.mean or self.std):
             raise ValueError("give at least one of input_dtype, input_layout, swap_rb, mean and std")
         return self
+
+
+class PreprocessByFlags(Preprocess):
+    """The command's flags ask which input is meant, where a recipe takes the only image."""
 
 
 Edit = Rename | Remove | Insert | SetAttribute | Cut | Batch | Preprocess

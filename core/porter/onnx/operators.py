@@ -91,12 +91,13 @@ def insert(draft: Draft, edit: edits.Insert) -> None:
     new, public = draft.add(graph, edit.op, inputs, base, attributes), old.is_graph_output()
     node = new.producer()
     assert node
-    node.name = edit.name or node.name
+    draft.set_name(node, edit.name or node.name)
     if schema.min_output > 1:
         raise PorterError(f"cannot insert {label(node)}: it has several outputs.")
     hand_over(draft, old, new, spare=node)
     if edit.before and not public and old.producer() is not None:
-        name, old.name = old.name, draft.fresh(f"{old.name}_before")
-        new.name = name
+        name = old.name
+        draft.set_name(old, draft.fresh(f"{name}_before"))
+        draft.set_name(new, name)
     new.type = old.type if schema.outputs[0].type_str == schema.inputs[0].type_str else new.type
     draft.changed.add(new)

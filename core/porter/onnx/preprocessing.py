@@ -12,17 +12,24 @@ from porter.support.errors import PorterError, some, unknown
 _OLDEST_OPSET = 7
 
 
-def _input(draft: Draft, name: str | None) -> ir.Value:
+def _is_image(value: ir.Value) -> bool:
+    shape = list(value.shape or ())
+    return len(shape) == 4 and (not isinstance(shape[1], int) or shape[1] in (1, 3, 4) or shape[3] in (1, 3, 4))
+
+
+def _input(draft: Draft, edit: edits.Preprocess) -> ir.Value:
+    name = edit.input
     inputs = {value.name or "": value for value in draft.inputs()}
     if name and name not in inputs:
         raise unknown("input", name, inputs)
     floats = [
         key for key, value in inputs.items() if value.dtype and value.dtype.is_floating_point() and name in (None, key)
     ]
-    floats = [key for key in floats if len(inputs[key].shape or ()) == 4] or floats
+    if not isinstance(edit, edits.PreprocessByFlags):
+        floats = [key for key in floats if _is_image(inputs[key])] or floats
     if len(floats) != 1:
         problem = (
-            f"{some(floats)} all are. In a recipe, name one with `input`"
+            f"{some(floats)} all are. Name one with --preprocess INPUT, or in a recipe with `input`"
             if floats
             else f"{name or some(list(inputs))} is not"
         )
@@ -58,9 +65,9 @@ def preprocess(draft: Draft, edit: edits.Preprocess) -> None:
         raise PorterError(
             f"preprocessing needs opset {_OLDEST_OPSET}, not {draft.opset}. Use onnx.version_converter first."
         )
-    old = _input(draft, edit.input)
+    old = _input(draft, edit)
     assert old.dtype
-    axis, dtype, shape, name = _channel_axis(old, edit), old.dtype.numpy(), old.shape, old.name
+    axis, dtype, shape = _channel_axis(old, edit), old.dtype.numpy(), old.shape
     rank = len(shape or ())
     order = [2, 1, 0, 3][: 4 if shape and axis and shape[axis] == 4 else 3]
 
@@ -87,8 +94,8 @@ def preprocess(draft: Draft, edit: edits.Preprocess) -> None:
             x = draft.add(draft.graph, op, [x, constant], f"preprocess/after_{word}")
     # The new nodes read the new input, so rewiring the old one's readers cannot touch them.
     old.replace_all_uses_with(x)
-    draft.graph.inputs[list(draft.graph.inputs).index(old)] = raw
-    raw.name, raw.doc_string, x.type, x.shape = name, old.doc_string, old.type, old.shape
+    draft.replace_input(old, raw)
+    raw.doc_string, x.type, x.shape = old.doc_string, old.type, old.shape
     origin = draft.stand_ins[raw] = draft.stand_ins.get(old) or draft.origins[old]
 
     def by_hand(values: Array) -> Array:

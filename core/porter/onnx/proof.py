@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from porter.declare.inputs.batch import Batch
 from porter.declare.inputs.derived import Variants, derived, varied
 from porter.frameworks.onnx.session import RuntimeFailed, Session
-from porter.onnx.draft import Draft, reads
+from porter.onnx.draft import Draft, Place, reads
 from porter.parity.judging import Pair
 from porter.parity.measure import TOLERANCE, relative_error
 from porter.parity.proof import Proof
@@ -89,28 +90,49 @@ class _Original:
     def _run(self, feed: Tensors) -> Tensors:
         draft, fed = self._draft, {}
         for value in draft.inputs():
-            origin = draft.stand_ins.get(value) or draft.origins[value]
+            origin = draft.origin(value)
             fed[origin] = feed[value.name or ""]
             for step in draft.preprocessing.get(origin, ()):
                 fed[origin] = step(fed[origin])
-        fed = self._session.completed(fed)
-        if draft.rebatched and (size := self._session.fixed_batch()):
-            return self._in_batches_of(size, fed)
-        return {name: _as_array(value) for name, value in self._session.run(fed, self._names).items()}
+        if draft.old_batch:
+            return self._in_batches_of(draft.old_batch, fed)
+        return {name: _as_array(value) for name, value in self._answer(fed).items()}
+
+    def _answer(self, fed: Tensors) -> Tensors:
+        return self._session.run(self._session.completed(fed), self._names)
 
     def _in_batches_of(self, size: int, fed: Tensors) -> Tensors:
         """The last batch is filled up from the first samples, and cut off again."""
-        count = len(max(fed.values(), key=np.ndim))
+        places = self._draft.batch_places
+        axes = {name: places[name].axis for name in fed if name in places}
+        counts = {fed[name].shape[axis] if axis < fed[name].ndim else 0 for name, axis in axes.items()}
+        if len(counts) != 1 or 0 in counts:
+            raise RuntimeFailed(f"the inputs {', '.join(axes)} do not have one batch size")
+        (count,) = counts
         parts = []
         for start in range(0, count, size):
             chosen = np.arange(start, start + size) % count
-            part = {name: values[chosen] if values.shape[:1] == (count,) else values for name, values in fed.items()}
-            parts.append(self._session.run(part, self._names))
-        answer = {}
-        for name in self._names:
-            joined = np.concatenate([np.atleast_1d(_as_array(part[name])) for part in parts])
-            answer[name] = joined[: len(joined) * count // (len(parts) * size)]
-        return answer
+            parts.append(self._answer(fed | {name: np.take(fed[name], chosen, axis) for name, axis in axes.items()}))
+        return {
+            name: _joined([_as_array(part[name]) for part in parts], places.get(name), size, count)
+            for name in self._names
+        }
+
+
+def _joined(parts: list[Array], place: Place | None, size: int, count: int) -> Array:
+    """What one run on `count` samples must give, from runs on `size` each. A wrong `place` cannot match."""
+    shape = parts[0].shape
+    if place is None and all(np.array_equal(part, parts[0]) for part in parts):
+        return parts[0]
+    place = place or Place(0)
+    is_even = place.axis < len(shape) and all(part.shape == shape for part in parts)
+    if not is_even or not parts[0].size or shape[place.axis] % (place.outer * size):
+        ragged = [np.atleast_1d(part) for part in parts]
+        fits = all(part.shape[1:] == ragged[0].shape[1:] for part in ragged)
+        return np.concatenate(ragged, axis=0 if fits else None)
+    ahead, behind = shape[: place.axis], shape[place.axis + 1 :]
+    samples = np.concatenate([part.reshape(math.prod(ahead) * place.outer, size, -1) for part in parts], axis=1)
+    return samples[:, :count].reshape(*ahead, -1, *behind)
 
 
 class _Edited:
@@ -135,13 +157,17 @@ class _SteadyTensors:
 
     def __init__(self, draft: Draft) -> None:
         self._rebatched = draft.rebatched
+        self._places = draft.batch_places if draft.old_batch else None
+        self._input_axes = {
+            value.name or "": draft.batch_places.get(draft.origin(value), Place(0)).axis for value in draft.inputs()
+        }
         changed = draft.downstream(draft.changed)
         #: Each tensor's name now, and in the original.
         self.outputs: dict[str, str] = {}
         self._moving: set[str] = set()
         for value in draft.graph.outputs:
             name = value.name or ""
-            self.outputs[name] = draft.stand_ins.get(value) or draft.origins.get(value, "")
+            self.outputs[name] = draft.origin(value)
             if value in changed or draft.origins.get(value) != self.outputs[name]:
                 self._moving.add(name)
         unchanged = (draft.downstream(set(draft.inputs())) - changed) & draft.origins.keys()
@@ -170,7 +196,9 @@ class _SteadyTensors:
             error = relative_error(expected[origin], actual[name]) if origin else math.inf
             self.moved.setdefault(name, error if math.isfinite(error) else None)
         steady = {
-            name: origin for name, origin in self.inner.items() if self._comparable(expected[origin], actual[name])
+            name: origin
+            for name, origin in self.inner.items()
+            if self._comparable(origin, expected[origin], actual[name])
         }
         outputs = {name: origin for name, origin in self.outputs.items() if name not in self._moving}
         return [
@@ -179,14 +207,26 @@ class _SteadyTensors:
         ]
 
     def derived(self, batch: Batch) -> Iterable[Variants]:
-        return derived(batch)
+        """They are derived with every input's batch in front."""
+        for variants in derived(self._turned(batch, to_front=True)):
+            yield [self._turned(variant, to_front=False) for variant in variants]
+
+    def _turned(self, batch: Batch, *, to_front: bool) -> Batch:
+        assert isinstance(batch.inputs, Mapping)
+        inputs = dict(batch.inputs)
+        for name, axis in self._input_axes.items():
+            if axis:
+                inputs[name] = np.moveaxis(inputs[name], *((axis, 0) if to_front else (0, axis)))
+        return replace(batch, inputs=inputs)
 
     def varied(self, blank: Batch) -> Iterable[Variants]:
         return [[varied(blank)]]
 
-    def _comparable(self, expected: Array, actual: Array) -> bool:
-        """An inner tensor need not be finite, or have its samples on the first axis."""
+    def _comparable(self, origin: str, expected: Array, actual: Array) -> bool:
+        """An inner tensor need not be finite, or have its samples on a known axis."""
         if not expected.size or not np.isfinite(expected).all():
+            return False
+        if self._places is not None and origin not in self._places:
             return False
         return not self._rebatched or (expected.shape == actual.shape and expected.ndim > 1)
 

@@ -12,12 +12,17 @@ from porter.support.errors import PorterError
 _GUESSES = ((64, 12, (-1.0, 1.0), 100), (224, 16, (0.05, 1.0), 2), (320, 1, (0.05, 1.0), 1), (2, 2, (0.05, 1.0), 2))
 
 
-def guesses(inputs: list[ir.Value], batch: int, pixels: set[ir.Value]) -> Iterator[list[dict[str, Array]]]:
+def guesses(
+    inputs: list[ir.Value], batch: int, pixels: set[ir.Value], batch_axes: Mapping[ir.Value, int]
+) -> Iterator[list[dict[str, Array]]]:
     """Two sets of values for each guess at what the model accepts. `pixels` are inputs of 0..255."""
     for guess in _GUESSES:
         randoms = [np.random.default_rng(seed) for seed in (0, 1)]
         yield [
-            {value.name or "": _draw(value, batch, value in pixels, guess, random) for value in inputs}
+            {
+                value.name or "": _draw(value, batch, batch_axes.get(value, 0), value in pixels, guess, random)
+                for value in inputs
+            }
             for random in randoms
         ]
 
@@ -25,6 +30,7 @@ def guesses(inputs: list[ir.Value], batch: int, pixels: set[ir.Value]) -> Iterat
 def _draw(
     value: ir.Value,
     batch: int,
+    batch_axis: int,
     pixels: bool,
     guess: tuple[int, int, tuple[float, float], int],
     random: np.random.Generator,
@@ -39,6 +45,7 @@ def _draw(
         batch,
         *([3 if isinstance(value.shape[-1], ir.SymbolicDim) else side, side, side] if rank == 4 else [length] * rank),
     ]
+    free[0], free[batch_axis] = free[batch_axis], batch
     shape = [size if isinstance(size, int) and size >= 0 else free[axis] for axis, size in enumerate(value.shape)]
     if dtype == ir.DataType.STRING:
         return np.asarray(random.choice(["Monday", "alpha", "beta"], shape), object)

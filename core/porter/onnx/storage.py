@@ -1,7 +1,8 @@
 """Load a model without its weights, and write it with fresh shapes and its own copy of them."""
 
 import collections
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,8 @@ import onnx_ir as ir
 from porter.formats.companions import companion
 from porter.formats.faults import reading
 from porter.formats.spans import File, Span
+from porter.frameworks.onnx import external
+from porter.onnx.copying import Copier
 from porter.support.errors import PorterError
 
 # Shape inference reads small tensors, and cannot reach external ones.
@@ -19,31 +22,20 @@ _SMALL = 1024
 _ALIGNMENT = 1 << 16
 
 
-def _graphs(graph: Any) -> Iterator[Any]:
-    yield graph
-    for attribute in (one for node in graph.node for one in node.attribute):
-        for body in [*([attribute.g] if attribute.HasField("g") else []), *attribute.graphs]:
-            yield from _graphs(body)
+class _DataFiles:
+    """Each is looked up once, however many tensors it holds."""
 
+    def __init__(self, owner: Path) -> None:
+        self._file = cache(lambda location: File(companion(owner, location, "its external data file")))
 
-def _external(model: Any) -> Iterator[Any]:
-    for graph in (inner for top in [model.graph, *model.functions] for inner in _graphs(top)):
-        attributes = [one for node in graph.node for one in node.attribute]
-        tensors = [
-            *getattr(graph, "initializer", ()),
-            *(tensor for one in attributes for tensor in [one.t, *one.tensors]),
-        ]
-        yield from (tensor for tensor in tensors if tensor.data_location == onnx.TensorProto.EXTERNAL)
-
-
-def _span(owner: Path, tensor: Any) -> Span:
-    place = {entry.key: entry.value for entry in tensor.external_data}
-    size = int(place.get("length", 0)) or ir.serde.deserialize_tensor(tensor).nbytes
-    return Span(File(companion(owner, place["location"], "its external data file")), int(place.get("offset", 0)), size)
+    def span(self, tensor: Any) -> Span:
+        place = {entry.key: entry.value for entry in tensor.external_data}
+        size = int(place.get("length", 0)) or ir.serde.deserialize_tensor(tensor).nbytes
+        return Span(self._file(place["location"]), int(place.get("offset", 0)), size)
 
 
 def _inferred(model: Any, *, strict: bool) -> Any:
-    for graph in _graphs(model.graph):
+    for graph in external.graphs(model.graph):
         del graph.value_info[:]
     return onnx.shape_inference.infer_shapes(model, strict_mode=strict, data_prop=True)
 
@@ -52,9 +44,10 @@ def load(path: Path) -> ir.Model:
     model = onnx.load(path, "protobuf", load_external_data=False)
     if model.graph.sparse_initializer or model.training_info:
         raise PorterError(f"{path} has sparse initializers or training information, which an edit would lose.")
+    files = _DataFiles(path)
     with reading(path):
-        for tensor in _external(model):
-            if (span := _span(path, tensor)).size <= _SMALL:
+        for tensor in external.tensors(model):
+            if (span := files.span(tensor)).size <= _SMALL:
                 tensor.raw_data, tensor.data_location = span.read().tobytes(), onnx.TensorProto.DEFAULT
                 del tensor.external_data[:]
     try:
@@ -74,7 +67,7 @@ def with_fresh_shapes(model: ir.Model, changed: set[str], *, rebatched: bool) ->
     """Nothing stale survives. Where inference cannot tell an output's size, its old name for it is kept."""
     proto = ir.serde.serialize_model(model)
     before = [onnx.ValueInfoProto.FromString(output.SerializeToString()) for output in proto.graph.output]
-    bodies = list(_graphs(proto.graph))[1:] if changed or rebatched else []
+    bodies = list(external.graphs(proto.graph))[1:] if changed or rebatched else []
     for value in (one for body in bodies for one in [*body.input, *body.output]):
         for size in value.type.tensor_type.shape.dim:
             size.Clear()
@@ -99,6 +92,14 @@ def with_fresh_shapes(model: ir.Model, changed: set[str], *, rebatched: bool) ->
     return proto
 
 
+def refresh_shapes(model: ir.Model, changed: set[str], *, rebatched: bool) -> None:
+    """For an edit that reads the main graph's shapes after others have changed them."""
+    graph = with_fresh_shapes(model, changed, rebatched=rebatched).graph
+    known = {info.name: info.type for info in [*graph.value_info, *graph.output]}
+    for value in (value for node in model.graph for value in node.outputs):
+        value.shape = ir.serde.deserialize_type_proto_for_shape(known[value.name]) if value.name in known else None
+
+
 def _complete(output: Any, old: Any, *, trusted: bool) -> None:
     if not output.type.WhichOneof("value"):
         output.type.CopyFrom(old.type)
@@ -113,14 +114,14 @@ def _complete(output: Any, old: Any, *, trusted: bool) -> None:
 
 def write(proto: Any, source: Path, path: Path, measure: Callable[[str], Any]) -> None:
     """`measure` gives an output's values, for when nothing else tells its rank."""
-    external = list(_external(proto))
-    if external:
-        with path.with_name(f"{path.name}.data").open("wb") as data, reading(source, os_errors=False):
-            for tensor in external:
-                span = _span(source, tensor)
-                data.write(bytes(-data.tell() % (_ALIGNMENT if span.size > 16 * _ALIGNMENT else 64)))
-                place = {"location": f"{path.name}.data", "offset": data.tell(), "length": span.size}
-                data.writelines(chunk.data for chunk in span.chunks())
+    stored, files = list(external.tensors(proto)), _DataFiles(source)
+    if stored:
+        with path.with_name(f"{path.name}.data").open("wb", buffering=0) as data, reading(source, os_errors=False):
+            copier = Copier(data)
+            for tensor in stored:
+                span = files.span(tensor)
+                offset = copier.append(span, _ALIGNMENT if span.size > 16 * _ALIGNMENT else 64)
+                place = {"location": f"{path.name}.data", "offset": offset, "length": span.size}
                 del tensor.external_data[:]
                 tensor.external_data.extend(
                     onnx.StringStringEntryProto(key=key, value=str(one)) for key, one in place.items()

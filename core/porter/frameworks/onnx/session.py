@@ -9,11 +9,14 @@ import numpy as np
 import onnx
 import onnxruntime
 
+from porter.frameworks.onnx import external
 from porter.running.runner import RunFailed
 from porter.support.arrays import Array
 
 # The runtime's shape inference reads tensors up to this size, and cannot reach external ones.
 _SMALL = 128
+# A lean session lets go of external weights larger than this after each run, so two models do not add up.
+_HEAVY = 1 << 30
 
 
 class RuntimeFailed(RunFailed):
@@ -32,8 +35,10 @@ class Session:
         """
         self.path = Path(path)
         self._lean = lean
-        self._is_changed = mend
         self.model = onnx.load(self.path, "protobuf", load_external_data=False)
+        self._folder, data_files = external.follow_links(self.model, self.path)
+        self._is_changed = mend or bool(data_files)
+        self._is_heavy = lean and sum(file.stat().st_size for file in data_files) > _HEAVY
         graph = self.model.graph
         self.initializers = {tensor.name: tensor for tensor in graph.initializer}
         self.inputs = {
@@ -64,7 +69,7 @@ class Session:
         return session
 
     def initializer(self, name: str) -> Array:
-        return onnx.numpy_helper.to_array(self.initializers[name], str(self.path.parent))
+        return onnx.numpy_helper.to_array(self.initializers[name], str(self._folder))
 
     def open(self, model: bytes | str, *, optimise: bool) -> onnxruntime.InferenceSession:
         options = onnxruntime.SessionOptions()
@@ -72,8 +77,7 @@ class Session:
         if self._lean or not optimise:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
             options.add_session_config_entry("session.disable_prepacking", "1")
-        folder = str(self.path.parent.absolute())
-        options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(self._folder))
         return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
     def _tapping(self, inner: tuple[str, ...]) -> onnxruntime.InferenceSession:
@@ -87,17 +91,23 @@ class Session:
         return self._sessions[inner]
 
     def run(self, feed: Mapping[str, Array], names: Sequence[str]) -> dict[str, Any]:
-        """The outputs always come from the file as it is."""
+        """The outputs come from a run without taps, which would keep the runtime from optimising the graph."""
         outputs = [name for name in self.outputs if name in names]
         inner = [name for name in dict.fromkeys(names) if name not in self.outputs]
         found: dict[str, Any] = {}
         try:
+            if self._lean and inner:  # it does not optimise, so one run gives both
+                both = [*outputs, *inner]
+                return dict(zip(both, self._tapping(tuple(inner)).run(both, dict(feed)), strict=True))
             if outputs:
                 found.update(zip(outputs, self._tapping(()).run(outputs, dict(feed)), strict=True))
             if inner:
                 found.update(zip(inner, self._tapping(tuple(inner)).run(inner, dict(feed)), strict=True))
         except Exception as error:  # the runtime's errors share no base class
             raise RuntimeFailed(" ".join(str(error).split())[:400]) from None
+        finally:
+            if self._is_heavy:
+                self._sessions.clear()
         return found
 
     def completed(self, feed: Mapping[str, Array]) -> dict[str, Array]:

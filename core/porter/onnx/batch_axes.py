@@ -1,0 +1,390 @@
+"""Where each operator puts the batch, given where its inputs have it."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from porter.onnx.draft import Place, label, small_constant
+
+
+class Blocked(Exception):
+    """The samples do not stay apart in this node."""
+
+    def __init__(self, node: ir.Node, reason: str) -> None:
+        super().__init__(f"{label(node)} {reason}")
+
+
+@dataclass(frozen=True)
+class Step:
+    """One way for the batch to pass through a node."""
+
+    #: For each output. None where the shapes do not tell.
+    places: Sequence[Place | None]
+    #: The inputs that are the same for every sample, and must be repeated along an axis: position to axis.
+    repeated: Mapping[int, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Arrival:
+    """A node that the batch has reached."""
+
+    node: ir.Node
+    #: By the input's position.
+    places: Mapping[int, Place]
+    size: int
+    opset: int
+
+    def shape(self, position: int) -> list[int | str | None] | None:
+        return sizes_of(self.node.inputs[position])
+
+    def rank(self, position: int) -> int:
+        shape = self.shape(position)
+        if shape is None:
+            raise RankUnknown
+        return len(shape)
+
+    def given(self, position: int) -> ir.Value | None:
+        return self.node.inputs[position] if position < len(self.node.inputs) else None
+
+    def axes(self, position: int) -> list[int] | None:
+        """From the attribute or, in later opsets, from the input."""
+        if "axes" in self.node.attributes:
+            return list(self.node.attributes["axes"].as_ints())
+        if self.given(position) is None:
+            return None
+        values = small_constant(self.given(position))
+        if values is None:
+            raise RankUnknown
+        return [int(axis) for axis in values.ravel()]
+
+    def number(self, name: str, default: int) -> int:
+        return self.node.attributes[name].as_int() if name in self.node.attributes else default
+
+    def only(self) -> Place:
+        if set(self.places) != {0}:
+            raise Blocked(self.node, "takes its parameters from the batch")
+        return self.places[0]
+
+    def agreed(self, places: Sequence[Place]) -> Place:
+        if len(set(places)) > 1:
+            raise Blocked(self.node, "gets the batch on different axes of its inputs")
+        return places[0]
+
+    def spare(self, place: Place, axes: Sequence[int]) -> None:
+        """Refuse if the node works along the batch."""
+        for axis in axes:
+            if place.axis == (axis if axis >= 0 else axis + self.rank(0)):
+                raise Blocked(self.node, "works along the batch axis")
+
+    def to(self, place: Place | None, repeated: Mapping[int, int] | None = None) -> list[Step]:
+        return [Step([place] * len(self.node.outputs), repeated or {})]
+
+
+class RankUnknown(Exception):
+    """The rule needs a rank or a list of axes that only a run would tell."""
+
+
+def sizes_of(value: ir.Value | None) -> list[int | str | None] | None:
+    if value is None or value.shape is None:
+        return None
+    return [size if isinstance(size, int) else size.value for size in value.shape]
+
+
+def _aligned(at: Arrival, positions: Sequence[int], rank: int, inner: int = 0) -> list[Step]:
+    """Broadcast from the right. The last `inner` axes take no part."""
+    moved = [at.places[n].shifted(rank - at.rank(n)) for n in positions if n in at.places]
+    place = at.agreed(moved)
+    own = next(at.shape(n) or [] for n in positions if n in at.places)
+    first = next(at.places[n] for n in positions if n in at.places)
+    repeated = {}
+    for position in positions:
+        shape = at.shape(position)
+        if position in at.places or not shape or place.axis >= rank - inner:
+            continue
+        axis = place.axis - (rank - len(shape))
+        if axis >= 0 and isinstance(shape[axis], int) and shape[axis] != 1:
+            if shape[axis] != own[first.axis]:
+                raise Blocked(at.node, "broadcasts along the batch axis")
+            repeated[position] = axis
+    return at.to(place, repeated)
+
+
+def _elementwise(at: Arrival) -> list[Step]:
+    positions = [position for position, value in enumerate(at.node.inputs) if value is not None]
+    if "broadcast" in at.node.attributes:  # before opset 7, the second input was aligned to the first
+        return at.to(at.only())
+    return _aligned(at, positions, max(map(at.rank, positions)))
+
+
+def _matmul(at: Arrival) -> list[Step]:
+    right = 3 if at.node.op_type == "QLinearMatMul" else 1
+    ranks = at.rank(0), at.rank(right)
+    for position, summed in ((0, ranks[0] - 1), (right, max(ranks[1] - 2, 0))):
+        if position in at.places and at.places[position].axis == summed:
+            raise Blocked(at.node, "sums over the batch axis")
+    if ranks[1] == 1:
+        return at.to(at.only())
+    if ranks[0] == 1:
+        return at.to(Place(min(at.places[right].axis, ranks[1] - 2), at.places[right].outer))
+    return _aligned(at, [0, right], max(ranks), inner=2)
+
+
+def _gemm(at: Arrival) -> list[Step]:
+    found = [at.places[2].shifted(2 - at.rank(2))] if 2 in at.places else []
+    for position, flag in enumerate(("transA", "transB")):
+        if position in at.places:
+            if at.places[position].axis ^ at.number(flag, 0) != position:
+                raise Blocked(at.node, "sums over the batch axis")
+            found.append(Place(position, at.places[position].outer))
+    return at.to(at.agreed(found))
+
+
+def _einsum(at: Arrival) -> list[Step]:
+    terms, arrow, result = at.node.attributes["equation"].as_string().replace(" ", "").partition("->")
+    if not arrow:
+        raise RankUnknown
+
+    def letters(term: str, rank: int) -> list[str]:
+        before, dots, after = term.partition("...")
+        hidden = rank - len(before) - len(after) if dots else 0
+        return [*before, *(str(number) for number in range(hidden, 0, -1)), *after]
+
+    kept = letters(result, len(sizes_of(at.node.outputs[0]) or result))
+    found = []
+    for position, place in at.places.items():
+        letter = letters(terms.split(",")[position], at.rank(position))[place.axis]
+        if letter not in kept:
+            raise Blocked(at.node, "sums over the batch axis")
+        found.append(Place(kept.index(letter), place.outer))
+    return at.to(at.agreed(found))
+
+
+def _batch_first(at: Arrival) -> list[Step]:
+    if at.only().axis:
+        raise Blocked(at.node, "takes the batch on its first axis, and gets it on another")
+    return at.to(at.places[0])
+
+
+def _transpose(at: Arrival) -> list[Step]:
+    given = at.node.attributes.get("perm")
+    order = list(given.as_ints() if given else reversed(range(at.rank(0))))
+    return at.to(Place(order.index(at.only().axis), at.only().outer))
+
+
+def _without(at: Arrival, axes: Sequence[int]) -> Place:
+    place = at.only()
+    return place.shifted(-sum((axis if axis >= 0 else axis + at.rank(0)) < place.axis for axis in axes))
+
+
+def _squeeze(at: Arrival) -> list[Step]:
+    axes = at.axes(1)
+    if axes is None:
+        axes = [axis for axis in range(at.rank(0)) if (at.shape(0) or [])[axis] == 1]
+    at.spare(at.only(), axes)
+    return at.to(_without(at, axes))
+
+
+def _unsqueeze(at: Arrival) -> list[Step]:
+    axes, place = at.axes(1) or [], at.only()
+    for axis in sorted(axis if axis >= 0 else axis + at.rank(0) + len(axes) for axis in axes):
+        if axis <= place.axis:
+            place = place.shifted(1)
+    return at.to(place)
+
+
+def _reduce(at: Arrival) -> list[Step]:
+    axes = [at.number("axis", 0)] if at.node.op_type.startswith("Arg") else at.axes(1)
+    if not axes:
+        axes = [] if at.number("noop_with_empty_axes", 0) else [at.only().axis]
+    at.spare(at.only(), axes)
+    return at.to(at.only() if at.number("keepdims", 1) else _without(at, axes))
+
+
+def _along(default: int) -> Callable[[Arrival], list[Step]]:
+    def rule(at: Arrival) -> list[Step]:
+        at.spare(at.only(), [at.number("axis", default)])
+        return at.to(at.only())
+
+    return rule
+
+
+def _from_axis_on(at: Arrival) -> list[Step]:
+    is_softmax = at.node.op_type.endswith("max")
+    if is_softmax and at.opset >= 13:
+        return _along(-1)(at)
+    first = at.number("axis", 1 if is_softmax else -1)
+    at.spare(at.only(), range(first, 0 if first < 0 else at.only().axis + 1))
+    return at.to(at.only())
+
+
+def _cumulative(at: Arrival) -> list[Step]:
+    at.spare(at.only(), at.axes(1) or [])
+    return at.to(at.only())
+
+
+def _slice(at: Arrival) -> list[Step]:
+    place = at.only()
+
+    def listed(name: str, position: int) -> list[int] | None:
+        values = small_constant(at.given(position))
+        if name in at.node.attributes:
+            return list(at.node.attributes[name].as_ints())
+        return None if values is None else [int(value) for value in values.ravel()]
+
+    starts, ends, steps = listed("starts", 1), listed("ends", 2), listed("steps", 4)
+    axes = at.axes(3) or list(range(len(starts or ends or [0])))
+    for number, axis in enumerate(axes):
+        is_whole = starts and ends and starts[number] == 0 and ends[number] >= 2**31 - 1
+        if not is_whole or (steps and steps[number] != 1):
+            at.spare(place, [axis])
+    return at.to(place)
+
+
+def _gather(at: Arrival) -> list[Step]:
+    axis = at.number("axis", 0)
+    axis = axis if axis >= 0 else axis + at.rank(0)
+    if 1 in at.places:
+        if 0 in at.places:
+            raise Blocked(at.node, "looks up one sample's indices in every sample")
+        return at.to(at.places[1].shifted(axis))
+    at.spare(at.only(), [axis])
+    return at.to(at.only().shifted(at.rank(1) - 1 if at.only().axis > axis else 0))
+
+
+def _concat(at: Arrival) -> list[Step]:
+    place = at.agreed(list(at.places.values()))
+    at.spare(place, [at.number("axis", 0)])
+    return at.to(place, {n: place.axis for n in range(len(at.node.inputs)) if n not in at.places})
+
+
+def _expand(at: Arrival) -> list[Step]:
+    before, after = at.shape(0), sizes_of(at.node.outputs[0])
+    if before is None or after is None:
+        raise RankUnknown
+    place = at.only().shifted(len(after) - len(before))
+    if isinstance(after[place.axis], int) and after[place.axis] != before[at.only().axis]:
+        raise Blocked(at.node, "broadcasts along the batch axis")
+    return at.to(place)
+
+
+def _recurrent(at: Arrival) -> list[Step]:
+    axis = 0 if at.number("layout", 0) else 1
+    # The sequence, its lengths, and the two initial states.
+    wanted = {position: 0 if position == 4 else axis for position in (0, 4, 5, 6) if at.given(position) is not None}
+    if 0 not in at.places or any(place.axis != wanted.get(position) for position, place in at.places.items()):
+        raise Blocked(at.node, f"takes the batch on axis {axis} of its sequence and its states")
+    outer = at.places[0].outer
+    places = [Place(2 * axis, outer), Place(axis, outer), Place(axis, outer)]
+    return [Step(places[: len(at.node.outputs)], {n: wanted[n] for n in wanted if n not in at.places})]
+
+
+def entries_of(target: ir.Value | None) -> list[int | None] | None:
+    """A list of sizes, with None for each that is computed."""
+    values = small_constant(target)
+    if values is not None:
+        return [int(size) for size in values.ravel()]
+    node = target.producer() if target else None
+    if node is not None and node.op_type in ("Concat", "Unsqueeze", "Cast", "Identity"):
+        parts = [entries_of(part) for part in (node.inputs if node.op_type == "Concat" else node.inputs[:1])]
+        if None not in parts:
+            return [size for part in parts for size in part or ()]
+    shape = sizes_of(target)
+    if shape is None or not all(isinstance(size, int) for size in shape):
+        return None
+    return [None] * math.prod(size for size in shape if isinstance(size, int))
+
+
+def _product(sizes: Sequence[int | str | None]) -> tuple[int, list[str]]:
+    names = sorted(str(size) for size in sizes if not isinstance(size, int))
+    return math.prod(size for size in sizes if isinstance(size, int)), names
+
+
+def _landings(at: Arrival, after: Sequence[int | str | None]) -> Iterator[Place]:
+    """A reshape keeps the number of blocks that lie ahead of the batch in memory."""
+    place = at.only()
+    if place.axis and at.shape(0) is None:
+        raise RankUnknown
+    ahead, names = _product([*(at.shape(0) or [])[: place.axis], place.outer])
+    for axis, size in enumerate(after):
+        passed, passed_names = _product(after[:axis])
+        begins_here = passed and passed_names == names and ahead % passed == 0
+        if begins_here and (not isinstance(size, int) or size % (ahead // passed * at.size) == 0):
+            yield Place(axis, ahead // passed)
+
+
+def _reshape(at: Arrival) -> list[Step]:
+    """A batch of one fits several axes. The likeliest comes first, and the nodes that follow decide."""
+    entries = entries_of(at.given(1)) or []
+    after = sizes_of(at.node.outputs[0]) or [size if size and size > 0 else None for size in entries]
+    if at.node.op_type == "Flatten":
+        first = at.number("axis", 1)
+        if at.only().axis == 0 and first == 1:
+            return at.to(at.only())
+        side = int(at.only().axis >= (first if first >= 0 else first + at.rank(0)))
+        places = [place for place in _landings(at, after) if place.axis == side]
+    else:
+        places = list(_landings(at, after))
+
+    def unlikeliness(place: Place) -> tuple[bool, ...]:
+        is_written = place.axis < len(entries) and (entries[place.axis] or 0) > 0
+        return after[place.axis] != at.size, is_written, place.outer != 1, place.axis != at.only().axis
+
+    if not places and after and all(isinstance(size, int) for size in [*after, *(at.shape(0) or [None])]):
+        raise Blocked(at.node, "splits the batch over several axes")
+    return [Step([place]) for place in sorted(places, key=unlikeliness)] or at.to(None)
+
+
+def _by_shapes(at: Arrival) -> list[Step]:
+    """For any other operator: the batch stays on its axis if that keeps its size."""
+    position, place = next(iter(at.places.items()))
+    before = at.shape(position)
+    places: list[Place | None] = []
+    for output in at.node.outputs:
+        after = sizes_of(output)
+        if before is None or after is None:
+            places.append(place)
+        elif place.axis >= len(after):
+            places.append(None)
+        else:
+            is_same = after[place.axis] == before[place.axis] or not isinstance(after[place.axis], int)
+            places.append(place if is_same else None)
+    return [Step(places)]
+
+
+RECURRENT = ("RNN", "GRU", "LSTM")
+_FAMILIES: dict[str, Callable[[Arrival], list[Step]]] = {
+    "Add Sub Mul Div Pow Mod Min Max Sum Mean And Or Xor Equal Less Greater LessOrEqual GreaterOrEqual Where PRelu "
+    "BitShift BitwiseAnd BitwiseOr BitwiseXor": _elementwise,
+    "MatMul MatMulInteger QLinearMatMul": _matmul,
+    "Gemm": _gemm,
+    "Einsum": _einsum,
+    "Conv ConvTranspose ConvInteger QLinearConv MaxPool AveragePool LpPool GlobalAveragePool GlobalMaxPool LRN "
+    "InstanceNormalization GroupNormalization DepthToSpace SpaceToDepth": _batch_first,
+    "Transpose": _transpose,
+    "Squeeze": _squeeze,
+    "Unsqueeze": _unsqueeze,
+    "ArgMax ArgMin ReduceMean ReduceSum ReduceMax ReduceMin ReduceProd ReduceL1 ReduceL2 ReduceLogSum "
+    "ReduceLogSumExp ReduceSumSquare": _reduce,
+    "Softmax LogSoftmax Hardmax LayerNormalization RMSNormalization": _from_axis_on,
+    "TopK LpNormalization": _along(-1),
+    "Split": _along(0),
+    "CumSum": _cumulative,
+    "Slice": _slice,
+    "Gather": _gather,
+    "Concat": _concat,
+    "Expand": _expand,
+    "Reshape Flatten": _reshape,
+    " ".join(RECURRENT): _recurrent,
+}
+_RULES = {op: rule for family, rule in _FAMILIES.items() for op in family.split()}
+
+
+def steps(at: Arrival) -> list[Step]:
+    """The ways through the node, the likeliest first. Raises `Blocked` if there is none."""
+    rule = _RULES.get(at.node.op_type, _by_shapes) if at.node.domain in ("", "ai.onnx") else _by_shapes
+    try:
+        return rule(at)
+    except RankUnknown:
+        return _by_shapes(at) if rule in (_elementwise, _matmul, _from_axis_on, _concat) else at.to(None)

@@ -1,0 +1,125 @@
+"""A new batch size, checked here against the original on one sample at a time."""
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from onnx import numpy_helper, parser
+
+from helpers import error, files_here
+from porter.onnx import Batch, Insert, Preprocess, batching, edit
+from porter.support.errors import PorterError
+
+
+def noise(*shape):
+    return np.random.default_rng(len(shape) + sum(shape)).normal(size=shape).astype(np.float32)
+
+
+def save(text, **weights):
+    model = parser.parse_model('<ir_version: 9, opset_import: ["": 18]> net ' + text)
+    model.graph.initializer.extend(numpy_helper.from_array(np.asarray(one), name) for name, one in weights.items())
+    onnx.save(model, "in.onnx")
+    return "in.onnx"
+
+
+def output(path, feed):
+    return onnxruntime.InferenceSession(path).run(None, feed)[0]
+
+
+GRU = {"w": noise(1, 18, 4), "r": noise(1, 18, 6)}
+STEPS = "steps = Transpose <perm = [1, 0, 2]> (x)"
+# The graph, its weights, each input's batch axis, and the output's.
+MODELS = {
+    "a state that is listed first": (
+        f"""(float[1,1,6] h, float[1,5,4] x) => (float[1,1,6] y) {{
+            {STEPS} every, y = GRU <hidden_size = 6> (steps, w, r, , , h) }}""",
+        GRU, {"h": 1, "x": 0}, 1,
+    ),
+    "a time-major sequence and a zero state": (
+        "(float[5,1,4] x) => (float[5,1,1,6] y) { y = GRU <hidden_size = 6> (x, w, r, , , zero) }",
+        GRU | {"zero": np.zeros((1, 1, 6), np.float32)}, {"x": 1}, 2,
+    ),
+    "the states of two layers in one input": (
+        f"""(float[1,5,4] x, float[2,1,6] h) => (float[1,1,6] y) {{
+            {STEPS} first, second = Split <num_outputs = 2> (h)
+            every, last = GRU <hidden_size = 6> (steps, w, r, , , first) y = Add (last, second) }}""",
+        GRU, {"x": 0, "h": 1}, 1,
+    ),
+    "a class token": (
+        """(float[1,5,4] x) => (float[1,6,4] y) { wide = Expand (token, shape) y = Concat <axis = 1> (wide, x) }""",
+        {"token": noise(1, 1, 4), "shape": [1, 1, 4]}, {"x": 0}, 0,
+    ),
+    "resize and expand": (
+        """(float[1,1,4,4] x) => (float[1,2,8,8] y) { up = Resize (x, , , sizes) y = Expand (up, shape) }""",
+        {"sizes": [1, 1, 8, 8], "shape": [1, 2, 8, 8]}, {"x": 0}, 0,
+    ),
+    "heads merged with the batch, and a mask for each head": (
+        f"""(float[1,5,8] x) => (float[1,5,8] y) {{
+            {STEPS} heads = Reshape (steps, split) q = Transpose <perm = [1, 0, 2]> (heads)
+            k = Transpose <perm = [0, 2, 1]> (q) scores = MatMul (q, k) masked = Add (scores, mask)
+            weights = Softmax (masked) mixed = MatMul (weights, q) back = Transpose <perm = [1, 0, 2]> (mixed)
+            rows = Reshape (back, flat) projected = Gemm (rows, w) whole = Reshape (projected, joined)
+            y = Transpose <perm = [1, 0, 2]> (whole) }}""",
+        {"split": [5, -1, 4], "mask": noise(2, 5, 5), "flat": [5, 8], "w": noise(8, 8), "joined": [5, 1, 8]},
+        {"x": 0}, 0,
+    ),
+    "an input without a batch": (
+        "(float[1,4] x, float[4,1] w) => (float[1,1] y) { y = MatMul (x, w) }", {}, {"x": 0, "w": None}, 0,
+    ),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("size", ["N", 4])
+@pytest.mark.parametrize("name", MODELS)
+def test_the_batch_is_followed(name, size):
+    text, weights, axes, output_axis = MODELS[name]
+    result = edit(save(text, **weights), [Batch(size=size)], "out.onnx")
+    assert result.passed, result.report.cause
+    feed = {}
+    for fed in onnxruntime.InferenceSession("in.onnx").get_inputs():
+        feed[fed.name] = noise(*(4 if axis == axes[fed.name] else length for axis, length in enumerate(fed.shape)))
+    alone = [
+        output("in.onnx", {key: one if axes[key] is None else one.take([n], axes[key]) for key, one in feed.items()})
+        for n in range(4)
+    ]
+    assert error(np.concatenate(alone, output_axis), output("out.onnx", feed)) < 1e-5
+
+
+def test_a_batch_of_two_is_freed_after_other_edits():
+    text = "(float[2,3,4] x) => (float[6,4] y) { shifted = Add (x, same) y = Reshape (shifted, rows) }"
+    path = save(text, same=np.stack([noise(3, 4)] * 2), rows=[6, 4])
+    assert edit(path, [Preprocess(std=2), Insert(op="Relu", after="y"), Batch(size="N")], "out.onnx").passed
+    assert output("out.onnx", {"x": noise(5, 3, 4)}).shape == (15, 4)
+
+
+@pytest.mark.parametrize(
+    ("text", "weights", "words"),
+    [
+        ("(float[1,4] x) => (float[1,4] y) { y = Softmax <axis = 0> (x) }", {}, "Softmax -> y works along"),
+        ("(float[1,4] x) => (float[4] y) { y = Squeeze (x) }", {}, "Squeeze -> y works along"),
+        ("(float[1,4] x) => (float[3,4] y) { y = Add (x, table) }", {"table": noise(3, 4)}, "Add -> y broadcasts"),
+        ("(float[2,4] x) => (float[2,4] y) { y = Add (x, table) }", {"table": noise(2, 4)}, "reads table"),
+    ],
+)
+def test_samples_that_do_not_stay_apart_are_refused(text, weights, words):
+    with pytest.raises(PorterError, match=words):
+        edit(save(text, **weights), [Batch(size="N")], "out.onnx", verify=False)
+    assert files_here() == ["in.onnx"]
+
+
+def test_the_proof_catches_a_batch_on_the_wrong_axis(monkeypatch):
+    def careless(self, reshape, sizes, axis):
+        sizes[:] = {"heads": [-1, 2, 4]}.get(reshape.outputs[0].name, sizes)
+        return sizes[axis] if -1 in sizes else -1
+
+    monkeypatch.setattr(batching._Rewriter, "_free", careless)
+    text, weights, _, _ = MODELS["heads merged with the batch, and a mask for each head"]
+    path = save(text.replace("Add (scores, mask)", "Identity (scores)"), **weights | {"split": [5, 2, 4]})
+    assert edit(path, [Batch(size="N")], "out.onnx").passed is False
+
+
+def test_the_proof_catches_samples_that_mix_in_a_body():
+    text = """(float[1,4] x) => (float[1,4] y) { y = If (yes) <
+        then_branch = a () => (float[1,4] sum) { sum = CumSum (x, zero) },
+        else_branch = b () => (float[1,4] same) { same = Identity (x) }> }"""
+    assert edit(save(text, yes=True, zero=0), [Batch(size="N")], "out.onnx").passed is False
