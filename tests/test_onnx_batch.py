@@ -63,6 +63,13 @@ MODELS = {
         {"split": [5, -1, 4], "mask": noise(2, 5, 5), "flat": [5, 8], "w": noise(8, 8), "joined": [5, 1, 8]},
         {"x": 0}, 0,
     ),
+    "a slice whose end is computed, as in a traced export": (
+        """(float[1,5,8] x) => (float[1,20] y) {
+            sizes = Shape (x) width = Gather (sizes, last) half = Div (width, last) part = Slice (x, zero, half, last)
+            turned = Transpose <perm = [1, 0, 2]> (part) heads = Reshape (turned, split)
+            back = Transpose <perm = [1, 0, 2, 3]> (heads) y = Flatten (back) }""",
+        {"last": [2], "zero": [0], "split": [5, 1, 2, 2]}, {"x": 0}, 0,
+    ),
     "an input without a batch": (
         "(float[1,4] x, float[4,1] w) => (float[1,1] y) { y = MatMul (x, w) }", {}, {"x": 0, "w": None}, 0,
     ),

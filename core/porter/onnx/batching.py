@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from porter.onnx import batch_axes, batch_search, edits, storage
+from porter.onnx import batch_axes, batch_search, edits, folding, storage
 from porter.onnx.batch_axes import entries_of, sizes_of
 from porter.onnx.batch_search import SIZES_AT, Flow
 from porter.onnx.draft import Draft, Place, label
@@ -22,7 +22,10 @@ def batch(draft: Draft, edit: edits.Batch) -> None:
     if draft.changed or draft.preprocessing or draft.rebatched:
         storage.refresh_shapes(draft.model, draft.moving(), rebatched=draft.rebatched)
     free = _free_axes(draft)
-    flow = None if free else batch_search.follow(draft)
+    flow = None
+    if not free:
+        folding.complete_shapes(draft)
+        flow = batch_search.follow(draft)
     if flow is None:
         places = free
     else:
