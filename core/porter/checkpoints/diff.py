@@ -1,5 +1,6 @@
 """How two checkpoints differ, whatever their formats."""
 
+import collections
 import math
 from collections.abc import Iterator
 from typing import TypedDict
@@ -76,14 +77,37 @@ def _changed_metadata(first: Checkpoint, second: Checkpoint) -> list[str]:
 def _comparable_names(first: Checkpoint, second: Checkpoint) -> tuple[dict[str, str], dict[str, str]]:
     """Keras stores one model under other names in each of its formats, so there the real ones are used."""
     ours, theirs = _by_real_name(first), _by_real_name(second)
-    unique = len(ours) == len(first) and len(theirs) == len(second)
-    if unique and len(ours.keys() & theirs.keys()) > len(first.tensors.keys() & second.tensors.keys()):
+    ours, theirs = _with_roles(ours, theirs), _with_roles(theirs, ours)
+    if len(ours.keys() & theirs.keys()) > len(first.tensors.keys() & second.tensors.keys()):
         return ours, theirs
     return {name: name for name in first}, {name: name for name in second}
 
 
 def _by_real_name(checkpoint: Checkpoint) -> dict[str, str]:
-    return {checkpoint.real_names.get(name, name): name for name in checkpoint}
+    """Tensors that would share a name keep the stored ones, so that each is compared."""
+    real = {name: checkpoint.real_names.get(name, name) for name in checkpoint}
+    uses = collections.Counter(real.values())
+    return {own if uses[own] == 1 and own not in checkpoint else name: name for name, own in real.items()}
+
+
+def _with_roles(ours: dict[str, str], theirs: dict[str, str]) -> dict[str, str]:
+    """Where a file gives only a position, `norm/0` pairs with the one tensor of that layer that is left over."""
+    our_rest, their_rest = _unpaired_by_layer(ours, theirs), _unpaired_by_layer(theirs, ours)
+    renamed = {}
+    for layer, roles in our_rest.items():
+        others = their_rest.get(layer, [])
+        if len(roles) == len(others) == 1 and roles[0].isdigit() and not others[0].isdigit():
+            renamed[f"{layer}/{roles[0]}"] = f"{layer}/{others[0]}"
+    # Only a real name is a position. A stored name that ends in a number is just that.
+    return {name if name == stored else renamed.get(name, name): stored for name, stored in ours.items()}
+
+
+def _unpaired_by_layer(ours: dict[str, str], theirs: dict[str, str]) -> dict[str, list[str]]:
+    roles = collections.defaultdict(list)
+    for name in ours.keys() - theirs.keys():
+        layer, _, role = name.rpartition("/")
+        roles[layer].append(role)
+    return roles
 
 
 def _pieces(checkpoint: Checkpoint, name: str) -> Iterator[Array]:

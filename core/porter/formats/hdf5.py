@@ -5,6 +5,8 @@ import math
 import os
 import subprocess
 import sys
+from bisect import bisect_left
+from collections.abc import Iterator
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -19,6 +21,7 @@ from porter.formats.spans import File, Span
 MAGIC = b"\x89HDF\r\n\x1a\n"
 _FAULTS = {"truncated": Truncated, "damaged": Damaged, "limit": OverLimit}
 _CHILD_MEMORY = 1 << 30
+_MAX_LINKS = 16  # the HDF5 library's own limit
 
 
 def _ask(span: Span, memory: int = 0, **request: Any) -> Any:
@@ -58,6 +61,8 @@ def read(span: Span) -> tuple[Checkpoint, dict[str, dict[str, Any]]]:
     for name, node in nodes.items():
         if "value" in node:
             checkpoint.metadata[name] = node["value"]
+        elif "unreadable" in node:
+            checkpoint.unreadable[name] = node["unreadable"]
         elif "dtype" in node:
             shape = checked_shape(node["shape"])
             dtype = dtypes.named("bfloat16") if node["dtype"] == "bfloat16" else np.dtype(node["dtype"])
@@ -67,6 +72,41 @@ def read(span: Span) -> tuple[Checkpoint, dict[str, dict[str, Any]]]:
                 chunked[name], size = size, size + math.prod(shape) * dtype.itemsize
                 native = dtype if dtype.isnative else dtype.newbyteorder("=")
                 checkpoint.tensors[name] = Tensor(shape, native, partial(load, name, shape, dtype))
-    links = {name: node["link"] for name, node in nodes.items() if "link" in node}
-    checkpoint.tensors |= {name: checkpoint.tensors[to] for name, to in links.items() if to in checkpoint.tensors}
+    for name, target in _linked(nodes):
+        if target not in nodes:
+            checkpoint.unreadable[name] = "link to something that is not in the file"
+        elif target in checkpoint.tensors:
+            checkpoint.tensors[name] = checkpoint.tensors[target]
+        elif target in checkpoint.unreadable:
+            checkpoint.unreadable[name] = checkpoint.unreadable[target]
     return checkpoint, {name: node["attributes"] for name, node in nodes.items() if "attributes" in node}
+
+
+def _resolved(path: str, nodes: dict[str, Any]) -> str | None:
+    """The path without soft links. None if they go round in a circle."""
+    done, pending, followed = list[str](), path.split("/"), 0
+    while pending:
+        if (segment := pending.pop(0)) in ("", "."):
+            continue
+        done.append(segment)
+        if (target := nodes.get("/".join(done), {}).get("link")) is not None:
+            if (followed := followed + 1) > _MAX_LINKS:
+                return None
+            done, pending = [], target.split("/") + pending
+    return "/".join(done)
+
+
+def _linked(nodes: dict[str, Any]) -> Iterator[tuple[str, str | None]]:
+    """Each name that a soft link gives, and what it stands for. A link to a group gives one for all that is in it."""
+    names, count = sorted(nodes), 0
+    for link in (name for name, node in nodes.items() if "link" in node):
+        target = _resolved(link, nodes)
+        yield link, target
+        if not target or link.startswith(f"{target}/"):
+            continue
+        # "0" is the character after "/".
+        inside = names[bisect_left(names, f"{target}/") : bisect_left(names, f"{target}0")]
+        if (count := count + len(inside)) > MAX_TENSORS:
+            raise OverLimit("its links give too many names")
+        for name in inside:
+            yield link + name.removeprefix(target), _resolved(name, nodes)

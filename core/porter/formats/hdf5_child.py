@@ -7,6 +7,7 @@ import contextlib
 import faulthandler
 import io
 import json
+import math
 import re
 import sys
 import time
@@ -64,15 +65,48 @@ def _attributes(node: Any) -> dict[str, Any]:
     return {name: _plain(node.attrs[name]) for name in wanted}
 
 
+def _arrays_in_attributes(node: Any, name: str) -> Iterator[tuple[str, Any]]:
+    """The root's attributes are metadata. No other's are shown, so those that could be weights are named."""
+    for attribute in node.attrs if name else ():
+        stored = node.attrs.get_id(attribute)
+        if isinstance(stored.get_type(), h5py.h5t.TypeFloatID) and math.prod(stored.shape or ()) > 1:
+            yield f"{name}@{attribute}", {"unreadable": "array in an HDF5 attribute"}
+
+
+def _is_bfloat16(node: Any) -> bool:
+    """HDF5 stores it as two opaque bytes. Keras has no other such type, but labels it only in its newer files."""
+    if node.dtype != np.dtype("V2"):
+        return False
+    if label := _attributes(node).get("dtype"):
+        return bool(label == "bfloat16")
+    by_keras = "keras_version" in node.file.attrs or "layer_names" in node.file.attrs
+    return by_keras or bool(re.search(r"/vars/\d+$", node.name))
+
+
+def _not_numbers(node: Any) -> dict[str, Any]:
+    dtype = node.dtype
+    if node.shape is None or h5py.check_string_dtype(dtype) or h5py.check_ref_dtype(dtype):
+        short = dtype.kind in "OS" and node.shape == () and dtype.itemsize < _SHORT_STRING
+        return {"value": _plain(node[()]) if short else "(not numbers)"}
+    if dtype.kind == "O":
+        return {"unreadable": "HDF5 dataset of arrays of varying length"}
+    if dtype.names or dtype.subdtype:
+        return {"unreadable": "HDF5 dataset of records"}
+    return {"unreadable": "HDF5 dataset of raw bytes; HDF5 does not record dtypes such as float8 and int4"}
+
+
 def _dataset(node: Any) -> dict[str, Any]:
     if node.external or node.is_virtual:
         raise Refusal("outside", f"{node.name} keeps its data in another file")
-    dtype, entry = node.dtype, {"shape": node.shape, "dtype": node.dtype.str}
-    if dtype.kind == "V" and not dtype.names and _attributes(node).get("dtype") == "bfloat16":
+    try:
+        dtype = node.dtype
+    except (TypeError, ValueError):
+        return {"unreadable": "HDF5 dataset of a type that numpy lacks"}
+    entry = {"shape": node.shape, "dtype": dtype.str}
+    if node.shape is not None and _is_bfloat16(node):
         entry["dtype"] = "bfloat16"
     elif dtype.kind not in "biufc" or node.shape is None:
-        short = dtype.kind in "OS" and node.shape == () and dtype.itemsize < _SHORT_STRING
-        return {"value": _plain(node[()]) if short else "(not numbers)"}
+        return _not_numbers(node)
     standard = dtype.kind == "V" or node.id.get_type() == h5py.h5t.py_create(dtype)
     if standard and node.id.get_offset() is not None and node.id.get_storage_size():
         if node.id.get_storage_size() != node.size * dtype.itemsize:
@@ -96,6 +130,7 @@ def _walk(group: Any, scope: str, above: tuple[Any, ...], request: dict[str, Any
     if len(above) > request["nesting"]:
         raise Refusal("limit", f"its groups are nested more than {request['nesting']} deep")
     yield scope.rstrip("/"), {"attributes": _attributes(group)}
+    yield from _arrays_in_attributes(group, scope.rstrip("/"))
     for name in _names(group):
         _alive()
         request["count"] -= 1
@@ -108,6 +143,7 @@ def _walk(group: Any, scope: str, above: tuple[Any, ...], request: dict[str, Any
             raise Refusal("outside", f"{scope}{name} links to another file")
         elif isinstance(node := group[name], h5py.Dataset):
             yield scope + name, _dataset(node)
+            yield from _arrays_in_attributes(node, scope + name)
         elif isinstance(node, h5py.Group) and node.id not in (*above, group.id):
             yield from _walk(node, f"{scope}{name}/", (*above, group.id), request)
 

@@ -8,10 +8,16 @@ from typing import Any
 
 from porter.formats import hdf5, zips
 from porter.formats.checkpoint import Checkpoint, Format
+from porter.formats.faults import Damaged, Unsupported
 from porter.formats.keras_names import real_names
 from porter.formats.spans import File, Span
+from porter.support.errors import some
 
 _WEIGHTS = re.compile(r"(.*/)?model(_\d+)?\.weights\.h5")
+_NPZ_WEIGHTS = re.compile(r"(.*/)?model\.weights\.npz")
+_DOCUMENTS = ("config.json", "metadata.json", "porter.json", "model.weights.json")
+# Not text, but no weights either: SentencePiece vocabularies, and what a file manager leaves.
+_NO_WEIGHTS = (".spm", ".DS_Store")
 
 
 def read_parts(spans: Iterable[Span], config: Any = None) -> Checkpoint:
@@ -19,7 +25,10 @@ def read_parts(spans: Iterable[Span], config: Any = None) -> Checkpoint:
     checkpoint, attributes = Checkpoint({}), dict[str, dict[str, Any]]()
     for span in spans:
         part, groups = hdf5.read(span)
+        if twice := [name for name in part.tensors if name in checkpoint.tensors]:
+            raise Damaged(f"two shards hold {some(twice)}")
         checkpoint.tensors |= part.tensors
+        checkpoint.unreadable |= part.unreadable
         checkpoint.metadata |= part.metadata
         for group, found in groups.items():
             attributes.setdefault(group, {}).update(found)
@@ -27,14 +36,33 @@ def read_parts(spans: Iterable[Span], config: Any = None) -> Checkpoint:
     checkpoint.config = config or json.loads(top.get("model_config") or "null")
     bulky = ("model_config", "training_config", "layer_names")
     checkpoint.metadata |= {name: value for name, value in top.items() if not name.startswith(bulky)}
-    checkpoint.real_names = real_names(checkpoint.tensors, attributes, checkpoint.config)
+    # A role follows from how many variables a layer has, which is not known beside one that was not read.
+    incomplete = {name.rpartition("/vars/")[0] for name in checkpoint.unreadable} - {""}
+    counted = {name: one for name, one in checkpoint.tensors.items() if name.rpartition("/vars/")[0] not in incomplete}
+    checkpoint.real_names = real_names(counted, attributes, checkpoint.config)
     return checkpoint
+
+
+def _account_for(others: dict[str, Span], checkpoint: Checkpoint) -> None:
+    """A layer may save anything as an asset, also its weights."""
+    assets = []
+    for name, span in others.items():
+        if name.endswith(_NO_WEIGHTS) or not re.search(rb"[\0-\x08\x0e-\x1a]", span.peek(1024)):
+            assets.append(name)
+        else:
+            checkpoint.unreadable[name] = "binary file in the archive"
+    if assets:
+        checkpoint.notes.append(f"The archive's other files were not read: {some(assets)}.")
 
 
 def _read_archive(path: Path) -> Checkpoint:
     members = {name: span for name, span in zips.members(path).items() if not name.startswith("__MACOSX")}
     weights = [name for name in members if _WEIGHTS.fullmatch(name)]
-    folder = weights[0].rpartition("model")[0]
+    if not weights:
+        raise Unsupported("its weights are in Keras's npz layout. Load it with Keras, and save it as .keras again")
+    # An asset can be a whole model too. The archive's own is the outermost.
+    folder = min((name.rpartition("model")[0] for name in weights), key=len)
+    weights = [name for name in weights if name.rpartition("model")[0] == folder]
 
     def document(name: str) -> Any:
         return json.loads(zips.read_header(members[folder + name], name)) if folder + name in members else {}
@@ -43,7 +71,13 @@ def _read_archive(path: Path) -> Checkpoint:
     checkpoint.metadata |= document("metadata.json")
     if note := document("porter.json"):
         checkpoint.metadata["porter"] = json.dumps(note)
+    known = {*weights, *(folder + name for name in _DOCUMENTS)}
+    _account_for({name: span for name, span in members.items() if name not in known and span.size}, checkpoint)
     return checkpoint
+
+
+def _is_archive(path: Path, head: bytes) -> bool:
+    return any(_WEIGHTS.fullmatch(name) or _NPZ_WEIGHTS.fullmatch(name) for name in zips.member_names(path, head))
 
 
 HDF5 = Format(
@@ -51,6 +85,4 @@ HDF5 = Format(
     lambda _, head: hdf5.MAGIC in (head[:8], head[512:520]),
     lambda path: read_parts([File(path).whole()]),
 )
-ARCHIVE = Format(
-    "keras-archive", lambda path, head: any(map(_WEIGHTS.fullmatch, zips.member_names(path, head))), _read_archive
-)
+ARCHIVE = Format("keras-archive", _is_archive, _read_archive)

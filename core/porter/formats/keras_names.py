@@ -2,29 +2,21 @@
 
 import collections
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
+
+from porter.formats.checkpoint import Tensor
+from porter.formats.keras_roles import roles
 
 Attributes = Mapping[str, Mapping[str, Any]]
 
-# Keras 3 numbers a layer's variables. Their roles follow from its class and from how many there are.
-_ROLES = {
-    r"(depthwise_)?conv\dd(_transpose)?|(einsum_)?dense": [["kernel"], ["kernel", "bias"]],
-    r"batch_normalization": [
-        ["moving_mean", "moving_variance"],
-        ["beta", "moving_mean", "moving_variance"],
-        ["gamma", "beta", "moving_mean", "moving_variance"],
-    ],
-    r"(layer|group)_normalization": [["gamma", "beta"]],
-    r"p_re_lu": [["alpha"]],
-    r"embedding": [["embeddings"]],
-    r"cell": [["kernel", "recurrent_kernel"], ["kernel", "recurrent_kernel", "bias"]],
-}
 _CONTAINERS = ("layers", "_layer_checkpoint_dependencies", "_operations", "operations")
+_RECURRENT = re.compile(r"lstm|gru|simple_rnn|conv_lstm\dd")
+_CELL_NAME = re.compile(r"(lstm|gru|simple_rnn|conv_lstm)_cell(_\d+)?")
 
 
-def real_names(tensors: Iterable[str], attributes: Attributes, config: Any) -> dict[str, str]:
-    found = dict(_by_weight_names(attributes, config)) or dict(_by_variables(list(tensors), attributes, config))
+def real_names(tensors: Mapping[str, Tensor], attributes: Attributes, config: Any) -> dict[str, str]:
+    found = dict(_by_weight_names(attributes, config)) or dict(_by_variables(tensors, attributes, config))
     return {name: found[name] for name in tensors if name in found}
 
 
@@ -39,7 +31,7 @@ def _listed(attributes: Mapping[str, Any], name: str) -> list[str]:
 def _by_weight_names(attributes: Attributes, config: Any) -> Iterator[tuple[str, str]]:
     """Keras 1 and 2. A variable's own scope may differ from its layer's name, and then the layer's wins."""
     root = "model_weights/" if "model_weights" in attributes else ""
-    models = {own.get("name") for _, own in _configured(config, "") if "layers" in own}
+    models = {one["config"].get("name") for _, one in _configured(config, "") if "layers" in one["config"]}
     for layer in _listed(attributes.get(root.rstrip("/"), {}), "layer_names"):
         weights = _listed(attributes.get(root + layer, {}), "weight_names")
         nested = layer in models or len({weight.rpartition("/")[0] for weight in weights}) > 1
@@ -48,29 +40,64 @@ def _by_weight_names(attributes: Attributes, config: Any) -> Iterator[tuple[str,
             yield f"{root}{layer}/{weight}", f"{layer}/{own.removesuffix(':0')}"
 
 
-def _by_variables(tensors: list[str], attributes: Attributes, config: Any) -> Iterator[tuple[str, str]]:
-    """Keras 3, and Keras 2 in the same format. Groups are named by class and position, not by layer."""
-    layers = dict(_configured(config, ""))
-    named = {
-        _slashed(group).removesuffix("/vars"): str(found["name"])
-        for group, found in attributes.items()
-        if "name" in found and _slashed(group).endswith("/vars")
-    }
-    counts = collections.Counter(name.rpartition("/")[0] for name in tensors)
-    for name in tensors:
-        group, _, number = _slashed(name).rpartition("/vars/")
-        if not group or not number.isdigit() or group.startswith(("optimizer", "metrics")):
-            continue
+class _Groups:
+    """What a file of numbered variables says about the layer that each group stands for."""
+
+    def __init__(self, attributes: Attributes, config: Any) -> None:
+        self._layers = dict(_configured(config, ""))
+        # Every layer has a `vars` group, even an empty one. A list or a dict of layers has none.
+        self._saved = {
+            _slashed(group).removesuffix("vars").rstrip("/"): found
+            for group, found in attributes.items()
+            if _slashed(group).rpartition("/")[2] == "vars"
+        }
+
+    def config(self, group: str) -> Mapping[str, Any]:
+        return dict(self._layers.get(_uncontained(group), {}).get("config", {}))
+
+    def name(self, group: str) -> str:
+        return str(self._saved.get(group, {}).get("name") or self.config(group).get("name") or "")
+
+    def kind(self, group: str) -> str:
+        """Keras's class, in snake case. Empty if the file does not show it."""
+        parent, _, segment = group.rpartition("/")
+        module = self._layers.get(_uncontained(group), {}).get("module", "keras")
+        if str(module).partition(".")[0] not in ("keras", "tf_keras"):
+            return ""
+        if parent.rpartition("/")[2] in _CONTAINERS or ("" in self._saved and parent not in self._saved):
+            return re.sub(r"_\d+$", "", segment)
+        # Outside a list, a group is named after the attribute that holds the layer, which can be anything.
+        if segment == "cell" and (_RECURRENT.fullmatch(self.kind(parent)) or _CELL_NAME.fullmatch(self.name(group))):
+            return "cell"
+        return ""
+
+    def path(self, group: str) -> list[str]:
         segments, path = group.split("/"), []
         for depth, segment in enumerate(segments, 1):
-            inside = "/".join(segments[:depth])
-            if own := named.get(inside) or layers.get(_uncontained(inside), {}).get("name"):
+            if own := self.name("/".join(segments[:depth])):
                 path.append(own)
             elif segment not in _CONTAINERS:
                 # With no name anywhere, only the position in `model.layers` is known.
                 path.append(f"#{segment}")
-        roles = _roles(segments[-1], counts[name.rpartition("/")[0]], layers.get(_uncontained(group), {}))
-        yield name, "/".join([*path, roles[int(number)] if int(number) < len(roles) else number])
+        return path
+
+
+def _by_variables(tensors: Mapping[str, Tensor], attributes: Attributes, config: Any) -> Iterator[tuple[str, str]]:
+    """Keras 3, and Keras 2 in the same format. Groups are named by class and position, not by layer."""
+    groups = _Groups(attributes, config)
+    variables: dict[str, dict[str, str]] = collections.defaultdict(dict)
+    for name in tensors:
+        group, _, number = _slashed(name).rpartition("/vars/")
+        if group and number.isdigit() and not group.startswith(("optimizer", "metrics")):
+            variables[group][number] = name
+    for group, names in variables.items():
+        numbers, known = [str(number) for number in range(len(names))], dict[str, str]()
+        if names.keys() == set(numbers):
+            own = [tensors[names[number]] for number in numbers]
+            known = dict(zip(numbers, roles(groups.kind(group), own, groups.config(group)), strict=False))
+        path = groups.path(group)
+        for number, name in names.items():
+            yield name, "/".join([*path, known.get(number) or number])
 
 
 def _slashed(name: str) -> str:
@@ -82,16 +109,8 @@ def _uncontained(group: str) -> str:
     return "" if segments[-1] in _CONTAINERS else "/".join(one for one in segments if one not in _CONTAINERS)
 
 
-def _roles(group: str, count: int, config: Mapping[str, Any]) -> list[str]:
-    for pattern, choices in _ROLES.items():
-        for roles in choices:
-            if len(roles) == count and re.fullmatch(rf"({pattern})(_\d+)?", group):
-                return ["gamma", *roles[1:]] if config.get("center") is False and count == 3 else roles
-    return []
-
-
 def _configured(model: Any, scope: str) -> Iterator[tuple[str, Mapping[str, Any]]]:
-    """Each layer's config, under the name of the group that Keras gives it."""
+    """Each layer's entry in the config, under the name of the group that Keras gives it."""
     config = model.get("config") if isinstance(model, dict) else None
     seen: collections.Counter[str] = collections.Counter()
     for layer in config.get("layers", []) if isinstance(config, dict) else []:
@@ -99,5 +118,5 @@ def _configured(model: Any, scope: str) -> Iterator[tuple[str, Mapping[str, Any]
         kind = re.sub(r"([a-z])([A-Z])", r"\1_\2", words).lower()
         group = scope + kind + (f"_{seen[kind]}" if seen[kind] else "")
         seen[kind] += 1
-        yield group, layer["config"]
+        yield group, layer
         yield from _configured(layer, f"{group}/")

@@ -1,18 +1,18 @@
-"""The initializers of an ONNX model, with their external data."""
+"""The initializers and constants of an ONNX model, with their external data."""
 
 import hashlib
 import math
-from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 
-from porter.formats import dtypes
+from porter.formats import dtypes, onnx_stored
 from porter.formats.checkpoint import Array, Checkpoint, Format, Tensor, checked_shape, stored_tensor
 from porter.formats.companions import companion
-from porter.formats.faults import MAX_NESTING, Damaged, OverLimit, Truncated
+from porter.formats.faults import Damaged, Truncated
 from porter.formats.spans import File, Span
+from porter.formats.unique import UniqueNames
 from porter.formats.wire import Message, mapped
 
 DTYPES = {
@@ -21,7 +21,7 @@ DTYPES = {
     17: "float8_e4m3fn", 18: "float8_e4m3fnuz", 19: "float8_e5m2", 20: "float8_e5m2fnuz", 21: "uint4", 22: "int4",
     24: "float8_e8m0fnu",
 }  # fmt: skip
-_STRING, _RAW, _EXTERNAL = 8, 9, 13
+_SEGMENT, _STRING, _RAW, _EXTERNAL = 3, 8, 9, 13
 _FLOAT_FIELDS = {"float32": 4, "complex64": 4, "float64": 10, "complex128": 10}
 _INTEGER_FIELDS = {"int64": 7, "uint32": 11, "uint64": 11}
 
@@ -31,14 +31,13 @@ def _detect(_: Path, head: bytes) -> bool:
     return len(head) > 2 and head[0] == 8 and 0 < head[1] < 64 and head[2] in b'\x12\x1a"(2:'
 
 
-def _graphs(graph: Message, scope: str = "", depth: int = 0) -> Iterator[tuple[str, Message]]:
-    if depth > MAX_NESTING:
-        raise OverLimit(f"its graphs are nested more than {MAX_NESTING} deep")
-    yield scope, graph
-    for position, node in enumerate(graph.children(1)):
-        for attribute in node.children(5):
-            for body in [*attribute.children(6), *attribute.children(11)]:
-                yield from _graphs(body, f"{scope}{node.text(3) or position}/{attribute.text(1)}/", depth + 1)
+def _numbers(attribute: Message) -> Array:
+    single = attribute.number(20) in (1, 2) or 2 in attribute.fields or 3 in attribute.fields
+    if not onnx_stored.is_float(attribute):
+        return np.array(attribute.number(3), np.int64) if single else attribute.integers(8)
+    if single:
+        return np.frombuffer(bytearray(attribute.raw(2) or bytes(4)), np.float32).reshape(())
+    return attribute.floats(7, np.float32)
 
 
 def _listed(message: Message, dtype: dtypes.DType) -> Array:
@@ -80,8 +79,9 @@ class _Reader:
         if code not in DTYPES:
             self.checkpoint.unreadable[name] = f"tensor of ONNX's dtype {code}"
             return
-        if name in self.checkpoint.tensors:
-            raise Damaged(f"it has two initializers named {name}")
+        if _SEGMENT in message.fields:
+            self.checkpoint.unreadable[name] = "segment of a tensor"
+            return
         dtype, count = dtypes.named(DTYPES[code]), math.prod(shape)
         packed = DTYPES[code].endswith("int4")
         size = (count + 1) // 2 if packed else count * dtype.itemsize
@@ -107,16 +107,17 @@ def _read(path: Path) -> Checkpoint:
         if 7 not in model.fields or (8 not in model.fields and model.number(1) >= 3):
             raise Truncated("the model ends before its graph or its opsets")
         reader.checkpoint.metadata |= {entry.text(1): entry.text(2) for entry in model.children(14)}
-        for scope, graph in _graphs(model.child(7)):
-            for tensor in graph.children(5):
-                reader.add(scope + tensor.text(8), tensor)
-            for sparse in graph.children(15):
-                reader.checkpoint.unreadable[scope + sparse.child(1).text(8)] = "sparse tensor"
-        # Some exporters keep every weight in a Constant node instead.
-        for node in model.child(7).children(1) if not reader.checkpoint.tensors else ():
-            for attribute in node.children(5) if node.raw(4) == b"Constant" else ():
-                if 5 in attribute.fields:
-                    reader.add(node.text(2), attribute.child(5))
+        found, names = list(onnx_stored.in_model(model)), UniqueNames()
+        if any(stored.is_initializer for stored in found):
+            found = [stored for stored in found if not stored.is_shape]
+        for stored in found:
+            name = names.claim(stored.name)
+            if stored.form is onnx_stored.Form.SPARSE:
+                reader.checkpoint.unreadable[name] = "sparse tensor"
+            elif stored.form is onnx_stored.Form.NUMBERS:
+                reader.checkpoint.tensors[name] = Tensor.of(_numbers(stored.message))
+            else:
+                reader.add(name, stored.message)
     return reader.checkpoint
 
 

@@ -4,9 +4,9 @@ import struct
 from functools import cache
 from pathlib import Path
 
-from porter.formats import dtypes, tf_tensors
+from porter.formats import dtypes, tf_graph, tf_tensors
 from porter.formats.checkpoint import Checkpoint, Format, Tensor, stored_tensor
-from porter.formats.faults import Damaged, Missing, Unsupported, check_header_size
+from porter.formats.faults import Damaged, Missing, Unsupported, check_header_size, reading
 from porter.formats.spans import Checksum, File, Span
 from porter.formats.tf_table import Table, crc32c, is_table, masked, unmasked, write_table
 from porter.formats.wire import Message, encode, varint
@@ -15,6 +15,7 @@ from porter.support.errors import PorterError
 _OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
 _MAX_SHARDS = 99_999
 _SHORT_STRING = 4096
+_NUMPY_MAGIC = b"\x93NUMPY"
 _CODES = {name: code for code, name in tf_tensors.DTYPES.items()}
 
 
@@ -51,14 +52,16 @@ def _read(path: Path) -> Checkpoint:
             raise Damaged(f"the shape of {name} does not match its size")
         return tensor
 
+    unclaimed = {key for key in entries if key.startswith(b"\0")}
     for key, entry in entries.items():
         if key.startswith(b"\0"):
             continue  # a slice, reached through its variable
         name, code = key.decode(errors="backslashreplace"), entry.number(1)
         dtype = tf_tensors.dtype_of(code)
-        if dtype is not None and 7 in entry.fields:
-            extents = list(map(tf_tensors.extents_of, entry.children(7)))
-            keys = [tf_tensors.slice_key(key, one) for one in extents]
+        extents = list(map(tf_tensors.extents_of, entry.children(7)))
+        keys = [tf_tensors.slice_key(key, one) for one in extents]
+        unclaimed.difference_update(keys)
+        if dtype is not None and extents:
             slices = [
                 (one, stored(entries[at], name, dtype)) for one, at in zip(extents, keys, strict=True) if at in entries
             ]
@@ -70,15 +73,34 @@ def _read(path: Path) -> Checkpoint:
             checkpoint.tensors[name] = stored(entry, name, dtype)
         elif name == _OBJECT_GRAPH:
             checkpoint.real_names = _real_names(Message(_string(span(entry, None), entry.number(6), name)))
+        elif code == tf_tensors.STRING and not extents and _NUMPY_MAGIC in span(entry, None).peek(16):
+            checkpoint.unreadable[name] = "numpy array saved as a string"
         elif code == tf_tensors.STRING:
             short = not entry.child(2).fields and entry.number(5) < _SHORT_STRING
             text = _string(span(entry, None), entry.number(6), name) if short else b"(strings)"
             checkpoint.metadata[name] = text.decode(errors="backslashreplace")
-        elif code in (tf_tensors.RESOURCE, tf_tensors.VARIANT):
+        elif code == tf_tensors.RESOURCE or (code == tf_tensors.VARIANT and "iterator" in name.lower()):
+            # A handle, or the position in a dataset.
             checkpoint.objects[name] = "TensorFlow variant"
         else:
-            checkpoint.unreadable[name] = f"tensor of TensorFlow's dtype {code}"
+            checkpoint.unreadable[name] = tf_tensors.unread_kind(code)
+    for key in sorted(unclaimed):
+        name = key[1:].partition(b"\0\1")[0].decode(errors="backslashreplace")
+        checkpoint.unreadable[f"{name} (slice)"] = "slice that no variable lists"
+    _add_constants(checkpoint, path)
     return checkpoint
+
+
+def _add_constants(checkpoint: Checkpoint, index: Path) -> None:
+    """A SavedModel's weights are its variables, and any that its graph holds."""
+    graph = index.parent.parent / "saved_model.pb"
+    if index.parts[-2:] != ("variables", "variables.index") or not graph.is_file() or not graph.stat().st_size:
+        return
+    with reading(graph):
+        constants = tf_graph.weights_beside_variables(graph)
+    if constants:
+        checkpoint.tensors |= constants
+        checkpoint.files.append(graph)
 
 
 def _string(span: Span, checksum: int, name: str) -> bytes:

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -10,11 +11,16 @@ from porter.formats import dtypes, tf_tensors
 from porter.formats.checkpoint import Array, Checkpoint, Format, Tensor, stored_tensor
 from porter.formats.faults import Damaged, check_repetition
 from porter.formats.spans import File
+from porter.formats.unique import UniqueNames
 from porter.formats.wire import Message, mapped
 
 # The first node, its name, and the start of its op. A SavedModel wraps the graph in a meta graph.
 _GRAPH = re.compile(rb"\n[\x80-\xff]{0,4}[\0-\x7f]\n[\x80-\xff]?[\0-\x7f][ -~]+\x12", re.DOTALL)
 _SAVED_MODEL = b"\x08\x01\x12"
+_CONSTANTS = (b"Const", b"HostConst")
+_INITIAL_VALUE = re.compile(r"/Initializer/|initial_value$")
+# Up to this many values are a setting, such as the mean of each channel of an image.
+_FEW = 4
 
 
 def _detect(path: Path, head: bytes) -> bool:
@@ -41,19 +47,55 @@ def _constant(file: File, message: Message, dtype: dtypes.DType) -> Tensor:
     return Tensor(shape, dtype, load)
 
 
+def _nodes(top: Message, containing: re.Pattern[bytes] | None = None) -> Iterator[tuple[str, Message]]:
+    """The nodes of every graph and every function, under their names."""
+    saved = top.data[:3] == _SAVED_MODEL
+    for graph in [meta.child(2) for meta in top.children(2)] if saved else [top]:
+        bodies = [("", graph, 1)]
+        for function in graph.child(2).children(1):
+            # The number at the end of a function's name differs from one export to the next.
+            bodies.append((re.sub(r"_\d+$", "", function.child(1).text(1)) + "/", function, 3))
+        for scope, body, field in bodies:
+            for node in body.children(field, containing):
+                yield scope + node.text(1), node
+
+
+def _values(node: Message) -> Iterator[Message]:
+    for attribute in node.children(5) if node.raw(2) in _CONSTANTS else ():
+        if attribute.raw(1) == b"value":
+            yield attribute.child(2).child(8)
+
+
 def _read(path: Path) -> Checkpoint:
-    file, checkpoint = File(path), Checkpoint({})
+    file, checkpoint, names = File(path), Checkpoint({}), UniqueNames()
     with mapped(file) as top:
-        graph = next(top.children(2)).child(2) if file.whole().peek(3) == _SAVED_MODEL else top
-        for node in graph.children(1):
+        for wanted, node in _nodes(top):
             if node.raw(2) in (b"VariableV2", b"VarHandleOp") and not checkpoint.notes:
                 checkpoint.notes.append("The graph is not frozen: the values of its variables are in a checkpoint.")
-            for attribute in node.children(5) if node.raw(2) == b"Const" else ():
-                if attribute.raw(1) == b"value":
-                    message = attribute.child(2).child(8)
-                    if (dtype := tf_tensors.dtype_of(message.number(1))) is not None:
-                        checkpoint.tensors[node.text(1)] = _constant(file, message, dtype)
+            if node.raw(2) == b"ImmutableConst":
+                checkpoint.unreadable[names.claim(wanted)] = "constant that is kept outside the graph"
+            for message in _values(node):
+                name, code = names.claim(wanted), message.number(1)
+                if (dtype := tf_tensors.dtype_of(code)) is not None:
+                    checkpoint.tensors[name] = _constant(file, message, dtype)
+                elif code not in (tf_tensors.STRING, tf_tensors.RESOURCE):
+                    checkpoint.unreadable[name] = tf_tensors.unread_kind(code)
     return checkpoint
+
+
+def weights_beside_variables(path: Path) -> dict[str, Tensor]:
+    """The constants of a SavedModel that could be weights, as when a model holds a tensor in place of a variable."""
+    file, tensors, names = File(path), {}, UniqueNames()
+    with mapped(file) as top:
+        for name, node in _nodes(top, re.compile(rb"Const")):
+            for message in () if _INITIAL_VALUE.search(name) else _values(node):
+                dtype = tf_tensors.dtype_of(message.number(1))
+                if dtype is None or dtypes.name_of(dtype) in ("int32", "int64", "bool"):
+                    continue
+                # A constant that is filled with one value has no content.
+                if tf_tensors.CONTENT in message.fields and (tensor := _constant(file, message, dtype)).size > _FEW:
+                    tensors[names.claim(f"{path.name}/{name}")] = tensor
+    return tensors
 
 
 FORMAT = Format("tf-graph", _detect, _read)

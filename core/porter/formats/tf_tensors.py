@@ -35,6 +35,10 @@ def dtype_of(code: int) -> dtypes.DType | None:
     return dtypes.named(name) if name else None
 
 
+def unread_kind(code: int) -> str:
+    return "TensorFlow variant, which can hold tensors" if code == VARIANT else f"tensor of TensorFlow's dtype {code}"
+
+
 def shape_of(message: Message) -> Shape:
     return checked_shape(dimension.number(1) for dimension in message.children(2))
 

@@ -37,8 +37,11 @@ def _read(path: Path) -> Checkpoint:
     for table in map(Table, checkpoint.files):
         for meta in Message(table.get(b"") or b"").child(1).children(1):
             name, dtype = meta.text(1), tf_tensors.dtype_of(meta.number(3))
-            if dtype is None:
+            if meta.number(3) == tf_tensors.STRING:
                 checkpoint.metadata[name] = "(strings)"
+                continue
+            if dtype is None:
+                checkpoint.unreadable[name] = tf_tensors.unread_kind(meta.number(3))
                 continue
             pieces = found.setdefault(name, (tf_tensors.shape_of(meta.child(2)), dtype, []))[2]
             for extents in map(tf_tensors.extents_of, meta.children(4)):

@@ -1,6 +1,7 @@
 """Protocol buffers at the wire level, so that tensors inside a message can stay in the file."""
 
 import mmap
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -85,8 +86,12 @@ class Message:
             raise Damaged("a protobuf field has the wrong type")
         return places
 
-    def children(self, field: int) -> Iterator["Message"]:
-        return (Message(self.data, place) for place in self._places(field))
+    def children(self, field: int, containing: re.Pattern[bytes] | None = None) -> Iterator["Message"]:
+        """A search for `containing` is much quicker than parsing a child only to pass over it."""
+        places = self._places(field)
+        if containing:
+            places = [place for place in places if containing.search(self.data, place.start, place.stop)]
+        return (Message(self.data, place) for place in places)
 
     def child(self, field: int) -> "Message":
         return Message(self.data, self._places(field)[-1] if field in self.fields else slice(0, 0))
