@@ -34,7 +34,7 @@ def out(name: str) -> Path:
 def inspect(rounds: int) -> None:
     prefix = made("slim", ORACLES / "make_source.py", "slim-inception_v3", "slim") / "model.ckpt"
     costs = in_turns(rounds, lambda: baseline("tf_list", prefix), lambda: measure(*PORTER, "inspect", prefix))
-    row("`inspect` a slim InceptionV3", *costs, 0.08, 100)
+    row("`inspect` a slim InceptionV3", *costs, 0.05, 60)
 
 
 def s3fd(rounds: int) -> None:
@@ -44,7 +44,7 @@ def s3fd(rounds: int) -> None:
         lambda: baseline("s3fd_convert", source, out("s3fd.pt")),
         lambda: measure(*PORTER, "port", "s3fd", source, "--no-verify", "-o", out("s3fd.pt")),
     )
-    row("`port s3fd --no-verify`", *costs, 0.4, 250)
+    row("`port s3fd --no-verify`", *costs, 0.2, 250)
 
 
 def resnet(rounds: int) -> None:
@@ -61,7 +61,7 @@ def resnet(rounds: int) -> None:
         lambda: port(cold=True),
         lambda: port(cold=False),
     )
-    row("`port resnet` from Keras, empty cache", script, cold, 1.0, 2000)
+    row("`port resnet` from Keras, empty cache", script, cold, 0.9, 1400)
     row("The same, with cached activations", script, cached, 0.6, 2000)
 
 

@@ -5,7 +5,6 @@ import importlib
 import inspect
 
 import pydantic
-import typer
 
 from porter.cli.app import app
 
@@ -74,7 +73,7 @@ def promises():
             yield from of_object(f"{module.__name__}.{name}", getattr(module, name))
     for module, name in (one.split(":") for one in RESULTS):
         yield from of_object(f"result {name}", getattr(importlib.import_module(module), name))
-    yield from of_command("$ porter", typer.main.get_command(app))
+    yield from of_command("$ porter", app)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ import shutil
 from pathlib import Path
 
 import pytest
-import typer
 
 from examples import BLOCK, ROOT, commands, run_code, run_command
 from helpers import DATA, python
@@ -69,15 +68,13 @@ def test_links_lead_somewhere(page):
 
 
 def test_every_help_has_an_example_that_parses():
-    root = typer.main.get_command(app)
-
     def walk(command):
         yield command
         for child in getattr(command, "commands", {}).values():
             yield from walk(child)
 
-    for command in walk(root):
-        words, found = command.help.partition("Example: porter ")[2].split(), root
+    for command in walk(app):
+        words, found = command.help.partition("Example: porter ")[2].split(), app
         while hasattr(found, "commands"):
             found = found.commands[words.pop(0)]
         assert found is command or hasattr(command, "commands")

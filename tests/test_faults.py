@@ -127,7 +127,7 @@ def test_a_closed_or_full_stream(redirection, status):
 def test_ctrl_c_during_the_imports_shows_no_traceback():
     code = (
         "import os, runpy, sys\n"
-        "sys.addaudithook(lambda event, given: event == 'import' and given[0] == 'typer' and os.kill(os.getpid(), 2))\n"
+        "sys.addaudithook(lambda event, given: event == 'import' and given[0] == 'click' and os.kill(os.getpid(), 2))\n"
         "runpy.run_module('porter', run_name='__main__')"
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)

@@ -6,59 +6,51 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Annotated, NoReturn
+from typing import NoReturn
 
-import typer
+import click
 
 from porter.cli import checkpoints, debugging, graphs, porting, regress, terminal, zoo
 from porter.support.errors import PorterError
 
-app = typer.Typer(
-    add_completion=False,
-    no_args_is_help=True,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
-)
-app.command("port")(porting.port)
-app.command("verify")(porting.verify)
-app.command("record")(porting.record)
-app.command("list")(porting.list_architectures)
-app.command("inspect")(checkpoints.inspect)
-app.command("convert")(checkpoints.convert)
-app.command("diff")(checkpoints.diff)
-app.command("compare")(debugging.compare)
-app.command("match")(debugging.match)
-app.command("new")(debugging.new)
-onnx = typer.Typer(
-    no_args_is_help=True, help="Work on ONNX graphs.\n\nExample: porter onnx edit in.onnx -o out.onnx --batch N"
-)
-onnx.command("edit")(graphs.edit)
-app.add_typer(onnx, name="onnx")
-entries = typer.Typer(no_args_is_help=True, help="Work with known checkpoints.\n\nExample: porter zoo list")
-entries.command("list")(zoo.list_entries)
-entries.command("fetch")(zoo.fetch)
-entries.command("add")(zoo.add)
-entries.command("update")(zoo.update)
-app.add_typer(entries, name="zoo")
-app.command("regress")(regress.regress)
 
-
-def _show_version(wanted: bool) -> None:
+def _show_version(_context: click.Context, _option: click.Parameter, wanted: bool) -> None:
     if wanted:
         import porter
 
         terminal.finish({"porter": porter.__version__}, "--json" in sys.argv, [f"porter {porter.__version__}"])
 
 
-@app.callback()
-def _root(
-    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
-) -> None:
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        """In the order in which they were added."""
+        return list(self.commands)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.option("--version", is_flag=True, expose_value=False, callback=_show_version, help="Show the version.")
+def app() -> None:
     """Move a model's weights between TensorFlow, PyTorch and ONNX, and prove the result.
 
     Example: porter port s3fd --from tf
     """
+
+
+_ONNX = _Commands(
+    "onnx", [graphs.edit], help="Work on ONNX graphs.\n\nExample: porter onnx edit in.onnx -o out.onnx --batch N"
+)
+_ZOO = _Commands(
+    "zoo",
+    [zoo.list_entries, zoo.fetch, zoo.add, zoo.update],
+    help="Work with known checkpoints.\n\nExample: porter zoo list",
+)
+for _command in (
+    *(porting.port, porting.verify, porting.record, porting.list_architectures),
+    *(checkpoints.inspect, checkpoints.convert, checkpoints.diff),
+    *(debugging.compare, debugging.match, debugging.new),
+    *(_ONNX, _ZOO, regress.regress),
+):
+    app.add_command(_command)
 
 
 def _interrupt(*_: object) -> None:
@@ -95,16 +87,16 @@ def main() -> NoReturn:
 
 
 def _run(arguments: list[str]) -> int:
-    command, as_json = typer.main.get_command(app), "--json" in arguments
+    as_json = "--json" in arguments
     try:
-        with _interruptible(), terminal.showing_progress(), command.make_context("porter", list(arguments)) as context:
-            command.invoke(context)
+        with _interruptible(), terminal.showing_progress(), app.make_context("porter", list(arguments)) as context:
+            app.invoke(context)
         return 0
-    except typer.Exit as done:
+    except click.exceptions.Exit as done:
         return done.exit_code
     except PorterError as error:
         return terminal.fail(str(error), error.exit_status, as_json)
-    except typer.TyperException as error:
+    except click.ClickException as error:
         message, where = error.format_message(), getattr(error, "ctx", None)
         if message.startswith("Usage:"):
             print(message, file=sys.stderr)

@@ -1,28 +1,31 @@
 """The commands inspect, convert and diff."""
 
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
 from porter.cli import shared, terminal
-from porter.cli.shared import Force, Json, PluginFiles
 from porter.support import text
 
 _PATH = "A file, a folder, a TensorFlow prefix or hf://OWNER/REPO[/FILE]."
 
 
+@click.command("inspect")
+@click.argument("path", help=_PATH)
+@click.option("--filter", "pattern", metavar="GLOB", help="Only these tensors, unfolded.")
+@click.option("--values", is_flag=True, help="Print values; with --json, all of them.")
+@click.option("--stats", is_flag=True, help="Range, mean, spread and NaN counts.")
+@click.option("--sha256", is_flag=True, help="Hash each tensor's bytes.")
+@shared.PLUGIN_FILES
+@shared.JSON
 def inspect(
-    context: typer.Context,
-    path: Annotated[str, typer.Argument(help=_PATH)],
-    pattern: Annotated[
-        str | None, typer.Option("--filter", metavar="GLOB", help="Only these tensors, unfolded.")
-    ] = None,
-    values: Annotated[bool, typer.Option("--values", help="Print values; with --json, all of them.")] = False,
-    stats: Annotated[bool, typer.Option("--stats", help="Range, mean, spread and NaN counts.")] = False,
-    sha256: Annotated[bool, typer.Option("--sha256", help="Hash each tensor's bytes.")] = False,
-    plugin_files: PluginFiles = None,
-    as_json: Json = False,
+    path: str,
+    pattern: str | None,
+    values: bool,
+    stats: bool,
+    sha256: bool,
+    plugin_files: tuple[Path, ...],
+    as_json: bool,
 ) -> None:
     """Show what a checkpoint holds, without its framework.
 
@@ -32,24 +35,33 @@ def inspect(
     from porter.checkpoints.inspect import describe
     from porter.cli import contents
 
-    registry = shared.registry(context, plugin_files)
+    registry = shared.registry(plugin_files)
     checkpoint = files.open_with(registry, path)
     found = describe(registry, checkpoint, pattern, sha256=sha256, stats=stats, values=values and as_json)
     fold = not (pattern or stats or sha256 or values)
     terminal.finish(found, as_json, contents.of_checkpoint(found, checkpoint if values else None, fold=fold))
 
 
+@click.command("convert")
+@click.argument("path", help=_PATH)
+@click.argument("out", type=shared.PATH, help="Ends in .pt, .safetensors, .npz, .ckpt (TensorFlow), .npy or .pkl.")
+@click.option("--select", metavar="KEY", help="Keep only what is under this key.")
+@click.option("--strip-prefix", multiple=True, metavar="P", help="Such as module. Repeatable.")
+@click.option("--dtype", metavar="T", help="Cast floats, such as to float16.")
+@click.option("--max-shard-size", metavar="SIZE", help="For safetensors. [default: 50GB]")
+@shared.FORCE
+@shared.PLUGIN_FILES
+@shared.JSON
 def convert(
-    context: typer.Context,
-    path: Annotated[str, typer.Argument(help=_PATH)],
-    out: Annotated[Path, typer.Argument(help="Ends in .pt, .safetensors, .npz, .ckpt (TensorFlow), .npy or .pkl.")],
-    select: Annotated[str | None, typer.Option(metavar="KEY", help="Keep only what is under this key.")] = None,
-    strip_prefix: Annotated[list[str] | None, typer.Option(metavar="P", help="Such as module. Repeatable.")] = None,
-    dtype: Annotated[str | None, typer.Option(metavar="T", help="Cast floats, such as to float16.")] = None,
-    max_shard_size: Annotated[str | None, typer.Option(metavar="SIZE", help="For safetensors. [default: 50GB]")] = None,
-    force: Force = False,
-    plugin_files: PluginFiles = None,
-    as_json: Json = False,
+    path: str,
+    out: Path,
+    select: str | None,
+    strip_prefix: tuple[str, ...],
+    dtype: str | None,
+    max_shard_size: str | None,
+    force: bool,
+    plugin_files: tuple[Path, ...],
+    as_json: bool,
 ) -> None:
     """Put a checkpoint in another container. Layouts stay as they are.
 
@@ -58,8 +70,8 @@ def convert(
     from porter.checkpoints import convert as converting
 
     done = converting.convert(
-        shared.registry(context, plugin_files), path, out.expanduser(),
-        select=select, prefixes=strip_prefix or (), dtype=dtype, shard_size=max_shard_size, force=force,
+        shared.registry(plugin_files), path, out.expanduser(),
+        select=select, prefixes=strip_prefix, dtype=dtype, shard_size=max_shard_size, force=force,
     )  # fmt: skip
     overflow = [f"{count:,} values of {name} are too large for {dtype}" for name, count in done["overflow"].items()]
     lines = [
@@ -70,16 +82,13 @@ def convert(
     terminal.finish(done, as_json, lines)
 
 
-def diff(
-    context: typer.Context,
-    first: Annotated[str, typer.Argument(metavar="A", help=_PATH)],
-    second: Annotated[str, typer.Argument(metavar="B", help="Another, in any format.")],
-    tolerance: Annotated[
-        float | None, typer.Option(metavar="T", help="Allow this relative error. [default: equal bits]")
-    ] = None,
-    plugin_files: PluginFiles = None,
-    as_json: Json = False,
-) -> None:
+@click.command("diff")
+@click.argument("first", metavar="A", help=_PATH)
+@click.argument("second", metavar="B", help="Another, in any format.")
+@click.option("--tolerance", type=float, metavar="T", help="Allow this relative error. [default: equal bits]")
+@shared.PLUGIN_FILES
+@shared.JSON
+def diff(first: str, second: str, tolerance: float | None, plugin_files: tuple[Path, ...], as_json: bool) -> None:
     """Compare two checkpoints tensor by tensor. Exits with 1 if they differ.
 
     Example: porter diff before.pt after.safetensors
@@ -90,6 +99,6 @@ def diff(
     from porter.parity.tally import checked_tolerance
 
     checked_tolerance(tolerance)
-    registry = shared.registry(context, plugin_files)
+    registry = shared.registry(plugin_files)
     found = diffing.diff(files.open_with(registry, first), files.open_with(registry, second), tolerance)
     terminal.finish(found, as_json, contents.of_diff(found, first, second))

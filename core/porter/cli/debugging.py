@@ -5,31 +5,30 @@ import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
 from porter.cli import shared, terminal
-from porter.cli.shared import Json, ReportFile, Tolerance
 from porter.support import text
 
-Model = Annotated[
-    str, typer.Argument(metavar="MODEL", help="MODULE:FACTORY, a saved model, an ONNX file or hf://OWNER/REPO.")
-]
-Factory = Annotated[str, typer.Argument(metavar="MODULE:FACTORY", help="A function that returns the model to fill.")]
-Start = Annotated[
-    list[str] | None,
-    typer.Option(metavar="TENSOR", help="Feed a saved graph here, or fix TENSOR=VALUE. Repeatable."),
-]
-End = Annotated[list[str] | None, typer.Option(metavar="TENSOR", help="A saved graph's output. Repeatable.")]
-Weights = Annotated[Path | None, typer.Option(metavar="FILE", help="For a saved model that holds no weights.")]
-Inputs = Annotated[
-    Path,
-    typer.Option("--input", metavar="PATH", help="A .npy or .npz file, an image, or a folder, in the source's layout."),
-]
-TargetInputs = Annotated[
-    Path | None, typer.Option("--target-input", metavar="PATH", help="The target's own inputs, if they differ.")
-]
+_MODEL = "MODULE:FACTORY, a saved model, an ONNX file or hf://OWNER/REPO."
+_FACTORY = click.argument("target", metavar="MODULE:FACTORY", help="A function that returns the model to fill.")
+_START = click.option(
+    "--start", multiple=True, metavar="TENSOR", help="Feed a saved graph here, or fix TENSOR=VALUE. Repeatable."
+)
+_END = click.option("--end", multiple=True, metavar="TENSOR", help="A saved graph's output. Repeatable.")
+_WEIGHTS = click.option("--weights", type=shared.PATH, metavar="FILE", help="For a saved model that holds no weights.")
+_INPUTS = click.option(
+    "--input",
+    "inputs",
+    type=shared.PATH,
+    required=True,
+    metavar="PATH",
+    help="A .npy or .npz file, an image, or a folder, in the source's layout.",
+)
+_TARGET_INPUTS = click.option(
+    "--target-input", "target_inputs", type=shared.PATH, metavar="PATH", help="The target's own inputs, if they differ."
+)
 
 
 @contextlib.contextmanager
@@ -48,21 +47,32 @@ def built(*names: str) -> list[object]:
     return [models.named(name) for name in names]
 
 
+@click.command("compare")
+@click.argument("source", help=_MODEL)
+@click.argument("target", help=_MODEL)
+@_INPUTS
+@click.option("--output", "outputs", multiple=True, metavar="NAME", help="Compare only this output. Repeatable.")
+@_START
+@_END
+@_WEIGHTS
+@_TARGET_INPUTS
+@shared.TOLERANCE
+@shared.ONLY_GIVEN_INPUTS
+@shared.REPORT
+@shared.JSON
 def compare(
-    source: Model,
-    target: Model,
-    inputs: Inputs,
-    outputs: Annotated[
-        list[str] | None, typer.Option("--output", metavar="NAME", help="Compare only this output. Repeatable.")
-    ] = None,
-    start: Start = None,
-    end: End = None,
-    weights: Weights = None,
-    target_inputs: TargetInputs = None,
-    tolerance: Tolerance = None,
-    only_given_inputs: shared.OnlyGivenInputs = False,
-    report_file: ReportFile = None,
-    as_json: Json = False,
+    source: str,
+    target: str,
+    inputs: Path,
+    outputs: tuple[str, ...],
+    start: tuple[str, ...],
+    end: tuple[str, ...],
+    weights: Path | None,
+    target_inputs: Path | None,
+    tolerance: float | None,
+    only_given_inputs: bool,
+    report_file: Path | None,
+    as_json: bool,
 ) -> None:
     """Say whether two models agree, and if not, where they part and why.
 
@@ -92,26 +102,40 @@ def compare(
     terminal.finish(report.to_json(), as_json, lines)
 
 
+@click.command("match")
+@click.argument("source", help=_MODEL)
+@_FACTORY
+@_INPUTS
+@click.option(
+    "-o", "--output", "out", type=shared.PATH, required=True, help="For the target's weights: .pt, .weights.h5, ..."
+)
+@click.option("--plugin", type=shared.PATH, metavar="DIR", help="Also write the map as a plugin, named after DIR.")
+@click.option("--hint", multiple=True, metavar="TARGET=SOURCE", help="Pair two layers. Repeatable.")
+@_START
+@_END
+@_WEIGHTS
+@_TARGET_INPUTS
+@shared.TOLERANCE
+@shared.ONLY_GIVEN_INPUTS
+@shared.REPORT
+@shared.FORCE
+@shared.JSON
 def match(
-    source: Model,
-    target: Factory,
-    inputs: Inputs,
-    out: Annotated[Path, typer.Option("-o", "--output", help="For the target's weights: .pt, .weights.h5, ...")],
-    plugin: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Also write the map as a plugin, named after DIR.")
-    ] = None,
-    hint: Annotated[
-        list[str] | None, typer.Option(metavar="TARGET=SOURCE", help="Pair two layers. Repeatable.")
-    ] = None,
-    start: Start = None,
-    end: End = None,
-    weights: Weights = None,
-    target_inputs: TargetInputs = None,
-    tolerance: Tolerance = None,
-    only_given_inputs: shared.OnlyGivenInputs = False,
-    report_file: ReportFile = None,
-    force: shared.Force = False,
-    as_json: Json = False,
+    source: str,
+    target: str,
+    inputs: Path,
+    out: Path,
+    plugin: Path | None,
+    hint: tuple[str, ...],
+    start: tuple[str, ...],
+    end: tuple[str, ...],
+    weights: Path | None,
+    target_inputs: Path | None,
+    tolerance: float | None,
+    only_given_inputs: bool,
+    report_file: Path | None,
+    force: bool,
+    as_json: bool,
 ) -> None:
     """Find the key map from a model with weights to an empty one, fill that, and prove it.
 
@@ -137,12 +161,12 @@ def match(
     terminal.finish({**written, **found.to_json()}, as_json, lines)
 
 
-def new(
-    name: Annotated[str, typer.Argument(help="The architecture's name, such as my_net.")],
-    out: Annotated[Path | None, typer.Option("-o", "--output", metavar="DIR", help="[default: porter-NAME]")] = None,
-    force: shared.Force = False,
-    as_json: Json = False,
-) -> None:
+@click.command("new")
+@click.argument("name", help="The architecture's name, such as my_net.")
+@click.option("-o", "--output", "out", type=shared.PATH, metavar="DIR", help="[default: porter-NAME]")
+@shared.FORCE
+@shared.JSON
+def new(name: str, out: Path | None, force: bool, as_json: bool) -> None:
     """Write an installable plugin around a tiny working model.
 
     Example: porter new my_net -o porter-my-net

@@ -2,44 +2,55 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
 from porter.cli import shared, terminal
-from porter.cli.shared import Force, Json
 from porter.support import text
 
 if TYPE_CHECKING:
     from porter.onnx.editing import Edited
 
 
+@click.command("edit")
+@click.argument("model", metavar="IN", help="An ONNX file, or hf://OWNER/REPO[/FILE].")
+@click.option("-o", "--output", "out", type=shared.PATH, required=True, help="The file to write.")
+@click.option("--rename", multiple=True, metavar="OLD=NEW", help="Rename a tensor. Repeatable.")
+@click.option("--remove", multiple=True, metavar="NODE", help="By its name or its output's. Repeatable.")
+@click.option("--mean", metavar="M", help="Subtract this: 127.5, or 104,117,123.")
+@click.option("--std", metavar="S", help="Then divide by this.")
+@click.option("--swap-rb", is_flag=True, help="Exchange red and blue, before the mean.")
+@click.option("--input-layout", metavar="nhwc", help="Take images with channels last.")
+@click.option("--input-dtype", metavar="uint8", help="Take images as bytes.")
+@click.option("--preprocess", metavar="INPUT", help="The input that those five flags apply to, if there are several.")
+@click.option("--cut", multiple=True, metavar="TENSOR", help="End the graph here. Repeatable.")
+@click.option("--batch", metavar="N|NAME", help="A batch size, or a name for any.")
+@click.option("--recipe", type=shared.PATH, metavar="R.toml", help="A list of edits, made before the flags'.")
+@click.option("--input", "inputs", type=shared.PATH, metavar="PATH", help="Prove on this .npy or .npz.")
+@shared.ONLY_GIVEN_INPUTS
+@click.option("--no-verify", is_flag=True, help="Write the model without proving it.")
+@shared.FORCE
+@shared.JSON
 def edit(
-    model: Annotated[str, typer.Argument(metavar="IN", help="An ONNX file, or hf://OWNER/REPO[/FILE].")],
-    out: Annotated[Path, typer.Option("-o", "--output", help="The file to write.")],
-    rename: Annotated[list[str] | None, typer.Option(metavar="OLD=NEW", help="Rename a tensor. Repeatable.")] = None,
-    remove: Annotated[
-        list[str] | None, typer.Option(metavar="NODE", help="By its name or its output's. Repeatable.")
-    ] = None,
-    mean: Annotated[str | None, typer.Option(metavar="M", help="Subtract this: 127.5, or 104,117,123.")] = None,
-    std: Annotated[str | None, typer.Option(metavar="S", help="Then divide by this.")] = None,
-    swap_rb: Annotated[bool, typer.Option("--swap-rb", help="Exchange red and blue, before the mean.")] = False,
-    input_layout: Annotated[str | None, typer.Option(metavar="nhwc", help="Take images with channels last.")] = None,
-    input_dtype: Annotated[str | None, typer.Option(metavar="uint8", help="Take images as bytes.")] = None,
-    preprocess: Annotated[
-        str | None,
-        typer.Option(metavar="INPUT", help="The input that those five flags apply to, if there are several."),
-    ] = None,
-    cut: Annotated[list[str] | None, typer.Option(metavar="TENSOR", help="End the graph here. Repeatable.")] = None,
-    batch: Annotated[str | None, typer.Option(metavar="N|NAME", help="A batch size, or a name for any.")] = None,
-    recipe: Annotated[
-        Path | None, typer.Option(metavar="R.toml", help="A list of edits, made before the flags'.")
-    ] = None,
-    inputs: Annotated[Path | None, typer.Option("--input", metavar="PATH", help="Prove on this .npy or .npz.")] = None,
-    only_given_inputs: shared.OnlyGivenInputs = False,
-    no_verify: Annotated[bool, typer.Option("--no-verify", help="Write the model without proving it.")] = False,
-    force: Force = False,
-    as_json: Json = False,
+    model: str,
+    out: Path,
+    rename: tuple[str, ...],
+    remove: tuple[str, ...],
+    mean: str | None,
+    std: str | None,
+    swap_rb: bool,
+    input_layout: str | None,
+    input_dtype: str | None,
+    preprocess: str | None,
+    cut: tuple[str, ...],
+    batch: str | None,
+    recipe: Path | None,
+    inputs: Path | None,
+    only_given_inputs: bool,
+    no_verify: bool,
+    force: bool,
+    as_json: bool,
 ) -> None:
     """Edit an ONNX graph, and prove the edit in onnxruntime.
 
@@ -62,7 +73,7 @@ def edit(
     }
     preprocessing = {name: value for name, value in steps.items() if value is not None}
 
-    entries: list[dict[str, object]] = [{"kind": "remove", "node": old_names.get(name, name)} for name in remove or ()]
+    entries: list[dict[str, object]] = [{"kind": "remove", "node": old_names.get(name, name)} for name in remove]
     if cut:
         entries.append({"kind": "cut", "tensor": [old_names.get(name, name) for name in cut]})
     if batch is not None:

@@ -1,50 +1,55 @@
 """The commands port, verify, record and list."""
 
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
 from porter.cli import shared, terminal
-from porter.cli.shared import (
-    Arch,
-    Force,
-    From,
-    Input,
-    Json,
-    OptionList,
-    PluginFiles,
-    ReferenceFile,
-    ReportFile,
-    Tolerance,
-    Zoo,
-)
 from porter.support import text
 
 _SOURCE = "A file, a folder, a TensorFlow prefix, hf://OWNER/REPO or zoo:NAME."
 
 
+@click.command("port")
+@shared.ARCH
+@click.argument("source", required=False, help=f"{_SOURCE} [default: an untrained sample]")
+@shared.FROM
+@click.option("--to", metavar="F", help="A flavour, or tf, torch or onnx.")
+@click.option("-o", "--output", "out", type=shared.PATH, help="Its ending picks the format.")
+@shared.REFERENCE
+@shared.INPUT
+@shared.OPTIONS
+@click.option("--opset", type=int, metavar="N", help="For --to onnx. [default: 18]")
+@click.option("--into", metavar="MODULE:FACTORY", help="Port to your own class.")
+@shared.TOLERANCE
+@shared.ONLY_GIVEN_INPUTS
+@shared.REPORT
+@click.option("--no-verify", is_flag=True, help="Write the port without proving it.")
+@click.option("--dry-run", is_flag=True, help="Print the plan and write nothing.")
+@shared.FORCE
+@shared.ZOO
+@shared.PLUGIN_FILES
+@shared.JSON
 def port(
-    context: typer.Context,
-    arch: Arch,
-    source: Annotated[str | None, typer.Argument(help=f"{_SOURCE} [default: an untrained sample]")] = None,
-    from_: From = None,
-    to: Annotated[str | None, typer.Option(metavar="F", help="A flavour, or tf, torch or onnx.")] = None,
-    out: Annotated[Path | None, typer.Option("-o", "--output", help="Its ending picks the format.")] = None,
-    reference: ReferenceFile = None,
-    inputs: Input = None,
-    option: OptionList = None,
-    opset: Annotated[int | None, typer.Option(metavar="N", help="For --to onnx. [default: 18]")] = None,
-    into: Annotated[str | None, typer.Option(metavar="MODULE:FACTORY", help="Port to your own class.")] = None,
-    tolerance: Tolerance = None,
-    only_given_inputs: shared.OnlyGivenInputs = False,
-    report_file: ReportFile = None,
-    no_verify: Annotated[bool, typer.Option("--no-verify", help="Write the port without proving it.")] = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan and write nothing.")] = False,
-    force: Force = False,
-    zoo: Zoo = None,
-    plugin_files: PluginFiles = None,
-    as_json: Json = False,
+    arch: str,
+    source: str | None,
+    from_: str | None,
+    to: str | None,
+    out: Path | None,
+    reference: str | None,
+    inputs: Path | None,
+    option: tuple[str, ...],
+    opset: int | None,
+    into: str | None,
+    tolerance: float | None,
+    only_given_inputs: bool,
+    report_file: Path | None,
+    no_verify: bool,
+    dry_run: bool,
+    force: bool,
+    zoo: Path | None,
+    plugin_files: tuple[Path, ...],
+    as_json: bool,
 ) -> None:
     """Port a model's weights to another library, and prove the result.
 
@@ -68,30 +73,42 @@ def port(
         opset,
         only_given_inputs=only_given_inputs,
     )
-    result = porting.run(
-        shared.registry(context, plugin_files, zoo), arch, source, from_, shared.pairs(option), request
-    )
+    result = porting.run(shared.registry(plugin_files, zoo), arch, source, from_, shared.pairs(option), request)
     lines = list(verdict.of_plan(result) if dry_run else verdict.of_port(result))
     shared.write_report(report_file, result.report, lines[0], result._plan.steps, verdict.facts(result))
     terminal.finish(result.to_json(), as_json, lines)
 
 
+@click.command("verify")
+@shared.ARCH
+@click.argument("checkpoint", help="The ported weights.")
+@click.option("--against", metavar="SOURCE", help=_SOURCE)
+@shared.REFERENCE
+@shared.FROM
+@click.option("--to", metavar="F", help="The checkpoint's flavour. [default: detected]")
+@shared.INPUT
+@shared.OPTIONS
+@shared.TOLERANCE
+@shared.ONLY_GIVEN_INPUTS
+@shared.REPORT
+@shared.ZOO
+@shared.PLUGIN_FILES
+@shared.JSON
 def verify(
-    context: typer.Context,
-    arch: Arch,
-    checkpoint: Annotated[str, typer.Argument(help="The ported weights.")],
-    against: Annotated[str | None, typer.Option(metavar="SOURCE", help=_SOURCE)] = None,
-    reference: ReferenceFile = None,
-    from_: From = None,
-    to: Annotated[str | None, typer.Option(metavar="F", help="The checkpoint's flavour. [default: detected]")] = None,
-    inputs: Input = None,
-    option: OptionList = None,
-    tolerance: Tolerance = None,
-    only_given_inputs: shared.OnlyGivenInputs = False,
-    report_file: ReportFile = None,
-    zoo: Zoo = None,
-    plugin_files: PluginFiles = None,
-    as_json: Json = False,
+    arch: str,
+    checkpoint: str,
+    against: str | None,
+    reference: str | None,
+    from_: str | None,
+    to: str | None,
+    inputs: Path | None,
+    option: tuple[str, ...],
+    tolerance: float | None,
+    only_given_inputs: bool,
+    report_file: Path | None,
+    zoo: Path | None,
+    plugin_files: tuple[Path, ...],
+    as_json: bool,
 ) -> None:
     """Prove a checkpoint that is already ported, by porter or by hand.
 
@@ -101,7 +118,7 @@ def verify(
     from porter.reports import verdict
 
     shared.check_report(report_file)
-    registry = shared.registry(context, plugin_files, zoo)
+    registry = shared.registry(plugin_files, zoo)
     question = Question(
         arch, checkpoint, against, reference, from_, to, inputs, shared.pairs(option), tolerance, only_given_inputs
     )
@@ -111,18 +128,28 @@ def verify(
     terminal.finish(report.to_json(), as_json, lines)
 
 
+@click.command("record")
+@shared.ARCH
+@click.argument("source", help=_SOURCE)
+@click.option("-o", "--output", "out", type=shared.PATH, required=True, metavar="R.npz", help="The reference to write.")
+@shared.FROM
+@shared.INPUT
+@shared.OPTIONS
+@shared.FORCE
+@shared.ZOO
+@shared.PLUGIN_FILES
+@shared.JSON
 def record(
-    context: typer.Context,
-    arch: Arch,
-    source: Annotated[str, typer.Argument(help=_SOURCE)],
-    out: Annotated[Path, typer.Option("-o", "--output", metavar="R.npz", help="The reference to write.")],
-    from_: From = None,
-    inputs: Input = None,
-    option: OptionList = None,
-    force: Force = False,
-    zoo: Zoo = None,
-    plugin_files: PluginFiles = None,
-    as_json: Json = False,
+    arch: str,
+    source: str,
+    out: Path,
+    from_: str | None,
+    inputs: Path | None,
+    option: tuple[str, ...],
+    force: bool,
+    zoo: Path | None,
+    plugin_files: tuple[Path, ...],
+    as_json: bool,
 ) -> None:
     """Record a source's activations, to prove ports where its framework is not installed.
 
@@ -130,7 +157,7 @@ def record(
     """
     from porter.porting import finding, recording
 
-    registry = shared.registry(context, plugin_files, zoo)
+    registry = shared.registry(plugin_files, zoo)
     found, _ = finding.find(registry, registry.architecture(arch), source, from_, shared.pairs(option))
     done = recording.record(registry, found, out, inputs, force)
     count = len(done["keys"]) - len(done["inputs"])
@@ -142,19 +169,18 @@ def record(
     terminal.finish(done, as_json, lines)
 
 
-def list_architectures(
-    context: typer.Context,
-    arch: Annotated[str | None, typer.Argument(help="Show this one's flavours, sizes and options.")] = None,
-    plugin_files: PluginFiles = None,
-    as_json: Json = False,
-) -> None:
+@click.command("list")
+@click.argument("arch", required=False, help="Show this one's flavours, sizes and options.")
+@shared.PLUGIN_FILES
+@shared.JSON
+def list_architectures(arch: str | None, plugin_files: tuple[Path, ...], as_json: bool) -> None:
     """List the installed architectures and their flavours.
 
     Example: porter list s3fd
     """
     from porter.cli import catalogue
 
-    registry = shared.registry(context, plugin_files)
+    registry = shared.registry(plugin_files)
     found = list(map(catalogue.describe, [registry.architecture(arch)] if arch else registry.architectures()))
     problems = [{"plugin": plugin, "message": message} for plugin, message in registry.problems]
     lines = catalogue.details(found[0]) if arch else catalogue.overview(found)

@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
 from porter.cli import shared, terminal
-from porter.cli.shared import Json, PluginFiles, ReportFile, Zoo
 from porter.support import text
 from porter.support.errors import Interrupted, PorterError
 
@@ -15,21 +14,49 @@ if TYPE_CHECKING:
     from porter.zoo.trends import Outcome, Run
 
 
+@click.command("regress")
+@click.argument("names", nargs=-1, metavar="[NAME...]", help="[default: every entry]")
+@shared.ZOO
+@click.option(
+    "--jobs",
+    type=click.IntRange(1),
+    default=1,
+    show_default=True,
+    metavar="N",
+    help="Cases at once, as far as memory allows.",
+)
+@click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster.")
+@click.option("--junit", type=shared.PATH, metavar="F.xml", help="Also write JUnit XML.")
+@shared.REPORT
+@click.option("--history", type=shared.PATH, metavar="F", help="The SQLite file. [default: porter's own]")
+@click.option(
+    "--timeout",
+    type=click.FloatRange(1),
+    default=900,
+    show_default=True,
+    metavar="SECONDS",
+    help="The longest that a case may take.",
+)
+@click.option(
+    "--memory",
+    type=click.FloatRange(0.01, 1000000.0),
+    metavar="GIB",
+    help="The most for one case. [default: its share]",
+)
+@shared.PLUGIN_FILES
+@shared.JSON
 def regress(
-    context: typer.Context,
-    names: Annotated[list[str] | None, typer.Argument(metavar="[NAME...]", help="[default: every entry]")] = None,
-    zoo: Zoo = None,
-    jobs: Annotated[int, typer.Option(metavar="N", min=1, help="Cases at once, as far as memory allows.")] = 1,
-    scheduler: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask cluster.")] = None,
-    junit: Annotated[Path | None, typer.Option(metavar="F.xml", help="Also write JUnit XML.")] = None,
-    report_file: ReportFile = None,
-    history: Annotated[Path | None, typer.Option(metavar="F", help="The SQLite file. [default: porter's own]")] = None,
-    timeout: Annotated[float, typer.Option(metavar="SECONDS", min=1, help="The longest that a case may take.")] = 900,
-    memory: Annotated[
-        float | None, typer.Option(metavar="GIB", min=0.01, max=1e6, help="The most for one case. [default: its share]")
-    ] = None,
-    plugin_files: PluginFiles = None,
-    as_json: Json = False,
+    names: tuple[str, ...],
+    zoo: Path | None,
+    jobs: int,
+    scheduler: str | None,
+    junit: Path | None,
+    report_file: Path | None,
+    history: Path | None,
+    timeout: float,
+    memory: float | None,
+    plugin_files: tuple[Path, ...],
+    as_json: bool,
 ) -> None:
     """Port each zoo entry to each of its targets, and check both sides against the stored reference.
 
@@ -47,9 +74,9 @@ def regress(
     shared.check_report(report_file)
     shared.check_report(junit, ".xml")
     limits = Limits(timeout, None if memory is None else int(memory * 2**30))
-    registry = shared.registry(context, plugin_files, zoo)
+    registry = shared.registry(plugin_files, zoo)
     history = history or folders.data() / "history.sqlite"
-    run = running.regress(registry, names or [], history, limits, jobs, scheduler)
+    run = running.regress(registry, list(names), history, limits, jobs, scheduler)
     for path, render in ((junit, junit_xml.render), (report_file, regression.render)):
         if path:
             write_text(path, render(run))

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
 from porter.cli import terminal
 from porter.support.errors import PorterError
@@ -14,35 +14,32 @@ if TYPE_CHECKING:
     from porter.mapping.plan import Step
     from porter.parity.report import Report
 
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON document instead.")]
-Force = Annotated[bool, typer.Option("--force", help="Replace files that already exist.")]
-Arch = Annotated[str, typer.Argument(metavar="ARCH", help="The architecture; `porter list` shows them.")]
-From = Annotated[
-    str | None, typer.Option("--from", metavar="F", help="The source's flavour, or tf or torch. [default: detected]")
-]
-Input = Annotated[
-    Path | None, typer.Option("--input", metavar="PATH", help="A .npy or .npz file, an image, or a folder of them.")
-]
-ReferenceFile = Annotated[
-    str | None, typer.Option("--reference", metavar="R.npz", help="Judge by recorded activations, not a live source.")
-]
-OptionList = Annotated[
-    list[str] | None, typer.Option("--option", metavar="K=V", help="Repeatable; `porter list ARCH` shows them.")
-]
-Tolerance = Annotated[
-    float | None, typer.Option(metavar="T", help="The largest relative L2 error. [default: judge against noise]")
-]
-OnlyGivenInputs = Annotated[bool, typer.Option("--only-given-inputs", help="Do not also try derived inputs.")]
-ReportFile = Annotated[Path | None, typer.Option("--report", metavar="R.html", help="Also write a page to look at.")]
-PluginFiles = Annotated[
-    list[Path] | None, typer.Option("--plugin-file", metavar="FILE.py", help="Also load this one-file plugin.")
-]
-Zoo = Annotated[Path | None, typer.Option("--zoo", metavar="DIR", help="Use this zoo instead of the built-in one.")]
+# Each command has its own words for a file that it cannot read.
+PATH = click.Path(readable=False, path_type=Path)
+
+JSON = click.option("--json", "as_json", is_flag=True, help="Print one JSON document instead.")
+FORCE = click.option("--force", is_flag=True, help="Replace files that already exist.")
+ARCH = click.argument("arch", metavar="ARCH", help="The architecture; `porter list` shows them.")
+FROM = click.option("--from", "from_", metavar="F", help="The source's flavour, or tf or torch. [default: detected]")
+INPUT = click.option(
+    "--input", "inputs", type=PATH, metavar="PATH", help="A .npy or .npz file, an image, or a folder of them."
+)
+REFERENCE = click.option("--reference", metavar="R.npz", help="Judge by recorded activations, not a live source.")
+OPTIONS = click.option("--option", multiple=True, metavar="K=V", help="Repeatable; `porter list ARCH` shows them.")
+TOLERANCE = click.option(
+    "--tolerance", type=float, metavar="T", help="The largest relative L2 error. [default: judge against noise]"
+)
+ONLY_GIVEN_INPUTS = click.option("--only-given-inputs", is_flag=True, help="Do not also try derived inputs.")
+REPORT = click.option("--report", "report_file", type=PATH, metavar="R.html", help="Also write a page to look at.")
+PLUGIN_FILES = click.option(
+    "--plugin-file", "plugin_files", type=PATH, multiple=True, metavar="FILE.py", help="Also load this one-file plugin."
+)
+ZOO = click.option("--zoo", type=PATH, metavar="DIR", help="Use this zoo instead of the built-in one.")
 
 
-def pairs(items: list[str] | None, flag: str = "--option", form: str = "KEY=VALUE") -> dict[str, str]:
+def pairs(items: Sequence[str], flag: str = "--option", form: str = "KEY=VALUE") -> dict[str, str]:
     found: dict[str, str] = {}
-    for item in items or []:
+    for item in items:
         key, equals, value = (part.strip() for part in item.partition("="))
         if not equals or not key:
             raise PorterError(f"{flag} takes {form}, not {item!r}.")
@@ -54,17 +51,17 @@ def pairs(items: list[str] | None, flag: str = "--option", form: str = "KEY=VALU
     return found
 
 
-def registry(context: typer.Context, plugin_files: list[Path] | None = None, zoo: Path | None = None) -> "Registry":
+def registry(plugin_files: Sequence[Path] = (), zoo: Path | None = None) -> "Registry":
     """Its problems are shown once the command ends, however it ends."""
     from porter.catalogue.registry import Registry
 
-    found = Registry(plugin_files or (), zoo)
+    found = Registry(plugin_files, zoo)
 
     def report() -> None:
         for plugin, problem in dict.fromkeys(found.problems):
             terminal.warn(f"the plugin {plugin} {problem}")
 
-    context.call_on_close(report)
+    click.get_current_context().call_on_close(report)
     return found
 
 

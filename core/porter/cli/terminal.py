@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, NoReturn, TextIO
 
-import typer
+import click
 
 from porter.support import progress
 from porter.support.errors import PorterError
@@ -92,8 +92,8 @@ def finish(
     sys.stdout.flush()
     if error:
         warn(str(error), "error")
-        raise typer.Exit(error.exit_status)
-    raise typer.Exit(1 if document.get("passed") is False else 0)
+        raise click.exceptions.Exit(error.exit_status)
+    raise click.exceptions.Exit(1 if document.get("passed") is False else 0)
 
 
 def warn(message: str, heading: str = "warning") -> None:

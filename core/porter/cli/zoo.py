@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
-import typer
+import click
 
 from porter.cli import shared, terminal
-from porter.cli.shared import Arch, Force, From, Json, OptionList, PluginFiles, Zoo
 from porter.support import text
 from porter.support.errors import PorterError
 
@@ -15,10 +14,10 @@ if TYPE_CHECKING:
     from porter.catalogue.entry import Entry
     from porter.zoo.curating import Stored
 
-_Name = Annotated[str, typer.Argument(metavar="NAME", help="The entry.")]
-_Given = Annotated[
-    Path | None, typer.Option("--reference", metavar="R.npz", help="Store this reference instead of recording one.")
-]
+_NAME = click.argument("name", metavar="NAME", help="The entry.")
+_GIVEN_REFERENCE = click.option(
+    "--reference", type=shared.PATH, metavar="R.npz", help="Store this reference instead of recording one."
+)
 _TRAINED = {True: "trained", False: "untrained", None: "unknown"}
 
 
@@ -34,9 +33,11 @@ def _row(entry: "Entry", targets: list[str]) -> tuple[str, ...]:
     return entry.name, fields.architecture, fields.flavour or "", weights, fields.licence, ", ".join(targets)
 
 
-def list_entries(
-    context: typer.Context, zoo: Zoo = None, plugin_files: PluginFiles = None, as_json: Json = False
-) -> None:
+@click.command("list")
+@shared.ZOO
+@shared.PLUGIN_FILES
+@shared.JSON
+def list_entries(zoo: Path | None, plugin_files: tuple[Path, ...], as_json: bool) -> None:
     """List the entries, and check each one's fields.
 
     Example: porter zoo list
@@ -44,7 +45,7 @@ def list_entries(
     from porter.catalogue import entry, zoos
     from porter.zoo.jobs import stated_targets
 
-    registry = shared.registry(context, plugin_files, zoo)
+    registry = shared.registry(plugin_files, zoo)
     found, rows, mistakes = [], [], []
     for path in zoos.files(registry).values():
         try:
@@ -60,16 +61,19 @@ def list_entries(
     terminal.finish({"entries": found}, as_json, lines, PorterError("\n".join(mistakes)) if mistakes else None)
 
 
-def fetch(
-    context: typer.Context, name: _Name, zoo: Zoo = None, plugin_files: PluginFiles = None, as_json: Json = False
-) -> None:
+@click.command("fetch")
+@_NAME
+@shared.ZOO
+@shared.PLUGIN_FILES
+@shared.JSON
+def fetch(name: str, zoo: Path | None, plugin_files: tuple[Path, ...], as_json: bool) -> None:
     """Download an entry's weights if need be, check their hash, and print their path.
 
     Example: porter zoo fetch resnet18-a1
     """
     from porter.catalogue import weights, zoos
 
-    registry = shared.registry(context, plugin_files, zoo)
+    registry = shared.registry(plugin_files, zoo)
     entry = zoos.find(registry, name)
     checkpoint = weights.checked(registry, entry)
     path = str(checkpoint.path) if checkpoint.files else None
@@ -77,24 +81,36 @@ def fetch(
     terminal.finish({"name": entry.name, "path": path, "sha256": entry.fields.sha256}, as_json, [line])
 
 
+@click.command("add")
+@_NAME
+@shared.ARCH
+@click.argument("source", help="A path, hf://OWNER/REPO, an https URL, or sample:SEED.")
+@_GIVEN_REFERENCE
+@shared.FROM
+@click.option("--to", multiple=True, metavar="F", help="A target; repeatable. [default: the other framework]")
+@shared.OPTIONS
+@click.option("--licence", "--license", help="[default: unknown]")
+@click.option("--trained/--untrained", default=None, help="[default: unknown]")
+@click.option("--sha256", metavar="HASH", help="The hash that the source must have.")
+@shared.ZOO
+@shared.FORCE
+@shared.PLUGIN_FILES
+@shared.JSON
 def add(
-    context: typer.Context,
-    name: _Name,
-    arch: Arch,
-    source: Annotated[str, typer.Argument(help="A path, hf://OWNER/REPO, an https URL, or sample:SEED.")],
-    reference: _Given = None,
-    from_: From = None,
-    to: Annotated[
-        list[str] | None, typer.Option(metavar="F", help="A target; repeatable. [default: the other framework]")
-    ] = None,
-    option: OptionList = None,
-    licence: Annotated[str | None, typer.Option("--licence", "--license", help="[default: unknown]")] = None,
-    trained: Annotated[bool | None, typer.Option("--trained/--untrained", help="[default: unknown]")] = None,
-    sha256: Annotated[str | None, typer.Option(metavar="HASH", help="The hash that the source must have.")] = None,
-    zoo: Zoo = None,
-    force: Force = False,
-    plugin_files: PluginFiles = None,
-    as_json: Json = False,
+    name: str,
+    arch: str,
+    source: str,
+    reference: Path | None,
+    from_: str | None,
+    to: tuple[str, ...],
+    option: tuple[str, ...],
+    licence: str | None,
+    trained: bool | None,
+    sha256: str | None,
+    zoo: Path | None,
+    force: bool,
+    plugin_files: tuple[Path, ...],
+    as_json: bool,
 ) -> None:
     """Add an entry: hash the source, record its reference, and try each target once.
 
@@ -109,22 +125,29 @@ def add(
         "sha256": sha256,
         "licence": licence,
         "trained": trained,
-        "targets": ",".join(to or []) or None,
+        "targets": ",".join(to) or None,
         "options": shared.pairs(option),
     }
-    stored = curating.add(shared.registry(context, plugin_files, zoo), name, fields, reference, force)
+    stored = curating.add(shared.registry(plugin_files, zoo), name, fields, reference, force)
     _finish("Added", stored, as_json)
 
 
+@click.command("update")
+@_NAME
+@_GIVEN_REFERENCE
+@click.option("--new-weights", is_flag=True, help="Accept a source whose hash changed.")
+@click.option("--force", is_flag=True, help="Also replace a reference from elsewhere.")
+@shared.ZOO
+@shared.PLUGIN_FILES
+@shared.JSON
 def update(
-    context: typer.Context,
-    name: _Name,
-    reference: _Given = None,
-    new_weights: Annotated[bool, typer.Option("--new-weights", help="Accept a source whose hash changed.")] = False,
-    force: Annotated[bool, typer.Option("--force", help="Also replace a reference from elsewhere.")] = False,
-    zoo: Zoo = None,
-    plugin_files: PluginFiles = None,
-    as_json: Json = False,
+    name: str,
+    reference: Path | None,
+    new_weights: bool,
+    force: bool,
+    zoo: Path | None,
+    plugin_files: tuple[Path, ...],
+    as_json: bool,
 ) -> None:
     """Record an entry's reference again, with the libraries that are installed now.
 
@@ -132,7 +155,7 @@ def update(
     """
     from porter.zoo import curating
 
-    stored = curating.update(shared.registry(context, plugin_files, zoo), name, reference, new_weights, force)
+    stored = curating.update(shared.registry(plugin_files, zoo), name, reference, new_weights, force)
     _finish("Updated", stored, as_json)
 
 

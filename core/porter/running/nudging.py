@@ -7,7 +7,7 @@ import numpy as np
 from porter.support.arrays import Array, Inputs, each
 
 
-def nudged(generator: np.random.Generator, values: Array) -> Array:
+def nudged(generator: "np.random.Generator", values: Array) -> Array:
     """Whole numbers stay, since masks and indices are exact, and a model may rely on that."""
     if values.dtype not in (np.float32, np.float64):
         return values
