@@ -172,6 +172,8 @@ def test_a_download_retries_is_kept_and_is_mended(lab, served):
     assert "Downloading" in done.err and cached() == [Path(done.out.strip())]
     lab.run("zoo", "fetch", "net")
     assert len(asked) == 3
+    Path("plain").touch()
+    assert cached()[0].stat().st_mode == Path("plain").stat().st_mode
     cached()[0].write_bytes(b"damaged")
     same_bits(porter.open(lab.run("zoo", "fetch", "net").out.strip()), weights())
 

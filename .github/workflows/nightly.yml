@@ -40,3 +40,15 @@ jobs:
         with:
           name: nightly
           path: nightly/
+
+  lowest:
+    runs-on: ubuntu-latest
+    timeout-minutes: 90
+    steps:
+      - uses: actions/checkout@v4
+      - name: Make room for the frameworks
+        run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: python -m pip install tox && python -m tox -e lowest

@@ -1,7 +1,6 @@
 """Fetch a file by URL into the cache, whole and checked, or not at all."""
 
 import re
-import tempfile
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote, urlsplit
@@ -9,7 +8,7 @@ from urllib.parse import unquote, urlsplit
 import pooch
 import requests
 
-from porter.support import folders, progress
+from porter.support import claims, folders, progress, swapping
 from porter.support.errors import PorterError, WeightsChanged
 
 _RETRIES = 2
@@ -59,6 +58,8 @@ class _Download:
         return Path(store.fetch(name, downloader=self._attempt))
 
     def _attempt(self, url: str, partial: str, store: object) -> None:
+        # pooch has made it a private file. Made anew, it gets the folder's usual permissions.
+        Path(partial).unlink()
         pooch.HTTPDownloader(_Progress(url), chunk_size=1 << 18, timeout=_TIMEOUT)(url, partial, store)
         self.found_sha256 = pooch.file_hash(partial)
         if self.found_sha256 == self._sha256:
@@ -80,8 +81,9 @@ def fetch(url: str, sha256: str | None, check: Callable[[Path], object]) -> Path
         root.mkdir(parents=True, exist_ok=True)
         if sha256:
             return download.into(root / sha256)
-        with tempfile.TemporaryDirectory(dir=root) as scratch:
-            path = download.into(Path(scratch))
+        swapping.clear_abandoned(root)
+        with claims.claimed(root) as scratch:
+            path = download.into(scratch)
             folder = root / download.found_sha256
             folder.mkdir(exist_ok=True)
             return path.replace(folder / path.name)
