@@ -8,6 +8,7 @@ _TO_ONNX = "Convert it to ONNX first."
 _ORBAX = ("an Orbax checkpoint", "Restore it with Orbax, and save it with flax.serialization.to_bytes.")
 _CAFFE = ("a Caffe model", "Convert it to ONNX, or save its blobs with numpy.savez.")
 _CORE_ML = ("a Core ML model", _ORIGINAL)
+_TORCH7 = ("a Lua Torch7 file", "Convert it to PyTorch first.")
 _LENGTH = rb"[\x80-\xff]{0,4}[\0-\x7f]"
 _SIGNATURES = {
     rb"....TFL3": ("a TensorFlow Lite model", _ORIGINAL),
@@ -22,7 +23,7 @@ _SIGNATURES = {
     rb"\x12\x01\0{14}": ("an MXNet parameter file", "Load it with mxnet.nd.load, and save it with numpy.savez."),
     rb"\0{16}[\2-\x40]\0\0\0\x08": ("a PaddlePaddle parameter file", _TO_ONNX),
     rb"\0{4}[\1\2]\0{3}[\0-\5]\0{3}": ("a Darknet weights file", _TO_ONNX),
-    rb"\4\0{3}\1\0{3}\3\0{3}V 1|\3\0{3}\1\0{3}..\0\0[\1\2]\0{3}": ("a Lua Torch7 file", "Convert it to PyTorch first."),
+    rb"\x04\0{3}\x01\0{3}\x03\0{3}V 1|\x03\0{3}\x01\0{3}..\0\0[\1\2]\0{3}": _TORCH7,
     rb"7767517\s": ("an ncnn model", _ORIGINAL),
     rb"\s*(<\?xml[^>]*>\s*)?<net\s": ("an OpenVINO model", _ORIGINAL),
     rb'\s*\{.*"(modelTopology|weightsManifest)"': ("a TensorFlow.js model", "Convert it with tensorflowjs_converter."),
@@ -39,6 +40,11 @@ _MARKS = {
     "Data/com.apple.CoreML": _CORE_ML,
     "coremldata.bin": _CORE_ML,
 }
+# The end of a member's name that gives a zip archive away.
+_MEMBERS = {
+    ".data/extern_modules": ("a torch.package", "Load it with PackageImporter, and save the model's state_dict()."),
+    "MAR-INF/MANIFEST.json": ("a TorchServe archive", "Unzip it, and name the weights file in it."),
+}
 
 
 def _sentence(what: str, advice: str) -> str:
@@ -52,6 +58,11 @@ def of_file(head: bytes) -> str | None:
     return _sentence(*found) if found else None
 
 
+def of_archive(members: list[str]) -> str | None:
+    found = (kind for ending, kind in _MEMBERS.items() if any(name.endswith(ending) for name in members))
+    return next((_sentence(*kind) for kind in found), None)
+
+
 def of_folder(folder: Path) -> str | None:
     return next((_sentence(*kind) for mark, kind in _MARKS.items() if any(folder.glob(mark))), None)
 
@@ -61,4 +72,7 @@ def _is_caffe(head: bytes) -> bool:
     rest = head
     while field := re.match(rb"[\x0a\x1a\x32\x42]([\0-\x7f])|[\x20\x28\x38]" + _LENGTH, rest):
         rest = rest[field.end() + (ord(field[1]) if field[1] else 0) :]
-    return bool(re.match(rb"(\xa2\x06" + _LENGTH + rb"\x0a|\x12" + _LENGTH + rb"[\x12\x1a\x22])[\1-\x7f][ -~]", rest))
+    layer = rb"\xa2\x06" + _LENGTH + rb"\x0a"
+    # The first version wraps each layer once more.
+    old_layer = rb"\x12" + _LENGTH + rb"([\x12\x1a\x22]|\x0a" + _LENGTH + rb"\x0a)"
+    return bool(re.match(rb"(" + layer + rb"|" + old_layer + rb")[\1-\x7f][ -~]", rest))
