@@ -2,6 +2,7 @@
 
 import collections
 import math
+import re
 from collections.abc import Iterator
 from typing import TypedDict
 
@@ -15,6 +16,8 @@ from porter.formats.faults import reading
 from porter.support.errors import PorterError, some
 
 _PIECE = 1 << 18
+# Whether a recurrent layer's cell has a scope in the name, and which, depends on the format and the version.
+_CELL = re.compile(r"/(#cell|(lstm|gru|simple_rnn|conv_lstm)_cell(_\d+)?)(?=/[^/]+$)")
 
 
 class Change(TypedDict):
@@ -77,7 +80,7 @@ def _changed_metadata(first: Checkpoint, second: Checkpoint) -> list[str]:
 def _comparable_names(first: Checkpoint, second: Checkpoint) -> tuple[dict[str, str], dict[str, str]]:
     """Keras stores one model under other names in each of its formats, so there the real ones are used."""
     ours, theirs = _by_real_name(first), _by_real_name(second)
-    ours, theirs = _with_roles(ours, theirs), _with_roles(theirs, ours)
+    ours, theirs = _with_roles(ours, first, theirs, second), _with_roles(theirs, second, ours, first)
     if len(ours.keys() & theirs.keys()) > len(first.tensors.keys() & second.tensors.keys()):
         return ours, theirs
     return {name: name for name in first}, {name: name for name in second}
@@ -85,28 +88,37 @@ def _comparable_names(first: Checkpoint, second: Checkpoint) -> tuple[dict[str, 
 
 def _by_real_name(checkpoint: Checkpoint) -> dict[str, str]:
     """Tensors that would share a name keep the stored ones, so that each is compared."""
-    real = {name: checkpoint.real_names.get(name, name) for name in checkpoint}
+    real = {name: name for name in checkpoint}
+    real |= {name: _CELL.sub("", own) for name, own in checkpoint.real_names.items() if name in checkpoint}
     uses = collections.Counter(real.values())
     return {own if uses[own] == 1 and own not in checkpoint else name: name for name, own in real.items()}
 
 
-def _with_roles(ours: dict[str, str], theirs: dict[str, str]) -> dict[str, str]:
-    """Where a file gives only a position, `norm/0` pairs with the one tensor of that layer that is left over."""
-    our_rest, their_rest = _unpaired_by_layer(ours, theirs), _unpaired_by_layer(theirs, ours)
+def _with_roles(ours: dict[str, str], first: Checkpoint, theirs: dict[str, str], second: Checkpoint) -> dict[str, str]:
+    """Where a file gives only a position, `norm/0` pairs with the one tensor of its shape that the layer has left."""
+    our_rest, their_rest = _unpaired(ours, first, theirs), _unpaired(theirs, second, ours)
     renamed = {}
-    for layer, roles in our_rest.items():
-        others = their_rest.get(layer, [])
-        if len(roles) == len(others) == 1 and roles[0].isdigit() and not others[0].isdigit():
+    for (layer, shape), roles in our_rest.items():
+        others = their_rest.get((layer, shape), [])
+        if len(roles) == len(others) == 1 and _stands_for(roles[0], others[0]):
             renamed[f"{layer}/{roles[0]}"] = f"{layer}/{others[0]}"
     # Only a real name is a position. A stored name that ends in a number is just that.
     return {name if name == stored else renamed.get(name, name): stored for name, stored in ours.items()}
 
 
-def _unpaired_by_layer(ours: dict[str, str], theirs: dict[str, str]) -> dict[str, list[str]]:
+def _stands_for(role: str, other: str) -> bool:
+    # Keras 3 renamed the kernel of a depthwise convolution.
+    return (role.isdigit() and not other.isdigit()) or (role, other) == ("depthwise_kernel", "kernel")
+
+
+def _unpaired(
+    ours: dict[str, str], checkpoint: Checkpoint, theirs: dict[str, str]
+) -> dict[tuple[str, Shape], list[str]]:
+    """The roles that the other side lacks, by layer and shape."""
     roles = collections.defaultdict(list)
     for name in ours.keys() - theirs.keys():
         layer, _, role = name.rpartition("/")
-        roles[layer].append(role)
+        roles[layer, checkpoint.tensors[ours[name]].shape].append(role)
     return roles
 
 

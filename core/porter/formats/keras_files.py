@@ -1,5 +1,6 @@
 """Keras's files: HDF5 in the layouts of versions 1, 2 and 3, and the `.keras` archive around it."""
 
+import contextlib
 import json
 import re
 from collections.abc import Iterable
@@ -8,7 +9,8 @@ from typing import Any
 
 from porter.formats import hdf5, zips
 from porter.formats.checkpoint import Checkpoint, Format
-from porter.formats.faults import Damaged, Unsupported
+from porter.formats.faults import Damaged, Unsupported, check_header_size
+from porter.formats.keras_configs import layers_with_arrays
 from porter.formats.keras_names import real_names
 from porter.formats.spans import File, Span
 from porter.support.errors import some
@@ -20,7 +22,7 @@ _DOCUMENTS = ("config.json", "metadata.json", "porter.json", "model.weights.json
 _NO_WEIGHTS = (".spm", ".DS_Store")
 
 
-def read_parts(spans: Iterable[Span], config: Any = None) -> Checkpoint:
+def read_parts(spans: Iterable[Span], config: Any = None, version: str = "") -> Checkpoint:
     """One HDF5 file, or the shards of one."""
     checkpoint, attributes = Checkpoint({}), dict[str, dict[str, Any]]()
     for span in spans:
@@ -39,7 +41,9 @@ def read_parts(spans: Iterable[Span], config: Any = None) -> Checkpoint:
     # A role follows from how many variables a layer has, which is not known beside one that was not read.
     incomplete = {name.rpartition("/vars/")[0] for name in checkpoint.unreadable} - {""}
     counted = {name: one for name, one in checkpoint.tensors.items() if name.rpartition("/vars/")[0] not in incomplete}
-    checkpoint.real_names = real_names(counted, attributes, checkpoint.config)
+    checkpoint.real_names = real_names(counted, attributes, checkpoint.config, version)
+    if layers := layers_with_arrays(checkpoint.config):
+        checkpoint.notes.append(f"Arrays in the model's config are not listed. These layers have one: {some(layers)}.")
     return checkpoint
 
 
@@ -67,13 +71,28 @@ def _read_archive(path: Path) -> Checkpoint:
     def document(name: str) -> Any:
         return json.loads(zips.read_header(members[folder + name], name)) if folder + name in members else {}
 
-    checkpoint = read_parts([members[name] for name in weights], document("config.json"))
-    checkpoint.metadata |= document("metadata.json")
+    metadata = document("metadata.json")
+    version = str(metadata.get("keras_version", ""))
+    checkpoint = read_parts([members[name] for name in weights], document("config.json"), version)
+    checkpoint.metadata |= metadata
     if note := document("porter.json"):
         checkpoint.metadata["porter"] = json.dumps(note)
     known = {*weights, *(folder + name for name in _DOCUMENTS)}
     _account_for({name: span for name, span in members.items() if name not in known and span.size}, checkpoint)
     return checkpoint
+
+
+def _read_hdf5(path: Path) -> Checkpoint:
+    """An archive that was unpacked, or saved with `zipped=False`, has its config beside the weights."""
+    documents = [path.with_name(name) for name in ("config.json", "metadata.json")]
+    config, version = None, ""
+    if path.name == "model.weights.h5" and all(document.is_file() for document in documents):
+        with contextlib.suppress(ValueError, LookupError, TypeError):  # they are another program's
+            for document in documents:
+                check_header_size(document.stat().st_size, document.name)
+            stored, metadata = (json.loads(document.read_bytes()) for document in documents)
+            config, version = dict(stored), str(metadata["keras_version"])
+    return read_parts([File(path).whole()], config, version)
 
 
 def _is_archive(path: Path, head: bytes) -> bool:
@@ -83,6 +102,6 @@ def _is_archive(path: Path, head: bytes) -> bool:
 HDF5 = Format(
     "keras-h5",
     lambda _, head: hdf5.MAGIC in (head[:8], head[512:520]),
-    lambda path: read_parts([File(path).whole()]),
+    _read_hdf5,
 )
 ARCHIVE = Format("keras-archive", _is_archive, _read_archive)

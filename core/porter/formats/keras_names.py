@@ -6,17 +6,19 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from porter.formats.checkpoint import Tensor
+from porter.formats.keras_configs import CONTAINERS, layers_by_group, nested_models
 from porter.formats.keras_roles import roles
 
 Attributes = Mapping[str, Mapping[str, Any]]
 
-_CONTAINERS = ("layers", "_layer_checkpoint_dependencies", "_operations", "operations")
 _RECURRENT = re.compile(r"lstm|gru|simple_rnn|conv_lstm\dd")
 _CELL_NAME = re.compile(r"(lstm|gru|simple_rnn|conv_lstm)_cell(_\d+)?")
 
 
-def real_names(tensors: Mapping[str, Tensor], attributes: Attributes, config: Any) -> dict[str, str]:
-    found = dict(_by_weight_names(attributes, config)) or dict(_by_variables(tensors, attributes, config))
+def real_names(tensors: Mapping[str, Tensor], attributes: Attributes, config: Any, version: str) -> dict[str, str]:
+    """`version` is that of the Keras that wrote the file, or empty."""
+    found = dict(_by_weight_names(attributes, config))
+    found = found or dict(_by_variables(tensors, _Groups(attributes, config, version)))
     return {name: found[name] for name in tensors if name in found}
 
 
@@ -31,29 +33,34 @@ def _listed(attributes: Mapping[str, Any], name: str) -> list[str]:
 def _by_weight_names(attributes: Attributes, config: Any) -> Iterator[tuple[str, str]]:
     """Keras 1 and 2. A variable's own scope may differ from its layer's name, and then the layer's wins."""
     root = "model_weights/" if "model_weights" in attributes else ""
-    models = {one["config"].get("name") for _, one in _configured(config, "") if "layers" in one["config"]}
+    models = nested_models(config)
     for layer in _listed(attributes.get(root.rstrip("/"), {}), "layer_names"):
         weights = _listed(attributes.get(root + layer, {}), "weight_names")
         nested = layer in models or len({weight.rpartition("/")[0] for weight in weights}) > 1
         for weight in weights:
-            own = f"/{weight}".split(f"/{layer}/", 1)[-1].lstrip("/") if nested else weight.rpartition("/")[2]
+            if f"/{layer}/" in f"/{weight}":
+                own = f"/{weight}".partition(f"/{layer}/")[2]
+            else:
+                own = weight if nested else weight.rpartition("/")[2]
             yield f"{root}{layer}/{weight}", f"{layer}/{own.removesuffix(':0')}"
 
 
 class _Groups:
     """What a file of numbered variables says about the layer that each group stands for."""
 
-    def __init__(self, attributes: Attributes, config: Any) -> None:
-        self._layers = dict(_configured(config, ""))
+    def __init__(self, attributes: Attributes, config: Any, version: str) -> None:
         # Every layer has a `vars` group, even an empty one. A list or a dict of layers has none.
         self._saved = {
             _slashed(group).removesuffix("vars").rstrip("/"): found
             for group, found in attributes.items()
             if _slashed(group).rpartition("/")[2] == "vars"
         }
+        self._layers = layers_by_group(config, self._saved)
+        # Only Keras 3 stores names beside the variables.
+        self.by_keras_3 = version.startswith("3.") or any("name" in found for found in self._saved.values())
 
     def config(self, group: str) -> Mapping[str, Any]:
-        return dict(self._layers.get(_uncontained(group), {}).get("config", {}))
+        return dict(self._layers.get(group, {}).get("config", {}))
 
     def name(self, group: str) -> str:
         return str(self._saved.get(group, {}).get("name") or self.config(group).get("name") or "")
@@ -61,10 +68,10 @@ class _Groups:
     def kind(self, group: str) -> str:
         """Keras's class, in snake case. Empty if the file does not show it."""
         parent, _, segment = group.rpartition("/")
-        module = self._layers.get(_uncontained(group), {}).get("module", "keras")
+        module = self._layers.get(group, {}).get("module", "keras")
         if str(module).partition(".")[0] not in ("keras", "tf_keras"):
             return ""
-        if parent.rpartition("/")[2] in _CONTAINERS or ("" in self._saved and parent not in self._saved):
+        if parent not in self._saved and ("" in self._saved or parent.rpartition("/")[2] in CONTAINERS):
             return re.sub(r"_\d+$", "", segment)
         # Outside a list, a group is named after the attribute that holds the layer, which can be anything.
         if segment == "cell" and (_RECURRENT.fullmatch(self.kind(parent)) or _CELL_NAME.fullmatch(self.name(group))):
@@ -76,15 +83,14 @@ class _Groups:
         for depth, segment in enumerate(segments, 1):
             if own := self.name("/".join(segments[:depth])):
                 path.append(own)
-            elif segment not in _CONTAINERS:
+            elif segment not in CONTAINERS:
                 # With no name anywhere, only the position in `model.layers` is known.
                 path.append(f"#{segment}")
         return path
 
 
-def _by_variables(tensors: Mapping[str, Tensor], attributes: Attributes, config: Any) -> Iterator[tuple[str, str]]:
+def _by_variables(tensors: Mapping[str, Tensor], groups: _Groups) -> Iterator[tuple[str, str]]:
     """Keras 3, and Keras 2 in the same format. Groups are named by class and position, not by layer."""
-    groups = _Groups(attributes, config)
     variables: dict[str, dict[str, str]] = collections.defaultdict(dict)
     for name in tensors:
         group, _, number = _slashed(name).rpartition("/vars/")
@@ -94,7 +100,8 @@ def _by_variables(tensors: Mapping[str, Tensor], attributes: Attributes, config:
         numbers, known = [str(number) for number in range(len(names))], dict[str, str]()
         if names.keys() == set(numbers):
             own = [tensors[names[number]] for number in numbers]
-            known = dict(zip(numbers, roles(groups.kind(group), own, groups.config(group)), strict=False))
+            found = roles(groups.kind(group), own, groups.config(group), by_keras_3=groups.by_keras_3)
+            known = dict(zip(numbers, found, strict=False))
         path = groups.path(group)
         for number, name in names.items():
             yield name, "/".join([*path, known.get(number) or number])
@@ -102,21 +109,3 @@ def _by_variables(tensors: Mapping[str, Tensor], attributes: Attributes, config:
 
 def _slashed(name: str) -> str:
     return name.replace("\\", "/")
-
-
-def _uncontained(group: str) -> str:
-    segments = group.split("/")
-    return "" if segments[-1] in _CONTAINERS else "/".join(one for one in segments if one not in _CONTAINERS)
-
-
-def _configured(model: Any, scope: str) -> Iterator[tuple[str, Mapping[str, Any]]]:
-    """Each layer's entry in the config, under the name of the group that Keras gives it."""
-    config = model.get("config") if isinstance(model, dict) else None
-    seen: collections.Counter[str] = collections.Counter()
-    for layer in config.get("layers", []) if isinstance(config, dict) else []:
-        words = re.sub(r"(.)([A-Z][a-z]+)", r"\1_\2", layer["class_name"].rpartition(">")[2])
-        kind = re.sub(r"([a-z])([A-Z])", r"\1_\2", words).lower()
-        group = scope + kind + (f"_{seen[kind]}" if seen[kind] else "")
-        seen[kind] += 1
-        yield group, layer
-        yield from _configured(layer, f"{group}/")

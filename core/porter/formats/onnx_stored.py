@@ -17,6 +17,8 @@ class Form(Enum):
     SPARSE = auto()
     #: An attribute with one number, or a list of them.
     NUMBERS = auto()
+    #: A model that a runtime compiled, with its weights.
+    COMPILED = auto()
 
 
 class Stored(NamedTuple):
@@ -29,7 +31,7 @@ class Stored(NamedTuple):
     @property
     def is_shape(self) -> bool:
         """A constant that is a shape, axes or paddings."""
-        if self.is_initializer or self.form is Form.SPARSE:
+        if self.is_initializer or self.form in (Form.SPARSE, Form.COMPILED):
             return False
         if self.form is Form.NUMBERS:
             return not is_float(self.message) and self.message.integers(8).size <= _LONGEST_SHAPE
@@ -46,7 +48,7 @@ def in_model(model: Message) -> Iterator[Stored]:
     for function in model.children(25):
         scope = ".".join(filter(None, [function.text(10), function.text(1), function.text(13)])) + "/"
         for default in function.children(11):
-            yield from _in_attribute(default, scope + default.text(1), numbers=7 in default.fields)
+            yield from _in_attribute(default, scope + default.text(1), numbers=_is_table(default, standard=False))
         yield from _in_nodes(function.children(7), scope, 0)
     for training in model.children(20):
         yield from _in_graph(training.child(1), "training/initialization/", 0)
@@ -77,11 +79,19 @@ def _in_nodes(nodes: Iterator[Message], scope: str, depth: int) -> Iterator[Stor
             if standard and operator == b"Constant":
                 numbers = attribute.raw(1).startswith((b"value_float", b"value_int"))
                 yield from _in_attribute(attribute, scope + node.text(2), numbers=numbers)
+            elif attribute.raw(1) == b"ep_cache_context":
+                yield Stored(name, Form.COMPILED, attribute)
             elif not (standard and operator == b"ConstantOfShape"):
-                # Other domains keep weights in lists of floats, such as a linear model's coefficients.
-                yield from _in_attribute(attribute, name, numbers=not standard and 7 in attribute.fields)
+                yield from _in_attribute(attribute, name, numbers=_is_table(attribute, standard=standard))
             for body in [*attribute.children(6), *attribute.children(11)]:
                 yield from _in_graph(body, f"{name}/", depth + 1)
+
+
+def _is_table(attribute: Message, *, standard: bool) -> bool:
+    """A list that could be learned, such as a linear model's coefficients. Of the standard ones, only TF-IDF's is."""
+    if standard:
+        return 7 in attribute.fields and attribute.raw(1) == b"weights"
+    return 7 in attribute.fields or 8 in attribute.fields
 
 
 def _in_attribute(attribute: Message, name: str, *, numbers: bool) -> Iterator[Stored]:

@@ -10,10 +10,11 @@ import numpy as np
 from porter.formats import dtypes, onnx_stored
 from porter.formats.checkpoint import Array, Checkpoint, Format, Tensor, checked_shape, stored_tensor
 from porter.formats.companions import companion
-from porter.formats.faults import Damaged, Truncated
+from porter.formats.faults import MAX_REPEATED_BYTES, Damaged, Truncated
 from porter.formats.spans import File, Span
 from porter.formats.unique import UniqueNames
 from porter.formats.wire import Message, mapped
+from porter.support.errors import some
 
 DTYPES = {
     1: "float32", 2: "uint8", 3: "int8", 4: "uint16", 5: "int16", 6: "int32", 7: "int64", 9: "bool", 10: "float16",
@@ -100,6 +101,33 @@ class _Reader:
             stored_tensor(raw, shape, dtype) if raw and not packed else Tensor(shape, dtype, load)
         )
 
+    def add_sparse(self, name: str, message: Message) -> None:
+        """As the dense tensor that a runtime makes of it."""
+        self.add(name, message.child(1))
+        if (values := self.checkpoint.tensors.pop(name, None)) is None:
+            return
+        shape = checked_shape(message.integers(3).tolist())
+        if math.prod(shape) * values.dtype.itemsize > max(MAX_REPEATED_BYTES, 100 * values.nbytes):
+            self.checkpoint.unreadable[name] = "sparse tensor that is too large to make dense"
+            return
+        indices = Tensor.of(np.empty(0, np.int64))
+        if values.size:
+            self.add(name, message.child(2))
+            indices = self.checkpoint.tensors.pop(name)
+        if indices.dtype.kind != "i" or indices.shape not in ((values.size,), (values.size, len(shape))):
+            raise Damaged(f"the indices of {name} do not match its values")
+
+        def load() -> Array:
+            dense, places = np.zeros(math.prod(shape), values.dtype), indices.read()
+            # Each is a row of coordinates, or a position in the flat tensor.
+            axes = shape if places.ndim == 2 else (dense.size,)
+            if ((places < 0) | (places >= np.array(axes))).any():
+                raise Damaged(f"an index of {name} lies outside it")
+            dense[np.ravel_multi_index(tuple(places.T), shape) if places.ndim == 2 else places] = values.read()
+            return dense.reshape(shape)
+
+        self.checkpoint.tensors[name] = Tensor(shape, values.dtype, load)
+
 
 def _read(path: Path) -> Checkpoint:
     reader = _Reader(path)
@@ -108,16 +136,21 @@ def _read(path: Path) -> Checkpoint:
             raise Truncated("the model ends before its graph or its opsets")
         reader.checkpoint.metadata |= {entry.text(1): entry.text(2) for entry in model.children(14)}
         found, names = list(onnx_stored.in_model(model)), UniqueNames()
-        if any(stored.is_initializer for stored in found):
-            found = [stored for stored in found if not stored.is_shape]
+        has_initializers, shapes = any(stored.is_initializer for stored in found), []
         for stored in found:
             name = names.claim(stored.name)
-            if stored.form is onnx_stored.Form.SPARSE:
-                reader.checkpoint.unreadable[name] = "sparse tensor"
+            if has_initializers and stored.is_shape:
+                shapes.append(name)
+            elif stored.form is onnx_stored.Form.SPARSE:
+                reader.add_sparse(name, stored.message)
+            elif stored.form is onnx_stored.Form.COMPILED:
+                reader.checkpoint.unreadable[name] = "model that a runtime compiled"
             elif stored.form is onnx_stored.Form.NUMBERS:
                 reader.checkpoint.tensors[name] = Tensor.of(_numbers(stored.message))
             else:
                 reader.add(name, stored.message)
+    if shapes:
+        reader.checkpoint.notes.append(f"Constants that look like shapes or axes are not listed: {some(shapes)}.")
     return reader.checkpoint
 
 

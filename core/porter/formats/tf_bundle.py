@@ -1,5 +1,6 @@
 """TensorFlow's V2 checkpoints: an index table, and data files beside it."""
 
+import re
 import struct
 from functools import cache
 from pathlib import Path
@@ -15,7 +16,8 @@ from porter.support.errors import PorterError
 _OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
 _MAX_SHARDS = 99_999
 _SHORT_STRING = 4096
-_NUMPY_MAGIC = b"\x93NUMPY"
+# The start of an .npy or an .npz, or of a pickle with arrays.
+_ARRAYS = re.compile(rb"\x93NUMPY|numpy\._?core")
 _CODES = {name: code for code, name in tf_tensors.DTYPES.items()}
 
 
@@ -73,7 +75,7 @@ def _read(path: Path) -> Checkpoint:
             checkpoint.tensors[name] = stored(entry, name, dtype)
         elif name == _OBJECT_GRAPH:
             checkpoint.real_names = _real_names(Message(_string(span(entry, None), entry.number(6), name)))
-        elif code == tf_tensors.STRING and not extents and _NUMPY_MAGIC in span(entry, None).peek(16):
+        elif code == tf_tensors.STRING and not extents and _ARRAYS.search(span(entry, None).peek(1024)):
             checkpoint.unreadable[name] = "numpy array saved as a string"
         elif code == tf_tensors.STRING:
             short = not entry.child(2).fields and entry.number(5) < _SHORT_STRING

@@ -13,11 +13,17 @@ from porter.formats.faults import Damaged, check_repetition
 from porter.formats.spans import File
 from porter.formats.unique import UniqueNames
 from porter.formats.wire import Message, mapped
+from porter.support.errors import some
 
 # The first node, its name, and the start of its op. A SavedModel wraps the graph in a meta graph.
 _GRAPH = re.compile(rb"\n[\x80-\xff]{0,4}[\0-\x7f]\n[\x80-\xff]?[\0-\x7f][ -~]+\x12", re.DOTALL)
 _SAVED_MODEL = b"\x08\x01\x12"
 _CONSTANTS = (b"Const", b"HostConst")
+_VARIABLES = (b"Variable", b"VariableV2", b"VarHandleOp")
+_OPAQUE = {b"ImmutableConst": "constant that is kept outside the graph", b"TRTEngineOp": "TensorRT engine"}
+# How a tensor starts inside an attribute: its field, its length, and the field of its dtype.
+_TENSOR = re.compile(rb"B[\x80-\xff]{0,4}[\0-\x7f]\x08")
+_SHORT_STRING = 1024
 _INITIAL_VALUE = re.compile(r"/Initializer/|initial_value$")
 # Up to this many values are a setting, such as the mean of each channel of an image.
 _FEW = 4
@@ -60,26 +66,35 @@ def _nodes(top: Message, containing: re.Pattern[bytes] | None = None) -> Iterato
                 yield scope + node.text(1), node
 
 
-def _values(node: Message) -> Iterator[Message]:
-    for attribute in node.children(5) if node.raw(2) in _CONSTANTS else ():
-        if attribute.raw(1) == b"value":
-            yield attribute.child(2).child(8)
+def _values(name: str, node: Message) -> Iterator[tuple[str, Message]]:
+    """A constant's value, and the tensors that any other operation keeps in its attributes."""
+    constant = node.raw(2) in _CONSTANTS
+    for attribute in node.children(5, None if constant else _TENSOR):
+        key, value = attribute.text(1), attribute.child(2)
+        if 8 in value.fields:
+            yield name if constant and key == "value" else f"{name}/{key}", value.child(8)
+        for position, tensor in enumerate(value.child(1).children(8)):
+            yield f"{name}/{key}/{position}", tensor
 
 
 def _read(path: Path) -> Checkpoint:
-    file, checkpoint, names = File(path), Checkpoint({}), UniqueNames()
+    file, checkpoint, names, strings = File(path), Checkpoint({}), UniqueNames(), []
     with mapped(file) as top:
-        for wanted, node in _nodes(top):
-            if node.raw(2) in (b"VariableV2", b"VarHandleOp") and not checkpoint.notes:
+        for node_name, node in _nodes(top):
+            if node.raw(2) in _VARIABLES and not checkpoint.notes:
                 checkpoint.notes.append("The graph is not frozen: the values of its variables are in a checkpoint.")
-            if node.raw(2) == b"ImmutableConst":
-                checkpoint.unreadable[names.claim(wanted)] = "constant that is kept outside the graph"
-            for message in _values(node):
+            if kind := _OPAQUE.get(node.raw(2)):
+                checkpoint.unreadable[names.claim(node_name)] = kind
+            for wanted, message in _values(node_name, node):
                 name, code = names.claim(wanted), message.number(1)
                 if (dtype := tf_tensors.dtype_of(code)) is not None:
                     checkpoint.tensors[name] = _constant(file, message, dtype)
                 elif code not in (tf_tensors.STRING, tf_tensors.RESOURCE):
                     checkpoint.unreadable[name] = tf_tensors.unread_kind(code)
+                elif message.span(file).size > _SHORT_STRING:
+                    strings.append(name)
+    if strings:
+        checkpoint.notes.append(f"Long string constants were not read: {some(strings)}.")
     return checkpoint
 
 
@@ -87,8 +102,8 @@ def weights_beside_variables(path: Path) -> dict[str, Tensor]:
     """The constants of a SavedModel that could be weights, as when a model holds a tensor in place of a variable."""
     file, tensors, names = File(path), {}, UniqueNames()
     with mapped(file) as top:
-        for name, node in _nodes(top, re.compile(rb"Const")):
-            for message in () if _INITIAL_VALUE.search(name) else _values(node):
+        for node_name, node in _nodes(top, re.compile(rb"Const")):
+            for name, message in () if _INITIAL_VALUE.search(node_name) else _values(node_name, node):
                 dtype = tf_tensors.dtype_of(message.number(1))
                 if dtype is None or dtypes.name_of(dtype) in ("int32", "int64", "bool"):
                     continue
