@@ -32,7 +32,7 @@ from porter.checkpoints.inspect import describe
 from porter.cli import contents
 from porter.formats.tf_table import Table, is_table, write_table
 
-CASES = Path(__file__).parents[1] / "data" / "checkpoints"
+DATA = Path(__file__).parents[1] / "data"
 SECONDS_EACH = 20
 MEMORY = 2 << 30
 NUMBERS = [0, 1, 0x7F, 0x80, 0xFF, 0xFFFF, 2**31 - 1, 2**31, 2**32 - 1, 2**40, 2**63 - 1, 2**63, 2**64 - 1]
@@ -68,7 +68,8 @@ def mutated(data, rng):
 
 def mutate(path, rng):
     inside = rng.random() < 0.7
-    if inside and zipfile.is_zipfile(path):
+    # A .distcp file is several archives in a row.
+    if inside and path.suffix != ".distcp" and zipfile.is_zipfile(path):
         with zipfile.ZipFile(io.BytesIO(path.read_bytes())) as old, zipfile.ZipFile(path, "w") as new:
             chosen = rng.choice([name for name in old.namelist() if "." in name.rpartition("/")[2][1:]])
             for member in old.infolist():
@@ -129,7 +130,8 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--keep", type=Path, default=Path(tempfile.gettempdir(), "porter-fuzz"))
     options = parser.parse_args()
-    cases = {path.parent: json.loads(path.read_bytes()) for path in sorted(CASES.glob("*/case.json"))}
+    described = sorted([*DATA.glob("checkpoints/*/case.json"), *DATA.glob("formats/*/case.json")])
+    cases = {path.parent: json.loads(path.read_bytes()) for path in described}
     extras = tempfile.TemporaryDirectory()
     cases.update(extra_cases(Path(extras.name)))
     folders = [folder for folder, case in cases.items() if "tensors" in case and len(case["tensors"]) < 200]

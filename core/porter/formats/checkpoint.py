@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 from porter.formats.dtypes import DType
 from porter.formats.faults import MAX_RANK, Damaged, reading
 from porter.formats.spans import Bytes, Span
+from porter.support.arrays import in_c_order
+from porter.support.errors import PorterError
 
 Array = NDArray[Any]
 Shape = tuple[int, ...]
@@ -52,7 +54,7 @@ class Tensor:
 
     def read(self) -> Array:
         """The values, in C order and the machine's byte order."""
-        return np.asarray(self.load(), self.dtype, order="C")
+        return in_c_order(np.asarray(self.load(), self.dtype))
 
     def chunks(self) -> Iterator[Bytes]:
         """The bytes of `read()`, in bounded memory where the format allows it."""
@@ -104,6 +106,9 @@ class Checkpoint(Mapping[str, Array]):
     path: Path = Path()
 
     def __getitem__(self, name: str) -> Array:
+        if name in self.unreadable and name not in self.tensors:
+            kind = self.unreadable[name]
+            raise PorterError(f"cannot read {name} in {self.path}: {kind}. Use a file that holds it as a plain tensor.")
         tensor = self.tensors[name]
         with reading(self.path):
             return tensor.read()

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+from porter.formats import zips
 from porter.formats.checkpoint import Checkpoint, Format
 from porter.formats.faults import (
     MAX_EXPANSION,
@@ -48,7 +49,7 @@ def read_file(path: Path, formats: Iterable[Format]) -> Checkpoint:
         if form is None:
             if path.suffix == ".index" and head and not _is_text(head):
                 raise Truncated("the index has lost its end, or is corrupt there")
-            raise PorterError(f"{path} {_what_it_is(head)}")
+            raise PorterError(f"{path} {_what_it_is(path, head)}")
         checkpoint = form.read(path)
         checkpoint.path, checkpoint.format, checkpoint.files = path, form.name, checkpoint.files or [path]
         _check_totals(checkpoint)
@@ -59,10 +60,10 @@ def _is_text(head: bytes) -> bool:
     return not re.search(rb"[\0-\x08\x0e-\x1a]", head)
 
 
-def _what_it_is(head: bytes) -> str:
+def _what_it_is(path: Path, head: bytes) -> str:
     from porter.formats import foreign
 
-    if known := foreign.of_file(head):
+    if known := foreign.of_file(head) or foreign.of_archive(zips.member_names(path, head)):
         return known
     for pattern, description in _IMPOSTORS:
         if re.match(pattern, head.removeprefix(b"\xef\xbb\xbf")):

@@ -53,7 +53,7 @@ class Unsupported(FormatError):
 
 
 # What indexing and unpacking raise when a header does not have the structure that its format promises.
-_MALFORMED = (
+MALFORMED = (
     ValueError, TypeError, LookupError, AttributeError, ArithmeticError, EOFError, RuntimeError,
     SyntaxError, StopIteration, struct.error, zlib.error, zipfile.BadZipFile,
 )  # fmt: skip
@@ -73,7 +73,7 @@ def reading(path: Path, *, os_errors: bool = True) -> Iterator[None]:
         raise PorterError(f"cannot read {where}: {error.strerror or error}. Check the file.") from None
     except MemoryError:
         raise PorterError(f"cannot read {path}: it needs more memory than is free.") from None
-    except _MALFORMED as error:
+    except MALFORMED as error:
         reason = f"its structure is not valid ({str(error)[:160] or type(error).__name__})"
         raise PorterError(Damaged.template.format(path=path, reason=reason)) from error
 

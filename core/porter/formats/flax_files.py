@@ -12,7 +12,7 @@ from porter.formats.checkpoint import Array, Checkpoint, Tensor, checked_shape, 
 from porter.formats.cursor import Cursor
 from porter.formats.faults import MAX_NESTING, Damaged, OverLimit
 from porter.formats.spans import Bytes, File, Span
-from porter.formats.tree import Unreadable, flatten, is_plain
+from porter.formats.tree import Unreadable, flatten, is_plain, report_rest
 
 _CONSTANTS = {0xC0: None, 0xC2: False, 0xC3: True}
 _NUMBERS = dict(zip(range(0xCA, 0xD4), "fdBHIQbhiq", strict=True))
@@ -31,10 +31,9 @@ def read(path: Path) -> Checkpoint:
     file = File(path)
     with file.open() as handle:
         cursor = Cursor(file, handle, ">")
-        tree = _value(cursor, 0)
-        if cursor.position != file.size:
-            raise Damaged(f"its last {file.size - cursor.position:,} bytes belong to no value")
-    return flatten(tree)
+        checkpoint = flatten(_value(cursor, 0))
+        report_rest(checkpoint, file.whole(), cursor.position)
+    return checkpoint
 
 
 def _header(cursor: Cursor) -> tuple[str, Any]:

@@ -1,4 +1,7 @@
-"""GGUF, versions 2 and 3: metadata, a table of tensors, then their aligned data."""
+"""GGUF, versions 2 and 3: metadata, a table of tensors, then their aligned data.
+
+The gguf library's reader makes several arrays for each word of a vocabulary, which takes seconds, and has no limits.
+"""
 
 import math
 import re
@@ -44,7 +47,8 @@ def read(path: Path) -> Checkpoint:
         ]
         metadata, tensors = _joined(files)
     checkpoint = flatten(tensors)
-    checkpoint.metadata, checkpoint.files = metadata, files
+    # Without a tree, `convert` knows that the metadata lies beside the tensors.
+    checkpoint.tree, checkpoint.metadata, checkpoint.files = None, metadata, files
     if count > 1:
         checkpoint.notes.append(f"Read all {count} parts.")
     return checkpoint
@@ -80,16 +84,26 @@ def _read_one(path: Path) -> tuple[dict[str, Any], dict[str, Tensor | Unreadable
         alignment = metadata.get("general.alignment", 32)
         if alignment <= 0 or alignment & (alignment - 1):
             raise Damaged(f"its alignment of {alignment} is no power of two")
-        start = cursor.position + -cursor.position % alignment
+        start = _aligned(cursor.position, alignment)
     found: dict[str, Tensor | Unreadable] = {}
-    end = 0
+    end = unclaimed = 0
     for name, shape, code, offset in sorted(table, key=lambda entry: entry[3]):
         size = _size(shape, code)
         if name in found or (size and offset < end):
             raise Damaged(f"{name} is listed twice, or overlaps another tensor")
-        end = max(end, offset + size)
+        if size:
+            unclaimed += max(offset - _aligned(end, alignment), 0)
+            end = offset + size
         found[name] = _tensor(Span(file, start + offset if size else 0, size), shape, code, cursor.order)
+    unclaimed += max(file.size - start - _aligned(end, alignment), 0)
+    # A type that is not known has no known size either.
+    if unclaimed and all(code in _DTYPES or code in _QUANTIZED for _, _, code, _ in table):
+        found[f"{unclaimed:,} bytes of {path.name}"] = Unreadable("data that belongs to no tensor in the table")
     return metadata, found
+
+
+def _aligned(position: int, alignment: int) -> int:
+    return position + -position % alignment
 
 
 def _string(cursor: Cursor) -> str:

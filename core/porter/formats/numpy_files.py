@@ -22,7 +22,7 @@ from porter.formats.pickle_writer import Raw, call, dump, named
 from porter.formats.pickled import Interpreter
 from porter.formats.sink import write_pieces
 from porter.formats.spans import File, Span
-from porter.formats.tree import Placeholder, Unreadable, flatten, outside_tree, report, report_members, report_rest
+from porter.formats.tree import Placeholder, Unreadable, flatten, report_inner, report_members, report_rest
 from porter.formats.unpickle import Parser
 
 _MAGIC = b"\x93NUMPY"
@@ -55,7 +55,7 @@ def _read_array(span: Span) -> Checkpoint:
         raise Damaged("an array's header names no dtype")
     dtype = np.dtype(header["descr"])
     if dtype.kind == "O":
-        return _read_pickled(span, start)
+        return read_pickled(span, start)
     needed = start + math.prod(shape) * dtype.itemsize
     if start < needed < span.size and span.read(needed, min(len(_MAGIC), span.size - needed)).tobytes() == _MAGIC:
         # np.save was called again on the open file.
@@ -143,20 +143,17 @@ def _read_npz(path: Path) -> Checkpoint:
     arrays = {name[:-4]: _read_array(span) for name, span in members.items() if name.endswith(".npy")}
     checkpoint = flatten({name: array.tree for name, array in arrays.items()})
     for name, array in arrays.items():
-        checkpoint.notes += [f"In {name}: {note}" for note in array.notes]
-        for inner, kind in outside_tree(array).items():
-            report(checkpoint, f"{name}/{inner}", kind)
+        report_inner(checkpoint, name, array)
     report_members(checkpoint, {name: span for name, span in members.items() if not name.endswith(".npy")})
     return checkpoint
 
 
-def _is_pickle(_: Path, head: bytes) -> bool:
-    # Protocols 0 and 1 have no magic number, and start with a dict, a list or a class.
-    old = (b"(dp", b"(lp", b"}q", b"]q", b"ccollections\n", b"cnumpy", b"ccopy_reg\n")
-    return head.startswith(old) or (head[:1] == pickle.PROTO and head[1:2] in (b"\2", b"\3", b"\4", b"\5"))
+def is_pickle(head: bytes) -> bool:
+    # Protocols 0 and 1 have no magic number, and start with a dict, a list or a class, perhaps inside tuples.
+    return bool(re.match(rb"\x80[\2-\5]|\(*(\([dl]p|[}\]]q|c(collections\n|numpy|copy_reg\n))", head))
 
 
-def _read_pickled(span: Span, start: int = 0) -> Checkpoint:
+def read_pickled(span: Span, start: int = 0) -> Checkpoint:
     parser = Parser(span)
     parser.position = start
     checkpoint = audited(Interpreter(), parser.parse(), parser.dropped)
@@ -165,7 +162,7 @@ def _read_pickled(span: Span, start: int = 0) -> Checkpoint:
 
 
 def _read_pickle(path: Path) -> Checkpoint:
-    return _read_pickled(File(path).whole())
+    return read_pickled(File(path).whole())
 
 
 NPY = Format(
@@ -182,4 +179,4 @@ NPZ = Format(
     _write_npz,
     (".npz",),
 )
-PICKLE = Format("pickle", _is_pickle, _read_pickle, _write_pickle, (".pkl", ".pickle"))
+PICKLE = Format("pickle", lambda _, head: is_pickle(head), _read_pickle, _write_pickle, (".pkl", ".pickle"))

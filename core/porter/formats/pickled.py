@@ -18,6 +18,7 @@ Constructor = Callable[["Interpreter", Instance], Any]
 _MAX_INTEGER_BITS = 2000
 _BYTES_PER_VALUE = 64
 _ARRAYS = ("numpy.core.multiarray._reconstruct", "numpy.core.numeric._frombuffer", "jax._src.array._reconstruct_array")
+_STRING_DTYPE = "numpy.core._internal._convert_to_stringdtype_kwargs"
 # Constructors whose arguments are numbers in a layout that porter does not read.
 _UNREAD = {
     "array.array": "array of Python's array module",
@@ -36,6 +37,17 @@ def class_name(maker: Any) -> str:
         return "object"
     name = maker.name.replace("numpy._core.", "numpy.core.")
     return name.replace("__builtin__.", "builtins.").replace("copy_reg.", "copyreg.")
+
+
+def class_of(instance: Instance) -> str:
+    """As `class_name`, also where a helper of the older protocols makes the instance."""
+    name = class_name(instance.maker)
+    return class_name(instance.args[0]) if name in ("copyreg._reconstructor", "copyreg.__newobj__") else name
+
+
+def has_objects(dtype: Instance) -> bool:
+    """Are the elements of an array of this pickled dtype pickled one by one?"""
+    return class_name(dtype.maker) == _STRING_DTYPE or bool(dtype.state[7] & 1)
 
 
 class Interpreter:
@@ -127,8 +139,7 @@ class Interpreter:
         if name == "copyreg._reconstructor" and class_name(instance.args[1]) in ("builtins.dict", "builtins.list"):
             # Before protocol 2, a subclass of a container gets its items as an argument.
             return Placeholder(class_name(instance.args[0]), self(instance.args[2]))
-        if name in ("copyreg._reconstructor", "copyreg.__newobj__"):
-            name = class_name(instance.args[0])
+        name = class_of(instance)
         if instance.pairs:
             return Placeholder(name, self.mapping(instance.pairs))
         return Placeholder(name, self(instance.items or instance.state or instance.args))
@@ -149,11 +160,13 @@ def _dict(meaning: Interpreter, instance: Instance) -> Any:
 
 def _dtype(instance: Instance) -> dtypes.DType | None:
     """None for what is no number, string or object: records, dates."""
-    code = instance.args[0]
+    if class_name(instance.maker) == _STRING_DTYPE:
+        return np.dtype("O")
+    code = instance.args[0] if instance.args else None
     if isinstance(code, Global):
         name = code.name.rpartition(".")[2]
         return dtypes.named(name) if name in dtypes.EXTENDED + dtypes.NUMPY else None
-    if not re.fullmatch(r"[biufcOSU]\d{0,6}", code):
+    if not isinstance(code, str) or not re.fullmatch(r"[biufcOSU]\d{0,6}", code):
         return None
     order = instance.state[1] if instance.state else "="
     return np.dtype("O" if code[0] == "O" else (order if order in ("<", ">") else "=") + code)
@@ -182,7 +195,7 @@ def _in_memory(data: Blob | bytes) -> bytes:
 def _array(meaning: Interpreter, sizes: Any, kind: Instance, fortran: bool, data: Any) -> Any:
     shape, dtype = checked_shape(meaning(sizes)), _dtype(kind)
     if dtype is None:
-        is_time = isinstance(kind.args[0], str) and kind.args[0].startswith(("M8", "m8"))
+        is_time = kind.args[:1] in (("M8",), ("m8",))
         return Placeholder("numpy.ndarray") if is_time else Unreadable("array of records or of an unknown dtype")
     if dtype.kind == "O":
         return meaning(data[0] if shape == () else data)

@@ -43,6 +43,8 @@ def _read(path: Path) -> Checkpoint:
             checkpoint.tensors |= part.tensors
             checkpoint.metadata |= part.metadata
             checkpoint.unreadable |= part.unreadable
+            checkpoint.objects |= part.objects
+            checkpoint.notes += part.notes
         if lost := [
             name for name, home in homes.items() if name not in parts[home] and name not in checkpoint.unreadable
         ]:

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from porter.formats import dtypes, torch_nested
+from porter.formats import dtypes, torch_zip, zips
 from porter.formats.checkpoint import Array, Checkpoint, Shape, Tensor, checked_shape
 from porter.formats.companions import companion
 from porter.formats.faults import Damaged, FormatError
 from porter.formats.pickled import Interpreter, class_name
 from porter.formats.spans import Bytes, File, Span
-from porter.formats.tree import Unreadable, flatten
+from porter.formats.tree import Unreadable, flatten, report_inner
 from porter.formats.unpickle import Instance, Parser
 
 _COMPRESSED = "value stored through a stream extension, such as ZStandard"
@@ -27,7 +27,7 @@ class _Piece:
     span: Span
 
     def stored(self, dtype: dtypes.DType) -> Tensor:
-        found = torch_nested.load(self.span)
+        found = torch_zip.read_within(self.span).tree
         if isinstance(found, Unreadable):
             raise FormatError(f"{self.span.file.path.name} holds a {found.kind}")
         if not isinstance(found, Tensor) or (found.shape, found.dtype) != (self.shape, dtype):
@@ -61,14 +61,21 @@ def read(path: Path) -> Checkpoint:
         span = None if place.get("transform_descriptors") else Span(files[home], place["offset"], place["length"])
         places[meaning(index["fqn"]), start] = span
     tree: dict[str, Any] = {}
+    saved: dict[str, Checkpoint] = {}
     for key, entry in metadata["state_dict_metadata"].pairs:
         name = meaning(key)
-        if class_name(entry.maker).endswith(".BytesStorageMetadata"):
-            span = places[name, None]
-            tree[name] = torch_nested.load(span) if span else Unreadable(_COMPRESSED)
-        else:
+        if not class_name(entry.maker).endswith(".BytesStorageMetadata"):
             tree[name] = _tensor(name, _fields(entry), places)
+        elif (span := places[name, None]) is None:
+            tree[name] = Unreadable(_COMPRESSED)
+        elif not zips.is_zip(span.peek(4)):
+            tree[name] = Unreadable("bytes that a custom planner wrote")
+        else:
+            saved[name] = torch_zip.read_within(span)
+            tree[name] = saved[name].tree
     checkpoint = flatten(tree)
+    for name, inner in saved.items():
+        report_inner(checkpoint, name, inner)
     checkpoint.files = [path, *(file.path for file in files.values())]
     if others := sum(other.name not in files for other in path.parent.glob("*.distcp") if other.stat().st_size):
         checkpoint.notes.append(f"{path.name} does not mention {others} of the .distcp files, so they were not read.")
@@ -92,6 +99,8 @@ def _tensor(name: str, entry: dict[str, Any], places: dict[tuple[str, Shape | No
             raise Damaged(f"a piece of {name} lies outside the tensor")
         if (span := places[name, start]) is None:
             return Unreadable(_COMPRESSED)
+        if span.size == math.prod(sizes) * dtype.itemsize:  # an archive around the values would be longer
+            return Unreadable("tensor that was written with SerializationFormat.SAFETENSORS")
         pieces.append(_Piece(start, sizes, span))
     if _overlap(pieces):
         return Unreadable("tensor whose pieces overlap")

@@ -10,7 +10,7 @@ import numpy as np
 from porter.formats import dtypes
 from porter.formats.checkpoint import Array, Tensor, checked_shape, stored_tensor
 from porter.formats.faults import Damaged, Unsupported, check_repetition
-from porter.formats.pickled import Constructor, Interpreter, class_name
+from porter.formats.pickled import Constructor, Interpreter, class_name, class_of
 from porter.formats.shared_storage import SharedStorages
 from porter.formats.spans import Span
 from porter.formats.tree import Placeholder, Unreadable
@@ -96,7 +96,7 @@ class TorchInterpreter(Interpreter):
 
     def is_tensor(self, value: Any) -> bool:
         if isinstance(value, Instance):
-            name = _class_of(value)
+            name = class_of(value)
             return super().is_tensor(value) or _is_old_tensor(name) or _is_packed(name)
         return isinstance(value, Persistent)
 
@@ -121,7 +121,7 @@ class TorchInterpreter(Interpreter):
         return view(found, 0, ((found.span.size - found.start) // found.dtype.itemsize,), (1,))
 
     def unknown(self, instance: Instance) -> Any:
-        name = _class_of(instance)
+        name = class_of(instance)
         if _is_old_tensor(name):
             return self._old_tensor(instance)
         if name.startswith("torch._utils._rebuild"):
@@ -180,11 +180,6 @@ class TorchInterpreter(Interpreter):
             if f"{key}_orig" in own or (f"{key}_g" in own and f"{key}_v" in own):
                 self.derived.add(id(value))
         return _joined(own, self(fields["_modules"]))
-
-
-def _class_of(instance: Instance) -> str:
-    name = class_name(instance.maker)
-    return class_name(instance.args[0]) if name in ("copyreg._reconstructor", "copyreg.__newobj__") else name
 
 
 def _is_old_tensor(name: str) -> bool:

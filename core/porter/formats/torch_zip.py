@@ -11,7 +11,7 @@ from porter.formats.checkpoint import Checkpoint, Format, Tensor
 from porter.formats.faults import Damaged, check_header_size
 from porter.formats.pickle_audit import audited
 from porter.formats.pickle_writer import Raw, call, dump, encode, named
-from porter.formats.spans import Span
+from porter.formats.spans import File, Span
 from porter.formats.torch_objects import STORAGE_DTYPES, Storage, TorchInterpreter, storage_dtype
 from porter.formats.tree import Placeholder, flatten, report, report_members
 from porter.formats.unpickle import Parser
@@ -32,10 +32,17 @@ def _detect(path: Path, head: bytes) -> bool:
 
 
 def _read(path: Path) -> Checkpoint:
-    everything = zips.members(path)
+    return read_within(File(path).whole())
+
+
+def read_within(archive: Span) -> Checkpoint:
+    """What `torch.save` wrote, as a whole file or as a part of a larger one."""
+    if not zips.is_zip(archive.peek(4)):
+        raise Damaged(f"a part of {archive.file.path.name} is not what torch.save writes")
+    everything = zips.members_within(archive)
     root = next(filter(None, map(_PICKLE.fullmatch, everything)))[1]
     members = {name.removeprefix(root): span for name, span in everything.items()}
-    big_endian = "byteorder" in members and zips.read_header(members["byteorder"], "byteorder") == b"big"
+    big_endian = is_big_endian(members)
     script_state = _script_state(members)
     unread = {name: span for name, span in members.items() if not _NO_WEIGHTS.fullmatch(name)}
 
@@ -61,6 +68,10 @@ def _read(path: Path) -> Checkpoint:
     if _NOTE in members:
         checkpoint.metadata["porter"] = zips.read_header(members[_NOTE], _NOTE).decode()
     return checkpoint
+
+
+def is_big_endian(members: dict[str, Span]) -> bool:
+    return "byteorder" in members and zips.read_header(members["byteorder"], "byteorder") == b"big"
 
 
 def _with_constants(module: Checkpoint, constants: Checkpoint) -> Checkpoint:

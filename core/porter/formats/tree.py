@@ -102,6 +102,13 @@ def outside_tree(checkpoint: Checkpoint) -> dict[str, str]:
     return {name: kind for name, kind in checkpoint.unreadable.items() if name not in inside}
 
 
+def report_inner(outer: Checkpoint, name: str, inner: Checkpoint) -> None:
+    """Keep what was said of a file within a file, whose tree lies in the outer one under `name`."""
+    outer.notes += [f"In {name}: {note}" for note in inner.notes]
+    for place, kind in outside_tree(inner).items():
+        report(outer, f"{name}/{place}", kind)
+
+
 def report_rest(checkpoint: Checkpoint, span: Span, end: int) -> None:
     """Several saves to one open file follow each other. Padding and a last newline are nothing."""
     if end < span.size and any(chunk.tobytes().strip(b"\0 \r\n") for chunk in span.chunks(end)):
@@ -113,7 +120,7 @@ def report_members(checkpoint: Checkpoint, members: Mapping[str, Span]) -> None:
     harmless = []
     for name, span in members.items():
         head = span.peek(1024)
-        is_text = name.endswith(_TEXT) or name.startswith("extra/")
+        is_text = name.endswith(_TEXT) or name.startswith(("extra/", "extra_files/"))
         if not head or name.startswith("__MACOSX/") or name.endswith(".DS_Store") or (is_text and b"\0" not in head):
             harmless.append(name)
         else:
