@@ -7,7 +7,8 @@ import pytest
 from onnx import numpy_helper, parser
 
 from helpers import error, files_here
-from porter.onnx import Batch, Insert, Preprocess, batching, edit
+from porter.onnx import Batch, Insert, Preprocess, edit
+from porter.onnx.batch_rewriting import Rewriter
 from porter.support.errors import PorterError
 
 
@@ -70,6 +71,55 @@ MODELS = {
             back = Transpose <perm = [1, 0, 2, 3]> (heads) y = Flatten (back) }""",
         {"last": [2], "zero": [0], "split": [5, 1, 2, 2]}, {"x": 0}, 0,
     ),
+    "a mask that is read at constant coordinates": (
+        "(float[1,3] x) => (float[1,2] y) { y = GatherND (x, where) }", {"where": [[[0, 2], [0, -3]]]}, {"x": 0}, 0,
+    ),
+    "a row that each sample picks, as in a traced export": (
+        """(float[1,5,4] x) => (float[1,4] y) {
+            sums = ReduceSum <keepdims = 0> (x, last) best = ArgMax <axis = 1, keepdims = 0> (sums)
+            rows = Flatten <axis = 2> (x) y = Gather (rows, best) }""",
+        {"last": [2]}, {"x": 0}, 0,
+    ),
+    "sizes that are measured on constant indices": (
+        """(float[1,3] x) => (float[1,2] y) {
+            rows = Flatten <axis = 2> (x) picked = Gather (rows, where) sizes = Shape (where)
+            y = Reshape (picked, sizes) }""",
+        {"where": [[2, 0]]}, {"x": 0}, 0,
+    ),
+    "constant elements": (
+        "(float[1,3] x) => (float[1,2] y) { y = GatherElements <axis = 1> (x, at) }", {"at": [[2, 0]]}, {"x": 0}, 0,
+    ),
+    "an assignment to a slice": (
+        "(float[1,3,4] x, float[1,1,4] row) => (float[1,3,4] y) { y = ScatterND (x, where, row) }",
+        {"where": [[[0, 1]]]}, {"x": 0, "row": 0}, 0,
+    ),
+    "a loop with a constant first state": (
+        """(float[1,4] x) => (float[1,4] y, float[2,1,4] every) { y, every = Loop (turns, , zero) <
+            body = turn (int64 n, bool go, float[1,4] h) => (bool again, float[1,4] next, float[1,4] kept) {
+                again = Identity (go) both = Concat <axis = 1> (h, x) row = Reshape (both, wide)
+                next = MatMul (row, w) kept = Identity (next) }> }""",
+        {"turns": 2, "zero": np.zeros((1, 4), np.float32), "wide": [1, 8], "w": noise(8, 4)}, {"x": 0}, 0,
+    ),
+    "a scan over the steps": (
+        """(float[1,5,4] x) => (float[1,5,4] y) { last, y = Scan (zero, x) <
+            num_scan_inputs = 1, scan_input_axes = [1], scan_output_axes = [1],
+            body = turn (float[1,4] h, float[1,4] step) => (float[1,4] next, float[1,4] kept) {
+                next = Add (h, step) kept = Reshape (next, row) }> }""",
+        {"zero": np.zeros((1, 4), np.float32), "row": [1, 4]}, {"x": 0}, 0,
+    ),
+    "elements written over zeros": (
+        "(float[1,2] x) => (float[1,3] y) { y = ScatterElements <axis = 1> (zero, at, x) }",
+        {"zero": np.zeros((1, 3), np.float32), "at": [[2, 0]]}, {"x": 0}, 0,
+    ),
+    "a constant grid": (
+        "(float[1,2,4,4] x) => (float[1,2,3,3] y) { y = GridSample (x, grid) }", {"grid": noise(1, 3, 3, 2)},
+        {"x": 0}, 0,
+    ),
+    "copies of the whole batch": (
+        """(float[1,4] x) => (float[1,2,4] y) {
+            copies = Tile (x, twice) apart = Reshape (copies, sizes) y = Transpose <perm = [1, 0, 2]> (apart) }""",
+        {"twice": [2, 1], "sizes": [2, 1, 4]}, {"x": 0}, 0,
+    ),
     "an input without a batch": (
         "(float[1,4] x, float[4,1] w) => (float[1,1] y) { y = MatMul (x, w) }", {}, {"x": 0, "w": None}, 0,
     ),
@@ -119,14 +169,42 @@ def test_the_proof_catches_a_batch_on_the_wrong_axis(monkeypatch):
         sizes[:] = {"heads": [-1, 2, 4]}.get(reshape.outputs[0].name, sizes)
         return sizes[axis] if -1 in sizes else -1
 
-    monkeypatch.setattr(batching._Rewriter, "_free", careless)
+    monkeypatch.setattr(Rewriter, "_free", careless)
     text, weights, _, _ = MODELS["heads merged with the batch, and a mask for each head"]
     path = save(text.replace("Add (scores, mask)", "Identity (scores)"), **weights | {"split": [5, 2, 4]})
     assert edit(path, [Batch(size="N")], "out.onnx").passed is False
 
 
-def test_the_proof_catches_samples_that_mix_in_a_body():
-    text = """(float[1,4] x) => (float[1,4] y) { y = If (yes) <
-        then_branch = a () => (float[1,4] sum) { sum = CumSum (x, zero) },
-        else_branch = b () => (float[1,4] same) { same = Identity (x) }> }"""
-    assert edit(save(text, yes=True, zero=0), [Batch(size="N")], "out.onnx").passed is False
+BRANCHES = """(float[1,2,2] x, bool flag) => (float[1,4] y) {{ y = If (flag) <
+    then_branch = a () => (float[1,4] flat) {{ flat = Flatten (x) }},
+    else_branch = b () => (float[1,4] other) {{ row = Reshape (x, sizes) other = {} }}> }}"""
+
+
+def test_both_branches_get_the_batch():
+    result = edit(save(BRANCHES.format("Neg (row)"), sizes=[1, 4]), [Batch(size="N")], "out.onnx")
+    assert result.passed
+    assert "the other value of flag" in result.report.derived
+    x = noise(4, 2, 2)
+    assert np.array_equal(output("out.onnx", {"x": x, "flag": np.array(False)}), -x.reshape(4, 4))
+
+
+def test_samples_that_mix_in_a_branch_are_refused():
+    with pytest.raises(PorterError, match="cannot change the batch size"):
+        edit(save(BRANCHES.format("Softmax <axis = 0> (row)"), sizes=[1, 4]), [Batch(size="N")], "out.onnx")
+
+
+def test_the_proof_catches_a_branch_that_does_not_run(monkeypatch):
+    monkeypatch.setattr(Rewriter, "run", lambda self: None)
+    text = BRANCHES.format("Neg (row)")
+    result = edit(save(text, sizes=[1, 4]), [Batch(size="N")], "out.onnx")
+    assert result.passed is False
+    assert "only the original runs on the other value of flag" in result.report.cause.message
+
+
+def test_one_given_sample_does_not_prove_a_batch():
+    path = save("(int64[1,4] x) => (float[1,4] y) { real = Cast <to = 1> (x) y = Trilu (real) }")
+    np.save("one.npy", np.array([[3, 1, 4, 5]]))
+    result = edit(path, [Batch(size="N")], "out.onnx", inputs="one.npy")
+    assert result.passed is False
+    with pytest.raises(PorterError, match="Give 3 different samples"):
+        edit(path, [Batch(size="N")], "out.onnx", inputs="one.npy", only_given_inputs=True)

@@ -1,95 +1,11 @@
 """Where each operator puts the batch, given where its inputs have it."""
 
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
 
-import onnx_ir as ir
-
-from porter.onnx.draft import Place, label, small_constant
-
-
-class Blocked(Exception):
-    """The samples do not stay apart in this node."""
-
-    def __init__(self, node: ir.Node, reason: str) -> None:
-        super().__init__(f"{label(node)} {reason}")
-
-
-@dataclass(frozen=True)
-class Step:
-    """One way for the batch to pass through a node."""
-
-    #: For each output. None where the shapes do not tell.
-    places: Sequence[Place | None]
-    #: The inputs that are the same for every sample, and must be repeated along an axis: position to axis.
-    repeated: Mapping[int, int] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Arrival:
-    """A node that the batch has reached."""
-
-    node: ir.Node
-    #: By the input's position.
-    places: Mapping[int, Place]
-    size: int
-    opset: int
-
-    def shape(self, position: int) -> list[int | str | None] | None:
-        return sizes_of(self.node.inputs[position])
-
-    def rank(self, position: int) -> int:
-        shape = self.shape(position)
-        if shape is None:
-            raise RankUnknown
-        return len(shape)
-
-    def given(self, position: int) -> ir.Value | None:
-        return self.node.inputs[position] if position < len(self.node.inputs) else None
-
-    def axes(self, position: int) -> list[int] | None:
-        """From the attribute or, in later opsets, from the input."""
-        if "axes" in self.node.attributes:
-            return list(self.node.attributes["axes"].as_ints())
-        if self.given(position) is None:
-            return None
-        values = small_constant(self.given(position))
-        if values is None:
-            raise RankUnknown
-        return [int(axis) for axis in values.ravel()]
-
-    def number(self, name: str, default: int) -> int:
-        return self.node.attributes[name].as_int() if name in self.node.attributes else default
-
-    def only(self) -> Place:
-        if set(self.places) != {0}:
-            raise Blocked(self.node, "takes its parameters from the batch")
-        return self.places[0]
-
-    def agreed(self, places: Sequence[Place]) -> Place:
-        if len(set(places)) > 1:
-            raise Blocked(self.node, "gets the batch on different axes of its inputs")
-        return places[0]
-
-    def spare(self, place: Place, axes: Sequence[int]) -> None:
-        """Refuse if the node works along the batch."""
-        for axis in axes:
-            if place.axis == (axis if axis >= 0 else axis + self.rank(0)):
-                raise Blocked(self.node, "works along the batch axis")
-
-    def to(self, place: Place | None, repeated: Mapping[int, int] | None = None) -> list[Step]:
-        return [Step([place] * len(self.node.outputs), repeated or {})]
-
-
-class RankUnknown(Exception):
-    """The rule needs a rank or a list of axes that only a run would tell."""
-
-
-def sizes_of(value: ir.Value | None) -> list[int | str | None] | None:
-    if value is None or value.shape is None:
-        return None
-    return [size if isinstance(size, int) else size.value for size in value.shape]
+from porter.onnx import batch_lookups, batch_reshapes
+from porter.onnx.batch_steps import Arrival, Blocked, RankUnknown, Step
+from porter.onnx.draft import Place, small_constant
+from porter.onnx.sizes import sizes_of
 
 
 def _aligned(at: Arrival, positions: Sequence[int], rank: int, inner: int = 0) -> list[Step]:
@@ -167,6 +83,20 @@ def _batch_first(at: Arrival) -> list[Step]:
     return at.to(at.places[0])
 
 
+def _grid_sample(at: Arrival) -> list[Step]:
+    place = at.agreed(list(at.places.values()))
+    if place.axis:
+        raise Blocked(at.node, "takes the batch on its first axis, and gets it on another")
+    return at.to(place, {position: 0 for position in (0, 1) if position not in at.places})
+
+
+def _tile(at: Arrival) -> list[Step]:
+    place, before, after = at.only(), at.shape(0), sizes_of(at.node.outputs[0])
+    own, tiled = (shape[place.axis] if shape else None for shape in (before, after))
+    copies = tiled // own if isinstance(own, int) and isinstance(tiled, int) else 1
+    return at.to(Place(place.axis, place.outer * copies))
+
+
 def _transpose(at: Arrival) -> list[Step]:
     given = at.node.attributes.get("perm")
     order = list(given.as_ints() if given else reversed(range(at.rank(0))))
@@ -242,21 +172,20 @@ def _slice(at: Arrival) -> list[Step]:
     return at.to(place)
 
 
-def _gather(at: Arrival) -> list[Step]:
-    axis = at.number("axis", 0)
-    axis = axis if axis >= 0 else axis + at.rank(0)
-    if 1 in at.places:
-        if 0 in at.places:
-            raise Blocked(at.node, "looks up one sample's indices in every sample")
-        return at.to(at.places[1].shifted(axis))
-    at.spare(at.only(), [axis])
-    return at.to(at.only().shifted(at.rank(1) - 1 if at.only().axis > axis else 0))
-
-
 def _concat(at: Arrival) -> list[Step]:
     place = at.agreed(list(at.places.values()))
     at.spare(place, [at.number("axis", 0)])
     return at.to(place, {n: place.axis for n in range(len(at.node.inputs)) if n not in at.places})
+
+
+def _stack(at: Arrival) -> list[Step]:
+    axis, place = at.number("axis", 0), at.only()
+    if axis < 0:
+        raise RankUnknown
+    if at.number("new_axis", 0):
+        return at.to(place.shifted(int(axis <= place.axis)))
+    at.spare(place, [axis])
+    return at.to(place)
 
 
 def _expand(at: Arrival) -> list[Step]:
@@ -277,63 +206,8 @@ def _recurrent(at: Arrival) -> list[Step]:
         raise Blocked(at.node, f"takes the batch on axis {axis} of its sequence and its states")
     outer = at.places[0].outer
     places = [Place(2 * axis, outer), Place(axis, outer), Place(axis, outer)]
-    return [Step(places[: len(at.node.outputs)], {n: wanted[n] for n in wanted if n not in at.places})]
-
-
-def entries_of(target: ir.Value | None) -> list[int | None] | None:
-    """A list of sizes, with None for each that is computed."""
-    values = small_constant(target)
-    if values is not None:
-        return [int(size) for size in values.ravel()]
-    node = target.producer() if target else None
-    if node is not None and node.op_type in ("Concat", "Unsqueeze", "Cast", "Identity"):
-        parts = [entries_of(part) for part in (node.inputs if node.op_type == "Concat" else node.inputs[:1])]
-        if None not in parts:
-            return [size for part in parts for size in part or ()]
-    shape = sizes_of(target)
-    if shape is None or not all(isinstance(size, int) for size in shape):
-        return None
-    return [None] * math.prod(size for size in shape if isinstance(size, int))
-
-
-def _product(sizes: Sequence[int | str | None]) -> tuple[int, list[str]]:
-    names = sorted(str(size) for size in sizes if not isinstance(size, int))
-    return math.prod(size for size in sizes if isinstance(size, int)), names
-
-
-def _landings(at: Arrival, after: Sequence[int | str | None]) -> Iterator[Place]:
-    """A reshape keeps the number of blocks that lie ahead of the batch in memory."""
-    place = at.only()
-    if place.axis and at.shape(0) is None:
-        raise RankUnknown
-    ahead, names = _product([*(at.shape(0) or [])[: place.axis], place.outer])
-    for axis, size in enumerate(after):
-        passed, passed_names = _product(after[:axis])
-        begins_here = passed and passed_names == names and ahead % passed == 0
-        if begins_here and (not isinstance(size, int) or size % (ahead // passed * at.size) == 0):
-            yield Place(axis, ahead // passed)
-
-
-def _reshape(at: Arrival) -> list[Step]:
-    """A batch of one fits several axes. The likeliest comes first, and the nodes that follow decide."""
-    entries = entries_of(at.given(1)) or []
-    after = sizes_of(at.node.outputs[0]) or [size if size and size > 0 else None for size in entries]
-    if at.node.op_type == "Flatten":
-        first = at.number("axis", 1)
-        if at.only().axis == 0 and first == 1:
-            return at.to(at.only())
-        side = int(at.only().axis >= (first if first >= 0 else first + at.rank(0)))
-        places = [place for place in _landings(at, after) if place.axis == side]
-    else:
-        places = list(_landings(at, after))
-
-    def unlikeliness(place: Place) -> tuple[bool, ...]:
-        is_written = place.axis < len(entries) and (entries[place.axis] or 0) > 0
-        return after[place.axis] != at.size, is_written, place.outer != 1, place.axis != at.only().axis
-
-    if not places and after and all(isinstance(size, int) for size in [*after, *(at.shape(0) or [None])]):
-        raise Blocked(at.node, "splits the batch over several axes")
-    return [Step([place]) for place in sorted(places, key=unlikeliness)] or at.to(None)
+    repeated = {position: Place(wanted[position], outer) for position in wanted if position not in at.places}
+    return [Step(places[: len(at.node.outputs)], repeated)]
 
 
 def _by_shapes(at: Arrival) -> list[Step]:
@@ -362,6 +236,8 @@ _FAMILIES: dict[str, Callable[[Arrival], list[Step]]] = {
     "Einsum": _einsum,
     "Conv ConvTranspose ConvInteger QLinearConv MaxPool AveragePool LpPool GlobalAveragePool GlobalMaxPool LRN "
     "InstanceNormalization GroupNormalization DepthToSpace SpaceToDepth": _batch_first,
+    "GridSample": _grid_sample,
+    "Tile": _tile,
     "Transpose": _transpose,
     "Squeeze": _squeeze,
     "Unsqueeze": _unsqueeze,
@@ -372,12 +248,24 @@ _FAMILIES: dict[str, Callable[[Arrival], list[Step]]] = {
     "Split": _along(0),
     "CumSum": _cumulative,
     "Slice": _slice,
-    "Gather": _gather,
+    "Gather": batch_lookups.gather,
+    "GatherElements ScatterElements Scatter": batch_lookups.elements,
+    "GatherND": batch_lookups.gather_nd,
+    "ScatterND": batch_lookups.scatter_nd,
     "Concat": _concat,
+    "ConcatFromSequence": _stack,
     "Expand": _expand,
-    "Reshape Flatten": _reshape,
+    "Reshape Flatten": batch_reshapes.steps,
     " ".join(RECURRENT): _recurrent,
 }
+_KEEPING_THE_AXIS = (
+    _elementwise,
+    _matmul,
+    _from_axis_on,
+    _concat,
+    batch_lookups.elements,
+    batch_lookups.scatter_nd,
+)
 _RULES = {op: rule for family, rule in _FAMILIES.items() for op in family.split()}
 
 
@@ -387,4 +275,4 @@ def steps(at: Arrival) -> list[Step]:
     try:
         return rule(at)
     except RankUnknown:
-        return _by_shapes(at) if rule in (_elementwise, _matmul, _from_axis_on, _concat) else at.to(None)
+        return _by_shapes(at) if rule in _KEEPING_THE_AXIS else at.to(None)

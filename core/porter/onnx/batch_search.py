@@ -1,13 +1,16 @@
 """Follow the batch from the inputs to the outputs, going back where a choice leads nowhere."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 import onnx_ir as ir
 
-from porter.onnx import batch_axes
-from porter.onnx.batch_axes import Arrival, Blocked, Step, entries_of, sizes_of
+from porter.onnx import batch_axes, batch_bodies
+from porter.onnx.batch_steps import Arrival, Blocked, Step
 from porter.onnx.draft import Draft, Place, reads, small_constant
+from porter.onnx.sizes import entries_of, sizes_of
+from porter.support.arrays import Array
 from porter.support.errors import PorterError
 
 # Going back takes exponential time on a graph that has no answer.
@@ -29,20 +32,31 @@ class Flow:
 
 
 class _Search:
-    def __init__(self, draft: Draft, flow: Flow) -> None:
-        self._opset, self._flow = draft.opset, flow
+    def __init__(self, draft: Draft, flow: Flow, known: Mapping[ir.Value, Array]) -> None:
+        self._opset, self._flow, self._known = draft.opset, flow, known
         self._fed = _values_from(draft)
         self._measured = draft.downstream({node.outputs[0] for node in draft.graph if _measures(node)})
         # An input's axis is chosen just before its first use, so that going back to it is short.
         waiting = dict.fromkeys(draft.inputs())
         self._order: list[ir.Value | ir.Node] = []
+        #: For each input of a body, its node and its position.
+        self._loops: dict[ir.Value, tuple[ir.Node, int]] = {}
         for node in draft.graph:
             for value in reads(node):
                 if value in waiting:
                     del waiting[value]
                     self._order.append(value)
-            self._order.append(node)
+            self._enlist(node)
         self._order += waiting
+
+    def _enlist(self, node: ir.Node) -> None:
+        for body in batch_bodies.followed(node, self._known):
+            for position, value in enumerate(body.inputs[: len(node.inputs)]):
+                self._loops[value] = node, position
+                self._order.append(value)
+            for inner in body:
+                self._enlist(inner)
+        self._order.append(node)
 
     def run(self) -> Blocked | None:
         """Fills the flow in. Gives the furthest obstacle if there is no way."""
@@ -68,7 +82,9 @@ class _Search:
         for value in values:
             self._flow.places.pop(value, None)
         if step is not None:
-            self._flow.places.update(zip(values, step.places, strict=False))
+            for position, (value, place) in enumerate(zip(values, step.places, strict=False)):
+                if position not in step.unbatched:
+                    self._flow.places[value] = place
         if isinstance(item, ir.Node):
             self._flow.steps[item] = step or Step([])
 
@@ -76,6 +92,8 @@ class _Search:
         return self._through(item) if isinstance(item, ir.Node) else self._of_input(item)
 
     def _of_input(self, value: ir.Value) -> list[Step | None]:
+        if value in self._loops:
+            return batch_bodies.entering(*self._loops[value], self._flow.places, self._flow.size)
         if value is self._flow.lead:
             return [Step([Place(self._flow.axis)])]
         shape = sizes_of(value) or []
@@ -92,32 +110,34 @@ class _Search:
             return [None]
         places = {n: place for n, value in enumerate(node.inputs) if value is not None and (place := known.get(value))}
         found = [Step([None] * len(node.outputs))]
-        if places and None not in reached:
+        if running := batch_bodies.followed(node, self._known):
+            found = [batch_bodies.leaving(node, running, known)]
+        elif places and None not in reached:
             found = batch_axes.steps(Arrival(node, places, self._flow.size, self._opset))
         for step in found:
             self._check(node, step)
         return list(found)
 
     def _check(self, node: ir.Node, step: Step) -> None:
-        for position, axis in step.repeated.items():
+        for position, place in step.repeated.items():
             value = node.inputs[position]
-            if value is not None and not self._is_repeatable(value, axis, step.places[0]):
+            if value is not None and not self._is_repeatable(value, place):
                 raise Blocked(node, f"reads {value.name}, which holds values for a batch of {self._flow.size} only")
         position = SIZES_AT.get(node.op_type, len(node.inputs))
-        if step.places[0] is None and position < len(node.inputs) and node.op_type != "Expand":
+        if position < len(node.inputs) and step.places[0] is None and node.op_type != "Expand":
             entries = entries_of(node.inputs[position])
             if entries and all(size and size > 0 for size in entries):
                 raise Blocked(node, "has fixed sizes, and the shapes before it do not tell which is the batch")
 
-    def _is_repeatable(self, value: ir.Value, axis: int, place: Place | None) -> bool:
-        if value in self._fed or place is None:
+    def _is_repeatable(self, value: ir.Value, place: Place) -> bool:
+        if value in self._fed:
             return False
         if self._flow.size == 1 or value in self._measured:
             return True
         values, producer = small_constant(value), value.producer()
         if values is None:
             return producer is not None and producer.op_type in ("ConstantOfShape", "Expand", "Tile")
-        samples = np.moveaxis(values, axis, 0).reshape(place.outer, self._flow.size, -1)
+        samples = np.moveaxis(values, place.axis, 0).reshape(place.outer, self._flow.size, -1)
         return bool((samples == samples[:, :1]).all())
 
 
@@ -128,10 +148,15 @@ def _measures(node: ir.Node) -> bool:
 def _values_from(draft: Draft) -> set[ir.Value]:
     """What depends on the inputs' values, not only on their shapes."""
     reached = set(draft.inputs())
-    for node in draft.graph:
+    for node in draft.graph.all_nodes():
         if not _measures(node) and any(value in reached for value in reads(node)):
             reached.update(node.outputs)
     return reached
+
+
+def may_be_time_major(value: ir.Value) -> bool:
+    shape = sizes_of(value) or []
+    return len(shape) == 3 and shape[0] != 1 and shape[1] == 1
 
 
 def _starts(draft: Draft) -> list[Flow]:
@@ -143,16 +168,16 @@ def _starts(draft: Draft) -> list[Flow]:
     # States and time-major sequences have their batch second.
     if any(node.op_type in batch_axes.RECURRENT for node in draft.graph):
         guesses += [(value, axis) for axis in (0, 1) for value in by_rank if len(shapes[value]) > 1]
-    guesses += [(value, 1) for value, shape in shapes.items() if len(shape) == 3 and shape[0] != 1 == shape[1]]
+    guesses += [(value, 1) for value in shapes if may_be_time_major(value)]
     sized = [(value, axis, shapes[value][axis]) for value, axis in dict.fromkeys(guesses)]
     return [Flow(value, axis, size) for value, axis, size in sized if isinstance(size, int) and size > 0]
 
 
-def follow(draft: Draft) -> Flow | None:
+def follow(draft: Draft, known: Mapping[ir.Value, Array]) -> Flow | None:
     """None if no input has a fixed batch."""
     obstacles = []
     for flow in _starts(draft):
-        obstacle = _Search(draft, flow).run()
+        obstacle = _Search(draft, flow, known).run()
         if obstacle is None:
             return flow
         obstacles.append(f"With the batch on axis {flow.axis} of {flow.lead.name}, {obstacle}")

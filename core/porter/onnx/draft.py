@@ -34,7 +34,7 @@ def values_of(graph: ir.Graph) -> Iterator[ir.Value]:
     yield from (value for node in graph for value in node.outputs if value.name)
 
 
-def _bodies(node: ir.Node) -> Iterator[ir.Graph]:
+def bodies(node: ir.Node) -> Iterator[ir.Graph]:
     for attribute in node.attributes.values():
         yield from {ir.AttributeType.GRAPH: [attribute.value], ir.AttributeType.GRAPHS: attribute.value}.get(
             attribute.type, ()
@@ -42,14 +42,14 @@ def _bodies(node: ir.Node) -> Iterator[ir.Graph]:
 
 
 def _with_bodies(node: ir.Node) -> list[ir.Node]:
-    return [node, *(inner for body in _bodies(node) for inner in body.all_nodes())]
+    return [node, *(inner for body in bodies(node) for inner in body.all_nodes())]
 
 
 def reads(node: ir.Node) -> Iterator[ir.Value]:
     """Its inputs, and what its bodies read or return."""
     for one in _with_bodies(node):
         yield from filter(None, one.inputs)
-        yield from (value for body in _bodies(one) for value in body.outputs)
+        yield from (value for body in bodies(one) for value in body.outputs)
 
 
 def label(node: ir.Node) -> str:
@@ -72,6 +72,8 @@ class Draft:
         #: The original's fixed batch size, if an edit changed it, and where its tensors have their batch.
         self.old_batch: int | None = None
         self.batch_places: dict[str, Place] = {}
+        #: The If nodes whose branches both got a new batch size, although a run takes only one.
+        self.forks: list[ir.Node] = []
         self._is_sorted = True
         self._last_suffix: dict[str, int] = {}
         self._index()

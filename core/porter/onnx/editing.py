@@ -88,9 +88,8 @@ def edit(
             from porter.onnx.proof import prove
 
             progress.say("Running both models")
-            report, moved = prove(
-                draft, source.path, path, _feeds(draft, edits, inputs), only_given_inputs=only_given_inputs
-            )
+            feeds = _feeds(draft, edits, inputs, only_given=only_given_inputs)
+            report, moved = prove(draft, source.path, path, feeds, only_given_inputs=only_given_inputs)
             result = Edited(report, moved=moved)
         if result.passed is not False:
             stage.commit()
@@ -98,21 +97,44 @@ def edit(
     return result
 
 
-def _feeds(draft: Draft, edits: Sequence[Edit], inputs: files.PathLike | None) -> Iterable[list[dict[str, Array]]]:
+def _feeds(
+    draft: Draft, edits: Sequence[Edit], inputs: files.PathLike | None, *, only_given: bool = False
+) -> Iterable[list[dict[str, Array]]]:
+    # A new batch is tried at a size that the original does not have.
+    count = 2 if not draft.rebatched else 5 if draft.old_batch == 3 else 3
     if inputs is not None:
         given = next(reading.read(inputs, [value.name or "" for value in draft.inputs()]))
         if given.are_images or given.from_folder:
             kind = "a folder" if given.from_folder else "an image"
             raise PorterError(f"{inputs} is {kind}. Give the edited model's own input, as an .npy or .npz file.")
-        return [samples.given(draft.inputs(), given.inputs, str(inputs))]
+        feeds = samples.given(draft.inputs(), given.inputs, str(inputs))
+        return [feeds + _at_a_new_size(draft, feeds[0], count, inputs, only_given)]
     in_pixels = any(
         isinstance(edit, kinds.Preprocess) and max([*(edit.mean or [0]), *(edit.std or [0])]) > 2 for edit in edits
     )
     pixels = {value for value in draft.inputs() if in_pixels and value in draft.stand_ins}
-    # A new batch is tried at a size that the original does not have.
-    count = 2 if not draft.rebatched else 5 if draft.old_batch == 3 else 3
     places = {value: draft.batch_places.get(draft.origin(value)) for value in draft.inputs()}
     return samples.guesses(draft.inputs(), count, pixels, {value: at.axis for value, at in places.items() if at})
+
+
+def _at_a_new_size(
+    draft: Draft, feed: dict[str, Array], count: int, path: files.PathLike, only_given: bool
+) -> list[dict[str, Array]]:
+    """One sample, or as many as the original takes, cannot show that the batch was freed. Gives more if so."""
+    places = {value.name or "": draft.batch_places.get(draft.origin(value)) for value in draft.inputs()}
+    axes = {name: place.axis for name, place in places.items() if place and place.axis < feed[name].ndim}
+    sizes = {feed[name].shape[axis] for name, axis in axes.items()}
+    if not draft.old_batch or not sizes or not sizes <= {1, draft.old_batch}:
+        return []
+    larger = samples.grown(feed, axes, count)
+    if not samples.fit(draft.inputs(), larger):
+        return []
+    if only_given:
+        raise PorterError(
+            f"{path} has a batch of {max(sizes)}, which cannot prove a new batch size. "
+            f"Give {count} different samples, or leave out --only-given-inputs."
+        )
+    return [larger]
 
 
 def _measured(draft: Draft, edits: Sequence[Edit], inputs: files.PathLike | None, path: Path, name: str) -> Any:

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from porter.onnx.draft import Draft, small_constant
+from porter.onnx.draft import Draft, bodies, small_constant
 from porter.support.arrays import Array
 
 # Lists of sizes, axes and pads are no longer than this.
@@ -14,16 +14,43 @@ _LONGEST = 64
 _ARITHMETIC = {
     "Add", "Sub", "Mul", "Div", "Mod", "Neg", "Floor", "Ceil", "Min", "Max", "Equal", "Where", "Cast", "Identity",
     "Concat", "Gather", "Slice", "Squeeze", "Unsqueeze", "Reshape", "Transpose", "ReduceProd", "ConstantOfShape",
+    "Not", "And", "Or", "Less", "Greater", "Size",
 }  # fmt: skip
 
 
-def complete_shapes(draft: Draft) -> None:
-    """Work out the arithmetic on sizes, node by node, and infer again with its results. The graph stays as it is."""
-    if all(_is_static(value) for node in draft.graph for value in node.outputs if value.name):
-        return
+def complete_shapes(draft: Draft) -> dict[ir.Value, Array]:
+    """Work out the arithmetic on sizes, node by node, and infer again with its results. The graph stays as it is.
+
+    Gives those results.
+    """
     known: dict[ir.Value, Array] = {}
-    for node in draft.graph:
-        if node.domain or any(attribute.type == ir.AttributeType.GRAPH for attribute in node.attributes.values()):
+    has_gaps = not all(_is_static(value) for node in draft.graph for value in node.outputs if value.name)
+    if has_gaps or any(list(bodies(node)) for node in draft.graph):
+        _complete(draft, draft.graph, known)
+    return known
+
+
+def _complete_bodies(draft: Draft, node: ir.Node, known: dict[ir.Value, Array]) -> None:
+    condition = node.inputs[0] if node.op_type == "If" else None
+    decided = None if condition is None else _values(condition, known)
+    if condition is None or decided is None:
+        for body in bodies(node):
+            _complete(draft, body, known)
+        return
+    known[condition] = decided
+    taken = node.attributes["then_branch" if decided.all() else "else_branch"].as_graph()
+    _complete(draft, taken, known)
+    for value, result in zip(node.outputs, taken.outputs, strict=False):
+        if _is_static(result):
+            value.shape = result.shape
+
+
+def _complete(draft: Draft, graph: ir.Graph, known: dict[ir.Value, Array]) -> None:
+    for node in graph:
+        if node.domain:
+            continue
+        if list(bodies(node)):
+            _complete_bodies(draft, node, known)
             continue
         inputs = [value for value in node.inputs if value is not None]
         given = {value.name or "": values for value in inputs if (values := _values(value, known)) is not None}

@@ -10,7 +10,8 @@ import numpy as np
 from porter.declare.inputs.batch import Batch
 from porter.declare.inputs.derived import Variants, derived, varied
 from porter.frameworks.onnx.session import RuntimeFailed, Session
-from porter.onnx.draft import Draft, Place, reads
+from porter.onnx import samples
+from porter.onnx.draft import Draft, Place, label, reads
 from porter.parity.judging import Pair
 from porter.parity.measure import TOLERANCE, relative_error
 from porter.parity.proof import Proof
@@ -20,7 +21,7 @@ from porter.parity.tally import Tally
 from porter.running.nudging import nudged_inputs
 from porter.running.worker import Pending
 from porter.support.arrays import Array
-from porter.support.errors import PorterError
+from porter.support.errors import PorterError, some
 
 _INNER_PROBES = 24
 _GIVEN = "input"
@@ -64,11 +65,13 @@ class _Original:
         self._answers = self._first_that_runs(guesses)
         self.batches: Iterator[Batch] = iter(self._answers)
         self.notes: list[str] = []
+        self.answered: set[Batch] = set()
 
     def start(self, batch: Batch, look: Look) -> Pending[Tensors]:
         if batch in self._answers:
             return lambda: self._answers[batch]
         answer = self._run(_fed(batch))
+        self.answered.add(batch)
         return lambda: answer
 
     def _first_that_runs(self, guesses: Iterable[list[Tensors]]) -> dict[Batch, Tensors]:
@@ -131,20 +134,23 @@ def _joined(parts: list[Array], place: Place | None, size: int, count: int) -> A
         fits = all(part.shape[1:] == ragged[0].shape[1:] for part in ragged)
         return np.concatenate(ragged, axis=0 if fits else None)
     ahead, behind = shape[: place.axis], shape[place.axis + 1 :]
-    samples = np.concatenate([part.reshape(math.prod(ahead) * place.outer, size, -1) for part in parts], axis=1)
-    return samples[:, :count].reshape(*ahead, -1, *behind)
+    joined = np.concatenate([part.reshape(math.prod(ahead) * place.outer, size, -1) for part in parts], axis=1)
+    return joined[:, :count].reshape(*ahead, -1, *behind)
 
 
 class _Edited:
     def __init__(self, path: Path, probes: "_SteadyTensors") -> None:
         self._session = Session(path, lean=True)
         self._names = [*probes.inner, *probes.outputs]
+        #: The derived inputs that it does not run on, with the runtime's words.
+        self.refused: list[tuple[Batch, str]] = []
 
     def start(self, batch: Batch, look: Look) -> Pending[Tensors]:
         try:
             found = self._session.run(_fed(batch), self._names)
         except RuntimeFailed as failure:
             if batch.case != _GIVEN:
+                self.refused.append((batch, str(failure)))
                 raise
             raise _Refuted(Cause("unknown", f"the edited model does not run: {failure}")) from None
         return lambda: {name: _as_array(value) for name, value in found.items()}
@@ -156,10 +162,12 @@ class _SteadyTensors:
     always_inside = True
 
     def __init__(self, draft: Draft) -> None:
-        self._rebatched = draft.rebatched
+        self._rebatched, self._inputs = draft.rebatched, draft.inputs()
         self._places = draft.batch_places if draft.old_batch else None
         self._input_axes = {
-            value.name or "": draft.batch_places.get(draft.origin(value), Place(0)).axis for value in draft.inputs()
+            value.name or "": draft.batch_places.get(draft.origin(value), Place(0)).axis
+            for value in draft.inputs()
+            if not draft.old_batch or draft.origin(value) in draft.batch_places
         }
         changed = draft.downstream(draft.changed)
         #: Each tensor's name now, and in the original.
@@ -207,17 +215,21 @@ class _SteadyTensors:
         ]
 
     def derived(self, batch: Batch) -> Iterable[Variants]:
-        """They are derived with every input's batch in front."""
-        for variants in derived(self._turned(batch, to_front=True)):
-            yield [self._turned(variant, to_front=False) for variant in variants]
-
-    def _turned(self, batch: Batch, *, to_front: bool) -> Batch:
-        assert isinstance(batch.inputs, Mapping)
-        inputs = dict(batch.inputs)
-        for name, axis in self._input_axes.items():
-            if axis:
-                inputs[name] = np.moveaxis(inputs[name], *((axis, 0) if to_front else (0, axis)))
-        return replace(batch, inputs=inputs)
+        """They are derived with every input's batch in front. Only those that the edited model declares are kept."""
+        feed = _fed(batch)
+        axes = {name: axis for name, axis in self._input_axes.items() if feed[name].ndim}
+        in_front = replace(batch, inputs={name: np.moveaxis(feed[name], axis, 0) for name, axis in axes.items()})
+        for variants in derived(in_front) if axes else ():
+            whole = []
+            for variant in variants:
+                inputs = feed | {name: np.moveaxis(values, 0, axes[name]) for name, values in _fed(variant).items()}
+                if samples.fit(self._inputs, inputs):
+                    whole.append(replace(variant, inputs=inputs))
+            yield whole
+        # A flag chooses between the branches of an If.
+        for name, values in feed.items():
+            if values.dtype == bool and values.size == 1:
+                yield [replace(batch, inputs=feed | {name: np.asarray(~values)}, case=f"the other value of {name}")]
 
     def varied(self, blank: Batch) -> Iterable[Variants]:
         return [[varied(blank)]]
@@ -231,7 +243,10 @@ class _SteadyTensors:
         return not self._rebatched or (expected.shape == actual.shape and expected.ndim > 1)
 
     def conclude(self, tally: Tally) -> Report:
-        (_, first), (_, last) = self._seen[0], self._seen[-1]
+        runs = [actual for _, actual in self._seen]
+        first = runs[0]
+        alike = [run for run in runs[1:] if all(run[name].shape == first[name].shape for name in self.outputs)]
+        last = (alike or runs)[-1]
         # The graph is the same between the probes, so any tensor may show that the input matters.
         both_runs = [
             Pair("any tensor", name, name, None, np.stack([first[name], last[name]]), output=True)
@@ -250,14 +265,17 @@ def prove(
 ) -> tuple[Report, dict[str, float | None]]:
     """Also gives the relative change of each output that was changed on purpose."""
     probes = _SteadyTensors(draft)
-    proof = Proof(
-        _Original(draft, original, probes, guesses),
-        _Edited(edited, probes),
-        probes,
-        TOLERANCE,
-        only_given_inputs=only_given_inputs,
-    )
+    oracle, target = _Original(draft, original, probes, guesses), _Edited(edited, probes)
     try:
-        return proof.run(), probes.moved
+        report = Proof(oracle, target, probes, TOLERANCE, only_given_inputs=only_given_inputs).run()
     except _Refuted as refuted:
         return refuted.report, probes.moved
+    # Only an edit that changes the function on purpose may narrow what the model takes.
+    for batch, failure in target.refused if report.passed and not draft.changed else ():
+        if batch in oracle.answered:
+            cause = Cause("unknown", f"only the original runs on {batch.case}: {failure}")
+            return Report(False, cause=cause), probes.moved
+    if report.passed and draft.forks:
+        forks = some([label(node) for node in draft.forks])
+        report.notes.append(f"The inputs that were tried may not have taken both branches of {forks}.")
+    return report, probes.moved

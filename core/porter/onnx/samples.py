@@ -58,6 +58,25 @@ def _draw(
     return np.asarray(random.integers(0, top, shape), dtype.numpy())
 
 
+def fit(inputs: list[ir.Value], feed: Mapping[str, Array]) -> bool:
+    """Whether the arrays have the sizes that the inputs fix."""
+    return all(
+        not isinstance(size, int) or size <= 0 or size == length
+        for value in inputs
+        for size, length in zip(value.shape or (), feed[value.name or ""].shape, strict=False)
+    )
+
+
+def grown(feed: Mapping[str, Array], batch_axes: Mapping[str, int], count: int) -> dict[str, Array]:
+    """With more samples, which are the given ones with their values moved along."""
+    larger = dict(feed)
+    for name, axis in batch_axes.items():
+        own = np.moveaxis(feed[name], axis, 0)
+        samples = [np.roll(own[number % len(own)], number // len(own)) for number in range(count)]
+        larger[name] = np.stack(samples, axis)
+    return larger
+
+
 def given(inputs: list[ir.Value], given: Inputs, label: str) -> list[dict[str, Array]]:
     """The user's own, by name or by position, and the same reversed."""
     names = [value.name or "" for value in inputs]
