@@ -136,6 +136,7 @@ def _joined(sizes: list[Any], chunks: list[Any]) -> Tensor | Unreadable:
         for piece in stream():
             values[done : done + piece.size] = piece
             done += piece.size
-        return values.view(dtype).reshape(shape)
+        joined: Array = values.view(dtype)
+        return joined.reshape(shape)
 
     return Tensor(shape, dtype, load, stream)
