@@ -156,6 +156,11 @@ def test_a_batch_of_two_is_freed_after_other_edits():
         ("(float[1,4] x) => (float[4] y) { y = Squeeze (x) }", {}, "Squeeze -> y works along"),
         ("(float[1,4] x) => (float[3,4] y) { y = Add (x, table) }", {"table": noise(3, 4)}, "Add -> y broadcasts"),
         ("(float[2,4] x) => (float[2,4] y) { y = Add (x, table) }", {"table": noise(2, 4)}, "reads table"),
+        (
+            "(float[1,4] x) => (float[1,8] y) { copies = Tile (x, twice) y = Reshape (copies, row) }",
+            {"twice": [2, 1], "row": [1, 8]},
+            "would merge the samples into axis 1",
+        ),
     ],
 )
 def test_samples_that_do_not_stay_apart_are_refused(text, weights, words):

@@ -114,20 +114,37 @@ class _Search:
             found = [batch_bodies.leaving(node, running, known)]
         elif places and None not in reached:
             found = batch_axes.steps(Arrival(node, places, self._flow.size, self._opset))
+        open_ways: list[Step | None] = []
+        obstacles = []
         for step in found:
-            self._check(node, step)
-        return list(found)
+            try:
+                self._check(node, step)
+                open_ways.append(step)
+            except Blocked as obstacle:
+                obstacles.append(obstacle)
+        if not open_ways:
+            raise obstacles[0]
+        return open_ways
 
     def _check(self, node: ir.Node, step: Step) -> None:
         for position, place in step.repeated.items():
             value = node.inputs[position]
             if value is not None and not self._is_repeatable(value, place):
                 raise Blocked(node, f"reads {value.name}, which holds values for a batch of {self._flow.size} only")
+        for value, landed in zip(node.outputs, step.places, strict=False):
+            if landed and value.is_graph_output() and value.graph is self._flow.lead.graph:
+                self._check_output(node, sizes_of(value) or [], landed)
         position = SIZES_AT.get(node.op_type, len(node.inputs))
         if position < len(node.inputs) and step.places[0] is None and node.op_type != "Expand":
             entries = entries_of(node.inputs[position])
             if entries and all(size and size > 0 for size in entries):
                 raise Blocked(node, "has fixed sizes, and the shapes before it do not tell which is the batch")
+
+    def _check_output(self, node: ir.Node, shape: list[int | str | None], place: Place) -> None:
+        """A user reads (1, 6) as a batch of one. As (1, 6 × batch) it would hold the right values, and mislead."""
+        size = shape[place.axis] if 0 < place.axis < len(shape) else None
+        if isinstance(size, int) and size != self._flow.size == shape[0]:
+            raise Blocked(node, f"would merge the samples into axis {place.axis}, and leave the first axis as it is")
 
     def _is_repeatable(self, value: ir.Value, place: Place) -> bool:
         if value in self._fed:

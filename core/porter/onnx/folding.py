@@ -1,6 +1,7 @@
 """Find the shapes that ONNX's inference misses because the graph computes them, as traced exports do."""
 
 import contextlib
+import math
 
 import numpy as np
 import onnx
@@ -71,7 +72,7 @@ def _is_static(value: ir.Value) -> bool:
 
 
 def _is_short(value: ir.Value) -> bool:
-    return value.shape is not None and value.shape.is_static() and np.prod(value.shape.numpy()) <= _LONGEST
+    return value.shape is not None and value.shape.is_static() and math.prod(value.shape.numpy()) <= _LONGEST
 
 
 def _values(value: ir.Value, known: dict[ir.Value, Array]) -> Array | None:
