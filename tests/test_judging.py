@@ -187,6 +187,10 @@ class TestDerivedInputs:
 
         assert only_derived(porter.compare(pooled, lambda x, _: x.mean(1), (normal(3, 6), np.ones((3, 6), int))))
 
+    def test_a_scalar_may_stand_beside_a_sequence(self):
+        report = porter.compare(lambda x, t: x * t, lambda x, t: t * x, (normal(3, 6), np.array(2, "float32")))
+        assert report.passed and any("longer" in case for case in report.derived)
+
     def test_what_a_derived_mask_hides_is_not_compared(self):
         inputs = (np.arange(1, 19).reshape(3, 6), np.ones((3, 6), int))
         assert porter.compare(lambda ids, mask: np.cos(ids) * mask, lambda ids, _: np.cos(ids), inputs)

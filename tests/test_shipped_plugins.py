@@ -2,6 +2,8 @@
 
 import pytest
 
+from porter.catalogue.registry import Registry
+from porter.catalogue.validation import validate
 from porter.testing import plugin_tests
 
 TestS3fd = plugin_tests("s3fd", flavours=["face-alignment"])
@@ -13,3 +15,8 @@ TestS3fdInFull = pytest.mark.nightly(plugin_tests("s3fd", every_tensor=True))
 TestResnetInFull = pytest.mark.nightly(plugin_tests("resnet"))
 TestInceptionInFull = pytest.mark.nightly(plugin_tests("inception_v3"))
 TestVitInFull = pytest.mark.nightly(plugin_tests("vit", every_tensor=True))
+
+
+@pytest.mark.parametrize("name", Registry().unvalidated)
+def test_the_declarations_are_valid(name):
+    validate(Registry().architecture(name))

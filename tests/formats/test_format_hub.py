@@ -137,6 +137,11 @@ def test_a_tensorflow_prefix_and_a_choice(hub):
     assert "other.pt" not in hub.fetched
 
 
+def test_every_part_of_a_split_gguf_comes_along():
+    files = ["q-00001-of-00002.gguf", "q-00002-of-00002.gguf", "other-00001-of-00002.gguf"]
+    assert hub_files.companions(files, files[0], written(files[0], b"GGUF")) == [files[1]]
+
+
 def test_onnx_external_data_comes_along(hub):
     wanted = np.arange(6, dtype="float32")
     graph = onnx.helper.make_graph([], "net", [], [], [onnx.numpy_helper.from_array(wanted, "w")])

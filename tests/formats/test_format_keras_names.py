@@ -154,3 +154,10 @@ def test_the_assets_of_an_archive(models):
     checkpoint = porter.open("model.keras")
     assert list(checkpoint.unreadable) == ["assets/table.bin"]
     assert checkpoint.notes == ["The archive's other files were not read: assets/vocabulary.txt."]
+
+
+def test_load_into_takes_a_position_for_a_role(models):
+    models[keras].save_weights("model.weights.h5")
+    twin = keras.models.clone_model(models[keras])
+    porter.load_into(twin, "model.weights.h5")
+    np.testing.assert_equal(twin.get_weights(), models[keras].get_weights())

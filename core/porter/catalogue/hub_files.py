@@ -21,6 +21,7 @@ _NO_WEIGHTS = re.compile(
     r"(training_args|optimizer|scheduler|scaler|rng_state|random_states|tokenizer|vocab)(_\d+)?\..*"
 )
 _SHARD = re.compile(r".*(-\d{5}-of-\d{5}(\.[\w-]+)?\.(safetensors|bin)|_\d{5}\.weights\.h5)")
+_GGUF_PART = re.compile(r"(.*)-\d{5}-of-\d{5}\.gguf")
 _EARLIER_STEP = re.compile(r"(checkpoint-\d+|last-checkpoint)/.*")
 _CONFIGS = ("config.json", "preprocessor_config.json", "processor_config.json")
 _VARIABLES = "variables/variables.index"
@@ -62,6 +63,8 @@ def companions(files: Collection[str], name: str, local: Path) -> list[str]:
     # The parts of a TensorFlow checkpoint, and those of a distributed one of torch.
     for prefix in {other.removesuffix(".index") for other in (name, *wanted) if other.endswith(".index")}:
         wanted.update(file for file in files if file.startswith(f"{prefix}.data-") or file == f"{prefix}.meta")
+    if part := _GGUF_PART.fullmatch(name):
+        wanted.update(file for file in files if (other := _GGUF_PART.fullmatch(file)) and other[1] == part[1])
     if base == ".metadata":
         wanted.update(file for file in files if file.endswith(".distcp") and posixpath.dirname(file) == folder)
     return sorted(file for file in wanted if file in files and file != name)

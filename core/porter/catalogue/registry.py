@@ -33,6 +33,13 @@ class _BuiltIn:
         return (*FRAMEWORKS, LAST_RESORT)
 
 
+def _own_entries(entries: metadata.EntryPoints) -> set[metadata.EntryPoint]:
+    """Asking a distribution for its name parses all its metadata, so each is asked once."""
+    distributions = {entry.dist for entry in entries}
+    own = {distribution for distribution in distributions if distribution and distribution.name == "zoo-porter"}
+    return {entry for entry in entries if entry.dist in own}
+
+
 class Declaration(NamedTuple):
     plugin: str
     #: Where the hook is defined.
@@ -53,12 +60,16 @@ class Registry:
         self._manager.add_hookspecs(Hooks)
         self._manager.register(_BuiltIn(), "porter")
         self._valid: dict[str, bool] = {}
+        self._shipped: set[str] = set()
         for path in files:
             self._register(str(path), import_file(path))
         # porter's own plugins come first, so that a stranger's cannot take their names.
         entries = metadata.entry_points(group="porter")
-        for entry in sorted(entries, key=lambda entry: (not entry.dist or entry.dist.name != "zoo-porter", entry.name)):
+        own = _own_entries(entries)
+        for entry in sorted(entries, key=lambda entry: (entry not in own, entry.name)):
             name = entry.name if not self._manager.has_plugin(entry.name) else f"{entry.name} ({entry.value})"
+            if entry in own:
+                self._shipped.add(name)
             try:
                 self._register(name, entry.load())
             except (Exception, SystemExit) as error:
@@ -151,10 +162,13 @@ class Registry:
         return replace(flavour, model=model, _framework=framework)
 
     def _is_valid(self, name: str) -> bool:
+        plugin, architecture = self.unvalidated[name]
+        # porter's tests validate its own, which saves each command the import of pydantic.
+        if plugin in self._shipped:
+            return True
         from porter.catalogue.validation import validate
 
         if name not in self._valid:
-            plugin, architecture = self.unvalidated[name]
             try:
                 validate(architecture)
                 self._valid[name] = True

@@ -3,7 +3,7 @@
 import collections
 
 from porter.declare.listing import Listing
-from porter.formats import tf_graph
+from porter.formats import onnx_weights, tf_graph
 from porter.formats.checkpoint import Checkpoint
 
 
@@ -18,5 +18,9 @@ def listing_of(checkpoint: Checkpoint) -> tuple[Listing, dict[str, str]]:
     if checkpoint.format == tf_graph.FORMAT.name:
         # A graph's integer constants are axes, shapes and paddings.
         stored = {own: name for own, name in stored.items() if checkpoint.tensors[name].dtype.kind not in "iub"}
+    if checkpoint.format == onnx_weights.FORMAT.name:
+        # torch's exporter names the numbers in a model's code so, such as an epsilon.
+        numbers = {name for name, tensor in checkpoint.tensors.items() if tensor.size == 1 and "Constant_" in name}
+        stored = {own: name for own, name in stored.items() if name not in numbers}
     shapes = {own: checkpoint.tensors[name].shape for own, name in stored.items()}
     return Listing(shapes, checkpoint.config or {}, read=lambda name: checkpoint[stored[name]]), stored

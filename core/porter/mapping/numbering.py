@@ -54,6 +54,15 @@ def renumbered(
     return found
 
 
+def with_roles(theirs: Collection[str], ours: Collection[str]) -> dict[str, str]:
+    """The model's name for each of the file's. Where the file has only `norm/0`, that is the layer's first variable."""
+    by_layer: dict[str, list[str]] = {}
+    for name in ours:
+        by_layer.setdefault(name.rpartition("/")[0], []).append(name)
+    at = {f"{layer}/{place}": name for layer, names in by_layer.items() for place, name in enumerate(names)}
+    return {name: at[name] if name in at and name not in ours and at[name] not in theirs else name for name in theirs}
+
+
 def require_same_order(stored: Mapping[str, str], ours: Iterable[str], label: str) -> None:
     """The library itself pairs layers by their positions. Where the file gives those, they must tell the same story.
 

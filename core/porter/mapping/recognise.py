@@ -11,7 +11,7 @@ from porter.declare.architecture import Architecture
 from porter.declare.flavour import Flavour, conventions_of
 from porter.declare.listing import Listing
 from porter.declare.model import Model
-from porter.declare.rules import Ignore
+from porter.declare.rules import Ignore, Map
 from porter.mapping import names
 from porter.mapping.counts import counted, shallowest
 from porter.mapping.table import Row, Table, expand, whole
@@ -76,7 +76,7 @@ def _doubt(found: Found) -> tuple[bool, int]:
 
 def _readings(architecture: Architecture, flavour: Flavour, listing: Listing, choices: Choices) -> Iterator[Found]:
     models = [whole(Model(architecture, flavour, size)) for size in architecture.sizes if flavour.offers(size)]
-    if not models:
+    if not models or not _shares_a_role(flavour, listing):
         return
     tables = [expand(models[0])]
     numbered = any(name.endswith(":0") for name in tables[0].rows)
@@ -92,7 +92,17 @@ def _readings(architecture: Architecture, flavour: Flavour, listing: Listing, ch
         inside = {name.removeprefix(prefix): own for name, own in present.items() if name.startswith(prefix)}
         sized = [_sized(model, table, inside) for model, table in zip(models, tables, strict=True)]
         model, table = min(sized, key=lambda pair: _distance(pair[1], inside))
-        yield _reading(model, table, prefix, inside, listing, choices)
+        yield _reading(model, table, prefix, _with_roles(table, inside), listing, choices)
+
+
+def _with_roles(table: Table, inside: dict[str, str]) -> dict[str, str]:
+    """A Keras file may not say whether `norm/0` is the scale or the shift. It is the one that the layer lacks."""
+    lacking: dict[str, list[str]] = {}
+    for name in table.rows:
+        if name not in inside:
+            lacking.setdefault(name.rpartition("/")[0], []).append(name)
+    roles = {f"{layer}/0": names[0] for layer, names in lacking.items() if len(names) == 1}
+    return {name if name in table.rows else roles.get(name, name): own for name, own in inside.items()}
 
 
 def _present(renamed: dict[str, str], *, ema: bool) -> dict[str, str]:
@@ -105,6 +115,15 @@ def _present(renamed: dict[str, str], *, ema: bool) -> dict[str, str]:
         for average in [name for name in present if name.endswith(_EMA_SUFFIX)]:
             present[average.removesuffix(_EMA_SUFFIX)] = present.pop(average)
     return present
+
+
+def _shares_a_role(flavour: Flavour, listing: Listing) -> bool:
+    """Whether any rule's literal ending, such as `/kernel`, occurs at all. It costs far less than a table."""
+    if flavour.standardise:
+        return True
+    text = "\n".join(map(_unwrapped, listing.shapes))
+    endings = {rule.stored.rpartition("}")[2] for rule in flavour.rules if isinstance(rule, Map)}
+    return any(ending.removesuffix(":0") in text for ending in endings)
 
 
 def _shows_signs(table: Table, present: Collection[str]) -> bool:

@@ -158,6 +158,8 @@ def _as_stored(
     stored = listing_of(checkpoint)[1] if framework.renames_in_files else {name: name for name in checkpoint}
     new_names = numbering.renumbered(stored, variables, allowances.numbered)
     stored = {new_names[own]: name for own, name in stored.items()}
+    roles = numbering.with_roles(stored, variables)
+    stored = {roles[own] if name in checkpoint.real_names else own: name for own, name in stored.items()}
     tensors = {own: checkpoint.tensors[name] for own, name in stored.items()}
     record = records.beside(checkpoint)
     measured = record.document.get("stock", {}) if record else {}

@@ -2,11 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from porter.declare.inputs.batch import Batch
 from porter.declare.model import Model
-from porter.parity.declared import DeclaredProof
 from porter.support import progress
+
+if TYPE_CHECKING:
+    from porter.parity.declared import DeclaredProof
 
 
 @dataclass(frozen=True)
@@ -31,13 +34,13 @@ def departures(model: Model) -> Stock:
     return Stock(arguments, patches, None if patches else False, None if changed else True)
 
 
-def foresee(proof: DeclaredProof, batches: Sequence[Batch]) -> None:
+def foresee(proof: "DeclaredProof", batches: Sequence[Batch]) -> None:
     known = departures(proof.target.model)
     if defaults := _as_in_stock(proof, [*known.arguments, *known.patches]):
         proof.foresee_trial(defaults, batches[:1])
 
 
-def measure(proof: DeclaredProof) -> Stock:
+def measure(proof: "DeclaredProof") -> Stock:
     known = departures(proof.target.model)
     if not known.arguments and not known.patches:
         return known
@@ -49,5 +52,5 @@ def measure(proof: DeclaredProof) -> Stock:
     return Stock(known.arguments, known.patches, needs_patch, default.agrees, default.output_error)
 
 
-def _as_in_stock(proof: DeclaredProof, traits: Iterable[str]) -> dict[str, object]:
+def _as_in_stock(proof: "DeclaredProof", traits: Iterable[str]) -> dict[str, object]:
     return {name: proof.target.model.flavour.traits[name] for name in traits}

@@ -103,6 +103,8 @@ def _longer(batch: Batch) -> Variants:
 
 
 def _lengthened(values: Array, axis: int, length: int, steps: int) -> Array:
+    if values.ndim == 0:
+        return values
     if values.ndim <= axis or values.shape[axis] != length:
         return values[:2]
     widths = [(0, steps if other == axis else 0) for other in range(values.ndim)]
