@@ -39,6 +39,7 @@ def check(report, kind, words, at=None):
 
 def turned(x, base=1e4, pairs=False, stretch=1.0, sign=1, part=8):
     angle = sign * torch.arange(x.shape[2])[:, None] / stretch * base ** (-torch.arange(part // 2) / (part // 2))
+    angle = angle.float()  # the exporter makes it a double, whose cosine older runtimes lack
     moved, rest = x[..., :part], x[..., part:]
     a, b = (moved[..., ::2], moved[..., 1::2]) if pairs else moved.chunk(2, -1)
     parts = [a * angle.cos() - b * angle.sin(), a * angle.sin() + b * angle.cos()]

@@ -56,6 +56,7 @@ def test_both_models_are_left_as_they_were():
     assert not any("call" in set(vars(one)) - old for one, old in zip(source.layers, attributes, strict=True))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="it reads a switch that older versions lack")
 def test_with_a_gpu_in_use_tf32_is_off_during_the_run_only(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     seen = []

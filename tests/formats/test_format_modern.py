@@ -165,6 +165,7 @@ def test_tensors_in_the_objects_of_a_distributed_checkpoint():
     assert lists(opened("step")) == {"loader/carrier": [0], "loader/carrier.scale": [1, 1]}
 
 
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="older versions cannot write one")
 def test_a_distributed_checkpoint_of_safetensors_is_not_called_damaged():
     kind = dcp.filesystem.SerializationFormat.SAFETENSORS
     dcp.save({"w": torch.ones(2)}, storage_writer=dcp.FileSystemWriter("step", serialization_format=kind))
@@ -207,9 +208,10 @@ def test_an_exported_program(program):
     assert "mask" in checkpoint.notes[-1] and "shift" in checkpoint.notes[-1]
     with zipfile.ZipFile("model.pt2", "a") as archive:
         archive.writestr("model/data/other/0", bytes(8))
-    assert list(opened("model.pt2").unreadable) == ["data/other/0"]
+    assert [name.removeprefix("model/") for name in opened("model.pt2").unreadable] == ["data/other/0"]
 
 
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="older versions cannot write them")
 def test_several_exported_programs(program):
     from torch.export.pt2_archive._package import package_pt2
 

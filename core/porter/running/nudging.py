@@ -14,7 +14,7 @@ def nudged(generator: "np.random.Generator", values: Array) -> Array:
     coins = np.unpackbits(np.frombuffer(generator.bytes(values.size // 8 + 1), np.uint8), count=values.size)
     steps = 2 * coins.view(np.int8).reshape(values.shape) - 1
     bits = values.view(f"i{values.itemsize}")
-    return np.asarray(bits + steps * (np.isfinite(values) & (values != np.rint(values)))).view(values.dtype)
+    return np.asarray(bits + steps * (np.isfinite(values) & (values != np.rint(values))), bits.dtype).view(values.dtype)
 
 
 def nudged_inputs(inputs: Inputs, seed: int) -> Inputs:
