@@ -47,7 +47,9 @@ def hub_vit(kind=transformers.ViTForImageClassification, variant=None, **changes
 def timm_vit(name="vit_tiny_patch16_224", config=None, **changes):
     sizes = {"img_size": 32, "embed_dim": 48, "depth": 1, "num_classes": 3}
     model = seeded(timm.create_model(name, **sizes | changes))
-    save_for_hf(model, "source", model_config=config, safe_serialization=True)
+    # Only newer versions of timm note the arguments and the size by themselves.
+    model.pretrained_cfg["input_size"] = (3, *model.patch_embed.img_size)
+    save_for_hf(model, "source", model_config=config, model_args=sizes | changes, safe_serialization=True)
     return model
 
 
