@@ -126,7 +126,8 @@ def test_a_closed_or_full_stream(redirection, status):
 
 def test_ctrl_c_during_the_imports_shows_no_traceback():
     code = (
-        "import os, runpy, sys\n"
+        "import os, runpy, signal, sys\n"
+        "signal.signal(2, signal.default_int_handler)\n"  # a background job starts with it ignored
         "sys.addaudithook(lambda event, given: event == 'import' and given[0] == 'click' and os.kill(os.getpid(), 2))\n"
         "runpy.run_module('porter', run_name='__main__')"
     )
