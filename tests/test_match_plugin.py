@@ -20,7 +20,8 @@ from torch import nn
 import porter
 from helpers import run
 from porter.catalogue.registry import Registry
-from porter.matching import plugin_writer, tidying, trial
+from porter.matching import plugin_writer, trial
+from porter.support import tidying
 from porter.matching.model_modules import ModelModule
 from porter.support.errors import PorterError
 from porter.support.modules import build_from

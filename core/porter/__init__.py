@@ -15,8 +15,9 @@ if TYPE_CHECKING:
     from porter.porting.port import port
     from porter.porting.verify import verify
     from porter.support.errors import PorterError
+    from porter.translating.translate import translate
 
-__all__ = ["PorterError", "Report", "compare", "load_into", "match", "open", "port", "save", "verify"]
+__all__ = ["PorterError", "Report", "compare", "load_into", "match", "open", "port", "save", "translate", "verify"]
 
 # Imported on first use, so that a command loads only what it needs.
 _HOMES = {
@@ -28,6 +29,7 @@ _HOMES = {
     "open": "catalogue.files",
     "save": "catalogue.files",
     "port": "porting.port",
+    "translate": "translating.translate",
     "verify": "porting.verify",
 }
 

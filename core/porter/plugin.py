@@ -19,6 +19,7 @@ from porter.declare.listing import Listing
 from porter.declare.preprocess import Preprocess
 from porter.declare.probes import Probe, Tap
 from porter.declare.rules import Absent, Counter, Fixed, Fold, Ignore, Map, Rule, Tied
+from porter.declare.translator import Translator
 from porter.declare.usual_rules import SLIM, TORCH
 from porter.formats.checkpoint import Checkpoint, Format, Tensor
 from porter.frameworks.framework import Framework
@@ -30,5 +31,6 @@ __all__ = [
     "KERAS", "SLIM", "TORCH", "Absent", "Architecture", "Case", "Checkpoint", "Conventions", "Counter", "Fixed",
     "Flavour", "Fold", "Format", "Framework", "Hooks", "Ignore", "Layer", "Listing", "Map", "PorterError",
     "Preprocess", "Probe", "Recorder", "Rule", "Runner", "Settings", "Tap", "Tensor", "Tied", "TimmConfig", "Tokens",
-    "Trait", "TransformersConfig", "Trim", "fold_bias", "fold_epsilon", "fold_gamma", "fold_sum", "hookimpl",
+    "Trait", "TransformersConfig", "Translator", "Trim", "fold_bias", "fold_epsilon", "fold_gamma", "fold_sum",
+    "hookimpl",
 ]  # fmt: skip

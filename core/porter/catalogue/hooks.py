@@ -2,12 +2,16 @@
 
 from collections.abc import Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import pluggy
 
 from porter.declare.architecture import Architecture
 from porter.formats.checkpoint import Format
 from porter.frameworks.framework import Framework
+
+if TYPE_CHECKING:
+    from porter.declare.translator import Translator
 
 hookimpl = pluggy.HookimplMarker("porter")
 _hookspec = pluggy.HookspecMarker("porter")
@@ -29,6 +33,11 @@ class Hooks:
     @_hookspec
     def porter_frameworks(self) -> Iterable[Framework]:
         """The frameworks that the plugin adds."""
+        return ()
+
+    @_hookspec
+    def porter_layers(self) -> Iterable["Translator"]:
+        """Translators for `porter translate`. They are asked before porter's own."""
         return ()
 
     @_hookspec

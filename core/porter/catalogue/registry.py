@@ -75,6 +75,10 @@ class Registry:
             except (Exception, SystemExit) as error:
                 self.problems.append((name, f"failed to load: {type(error).__name__}: {error}"))
 
+    def add_own(self, name: str, plugin: object) -> None:
+        """For a job whose built-in objects are not worth importing for every command."""
+        self._register(name, plugin)
+
     def _register(self, name: str, plugin: object) -> None:
         if self._manager.is_registered(plugin):
             return

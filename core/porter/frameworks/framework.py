@@ -1,10 +1,10 @@
 """All that porter knows about one framework, as one object."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from porter.declare.conventions import Conventions
 from porter.declare.flavour import Flavour
@@ -14,6 +14,9 @@ from porter.frameworks import pieces
 from porter.mapping.allowances import Allowances
 from porter.running.runner import Runner
 from porter.support.arrays import Inputs
+
+if TYPE_CHECKING:
+    from porter.declare.network import Needs, Reading
 
 Reader = Callable[..., object]
 #: The formats that any loader can read.
@@ -72,6 +75,8 @@ class Opening:
     end: Sequence[str] = ()
     #: For a file that holds only the architecture.
     weights: Path | None = None
+    #: For translation, which may also repair or rebuild the model: the user's own objects, by their names in the file.
+    layers: Mapping[str, object] | None = None
 
 
 class Framework:
@@ -120,6 +125,10 @@ class Framework:
     def open_model(self, path: Path, opening: Opening) -> object:
         """That model, for inference, as one that it `owns`. Refuses a file whose own code would have to run."""
         raise NotImplementedError
+
+    def readings(self, model: Any, needs: "Needs") -> Iterator["Reading"]:
+        """The model as a network to translate, the most readable first. Empty if its models cannot be read."""
+        return iter(())
 
     @staticmethod
     def fill(model: Any, weights: Any) -> Any:

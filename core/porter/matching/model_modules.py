@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from porter.frameworks.framework import Framework
-from porter.matching import tidying
+from porter.support import tidying
 from porter.matching.bundling import Bundle, Definition, bound, used_by
 from porter.matching.file_reads import Reads
 from porter.running.runner import Runner

@@ -13,11 +13,12 @@ from porter.declare.conventions import Conventions
 from porter.declare.model import Model
 from porter.frameworks.framework import Framework
 from porter.mapping.sample import sample_model
-from porter.matching import loops, tidying, trial
+from porter.matching import loops, trial
+from porter.support import tidying
 from porter.matching.declarations import Declared, check, declare, inexpressible
 from porter.matching.match import Match, Run
 from porter.matching.model_modules import ModelModule
-from porter.matching.tidying import text
+from porter.support.tidying import text
 from porter.parity import feeding
 from porter.running.runner import CANNOT_RUN
 from porter.running.trace import Trace

@@ -11,11 +11,15 @@ from porter.support.errors import PorterError, some
 
 #: In the config of a source's output: both models took their input in one layout, so no axis should have moved.
 SAME_LAYOUT = "same_layout"
+#: In the config of a source's output, where nothing is left to guess: the target's place for it, and its order of axes.
+ANSWER = "answer"
 
 
 def sides(source: Call, target: Call) -> tuple[Array, Array]:
     """Two outputs as they are compared. Only between frameworks may the channel axis move."""
     expected, actual = source.outputs[0], target.outputs[0]
+    if ANSWER in source.config:
+        return expected.transpose(source.config[ANSWER][1]), actual
     stays = source.config.get(SAME_LAYOUT) and expected.shape == actual.shape
     if may_move(source, target) and not stays:
         moved = [expected, np.moveaxis(expected, -1, 1), np.moveaxis(expected, 1, -1)]
@@ -70,6 +74,9 @@ def _is_called(output: Call | None, name: str) -> bool:
 def _every_pair(source: Trace, target: Trace, tolerance: float) -> list[tuple[Call, Call | None]]:
     """By name where both sides have names in common, and by position where both have only an order."""
     theirs, ours = source.outputs, target.outputs
+    if all(ANSWER in call.config for call in theirs.values()):
+        by_place = dict(enumerate(ours.values()))
+        return [(call, by_place.get(call.config[ANSWER][0])) for call in theirs.values()]
     if source.named and target.named and theirs.keys() & ours.keys():
         return [(call, ours.get(name)) for name, call in theirs.items()]
     if not source.named and not target.named:

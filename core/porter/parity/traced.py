@@ -26,6 +26,21 @@ from porter.support.errors import some
 
 
 @dataclass(frozen=True)
+class Layout:
+    """Of a target that porter wrote: it takes its inputs by position, and says where each axis is."""
+
+    #: For each input, the source's axes in the target's order.
+    inputs: Sequence[tuple[int, ...]]
+    #: For each of the source's outputs, its place among the target's, and its axes in the target's order.
+    outputs: Sequence[tuple[int, tuple[int, ...]]]
+
+    def fed(self, inputs: Inputs) -> Inputs:
+        """An input of another rank is one whose shape the source leaves open."""
+        both = zip(listed(inputs), self.inputs, strict=True)
+        return tuple(values.transpose(order).copy() if len(order) == values.ndim else values for values, order in both)
+
+
+@dataclass(frozen=True)
 class Terms:
     """What the user asks of the proof."""
 
@@ -35,6 +50,8 @@ class Terms:
     only_given_inputs: bool = False
     #: Whether weights that never ran must be equal too.
     idle_weights_count: bool = True
+    #: None where it must be found out.
+    layout: Layout | None = None
 
 
 def _run(runner: Runner, inputs: Inputs, batch: Batch, look: Look, side: str) -> Trace:
@@ -80,10 +97,10 @@ class TracedSource:
 
 
 class TracedTarget:
-    def __init__(self, runner: Runner, source: TracedSource) -> None:
+    def __init__(self, runner: Runner, source: TracedSource, layout: Layout | None = None) -> None:
         self.runner = runner
         self._source = source
-        self._arrange: feeding.Arrangement | None = None
+        self._arrange: feeding.Arrangement | None = layout.fed if layout else None
         #: Whether its inputs showed that it has the source's layout.
         self.has_same_layout = False
 
@@ -129,6 +146,9 @@ class FoundProbes:
         expected.chosen = self._terms.outputs
         for output in expected.outputs.values():
             output.config[contract.SAME_LAYOUT] = self._target.has_same_layout
+        if self._terms.layout:
+            for output, answer in zip(expected.outputs.values(), self._terms.layout.outputs, strict=True):
+                output.config[contract.ANSWER] = answer
         if look is Look.OUTPUTS:
             return [contract.as_pair(*calls) for calls in contract.pair_outputs(expected, actual, tolerance)]
         self.pairing = Pairing(expected, actual, tolerance)
@@ -195,7 +215,7 @@ def _looking_up(batch: Batch, unseen: audit.UnseenRows) -> Batch:
 class TracedProof(Proof[Trace, Trace]):
     def __init__(self, source: Runner, target: Runner, batches: Iterator[Batch], terms: Terms) -> None:
         self.source = TracedSource(source, batches)
-        self.target = TracedTarget(target, self.source)
+        self.target = TracedTarget(target, self.source, terms.layout)
         self.probes = FoundProbes(source, self.target, terms)
         self._terms = terms
         super().__init__(

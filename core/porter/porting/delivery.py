@@ -15,7 +15,7 @@ from porter.parity.hosted import Hosted
 from porter.parity.tally import checked_tolerance
 from porter.porting import hosting, into, onnx_ports, stock, traits
 from porter.porting import output as outputs
-from porter.porting import record as records
+from porter.catalogue import record as records
 from porter.porting.live import Live
 from porter.porting.output import Output
 from porter.porting.request import Request

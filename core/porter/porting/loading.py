@@ -21,7 +21,7 @@ from porter.mapping.allowances import Allowances
 from porter.mapping.listing import listing_of
 from porter.mapping.plan import retarget
 from porter.mapping.reconcile import COUNTER, Fit, Shapes, reconcile
-from porter.porting import record as records
+from porter.catalogue import record as records
 from porter.porting import stock
 from porter.porting.finding import find
 from porter.porting.output import planned_tensors

@@ -13,7 +13,7 @@ from porter.frameworks.onnx.flavour import exported, origin
 from porter.mapping.sample import sample_model
 from porter.parity.hosted import Hosted
 from porter.porting import hosting
-from porter.porting import record as records
+from porter.catalogue import record as records
 from porter.porting.source import Source
 from porter.support import progress
 from porter.support.errors import PorterError

@@ -16,7 +16,7 @@ from porter.frameworks.compose import FOLDER, loader_name
 from porter.frameworks.framework import framework_of
 from porter.frameworks.onnx import flavour as onnx_flavour
 from porter.mapping.plan import Plan
-from porter.porting import record as records
+from porter.catalogue import record as records
 from porter.porting.source import Source
 from porter.support.errors import PorterError
 

@@ -27,7 +27,7 @@ from porter.mapping.recognise import LEFT, Found, recognise
 from porter.mapping.sample import released_settings, sample_model, sample_tensors
 from porter.mapping.table import expand
 from porter.mapping.ties import check_ties
-from porter.porting import record as records
+from porter.catalogue import record as records
 from porter.porting.options import Options, parse
 from porter.support.errors import PorterError, some
 

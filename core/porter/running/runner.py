@@ -102,6 +102,10 @@ class Runner:
         """Change some weights for good."""
         raise NotSupported(f"porter does not change the weights of a {self.conventions.name} model.")
 
+    def gradients(self, inputs: Sequence[Array], slopes: Sequence[Array]) -> tuple[list[Array], dict[str, Array]]:
+        """Of the sum of the outputs times their slopes, in inference: for each input, and for each parameter."""
+        raise NotSupported(f"porter takes no gradients of a {self.conventions.name} model")
+
     def tap(self, inputs: Inputs, taps: Sequence[Tap]) -> dict[str, Array]:
         """Run the model. Gives the values by probe, leaving out those that it did not compute."""
         inner = any(tap.output is None for tap in taps) or not self._places

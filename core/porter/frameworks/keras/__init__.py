@@ -2,10 +2,10 @@
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from porter.declare.conventions import Conventions
 from porter.declare.source_code import renamed
@@ -16,6 +16,9 @@ from porter.mapping.allowances import Allowances
 from porter.running.runner import Runner
 from porter.support.arrays import Array as Array
 from porter.support.arrays import Inputs, listed
+
+if TYPE_CHECKING:
+    from porter.declare.network import Needs, Reading
 
 CONVENTIONS = Conventions("keras", channels_last=True, outputs_last=True, repeats_scopes=True)
 
@@ -71,6 +74,11 @@ class Keras(Framework):
         from porter.frameworks.keras.opening import open_model
 
         return open_model(path, opening)
+
+    def readings(self, model: Any, needs: "Needs") -> Iterator["Reading"]:
+        from porter.frameworks.keras.lowering.readings import readings
+
+        return readings(model, needs)
 
     def definitions_for_own_class(self) -> list[str]:
         return [renamed(pieces.fill_either_keras, "_fill")]

@@ -1,8 +1,9 @@
 """TensorFlow graphs and their sessions: built by a plugin, or read from a file."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from porter.declare.conventions import Conventions
 from porter.declare.source_code import renamed
@@ -12,6 +13,9 @@ from porter.frameworks.tf_graph import files, pieces
 from porter.running.runner import Runner
 from porter.support import requirements
 from porter.support.errors import PorterError
+
+if TYPE_CHECKING:
+    from porter.declare.network import Needs, Reading
 
 CONVENTIONS = Conventions("graph", channels_last=True, outputs_last=True, shows_layers=False)
 
@@ -50,6 +54,11 @@ class TensorFlowGraph(Framework):
         from porter.frameworks.tf_graph.opening import open_graph
 
         return open_graph(stored, opening)
+
+    def readings(self, model: Any, needs: "Needs") -> Iterator["Reading"]:
+        from porter.frameworks.tf_graph.lowering.readings import readings
+
+        return readings(model, needs) if inherits(model, "porter", "SavedGraph") else iter(())
 
     def weight_name(self, stored: str) -> str:
         return stored.removesuffix(":0")

@@ -60,6 +60,9 @@ class TorchRunner(Runner):
             return super().rerun(call, weights, **config)
         return tracing.rerun(call, weights, config)
 
+    def gradients(self, inputs: Sequence[Array], slopes: Sequence[Array]) -> tuple[list[Array], dict[str, Array]]:
+        return running.gradients(self._model, inputs, slopes)
+
     def tap(self, inputs: Inputs, taps: Sequence[Tap]) -> dict[str, Array]:
         values: dict[str, Array] = {}
         feeds: dict[str, torch.Tensor] = {}

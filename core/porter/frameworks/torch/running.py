@@ -1,6 +1,6 @@
 """Call a torch module on numpy inputs, and leave it as it was."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import TypeAlias
 
@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from porter.running.calling import call_with
+from porter.running.recorder import leaves
 from porter.running.runner import Weights
 from porter.support.arrays import Array, Inputs, listed
 
@@ -111,3 +112,22 @@ def undisturbed(model: nn.Module, weights: Weights | None = None) -> Iterator[No
             for tensor, before in kept:
                 if not torch.equal(tensor, before):
                     tensor.copy_(before)
+
+
+def gradients(model: nn.Module, inputs: Sequence[Array], slopes: Sequence[Array]) -> tuple[list[Array], dict[str, Array]]:
+    """Zeros for what is frozen or has no effect."""
+    tensors = tuple(tensor for _, tensor in leaves(as_tensors(model, tuple(inputs))))
+    for tensor in tensors:
+        tensor.requires_grad_(tensor.is_floating_point())
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    every = [*tensors, *parameters.values()]
+    free = [tensor for tensor in every if tensor.requires_grad]
+    found = {}
+    with undisturbed(model), torch.enable_grad():
+        outputs = zip(leaves(call(model, tensors)), slopes, strict=True)
+        terms = [(output * output.new_tensor(slope)).sum() for (_, output), slope in outputs if output.requires_grad]
+        if terms:
+            results = torch.autograd.grad(sum(terms), free, materialize_grads=True)
+            found = {id(tensor): result.detach().numpy() for tensor, result in zip(free, results, strict=True)}
+    arrays = [found.get(id(tensor), np.broadcast_to(np.float32(0), tensor.shape)) for tensor in every]
+    return arrays[: len(tensors)], dict(zip(parameters, arrays[len(tensors) :], strict=True))

@@ -30,7 +30,7 @@ def _ruff(code: str, command: str, *options: str) -> str:
         [sys.executable, "-P", "-m", "ruff", *words], input=code, capture_output=True, encoding="utf-8", check=False
     )
     if done.returncode:
-        raise PorterError(f"ruff could not format the plugin ({done.stderr.strip()[-200:]}). Leave --plugin out.")
+        raise PorterError(f"ruff could not format the new code ({done.stderr.strip()[-200:]}). Install it again.")
     return done.stdout
 
 

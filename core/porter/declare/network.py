@@ -1,0 +1,153 @@
+"""A model as steps and the tensors between them: the form in which Keras models and graphs meet for translation.
+
+Shapes and axes are the source's. A step is a layer, under Keras's name for its class and with Keras's settings, or a
+TensorFlow operation, such as `tf.AddV2`, with its attributes.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from porter.support.arrays import Array
+
+#: None for an axis of any length.
+Sizes = tuple[int | None, ...]
+#: The kinds of step that are neither a layer nor an operation.
+LOOP, MERGE_TIME, SPLIT_TIME = "loop", "merge time", "split time"
+
+
+@dataclass(eq=False, repr=False)
+class Edge:
+    """A tensor."""
+
+    shape: Sizes
+    dtype: str
+    #: The source's own, by which it gives gradients.
+    name: str = ""
+    #: Of a constant or a weight.
+    values: Array | None = None
+    #: It is, or once was, a variable. Nothing is computed from it ahead of time.
+    is_weight: bool = False
+    trainable: bool = False
+    #: What to call it in code.
+    label: str = ""
+
+    @property
+    def is_constant(self) -> bool:
+        return self.values is not None and not self.is_weight
+
+
+@dataclass(frozen=True, eq=False)
+class Owner:
+    """One call of a nested model, which becomes a class of its own."""
+
+    name: str
+    class_name: str
+    #: The same for each call of that model.
+    key: object
+
+
+@dataclass(eq=False, repr=False)
+class Step:
+    kind: str
+    name: str
+    inputs: list[Edge]
+    outputs: list[Edge]
+    settings: dict[str, Any] = field(default_factory=dict)
+    #: By role, such as `kernel`.
+    weights: dict[str, Edge] = field(default_factory=dict)
+    #: The tensors that a layer is given by name, such as `mask`.
+    extras: dict[str, Edge] = field(default_factory=dict)
+    #: The same for each call of one layer.
+    key: object = field(default_factory=object)
+    is_frozen: bool = False
+    #: It computes in training as it does in inference.
+    never_trains: bool = False
+    #: From the outermost.
+    owners: tuple[Owner, ...] = ()
+    #: Of a loop or a nested model.
+    body: "Network | None" = None
+    #: Why no translator can write it, if that is known already.
+    unreadable: str = ""
+
+    @property
+    def sources(self) -> list[Edge]:
+        return [*self.inputs, *self.extras.values()]
+
+
+@dataclass(eq=False, repr=False)
+class Network:
+    name: str
+    inputs: list[Edge]
+    outputs: list[Edge]
+    #: Each comes after those that it needs.
+    steps: list[Step]
+
+    def every_step(self) -> Iterable[Step]:
+        for step in self.steps:
+            yield step
+            if step.body:
+                yield from step.body.every_step()
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One way to read a model as a network."""
+
+    network: Network
+    #: For each input, the shapes that it takes. They may be narrower than the network's.
+    shapes: Sequence[Sizes]
+    #: For each output, its place among those that the source's runner gives.
+    places: Sequence[int]
+    #: Whether the source takes its inputs by name.
+    named: bool = False
+    #: From the inputs and a slope for each output, the gradients of inputs and weights, by their edges' names.
+    gradients: Callable[[Sequence[Array], Sequence[Array]], Mapping[str, Array] | None] = lambda *_: None
+    #: Why the oracle is not the file's own model, if it is not.
+    rebuilt: str = ""
+    assumptions: Sequence[str] = ()
+    #: What only training uses and is not carried over, with the layers that have it.
+    left_behind: Mapping[str, Sequence[str]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a translation tells the framework that reads a model."""
+
+    #: The kinds of step that have a translator. Any other layer is read as the operations that it runs.
+    kinds: frozenset[str]
+    accepts: Callable[[Step], bool]
+    #: The user's inputs, by name or by position, for a model that does not declare its own.
+    example: Mapping[str, Array] | Sequence[Array] | None = None
+
+
+def needed(steps: Iterable[Step], outputs: Sequence[Edge]) -> list[Step]:
+    """The steps behind these tensors, in an order that keeps each branch together."""
+    makers = {edge: step for step in steps for edge in step.outputs}
+    order: list[Step] = []
+    seen: set[Step] = set()
+    pending = [(makers[edge], False) for edge in reversed(outputs) if edge in makers]
+    while pending:
+        step, is_finished = pending.pop()
+        if is_finished:
+            order.append(step)
+        elif step not in seen:
+            seen.add(step)
+            pending.append((step, True))
+            pending += [(makers[edge], False) for edge in reversed(step.sources) if edge in makers]
+    return order
+
+
+def free_edges(steps: Sequence[Step], outputs: Sequence[Edge] = ()) -> list[Edge]:
+    """What these steps take from outside, but for constants and weights."""
+    made = {edge for step in steps for edge in step.outputs}
+    taken = [*(edge for step in steps for edge in step.sources), *outputs]
+    return [edge for edge in dict.fromkeys(taken) if edge not in made and edge.values is None]
+
+
+def users(steps: Iterable[Step]) -> dict[Edge, list[Step]]:
+    found: dict[Edge, list[Step]] = {}
+    for step in steps:
+        for edge in [*step.sources, *step.weights.values()]:
+            found.setdefault(edge, []).append(step)
+    return found

@@ -1,0 +1,1 @@
+"""Translators for layers, which have Keras's names and settings."""
