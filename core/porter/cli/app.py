@@ -10,7 +10,7 @@ from typing import NoReturn
 
 import click
 
-from porter.cli import checkpoints, debugging, graphs, porting, regress, terminal, zoo
+from porter.cli import checkpoints, debugging, graphs, porting, regress, terminal, translating, zoo
 from porter.support.errors import PorterError
 
 
@@ -45,7 +45,7 @@ _ZOO = _Commands(
     help="Work with known checkpoints.\n\nExample: porter zoo list",
 )
 for _command in (
-    *(porting.port, porting.verify, porting.record, porting.list_architectures),
+    *(porting.port, translating.translate, porting.verify, porting.record, porting.list_architectures),
     *(checkpoints.inspect, checkpoints.convert, checkpoints.diff),
     *(debugging.compare, debugging.match, debugging.new),
     *(_ONNX, _ZOO, regress.regress),

@@ -13,11 +13,6 @@ from porter.support import text
 
 _MODEL = "MODULE:FACTORY, a saved model, an ONNX file or hf://OWNER/REPO."
 _FACTORY = click.argument("target", metavar="MODULE:FACTORY", help="A function that returns the model to fill.")
-_START = click.option(
-    "--start", multiple=True, metavar="TENSOR", help="Feed a saved graph here, or fix TENSOR=VALUE. Repeatable."
-)
-_END = click.option("--end", multiple=True, metavar="TENSOR", help="A saved graph's output. Repeatable.")
-_WEIGHTS = click.option("--weights", type=shared.PATH, metavar="FILE", help="For a saved model that holds no weights.")
 _INPUTS = click.option(
     "--input",
     "inputs",
@@ -52,9 +47,9 @@ def built(*names: str) -> list[object]:
 @click.argument("target", help=_MODEL)
 @_INPUTS
 @click.option("--output", "outputs", multiple=True, metavar="NAME", help="Compare only this output. Repeatable.")
-@_START
-@_END
-@_WEIGHTS
+@shared.START
+@shared.END
+@shared.WEIGHTS
 @_TARGET_INPUTS
 @shared.TOLERANCE
 @shared.ONLY_GIVEN_INPUTS
@@ -111,9 +106,9 @@ def compare(
 )
 @click.option("--plugin", type=shared.PATH, metavar="DIR", help="Also write the map as a plugin, named after DIR.")
 @click.option("--hint", multiple=True, metavar="TARGET=SOURCE", help="Pair two layers. Repeatable.")
-@_START
-@_END
-@_WEIGHTS
+@shared.START
+@shared.END
+@shared.WEIGHTS
 @_TARGET_INPUTS
 @shared.TOLERANCE
 @shared.ONLY_GIVEN_INPUTS

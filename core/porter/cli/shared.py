@@ -34,6 +34,11 @@ REPORT = click.option("--report", "report_file", type=PATH, metavar="R.html", he
 PLUGIN_FILES = click.option(
     "--plugin-file", "plugin_files", type=PATH, multiple=True, metavar="FILE.py", help="Also load this one-file plugin."
 )
+START = click.option(
+    "--start", multiple=True, metavar="TENSOR", help="Feed a saved graph here, or fix TENSOR=VALUE. Repeatable."
+)
+END = click.option("--end", multiple=True, metavar="TENSOR", help="A saved graph's output. Repeatable.")
+WEIGHTS = click.option("--weights", type=PATH, metavar="FILE", help="For a saved model that holds no weights.")
 ZOO = click.option("--zoo", type=PATH, metavar="DIR", help="Use this zoo instead of the built-in one.")
 
 

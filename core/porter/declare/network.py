@@ -99,6 +99,7 @@ class Reading:
     shapes: Sequence[Sizes]
     #: For each output, its place among those that the source's runner gives.
     places: Sequence[int]
+    output_names: Sequence[str]
     #: Whether the source takes its inputs by name.
     named: bool = False
     #: From the inputs and a slope for each output, the gradients of inputs and weights, by their edges' names.

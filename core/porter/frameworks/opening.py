@@ -1,6 +1,6 @@
 """What frameworks share when they open a saved model."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -9,6 +9,15 @@ from porter.support.errors import PorterError
 
 OWN_FACTORY = "If you trust it, load it in a function of your own, and name that as MODULE:FACTORY."
 _LONGEST_REASON = 240
+
+
+class NeedsLayers(PorterError):
+    """A saved model has parts that only the user can give, or that cannot be translated."""
+
+    def __init__(self, message: str, names: Sequence[str]) -> None:
+        super().__init__(message)
+        #: Those to give with --layer.
+        self.names = names
 
 
 def refuse_cuts(path: Path, opening: Opening) -> None:

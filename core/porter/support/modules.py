@@ -6,6 +6,8 @@ import os
 import pickle
 import sys
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Generic, TypeVar
@@ -69,18 +71,31 @@ def split_factory(factory: str) -> tuple[str, str]:
 
 
 def build_from(factory: str) -> Any:
-    """Call `MODULE:FACTORY`, where the module is importable from the working folder or is a .py path."""
-    where, name = split_factory(factory)
+    """Call `MODULE:FACTORY`."""
+    found = object_from(factory)
+    with _users_code(factory):
+        return found()
+
+
+def object_from(spelling: str) -> Any:
+    """`MODULE:OBJECT`, where the module is importable from the working folder or is a .py path."""
+    where, name = split_factory(spelling)
     is_file = where.endswith(".py")
     sys.path.insert(0, str(Path(where).absolute().parent if is_file else Path.cwd()))
-    try:
+    with _users_code(spelling):
         found: Any = import_file(Path(where)) if is_file else importlib.import_module(where)
         for part in name.split("."):
             if not hasattr(found, part):
-                raise PorterError(f"{where} has no {name}. Name a function or class that takes no arguments.")
+                raise PorterError(f"{where} has no {name}. Name one of its functions or classes.")
             found = getattr(found, part)
-        return found()
+        return found
+
+
+@contextmanager
+def _users_code(spelling: str) -> Iterator[None]:
+    try:
+        yield
     except PorterError:
         raise
     except (Exception, SystemExit) as error:
-        raise PorterError(f"{factory} failed with {failure(error)}") from error
+        raise PorterError(f"{spelling} failed with {failure(error)}") from error

@@ -1,0 +1,1 @@
+"""Translators for TensorFlow's operations, whose kinds are `tf.` and the operation's name."""

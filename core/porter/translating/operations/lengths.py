@@ -1,0 +1,68 @@
+"""Arithmetic on shapes, which the new code does on Python's integers."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from porter.declare.network import Step
+from porter.declare.translator import Translator
+from porter.support.arrays import Array
+from porter.translating.code import Code
+from porter.translating.spelling import Expression
+from porter.translating.values import Length, Value
+
+_ARITHMETIC: dict[str, tuple[str, Callable[[Any, Any], Any]]] = {
+    "tf.Add": ("({} + {})", operator.add), "tf.AddV2": ("({} + {})", operator.add), "tf.Sub": ("({} - {})", operator.sub),
+    "tf.Mul": ("({} * {})", operator.mul), "tf.FloorDiv": ("({} // {})", operator.floordiv),
+    "tf.FloorMod": ("({} % {})", operator.mod), "tf.Maximum": ("max({}, {})", max), "tf.Minimum": ("min({}, {})", min),
+}  # fmt: skip
+
+
+def are_lengths(values: Sequence[Value]) -> bool:
+    """Whether they are integers that are known, or can be read from shapes."""
+    return all(value.known is not None and "int" in value.dtype for value in values)
+
+
+def items(value: Value) -> Array:
+    assert value.known is not None
+    return value.known.astype(object)
+
+
+def moved(code: Code, result: object) -> Value:
+    """What numpy made of some `items`."""
+    array = np.empty((), object)
+    array[()] = result
+    return code.lengths(result if isinstance(result, np.ndarray) else array, code.step.outputs[0].dtype)
+
+
+def combined(kind: str, first: Length, second: Length) -> Length:
+    template, compute = _ARITHMETIC[kind]
+    if not isinstance(first, Expression) and not isinstance(second, Expression):
+        return int(compute(first, second))
+    if kind == "tf.Mul" and 1 in (first, second):
+        return second if first == 1 else first
+    return Expression(template.format(first, second))
+
+
+def product(lengths: Sequence[Length]) -> Length:
+    return functools.reduce(functools.partial(combined, "tf.Mul"), lengths, 1)
+
+
+def arithmetic(code: Code, step: Step, inputs: Sequence[Value]) -> Value | None:
+    if step.kind not in _ARITHMETIC or not are_lengths(inputs):
+        return None
+    return moved(code, np.frompyfunc(functools.partial(combined, step.kind), 2, 1)(*map(items, inputs)))
+
+
+def _shape(code: Code, _: Step, x: Value) -> Value:
+    return moved(code, np.array([x.length(axis) for axis in range(x.rank)], object))
+
+
+def _size(code: Code, _: Step, x: Value) -> Value:
+    return moved(code, Expression(f"{code.tensor(x)}.numel()"))
+
+
+TRANSLATORS = [Translator("tf.Shape", _shape, any_layout=True), Translator("tf.Size", _size, any_layout=True)]

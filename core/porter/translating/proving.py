@@ -1,0 +1,135 @@
+"""Prove a written translation against its source, and against a reference if there is one."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from porter.declare.conventions import Conventions
+from porter.declare.inputs.batch import Batch
+from porter.declare.network import Reading
+from porter.diagnosis import undeclared
+from porter.parity import cases, feeding
+from porter.parity.report import INCONCLUSIVE, Report
+from porter.parity.traced import Layout, Terms
+from porter.running.recorder import Recorder
+from porter.running.runner import CANNOT_RUN, Runner, Weights
+from porter.running.trace import Trace
+from porter.support import progress
+from porter.support.arrays import Array, Inputs, listed, sample_count
+from porter.support.errors import PorterError
+from porter.translating import gradients, samples
+from porter.translating.drafting import Draft, Drafter
+
+Batches = Callable[[], Iterator[Batch]]
+_GRADIENT_VALUES = 1 << 16
+
+
+@dataclass(frozen=True)
+class Reference:
+    path: Path
+    arrays: Mapping[str, Array]
+
+
+class _Recording(Runner):
+    """It answers for the recorded inputs, whatever it is asked."""
+
+    conventions = Conventions("recording", shows_layers=False)
+
+    def __init__(self, outputs: Sequence[Array]) -> None:
+        self._outputs = tuple(outputs)
+
+    def trace(self, inputs: Inputs, weights: Weights | None = None, *, inner: bool = True) -> Trace:
+        return Recorder(self.conventions).finish(self._outputs)
+
+
+class Prover:
+    def __init__(self, source: Runner, target: Runner, reading: Reading, drafter: Drafter, draft: Draft, terms: Terms) -> None:
+        self._source, self._target = source, target
+        self._reading, self._drafter, self._draft = reading, drafter, draft
+        self._answers = [(place, value.order) for place, value in enumerate(draft.outputs)]
+        answers = [answer for _, answer in sorted(zip(reading.places, self._answers, strict=True))]
+        self._layout = Layout([value.order for value in draft.inputs], answers)
+        # A layer that the outputs do not need is left out of the translation.
+        self._terms = replace(terms, layout=self._layout, idle_weights_count=False)
+
+    def prove(self, given: object, reference: Reference | None) -> Report:
+        recorded = self._recorded(reference) if reference else None
+        if given is None and recorded:
+            given = tuple(recorded[0])
+        report, batches = self._on_seeded() if given is None else self._on(lambda: self._given(given))
+        report.oracle = self._reading.rebuilt or "the source's own model"
+        if report.passed and reference and recorded:
+            report = self._against(reference, *recorded, report)
+        if report.passed:
+            progress.say("Comparing the gradients")
+            inputs = listed(next(batches()).inputs)
+            gradients.check(report, self._reading, self._drafter, self._draft, self._target, self._few(inputs))
+        return report
+
+    def _few(self, inputs: list[Array]) -> list[Array]:
+        count = sample_count(tuple(inputs))
+        if not count or any(shape[:1] != (None,) for shape in self._reading.shapes):
+            return inputs[:] if not count or self._reading.shapes[0][:1] != (1,) else [values[:1] for values in inputs]
+        kept = max(1, _GRADIENT_VALUES * count // sum(values.size for values in inputs))
+        return [values[:kept] for values in inputs]
+
+    def _on(self, batches: Batches) -> tuple[Report, Batches]:
+        return undeclared.compare(self._source, self._target, batches, self._terms), batches
+
+    def _given(self, given: object) -> Iterator[Batch]:
+        example = samples.example(given)
+        if len(example) > 1:
+            given = samples.for_source(self._reading, self._ordered(example, given))
+        for batch in cases.for_runners(self._source, self._target, given):
+            yield replace(batch, inputs=samples.for_source(self._reading, self._ordered(listed(batch.inputs), given)))
+
+    def _ordered(self, arrays: Mapping[str, Array] | Sequence[Array], label: object) -> list[Array]:
+        return samples.in_order(self._reading.network, arrays if isinstance(arrays, Mapping) else tuple(arrays), label)
+
+    def _on_seeded(self) -> tuple[Report, Batches]:
+        """Large values may saturate a model or overflow in it. Only then are mild ones tried."""
+        result, reasons = None, list[str]()
+        for mild in (False, True):
+            inputs = self._first_taken(mild, reasons)
+            if inputs is not None:
+                result = self._on(lambda batch=Batch("seeded inputs", inputs): iter([batch]))  # type: ignore[misc]
+                if not result[0].cause or result[0].cause.kind != INCONCLUSIVE:
+                    break
+        if result is None:
+            raise PorterError(f"porter could not make inputs that the model takes: {reasons[0]}\nGive some with --input.")
+        return result
+
+    def _first_taken(self, mild: bool, reasons: list[str]) -> Inputs | None:
+        for arrays in samples.candidates(self._reading, mild=mild):
+            inputs = samples.for_source(self._reading, arrays)
+            try:
+                outputs = feeding.traced(self._source, inputs, "source", inner=False).outputs.values()
+            except CANNOT_RUN as error:
+                reasons.append(str(error))
+                continue
+            if all(call.outputs[0].size and not np.isnan(call.outputs[0]).any() for call in outputs):
+                return inputs
+            reasons.append("the source gave NaN, or nothing.")
+        return None
+
+    def _recorded(self, reference: Reference) -> tuple[list[Array], list[Array]]:
+        network = self._reading.network
+        inputs = samples.picked(reference.arrays, [edge.label for edge in network.inputs], "input", reference.path)
+        return inputs, samples.picked(reference.arrays, self._reading.output_names, "output", reference.path)
+
+    def _against(self, reference: Reference, inputs: list[Array], outputs: list[Array], live: Report) -> Report:
+        for values, value in zip(outputs, self._draft.outputs, strict=True):
+            if values.ndim != value.rank:
+                raise PorterError(f"{reference.path} has an output of shape {values.shape}, unlike the model. Record it again.")
+        batch = Batch("reference", tuple(values.astype(np.float32) if values.dtype.kind == "f" else values for values in inputs))
+        terms = replace(self._terms, layout=replace(self._layout, outputs=self._answers), only_given_inputs=True)
+        report = undeclared.compare(_Recording(outputs), self._target, lambda: iter([batch]), terms)
+        if not report.passed:
+            report.oracle = f"the reference {reference.path}"
+            report.notes = [f"It does agree with {live.oracle}. Was the reference recorded from this model?"]
+            return report
+        live.probes += report.probes
+        live.oracle = f"the reference {reference.path}, and {live.oracle}"
+        return live
