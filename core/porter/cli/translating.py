@@ -14,7 +14,9 @@ from porter.cli import debugging, shared, terminal
 @shared.WEIGHTS
 @shared.START
 @shared.END
-@click.option("--layer", multiple=True, metavar="NAME=MODULE:OBJECT", help="A Lambda's or custom layer's original. Repeatable.")
+@click.option(
+    "--layer", multiple=True, metavar="NAME=MODULE:OBJECT", help="A Lambda's or custom layer's original. Repeatable."
+)
 @click.option("--keep-layout", is_flag=True, help="Take and give images in the source's order of axes.")
 @shared.INPUT
 @click.option("--reference", metavar="R.npz", help="Also judge by these recorded inputs and outputs.")
@@ -55,7 +57,9 @@ def translate(
     shared.check_report(report_file)
     layers = shared.pairs(layer, "--layer", "NAME=MODULE:OBJECT")
     opening = models.opening(start, end, weights)
-    request = translating.Request(out, opening, layers, keep_layout, inputs, reference, tolerance, not no_verify, force, only_given_inputs)
+    request = translating.Request(
+        out, opening, layers, keep_layout, inputs, reference, tolerance, not no_verify, force, only_given_inputs
+    )
     # Only Keras on TensorFlow shows its operations.
     os.environ.update(Keras().environment_for(own_class=models.is_factory(source)))
     with debugging.running_users_code():

@@ -90,7 +90,7 @@ class Network:
                 yield from step.body.every_step()
 
 
-@dataclass(frozen=True)
+@dataclass
 class Reading:
     """One way to read a model as a network."""
 

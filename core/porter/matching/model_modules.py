@@ -8,10 +8,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from porter.frameworks.framework import Framework
-from porter.support import tidying
 from porter.matching.bundling import Bundle, Definition, bound, used_by
 from porter.matching.file_reads import Reads
 from porter.running.runner import Runner
+from porter.support import tidying
 from porter.support.arrays import Inputs
 
 #: Set by the library for each model anew, or of use only in training.

@@ -14,17 +14,16 @@ from porter.declare.model import Model
 from porter.frameworks.framework import Framework
 from porter.mapping.sample import sample_model
 from porter.matching import loops, trial
-from porter.support import tidying
 from porter.matching.declarations import Declared, check, declare, inexpressible
 from porter.matching.match import Match, Run
 from porter.matching.model_modules import ModelModule
-from porter.support.tidying import text
 from porter.parity import feeding
 from porter.running.runner import CANNOT_RUN
 from porter.running.trace import Trace
-from porter.support import progress
+from porter.support import progress, tidying
 from porter.support.arrays import Array, Inputs, listed, only, sample_count
 from porter.support.errors import PorterError, some
+from porter.support.tidying import text
 
 
 def _layer_line(layer: Declared) -> str:

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
+from porter.catalogue import record as records
 from porter.catalogue.registry import Registry
 from porter.formats.checkpoint import Checkpoint
 from porter.frameworks.compose import FOLDER, compose
@@ -15,7 +16,6 @@ from porter.parity.hosted import Hosted
 from porter.parity.tally import checked_tolerance
 from porter.porting import hosting, into, onnx_ports, stock, traits
 from porter.porting import output as outputs
-from porter.catalogue import record as records
 from porter.porting.live import Live
 from porter.porting.output import Output
 from porter.porting.request import Request

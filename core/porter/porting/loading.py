@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from porter.catalogue import files
+from porter.catalogue import record as records
 from porter.catalogue.registry import Registry
 from porter.declare.spellings import spelled
 from porter.formats import dtypes
@@ -21,7 +22,6 @@ from porter.mapping.allowances import Allowances
 from porter.mapping.listing import listing_of
 from porter.mapping.plan import retarget
 from porter.mapping.reconcile import COUNTER, Fit, Shapes, reconcile
-from porter.catalogue import record as records
 from porter.porting import stock
 from porter.porting.finding import find
 from porter.porting.output import planned_tensors

@@ -4,6 +4,7 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
+from porter.catalogue import record as records
 from porter.declare.architecture import Architecture
 from porter.declare.flavour import conventions_of
 from porter.declare.model import Model
@@ -13,7 +14,6 @@ from porter.frameworks.onnx.flavour import exported, origin
 from porter.mapping.sample import sample_model
 from porter.parity.hosted import Hosted
 from porter.porting import hosting
-from porter.catalogue import record as records
 from porter.porting.source import Source
 from porter.support import progress
 from porter.support.errors import PorterError

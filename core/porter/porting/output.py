@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from porter.catalogue import files
+from porter.catalogue import record as records
 from porter.catalogue.registry import Registry
 from porter.declare.architecture import Architecture, counterparts
 from porter.declare.flavour import Flavour
@@ -16,7 +17,6 @@ from porter.frameworks.compose import FOLDER, loader_name
 from porter.frameworks.framework import framework_of
 from porter.frameworks.onnx import flavour as onnx_flavour
 from porter.mapping.plan import Plan
-from porter.catalogue import record as records
 from porter.porting.source import Source
 from porter.support.errors import PorterError
 

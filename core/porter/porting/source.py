@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from porter.catalogue import record as records
 from porter.declare.architecture import Architecture
 from porter.declare.configs import labels, processors
 from porter.declare.flavour import Flavour
@@ -27,7 +28,6 @@ from porter.mapping.recognise import LEFT, Found, recognise
 from porter.mapping.sample import released_settings, sample_model, sample_tensors
 from porter.mapping.table import expand
 from porter.mapping.ties import check_ties
-from porter.catalogue import record as records
 from porter.porting.options import Options, parse
 from porter.support.errors import PorterError, some
 

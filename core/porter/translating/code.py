@@ -15,7 +15,13 @@ from porter.translating.lines import Line
 from porter.translating.spelling import Expression, literal
 from porter.translating.values import Length, Order, Untranslatable, Value, completed, plain, second
 
-_CONSTANT_NAMES = {"tf.Sub": "offset", "tf.AddV2": "offset", "tf.Add": "offset", "tf.Mul": "scale", "tf.RealDiv": "divisor"}
+_CONSTANT_NAMES = {
+    "tf.Sub": "offset",
+    "tf.AddV2": "offset",
+    "tf.Add": "offset",
+    "tf.Mul": "scale",
+    "tf.RealDiv": "divisor",
+}
 
 
 @dataclass
@@ -28,6 +34,8 @@ class Attempt:
     read: Callable[[Edge], Array]
     #: Of each step that could not be written, why.
     refused: dict[Step, str] = field(default_factory=dict)
+    #: The tensors whose shapes are not known, since a step before them could not be read.
+    vague: set[Edge] = field(default_factory=set)
     left_behind: dict[str, list[str]] = field(default_factory=dict)
     shuffled: set[Step] = field(default_factory=set)
     #: How often a spatial layer found its input's axes in another order.
@@ -90,7 +98,9 @@ class Code:
         """An attribute for the current layer, or for a `part` of it. `tensors` is its state dict."""
         step, weights = self.step, self.step.weights.values()
         key = (step.key, part, constructor)
-        member = Member(Role.MODULE, key, f"{step.name}_{part}" if part else step.name, constructor, tensors or {}, fixed)
+        member = Member(
+            Role.MODULE, key, f"{step.name}_{part}" if part else step.name, constructor, tensors or {}, fixed
+        )
         member.frozen = step.is_frozen
         member.never_trains, member.sources = step.never_trains, [edge.name for edge in weights]
         first = self.attempt.first_tensors.setdefault(key, member.tensors)
@@ -125,7 +135,9 @@ class Code:
         if order is None:
             order = tuple(axis for axis, size in enumerate(values.shape) if size != 1)
         if not order and values.dtype.kind in "biuf":
-            return Value(f"({literal(values.flat[0])})", values.shape, values.dtype.name, (), known=values, is_number=True)
+            return Value(
+                f"({literal(values.flat[0])})", values.shape, values.dtype.name, (), known=values, is_number=True
+            )
         rest = [axis for axis in range(values.ndim) if axis not in order]
         arranged = values.transpose((*order, *rest)).reshape([values.shape[axis] for axis in order])
         hint = hint or f"{self.step.name}_{_CONSTANT_NAMES.get(self.step.kind, 'constant')}"
@@ -150,7 +162,9 @@ class Code:
             raise Untranslatable("it is given a shape of unknown length")
         whole = self.arranged(value)
         count = int(np.prod([size or 0 for size in value.shape]))
-        return [Expression(f"int({whole}.flatten()[{place}])" if value.rank else f"int({whole})") for place in range(count)]
+        return [
+            Expression(f"int({whole}.flatten()[{place}])" if value.rank else f"int({whole})") for place in range(count)
+        ]
 
     def fixed(self, value: Value, what: str) -> Array:
         if value.known is None or not value.is_constant:

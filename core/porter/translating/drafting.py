@@ -69,7 +69,9 @@ def _values_of(edge: Edge) -> Array:
 
 
 class Drafter:
-    def __init__(self, network: Network, translator_for: Callable[[Step], Translator | None], keep_layout: bool) -> None:
+    def __init__(
+        self, network: Network, translator_for: Callable[[Step], Translator | None], keep_layout: bool
+    ) -> None:
         self._network = nesting.outlined(network)
         self._translator_for = translator_for
         self._keep_layout = keep_layout

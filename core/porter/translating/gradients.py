@@ -29,7 +29,10 @@ def _norm(values: Array) -> float:
 def _slopes(outputs: Sequence[Array]) -> list[Array]:
     """Zero where a softmax or a tanh is saturated: the gradient there is all rounding."""
     generator = np.random.default_rng(0)
-    return [generator.standard_normal(values.shape, np.float32) * (np.abs(np.abs(values) - 1) > _SATURATED) for values in outputs]
+    return [
+        generator.standard_normal(values.shape, np.float32) * (np.abs(np.abs(values) - 1) > _SATURATED)
+        for values in outputs
+    ]
 
 
 def _errors(expected: Mapping[str, Array], actual: Mapping[str, Array]) -> dict[str, float]:
@@ -38,19 +41,28 @@ def _errors(expected: Mapping[str, Array], actual: Mapping[str, Array]) -> dict[
     return {name: _norm(values - actual[name]) / max(sizes[name], floor) for name, values in expected.items()}
 
 
-def check(report: Report, reading: Reading, drafter: Drafter, draft: Draft, target: Runner, inputs: Sequence[Array]) -> None:
+def check(
+    report: Report, reading: Reading, drafter: Drafter, draft: Draft, target: Runner, inputs: Sequence[Array]
+) -> None:
     """Adds to a report that has passed. `inputs` are in the source's layout."""
     edges = reading.network.inputs
-    fed = [values.transpose(value.order) if values.ndim == value.rank else values for values, value in zip(inputs, draft.inputs, strict=True)]
+    fed = [
+        values.transpose(value.order) if values.ndim == value.rank else values
+        for values, value in zip(inputs, draft.inputs, strict=True)
+    ]
     slopes = _slopes([call.outputs[0] for call in target.trace(tuple(fed), inner=False).outputs.values()])
-    theirs = reading.gradients(inputs, [slope.transpose(np.argsort(value.order)) for slope, value in zip(slopes, draft.outputs, strict=True)])
+    theirs = reading.gradients(
+        inputs, [slope.transpose(np.argsort(value.order)) for slope, value in zip(slopes, draft.outputs, strict=True)]
+    )
     if theirs is None or not all(np.isfinite(values).all() for values in theirs.values()):
         report.notes.append("The source gives no gradients, so only the outputs were compared.")
         return
 
     def ours(seed: int) -> dict[str, Array]:
         generator = np.random.default_rng(seed)
-        of_inputs, of_weights = target.gradients([nudging.nudged(generator, values) if seed else values for values in fed], slopes)
+        of_inputs, of_weights = target.gradients(
+            [nudging.nudged(generator, values) if seed else values for values in fed], slopes
+        )
         return dict(zip(draft.arguments, of_inputs, strict=True)) | of_weights
 
     actual = ours(0)

@@ -45,7 +45,9 @@ class _Recording(Runner):
 
 
 class Prover:
-    def __init__(self, source: Runner, target: Runner, reading: Reading, drafter: Drafter, draft: Draft, terms: Terms) -> None:
+    def __init__(
+        self, source: Runner, target: Runner, reading: Reading, drafter: Drafter, draft: Draft, terms: Terms
+    ) -> None:
         self._source, self._target = source, target
         self._reading, self._drafter, self._draft = reading, drafter, draft
         self._answers = [(place, value.order) for place, value in enumerate(draft.outputs)]
@@ -71,7 +73,7 @@ class Prover:
     def _few(self, inputs: list[Array]) -> list[Array]:
         count = sample_count(tuple(inputs))
         if not count or any(shape[:1] != (None,) for shape in self._reading.shapes):
-            return inputs[:] if not count or self._reading.shapes[0][:1] != (1,) else [values[:1] for values in inputs]
+            return inputs
         kept = max(1, _GRADIENT_VALUES * count // sum(values.size for values in inputs))
         return [values[:kept] for values in inputs]
 
@@ -98,7 +100,9 @@ class Prover:
                 if not result[0].cause or result[0].cause.kind != INCONCLUSIVE:
                     break
         if result is None:
-            raise PorterError(f"porter could not make inputs that the model takes: {reasons[0]}\nGive some with --input.")
+            raise PorterError(
+                f"porter could not make inputs that the model takes: {reasons[0]}\nGive some with --input."
+            )
         return result
 
     def _first_taken(self, mild: bool, reasons: list[str]) -> Inputs | None:
@@ -122,8 +126,12 @@ class Prover:
     def _against(self, reference: Reference, inputs: list[Array], outputs: list[Array], live: Report) -> Report:
         for values, value in zip(outputs, self._draft.outputs, strict=True):
             if values.ndim != value.rank:
-                raise PorterError(f"{reference.path} has an output of shape {values.shape}, unlike the model. Record it again.")
-        batch = Batch("reference", tuple(values.astype(np.float32) if values.dtype.kind == "f" else values for values in inputs))
+                raise PorterError(
+                    f"{reference.path} has an output of shape {values.shape}, unlike the model. Record it again."
+                )
+        batch = Batch(
+            "reference", tuple(values.astype(np.float32) if values.dtype.kind == "f" else values for values in inputs)
+        )
         terms = replace(self._terms, layout=replace(self._layout, outputs=self._answers), only_given_inputs=True)
         report = undeclared.compare(_Recording(outputs), self._target, lambda: iter([batch]), terms)
         if not report.passed:

@@ -68,7 +68,9 @@ def _drawn(generator: np.random.Generator, shape: Sequence[int], edge: Edge, use
         return np.ones(shape, bool)
     if "float" not in edge.dtype:
         highest = 256 if is_image else 2 if len(shape) > 1 else 4
-        return generator.integers(len(shape) == 1, highest, shape).astype(np.uint8 if edge.dtype == "uint8" else np.int64)
+        return generator.integers(len(shape) == 1, highest, shape).astype(
+            np.uint8 if edge.dtype == "uint8" else np.int64
+        )
     if mild:
         return generator.uniform(0.1, 1, shape).astype(np.float32)
     values = generator.standard_normal(shape, np.float32)
@@ -153,5 +155,7 @@ def in_order(network: Network, inputs: Inputs, label: object) -> list[Array]:
     names = [edge.label for edge in network.inputs]
     arrays = picked(inputs, names, "input", label) if isinstance(inputs, Mapping) else listed(inputs)
     if len(arrays) != len(names):
-        raise PorterError(f"the model takes {some(names, 8)}. Give one array for each, under these names in a .npz file.")
+        raise PorterError(
+            f"the model takes {some(names, 8)}. Give one array for each, under these names in a .npz file."
+        )
     return arrays

@@ -70,7 +70,9 @@ def translate(
     function or class for each Lambda or custom layer. If the proof fails, `passed` is False and nothing is written.
     """
     opening = models.opening(start, end, weights)
-    request = Request(Path(out), opening, layers or {}, keep_layout, inputs, reference, tolerance, verify, force, only_given_inputs)
+    request = Request(
+        Path(out), opening, layers or {}, keep_layout, inputs, reference, tolerance, verify, force, only_given_inputs
+    )
     return run(Registry(), source, request)
 
 
@@ -147,7 +149,9 @@ class _Job:
             if attempt.cause and attempt.cause.kind == INCONCLUSIVE:
                 break
         if result is None:
-            raise refusal or PorterError(f"{self._label} is not a Keras model or a TensorFlow graph. Name one of those.")
+            raise refusal or PorterError(
+                f"{self._label} is not a Keras model or a TensorFlow graph. Name one of those."
+            )
         return result
 
     def _example(self) -> Mapping[str, Array] | Sequence[Array] | None:
@@ -157,16 +161,23 @@ class _Job:
 
     def _opened(self) -> object:
         request, source = self._request, self._source
-        layers = {name: modules.object_from(given) if isinstance(given, str) else given for name, given in request.layers.items()}
+        layers = {
+            name: modules.object_from(given) if isinstance(given, str) else given
+            for name, given in request.layers.items()
+        }
         model = models.named(source) if isinstance(source, str) else source
         if layers and not isinstance(model, str | os.PathLike):
-            raise PorterError("--layer is for a saved model. One that is built in code has its own layers. Leave it out.")
+            raise PorterError(
+                "--layer is for a saved model. One that is built in code has its own layers. Leave it out."
+            )
         try:
             (model,) = models.opened(self._registry, [model], replace(request.opening, layers=layers))
         except NeedsLayers as error:
             raise PorterError(f"{error}{self._command(error.names)}") from None
         if isinstance(model, Path):
-            raise PorterError(f"{self._label} is an ONNX file. Name the Keras or TensorFlow model that it was made from.")
+            raise PorterError(
+                f"{self._label} is an ONNX file. Name the Keras or TensorFlow model that it was made from."
+            )
         return model
 
     def _command(self, missing: Sequence[str]) -> str:
@@ -197,9 +208,12 @@ class _Job:
         (stage.folder / out.name).unlink(missing_ok=True)
         checkpoint = Checkpoint({name: Tensor.of(values) for name, values in draft.tensors().items()})
         files.write(files.format_for(self._registry, out), checkpoint, stage.folder / out.name)
-        result = Translation(Report(), self._label, framework, class_name, *draft.signature(), list(draft.arguments), list(_plan(draft)))
+        result = Translation(
+            Report(), self._label, framework, class_name, *draft.signature(), list(draft.arguments), list(_plan(draft))
+        )
         for what, layers in {**reading.left_behind, **draft.attempt.left_behind}.items():
-            result.adaptations.append(f"{what}: {some(names.brief(list(dict.fromkeys(layers))), 4)}")
+            where = some(names.brief(list(dict.fromkeys(layers))), 4)
+            result.adaptations.append(f"{what} ({where})" if where else what)
         return result
 
     def _proof(self, stage: Stage, model: object, reading: Reading, drafter: Drafter, draft: Draft) -> Report:
@@ -213,8 +227,21 @@ class _Job:
         written = {path.name: hashing.of_file(stage.folder / path.name) for path in self.paths[:2]}
         content = {
             "architecture": summary["architecture"],
-            "source": {"name": Path(self._label).name, "sha256": self._source_hash(), "flavour": summary["from"], "settings": {}, "assumed": [], "untrained": False},
-            "target": {"flavour": summary["to"], "format": files.format_for(self._registry, self.paths[0]).name, "settings": summary["settings"], "trimmed": False, "files": written},
+            "source": {
+                "name": Path(self._label).name,
+                "sha256": self._source_hash(),
+                "flavour": summary["from"],
+                "settings": {},
+                "assumed": [],
+                "untrained": False,
+            },
+            "target": {
+                "flavour": summary["to"],
+                "format": files.format_for(self._registry, self.paths[0]).name,
+                "settings": summary["settings"],
+                "trimmed": False,
+                "files": written,
+            },
             "versions": requirements.versions("tensorflow", "keras", "tf_keras", "torch"),
             "stock": summary["stock"],
             "adaptations": result.adaptations,

@@ -12,6 +12,7 @@ from porter.translating.values import Untranslatable, Value
 
 #: Puts an output in the form in which it is returned.
 Ending = Callable[[Code, Value], Value]
+_CONTROL_FLOW = ("tf.If", "tf.StatelessIf", "tf.Switch", "tf.While", "tf.StatelessWhile", "tf.Exit")
 
 
 def method(
@@ -47,18 +48,29 @@ def method(
 def _written(code: Code, step: Step, inputs: list[Value]) -> Sequence[Value]:
     """A step that cannot be written gives stand-ins, so that all such steps are found in one pass."""
     try:
-        translator = None if step.unreadable else code.attempt.translator_for(step)
+        translator, vague = code.attempt.translator_for(step), code.attempt.vague
+        follows_vague = not step.body and not vague.isdisjoint(step.sources)
+        if step.unreadable or follows_vague:
+            vague.update(step.outputs)
         if translator is None:
-            raise Untranslatable(step.unreadable or "it has no translator")
+            raise Untranslatable(step.unreadable if step.kind in _CONTROL_FLOW else "it has no translator")
+        if follows_vague:
+            return _stand_ins(code, step)
+        if step.unreadable:
+            raise Untranslatable(step.unreadable)
         if not translator.any_layout:
             inputs = [code.arranged(value) for value in inputs]
             code.extras = {name: code.arranged(value) for name, value in code.extras.items()}
         result = translator.write(code, step, *inputs)
     except Untranslatable as refusal:
         code.attempt.refused[step] = str(refusal)
-        return [code.result("None", place=place) for place in range(len(step.outputs))]
+        return _stand_ins(code, step)
     results = [result] if isinstance(result, str | Value) else result
     return [code.result(item, place=place) if isinstance(item, str) else item for place, item in enumerate(results)]
+
+
+def _stand_ins(code: Code, step: Step) -> list[Value]:
+    return [code.result("None", place=place) for place in range(len(step.outputs))]
 
 
 def submodule(code: Code, step: Step, given: Sequence[Value], ending: Ending) -> tuple[str, list[Value]]:

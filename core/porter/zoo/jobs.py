@@ -4,12 +4,12 @@ import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from porter.catalogue import record as records
 from porter.catalogue import weights
 from porter.catalogue.entry import Entry
 from porter.catalogue.registry import Registry
 from porter.declare.architecture import Architecture, counterparts
 from porter.frameworks.onnx import flavour as onnx_flavour
-from porter.catalogue import record as records
 from porter.porting import zoo_source
 from porter.support.errors import PorterError
 from porter.zoo.result import Job

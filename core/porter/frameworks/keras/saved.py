@@ -13,7 +13,7 @@ from porter.formats.faults import check_header_size, reading
 from porter.support.errors import PorterError
 
 #: In a `.keras` archive, and in the folder that Keras writes in its place.
-_CONFIG, _METADATA, _WEIGHTS = "config.json", "metadata.json", "model.weights.h5"
+CONFIG, METADATA, WEIGHTS = "config.json", "metadata.json", "model.weights.h5"
 ARCHITECTURE_ONLY = ".json"
 
 
@@ -79,16 +79,16 @@ def _in_archive(path: Path) -> Saved | None:
         names = archive.namelist()
         if len(set(names)) < len(names):
             raise PorterError(f"{path} has two members of one name, which Keras never writes. Save the model again.")
-        if _CONFIG not in names or _WEIGHTS not in names:
+        if CONFIG not in names or WEIGHTS not in names:
             return None
-        check_header_size(archive.getinfo(_CONFIG).file_size, _CONFIG)
-        config = json.loads(archive.read(_CONFIG))
+        check_header_size(archive.getinfo(CONFIG).file_size, CONFIG)
+        config = json.loads(archive.read(CONFIG))
     return _saved(config, checkpoint.metadata.get("keras_version"), ".keras")
 
 
 def _in_folder(folder: Path) -> Saved | None:
-    saved = _saved(_document(folder / _CONFIG), _document(folder / _METADATA).get("keras_version"), "")
-    if not saved or not (folder / _WEIGHTS).is_file():
+    saved = _saved(_document(folder / CONFIG), _document(folder / METADATA).get("keras_version"), "")
+    if not saved or not (folder / WEIGHTS).is_file():
         return None
-    read_file(folder / _WEIGHTS, [keras_files.HDF5])
+    read_file(folder / WEIGHTS, [keras_files.HDF5])
     return saved

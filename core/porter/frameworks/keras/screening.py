@@ -6,7 +6,7 @@ So only what is known to be harmless is let through.
 
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from types import ModuleType
 from typing import Any
 
@@ -53,18 +53,29 @@ _TF_OPERATIONS = {
 
 def hazard(config: Mapping[str, Any], library: ModuleType) -> str | None:
     """The first, in words. The model's own `compile_config` is never loaded, so it may name anything."""
-    for entry in _entries({**config, "compile_config": None}):
-        if found := _hazard_in(entry, library):
-            return found
-    return None
+    return next((reason for _, reason in hazards({**config, "compile_config": None}, library)), None)
 
 
-def _entries(value: object) -> Iterator[Mapping[str, Any]]:
+def hazards(value: object, library: ModuleType, given: Collection[str] = ()) -> Iterator[tuple[dict[str, Any], str]]:
+    """Each outermost entry that is one, and why. `given` are the names of the user's own objects."""
+    if isinstance(value, dict) and "class_name" in value:
+        name = value.get("config") if value["class_name"] == "function" else value["class_name"]
+        is_given = str(name) in given and value.get("module") is None
+        if not is_given and (reason := _hazard_in(value, library)):
+            yield value, reason
+            return
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from hazards(item, library, given)
+
+
+def entries(value: object) -> Iterator[dict[str, Any]]:
+    """Every object in a config. One may be changed before those inside it are reached."""
     if isinstance(value, dict) and "class_name" in value:
         yield value
     if isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
-            yield from _entries(item)
+            yield from entries(item)
 
 
 def _hazard_in(entry: Mapping[str, Any], library: ModuleType) -> str | None:

@@ -50,6 +50,8 @@ class TensorFlowGraph(Framework):
         stored = files.find(path)
         if stored is None:
             raise PorterError(f"{path} holds no TensorFlow graph. Name a SavedModel, a frozen graph or a .meta file.")
+        if opening.layers:
+            raise PorterError(f"{path} holds the operations of all its layers, so it needs no --layer. Leave that out.")
         requirements.require(self.requires, f"running {path}")
         from porter.frameworks.tf_graph.opening import open_graph
 

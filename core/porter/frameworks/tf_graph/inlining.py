@@ -1,6 +1,6 @@
 """Put the bodies of called functions into the graph, where their tensors can be named, cut and fetched."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tensorflow.core.framework.node_def_pb2 import NodeDef
@@ -14,9 +14,12 @@ _MOST_NODES, _DEEPEST = 1_000_000, 100
 
 def inlined(graph: Any) -> dict[str, Node]:
     """The nodes by name. The bodies of loops and branches stay in the library."""
-    functions = {function.signature.name: function for function in graph.library.function}
+    return expanded(graph.node, {function.signature.name: function for function in graph.library.function})
+
+
+def expanded(given: Sequence[Node], functions: Mapping[str, Any]) -> dict[str, Node]:
     nodes: dict[str, Node] = {}
-    pending = [(node, 0) for node in reversed(graph.node)]
+    pending = [(node, 0) for node in reversed(given)]
     while pending:
         node, depth = pending.pop()
         if depth > _DEEPEST or len(nodes) + len(pending) > _MOST_NODES:

@@ -68,7 +68,8 @@ def _open(stored: Stored, opening: Opening) -> SavedGraph:
     others = [node for node in restoring.values() if not _is_own_restore(node, nodes, filename)]
     used |= guard.vetted(others, functions, _TRUST_IT)
 
-    model = SavedGraph(stored.file, _assembled(meta, forward | starting | restoring, used), forward, chosen)
+    graph = _assembled(meta, forward | starting | restoring, used)
+    model = SavedGraph(stored.file, graph, forward, chosen, meta.object_graph_def)
     weights = opening.weights or stored.prefix
     if setters and weights:
         # porter's own reader has the better words for a missing or damaged file.

@@ -25,8 +25,11 @@ _WRITING = (
 class SavedGraph:
     """`graph` has been vetted. `nodes` are those of it that the outputs need, in order."""
 
-    def __init__(self, path: Path, graph: Any, nodes: Nodes, ends: Ends) -> None:
+    def __init__(self, path: Path, graph: Any, nodes: Nodes, ends: Ends, objects: Any) -> None:
         self.path, self.nodes, self.ends = path, nodes, ends
+        #: What a SavedModel of TensorFlow 2 says of the objects that it was made from.
+        self.objects = objects
+        self.functions = {function.signature.name: function for function in graph.library.function}
         self.graph = tf.Graph()
         self._readers: dict[str, Any] = {}
         self._writers: dict[str, Any] = {}

@@ -158,7 +158,9 @@ class RNNCell(nn.RNNCell):
         self.activation = activation
 
     def forward(self, x: Tensor, hidden: Tensor) -> Tensor:
-        return self.activation(F.linear(x, self.weight_ih, self.bias_ih) + F.linear(hidden, self.weight_hh, self.bias_hh))
+        return self.activation(
+            F.linear(x, self.weight_ih, self.bias_ih) + F.linear(hidden, self.weight_hh, self.bias_hh)
+        )
 
 
 class Recurrent(nn.Module):

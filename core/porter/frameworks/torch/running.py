@@ -114,7 +114,9 @@ def undisturbed(model: nn.Module, weights: Weights | None = None) -> Iterator[No
                     tensor.copy_(before)
 
 
-def gradients(model: nn.Module, inputs: Sequence[Array], slopes: Sequence[Array]) -> tuple[list[Array], dict[str, Array]]:
+def gradients(
+    model: nn.Module, inputs: Sequence[Array], slopes: Sequence[Array]
+) -> tuple[list[Array], dict[str, Array]]:
     """Zeros for what is frozen or has no effect."""
     tensors = tuple(tensor for _, tensor in leaves(as_tensors(model, tuple(inputs))))
     for tensor in tensors:

@@ -19,6 +19,12 @@ def _tensors(kernel: Array, bias: Array | None) -> dict[str, Array]:
     return {"weight": weight} | ({} if bias is None else {"bias": bias.reshape(-1)})
 
 
+def _weights(code: Code) -> dict[str, Array]:
+    """A graph convolves a sequence as an image of one row."""
+    weights = code.weights()
+    return weights | {"kernel": weights["kernel"][0]} if code.step.settings.get("is_flat") else weights
+
+
 def options(window: Window, padding: Sequence[int] | None) -> dict[str, object]:
     return {
         "stride": unless(same_on_each_axis(window.stride), 1),
@@ -27,7 +33,9 @@ def options(window: Window, padding: Sequence[int] | None) -> dict[str, object]:
     }
 
 
-def _convolved(code: Code, x: object, window: Window, kernel: Array, bias: Array | None, groups: int, part: str = "") -> str:
+def _convolved(
+    code: Code, x: object, window: Window, kernel: Array, bias: Array | None, groups: int, part: str = ""
+) -> str:
     constructor = call(
         f"nn.Conv{kernel.ndim - 2}d",
         kernel.shape[-2] * groups,
@@ -42,7 +50,7 @@ def _convolved(code: Code, x: object, window: Window, kernel: Array, bias: Array
 
 
 def _convolution(code: Code, step: Step, x: Value) -> Value:
-    weights, x = code.weights(), code.channels_first(x, channel_axis(step.settings))
+    weights, x = _weights(code), code.channels_first(x, channel_axis(step.settings))
     kernel = weights["kernel"]
     window, groups = Window.of(step.settings, kernel.shape[:-2]), int(step.settings.get("groups", 1))
     return code.like(x, _convolved(code, x, window, kernel, weights.get("bias"), groups), leads=True)
@@ -54,13 +62,13 @@ def _by_channel(code: Code, x: Value, kernel: Array, bias: Array | None, part: s
 
 
 def _depthwise(code: Code, step: Step, x: Value) -> Value:
-    weights, x = code.weights(), code.channels_first(x, channel_axis(step.settings))
+    weights, x = _weights(code), code.channels_first(x, channel_axis(step.settings))
     kernel = weights["kernel" if "kernel" in weights else "depthwise_kernel"]
     return code.like(x, _by_channel(code, x, kernel, weights.get("bias")), leads=True)
 
 
 def _separable(code: Code, step: Step, x: Value) -> Value:
-    weights, x = code.weights(), code.channels_first(x, channel_axis(step.settings))
+    weights, x = _weights(code), code.channels_first(x, channel_axis(step.settings))
     spread = code.let(_by_channel(code, x, weights["depthwise_kernel"], None, "depthwise"), leads=True)
     kernel = weights["pointwise_kernel"]
     window = Window.of({"padding": "valid"}, kernel.shape[:-2])
@@ -76,7 +84,9 @@ def crops(window: Window, settings: Mapping[str, Any]) -> tuple[list[int], list[
         if given is None:
             short = reach - stride if window.padding == "same" else min(reach - stride, 0)
         else:
-            short = (reach // 2 * 2 if window.padding == "same" else 0) - int(np.broadcast_to(given, len(window.size))[axis])
+            short = (reach // 2 * 2 if window.padding == "same" else 0) - int(
+                np.broadcast_to(given, len(window.size))[axis]
+            )
         before = max(short, 0) // 2
         after = short - before
         if before - after >= max(stride, window.dilation[axis]):
@@ -88,7 +98,7 @@ def crops(window: Window, settings: Mapping[str, Any]) -> tuple[list[int], list[
 
 
 def _transposed(code: Code, step: Step, x: Value) -> Value:
-    weights, x = code.weights(), code.channels_first(x, channel_axis(step.settings))
+    weights, x = _weights(code), code.channels_first(x, channel_axis(step.settings))
     kernel, bias = weights["kernel"], weights.get("bias")
     window = Window.of(step.settings, kernel.shape[:-2])
     paddings, extensions, cut = crops(window, step.settings)
@@ -109,7 +119,14 @@ def _is_plain(step: Step) -> bool:
     return set(step.weights) <= {"kernel", "bias", "depthwise_kernel", "pointwise_kernel"}
 
 
-_KINDS = {"Conv{}D": _convolution, "DepthwiseConv{}D": _depthwise, "SeparableConv{}D": _separable, "Conv{}DTranspose": _transposed}
+_KINDS = {
+    "Conv{}D": _convolution,
+    "DepthwiseConv{}D": _depthwise,
+    "SeparableConv{}D": _separable,
+    "Conv{}DTranspose": _transposed,
+}
 TRANSLATORS = [
-    Translator(kind.format(rank), write, _is_plain, any_layout=True) for kind, write in _KINDS.items() for rank in (1, 2, 3)
+    Translator(kind.format(rank), write, _is_plain, any_layout=True)
+    for kind, write in _KINDS.items()
+    for rank in (1, 2, 3)
 ]

@@ -43,7 +43,15 @@ def _batch_norm(code: Code, step: Step, x: Value, *others: Value) -> list[Value]
     x = code.channels_first(x, channel_axis(step.settings))
     scale, offset, mean, variance = (Expression(code.arranged(value)) for value in others)
     statistics = (None, None) if step.settings["is_training"] else (mean, variance)
-    text = call("F.batch_norm", Expression(x), *statistics, scale, offset, training=step.settings["is_training"], eps=step.settings["epsilon"])
+    text = call(
+        "F.batch_norm",
+        Expression(x),
+        *statistics,
+        scale,
+        offset,
+        training=step.settings["is_training"],
+        eps=step.settings["epsilon"],
+    )
     return [code.like(x, text)]
 
 
@@ -51,7 +59,9 @@ def _response_norm(code: Code, step: Step, x: Value) -> Value:
     x, settings = code.channels_first(x, -1), step.settings
     size = 2 * settings["depth_radius"] + 1
     alpha = float(str(settings["alpha"])) * size
-    return code.like(x, call("F.local_response_norm", Expression(x), size, alpha=alpha, beta=settings["beta"], k=settings["bias"]))
+    return code.like(
+        x, call("F.local_response_norm", Expression(x), size, alpha=alpha, beta=settings["beta"], k=settings["bias"])
+    )
 
 
 def _resize(code: Code, step: Step, x: Value, size: Value, *_: Value) -> Value:
@@ -60,7 +70,9 @@ def _resize(code: Code, step: Step, x: Value, size: Value, *_: Value) -> Value:
     is_centred, is_aligned = settings.get("half_pixel_centers"), settings.get("align_corners")
     if step.kind == "tf.ResizeNearestNeighbor":
         mode = "nearest-exact" if is_centred else "nearest"
-        text = call("resize_nearest_aligned", *arguments) if is_aligned else call("F.interpolate", *arguments, mode=mode)
+        text = (
+            call("resize_nearest_aligned", *arguments) if is_aligned else call("F.interpolate", *arguments, mode=mode)
+        )
     elif step.kind == "tf.ResizeBilinear" and not (is_centred or is_aligned):
         text = call("resize_from_corner", *arguments)
     elif step.kind == "tf.ResizeBilinear":
@@ -69,7 +81,9 @@ def _resize(code: Code, step: Step, x: Value, size: Value, *_: Value) -> Value:
         text = call("F.interpolate", *arguments, mode=_SMOOTHED[settings["kernel_type"]], antialias=True)
     elif step.kind == "tf.ResizeBicubic" and (is_centred or is_aligned):
         # Only torch's antialiased cubic has TensorFlow's coefficient.
-        text = call("F.interpolate", *arguments, mode="bicubic", align_corners=is_aligned or None, antialias=is_centred or None)
+        text = call(
+            "F.interpolate", *arguments, mode="bicubic", align_corners=is_aligned or None, antialias=is_centred or None
+        )
     else:
         raise Untranslatable("torch has no such resizing")
     return code.like(x, text)

@@ -47,7 +47,9 @@ def _indexed(code: Code, x: Value, indices: Sequence[_Index], places: dict[int, 
         words.pop()
     if len(words) == x.rank > 2 and set(words[:-1]) == {":"}:
         words = ["...", words[-1]]
-    result = code.result(f"{text}[{', '.join(words)}]" if words else text, tuple(places[axis] for axis in x.order if axis in places))
+    result = code.result(
+        f"{text}[{', '.join(words)}]" if words else text, tuple(places[axis] for axis in x.order if axis in places)
+    )
     return replace(result, channels=None if x.channels is None else places.get(x.channels))
 
 
@@ -84,7 +86,9 @@ def _strided_slice(code: Code, step: Step, x: Value, *bounds: Value) -> Value:
 
 def _slice(code: Code, _: Step, x: Value, starts: Value, sizes: Value) -> Value:
     both = zip(code.integers(starts), code.integers(sizes), strict=True)
-    indices: list[_Index] = [(start, None if size == -1 else lengths.combined("tf.AddV2", start, size), 1) for start, size in both]
+    indices: list[_Index] = [
+        (start, None if size == -1 else lengths.combined("tf.AddV2", start, size), 1) for start, size in both
+    ]
     return _indexed(code, x, indices, {axis: axis for axis in range(x.rank)})
 
 
@@ -122,7 +126,9 @@ def _reverse_sequences(code: Code, step: Step, x: Value, counts: Value) -> Value
 
 def _roll(code: Code, _: Step, x: Value, shifts: Value, axes: Value) -> Value:
     x = code.whole(x)
-    return code.like(x, call(f"{x}.roll", code.integers(shifts), [x.dim(axis) for axis in code.fixed(axes, "axis").flat]))
+    return code.like(
+        x, call(f"{x}.roll", code.integers(shifts), [x.dim(axis) for axis in code.fixed(axes, "axis").flat])
+    )
 
 
 def _band(code: Code, _: Step, x: Value, below: Value, above: Value) -> str:

@@ -87,7 +87,9 @@ def _pad(code: Code, step: Step, x: Value, amounts: Value, filling: Value | None
         return code.like(x, padded(x, pads, value))
     repeats = step.settings["mode"] == "SYMMETRIC"
     if not repeats and x.rank > 2 and all(pair == [0, 0] for pair in pads[:2]):
-        return code.like(x, call("F.pad", Expression(x), [side for pair in pads[:1:-1] for side in pair], mode="reflect"))
+        return code.like(
+            x, call("F.pad", Expression(x), [side for pair in pads[:1:-1] for side in pair], mode="reflect")
+        )
     text = Expression(x)
     for dim, pair in enumerate(pads):
         if pair != [0, 0]:

@@ -39,7 +39,10 @@ def _fourier(code: Code, step: Step, x: Value, sizes: Value | None = None) -> st
 
 
 TRANSLATORS = [
-    *(Translator(f"tf.{name}", _product, any_layout=True) for name in ("MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3")),
+    *(
+        Translator(f"tf.{name}", _product, any_layout=True)
+        for name in ("MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3")
+    ),
     Translator("tf.Einsum", _einsum),
     *(Translator(f"tf.{name}{ending}", _fourier) for name in _TRANSFORMS for ending in ("", "2D")),
 ]

@@ -1,0 +1,83 @@
+"""Have Keras read a file as it would anywhere, and in float32."""
+
+import json
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from porter.formats import keras_files, locate
+from porter.formats.builtin import FORMATS
+from porter.frameworks.keras.layers import Layer, walk
+from porter.frameworks.opening import loading
+from porter.support.errors import PorterError
+
+_NARROW = re.compile(r"(mixed_)?b?float16")
+
+
+@contextmanager
+def usual_settings(library: ModuleType) -> Iterator[None]:
+    """Whatever a file leaves unsaid would otherwise come from the user's keras.json."""
+    backend, precision = library.backend, library.mixed_precision
+    with ExitStack() as undo:
+        undo.callback(precision.set_global_policy, precision.global_policy())
+        undo.callback(backend.set_floatx, backend.floatx())
+        undo.callback(backend.set_image_data_format, backend.image_data_format())
+        backend.set_image_data_format("channels_last")
+        backend.set_floatx("float32")
+        precision.set_global_policy("float32")
+        yield
+
+
+@contextmanager
+def ending_in(ending: str, path: Path) -> Iterator[str]:
+    """Keras tells formats by their names, and porter by their content."""
+    if not ending or "".join(path.suffixes) == ending:
+        yield str(path.absolute())
+        return
+    with tempfile.TemporaryDirectory(prefix="porter-") as folder:
+        link = Path(folder, f"model{ending}")
+        link.symlink_to(path.absolute())
+        yield str(link)
+
+
+def load_weights(model: Layer, path: Path, library: ModuleType) -> None:
+    checkpoint = locate.read(path, FORMATS)
+    endings = {
+        keras_files.HDF5.name: ".weights.h5" if any("vars/" in name for name in checkpoint) else ".h5",
+        keras_files.ARCHIVE.name: ".keras",
+    }
+    with loading(path, library.__name__):
+        if checkpoint.format in endings:
+            with ending_in(endings[checkpoint.format], checkpoint.path) as name:
+                model.load_weights(name)
+        elif checkpoint.path.name.endswith(".weights.json"):
+            model.load_weights(str(checkpoint.path.absolute()))
+        elif checkpoint.format == "tf-bundle":
+            status = model.load_weights(str(checkpoint.path.absolute().with_suffix("")))
+            status.expect_partial().assert_existing_objects_matched()
+        else:
+            raise PorterError(f"{path} is not a file of Keras's weights. Name one saved with model.save_weights().")
+
+
+def widened(model: Layer, library: ModuleType) -> Layer:
+    """The noise of 16 bits would hide real faults."""
+    if not any(_NARROW.fullmatch(str(layer.compute_dtype)) for _, layer in walk(model)):
+        return model
+    wide = library.models.model_from_json(json.dumps(_in_float32(json.loads(model.to_json()))))
+    wide.set_weights([values.astype("float32") if values.itemsize == 2 else values for values in model.get_weights()])
+    for _, layer in walk(wide):
+        if hasattr(layer, "finalize_state"):
+            layer.finalize_state()
+    return wide
+
+
+def _in_float32(value: Any, is_dtype: bool = False) -> Any:
+    if isinstance(value, dict):
+        return {key: _in_float32(item, is_dtype or key == "dtype") for key, item in value.items()}
+    if isinstance(value, list):
+        return [_in_float32(item, is_dtype) for item in value]
+    return "float32" if is_dtype and isinstance(value, str) and _NARROW.fullmatch(value) else value

@@ -1,0 +1,88 @@
+"""A call of a Keras layer as a step, with settings that mean the same in Keras 2 and 3."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from porter.declare.network import MERGE_TIME, SPLIT_TIME, Edge, Step
+from porter.frameworks.keras.layers import Layer, variables
+from porter.frameworks.keras.lowering.watching import Call, is_stock, kind_of
+from porter.frameworks.tf_graph.lowering.reader import LayerCall
+from porter.frameworks.tf_graph.lowering.scratch import edge_for
+
+_PARTS = {
+    "forward_layer": "forward", "backward_layer": "backward",
+    "_query_dense": "query", "_key_dense": "key", "_value_dense": "value", "_output_dense": "output",
+}  # fmt: skip
+_FUNCTIONS = ("activation", "recurrent_activation")
+_TRAINS_OTHERWISE = re.compile(r"BatchNormalization|\w*Dropout\w*|GaussianNoise|MultiHeadAttention")
+
+
+def _function_name(function: object) -> str | None:
+    """None for the user's own."""
+    home, name = str(getattr(function, "__module__", "")).partition(".")[0], getattr(function, "__name__", None)
+    if (home, name) == ("tf_keras", "hard_sigmoid"):
+        return "keras_2_hard_sigmoid"
+    return name if home in ("keras", "tf_keras", "tensorflow") else None
+
+
+def _settings(layer: Layer) -> dict[str, Any]:
+    if kind_of(layer) == "Bidirectional":
+        both = {"forward": _settings(layer.forward_layer), "backward": _settings(layer.backward_layer)}
+        kinds = {kind_of(layer.forward_layer), kind_of(layer.backward_layer)}
+        return {**both, "kind": kinds.pop() if len(kinds) == 1 else "", "merge_mode": layer.merge_mode}
+    cell = getattr(layer, "cell", layer)
+    try:
+        settings = dict(layer.get_config() if cell is layer else cell.get_config() | layer.get_config())
+    except NotImplementedError:
+        return {}
+    if is_stock(type(cell)):
+        settings |= {name: _function_name(getattr(cell, name)) for name in _FUNCTIONS if name in settings}
+    if hasattr(layer, "zero_output_for_mask"):
+        settings["zero_output_for_mask"] = layer.zero_output_for_mask
+    return settings
+
+
+def _weights(layer: Layer, edges: Mapping[int, Edge]) -> dict[str, Edge]:
+    found = {}
+    owners = {f"{word}/": getattr(layer, name) for name, word in _PARTS.items() if hasattr(layer, name)}
+    for prefix, owner in (owners or {"": layer}).items():
+        for name, variable in variables(owner).items():
+            found[prefix + name.rpartition("/")[2]] = edges[id(variable)]
+    return found
+
+
+def layer_call(call: Call, edges: Mapping[int, Edge]) -> LayerCall | None:
+    """`edges` has each weight, by the id of its variable. None for a call that only its operations describe."""
+    layer, (first, *others) = call.layer, call.arguments.items()
+    inputs = [tensor for tensor in tf.nest.flatten(first[1]) if tf.is_tensor(tensor)]
+    extras, flags = {}, {}
+    for name, value in others:
+        tensors = [item for item in tf.nest.flatten(value) if tf.is_tensor(item)]
+        extras |= {f"{name}_{place}" if place else name: tensor for place, tensor in enumerate(tensors)}
+        flags |= {name: value} if isinstance(value, bool) else {}
+    every = [*inputs, *extras.values(), *call.results]
+    if (
+        flags.get("training")
+        or not inputs
+        or any(tensor.shape.rank is None or not hasattr(tensor, "op") for tensor in every)
+    ):
+        return None
+
+    step = Step(call.kind, "", list(map(edge_for, inputs)), list(map(edge_for, call.results)), key=id(layer))
+    step.extras = {name: edge_for(tensor) for name, tensor in extras.items()}
+    if call.function:
+        step.settings = {"activation": _function_name(call.function)}
+    elif call.kind not in (MERGE_TIME, SPLIT_TIME):
+        step.settings, step.weights = _settings(layer) | flags, _weights(layer, edges)
+        step.settings["is_masked"] = any(getattr(tensor, "_keras_mask", None) is not None for tensor in every)
+    learning = {edge.trainable for role, edge in step.weights.items() if not role.startswith(("moving_", "renorm_"))}
+    if len(learning) > 1 and is_stock(layer):
+        return None
+    step.is_frozen = learning == {False}
+    is_held = flags.get("training") is False or (call.kind == "BatchNormalization" and not layer.trainable)
+    step.never_trains = is_held and bool(_TRAINS_OTHERWISE.fullmatch(call.kind))
+    names = {name: tensor.name for name, tensor in extras.items()}
+    return LayerCall(step, [tensor.name for tensor in inputs], names, [tensor.name for tensor in call.results])

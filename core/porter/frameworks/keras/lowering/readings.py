@@ -1,0 +1,202 @@
+"""Read a Keras model as a network: layers where there is a translator, and operations where there is none."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from porter.declare.network import Edge, Needs, Network, Reading, Sizes, Step, needed, users
+from porter.frameworks.keras import repairing, running, training_only
+from porter.frameworks.keras.layers import Layer, walk
+from porter.frameworks.keras.lowering import describing, inputs, naming
+from porter.frameworks.keras.lowering.watching import UNSTATED, Watcher
+from porter.frameworks.tf_graph import inlining
+from porter.frameworks.tf_graph.lowering import scratch
+from porter.frameworks.tf_graph.lowering.reader import LayerCall, Reader, Source
+from porter.running.recorder import leaves
+from porter.support.arrays import Array
+from porter.support.errors import PorterError
+from porter.support.modules import failure
+
+
+@dataclass
+class _Traced:
+    watcher: Watcher
+    result: Any
+    arguments: Sequence[Any]
+    graph: Any = field(default_factory=tf.compat.v1.get_default_graph)
+
+
+def readings(model: Layer, needs: Needs) -> Iterator[Reading]:
+    if running.backend_of(model) != "tensorflow":
+        raise PorterError(
+            f"Keras runs on {running.backend_of(model)} here. To translate, set KERAS_BACKEND=tensorflow."
+        )
+    problem, has_read = None, False
+    for edges, shapes, named in inputs.alternatives(model, needs.example):
+        try:
+            traced = _trace(model, edges, named, needs)
+        except Exception as error:  # the model's own code may raise anything
+            problem = error
+            continue
+        has_read = True
+        yield _reading(model, traced, edges, shapes, named, needs)
+    if problem and not has_read:
+        raise PorterError(
+            f"{model.name} cannot be traced: {failure(problem)}\nIts code must not branch on a tensor's values."
+        )
+
+
+def _trace(model: Layer, edges: Sequence[Edge], named: bool, needs: Needs) -> _Traced:
+    found = []
+
+    def run(*tensors: Any) -> None:
+        watcher = Watcher(needs.kinds)
+        with ExitStack() as stack:
+            watcher.watch(model, stack)
+            result = running.call(model, inputs.structured(tensors, edges, named=named), training=UNSTATED)
+        found.append(_Traced(watcher, result, tensors))
+
+    tf.function(run, autograph=False).get_concrete_function(*(tf.TensorSpec(edge.shape, edge.dtype) for edge in edges))
+    return found[-1]
+
+
+def _backend_variable(variable: Any) -> Any:
+    return variable if isinstance(variable, tf.Variable) else variable.value
+
+
+def _weights(model: Layer) -> dict[int, Edge]:
+    """By the ids of their variables."""
+    trainable = {id(variable) for variable in model.trainable_weights}
+    edges = {}
+    # Inner layers come last, and have the last word on their own weights.
+    for path, layer in [("", model), *walk(model)]:
+        for variable in [
+            *getattr(layer, "_trainable_variables", ()),
+            *getattr(layer, "_non_trainable_variables", ()),
+        ] or layer.weights:
+            role = str(variable.name).rpartition("/")[2].removesuffix(":0")
+            edges[id(variable)] = (variable, f"{path}/{role}".lstrip("/"), naming.weight_label(layer, variable, role))
+    found, names = {}, set()
+    for key, (variable, name, label) in edges.items():
+        values = np.asarray(variable.numpy())
+        name += f" {len(found)}" if name in names else ""
+        names.add(name)
+        found[key] = Edge(values.shape, values.dtype.name, name, values, True, key in trainable, label)
+    return found
+
+
+def _captured(model: Layer, graph: Any, weights: Mapping[int, Edge]) -> dict[str, Edge]:
+    """The weights and constants that the graph takes from outside, by their placeholders."""
+    by_handle = {id(_backend_variable(variable).handle): weights[id(variable)] for variable in model.weights}
+    for variable in graph.variables:
+        if id(variable.handle) not in by_handle:
+            values = np.asarray(variable.numpy())
+            by_handle[id(variable.handle)] = Edge(
+                values.shape, values.dtype.name, variable.name, values, is_weight=True
+            )
+    known = {}
+    for outside, placeholder in graph.captures:
+        if id(outside) in by_handle:
+            known[placeholder.name] = by_handle[id(outside)]
+        elif outside.dtype != tf.resource:
+            known[placeholder.name] = scratch.constant(outside.numpy())
+    return known
+
+
+def _reading(
+    model: Layer, traced: _Traced, edges: list[Edge], shapes: list[Sizes], named: bool, needs: Needs
+) -> Reading:
+    watcher, names, weights = traced.watcher, naming.Naming(), _weights(model)
+    calls: list[LayerCall] = []
+    for call in watcher.calls:
+        described = describing.layer_call(call, weights) if call.results else None
+        if described and needs.accepts(described.step):
+            described.step.name, described.step.owners = names.of_step(call)
+            for edge in described.step.outputs:
+                edge.label = described.step.name
+            calls.append(described)
+
+    definition = traced.graph.as_graph_def(add_shapes=True)
+    functions = {function.signature.name: function for function in definition.library.function}
+    known = _captured(model, traced.graph, weights) | {
+        tensor.name: edge for tensor, edge in zip(traced.arguments, edges, strict=True)
+    }
+    tensors = [tensor for tensor in tf.nest.flatten(traced.result) if tf.is_tensor(tensor)]
+    while True:
+        layers = {name: call for call in calls for name in call.outputs}
+        source = Source(
+            inlining.inlined(definition), functions, lambda node: names.of_operation(watcher.call_behind(node)), layers
+        )
+        reader = Reader(source, known)
+        outputs = [reader.edge(tensor.name) for tensor in tensors]
+        network = Network(naming.class_name(model), edges, outputs, needed(reader.steps, outputs))
+        if not (shared := _shared_weights(network)):
+            break
+        calls = [call for call in calls if not shared.intersection(call.step.weights.values())]
+
+    # The runner lists a dict's outputs as the model made them, and Keras sorts them.
+    flat = [
+        np.array(place) if tf.is_tensor(item) else None for place, item in enumerate(tf.nest.flatten(traced.result))
+    ]
+    paths = {int(place): path for path, place in leaves(tf.nest.pack_sequence_as(traced.result, flat))}
+    reading = Reading(
+        network,
+        shapes,
+        [list(paths).index(place) for place in sorted(paths)],
+        _output_names(model, traced.result, paths),
+        named,
+    )
+    reading.gradients = partial(_gradients, model, edges, named, weights)
+    past = repairing.history(model)
+    reading.rebuilt, reading.assumptions = past.rebuilt, past.assumptions
+    reading.left_behind = past.left_behind | training_only.of_layers(model, {step.key for step in network.every_step()})
+    return reading
+
+
+def _output_names(model: Layer, result: object, paths: Mapping[int, str]) -> list[str]:
+    own = list(getattr(model, "output_names", None) or ())
+    if isinstance(result, Mapping) or len(own) != len(paths):
+        return [paths[place] or "output" for place in sorted(paths)]
+    return own
+
+
+def _shared_weights(network: Network) -> set[Edge]:
+    """Those of a layer that something else uses too, as a head may use an embedding's table."""
+
+    def is_shared(edge: Edge, steps: Sequence[Step]) -> bool:
+        return any(edge in step.weights.values() for step in steps) and len({step.key for step in steps}) > 1
+
+    return {edge for edge, steps in users(network.every_step()).items() if edge.is_weight and is_shared(edge, steps)}
+
+
+def _gradients(
+    model: Layer,
+    edges: Sequence[Edge],
+    named: bool,
+    weights: Mapping[int, Edge],
+    arrays: Sequence[Array],
+    slopes: Sequence[Array],
+) -> Mapping[str, Array] | None:
+    tensors = [tf.convert_to_tensor(values) for values in arrays]
+    wanted = {edge.name: tensor for edge, tensor in zip(edges, tensors, strict=True) if tensor.dtype.is_floating}
+    wanted |= {weights[id(variable)].name: _backend_variable(variable) for variable in model.trainable_weights}
+    try:
+        with running.undisturbed(model, "", None):
+            with tf.GradientTape() as tape:
+                tape.watch(list(wanted.values()))
+                result = running.call(model, inputs.structured(tensors, edges, named=named), training=False)
+                outputs = zip(
+                    [tensor for tensor in tf.nest.flatten(result) if tf.is_tensor(tensor)], slopes, strict=True
+                )
+                terms = [tf.reduce_sum(tensor * slope) for tensor, slope in outputs if tensor.dtype.is_floating]
+            found = tape.gradient(terms, wanted) if terms else {}
+    except (LookupError, NotImplementedError, tf.errors.OpError):
+        return None
+    return {
+        name: np.asarray(tf.convert_to_tensor(gradient)) for name, gradient in found.items() if gradient is not None
+    }

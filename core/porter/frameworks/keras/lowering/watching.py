@@ -1,0 +1,136 @@
+"""Trace a model into a graph, and note which nodes each call of a layer made.
+
+Keras itself thus says how layers connect, where masks go, and what each version makes of a setting.
+"""
+
+import inspect
+import re
+from collections.abc import Callable, Collection
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import tensorflow as tf
+
+from porter.declare.network import MERGE_TIME, SPLIT_TIME
+from porter.frameworks.keras.layers import Layer, intercepted, replaced, walk
+
+#: The value of `training` in the trace. It is false, but can be told from a False that the author wrote.
+UNSTATED = 0
+_SCOPE = re.compile(r"porter_call_(\d+)")
+_FUSES_ACTIVATION = re.compile(r"(Einsum)?Dense|\w*Conv\dD(Transpose)?")
+_CELLS = ("LSTMCell", "GRUCell", "SimpleRNNCell")
+_FOR_ANY_RANK = ("Dense", "Activation")
+
+
+@dataclass(eq=False)
+class Call:
+    layer: Layer
+    parent: "Call | None"
+    #: The kind of step that it could be.
+    kind: str
+    #: By name, with the inputs first.
+    arguments: dict[str, Any] = field(default_factory=dict)
+    #: Empty unless it could be a step.
+    results: list[Any] = field(default_factory=list)
+    #: Of an activation that is part of a layer.
+    function: Callable[..., Any] | None = None
+
+
+def is_stock(value: object) -> bool:
+    return str(getattr(value, "__module__", "")).partition(".")[0] in ("keras", "tf_keras")
+
+
+def kind_of(layer: Layer) -> str:
+    """A class of the user's never passes for one of Keras's by its name alone."""
+    name, cell = type(layer).__name__, type(getattr(layer, "cell", None))
+    if name == "RNN" and is_stock(cell) and cell.__name__ in _CELLS:
+        return cell.__name__.removesuffix("Cell")
+    has_namesake = any(base.__name__ == name and is_stock(base) for base in type(layer).__mro__[1:])
+    return f"{name} (not Keras's)" if has_namesake and not is_stock(type(layer)) else name
+
+
+class Watcher:
+    def __init__(self, kinds: Collection[str]) -> None:
+        self._kinds = kinds
+        self._graph = tf.compat.v1.get_default_graph()
+        self._open: Call | None = None
+        self.calls: list[Call] = []
+
+    def watch(self, model: Layer, stack: ExitStack) -> None:
+        for layer in {id(layer): layer for _, layer in [("", model), *walk(model)]}.values():
+            stack.enter_context(intercepted(layer, partial(self._around, layer)))
+
+    def call_behind(self, node: str) -> Call:
+        """The innermost call that made a node."""
+        return self.calls[int(["0", *_SCOPE.findall(node)][-1])]
+
+    def _around(self, layer: Layer, run: Callable[..., Any], *positional: Any, **named: Any) -> Any:
+        # Keras builds layers, and runs a loop's body, in other graphs.
+        if tf.compat.v1.get_default_graph() is not self._graph:
+            return run(*positional, **named)
+        call = Call(layer, self._open, kind_of(layer))
+        if call.kind == "TimeDistributed" and is_stock(layer):
+            return self._recorded(call, partial(self._over_time, call, *positional, **named))
+        if call.kind not in self._kinds:
+            return self._recorded(call, partial(run, *positional, **named))
+        call.arguments = dict(inspect.signature(run).bind(*positional, **named).arguments)
+        call.arguments |= call.arguments.pop("kwargs", {})
+        activation = layer.activation if is_stock(layer) and _FUSES_ACTIVATION.fullmatch(call.kind) else None
+        with ExitStack() as stack:
+            if activation:
+                stack.enter_context(replaced(layer, "activation", lambda values: values))
+            result = self._recorded(call, partial(run, *positional, **named))
+        if activation is None or getattr(activation, "__name__", "") == "linear":
+            return result
+        second = Call(layer, self._open, "Activation", {"inputs": result}, function=activation)
+        return self._recorded(second, partial(activation, result))
+
+    def _recorded(self, call: Call, run: Callable[[], Any]) -> Any:
+        self.calls.append(call)
+        self._open = call
+        try:
+            with tf.name_scope(f"porter_call_{len(self.calls) - 1}"):
+                result = run()
+                if call.arguments:
+                    result = tf.nest.map_structure(_copy, result)
+                    call.results = [tensor for tensor in tf.nest.flatten(result) if tf.is_tensor(tensor)]
+                return result
+        finally:
+            self._open = call.parent
+
+    def _over_time(self, call: Call, inputs: Any, training: object = None, mask: Any = None) -> Any:
+        """All frames as one batch, whichever way this Keras would do it."""
+        inner, first = call.layer.layer, tf.nest.flatten(inputs)[0]
+        if kind_of(inner) in _FOR_ANY_RANK and is_stock(inner):
+            return inner(inputs)
+
+        def merged(x: Any) -> Any:
+            def run() -> Any:
+                return tf.ensure_shape(tf.reshape(x, tf.concat([[-1], tf.shape(x)[2:]], 0)), [None, *x.shape[2:]])
+
+            return self._recorded(Call(call.layer, call, MERGE_TIME, {"inputs": x}), run)
+
+        def parted(x: Any) -> Any:
+            def run() -> Any:
+                shape = tf.concat([tf.shape(first)[:2], tf.shape(x)[1:]], 0)
+                return tf.ensure_shape(tf.reshape(x, shape), [*first.shape[:2], *x.shape[1:]])
+
+            return self._recorded(Call(call.layer, call, SPLIT_TIME, {"inputs": [x, first]}), run)
+
+        takes = inspect.signature(type(inner).call).parameters
+        options = {"training": training} if "training" in takes else {}
+        if "mask" in takes and tf.is_tensor(mask) and mask.shape.rank > 2:
+            options["mask"] = merged(mask)
+        return tf.nest.map_structure(parted, inner(tf.nest.map_structure(merged, inputs), **options))
+
+
+def _copy(tensor: Any) -> Any:
+    """A tensor that no other call gives, since a layer may return its input."""
+    if not tf.is_tensor(tensor):
+        return tensor
+    copy = tf.identity(tensor)
+    if (mask := getattr(tensor, "_keras_mask", None)) is not None:
+        copy._keras_mask = mask
+    return copy

@@ -1,0 +1,107 @@
+"""Load a saved Keras model for translation: without what only training needs, and with the user's own layers."""
+
+import copy
+import importlib
+import json
+import shutil
+import tempfile
+import weakref
+import zipfile
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from porter.frameworks.framework import Opening
+from porter.frameworks.keras import old_configs, substituting, theano, training_only
+from porter.frameworks.keras import saved as saved_models
+from porter.frameworks.keras.layers import Layer, walk
+from porter.frameworks.keras.loading import load_weights, usual_settings, widened
+from porter.frameworks.keras.saved import Saved
+from porter.frameworks.opening import loading
+from porter.support.errors import PorterError
+
+
+@dataclass
+class History:
+    """What was done to a model on its way out of its file."""
+
+    rebuilt: str = ""
+    assumptions: list[str] = field(default_factory=list)
+    left_behind: dict[str, list[str]] = field(default_factory=dict)
+
+
+_HISTORIES: "weakref.WeakKeyDictionary[Layer, History]" = weakref.WeakKeyDictionary()
+
+
+def history(model: Layer) -> History:
+    return _HISTORIES.get(model, History())
+
+
+def open_model(path: Path, saved: Saved, opening: Opening, library: ModuleType) -> Layer:
+    config, given = copy.deepcopy(saved.config), opening.layers or {}
+    past = History(left_behind=training_only.strip(config))
+    is_keras_1 = old_configs.is_keras_1(config, saved.version)
+    is_rebuilt = library.__name__ == "tf_keras" and old_configs.upgrade(config, from_keras_1=is_keras_1)
+    objects = substituting.substitute(config, given, library, path)
+    with loading(path, library.__name__), usual_settings(library):
+        if opening.weights:
+            model = library.models.model_from_json(json.dumps(config), custom_objects=objects)
+        else:
+            model = _from_copy(path, saved.ending, config, objects, library)
+    if not model.built:
+        raise PorterError(f"the model in {path} was never built, so it has no weights. Call it once and save it again.")
+    if opening.weights:
+        load_weights(model, opening.weights, library)
+    why_theano = theano.evidence(opening.weights or path, config, is_keras_1=is_keras_1)
+    if why_theano is not None and theano.flip_kernels(model):
+        is_rebuilt = True
+        past.assumptions += filter(None, [why_theano])
+    if is_rebuilt:
+        past.rebuilt = f"a rebuild in Keras 2, since no library runs this file of Keras {saved.version or 1} any more"
+    past.assumptions += [f"{name} computes what the object that you gave for it does" for name in given]
+    with loading(path, library.__name__), usual_settings(library), library.utils.custom_object_scope(objects):
+        model = widened(model, library)
+    _HISTORIES[model] = past
+    return model
+
+
+def _from_copy(
+    path: Path, ending: str, config: Mapping[str, Any], objects: Mapping[str, object], library: ModuleType
+) -> Layer:
+    """Keras loads the weights of each version by its own rules, but only with the config that lies beside them."""
+    with tempfile.TemporaryDirectory(prefix="porter-") as folder:
+        duplicate = Path(folder, f"model{ending or '.keras'}")
+        if ending == ".h5":
+            import h5py
+
+            shutil.copyfile(path, duplicate)
+            with h5py.File(duplicate, "r+") as file:
+                file.attrs["model_config"] = json.dumps(config)
+        else:
+            _write_archive(zipfile.Path(path) if ending else path, duplicate, config)
+        return library.models.load_model(str(duplicate), custom_objects=dict(objects), compile=False)
+
+
+def _write_archive(original: Path | zipfile.Path, duplicate: Path, config: Mapping[str, Any]) -> None:
+    with zipfile.ZipFile(duplicate, "w") as archive:
+        archive.writestr(saved_models.CONFIG, json.dumps(config))
+        for name in (saved_models.METADATA, saved_models.WEIGHTS):
+            if (original / name).exists():
+                with (original / name).open("rb") as source, archive.open(name, "w", force_zip64=True) as target:
+                    shutil.copyfileobj(source, target)
+
+
+def from_checkpoint(config: dict[str, Any], prefix: Path) -> Layer:
+    """The Keras 2 model inside a SavedModel, without any of its functions."""
+    library = importlib.import_module("tf_keras")
+    past = History(left_behind=training_only.strip(config))
+    objects = substituting.substitute(config, {}, library, prefix)
+    with loading(prefix, library.__name__), usual_settings(library):
+        model = library.models.model_from_json(json.dumps(config), custom_objects=objects)
+        model.load_weights(str(prefix.absolute())).expect_partial().assert_existing_objects_matched()
+        for _, layer in walk(model):
+            layer.finalize_state()
+    _HISTORIES[model] = past
+    return model

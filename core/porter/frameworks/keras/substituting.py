@@ -1,0 +1,119 @@
+"""Put the user's own functions and classes in place of what a file stores of them, which is never run."""
+
+import collections
+from collections.abc import Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import tensorflow as tf
+
+from porter.frameworks.keras import screening
+from porter.frameworks.opening import NeedsLayers
+from porter.support.errors import PorterError, unknown
+
+_ACTIVATIONS = ("activation", "recurrent_activation")
+#: The first MobileNets had it as a custom object.
+_WELL_KNOWN = {"relu6": tf.nn.relu6}
+_KEPT = ("name", "batch_input_shape", "arguments")
+_ON_TEXT = ("StringLookup", "IntegerLookup", "TextVectorization", "Hashing", "HashedCrossing")
+_REPLACEABLE = ("Lambda", "function")
+
+
+def _maker(given: Any, library: ModuleType) -> type:
+    """What Keras takes for a class, and makes a Lambda layer with."""
+
+    def from_config(config: dict[str, Any]) -> Any:
+        arguments = config.pop("arguments", None) or {}
+        return (
+            given(**arguments, **config)
+            if isinstance(given, type)
+            else library.layers.Lambda(given, arguments=arguments, **config)
+        )
+
+    return type("Given", (), {"from_config": staticmethod(from_config)})
+
+
+def _short(name: object) -> str:
+    """Keras writes a registered object as `package>name`."""
+    return str(name).rpartition(">")[2]
+
+
+def _name_of(entry: Mapping[str, Any]) -> str:
+    settings = entry.get("config")
+    return str(settings.get("name", "")) if isinstance(settings, dict) else _short(settings)
+
+
+def substitute(
+    config: dict[str, Any], given: Mapping[str, object], library: ModuleType, path: Path
+) -> dict[str, object]:
+    """Changes the config, and gives its custom objects. Refuses all that is still missing at once."""
+    objects: dict[str, object] = {}
+    seen: set[str] = set()
+    missing: dict[str, str] = {}
+    for entry in screening.entries(config):
+        kind, settings = entry["class_name"], entry.get("config")
+        names = [_name_of(entry), _short(kind)]
+        seen.update(names)
+        if name := next((name for name in names if name in given), None):
+            _replace(entry, name, given[name], objects, library)
+        for key in _ACTIVATIONS if isinstance(settings, dict) else ():
+            value = entry["config"].get(key)
+            if isinstance(value, str) and (
+                _short(value) in given or not hasattr(library.activations, value.removesuffix("_v2"))
+            ):
+                seen.add(_short(value))
+                if function := {**_WELL_KNOWN, **given}.get(_short(value)):
+                    objects[value] = function
+                elif not hasattr(library.layers, value):
+                    missing[_short(value)] = f"{_short(value)}: an activation that {library.__name__} does not have"
+    if unused := [name for name in given if name not in seen]:
+        raise unknown(f"layer in {path}:", unused[0], sorted(filter(None, seen)))
+    _refuse_missing(config, objects, missing, library, path)
+    return objects
+
+
+def _replace(entry: dict[str, Any], name: str, given: object, objects: dict[str, object], library: ModuleType) -> None:
+    key = f"given_{len(objects)}"
+    if not callable(given) or (isinstance(given, type) and not issubclass(given, library.layers.Layer)):
+        raise PorterError(
+            f"--layer {name} must name a function, or a subclass of {library.__name__}.layers.Layer, which loads this file."
+        )
+    if entry["class_name"] == "function":
+        entry["config"], objects[key] = key, given
+    elif isinstance(given, type) and entry["class_name"] != "Lambda":
+        entry["class_name"], objects[key] = key, given
+    else:
+        entry["config"] = {name: entry["config"][name] for name in _KEPT if entry["config"].get(name)}
+        entry["class_name"], objects[key] = key, _maker(given, library)
+    if "module" in entry:
+        entry["module"], entry["registered_name"] = None, key
+
+
+def _refuse_missing(
+    config: dict[str, Any], objects: Mapping[str, object], missing: dict[str, str], library: ModuleType, path: Path
+) -> None:
+    hazards = list(screening.hazards(config, library, objects))
+    instances = collections.Counter(entry["class_name"] for entry, _ in hazards)
+    others = [
+        f"{_name_of(entry)} ({entry['class_name']}) has no translator"
+        for entry in screening.entries(config)
+        if entry["class_name"] in _ON_TEXT
+    ]
+    for entry, reason in hazards:
+        kind, name = entry["class_name"], _name_of(entry)
+        # One class stands for all its layers.
+        name = _short(kind) if instances[kind] > 1 and kind not in _REPLACEABLE else name
+        if name:
+            missing[name] = f"{missing[name]}; {reason}" if name in missing and reason not in missing[name] else reason
+        else:
+            others.append(reason)
+    if missing or others:
+        lines = "".join(f"\n  {line}" for line in [*missing.values(), *others])
+        advice = "\nSave a model without what has no translator, and do that part in your own code." if others else ""
+        raise NeedsLayers(
+            f"cannot translate {path}, since porter runs no code from a file:{lines}{advice}"
+            if missing
+            else f"cannot translate {path}:{lines}{advice}",
+            list(missing),
+        )

@@ -1,0 +1,50 @@
+"""Theano convolved with flipped kernels, and padded "same" in its own way."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from porter.frameworks.keras.layers import Layer, walk
+from porter.support.errors import PorterError
+
+
+def evidence(weights: Path, config: Mapping[str, Any], *, is_keras_1: bool) -> str | None:
+    """None for any other backend, empty if the file says so, and else why porter takes it to be Theano's."""
+    import h5py
+
+    if not h5py.is_hdf5(weights):
+        return None
+    with h5py.File(weights) as file:
+        group = file.get("model_weights", file)
+        backend = group.attrs.get("backend", file.attrs.get("backend", config.get("backend")))
+        names = [
+            np.asarray(name).astype(str).item()
+            for layer in group.values()
+            for name in layer.attrs.get("weight_names", ())
+        ]
+    if backend is not None:
+        return "" if np.asarray(backend).astype(str) == "theano" else None
+    if is_keras_1 and names and not any(":" in name for name in names):
+        return "Theano trained it, since its weights lack TensorFlow's names. Its kernels were flipped."
+    return None
+
+
+def flip_kernels(model: Layer) -> bool:
+    """Gives whether there were any."""
+    layers = {
+        id(layer): layer for _, layer in walk(model) if getattr(layer, "padding", None) in ("valid", "same", "causal")
+    }
+    kernels = {}
+    for layer in layers.values():
+        sizes = np.ravel(getattr(layer, "kernel_size", None) or layer.pool_size)
+        is_even = (sizes % 2 == 0) | ((np.ravel(layer.strides) > 1) & (sizes > 1))
+        if layer.padding == "same" and (is_even.any() or (not layer.weights and sizes.max() > 3)):
+            raise PorterError(
+                f"Theano padded {layer.name} otherwise than Keras does now, and porter has no rebuild of that."
+            )
+        kernels |= {id(variable): variable for variable in layer.weights if "kernel" in variable.name}
+    for variable in kernels.values():
+        variable.assign(np.flip(variable.numpy(), tuple(range(len(variable.shape) - 2))))
+    return bool(kernels)

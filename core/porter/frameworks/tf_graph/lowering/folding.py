@@ -1,0 +1,84 @@
+"""What is known of a step before the model runs: constants, the fixed parts of shapes, and dropout that keeps all."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from porter.declare.network import Edge
+from porter.frameworks.tf_graph.lowering import scratch
+from porter.frameworks.tf_graph.lowering.scratch import Operation
+from porter.support.arrays import Array
+
+_UNKNOWN = -(2**30)
+#: They move the elements of these inputs, and compute nothing from them.
+_MOVES = {"StridedSlice": 1, "Slice": 1, "GatherV2": 1, "Unpack": 1, "Reshape": 1, "Pack": None, "ConcatV2": None}
+_NEUTRAL = {"Mul": 1, "RealDiv": 1, "Add": 0, "AddV2": 0, "Sub": 0}
+_COMMUTING = ("Mul", "Add", "AddV2")
+
+
+def _is(edge: Edge, number: float) -> bool:
+    return edge.values is not None and edge.is_constant and edge.shape == () and bool(edge.values == number)
+
+
+class Folder:
+    def __init__(self) -> None:
+        #: Shapes, and pieces of them, with a mark for each length that is not fixed.
+        self._partial: dict[Edge, Array] = {}
+        #: Random numbers, by the least value that they take. They are less than 1 above it.
+        self._uniform: dict[Edge, float] = {}
+
+    def fold(self, operation: Operation, inputs: Sequence[Edge], outputs: Sequence[Edge]) -> list[Edge] | None:
+        """Other edges in place of the outputs, if no step is needed for them."""
+        kind = operation.type
+        if same := self._unchanged(kind, inputs) or self._certain(kind, inputs, outputs[0]):
+            return [same]
+        if inputs and all(edge.is_constant for edge in inputs) and not operation.op_def.is_stateful:
+            results = scratch.run(operation, [edge.values for edge in inputs if edge.values is not None])
+            return [scratch.constant(values, edge.name) for values, edge in zip(results, outputs, strict=True)]
+        pieces = self._pieces(operation, inputs)
+        if pieces is None:
+            return None
+        if not any((values == _UNKNOWN).any() for values in pieces):
+            return [scratch.constant(values) for values in pieces]
+        self._partial.update(zip(outputs, pieces, strict=True))
+        return None
+
+    def _pieces(self, operation: Operation, inputs: Sequence[Edge]) -> list[Array] | None:
+        kind = operation.type
+        if kind in ("Shape", "Rank", "Size") and operation.inputs[0].shape.rank is not None:
+            sizes = [_UNKNOWN if size is None else size for size in inputs[0].shape]
+            count = _UNKNOWN if _UNKNOWN in sizes else np.prod(sizes)
+            return [
+                np.array({"Shape": sizes, "Rank": len(sizes), "Size": count}[kind], operation.outputs[0].dtype.name)
+            ]
+        if kind not in _MOVES:
+            return None
+        moved = inputs[: _MOVES[kind]]
+        known = [
+            edge.values if edge.is_constant else self._partial.get(edge) if edge in moved else None for edge in inputs
+        ]
+        if any(values is None for values in known):
+            return None
+        return scratch.run(operation, [values for values in known if values is not None])
+
+    def _unchanged(self, kind: str, inputs: Sequence[Edge]) -> Edge | None:
+        if kind in _NEUTRAL and _is(inputs[1], _NEUTRAL[kind]):
+            return inputs[0]
+        if kind in _COMMUTING and _is(inputs[0], _NEUTRAL[kind]):
+            return inputs[1]
+        if kind == "SelectV2" and _is(inputs[0], True) and len(inputs[1].shape) >= len(inputs[2].shape):
+            return inputs[1]
+        return None
+
+    def _certain(self, kind: str, inputs: Sequence[Edge], output: Edge) -> Edge | None:
+        """A graph's dropout still draws its mask when the rate is 0."""
+        lowest = next((self._uniform[edge] for edge in inputs if edge in self._uniform), None)
+        if kind == "RandomUniform":
+            self._uniform[output] = 0
+        elif kind in ("Add", "AddV2") and lowest == 0 and any(_is(edge, 1) for edge in inputs):
+            self._uniform[output] = 1
+        elif kind == "Floor" and lowest == 1:
+            return scratch.constant(np.ones((), output.dtype))
+        elif kind == "GreaterEqual" and lowest == 0 and _is(inputs[1], 0):
+            return scratch.constant(True)
+        return None

@@ -1,0 +1,143 @@
+"""Read a while loop, of TensorFlow 1 or 2, as a step that runs a body along some sequences."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import tensorflow.compat.v1 as tf
+
+from porter.declare.network import LOOP, Edge, Network, free_edges, needed
+from porter.frameworks.tf_graph.lowering import scratch
+from porter.frameworks.tf_graph.lowering.lists import Listed
+from porter.frameworks.tf_graph.nodes import Node, Nodes, consumers, data_inputs, node_of, origin
+
+if TYPE_CHECKING:
+    from porter.frameworks.tf_graph.lowering.reader import Item, Reader
+
+ENDS = ("Exit", "RefExit", "While", "StatelessWhile")
+
+
+@dataclass(frozen=True)
+class _Variable:
+    """Its tensors: before the loop, in the body, for the next step, and after the loop."""
+
+    initial: str
+    inside: Sequence[str]
+    following: str
+    results: Sequence[str]
+
+
+def _of_frame(nodes: Nodes, end: Node) -> tuple[list[_Variable], str]:
+    """Also gives the condition."""
+    readers = consumers(nodes)
+    condition = node_of(nodes[node_of(end.input[0])].input[1])
+    variables = []
+    for switch in (nodes[name] for name in readers[condition]):
+        merge = nodes[node_of(switch.input[0])]
+        enter, following = sorted(
+            (nodes[node_of(name)] for name in data_inputs(merge)), key=lambda node: "Enter" not in node.op
+        )
+        exits = [f"{name}:0" for name in readers[switch.name] if nodes[name].op in ENDS]
+        variables.append(_Variable(enter.input[0], [f"{merge.name}:0", f"{switch.name}:1"], following.input[0], exits))
+    return variables, nodes[condition].input[0]
+
+
+def _of_functions(reader: "Reader", loop: Node) -> tuple[list[_Variable], str]:
+    nodes, given = reader.source.nodes, data_inputs(loop)
+    arguments = [f"{loop.name}/argument_{place}" for place in range(len(given))]
+    for name, tensor in zip(arguments, given, strict=True):
+        nodes[name] = tf.NodeDef(name=name, op="Enter", input=[tensor])
+    body, condition = (
+        reader.inline(f"{loop.name}/{part}", loop.attr[part].func.name, arguments) for part in ("body", "cond")
+    )
+    variables = [
+        _Variable(tensor, [f"{name}:0"], f"{body}:{place}", [f"{loop.name}:{place}"])
+        for place, (name, tensor) in enumerate(zip(arguments, given, strict=True))
+    ]
+    return variables, condition
+
+
+def _counts_steps(outer: "Reader", variable: _Variable) -> bool:
+    nodes, first = outer.source.nodes, outer.read(variable.initial)
+    step = nodes[node_of(origin(nodes, variable.following))]
+    if (
+        not isinstance(first, Edge)
+        or first.values is None
+        or first.shape
+        or first.values != 0
+        or step.op not in ("Add", "AddV2")
+    ):
+        return False
+    amount = nodes[node_of(origin(nodes, step.input[1]))]
+    is_one = amount.op == "Const" and tf.make_ndarray(amount.attr["value"].tensor).tolist() == 1
+    return is_one and origin(nodes, step.input[0]) in variable.inside
+
+
+def _limit(inner: "Reader", condition: str) -> Edge | None:
+    """What the counter stays below."""
+    nodes = inner.source.nodes
+    test = nodes[node_of(origin(nodes, condition))]
+    if test.op == "LogicalAnd":
+        return _limit(inner, test.input[1]) or _limit(inner, test.input[0])
+    if test.op != "Less" or inner.read(test.input[0]) is not inner.counter:
+        return None
+    limit = inner.edge(test.input[1])
+    return None if any(limit in step.outputs for step in inner.steps) else limit
+
+
+def _length(outer: "Reader", node: Node, sequence: Edge) -> Edge:
+    shape = outer.add(node, "tf.Shape", [sequence], [Edge((len(sequence.shape),), "int32")]).outputs[0]
+    return outer.gathered(node, shape, scratch.constant(0))
+
+
+def read(outer: "Reader", node: Node) -> dict[str, "Item"]:
+    """Gives the loop's results. It is taken to run once for each element, and the proof shows whether it does."""
+    nodes = outer.source.nodes
+    variables, condition = _of_frame(nodes, node) if "Exit" in node.op else _of_functions(outer, node)
+    inner = type(outer)(outer.source, {}, outer)
+    counter = inner.counter = Edge((), "int32", label="step")
+    results: dict[str, Item] = {}
+    counters, lists = [], []
+    states: dict[_Variable, Edge] = {}
+    for variable in variables:
+        first = outer.read(variable.initial)
+        if origin(nodes, variable.following) in variable.inside:
+            results |= dict.fromkeys(variable.results, first)
+        elif _counts_steps(outer, variable):
+            first = counter
+            counters.append(variable)
+        elif isinstance(first, Edge):
+            first = states[variable] = Edge(first.shape, first.dtype, label="state")
+        else:
+            lists.append(variable)
+        inner.known.update(dict.fromkeys(variable.inside, first))
+
+    written = {
+        variable: item.written
+        for variable in lists
+        if isinstance(item := inner.read(variable.following), Listed) and item.written
+    }
+    outputs = [*(inner.edge(variable.following) for variable in states), *written.values()]
+    steps, sequences = needed(inner.steps, outputs), dict(inner.elements)
+    length = _length(outer, node, next(iter(sequences))) if sequences else _limit(inner, condition)
+    ends = [name for variable in variables for name in variable.results]
+    if length is None:
+        return dict.fromkeys(ends, outer.unreadable(node, [], "how often it runs depends on what it computes")[0])
+    taken = free_edges(steps, outputs)
+    if counter in taken or not sequences:
+        count = None if length.values is None else int(length.values)
+        numbers = outer.add(
+            node, "tf.Range", [scratch.constant(0), length, scratch.constant(1)], [Edge((count,), "int32")]
+        )
+        sequences[numbers.outputs[0]] = counter
+    own = [*sequences.values(), *states.values()]
+    others = [edge for edge in taken if edge not in own]
+    finals = [Edge(edge.shape, edge.dtype) for edge in states.values()]
+    stacks = [Edge((next(iter(sequences)).shape[0], *edge.shape), edge.dtype) for edge in written.values()]
+    inputs = [*sequences, *(outer.edge(variable.initial) for variable in states), *others]
+    step = outer.add(node, LOOP, inputs, [*finals, *stacks], sequences=len(sequences), states=len(states))
+    step.body = Network("cell", [*own, *others], outputs, steps)
+
+    ending: dict[_Variable, Item] = {**dict.fromkeys(lists, Listed()), **dict.fromkeys(counters, length)}
+    ending |= zip([*states, *written], [*finals, *map(Listed, stacks)], strict=True)
+    return results | {name: item for variable, item in ending.items() for name in variable.results}

@@ -1,0 +1,81 @@
+"""Find the norms that a graph spells out as `x * factor + shift`. Each guess is tried on numbers."""
+
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+
+from porter.declare.network import Edge, Step
+from porter.frameworks.tf_graph.lowering.rewriting import Rewriter
+from porter.support.arrays import Array
+
+_SUMS = ("tf.Add", "tf.AddV2")
+# More tensors than this are no norm.
+_MOST_PARTS = 40
+
+
+def recover(graph: Rewriter) -> None:
+    for step in graph.steps(*_SUMS):
+        for scaled in step.inputs:
+            product = graph.maker(scaled, "tf.Mul")
+            if product and step.kind in _SUMS and product.inputs[0].values is None:
+                _try(graph, step, product.inputs[0])
+    graph.refresh()
+
+
+def _parts(graph: Rewriter, result: Edge, x: Edge) -> tuple[list[Edge], list[Step]] | None:
+    """The stored vectors and the steps between x and the result."""
+    edges = graph.scratch.behind([result], [x], _MOST_PARTS)
+    if edges is None:
+        return None
+    steps = [step for edge in edges if edge is not x and (step := graph.scratch.maker(edge))]
+    inner = [
+        edge
+        for edge in edges
+        if edge not in (x, result) and not (edge.is_constant and len(edge.shape) < 2 and "int" in edge.dtype)
+    ]
+    vectors = [edge for edge in inner if edge.values is not None and edge.shape and "float" in edge.dtype]
+    private = [edge for edge in inner if edge.values is None or edge in vectors]
+    if any(user not in steps for edge in private for user in graph.users.get(edge, ())):
+        return None
+    return vectors, steps
+
+
+def _guesses(vectors: list[Edge], *, has_statistics: bool) -> Iterator[dict[str, Edge]]:
+    always = ("moving_mean", "moving_variance") if has_statistics else ()
+    for optional in (("gamma", "beta"), ("beta",), ("gamma",), ()):
+        roles = (*optional, *always)
+        if roles and len(roles) == len(vectors):
+            # Roles that swap only through a coincidence of values follow the weights' names.
+            orders = (dict(zip(roles, order, strict=True)) for order in itertools.permutations(vectors))
+            yield from sorted(orders, key=lambda guess: -sum(role in edge.name for role, edge in guess.items()))
+
+
+def _try(graph: Rewriter, step: Step, x: Edge) -> None:
+    found = _parts(graph, step.outputs[0], x)
+    if not found or len(x.shape) < 2 or x.shape != step.outputs[0].shape:
+        return
+    vectors, steps = found
+    root = next((other for other in steps if other.kind == "tf.Rsqrt"), None)
+    padded = graph.maker(root.inputs[0], *_SUMS) if root else None
+    epsilon = padded.inputs[1].values if padded else None
+    count = x.shape[-1]
+    if epsilon is None or epsilon.ndim or any(edge.values is None or edge.values.size != count for edge in vectors):
+        return
+    generator = np.random.default_rng(0)
+    given = {edge: generator.uniform(0.5, 2, edge.shape).astype(edge.dtype) for edge in vectors}
+    given[x] = generator.standard_normal([size or 2 for size in x.shape]).astype(x.dtype)
+    expected = graph.scratch.evaluate(step.outputs[0], dict(given))
+    has_statistics = not any(other.kind == "tf.Mean" for other in steps)
+    for guess in _guesses(vectors, has_statistics=has_statistics):
+        values = {role: given[edge].reshape(-1) for role, edge in guess.items()}
+        if np.allclose(_normed(given[x], values, float(epsilon)), expected, atol=1e-4):
+            graph.as_layer(step, "BatchNormalization" if has_statistics else "LayerNormalization", x, guess)
+            step.settings = {"axis": -1, "epsilon": epsilon[()]}
+            return
+
+
+def _normed(x: Array, weights: dict[str, Array], epsilon: float) -> Array:
+    mean = weights.get("moving_mean", x.mean(-1, keepdims=True))
+    variance = weights.get("moving_variance", x.var(-1, keepdims=True))
+    return np.asarray((x - mean) / np.sqrt(variance + epsilon) * weights.get("gamma", 1) + weights.get("beta", 0))
