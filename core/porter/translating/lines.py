@@ -10,7 +10,7 @@ from porter.translating.spelling import Names, identifier
 
 #: Stand-ins for variables and for attributes. No name from a file starts with an underscore.
 VARIABLE, MEMBER = re.compile(r"\b_v\d+\b"), re.compile(r"\b_m\d+\b")
-_WIDTH = 84
+_WIDTH, _SHORT = 84, 24
 _USUAL = "x"
 
 
@@ -75,6 +75,8 @@ def joined(lines: Sequence[Line], spelled: Callable[[str], str], *, across_steps
                 continue
             is_adjacent = name == next(reversed(done))
             if earlier.calls_layer and (line.leads or not is_adjacent):
+                continue
+            if line.leads and earlier.step is not line.step and _width(earlier.expression, spelled) > _SHORT:
                 continue
             expression = _substituted(line.expression, name, earlier.expression)
             if _width(expression, spelled) <= _WIDTH or earlier.expression.isidentifier():

@@ -77,7 +77,9 @@ def _drawn(generator: np.random.Generator, shape: Sequence[int], edge: Edge, use
     # A file does not say on which scale it was trained.
     if is_image and len(values) > 1:
         values[1] = generator.uniform(0, 255, shape[1:])
-        values[2:] = generator.uniform(0, 1, values[2:].shape)
+        # Noise looks alike to a trained model wherever it is, and large shapes do not.
+        ramp = np.indices(shape[1:]).sum(0)
+        values[2:] = 0.45 + 0.4 * np.sign(np.sin(ramp * 12 / ramp.max(initial=1))) + values[2:] / 50
     return values
 
 

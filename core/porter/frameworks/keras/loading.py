@@ -11,10 +11,11 @@ from typing import Any
 
 from porter.formats import keras_files, locate
 from porter.formats.builtin import FORMATS
-from porter.frameworks.keras.layers import Layer, walk
+from porter.frameworks.keras.layers import Layer, class_names, walk
 from porter.frameworks.opening import loading
 from porter.support.errors import PorterError
 
+_FIRST_WITHOUT_MASKS, _PASSED_MASKS_ON = 16, {"RNN", "Bidirectional", "TimeDistributed"}
 _NARROW = re.compile(r"(mixed_)?b?float16")
 
 
@@ -61,6 +62,17 @@ def load_weights(model: Layer, path: Path, library: ModuleType) -> None:
             status.expect_partial().assert_existing_objects_matched()
         else:
             raise PorterError(f"{path} is not a file of Keras's weights. Name one saved with model.save_weights().")
+
+
+def restore_masks(model: Layer, version: str) -> bool:
+    """Keras 3.16 stopped passing masks on from recurrent layers. Gives whether that would have changed this model."""
+    layers = [layer for _, layer in walk(model)]
+    if not version.startswith("3.") or int(re.split(r"\D", version)[1]) >= _FIRST_WITHOUT_MASKS:
+        return False
+    changed = [layer for layer in layers if _PASSED_MASKS_ON.intersection(class_names(layer)) and not layer.supports_masking]
+    for layer in changed:
+        layer.supports_masking = True
+    return bool(changed) and any(getattr(layer, "mask_zero", False) or hasattr(layer, "mask_value") for layer in layers)
 
 
 def widened(model: Layer, library: ModuleType) -> Layer:

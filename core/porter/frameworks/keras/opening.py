@@ -8,7 +8,7 @@ from porter.frameworks.framework import Opening
 from porter.frameworks.keras import saved as saved_models
 from porter.frameworks.keras import screening
 from porter.frameworks.keras.layers import Layer
-from porter.frameworks.keras.loading import ending_in, load_weights, usual_settings, widened
+from porter.frameworks.keras.loading import ending_in, load_weights, restore_masks, usual_settings, widened
 from porter.frameworks.opening import OWN_FACTORY, loading, refuse_cuts, refuse_weights
 from porter.support import requirements
 from porter.support.errors import PorterError
@@ -42,4 +42,6 @@ def open_model(path: Path, opening: Opening) -> Layer:
     if opening.weights:
         load_weights(model, opening.weights, library)
     with loading(path, saved.library), usual_settings(library):
-        return widened(model, library)
+        model = widened(model, library)
+    restore_masks(model, saved.version)
+    return model

@@ -17,7 +17,7 @@ from porter.frameworks.framework import Opening
 from porter.frameworks.keras import old_configs, substituting, theano, training_only
 from porter.frameworks.keras import saved as saved_models
 from porter.frameworks.keras.layers import Layer, walk
-from porter.frameworks.keras.loading import load_weights, usual_settings, widened
+from porter.frameworks.keras.loading import load_weights, restore_masks, usual_settings, widened
 from porter.frameworks.keras.saved import Saved
 from porter.frameworks.opening import loading
 from porter.support.errors import PorterError
@@ -63,6 +63,8 @@ def open_model(path: Path, saved: Saved, opening: Opening, library: ModuleType) 
     past.assumptions += [f"{name} computes what the object that you gave for it does" for name in given]
     with loading(path, library.__name__), usual_settings(library), library.utils.custom_object_scope(objects):
         model = widened(model, library)
+    if restore_masks(model, saved.version):
+        past.assumptions.append(f"masks pass through recurrent layers, as they did in Keras {saved.version}, which wrote it")
     _HISTORIES[model] = past
     return model
 

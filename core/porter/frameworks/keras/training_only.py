@@ -37,7 +37,7 @@ def of_layers(model: Layer, translated: Collection[object]) -> dict[str, list[st
     covered = {id(inner) for _, layer in walk(model) if id(layer) in translated for _, inner in walk(layer)}
     for _, layer in walk(model):
         kind = type(layer).__name__
-        words = {_word(key) for key, value in vars(layer).items() if value is not None}
+        words = {_word(key) for key, value in vars(layer).items() if callable(value)}
         if getattr(layer, "renorm", False):
             words.add("batch renormalisation")
         if kind.startswith(("Random", "RandAugment", "AugMix", "MixUp", "CutMix")):

@@ -125,7 +125,10 @@ def gradients(
     every = [*tensors, *parameters.values()]
     free = [tensor for tensor in every if tensor.requires_grad]
     found = {}
-    with undisturbed(model), torch.enable_grad():
+    with undisturbed(model), torch.enable_grad(), ExitStack() as stack:
+        # oneDNN can end the process on the gradient of a strided 1x1 kernel.
+        stack.callback(setattr, torch.backends.mkldnn, "enabled", torch.backends.mkldnn.enabled)
+        torch.backends.mkldnn.enabled = False
         outputs = zip(leaves(call(model, tensors)), slopes, strict=True)
         terms = [(output * output.new_tensor(slope)).sum() for (_, output), slope in outputs if output.requires_grad]
         if terms:

@@ -35,7 +35,8 @@ def _is_listed(step: Step) -> bool:
 
 def _own_slopes(step: Step) -> list[int]:
     """The input's axes along which the slope varies."""
-    return [axis for axis, size in enumerate(step.weights["alpha"].shape, 1) if size != 1]
+    shape = step.weights["alpha"].shape
+    return [axis for axis, size in enumerate(shape, len(step.inputs[0].shape) - len(shape)) if size != 1]
 
 
 def _prelu(code: Code, step: Step, x: Value) -> Value:

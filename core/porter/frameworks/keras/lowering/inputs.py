@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from porter.declare.network import Edge, Sizes
 from porter.frameworks.keras import running
-from porter.frameworks.keras.layers import Layer, walk
+from porter.frameworks.keras.layers import Layer, children, walk
 from porter.support.arrays import Array
 from porter.support.errors import PorterError
 
@@ -26,7 +26,9 @@ def structured(tensors: Sequence[Any], edges: Sequence[Edge], *, named: bool) ->
 
 
 def _declared(model: Layer) -> tuple[list[Edge], bool] | None:
-    tensors = getattr(model, "inputs", None)
+    # Keras 3 may load a Sequential model without connecting its layers.
+    first = [layer.output for layer in children(model)[:1] if type(layer).__name__ == "InputLayer"]
+    tensors = getattr(model, "inputs", None) or first
     if not tensors:
         return None
     structure = getattr(model, "_inputs_struct", getattr(model, "_nested_inputs", None))

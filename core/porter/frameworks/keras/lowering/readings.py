@@ -15,7 +15,7 @@ from porter.frameworks.keras.layers import Layer, walk
 from porter.frameworks.keras.lowering import describing, inputs, naming
 from porter.frameworks.keras.lowering.watching import UNSTATED, Watcher
 from porter.frameworks.tf_graph import inlining
-from porter.frameworks.tf_graph.lowering import scratch
+from porter.frameworks.tf_graph.lowering import differentiating, scratch
 from porter.frameworks.tf_graph.lowering.reader import LayerCall, Reader, Source
 from porter.running.recorder import leaves
 from porter.support.arrays import Array
@@ -186,7 +186,7 @@ def _gradients(
     wanted = {edge.name: tensor for edge, tensor in zip(edges, tensors, strict=True) if tensor.dtype.is_floating}
     wanted |= {weights[id(variable)].name: _backend_variable(variable) for variable in model.trainable_weights}
     try:
-        with running.undisturbed(model, "", None):
+        with running.undisturbed(model, "", None), differentiating.safely():
             with tf.GradientTape() as tape:
                 tape.watch(list(wanted.values()))
                 result = running.call(model, inputs.structured(tensors, edges, named=named), training=False)
@@ -195,7 +195,7 @@ def _gradients(
                 )
                 terms = [tf.reduce_sum(tensor * slope) for tensor, slope in outputs if tensor.dtype.is_floating]
             found = tape.gradient(terms, wanted) if terms else {}
-    except (LookupError, NotImplementedError, tf.errors.OpError):
+    except differentiating.NO_GRADIENT:
         return None
     return {
         name: np.asarray(tf.convert_to_tensor(gradient)) for name, gradient in found.items() if gradient is not None

@@ -1,6 +1,6 @@
 """The ways to read a saved graph: by the Keras config beside it, for any batch, and exactly as it is."""
 
-import os
+import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from porter.declare.network import LOOP, Edge, Needs, Network, Owner, Reading, Sizes
-from porter.frameworks.tf_graph.lowering import cells, inputs, keras_config, norms, recovering
+from porter.frameworks.tf_graph.lowering import cells, differentiating, inputs, keras_config, recovering, spelled
 from porter.frameworks.tf_graph.lowering.reader import Reader, Source
 from porter.frameworks.tf_graph.lowering.rewriting import Rewriter, scopes
 from porter.frameworks.tf_graph.nodes import consumers
@@ -19,6 +19,7 @@ from porter.support.arrays import Array
 _STATISTICS = re.compile(
     r"moving|running|pop_|(^|[/_])(mean|var|variance|std|count)(_\d+)?$|ExponentialMoving", re.IGNORECASE
 )
+_CONSTANT = re.compile(r"Const|__cf__|(^|/)(zeros|ones)(_\d+)?$")
 _READ = re.compile(r"/(read|ReadVariableOp(_\d+)?)$")
 
 
@@ -30,14 +31,17 @@ def readings(model: SavedGraph, needs: Needs) -> Iterator[Reading]:
     yield _reading(model, shapes, frees_batch=False)
 
 
+def _was_variable(name: str, readers: Sequence[str]) -> bool:
+    """TensorFlow names a plain constant `Const`, or after the operation that it was made for."""
+    is_argument = any(name.rpartition("/")[0] == reader for reader in readers)
+    return any(map(_READ.search, readers)) or not (is_argument or _CONSTANT.search(name))
+
+
 def _weights(model: SavedGraph) -> dict[str, Edge]:
     """The variables, and the constants that were variables until the graph was frozen."""
     readers = consumers(model.nodes)
-    names = model.variable_names + [
-        name
-        for name in model.weight_names
-        if name not in model.variable_names and (_READ.search(name) or any(map(_READ.search, readers[name])))
-    ]
+    constants = [name for name in model.weight_names if name not in model.variable_names]
+    names = [*model.variable_names, *(name for name in constants if _was_variable(name, readers[name]))]
     frozen = {
         node.variable.name for node in model.objects.nodes if node.HasField("variable") and not node.variable.trainable
     }
@@ -67,7 +71,7 @@ def _reading(model: SavedGraph, shapes: Sequence[tuple[Sizes, Sizes]], *, frees_
     has_loops = any(step.kind == LOOP for step in reader.steps)
     if not any(step.unreadable for step in network.every_step()):
         rewriter = Rewriter(network, source.scratch, is_frozen=not model.variable_names)
-        for recover in (cells.recover, norms.recover, recovering.recover):
+        for recover in (cells.recover, spelled.recover, recovering.recover):
             recover(rewriter)
     _shorten_names(network)
     reading = Reading(
@@ -83,7 +87,8 @@ def _reading(model: SavedGraph, shapes: Sequence[tuple[Sizes, Sizes]], *, frees_
 def _shorten_names(network: Network) -> None:
     """Without the scopes that all layers share."""
     layers = [step for step in network.steps if step.weights]
-    shared = os.path.commonprefix([step.name.split("/")[:-1] for step in layers])
+    levels = zip(*(step.name.split("/")[:-1] for step in layers), strict=False)
+    shared = [names[0] for names in itertools.takewhile(lambda names: len(set(names)) == 1, levels)]
     for step in layers:
         step.name = "/".join(step.name.split("/")[len(shared) :])
     network.name = shared[0] if shared else ""
@@ -106,7 +111,7 @@ def _gradients(
     )
     parts = []
     try:
-        with model.graph.as_default():
+        with model.graph.as_default(), differentiating.safely():
             seeds = [tf.placeholder(tensor.dtype) for tensor, _ in outputs]
             found = tf.gradients([tensor for tensor, _ in outputs], [model.tensor(name) for name in names], seeds)
             wanted = {
@@ -119,7 +124,7 @@ def _gradients(
             feed |= {seed.name: slope[rows] for seed, (_, slope) in zip(seeds, outputs, strict=True)}
             with model.undisturbed({}):
                 parts.append(model.run(wanted, feed))
-    except (LookupError, ValueError, TypeError, NotImplementedError, tf.errors.OpError):
+    except (*differentiating.NO_GRADIENT, ValueError, TypeError):
         return None
     return {
         name: np.concatenate([part[name] for part in parts]) if name in fed else sum(part[name] for part in parts)

@@ -1,4 +1,4 @@
-"""Find the norms that a graph spells out as `x * factor + shift`. Each guess is tried on numbers."""
+"""Find the norms and PReLUs that a graph spells out in arithmetic. Each guess is tried on numbers."""
 
 import itertools
 from collections.abc import Iterator
@@ -16,17 +16,17 @@ _MOST_PARTS = 40
 
 def recover(graph: Rewriter) -> None:
     for step in graph.steps(*_SUMS):
-        for scaled in step.inputs:
-            product = graph.maker(scaled, "tf.Mul")
-            if product and step.kind in _SUMS and product.inputs[0].values is None:
-                _try(graph, step, product.inputs[0])
+        for term in step.inputs:
+            first = graph.maker(term, "tf.Mul", "tf.Relu")
+            if first and step.kind in _SUMS and first.inputs[0].values is None:
+                (_try_norm if first.kind == "tf.Mul" else _try_prelu)(graph, step, first.inputs[0])
     graph.refresh()
 
 
 def _parts(graph: Rewriter, result: Edge, x: Edge) -> tuple[list[Edge], list[Step]] | None:
     """The stored vectors and the steps between x and the result."""
     edges = graph.scratch.behind([result], [x], _MOST_PARTS)
-    if edges is None:
+    if edges is None or len(x.shape) < 2 or x.shape != result.shape:
         return None
     steps = [step for edge in edges if edge is not x and (step := graph.scratch.maker(edge))]
     inner = [
@@ -38,7 +38,23 @@ def _parts(graph: Rewriter, result: Edge, x: Edge) -> tuple[list[Edge], list[Ste
     private = [edge for edge in inner if edge.values is None or edge in vectors]
     if any(user not in steps for edge in private for user in graph.users.get(edge, ())):
         return None
-    return vectors, steps
+    return (vectors, steps) if all(edge.shape[-1] == np.prod(edge.shape) == x.shape[-1] for edge in vectors) else None
+
+
+def _trial(graph: Rewriter, result: Edge, x: Edge, vectors: list[Edge]) -> tuple[dict[Edge, Array], Array]:
+    """Random values for x and for the weights, and what the graph makes of them."""
+    generator = np.random.default_rng(0)
+    given = {edge: generator.uniform(0.5, 2, np.array(edge.shape)).astype(edge.dtype) for edge in vectors}
+    given[x] = generator.standard_normal([size or 2 for size in x.shape]).astype(x.dtype)
+    return given, graph.scratch.evaluate(result, dict(given))
+
+
+def _try_prelu(graph: Rewriter, step: Step, x: Edge) -> None:
+    vectors, _ = _parts(graph, step.outputs[0], x) or ([], [])
+    if len(vectors) == 1:
+        given, expected = _trial(graph, step.outputs[0], x, vectors)
+        if np.allclose(np.where(given[x] > 0, given[x], given[vectors[0]] * given[x]), expected, atol=1e-5):
+            graph.as_layer(step, "PReLU", x, {"alpha": vectors[0]})
 
 
 def _guesses(vectors: list[Edge], *, has_statistics: bool) -> Iterator[dict[str, Edge]]:
@@ -46,26 +62,20 @@ def _guesses(vectors: list[Edge], *, has_statistics: bool) -> Iterator[dict[str,
     for optional in (("gamma", "beta"), ("beta",), ("gamma",), ()):
         roles = (*optional, *always)
         if roles and len(roles) == len(vectors):
-            # Roles that swap only through a coincidence of values follow the weights' names.
-            orders = (dict(zip(roles, order, strict=True)) for order in itertools.permutations(vectors))
-            yield from sorted(orders, key=lambda guess: -sum(role in edge.name for role, edge in guess.items()))
+            yield from (dict(zip(roles, order, strict=True)) for order in itertools.permutations(vectors))
 
 
-def _try(graph: Rewriter, step: Step, x: Edge) -> None:
+def _try_norm(graph: Rewriter, step: Step, x: Edge) -> None:
     found = _parts(graph, step.outputs[0], x)
-    if not found or len(x.shape) < 2 or x.shape != step.outputs[0].shape:
+    if not found:
         return
     vectors, steps = found
     root = next((other for other in steps if other.kind == "tf.Rsqrt"), None)
     padded = graph.maker(root.inputs[0], *_SUMS) if root else None
     epsilon = padded.inputs[1].values if padded else None
-    count = x.shape[-1]
-    if epsilon is None or epsilon.ndim or any(edge.values is None or edge.values.size != count for edge in vectors):
+    if epsilon is None or epsilon.ndim:
         return
-    generator = np.random.default_rng(0)
-    given = {edge: generator.uniform(0.5, 2, edge.shape).astype(edge.dtype) for edge in vectors}
-    given[x] = generator.standard_normal([size or 2 for size in x.shape]).astype(x.dtype)
-    expected = graph.scratch.evaluate(step.outputs[0], dict(given))
+    given, expected = _trial(graph, step.outputs[0], x, vectors)
     has_statistics = not any(other.kind == "tf.Mean" for other in steps)
     for guess in _guesses(vectors, has_statistics=has_statistics):
         values = {role: given[edge].reshape(-1) for role, edge in guess.items()}

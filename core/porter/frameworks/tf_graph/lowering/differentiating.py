@@ -1,0 +1,37 @@
+"""Take TensorFlow's gradients without meeting a crash in its CPU kernels."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.ops import gen_nn_ops
+
+#: How TensorFlow says that it has no gradient for something.
+NO_GRADIENT = (LookupError, NotImplementedError, tf.errors.OpError)
+
+
+def _kernel_sizes(sizes: Any) -> list[int | None]:
+    if tf.is_symbolic_tensor(sizes) and sizes.op.type in ("Shape", "ShapeN"):
+        return list(sizes.op.inputs[sizes.value_index].shape)
+    return list(tf.get_static_value(sizes))
+
+
+def _unstrided(original: Callable[..., Any], x: Any, sizes: Any, slopes: Any, *positional: Any, **named: Any) -> Any:
+    named |= dict(zip(("strides", "padding"), positional, strict=False))
+    strides = named["strides"]
+    if max(strides) > 1 and set(_kernel_sizes(sizes)[:-2]) == {1} and not named.get("explicit_paddings"):
+        x, named["strides"] = x[tuple(slice(None, None, stride) for stride in strides)], [1] * len(strides)
+    return original(x, sizes, slopes, **named)
+
+
+@contextmanager
+def safely() -> Iterator[None]:
+    """oneDNN can end the process on the gradient of a strided 1x1 kernel. Skipping the pixels first is the same."""
+    with ExitStack() as undo:
+        for name in ("conv2d_backprop_filter", "conv3d_backprop_filter_v2"):
+            original = getattr(gen_nn_ops, name)
+            undo.callback(setattr, gen_nn_ops, name, original)
+            setattr(gen_nn_ops, name, partial(_unstrided, original))
+        yield
