@@ -12,6 +12,8 @@ from porter.support.arrays import Array
 NOISE_MULTIPLE = 12
 # Relative to the slice: too small to matter, whatever the noise.
 _NEGLIGIBLE = 3e-6
+# The rounding in a long sum grows with the root of its length. A nudge leaves it as it is, so noise does not show it.
+_LAST_PLACE, _MOST_FOR_SUMS = 2.0**-23, 5e-5
 # Runtimes approximate a sigmoid, and other functions such as GELU, to within this much, however small the result.
 _SIGMOID_ERROR = 2e-7
 _FUNCTION_ERROR = 1e-6
@@ -35,8 +37,9 @@ class Slice(NamedTuple):
         return f"index {self.position} of axis {self.axis} is off by {self.gap:.1e}{scale}{against}"
 
 
-def worst_slice(expected: Array, actual: Array, noise: Array | None) -> Slice:
+def worst_slice(expected: Array, actual: Array, noise: Array | None, longest_sum: int = 1) -> Slice:
     """Of two arrays with a finite error."""
+    negligible = min(max(_NEGLIGIBLE, math.sqrt(longest_sum) * _LAST_PLACE), _MOST_FOR_SUMS)
     is_close = relative_error(expected, actual) <= TOLERANCE
     has_logarithms = is_softmax(expected) and is_softmax(actual)
     finite = np.isfinite(expected)
@@ -48,12 +51,12 @@ def worst_slice(expected: Array, actual: Array, noise: Array | None) -> Slice:
         noise = size * TOLERANCE / NOISE_MULTIPLE
     largest = float(size.max())
     approximation = _SIGMOID_ERROR if expected.real.min() >= 0 and largest <= 1 else _FUNCTION_ERROR * min(largest, 1)
-    worst = _worst(np.abs(expected - actual), size, noise, approximation if is_close else 0)
+    worst = _worst(np.abs(expected - actual), size, noise, approximation if is_close else 0, negligible)
     if not has_logarithms:
         return worst
     logs = log_probabilities(expected)
     log_noise = None if noise is None else noise / np.maximum(np.maximum(expected, actual), SMALLEST_PROBABILITY)
-    in_logs = _worst(np.abs(logs - log_probabilities(actual)), np.abs(logs), log_noise, _NEGLIGIBLE)
+    in_logs = _worst(np.abs(logs - log_probabilities(actual)), np.abs(logs), log_noise, negligible, negligible)
     return max(worst, in_logs._replace(in_logarithms=True))
 
 
@@ -63,12 +66,12 @@ def _by_slice(values: Array, axis: int) -> Array:
     return np.asarray(np.sqrt(np.square(values, dtype=np.float64).mean(others)))
 
 
-def _worst(gap: Array, size: Array, noise: Array | None, least: float) -> Slice:
+def _worst(gap: Array, size: Array, noise: Array | None, least: float, negligible: float) -> Slice:
     quiet = float(np.quantile(noise[noise > 0], _QUIET_SHARE)) if noise is not None and noise.any() else 0.0
     worst = Slice(0.0)
     for axis in range(max(gap.ndim, 1)):
         gaps = _by_slice(gap, axis)
-        matters = np.flatnonzero(gaps > np.maximum(_NEGLIGIBLE * _by_slice(size, axis), least))
+        matters = np.flatnonzero(gaps > np.maximum(negligible * _by_slice(size, axis), least))
         if not matters.size:
             continue
         if noise is None or not quiet:

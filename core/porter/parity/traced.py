@@ -1,5 +1,6 @@
 """A proof of two models with no plugin. Its probes are found by pairing their traces."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -23,6 +24,8 @@ from porter.running.trace import Trace
 from porter.running.worker import Pending
 from porter.support.arrays import Array, Inputs, each, listed, sample_count
 from porter.support.errors import some
+
+_SUMS = re.compile(r"^(Reduce)?(Mean|Sum)$|^(mean|sum)$|Av(era)?ge?_?Pool", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -150,9 +153,12 @@ class FoundProbes:
             for output, answer in zip(expected.outputs.values(), self._terms.layout.outputs, strict=True):
                 output.config[contract.ANSWER] = answer
         if look is Look.OUTPUTS:
-            return [contract.as_pair(*calls) for calls in contract.pair_outputs(expected, actual, tolerance)]
-        self.pairing = Pairing(expected, actual, tolerance)
-        return [link.pair for link in self.pairing.links]
+            found = [contract.as_pair(*calls) for calls in contract.pair_outputs(expected, actual, tolerance)]
+        else:
+            self.pairing = Pairing(expected, actual, tolerance)
+            found = [link.pair for link in self.pairing.links]
+        terms = _longest_sum(self.pairing.source)
+        return [replace(pair, longest_sum=terms) if pair.output else pair for pair in found]
 
     def derived(self, batch: Batch) -> Iterable[Variants]:
         unseen = list(audit.unseen_rows(self.pairing))
@@ -182,6 +188,11 @@ class FoundProbes:
         reached = {name for call in pairing.reached() for name in call.weights}
         report.unproven = [name for name in pairing.target.weights if name not in reached]
         return report
+
+
+def _longest_sum(trace: Trace) -> int:
+    sums = [call for call in trace.calls if _SUMS.search(call.label) and call.inputs and call.outputs]
+    return max((call.inputs[0].size // max(call.outputs[0].size, 1) for call in sums), default=1)
 
 
 def _fits(batch: Batch, declared: Sequence[tuple[int | None, ...]]) -> bool:

@@ -219,8 +219,9 @@ class _Job:
     def _proof(self, stage: Stage, model: object, reading: Reading, drafter: Drafter, draft: Draft) -> Report:
         progress.say("Loading the translation")
         target = self._registry.runner_for(modules.execute(stage.folder / self.paths[1].name).load())
-        prover = Prover(self._registry.runner_for(model), target, reading, drafter, draft, self._terms)
-        return prover.prove(self._request.inputs, self._reference)
+        source = self._registry.runner_for(model)
+        with source.in_inference():
+            return Prover(source, target, reading, drafter, draft, self._terms).prove(self._request.inputs, self._reference)
 
     def _commit(self, stage: Stage, result: Translation) -> Translation:
         summary = result.to_json()

@@ -69,7 +69,9 @@ def restore_masks(model: Layer, version: str) -> bool:
     layers = [layer for _, layer in walk(model)]
     if not version.startswith("3.") or int(re.split(r"\D", version)[1]) >= _FIRST_WITHOUT_MASKS:
         return False
-    changed = [layer for layer in layers if _PASSED_MASKS_ON.intersection(class_names(layer)) and not layer.supports_masking]
+    changed = [
+        layer for layer in layers if _PASSED_MASKS_ON.intersection(class_names(layer)) and not layer.supports_masking
+    ]
     for layer in changed:
         layer.supports_masking = True
     return bool(changed) and any(getattr(layer, "mask_zero", False) or hasattr(layer, "mask_value") for layer in layers)

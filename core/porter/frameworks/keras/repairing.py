@@ -64,7 +64,9 @@ def open_model(path: Path, saved: Saved, opening: Opening, library: ModuleType) 
     with loading(path, library.__name__), usual_settings(library), library.utils.custom_object_scope(objects):
         model = widened(model, library)
     if restore_masks(model, saved.version):
-        past.assumptions.append(f"masks pass through recurrent layers, as they did in Keras {saved.version}, which wrote it")
+        past.assumptions.append(
+            f"masks pass through recurrent layers, as they did in Keras {saved.version}, which wrote it"
+        )
     _HISTORIES[model] = past
     return model
 

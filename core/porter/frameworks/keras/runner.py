@@ -48,6 +48,11 @@ class KerasRunner(Runner):
         with ExitStack() as stack:
             yield running.widen(self._model, bits, stack)
 
+    @contextmanager
+    def in_inference(self) -> Iterator[bool]:
+        with running.as_in_predict():
+            yield False
+
     def rerun(self, call: Call, weights: Weights | None = None, **config: object) -> list[Array]:
         if call.handle is None:
             return super().rerun(call, weights, **config)
@@ -60,7 +65,7 @@ class KerasRunner(Runner):
             if tap.output is None:
                 inner.setdefault(tap.at, []).append(tap)
 
-        def watch(name: str, call: Callable[..., object], *positional: object, **named: object) -> object:
+        def watch(name: str, call: Callable[..., object], /, *positional: object, **named: object) -> object:
             result = call(*positional, **named)
             self._called.add(name)
             for tap in inner.get(name, []):

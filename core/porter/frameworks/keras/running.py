@@ -4,6 +4,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -12,6 +13,8 @@ from porter.frameworks.keras.layers import Layer, intercepted, library_of, repla
 from porter.running.recorder import leaves
 from porter.running.runner import Weights
 from porter.support.arrays import Inputs, copied, each
+
+_IS_PREDICTING = ContextVar("is_predicting", default=False)
 
 
 def as_tensors(model: Layer, inputs: Inputs) -> object:
@@ -25,8 +28,20 @@ def backend_of(model: Layer) -> str:
     return str(library_of(model).backend.backend())
 
 
+@contextmanager
+def as_in_predict() -> Iterator[None]:
+    """Unless it is told that it is not training, a model may augment its input."""
+    token = _IS_PREDICTING.set(True)
+    try:
+        yield
+    finally:
+        _IS_PREDICTING.reset(token)
+
+
 def call(model: Layer, tensors: object, **options: object) -> object:
     """Most models take all their inputs in one argument. A subclass may take them one by one."""
+    if _IS_PREDICTING.get():
+        options.setdefault("training", False)
     _, *parameters = inspect.signature(type(model).call).parameters.values()
     required = [
         parameter.name
@@ -40,7 +55,7 @@ def call(model: Layer, tensors: object, **options: object) -> object:
     return model(tensors, **options)
 
 
-def _compiled(config: ModuleType, run: Callable[..., object], *positional: object, **named: object) -> object:
+def _compiled(config: ModuleType, run: Callable[..., object], /, *positional: object, **named: object) -> object:
     """On the CPU, TensorFlow has some grouped convolutions only as compiled functions."""
     config.run_functions_eagerly(False)
     try:

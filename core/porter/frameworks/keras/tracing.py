@@ -124,7 +124,7 @@ class _Tracer:
         self._recorder.operation(self._scopes[-1], kind, inputs, readable)
 
     def _around(
-        self, name: str, layer: Layer, run: Callable[..., object], *positional: object, **named: object
+        self, name: str, layer: Layer, run: Callable[..., object], /, *positional: object, **named: object
     ) -> object:
         recorder, kind = self._recorder, _kind(layer)
         self._scopes.append(name)

@@ -7,7 +7,7 @@ from porter.declare.translator import Translator
 from porter.translating import nesting, walking
 from porter.translating.code import Code
 from porter.translating.spelling import literal
-from porter.translating.values import Value, plain
+from porter.translating.values import Value, without
 
 
 def _nested(code: Code, step: Step, *inputs: Value) -> list[Value]:
@@ -17,19 +17,36 @@ def _nested(code: Code, step: Step, *inputs: Value) -> list[Value]:
     return [replace(value, code=name, known=None) for value, name in zip(results, names, strict=True)]
 
 
-def _loop(code: Code, step: Step, *inputs: Value) -> list[str]:
+def _element(sequence: Value) -> Value:
+    element = Value("", sequence.shape[1:], sequence.dtype, without(sequence.order, {0}))
+    return replace(element, channels=sequence.channels and sequence.channels - 1)
+
+
+def _loop(code: Code, step: Step, *inputs: Value) -> list[Value]:
     """Its inputs are the sequences, the first states, and whatever else the body reads."""
-    assert step.body
-    given = [Value("", edge.shape, edge.dtype, plain(len(edge.shape))) for edge in step.body.inputs]
-    cell, _ = walking.submodule(code, step, given, Code.arranged)
-    names = [str(value) for value in inputs]
-    first, second = step.settings["sequences"], step.settings["sequences"] + step.settings["states"]
-    arguments = [cell, f"[{', '.join(names[:first])}]", f"[{', '.join(names[first:second])}]", *names[second:]]
-    return code.unpack("{}, " * len(step.outputs), f"unroll({', '.join(arguments)})", leads=True)
+    count, state_count = step.settings["sequences"], step.settings["states"]
+    code.attempt.moves += sum(0 not in x.order[:2] for x in inputs[:count])
+    sequences = [code.arranged(x, (0, *(axis for axis in code.whole(x).order if axis))) for x in inputs[:count]]
+    elements = list(map(_element, sequences))
+    # A state has the layout of the frames that it is made from.
+    layouts = {element.rank: element.order for element in elements}
+    states = [code.arranged(x, layouts.get(x.rank)) for x in inputs[count : count + state_count]]
+    others = [code.tensor(code.unshuffled(x)) for x in inputs[count + state_count :]]
+
+    def ending(inner: Code, value: Value) -> Value:
+        return inner.arranged(value, layouts.get(value.rank))
+
+    cell, results = walking.submodule(code, step, [*elements, *states, *others], ending)
+    arguments = [cell, *(f"[{', '.join(map(str, group))}]" for group in (sequences, states)), *map(str, others)]
+    names = code.unpack("{}, " * len(step.outputs), f"unroll({', '.join(arguments)})", leads=True)
+    orders = [value.order for value in results[:state_count]]
+    orders += [(0, *(axis + 1 for axis in value.order)) for value in results[state_count:]]
+    return [code.result(name, order, place=place) for place, (name, order) in enumerate(zip(names, orders, strict=True))]
 
 
 def _merge_time(code: Code, _: Step, x: Value) -> Value:
     rest = [axis for axis in code.whole(x).order if axis > 1]
+    code.attempt.moves += x.order[:2] != (0, 1)
     x = code.arranged(x, (0, 1, *rest))
     merged = code.result(f"{x}.flatten(0, 1)", (0, *(axis - 1 for axis in rest)))
     return replace(merged, channels=x.channels and x.channels - 1)
@@ -44,7 +61,7 @@ def _split_time(code: Code, _: Step, x: Value, sequence: Value) -> Value:
 
 TRANSLATORS = [
     Translator(nesting.NESTED, _nested, any_layout=True),
-    Translator(LOOP, _loop),
+    Translator(LOOP, _loop, any_layout=True),
     Translator(MERGE_TIME, _merge_time, any_layout=True),
     Translator(SPLIT_TIME, _split_time, any_layout=True),
 ]

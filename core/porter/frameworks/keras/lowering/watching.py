@@ -66,7 +66,7 @@ class Watcher:
         """The innermost call that made a node."""
         return self.calls[int(["0", *_SCOPE.findall(node)][-1])]
 
-    def _around(self, layer: Layer, run: Callable[..., Any], *positional: Any, **named: Any) -> Any:
+    def _around(self, layer: Layer, run: Callable[..., Any], /, *positional: Any, **named: Any) -> Any:
         # Keras builds layers, and runs a loop's body, in other graphs.
         if tf.compat.v1.get_default_graph() is not self._graph:
             return run(*positional, **named)

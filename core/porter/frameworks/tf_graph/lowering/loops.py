@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 ENDS = ("Exit", "RefExit", "While", "StatelessWhile")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Variable:
     """Its tensors: before the loop, in the body, for the next step, and after the loop."""
 

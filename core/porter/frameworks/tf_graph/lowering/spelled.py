@@ -11,15 +11,19 @@ from porter.support.arrays import Array
 
 _SUMS = ("tf.Add", "tf.AddV2")
 # More tensors than this are no norm.
-_MOST_PARTS = 40
+_MOST_PARTS, _DEEPEST = 40, 3
 
 
 def recover(graph: Rewriter) -> None:
     for step in graph.steps(*_SUMS):
         for term in step.inputs:
-            first = graph.maker(term, "tf.Mul", "tf.Relu")
-            if first and step.kind in _SUMS and first.inputs[0].values is None:
-                (_try_norm if first.kind == "tf.Mul" else _try_prelu)(graph, step, first.inputs[0])
+            edge = term
+            # x is the first operand, of the first operand, and so on.
+            for _ in range(_DEEPEST):
+                first = graph.maker(edge, "tf.Mul", "tf.Sub", "tf.Relu")
+                if first is None or step.kind not in _SUMS or (edge := first.inputs[0]).values is not None:
+                    break
+                (_try_prelu if first.kind == "tf.Relu" else _try_norm)(graph, step, edge)
     graph.refresh()
 
 
@@ -38,7 +42,7 @@ def _parts(graph: Rewriter, result: Edge, x: Edge) -> tuple[list[Edge], list[Ste
     private = [edge for edge in inner if edge.values is None or edge in vectors]
     if any(user not in steps for edge in private for user in graph.users.get(edge, ())):
         return None
-    return (vectors, steps) if all(edge.shape[-1] == np.prod(edge.shape) == x.shape[-1] for edge in vectors) else None
+    return (vectors, steps) if all(edge.shape[-1] == x.shape[-1] and set(edge.shape[:-1]) <= {1} for edge in vectors) else None
 
 
 def _trial(graph: Rewriter, result: Edge, x: Edge, vectors: list[Edge]) -> tuple[dict[Edge, Array], Array]:
