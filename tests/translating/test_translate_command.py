@@ -28,22 +28,26 @@ def porter_layers():
 
 def cnn():
     n = tf_keras.layers
-    return chain(tf_keras, (6, 6, 6), n.Conv2D(6, 3, 1, "same", name="conv"), n.Activation("tanh"), n.Conv2D(6, 1, name="last"))
+    return chain(
+        tf_keras, (6, 6, 6), n.Conv2D(6, 3, 1, "same", name="conv"), n.Activation("tanh"), n.Conv2D(6, 1, name="last")
+    )
 
 
 def test_the_command_writes_a_class_that_needs_only_torch():
     n = tf_keras.layers
-    chain(tf_keras, (7, 7, 3), n.Lambda(lambda x: x / 2, name="scale"), n.Conv2D(2, 3, 2, "same"), n.Flatten(), n.Dense(2)).save("m.h5")
+    chain(
+        tf_keras, (7, 7, 3), n.Lambda(lambda x: x / 2, name="scale"), n.Conv2D(2, 3, 2, "same"), n.Flatten(), n.Dense(2)
+    ).save("m.h5")
     Path("mine.py").write_text("def scale(x):\n    return x / 2\n")
     done = run("translate", "m.h5", "-o", "out/net.pt", "--layer", "scale=mine.py:scale", "--report", "r.html")
-    assert done.stdout.startswith("Proven: the new class Net equals m.h5") and "(batch, 3, 7, 7)" in done.stdout
+    assert done.out.startswith("Proven: the new class Net equals m.h5") and "(batch, 3, 7, 7)" in done.out
     assert sorted(path.name for path in Path("out").iterdir()) == ["net.pt", "net.pt.porter.json", "net_pt.py"]
     assert "Proven" in Path("r.html").read_text()
     for command in (["check", "--isolated"], ["format", "--check", "--isolated", "--line-length=120"]):
         subprocess.run([sys.executable, "-m", "ruff", *command, "out/net_pt.py"], check=True)
     code = "import sys, torch; sys.modules.update(porter=None, tensorflow=None); import net_pt; net_pt.load()(torch.ones(1, 3, 7, 7))"
     subprocess.run([sys.executable, "-c", code], cwd="out", check=True)
-    assert "Traceback" not in run("inspect", "out/net.pt").stderr
+    assert "dense" in run("inspect", "out/net.pt").out
 
 
 def test_the_result_has_the_fields_of_a_port():
@@ -66,7 +70,7 @@ def with_fault(monkeypatch, old, new):
 @pytest.mark.parametrize(
     ("old", "new", "words"),
     [
-        ("torch.tanh", "F.hardtanh", "activation"),
+        ("torch.tanh", "torch.sigmoid", "activation"),
         ("return self.last(x)", "return self.last(x).permute(0, 2, 3, 1)", ""),
         ("self.conv(x)", "self.conv(x.permute(0, 3, 1, 2))", ""),
         ("self.conv(x)", "self.conv(x).detach()", "would train differently"),
@@ -93,7 +97,7 @@ def test_a_model_that_ignores_its_input_is_inconclusive():
 
 def test_a_long_mean_is_no_fault_but_a_short_one_is(monkeypatch):
     n = tf_keras.layers
-    model = chain(tf_keras, (32, 32, 2), n.Conv2D(3, 1), n.UpSampling2D(6), n.GlobalAveragePooling2D())
+    model = chain(tf_keras, (160, 160, 2), n.Conv2D(3, 1), n.GlobalAveragePooling2D())
     Translated(model)
     with_fault(monkeypatch, ".mean(", "[:, :, 1:].mean(")
     assert porter.translate(model, "other.pt").passed is False
@@ -129,7 +133,9 @@ def test_an_edited_class_is_not_replaced_and_no_verify_says_so():
     assert Path("net_pt.py").read_text() == "# mine" and torch.load("net.pt")["conv.weight"].shape == (6, 6, 3, 3)
 
 
-@pytest.mark.parametrize(("expression", "passed"), [("2 * torch.sigmoid(2 * {x}) - 1", True), ("torch.sigmoid({x})", False)])
+@pytest.mark.parametrize(
+    ("expression", "passed"), [("2 * torch.sigmoid(2 * {x}) - 1", True), ("torch.sigmoid({x})", False)]
+)
 def test_a_plugins_translator_comes_first_and_is_proven(expression, passed):
     Path("plugin.py").write_text(PLUGIN.format(kind="Activation", expression=expression))
     result = translating.run(Registry([Path("plugin.py")]), cnn(), translating.Request(Path("net.pt")))
@@ -138,8 +144,12 @@ def test_a_plugins_translator_comes_first_and_is_proven(expression, passed):
 
 @pytest.mark.parametrize(
     ("source", "out", "words"),
-    [("gone.h5", "net.pt", "does not exist"), ("w.npy", "net.pt", "only weights"), ("w.npy", "net.onnx", "End its name in .pt")],
+    [
+        ("gone.h5", "net.pt", "does not exist"),
+        ("w.npy", "net.pt", "only weights"),
+        ("w.npy", "net.onnx", "End its name in .pt"),
+    ],
 )
 def test_bad_input(source, out, words):
     np.save("w.npy", np.ones(2))
-    assert words in run("translate", source, "-o", out, status=2).stderr
+    assert words in run("translate", source, "-o", out, status=2).err

@@ -19,7 +19,9 @@ LIBRARIES = pytest.mark.parametrize("k", [tf_keras, keras], ids=["keras2", "kera
 
 
 def small(k, *middle):
-    return chain(k, (6, 5, 2), k.layers.Conv2D(3, 3, name="conv"), *middle, k.layers.Flatten(), k.layers.Dense(2, name="head"))
+    return chain(
+        k, (6, 5, 2), k.layers.Conv2D(3, 3, name="conv"), *middle, k.layers.Flatten(), k.layers.Dense(2, name="head")
+    )
 
 
 def edited(path, old, new):
@@ -86,7 +88,9 @@ def gain_layer(k):
     return Gain
 
 
-@pytest.mark.parametrize(("k", "name"), [(tf_keras, "m.h5"), (tf_keras, "m.keras"), (keras, "m.keras"), (keras, "m.h5")])
+@pytest.mark.parametrize(
+    ("k", "name"), [(tf_keras, "m.h5"), (tf_keras, "m.keras"), (keras, "m.keras"), (keras, "m.h5")]
+)
 def test_all_that_needs_the_users_code_is_named_at_once_and_then_taken(k, name):
     gain, n = gain_layer(k), k.layers
     lambdas = [n.Lambda(lambda x: (Path("ran").touch(), x / 2)[1], name="half", output_shape=(4, 3, 3))]
@@ -117,8 +121,12 @@ def test_a_layer_on_text_is_listed_beside_a_lambda():
 def keras_1(layers, ending=":0"):
     """Each layer is its class, its config and its weights."""
     with h5py.File("old.h5", "w") as file:
-        configs = [{"class_name": kind, "config": {"name": f"l{n}", **config}} for n, (kind, config, _) in enumerate(layers)]
-        file.attrs.update(keras_version="1.2.2", model_config=json.dumps({"class_name": "Sequential", "config": configs}))
+        configs = [
+            {"class_name": kind, "config": {"name": f"l{n}", **config}} for n, (kind, config, _) in enumerate(layers)
+        ]
+        file.attrs.update(
+            keras_version="1.2.2", model_config=json.dumps({"class_name": "Sequential", "config": configs})
+        )
         group = file.create_group("model_weights")
         group.attrs["layer_names"] = [f"l{n}".encode() for n in range(len(layers))]
         for n, (_, _, weights) in enumerate(layers):
@@ -134,7 +142,12 @@ def test_keras_1_is_judged_by_a_rebuild_and_theano_flips_its_kernels(is_theano):
 
     kernel, dense, x = normal(1, 1, 3, 2), normal(12, 2), normal(2, 1, 5, 5)
     conv = {"nb_filter": 1, "nb_row": 3, "nb_col": 2, "border_mode": "valid", "dim_ordering": "th", "bias": False}
-    conv |= {"subsample": [1, 1], "init": "glorot_uniform", "batch_input_shape": [None, 1, 5, 5], "input_dtype": "float32"}
+    conv |= {
+        "subsample": [1, 1],
+        "init": "glorot_uniform",
+        "batch_input_shape": [None, 1, 5, 5],
+        "input_dtype": "float32",
+    }
     layers = [("Convolution2D", conv, [kernel]), ("Flatten", {}, []), ("Dropout", {"p": 0.5}, [])]
     layers += [("Dense", {"output_dim": 2, "input_dim": None, "bias": False, "activation": "hard_sigmoid"}, [dense])]
     translated = Translated(keras_1(layers, "" if is_theano else ":0"))
@@ -168,13 +181,30 @@ def test_masks_pass_through_recurrent_layers_as_in_the_keras_that_wrote_the_file
 def test_names_from_a_file_stay_text():
     import ast
 
-    names = ['x"); import os #', "forward", "class", "torch", "__class__", "a\nb", "1st", "ﬁn", "fin", "_m0", "_v1", '"""']
+    names = [
+        'x"); import os #',
+        "forward",
+        "class",
+        "torch",
+        "__class__",
+        "a\nb",
+        "1st",
+        "ﬁn",
+        "fin",
+        "_m0",
+        "_v1",
+        '"""',
+    ]
     x = start = keras.Input((3,), name="self")
     for name in names:
         x = x + keras.layers.Dense(3, name=name)(x)
     model = shaken(keras.Model(start, x, name='load"""\nimport os'))
     translated = check(model)
-    imported = [ast.unparse(node) for node in ast.walk(ast.parse(translated.text)) if isinstance(node, ast.Import | ast.ImportFrom)]
+    imported = [
+        ast.unparse(node)
+        for node in ast.walk(ast.parse(translated.text))
+        if isinstance(node, ast.Import | ast.ImportFrom)
+    ]
     assert all("torch" in line or "pathlib" in line for line in imported)
     assert translated.kinds == ["Linear"] * len(names)
 

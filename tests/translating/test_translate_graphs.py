@@ -16,13 +16,17 @@ v1 = tf.compat.v1
 
 def saved(function, *shapes, dtype=tf.float32):
     module = tf.Module()
-    module.run = tf.function(function, input_signature=[tf.TensorSpec(shape, dtype) for shape in shapes], autograph=False)
+    module.run = tf.function(
+        function, input_signature=[tf.TensorSpec(shape, dtype) for shape in shapes], autograph=False
+    )
     tf.saved_model.save(module, "saved", signatures=module.run)
     return "saved"
 
 
 def weight(name, *shape, offset=0.0):
-    values = normal(*shape, seed=len(name) + sum(shape)) / (np.sqrt(np.prod(shape[:-1])) if len(shape) > 1 else 4) + offset
+    values = (
+        normal(*shape, seed=len(name) + sum(shape)) / (np.sqrt(np.prod(shape[:-1])) if len(shape) > 1 else 4) + offset
+    )
     return v1.get_variable(name, initializer=values.astype(np.float32), use_resource=False)
 
 
@@ -32,7 +36,11 @@ def version_1(build, x, *, shape=None, frozen=True):
         given = v1.placeholder(tf.as_dtype(x.dtype), shape, "given")
         result = tf.identity(build(given), "result")
         session.run(v1.global_variables_initializer())
-        switches = {f"{op.name}:0": op.name != "is_training" for op in graph.get_operations() if op.name in ("is_training", "keep_prob")}
+        switches = {
+            f"{op.name}:0": op.name != "is_training"
+            for op in graph.get_operations()
+            if op.name in ("is_training", "keep_prob")
+        }
         expected = session.run(result, {given: x, **switches})
         if not frozen:
             return v1.train.Saver().save(session, "./model.ckpt"), expected
@@ -149,7 +157,9 @@ def test_a_graph_for_one_sample_takes_any_batch_and_a_shapeless_one_any_size():
     assert_close(Translated(path)(first(x)), first(expected))
 
 
-@pytest.mark.parametrize(("cell", "kind"), [("LSTMCell", "LSTM"), ("GRUCell", "Recurrent"), ("BasicRNNCell", "RNN"), ("peepholes", "Cell")])
+@pytest.mark.parametrize(
+    ("cell", "kind"), [("LSTMCell", "LSTM"), ("GRUCell", "Recurrent"), ("BasicRNNCell", "RNN"), ("peepholes", "Cell")]
+)
 def test_loops_of_tensorflow_1(cell, kind, old_control_flow):
     from tf_keras.src.layers.rnn import legacy_cells
 
@@ -187,15 +197,22 @@ def test_a_saved_model_of_keras_2_is_read_by_its_config_in_its_signatures_order(
 
 def test_a_signature_that_differs_from_the_config_wins():
     model = chain(tf_keras, (3,), tf_keras.layers.Dense(2, name="y"), name="x")
-    model.save("saved", signatures=tf.function(lambda x: {"y": model(x / 2)}).get_concrete_function(tf.TensorSpec((None, 3), name="x")))
+    model.save(
+        "saved",
+        signatures=tf.function(lambda x: {"y": model(x / 2)}).get_concrete_function(tf.TensorSpec((None, 3), name="x")),
+    )
     assert_close(Translated("saved")(normal(2, 3)), model(normal(2, 3) / 2))
 
 
 def test_all_operations_without_a_translator_are_listed_and_nothing_is_written():
     def run(x):
-        return tf.math.zeta(x, x) + tf.linalg.det(x)[:, None, None], tf.cond(tf.reduce_sum(x) > 0, lambda: x, lambda: -x)
+        return tf.math.zeta(x, x) + tf.linalg.det(x)[:, None, None], tf.cond(
+            tf.reduce_sum(x) > 0, lambda: x, lambda: -x
+        )
 
     with pytest.raises(porter.PorterError) as caught:
         porter.translate(saved(run, (None, 3, 3)), "out/net.pt")
-    assert all(words in str(caught.value) for words in ("Zeta: it has no", "MatrixDeterminant", "which branch", "--end"))
+    assert all(
+        words in str(caught.value) for words in ("Zeta: it has no", "MatrixDeterminant", "which branch", "--end")
+    )
     assert not Path("out").exists()

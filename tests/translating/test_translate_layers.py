@@ -111,7 +111,9 @@ def test_flattened_features_that_are_an_output_keep_the_sources_order(k):
 @LIBRARIES
 def test_same_padding_holds_at_every_size(k):
     n = k.layers
-    model = chain(k, ANY_IMAGE, n.Conv2D(3, 4, 3, "same"), n.MaxPooling2D(3, 2, "same"), n.AveragePooling2D(3, 2, "same"))
+    model = chain(
+        k, ANY_IMAGE, n.Conv2D(3, 4, 3, "same"), n.MaxPooling2D(3, 2, "same"), n.AveragePooling2D(3, 2, "same")
+    )
     translated = Translated(model)
     for size in range(5, 20):
         x = normal(1, size, size + 4, 4)
@@ -130,7 +132,11 @@ def test_keep_layout_and_a_source_with_channels_first(k):
 def test_merges(k):
     n, (a, b) = k.layers, (k.Input((4, 3), name=name) for name in "ba")
     merged = [kind()([a, n.Dense(3)(b)]) for kind in (n.Add, n.Subtract, n.Average, n.Maximum, n.Minimum)]
-    check(shaken(k.Model([a, b], [n.Concatenate(1)(merged), n.Dot(2, normalize=True)([a, b])])), normal(2, 4, 3), normal(2, 4, 3, seed=1))
+    check(
+        shaken(k.Model([a, b], [n.Concatenate(1)(merged), n.Dot(2, normalize=True)([a, b])])),
+        normal(2, 4, 3),
+        normal(2, 4, 3, seed=1),
+    )
 
 
 @LIBRARIES
@@ -165,7 +171,13 @@ def test_attention_is_torchs_own_where_that_is_equal(k, key_dim, kind):
 @LIBRARIES
 def test_a_stateful_layer_goes_on_where_it_stopped(k):
     n = k.layers
-    model = chain(k, (3, 2), n.LSTM(3, stateful=True, return_sequences=True), n.GRU(2, stateful=True, reset_after=False), batch_size=2)
+    model = chain(
+        k,
+        (3, 2),
+        n.LSTM(3, stateful=True, return_sequences=True),
+        n.GRU(2, stateful=True, reset_after=False),
+        batch_size=2,
+    )
     translated = Translated(model)
     for seed in range(3):
         assert_close(translated(normal(2, 3, 2, seed=seed)), model(normal(2, 3, 2, seed=seed)))

@@ -31,13 +31,13 @@ def image_layers(n, draw, x):
 
 
 def sequence_layers(n, draw, x):
-    def recurrent():
+    def recurrent(backwards=False):
         kind = draw(st.sampled_from([n.LSTM, n.GRU, n.SimpleRNN]))
-        return kind(draw(SIZES) + 1, use_bias=draw(FLAGS), return_sequences=draw(FLAGS), go_backwards=draw(FLAGS))
+        return kind(draw(SIZES) + 1, use_bias=draw(FLAGS), return_sequences=draw(FLAGS), go_backwards=backwards)
 
     return [
         lambda: n.Conv1D(draw(SIZES) + 1, draw(SIZES), draw(STRIDES), draw(st.sampled_from(["same", "causal"])))(x),
-        lambda: recurrent()(x),
+        lambda: recurrent(draw(FLAGS))(x),
         lambda: n.Bidirectional(recurrent(), draw(st.sampled_from(["concat", "ave", "mul"])))(x),
         lambda: n.Add()([x, n.MultiHeadAttention(draw(STRIDES), draw(SIZES))(x, x)]),
         lambda: n.Reshape((1, *x.shape[1:]))(x),

@@ -15,14 +15,26 @@ def classifier(k):
     n = k.layers
     base = k.Sequential([k.Input((8, 8, 3)), n.Conv2D(4, 3, 2, "same"), n.BatchNormalization(), n.ReLU()], name="base")
     base.trainable = False
-    layers = [base, n.SeparableConv2D(5, 2), n.BatchNormalization(scale=False), n.PReLU(shared_axes=(1, 2)), n.Flatten()]
+    layers = [
+        base,
+        n.SeparableConv2D(5, 2),
+        n.BatchNormalization(scale=False),
+        n.PReLU(shared_axes=(1, 2)),
+        n.Flatten(),
+    ]
     return chain(k, (8, 8, 3), *layers, n.Dense(3)), normal(6, 8, 8, 3)
 
 
 def tagger(k):
     n = k.layers
-    layers = [n.Embedding(9, 4, mask_zero=True), n.Bidirectional(n.LSTM(3, return_sequences=True)), n.LayerNormalization()]
-    return chain(k, (5,), *layers, n.GRU(3, reset_after=False), dtype="int32"), np.arange(30, dtype=np.int32).reshape(6, 5) % 9
+    layers = [
+        n.Embedding(9, 4, mask_zero=True),
+        n.Bidirectional(n.LSTM(3, return_sequences=True)),
+        n.LayerNormalization(),
+    ]
+    return chain(k, (5,), *layers, n.GRU(3, reset_after=False), dtype="int32"), np.arange(30, dtype=np.int32).reshape(
+        6, 5
+    ) % 9
 
 
 def reader(k):
@@ -43,7 +55,9 @@ def test_plain_sgd_gives_the_same_losses_and_the_model_exports(k, make):
     for _ in range(5):
         with tf.GradientTape() as tape:
             loss = tf.reduce_mean((source(x, training=True) - wanted) ** 2)
-        for variable, slope in zip(source.trainable_weights, tape.gradient(loss, source.trainable_weights), strict=True):
+        for variable, slope in zip(
+            source.trainable_weights, tape.gradient(loss, source.trainable_weights), strict=True
+        ):
             variable.assign_sub(rate * tf.convert_to_tensor(slope))
         theirs.append(float(loss))
         optimiser.zero_grad()
@@ -57,7 +71,9 @@ def test_plain_sgd_gives_the_same_losses_and_the_model_exports(k, make):
 def test_a_base_that_is_called_for_inference_stays_so():
     n, image = tf_keras.layers, tf_keras.Input((4,))
     base = tf_keras.Sequential([n.BatchNormalization(name="norm"), n.Dropout(0.5, name="drop")], name="base")
-    model = Translated(shaken(tf_keras.Model(image, n.Dropout(0.5, name="free")(base(image, training=False))))).model.train()
+    model = Translated(
+        shaken(tf_keras.Model(image, n.Dropout(0.5, name="free")(base(image, training=False))))
+    ).model.train()
     assert (model.base.norm.training, model.base.drop.training, model.free.training) == (False, False, True)
     assert model.base.norm.weight.requires_grad
 
@@ -65,9 +81,18 @@ def test_a_base_that_is_called_for_inference_stays_so():
 @LIBRARIES
 def test_what_does_not_carry_over_is_listed(k):
     n = k.layers
-    layers = [n.RandomFlip(name="flip"), n.Dropout(0.5, (None, 1, 1, 1)), n.Reshape((4, 6)), n.GRU(2, recurrent_dropout=0.1, name="gru")]
+    layers = [
+        n.RandomFlip(name="flip"),
+        n.Dropout(0.5, (None, 1, 1, 1)),
+        n.Reshape((4, 6)),
+        n.GRU(2, recurrent_dropout=0.1, name="gru"),
+    ]
     translated = Translated(chain(k, (4, 3, 2), *layers, n.Dense(2, activity_regularizer="l1", name="head")))
-    assert sorted(translated.result.adaptations) == ["random augmentation (flip)", "recurrent dropout (gru)", "regularisers (head)"]
+    assert sorted(translated.result.adaptations) == [
+        "random augmentation (flip)",
+        "recurrent dropout (gru)",
+        "regularisers (head)",
+    ]
     torch.manual_seed(0)
     dropped = next(translated.model.train().children())(torch.ones(40, 2, 4, 3))
     assert set(dropped.sum((1, 2, 3)).tolist()) == {0, 48}

@@ -22,7 +22,11 @@ def shaken(model, seed=0):
         if values.dtype.kind == "f":
             is_scale = any(word in name for word in ("gamma", "variance", "scale"))
             size = np.sqrt(np.prod(values.shape[:-1])) if values.ndim > 1 else 4
-            drawn = generator.uniform(0.5, 1.5, values.shape) if is_scale else generator.standard_normal(values.shape) / size
+            drawn = (
+                generator.uniform(0.5, 1.5, values.shape)
+                if is_scale
+                else generator.standard_normal(values.shape) / size
+            )
             variable.assign(np.asarray(drawn, values.dtype))
     return model
 
@@ -57,7 +61,9 @@ def assert_close(actual, expected):
 
 
 def sample_for(model):
-    return [normal(*(size or (2, 7, 6, 5, 5)[axis] for axis, size in enumerate(tensor.shape))) for tensor in model.inputs]
+    return [
+        normal(*(size or (2, 7, 6, 5, 5)[axis] for axis, size in enumerate(tensor.shape))) for tensor in model.inputs
+    ]
 
 
 def check(model, *inputs, source=None, layout=first, **options):

@@ -38,5 +38,6 @@ def loading(path: Path, library: str) -> Iterator[None]:
     except (PorterError, MemoryError):
         raise
     except Exception as error:
-        reason = " ".join(str(error).split())[:_LONGEST_REASON]
+        # Keras wraps the reason in the config of each object around it.
+        reason = " ".join(str(error).rpartition("Exception encountered:")[2].split())[:_LONGEST_REASON]
         raise PorterError(f"{library} cannot load {path} ({type(error).__name__}: {reason}).\n{OWN_FACTORY}") from None

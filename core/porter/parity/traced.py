@@ -36,6 +36,8 @@ class Layout:
     inputs: Sequence[tuple[int, ...]]
     #: For each of the source's outputs, its place among the target's, and its axes in the target's order.
     outputs: Sequence[tuple[int, tuple[int, ...]]]
+    #: The size of a batch, if the source was saved for only one.
+    samples: int | None = None
 
     def fed(self, inputs: Inputs) -> Inputs:
         """An input of another rank is one whose shape the source leaves open."""
@@ -164,7 +166,9 @@ class FoundProbes:
         unseen = list(audit.unseen_rows(self.pairing))
         yield [replace(batch, case="a second call", samples=(), is_second_call=True)]
         declared = self._source.input_shapes()
+        count = self._terms.layout.samples if self._terms.layout else None
         for variants in derived.derived(batch):
+            variants = [variant for variant in variants if count in (None, sample_count(variant.inputs))]
             yield [variant for variant in variants if _fits(variant, declared) or not _fits(batch, declared)]
         # A source that declares nothing may well be meant for one size, and its port too.
         yield [variant for variant in derived.resized(batch) if declared and _fits(variant, declared)]

@@ -37,7 +37,7 @@ def _slopes(outputs: Sequence[Array]) -> list[Array]:
 
 def _errors(expected: Mapping[str, Array], actual: Mapping[str, Array]) -> dict[str, float]:
     sizes = {name: _norm(values) for name, values in expected.items()}
-    floor = max(_FLOOR * max(sizes.values(), default=0), np.finfo(np.float32).tiny)
+    floor = max(_FLOOR * max(sizes.values(), default=0), float(np.finfo(np.float32).tiny))
     return {name: _norm(values - actual[name]) / max(sizes[name], floor) for name, values in expected.items()}
 
 

@@ -1,7 +1,9 @@
 """Prove a written translation against its source, and against a reference if there is one."""
 
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,13 +13,14 @@ from porter.declare.inputs.batch import Batch
 from porter.declare.network import Reading
 from porter.diagnosis import undeclared
 from porter.parity import cases, feeding
+from porter.parity.measure import relative_error
 from porter.parity.report import INCONCLUSIVE, Report
 from porter.parity.traced import Layout, Terms
 from porter.running.recorder import Recorder
 from porter.running.runner import CANNOT_RUN, Runner, Weights
 from porter.running.trace import Trace
 from porter.support import progress
-from porter.support.arrays import Array, Inputs, listed, sample_count
+from porter.support.arrays import Array, Inputs, listed, rows, sample_count
 from porter.support.errors import PorterError
 from porter.translating import gradients, samples
 from porter.translating.drafting import Draft, Drafter
@@ -33,15 +36,22 @@ class Reference:
 
 
 class _Recording(Runner):
-    """It answers for the recorded inputs, whatever it is asked."""
+    """It gives the outputs of the recorded batch that is nearest, since a nudged one is not quite the same."""
 
     conventions = Conventions("recording", shows_layers=False)
 
-    def __init__(self, outputs: Sequence[Array]) -> None:
-        self._outputs = tuple(outputs)
+    def __init__(self, answers: Sequence[tuple[Inputs, Inputs]]) -> None:
+        self._answers = answers
 
     def trace(self, inputs: Inputs, weights: Weights | None = None, *, inner: bool = True) -> Trace:
-        return Recorder(self.conventions).finish(self._outputs)
+        def distance(answer: tuple[Inputs, Inputs]) -> float:
+            return sum(map(relative_error, listed(answer[0]), listed(inputs)))
+
+        return Recorder(self.conventions).finish(min(self._answers, key=distance)[1])
+
+
+def _rows(arrays: Inputs, part: slice) -> Inputs:
+    return arrays if part.stop is None else rows(arrays, part.start, part.stop)
 
 
 class Prover:
@@ -52,7 +62,7 @@ class Prover:
         self._reading, self._drafter, self._draft = reading, drafter, draft
         self._answers = [(place, value.order) for place, value in enumerate(draft.outputs)]
         answers = [answer for _, answer in sorted(zip(reading.places, self._answers, strict=True))]
-        self._layout = Layout([value.order for value in draft.inputs], answers)
+        self._layout = Layout([value.order for value in draft.inputs], answers, next(iter(draft.inputs[0].shape), None))
         # A layer that the outputs do not need is left out of the translation.
         self._terms = replace(terms, layout=self._layout, idle_weights_count=False)
 
@@ -80,12 +90,21 @@ class Prover:
     def _on(self, batches: Batches) -> tuple[Report, Batches]:
         return undeclared.compare(self._source, self._target, batches, self._terms), batches
 
+    def _parts(self, arrays: Inputs) -> list[slice]:
+        """A model for one size of batch is given the samples in batches of that size."""
+        size, count = self._layout.samples, sample_count(arrays)
+        if not size or not count or count % size:
+            return [slice(None)]
+        return [slice(start, start + size) for start in range(0, count, size)]
+
     def _given(self, given: object) -> Iterator[Batch]:
         example = samples.example(given)
-        if len(example) > 1:
+        if len(example) > 1 or (isinstance(given, str | os.PathLike) and Path(given).suffix == ".npz"):
             given = samples.for_source(self._reading, self._ordered(example, given))
         for batch in cases.for_runners(self._source, self._target, given):
-            yield replace(batch, inputs=samples.for_source(self._reading, self._ordered(listed(batch.inputs), given)))
+            inputs = samples.for_source(self._reading, self._ordered(listed(batch.inputs), given))
+            for part in self._parts(inputs):
+                yield Batch(batch.case, _rows(inputs, part), batch.samples[part])
 
     def _ordered(self, arrays: Mapping[str, Array] | Sequence[Array], label: object) -> list[Array]:
         return samples.in_order(self._reading.network, arrays if isinstance(arrays, Mapping) else tuple(arrays), label)
@@ -96,7 +115,7 @@ class Prover:
         for mild in (False, True):
             inputs = self._first_taken(mild, reasons)
             if inputs is not None:
-                result = self._on(lambda batch=Batch("seeded inputs", inputs): iter([batch]))  # type: ignore[misc]
+                result = self._on(partial(iter, [Batch("seeded inputs", inputs)]))
                 if not result[0].cause or result[0].cause.kind != INCONCLUSIVE:
                     break
         if result is None:
@@ -129,11 +148,11 @@ class Prover:
                 raise PorterError(
                     f"{reference.path} has an output of shape {values.shape}, unlike the model. Record it again."
                 )
-        batch = Batch(
-            "reference", tuple(values.astype(np.float32) if values.dtype.kind == "f" else values for values in inputs)
-        )
+        fed = tuple(values.astype(np.float32) if values.dtype.kind == "f" else values for values in inputs)
+        answers = [(_rows(fed, part), _rows(tuple(outputs), part)) for part in self._parts(fed)]
+        batches = [Batch("reference", given) for given, _ in answers]
         terms = replace(self._terms, layout=replace(self._layout, outputs=self._answers), only_given_inputs=True)
-        report = undeclared.compare(_Recording(outputs), self._target, lambda: iter([batch]), terms)
+        report = undeclared.compare(_Recording(answers), self._target, partial(iter, batches), terms)
         if not report.passed:
             report.oracle = f"the reference {reference.path}"
             report.notes = [f"It does agree with {live.oracle}. Was the reference recorded from this model?"]

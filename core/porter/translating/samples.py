@@ -1,5 +1,6 @@
 """Inputs for the proof: seeded ones that wake masks and stay inside tables, or the user's own."""
 
+import itertools
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -39,7 +40,7 @@ def _rows(step: Step, edge: Edge) -> int | None:
         return step.weights["embeddings"].shape[0]
     if step.kind.startswith("tf.Gather") and edge is step.inputs[1]:
         return step.inputs[0].shape[0]
-    return step.outputs[0].shape[-1] if step.kind == "tf.OneHot" else None
+    return step.outputs[0].shape[-1] if step.kind in ("tf.OneHot", "tf.DenseBincount") else None
 
 
 def _use_of(start: Edge, readers: Mapping[Edge, Sequence[Step]]) -> _Use:
@@ -107,10 +108,12 @@ def candidates(reading: Reading, *, mild: bool) -> Iterator[list[Array]]:
     """The smallest first. Mild values are small and positive."""
     network, readers = reading.network, users(reading.network.steps)
     uses = [_use_of(edge, readers) for edge in network.inputs]
-    count = next((shape[0] for shape in reading.shapes if shape and shape[0]), _SAMPLES)
+    stated = next((shape[0] for shape in reading.shapes if shape and shape[0]), None)
     has_images = any(len(shape) > 3 and shape[1:].count(None) > 1 for shape in reading.shapes)
     every = _IMAGE_SIZES if has_images else _LENGTHS
-    for sizes in every if any(None in shape[1:] for shape in reading.shapes) else every[:1]:
+    every = every if any(None in shape[1:] for shape in reading.shapes) else every[:1]
+    # A graph may take one sample without saying so.
+    for count, sizes in itertools.product(dict.fromkeys([stated or _SAMPLES, stated or 1]), every):
         generator, arrays = np.random.default_rng(0), []
         for edge, shape, use in zip(network.inputs, reading.shapes, uses, strict=True):
             values = _drawn(generator, _filled(shape, count, sizes), edge, use, mild=mild)

@@ -19,6 +19,7 @@ from porter.mapping import names, plan
 from porter.parity.report import INCONCLUSIVE, Report
 from porter.parity.tally import checked_tolerance
 from porter.parity.traced import Terms
+from porter.running.runner import RunFailed
 from porter.support import hashing, modules, progress, requirements
 from porter.support.arrays import Array
 from porter.support.errors import PorterError, some
@@ -141,7 +142,11 @@ class _Job:
                 continue
             attempt = self._written(stage, reading, draft, framework.name)
             if self._request.verify:
-                attempt.report = self._proof(stage, model, reading, drafter, draft)
+                try:
+                    attempt.report = self._proof(stage, model, reading, drafter, draft)
+                except RunFailed as error:
+                    refusal = refusal or error
+                    continue
             attempt.report.assumptions = list(reading.assumptions)
             if attempt.passed is not False:
                 return self._commit(stage, attempt)
@@ -221,7 +226,9 @@ class _Job:
         target = self._registry.runner_for(modules.execute(stage.folder / self.paths[1].name).load())
         source = self._registry.runner_for(model)
         with source.in_inference():
-            return Prover(source, target, reading, drafter, draft, self._terms).prove(self._request.inputs, self._reference)
+            return Prover(source, target, reading, drafter, draft, self._terms).prove(
+                self._request.inputs, self._reference
+            )
 
     def _commit(self, stage: Stage, result: Translation) -> Translation:
         summary = result.to_json()

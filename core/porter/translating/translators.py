@@ -7,12 +7,22 @@ from porter.catalogue.registry import Registry
 from porter.declare.network import Step
 from porter.declare.translator import Translator
 from porter.translating.layers import activations, containers, convolutions, dense, noise, norms, pooling, recurrent
-from porter.translating.operations import images, indexing, joining, lengths, pointwise, products, reductions, reshaping
+from porter.translating.operations import (
+    audio,
+    images,
+    indexing,
+    joining,
+    lengths,
+    pointwise,
+    products,
+    reductions,
+    reshaping,
+)
 
 _OWN = "porter's layers"
 _HOMES = (
     activations, containers, convolutions, dense, noise, norms, pooling, recurrent,
-    images, indexing, joining, lengths, pointwise, products, reductions, reshaping,
+    audio, images, indexing, joining, lengths, pointwise, products, reductions, reshaping,
 )  # fmt: skip
 
 

@@ -76,7 +76,8 @@ def identify(x: Array, y: Array) -> str | None:
         negative = few < 0
         if negative.any():
             slope = float(np.median(wanted[negative] / few[negative]))
-            if 0 < slope < 1:
+            # A slope of nearly 1 only fits rounding.
+            if 0 < slope < 0.999:
                 results[f"leaky relu ({slope:.3g})"] = np.where(few > 0, few, slope * few)
         if view.ndim > 1 and view.size < 10**6:
             results |= _softmaxes(view, step)

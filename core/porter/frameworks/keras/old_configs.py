@@ -55,9 +55,7 @@ def _from_keras_1(entry: dict[str, Any]) -> None:
     if kind in ("Lambda", "Merge"):
         return
     if kind == "BatchNormalization" and settings.pop("mode", 0):
-        raise PorterError(
-            f"{settings.get('name')} is a Keras 1 norm that never uses stored statistics. porter has no rebuild of that."
-        )
+        raise PorterError(f"{settings.get('name')} is a Keras 1 norm with no stored statistics, which has no rebuild.")
     for old in [key for key in settings if key in _UNUSED or key.endswith(("_regularizer", "_constraint"))]:
         del settings[old]
     if kind == "Embedding":
@@ -75,6 +73,14 @@ def _from_keras_1(entry: dict[str, Any]) -> None:
         settings["batch_input_shape"] = [None, width] if kind == "Dense" else [None, length, width]
 
 
+def _drop_usual_window(nodes: object) -> None:
+    """Keras writes a function's name for such an argument, and cannot read that. This one is the default."""
+    if isinstance(nodes, dict) and nodes.get("window_fn") == "hann_window":
+        del nodes["window_fn"]
+    for item in nodes if isinstance(nodes, list) else ():
+        _drop_usual_window(item)
+
+
 def upgrade(config: dict[str, Any], *, from_keras_1: bool) -> bool:
     """Changes the config. Gives whether some layer is now another class than the one that was saved."""
     is_rebuilt = from_keras_1
@@ -87,6 +93,8 @@ def upgrade(config: dict[str, Any], *, from_keras_1: bool) -> bool:
         elif from_keras_1:
             _from_keras_1(entry)
         settings = entry["config"]
+        if entry["class_name"] == "TFOpLambda":
+            _drop_usual_window(entry.get("inbound_nodes"))
         if "input_dtype" in settings:
             dtype = settings.pop("input_dtype")
             settings |= {"dtype": dtype} if entry["class_name"] == "InputLayer" else {}

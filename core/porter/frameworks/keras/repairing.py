@@ -13,6 +13,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import numpy as np
+
 from porter.frameworks.framework import Opening
 from porter.frameworks.keras import old_configs, substituting, theano, training_only
 from porter.frameworks.keras import saved as saved_models
@@ -85,7 +87,17 @@ def _from_copy(
                 file.attrs["model_config"] = json.dumps(config)
         else:
             _write_archive(zipfile.Path(path) if ending else path, duplicate, config)
-        return library.models.load_model(str(duplicate), custom_objects=dict(objects), compile=False)
+        try:
+            return library.models.load_model(str(duplicate), custom_objects=dict(objects), compile=False)
+        except ValueError:
+            if not objects or ending == ".h5":
+                raise
+        # A class with no `build` makes its inner weights only in its first call.
+        model = library.models.model_from_json(json.dumps(config), custom_objects=dict(objects))
+        zeros = [np.zeros([size or 2 for size in tensor.shape], np.float32) for tensor in model.inputs]
+        model(zeros if len(zeros) > 1 else zeros[0])
+        model.load_weights(str(duplicate))
+        return model
 
 
 def _write_archive(original: Path | zipfile.Path, duplicate: Path, config: Mapping[str, Any]) -> None:

@@ -56,7 +56,7 @@ def call(model: Layer, tensors: object, **options: object) -> object:
 
 
 def _compiled(config: ModuleType, run: Callable[..., object], /, *positional: object, **named: object) -> object:
-    """On the CPU, TensorFlow has some grouped convolutions only as compiled functions."""
+    """On the CPU, TensorFlow has some grouped convolutions only as compiled functions, as Keras has stored nodes."""
     config.run_functions_eagerly(False)
     try:
         return run(*positional, **named)
@@ -71,7 +71,7 @@ def _run_eagerly_without_tf32(tf: ModuleType, model: Layer, stack: ExitStack) ->
     tf.config.run_functions_eagerly(True)
     experimental.enable_tensor_float_32_execution(False)
     for _, layer in walk(model):
-        if hasattr(layer, "kernel_size") and getattr(layer, "groups", 1) > 1:
+        if (hasattr(layer, "kernel_size") and getattr(layer, "groups", 1) > 1) or hasattr(layer, "node_def"):
             stack.enter_context(intercepted(layer, partial(_compiled, tf.config)))
 
 

@@ -41,14 +41,8 @@ _TF_FUNCTION = re.compile(
     r"|per_image_standardization|extract_patches|convert_image_dtype)|broadcast_to|cast|clip_by_value|concat"
     r"|convert_to_tensor|einsum|expand_dims|fill|gather(_nd)?|identity|norm|one_hot|(ones|zeros)(_like)?|pad|range"
     r"|realdiv|repeat|reshape|reverse|roll|shape|slice|split|squeeze|stack|stop_gradient|strided_slice|tensordot|tile"
-    r"|transpose|unstack|where)"
+    r"|transpose|unstack|where|depth_to_space|space_to_depth|meshgrid|linspace|sequence_mask|size|rank)"
 )
-_TF_OPERATIONS = {
-    "Abs", "Add", "AddV2", "BatchMatMulV2", "BiasAdd", "Cast", "ConcatV2", "Exp", "ExpandDims", "GatherV2", "Identity",
-    "Log", "MatMul", "Max", "Maximum", "Mean", "Min", "Minimum", "Mul", "Neg", "Pack", "Pad", "Pow", "RealDiv", "Relu",
-    "Relu6", "Reshape", "ResizeBilinear", "ResizeNearestNeighbor", "Rsqrt", "Shape", "Sigmoid", "Softmax", "Split",
-    "Sqrt", "Square", "Squeeze", "StridedSlice", "Sub", "Sum", "Tanh", "Tile", "Transpose",
-}  # fmt: skip
 
 
 def hazard(config: Mapping[str, Any], library: ModuleType) -> str | None:
@@ -98,9 +92,15 @@ def _hazard_in(entry: Mapping[str, Any], library: ModuleType) -> str | None:
         return f"{what} calls tf.{settings.get('function')}, which is not known to be plain arithmetic"
     if kind == "TensorFlowOpLayer":
         node = settings.get("node_def")
-        if not isinstance(node, dict) or str(node.get("op")) not in _TF_OPERATIONS:
+        if not isinstance(node, dict) or not _only_computes(str(node.get("op"))):
             return f"{what} runs an operation that is not known to be plain arithmetic"
     return None
+
+
+def _only_computes(operation: str) -> bool:
+    from porter.frameworks.tf_graph import guard
+
+    return guard.only_computes(operation)
 
 
 def _hazard_in_function(entry: Mapping[str, Any], library: ModuleType) -> str | None:

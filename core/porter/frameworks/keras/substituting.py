@@ -1,6 +1,7 @@
 """Put the user's own functions and classes in place of what a file stores of them, which is never run."""
 
 import collections
+import inspect
 from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
@@ -34,6 +35,14 @@ def _maker(given: Any, library: ModuleType) -> type:
     return type("Given", (), {"from_config": staticmethod(from_config)})
 
 
+def _drop_unwanted(settings: dict[str, Any], kind: type) -> None:
+    """Keras saves these for every layer, though many a class was written not to take them."""
+    parameters = inspect.signature(kind).parameters
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        for name in {"name", "trainable", "dtype"} - set(parameters):
+            settings.pop(name, None)
+
+
 def _short(name: object) -> str:
     """Keras writes a registered object as `package>name`."""
     return str(name).rpartition(">")[2]
@@ -59,6 +68,13 @@ def substitute(
             _replace(entry, name, given[name], objects, library)
         for key in _ACTIVATIONS if isinstance(settings, dict) else ():
             value = entry["config"].get(key)
+            if (
+                isinstance(value, dict)
+                and value.get("class_name") == "function"
+                and library.__name__ == "tf_keras"
+                and _name_of(value) in given
+            ):
+                value = entry["config"][key] = _name_of(value)
             if isinstance(value, str) and (
                 _short(value) in given or not hasattr(library.activations, value.removesuffix("_v2"))
             ):
@@ -83,6 +99,7 @@ def _replace(entry: dict[str, Any], name: str, given: object, objects: dict[str,
         entry["config"], objects[key] = key, given
     elif isinstance(given, type) and entry["class_name"] != "Lambda":
         entry["class_name"], objects[key] = key, given
+        _drop_unwanted(entry["config"], given)
     else:
         entry["config"] = {name: entry["config"][name] for name in _KEPT if entry["config"].get(name)}
         entry["class_name"], objects[key] = key, _maker(given, library)

@@ -36,7 +36,7 @@ def flip_kernels(model: Layer) -> bool:
     layers = {
         id(layer): layer for _, layer in walk(model) if getattr(layer, "padding", None) in ("valid", "same", "causal")
     }
-    kernels = {}
+    kernels: dict[int, Any] = {}
     for layer in layers.values():
         sizes = np.ravel(getattr(layer, "kernel_size", None) or layer.pool_size)
         is_even = (sizes % 2 == 0) | ((np.ravel(layer.strides) > 1) & (sizes > 1))

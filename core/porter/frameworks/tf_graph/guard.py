@@ -50,6 +50,14 @@ def objection(node: Node) -> str | None:
     return None
 
 
+def only_computes(operation: str) -> bool:
+    """Whether it has no state, and calls no function."""
+    known = definition(operation)
+    if known is None or known.is_stateful or any("func" in attribute.type for attribute in known.attr):
+        return False
+    return objection(tf.compat.v1.NodeDef(op=operation)) is None
+
+
 def vetted(nodes: Iterable[Node], functions: Mapping[str, Any], advice: str) -> dict[str, Any]:
     """Check the nodes and every function that they could call. Gives those functions."""
     used: dict[str, Any] = {}

@@ -11,7 +11,7 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 from porter.formats import builtin, locate
 from porter.formats.faults import reading
 from porter.frameworks.framework import Opening
-from porter.frameworks.tf_graph import ends, files, guard, inlining
+from porter.frameworks.tf_graph import cut_shapes, ends, files, guard, inlining
 from porter.frameworks.tf_graph.files import Kind, Stored
 from porter.frameworks.tf_graph.nodes import (
     VARIABLES,
@@ -55,7 +55,11 @@ def _open(stored: Stored, opening: Opening) -> SavedGraph:
     functions = {function.signature.name: function for function in meta.graph_def.library.function}
     nodes = inlining.inlined(meta.graph_def)
     frozen = stored.kind is Kind.GRAPH and not any(node.op in VARIABLES for node in nodes.values())
+    uncut = dict(nodes)
     chosen = ends.cut(nodes, _signature(meta, opening), opening, frozen=frozen)
+    # A translation needs the shapes. A comparison takes whatever runs.
+    for tensor in chosen.inputs.values() if opening.layers is not None else ():
+        cut_shapes.restore(nodes, uncut, tensor)
     forward = {name: nodes[name] for name in upstream(nodes, [*chosen.inputs.values(), *chosen.outputs.values()])}
     used = guard.vetted(forward.values(), functions, _CUT_IT)
 

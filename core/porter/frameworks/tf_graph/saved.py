@@ -41,7 +41,7 @@ class SavedGraph:
         # On the CPU, where float32 is float32.
         self.session = tf.Session(graph=self.graph, config=tf.ConfigProto(device_count={"GPU": 0}))
         inner = [node for function in graph.library.function for node in function.node_def]
-        self._changes_itself = any(node.op.startswith(_WRITING) for node in [*nodes.values(), *inner])
+        self.changes_itself = any(node.op.startswith(_WRITING) for node in [*nodes.values(), *inner])
         #: The values that are fed in place of constants.
         self._assigned: dict[str, Array] = {}
         floats = [name for name, reader in self._readers.items() if reader.dtype.is_floating]
@@ -83,7 +83,7 @@ class SavedGraph:
     def undisturbed(self, weights: Mapping[str, Array]) -> Iterator[None]:
         """With some weights replaced. Afterwards they are put back, and so is whatever the graph itself changed."""
         assigned = dict(self._assigned)
-        before = self.read([name for name in self._readers if self._changes_itself or name in weights])
+        before = self.read([name for name in self._readers if self.changes_itself or name in weights])
         try:
             self.write(weights)
             yield

@@ -50,6 +50,25 @@ def resize_nearest_aligned(x: Tensor, size: Sequence[int]) -> Tensor:
     return x
 
 
+def resize_bicubic(x: Tensor, size: Sequence[int], *, centred: bool = False, aligned: bool = False) -> Tensor:
+    """TensorFlow's, which rounds each position to 1/1024 of a pixel. With centred pixels its cubic is not torch's."""
+    sharpness = -0.5 if centred else -0.75
+    for dim, new in zip((2, 3), size, strict=True):
+        old, steps = x.shape[dim], torch.arange(new, device=x.device)
+        scale = (old - 1) / max(new - 1, 1) if aligned else old / new
+        position = (steps + 0.5) * scale - 0.5 if centred else steps * scale
+        taps = position.floor()[:, None] + torch.arange(-1, 3, device=x.device)
+        gap = (taps - position.floor()[:, None] - (position % 1 * 1024).round()[:, None] / 1024).abs()
+        near, far = ((sharpness + 2) * gap - sharpness - 3) * gap**2 + 1, (((gap - 5) * gap + 8) * gap - 4) * sharpness
+        weights = torch.where(gap <= 1, near, far)
+        if centred:
+            weights = weights * (taps >= 0) * (taps < old)
+            weights = weights / weights.sum(1, keepdim=True)
+        pixels = x.movedim(dim, -1)[..., taps.long().clamp(0, old - 1)]
+        x = (pixels * weights).sum(-1).movedim(-1, dim)
+    return x
+
+
 def depth_to_space(x: Tensor, block: int) -> Tensor:
     """As pixel_shuffle, but with the channels grouped by pixel."""
     return F.pixel_shuffle(x.unflatten(1, (block * block, -1)).transpose(1, 2).flatten(1, 2), block)

@@ -41,7 +41,9 @@ def _loop(code: Code, step: Step, *inputs: Value) -> list[Value]:
     names = code.unpack("{}, " * len(step.outputs), f"unroll({', '.join(arguments)})", leads=True)
     orders = [value.order for value in results[:state_count]]
     orders += [(0, *(axis + 1 for axis in value.order)) for value in results[state_count:]]
-    return [code.result(name, order, place=place) for place, (name, order) in enumerate(zip(names, orders, strict=True))]
+    return [
+        code.result(name, order, place=place) for place, (name, order) in enumerate(zip(names, orders, strict=True))
+    ]
 
 
 def _merge_time(code: Code, _: Step, x: Value) -> Value:

@@ -1,5 +1,7 @@
 """Operations on images that are not part of a layer."""
 
+from collections.abc import Callable
+
 from porter.declare.network import Step
 from porter.declare.translator import Translator
 from porter.translating.code import Code
@@ -79,11 +81,8 @@ def _resize(code: Code, step: Step, x: Value, size: Value, *_: Value) -> Value:
         text = call("F.interpolate", *arguments, mode="bilinear", align_corners=is_aligned or None)
     elif settings.get("antialias") and settings["kernel_type"] in _SMOOTHED:
         text = call("F.interpolate", *arguments, mode=_SMOOTHED[settings["kernel_type"]], antialias=True)
-    elif step.kind == "tf.ResizeBicubic" and (is_centred or is_aligned):
-        # Only torch's antialiased cubic has TensorFlow's coefficient.
-        text = call(
-            "F.interpolate", *arguments, mode="bicubic", align_corners=is_aligned or None, antialias=is_centred or None
-        )
+    elif step.kind == "tf.ResizeBicubic":
+        text = call("resize_bicubic", *arguments, centred=is_centred or None, aligned=is_aligned or None)
     else:
         raise Untranslatable("torch has no such resizing")
     return code.like(x, text)
@@ -98,7 +97,7 @@ def _blocks(code: Code, step: Step, x: Value) -> Value:
     return code.like(x, call("depth_to_space" if is_up else "space_to_depth", Expression(x), block))
 
 
-_WRITERS = {
+_WRITERS: dict[Callable[..., object], tuple[str, ...]] = {
     _pool: ("MaxPool", "AvgPool", "MaxPool3D", "AvgPool3D"),
     _convolution: ("Conv2D", "Conv3D", "DepthwiseConv2dNative", "Conv2DBackpropInput", "Conv3DBackpropInputV2"),
     _batch_norm: ("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3"),

@@ -1,7 +1,8 @@
 """Slices, gathers and reversals."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -36,7 +37,8 @@ def _indexed(code: Code, x: Value, indices: Sequence[_Index], places: dict[int, 
     """`places` gives the axes that remain their numbers in the result."""
     parts = [part for index in indices for part in (index if isinstance(index, tuple) else [index])]
     if lengths.are_lengths([x]) and not any(isinstance(part, Expression) for part in parts):
-        picked = lengths.items(x)[(*(slice(*index) if isinstance(index, tuple) else index for index in indices), ...)]
+        key: Any = (*(slice(*index) if isinstance(index, tuple) else index for index in indices), ...)
+        picked = lengths.items(x)[key]
         return lengths.moved(code, picked.reshape([size or 0 for size in code.step.outputs[0].shape]))
     x = code.whole(x)
     own = [indices[axis] for axis in x.order]
@@ -151,7 +153,7 @@ def _patches(code: Code, step: Step, x: Value) -> Value:
     return replace(code.result(f"{text}.permute(0, 2, 3, 4, 5, 1).flatten(3)"), channels=3)
 
 
-_WRITERS = {
+_WRITERS: dict[str, Callable[..., object]] = {
     "StridedSlice": _strided_slice, "Slice": _slice, "GatherV2": _gather, "Gather": _gather, "ReverseV2": _reverse,
     "ReverseSequence": _reverse_sequences, "Roll": _roll, "ExtractImagePatches": _patches,
 }  # fmt: skip

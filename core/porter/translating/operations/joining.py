@@ -1,6 +1,6 @@
 """Operations that join, split, pad, repeat and make tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -111,7 +111,7 @@ def _fill(code: Code, _: Step, shape: Value, filling: Value) -> str:
     if not filling.is_number:
         return call(f"{filling}.expand", sizes)
     if filling.is_float and filling.known in (0, 1):
-        return call("torch.ones" if filling.known else "torch.zeros", *(sizes or [()]), device=code.device)
+        return call("torch.ones" if filling.known else "torch.zeros", *sizes if sizes else [()], device=code.device)
     return call("torch.full", sizes, Expression(filling), device=code.device)
 
 
@@ -130,10 +130,18 @@ def _one_hot(code: Code, step: Step, ids: Value, depth: Value, on: Value, off: V
     return code.result(f"torch.where({code.arranged(ids)}[..., None] == {classes}, {on}, {off})")
 
 
-_WRITERS = {
+def _count(code: Code, step: Step, ids: Value, size: Value, weights: Value) -> Value:
+    if 0 not in weights.shape:
+        raise Untranslatable("its counts are weighted")
+    hits = f"({code.arranged(ids)}[..., None] == torch.arange({literal(code.integers(size)[0])}, device={code.device}))"
+    method, dtype = "any" if step.settings["binary_output"] else "sum", step.outputs[0].dtype
+    return code.result(f"{hits}.{method}(-2).{'float' if 'float' in dtype else 'long'}()")
+
+
+_WRITERS: dict[str, Callable[..., object]] = {
     "ConcatV2": _concatenate, "Concat": _concatenate, "Pack": _stack, "Unpack": _unstack, "Split": _split,
     "SplitV": _split, "Pad": _pad, "PadV2": _pad, "MirrorPad": _pad, "Tile": _tile, "Fill": _fill, "Range": _range,
-    "OneHot": _one_hot,
+    "OneHot": _one_hot, "DenseBincount": _count,
 }  # fmt: skip
 TRANSLATORS = [
     *(Translator(f"tf.{name}", write, any_layout=True) for name, write in _WRITERS.items()),

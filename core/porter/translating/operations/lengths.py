@@ -48,7 +48,10 @@ def combined(kind: str, first: Length, second: Length) -> Length:
 
 
 def product(lengths: Sequence[Length]) -> Length:
-    return functools.reduce(functools.partial(combined, "tf.Mul"), lengths, 1)
+    total: Length = 1
+    for length in lengths:
+        total = combined("tf.Mul", total, length)
+    return total
 
 
 def arithmetic(code: Code, step: Step, inputs: Sequence[Value]) -> Value | None:

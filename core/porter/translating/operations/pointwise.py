@@ -1,5 +1,6 @@
 """Operations on each element, with broadcasting."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -120,7 +121,7 @@ def _random(code: Code, step: Step, shape: Value) -> str:
     return call(function, code.integers(shape), device=code.device)
 
 
-_WRITERS = {
+_WRITERS: dict[str, Callable[..., object]] = {
     **dict.fromkeys(_UNARY, _unary),
     **dict.fromkeys([*_OPERATORS, *_FUNCTIONS, "Div"], _binary),
     "LeakyRelu": _leaky_relu, "BiasAdd": _add_bias, "AddN": _add_all, "ClipByValue": _clip, "Select": _select,

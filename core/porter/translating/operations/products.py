@@ -11,7 +11,7 @@ from porter.translating.values import Value, plain
 _TRANSFORMS = {"FFT": "fft", "IFFT": "ifft", "RFFT": "rfft", "IRFFT": "irfft"}
 
 
-def _operand(code: Code, x: Value, *, is_transposed: bool) -> Value:
+def _operand(code: Code, x: Value, *, is_transposed: object) -> Value:
     order = plain(x.rank)
     return code.arranged(x, (*order[:-2], order[-1], order[-2]) if is_transposed else order)
 

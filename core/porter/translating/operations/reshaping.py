@@ -86,7 +86,7 @@ def _reshape(code: Code, step: Step, x: Value, target: Value) -> Value:
     count = len(shape) - (len(shape) == _IMAGE_RANK and shape[-1] == 1)
     long = [axis for axis in x.order if x.shape[axis] != 1]
     x = code.arranged(x, x.order if long == sorted(long) else None)
-    return code.result(call(f"{x}.reshape", *(sizes[:count] or [()])), plain(count))
+    return code.result(call(f"{x}.reshape", *sizes[:count] if count else [()]), plain(count))
 
 
 TRANSLATORS = [

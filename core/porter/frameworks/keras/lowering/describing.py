@@ -33,7 +33,7 @@ def _settings(layer: Layer) -> dict[str, Any]:
         both = {"forward": _settings(layer.forward_layer), "backward": _settings(layer.backward_layer)}
         kinds = {kind_of(layer.forward_layer), kind_of(layer.backward_layer)}
         return {**both, "kind": kinds.pop() if len(kinds) == 1 else "", "merge_mode": layer.merge_mode}
-    cell = getattr(layer, "cell", layer)
+    cell: Layer = getattr(layer, "cell", layer)
     try:
         settings = dict(layer.get_config() if cell is layer else cell.get_config() | layer.get_config())
     except NotImplementedError:
@@ -58,7 +58,8 @@ def layer_call(call: Call, edges: Mapping[int, Edge]) -> LayerCall | None:
     """`edges` has each weight, by the id of its variable. None for a call that only its operations describe."""
     layer, (first, *others) = call.layer, call.arguments.items()
     inputs = [tensor for tensor in tf.nest.flatten(first[1]) if tf.is_tensor(tensor)]
-    extras, flags = {}, {}
+    extras: dict[str, Any] = {}
+    flags: dict[str, bool] = {}
     for name, value in others:
         tensors = [item for item in tf.nest.flatten(value) if tf.is_tensor(item)]
         extras |= {f"{name}_{place}" if place else name: tensor for place, tensor in enumerate(tensors)}

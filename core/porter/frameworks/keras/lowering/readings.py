@@ -81,7 +81,8 @@ def _weights(model: Layer) -> dict[int, Edge]:
         ] or layer.weights:
             role = str(variable.name).rpartition("/")[2].removesuffix(":0")
             edges[id(variable)] = (variable, f"{path}/{role}".lstrip("/"), naming.weight_label(layer, variable, role))
-    found, names = {}, set()
+    found: dict[int, Edge] = {}
+    names: set[str] = set()
     for key, (variable, name, label) in edges.items():
         values = np.asarray(variable.numpy())
         name += f" {len(found)}" if name in names else ""

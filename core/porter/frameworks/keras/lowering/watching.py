@@ -19,6 +19,7 @@ from porter.frameworks.keras.layers import Layer, intercepted, replaced, walk
 #: The value of `training` in the trace. It is false, but can be told from a False that the author wrote.
 UNSTATED = 0
 _SCOPE = re.compile(r"porter_call_(\d+)")
+_NODE_NAME = re.compile(r"[A-Za-z0-9][\w./-]*", re.ASCII)
 _FUSES_ACTIVATION = re.compile(r"(Einsum)?Dense|\w*Conv\dD(Transpose)?")
 _CELLS = ("LSTMCell", "GRUCell", "SimpleRNNCell")
 _FOR_ANY_RANK = ("Dense", "Activation")
@@ -61,6 +62,9 @@ class Watcher:
     def watch(self, model: Layer, stack: ExitStack) -> None:
         for layer in {id(layer): layer for _, layer in [("", model), *walk(model)]}.values():
             stack.enter_context(intercepted(layer, partial(self._around, layer)))
+            # A graph takes fewer letters in a name than Keras does.
+            if not _NODE_NAME.fullmatch(layer.name):
+                stack.enter_context(replaced(layer, "name" if "name" in vars(layer) else "_name", "layer"))
 
     def call_behind(self, node: str) -> Call:
         """The innermost call that made a node."""

@@ -123,9 +123,9 @@ def _try(graph: Rewriter, loop: Step) -> None:
 
 
 def _is_zero(graph: Rewriter, edge: Edge) -> bool:
-    fill = graph.maker(edge, "tf.Fill")
-    values = fill.inputs[1].values if fill else edge.values if edge.is_constant else None
-    return values is not None and not values.any()
+    if step := graph.maker(edge, "tf.Fill", "tf.BroadcastTo"):
+        return _is_zero(graph, step.inputs[1 if step.kind == "tf.Fill" else 0])
+    return edge.values is not None and edge.is_constant and not edge.values.any()
 
 
 def _swapped(name: str, edge: Edge, result: Edge) -> Step:
@@ -148,5 +148,7 @@ def _replace(graph: Rewriter, loop: Step, cell: _Cell, order: Sequence[int], nam
     }
     graph.as_layer(loop, cell.kind, x, weights)
     loop.settings, loop.outputs, loop.body = cell.settings, [outputs, *finals], None
-    if not all(_is_zero(graph, edge) for edge in initial):
+    if graph.keeps_state and x.shape[0] and all(edge.is_weight and not np.any(edge.values) for edge in initial):
+        loop.settings["stateful"] = True
+    elif not all(_is_zero(graph, edge) for edge in initial):
         loop.inputs += initial

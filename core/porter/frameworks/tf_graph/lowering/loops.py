@@ -85,9 +85,18 @@ def _limit(inner: "Reader", condition: str) -> Edge | None:
     return None if any(limit in step.outputs for step in inner.steps) else limit
 
 
-def _length(outer: "Reader", node: Node, sequence: Edge) -> Edge:
+def _length(outer: "Reader", node: Node, sequence: Edge, axis: int = 0) -> Edge:
     shape = outer.add(node, "tf.Shape", [sequence], [Edge((len(sequence.shape),), "int32")]).outputs[0]
-    return outer.gathered(node, shape, scratch.constant(0))
+    return outer.gathered(node, shape, scratch.constant(axis))
+
+
+def _first_state(outer: "Reader", node: Node, initial: Edge, state: Edge, sequence: Edge) -> Edge:
+    """One that was made for a single sample is given to each."""
+    if initial.shape == state.shape or len(sequence.shape) < 2:
+        return initial
+    sizes = [_length(outer, node, sequence, 1), *(scratch.constant(size or -1) for size in state.shape[1:])]
+    shape = outer.add(node, "tf.Pack", sizes, [Edge((len(sizes),), "int32")], axis=0).outputs[0]
+    return outer.add(node, "tf.BroadcastTo", [initial, shape], [Edge(state.shape, state.dtype)]).outputs[0]
 
 
 def read(outer: "Reader", node: Node) -> dict[str, "Item"]:
@@ -107,7 +116,9 @@ def read(outer: "Reader", node: Node) -> dict[str, "Item"]:
             first = counter
             counters.append(variable)
         elif isinstance(first, Edge):
-            first = states[variable] = Edge(first.shape, first.dtype, label="state")
+            is_for_one = outer.source.frees_batch and len(first.shape) > 1 and first.shape[0] == 1
+            shape = (None, *first.shape[1:]) if is_for_one else first.shape
+            first = states[variable] = Edge(shape, first.dtype, label="state")
         else:
             lists.append(variable)
         inner.known.update(dict.fromkeys(variable.inside, first))
@@ -134,7 +145,11 @@ def read(outer: "Reader", node: Node) -> dict[str, "Item"]:
     others = [edge for edge in taken if edge not in own]
     finals = [Edge(edge.shape, edge.dtype) for edge in states.values()]
     stacks = [Edge((next(iter(sequences)).shape[0], *edge.shape), edge.dtype) for edge in written.values()]
-    inputs = [*sequences, *(outer.edge(variable.initial) for variable in states), *others]
+    firsts = [
+        _first_state(outer, node, outer.edge(variable.initial), state, next(iter(sequences)))
+        for variable, state in states.items()
+    ]
+    inputs = [*sequences, *firsts, *others]
     step = outer.add(node, LOOP, inputs, [*finals, *stacks], sequences=len(sequences), states=len(states))
     step.body = Network("cell", [*own, *others], outputs, steps)
 

@@ -26,7 +26,7 @@ _READ = re.compile(r"/(read|ReadVariableOp(_\d+)?)$")
 def readings(model: SavedGraph, needs: Needs) -> Iterator[Reading]:
     yield from keras_config.readings(model, needs)
     shapes = inputs.shapes(model, needs.example)
-    if all(shape[:1] == (1,) for shape, _ in shapes):
+    if all(shape[:1] == (1,) for shape, _ in shapes) and not model.changes_itself:
         yield _reading(model, [((None, *shape[1:]),) * 2 for shape, _ in shapes], frees_batch=True)
     yield _reading(model, shapes, frees_batch=False)
 
@@ -70,7 +70,9 @@ def _reading(model: SavedGraph, shapes: Sequence[tuple[Sizes, Sizes]], *, frees_
     network = Network("", list(given.values()), outputs, reader.steps)
     has_loops = any(step.kind == LOOP for step in reader.steps)
     if not any(step.unreadable for step in network.every_step()):
-        rewriter = Rewriter(network, source.scratch, is_frozen=not model.variable_names)
+        rewriter = Rewriter(
+            network, source.scratch, is_frozen=not model.variable_names, keeps_state=model.changes_itself
+        )
         for recover in (cells.recover, spelled.recover, recovering.recover):
             recover(rewriter)
     _shorten_names(network)
@@ -127,6 +129,8 @@ def _gradients(
     except (*differentiating.NO_GRADIENT, ValueError, TypeError):
         return None
     return {
-        name: np.concatenate([part[name] for part in parts]) if name in fed else sum(part[name] for part in parts)
+        name: np.concatenate([part[name] for part in parts])
+        if name in fed
+        else np.sum([part[name] for part in parts], 0)
         for name in wanted
     }

@@ -11,6 +11,7 @@ _CONVOLUTIONS = {
 }  # fmt: skip
 _PRODUCTS = ("tf.MatMul", "tf.BatchMatMul", "tf.BatchMatMulV2", "tf.BatchMatMulV3")
 _FUSED_NORMS = ("tf.FusedBatchNorm", "tf.FusedBatchNormV2", "tf.FusedBatchNormV3")
+_MOST_PARTS = 200
 _NORM_ROLES = ("gamma", "beta", "moving_mean", "moving_variance")
 
 
@@ -70,7 +71,10 @@ def _in_one_dimension(graph: Rewriter, step: Step) -> None:
     if not before or not after or "2D" not in step.kind or kernel.shape[0] != 1 or kernel in graph.users:
         return
     height = 2 if settings["data_format"] == "channels_first" else 1
-    axes = [int(axis) % 4 for axis in [*np.ravel(before.inputs[1].values), *after.settings["squeeze_dims"]]]
+    axes = [
+        int(axis) % 4
+        for axis in [*np.ravel(graph.scratch.evaluate(before.inputs[1], {})), *after.settings["squeeze_dims"]]
+    ]
     if axes != [height, height] or not isinstance(settings["padding"], str) or kernel.values is None:
         return
     for name in ("strides", "dilation_rate", "output_padding"):
@@ -89,11 +93,19 @@ def _dilated(graph: Rewriter, step: Step) -> None:
     )
     if not before or not after or step.settings["padding"] != "valid":
         return
-    rates, pads, crops = before.inputs[1].values, before.inputs[2].values, after.inputs[2].values
-    if rates is not None and pads is not None and crops is not None and len(rates) == len(step.settings["strides"]):
-        step.settings |= {"dilation_rate": rates.tolist(), "padding": [tuple(pair) for pair in (pads - crops).tolist()]}
-        step.inputs = [before.inputs[0]]
-        graph.absorb(step, after)
+    x, rates, amounts = before.inputs[0], before.inputs[1].values, [before.inputs[2], after.inputs[2]]
+    if (
+        rates is None
+        or len(rates) != len(step.settings["strides"])
+        or not graph.scratch.behind(amounts, [x], _MOST_PARTS)
+    ):
+        return
+    # What is padded only to make the size divisible is cropped again, so any size gives the same difference.
+    given = {x: np.broadcast_to(np.zeros((), x.dtype), [size or 2 * rates.max() for size in x.shape])}
+    pads, crops = (graph.scratch.evaluate(edge, given) for edge in amounts)
+    step.settings |= {"dilation_rate": rates.tolist(), "padding": [tuple(pair) for pair in (pads - crops).tolist()]}
+    step.inputs = [x]
+    graph.absorb(step, after)
 
 
 def _with_bias(graph: Rewriter, step: Step) -> None:

@@ -24,9 +24,11 @@ def layer_name(weight: Edge, otherwise: str) -> str:
 
 
 class Rewriter:
-    def __init__(self, network: Network, scratch: Scratch, *, is_frozen: bool) -> None:
+    def __init__(self, network: Network, scratch: Scratch, *, is_frozen: bool, keeps_state: bool) -> None:
         """In a frozen graph, the constants that turn out to be a layer's weights were once trained."""
         self.network, self.scratch, self._is_frozen = network, scratch, is_frozen
+        #: The graph writes to its own variables.
+        self.keeps_state = keeps_state
         self.refresh()
 
     def refresh(self) -> None:

@@ -42,7 +42,11 @@ def _parts(graph: Rewriter, result: Edge, x: Edge) -> tuple[list[Edge], list[Ste
     private = [edge for edge in inner if edge.values is None or edge in vectors]
     if any(user not in steps for edge in private for user in graph.users.get(edge, ())):
         return None
-    return (vectors, steps) if all(edge.shape[-1] == x.shape[-1] and set(edge.shape[:-1]) <= {1} for edge in vectors) else None
+    return (
+        (vectors, steps)
+        if all(edge.shape[-1] == x.shape[-1] and set(edge.shape[:-1]) <= {1} for edge in vectors)
+        else None
+    )
 
 
 def _trial(graph: Rewriter, result: Edge, x: Edge, vectors: list[Edge]) -> tuple[dict[Edge, Array], Array]:
