@@ -3,6 +3,7 @@
 import argparse
 import os
 import shutil
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -65,6 +66,17 @@ def resnet(rounds: int) -> None:
     row("The same, with cached activations", script, cached, 0.6, 2000)
 
 
+def translate(rounds: int) -> None:
+    source = made("keras", ORACLES / "make_source.py", "keras-resnet50", "keras") / "model.h5"
+    costs = in_turns(
+        rounds,
+        lambda: baseline("through_onnx", source, out("resnet.pt")),
+        lambda: measure(*PORTER, "translate", source, "-o", out("resnet.pt")),
+    )
+    row("`translate` ResNet-50, against tf2onnx and onnx2torch", *costs, 0.5)
+    subprocess.run([sys.executable, HERE / "translated_speed.py", "out/resnet_pt.py"], check=True)
+
+
 def _copy(source: Path) -> Cost:
     return measure("sh", "-c", 'cp "$0" "$1" && sync', source, out("copy"))
 
@@ -119,7 +131,7 @@ def edits(rounds: int) -> None:
 
 
 def main() -> None:
-    works = {work.__name__: work for work in (inspect, s3fd, resnet, convert, many, onnx, edits)}
+    works = {work.__name__: work for work in (inspect, s3fd, resnet, translate, convert, many, onnx, edits)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", nargs="*", help=f"any of {', '.join(works)}; by default all")
     parser.add_argument("--rounds", type=int, default=5)

@@ -88,5 +88,6 @@ def _is_settled(pairs: list[Pair], tolerance: float) -> bool:
     """A pass on no noise at all is only the last resort."""
     if any(pair.noise is None or not pair.noise.any() for pair in pairs):
         return False
-    failed = [judgement for pair in pairs if (judgement := judge(pair, tolerance)).may_be_noise]
-    return all((judgement.ratio or 0) > _HOPELESS for judgement in failed)
+    failed = [(pair, judgement) for pair in pairs if (judgement := judge(pair, tolerance)).may_be_noise]
+    # A value that stayed put by chance makes even a tiny error look hopeless.
+    return all((judgement.ratio or 0) > _HOPELESS and pair.error > TOLERANCE for pair, judgement in failed)

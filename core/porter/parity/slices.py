@@ -49,6 +49,8 @@ def worst_slice(expected: Array, actual: Array, noise: Array | None, longest_sum
     if noise is not None and not noise.any():
         # Neither side had anything that could be moved.
         noise = size * TOLERANCE / NOISE_MULTIPLE
+    elif noise is not None and has_logarithms:
+        noise = _in_proportion(noise, size)
     largest = float(size.max())
     approximation = _SIGMOID_ERROR if expected.real.min() >= 0 and largest <= 1 else _FUNCTION_ERROR * min(largest, 1)
     worst = _worst(np.abs(expected - actual), size, noise, approximation if is_close else 0, negligible)
@@ -58,6 +60,15 @@ def worst_slice(expected: Array, actual: Array, noise: Array | None, longest_sum
     log_noise = None if noise is None else noise / np.maximum(np.maximum(expected, actual), SMALLEST_PROBABILITY)
     in_logs = _worst(np.abs(logs - log_probabilities(actual)), np.abs(logs), log_noise, negligible, negligible)
     return max(worst, in_logs._replace(in_logarithms=True))
+
+
+def _in_proportion(noise: Array, probabilities: Array) -> Array:
+    """A large probability may stay put by chance. It is as unsteady, for its size, as the quieter ones that moved."""
+    moved = (noise > 0) & (probabilities > SMALLEST_PROBABILITY)
+    if not moved.any():
+        return noise
+    quiet = min(float(np.quantile(noise[moved] / probabilities[moved], _QUIET_SHARE)), TOLERANCE / NOISE_MULTIPLE)
+    return np.asarray(np.maximum(noise, quiet * probabilities * (1 - probabilities)))
 
 
 def _by_slice(values: Array, axis: int) -> Array:

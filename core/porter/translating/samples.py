@@ -1,6 +1,7 @@
 """Inputs for the proof: seeded ones that wake masks and stay inside tables, or the user's own."""
 
 import itertools
+import math
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,7 +14,8 @@ from porter.declare.network import MERGE_TIME, Edge, Network, Reading, Sizes, St
 from porter.support.arrays import Array, Inputs, listed
 from porter.support.errors import PorterError, some
 
-_SAMPLES = 3
+#: One fewer where a sample has more values than `_LARGE`.
+_SAMPLES, _LARGE = 3, 100_000
 #: For axes of any length. Each is tried until the source runs.
 _IMAGE_SIZES = ((64, 96), (128, 128), (224, 224), (256, 256), (299, 299), (512, 512))
 _LENGTHS = ((12, 9), (128, 128), (1024, 64), (16000, 64))
@@ -80,7 +82,7 @@ def _drawn(generator: np.random.Generator, shape: Sequence[int], edge: Edge, use
         values[1] = generator.uniform(0, 255, shape[1:])
         # Noise looks alike to a trained model wherever it is, and large shapes do not.
         ramp = np.indices(shape[1:]).sum(0)
-        values[2:] = 0.45 + 0.4 * np.sign(np.sin(ramp * 12 / ramp.max(initial=1))) + values[2:] / 50
+        values[0] = 0.45 + 0.4 * np.sign(np.sin(ramp * 12 / ramp.max(initial=1))) + values[0] / 10
     return values
 
 
@@ -110,10 +112,12 @@ def candidates(reading: Reading, *, mild: bool) -> Iterator[list[Array]]:
     uses = [_use_of(edge, readers) for edge in network.inputs]
     stated = next((shape[0] for shape in reading.shapes if shape and shape[0]), None)
     has_images = any(len(shape) > 3 and shape[1:].count(None) > 1 for shape in reading.shapes)
+    is_large = any(math.prod(size or 1 for size in shape) > _LARGE for shape in reading.shapes)
+    usual = _SAMPLES - is_large
     every = _IMAGE_SIZES if has_images else _LENGTHS
     every = every if any(None in shape[1:] for shape in reading.shapes) else every[:1]
     # A graph may take one sample without saying so.
-    for count, sizes in itertools.product(dict.fromkeys([stated or _SAMPLES, stated or 1]), every):
+    for count, sizes in itertools.product(dict.fromkeys([stated or usual, stated or 1]), every):
         generator, arrays = np.random.default_rng(0), []
         for edge, shape, use in zip(network.inputs, reading.shapes, uses, strict=True):
             values = _drawn(generator, _filled(shape, count, sizes), edge, use, mild=mild)
