@@ -7,6 +7,7 @@ from functools import partial
 
 import torch
 import torchvision
+
 from timing import Cost, in_turns
 
 ROUNDS = 9

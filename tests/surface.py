@@ -11,6 +11,7 @@ from porter.cli.app import app
 MODULES = ["porter", "porter.plugin", "porter.onnx", "porter.testing"]
 RESULTS = [
     "porter.porting.result:Port",
+    "porter.translating.result:Translation",
     "porter.matching.match:Match",
     "porter.porting.loading:Loaded",
     "porter.parity.report:ProbeResult",
@@ -51,7 +52,8 @@ def of_object(name, thing):
     elif inspect.isclass(thing):
         fields = dataclasses.is_dataclass(thing)
         yield from parameters(name, thing) if fields and name.startswith("porter.plugin") else ()
-        members = {*vars(thing), *([one.name for one in dataclasses.fields(thing)] if fields else [])}
+        inherited = [name for base in thing.__mro__[1:] if base.__name__ == "Outcome" for name in vars(base)]
+        members = {*vars(thing), *inherited, *([one.name for one in dataclasses.fields(thing)] if fields else [])}
         if name.startswith("porter.plugin") and fields:
             members -= {one.name for one in dataclasses.fields(thing)}
         yield from (f"{name}.{member}" for member in sorted(members) if not member.startswith("_"))

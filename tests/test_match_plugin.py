@@ -21,8 +21,8 @@ import porter
 from helpers import run
 from porter.catalogue.registry import Registry
 from porter.matching import plugin_writer, trial
-from porter.support import tidying
 from porter.matching.model_modules import ModelModule
+from porter.support import tidying
 from porter.support.errors import PorterError
 from porter.support.modules import build_from
 

@@ -1,4 +1,4 @@
-"""Translate each case, and compare with what its own library computed: python benchmarks/translations/score.py [NAME]..."""
+"""Translate each case, and judge it by its own library: python benchmarks/translations/score.py [NAME]..."""
 
 import os
 import sys

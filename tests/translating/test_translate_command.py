@@ -12,6 +12,7 @@ import torch
 from translation_kit import Translated, chain, normal
 
 import porter
+from examples import BLOCK, ROOT
 from helpers import run
 from porter.catalogue.registry import Registry
 from porter.translating import translate as translating
@@ -45,7 +46,8 @@ def test_the_command_writes_a_class_that_needs_only_torch():
     assert "Proven" in Path("r.html").read_text()
     for command in (["check", "--isolated"], ["format", "--check", "--isolated", "--line-length=120"]):
         subprocess.run([sys.executable, "-m", "ruff", *command, "out/net_pt.py"], check=True)
-    code = "import sys, torch; sys.modules.update(porter=None, tensorflow=None); import net_pt; net_pt.load()(torch.ones(1, 3, 7, 7))"
+    code = "import sys, torch; sys.modules.update(porter=None, tensorflow=None); import net_pt\n"
+    code += "net_pt.load()(torch.ones(1, 3, 7, 7))"
     subprocess.run([sys.executable, "-c", code], cwd="out", check=True)
     assert "dense" in run("inspect", "out/net.pt").out
 
@@ -153,3 +155,9 @@ def test_a_plugins_translator_comes_first_and_is_proven(expression, passed):
 def test_bad_input(source, out, words):
     np.save("w.npy", np.ones(2))
     assert words in run("translate", source, "-o", out, status=2).err
+
+
+def test_the_docs_show_the_code_that_comes_out():
+    blocks = dict(reversed(BLOCK.findall((ROOT / "docs/translate.md").read_text(encoding="utf-8"))))
+    exec(blocks["python"], {})
+    assert blocks["py"] in Translated("digits.keras").text

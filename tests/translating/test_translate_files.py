@@ -213,3 +213,40 @@ def test_a_setting_that_is_text_never_becomes_code():
     chain(tf_keras, (3,), tf_keras.layers.Dense(2), tf_keras.layers.GaussianNoise(0.125)).save("m.h5")
     Translated(edited("m.h5", "0.125", "\"open('ran', 'w')\""))
     assert not Path("ran").exists()
+
+
+def test_operations_that_keras_2_stored_in_its_own_ways():
+    wave = tf_keras.Input((40,))
+    spectrum = tf.abs(tf.signal.stft(wave, 8, 4, window_fn=tf.signal.hann_window))
+    node = {
+        "name": "DepthToSpace",
+        "op": "DepthToSpace",
+        "input": ["x"],
+        "attr": {"block_size": {"i": 2}, "T": {"type": "DT_FLOAT"}},
+    }
+    stored = tf_keras.src.engine.base_layer.TensorFlowOpLayer(node, "shuffle")
+    model = tf_keras.Model(wave, stored([tf_keras.layers.Reshape((3, 3, 4))(spectrum[..., :4])]))
+    model.save("m.h5")
+    check(model, source="m.h5")
+
+
+def test_a_class_with_no_build_that_takes_no_name():
+    class Block(keras.layers.Layer):
+        def __init__(self, units):
+            super().__init__()
+            self.inner = keras.layers.Dense(units)
+
+        def call(self, x):
+            return self.inner(x)
+
+        def compute_output_shape(self, shape):
+            return shape
+
+    model = chain(keras, (3,), Block(3))
+    model(normal(2, 3))
+    shaken(model).save("m.keras")
+    check(model, source="m.keras", layers={"Block": Block})
+
+
+def test_the_gradient_of_a_strided_pointwise_kernel_does_not_end_the_process():
+    check(chain(tf_keras, (60, 60, 8), tf_keras.layers.Conv2D(16, 1, 2)))

@@ -58,27 +58,53 @@ def old_control_flow():
 
 OPERATIONS = {
     "arithmetic": lambda x: (
-        tf.math.erf(x) * tf.math.rsqrt(1 + tf.square(x)) - tf.clip_by_value(x, -0.5, 0.7), tf.math.divide_no_nan(x, tf.round(x)),
-        tf.where(x > 0.2, tf.math.log1p(tf.abs(x)), -x), tf.add_n([tf.maximum(x, x[:, :1]), tf.minimum(0.3, x), 2.0**x]),
-        tf.cast(tf.cast(x * 3, tf.int32) % 2, tf.float32), tf.nn.leaky_relu(x) + tf.stop_gradient(x),
+        tf.math.erf(x) * tf.math.rsqrt(1 + tf.square(x)) - tf.clip_by_value(x, -0.5, 0.7),
+        tf.math.divide_no_nan(x, tf.round(x)),
+        tf.where(x > 0.2, tf.math.log1p(tf.abs(x)), -x),
+        tf.add_n([tf.maximum(x, x[:, :1]), tf.minimum(0.3, x), 2.0**x]),
+        tf.cast(tf.cast(x * 3, tf.int32) % 2, tf.float32),
+        tf.nn.leaky_relu(x) + tf.stop_gradient(x),
     ),
     "reductions": lambda x: (
-        tf.reduce_prod(x, [1, 2]), tf.reduce_logsumexp(x, 1), tf.argmax(x, 2), tf.cumsum(x, 1, exclusive=True, reverse=True),
-        *tf.math.top_k(x, 2), tf.nn.log_softmax(x, 1), tf.math.reduce_std(x, [1], keepdims=True), tf.reduce_any(x > 2, 1),
+        tf.reduce_prod(x, [1, 2]),
+        tf.reduce_logsumexp(x, 1),
+        tf.argmax(x, 2),
+        tf.cumsum(x, 1, exclusive=True, reverse=True),
+        *tf.math.top_k(x, 2),
+        tf.nn.log_softmax(x, 1),
+        tf.math.reduce_std(x, [1], keepdims=True),
+        tf.reduce_any(x > 2, 1),
     ),
     "indexing": lambda x: (
-        x[:, -2:0:-1, None, 1], x[..., 1::2], tf.slice(x, [0, 1, 0], [-1, 2, 3]), tf.gather(x, [2, 0, 2], axis=2),
-        tf.gather(x, tf.argmax(x[..., 0], 1), batch_dims=1), tf.reverse(x, [1]), tf.roll(x, 2, 1), x[:, tf.shape(x)[1] // 2],
-        tf.gather_nd(x, tf.stack([tf.range(tf.shape(x)[0]), tf.argmax(x[..., 0], 1, tf.int32)], 1)), tf.linalg.band_part(x, 1, 0),
+        x[:, -2:0:-1, None, 1],
+        x[..., 1::2],
+        tf.slice(x, [0, 1, 0], [-1, 2, 3]),
+        tf.gather(x, [2, 0, 2], axis=2),
+        tf.gather(x, tf.argmax(x[..., 0], 1), batch_dims=1),
+        tf.reverse(x, [1]),
+        tf.roll(x, 2, 1),
+        x[:, tf.shape(x)[1] // 2],
+        tf.gather_nd(x, tf.stack([tf.range(tf.shape(x)[0]), tf.argmax(x[..., 0], 1, tf.int32)], 1)),
+        tf.linalg.band_part(x, 1, 0),
     ),
     "joining": lambda x: (
-        tf.stack(tf.unstack(x, axis=2)[::-1], 1), tf.concat(tf.split(x, [1, -1], 2)[::-1], 2), tf.split(x, 2, 2)[1],
-        tf.pad(x, [[0, 0], [1, 2], [2, 0]], "SYMMETRIC"), tf.pad(x, [[0, 0], [0, 0], [2, 1]], "REFLECT"),
-        tf.pad(x, [[0, 0], [1, 0], [0, 0]], constant_values=2), tf.tile(x, [1, 2, 1]), tf.one_hot(tf.argmax(x, 2), 3),
-        tf.broadcast_to(x[:, :1], tf.shape(x)) + tf.ones(tf.shape(x)), tf.reshape(x, [tf.shape(x)[0], -1]) / tf.cast(tf.shape(x)[1], tf.float32),
+        tf.stack(tf.unstack(x, axis=2)[::-1], 1),
+        tf.concat(tf.split(x, [1, -1], 2)[::-1], 2),
+        tf.split(x, 2, 2)[1],
+        tf.pad(x, [[0, 0], [1, 2], [2, 0]], "SYMMETRIC"),
+        tf.pad(x, [[0, 0], [0, 0], [2, 1]], "REFLECT"),
+        tf.pad(x, [[0, 0], [1, 0], [0, 0]], constant_values=2),
+        tf.tile(x, [1, 2, 1]),
+        tf.one_hot(tf.argmax(x, 2), 3),
+        tf.broadcast_to(x[:, :1], tf.shape(x)) + tf.ones(tf.shape(x)),
+        tf.reshape(x, [tf.shape(x)[0], -1]) / tf.cast(tf.shape(x)[1], tf.float32),
     ),
-    "products": lambda x: (tf.matmul(x, x, transpose_b=True), tf.einsum("btc,btd->bcd", x, x), tf.tensordot(x, normal(4, 3), 1)),
-}  # fmt: skip
+    "products": lambda x: (
+        tf.matmul(x, x, transpose_b=True),
+        tf.einsum("btc,btd->bcd", x, x),
+        tf.tensordot(x, normal(4, 3), 1),
+    ),
+}
 
 
 @pytest.mark.parametrize("name", OPERATIONS)
@@ -91,12 +117,21 @@ def test_operations_on_images():
     def run(x):
         old = v1.image
         return (
-            tf.image.resize(x, (9, 11)), tf.image.resize(x, (4, 3), antialias=True), tf.image.resize(x, tf.shape(x)[1:3] * 2, "bicubic"),
-            old.resize_bilinear(x, (9, 5)), old.resize_bilinear(x, (9, 5), True), old.resize_nearest_neighbor(x, (9, 5)),
-            old.resize_nearest_neighbor(x, (9, 5), True), tf.nn.depth_to_space(x, 2), tf.nn.space_to_depth(x, 2),
-            tf.nn.lrn(x, 2, alpha=0.3), tf.image.extract_patches(x, [1, 3, 2, 1], [1, 2, 2, 1], [1, 1, 1, 1], "SAME"),
-            tf.image.rgb_to_grayscale(x[..., :3]), tf.image.per_image_standardization(x), tf.nn.conv2d(x, x[0, :2, :2, :, None], 1, "SAME"),
-        )  # fmt: skip
+            tf.image.resize(x, (9, 11)),
+            tf.image.resize(x, (4, 3), antialias=True),
+            tf.image.resize(x, tf.shape(x)[1:3] * 2, "bicubic"),
+            old.resize_bilinear(x, (9, 5)),
+            old.resize_bilinear(x, (9, 5), True),
+            old.resize_nearest_neighbor(x, (9, 5)),
+            old.resize_nearest_neighbor(x, (9, 5), True),
+            tf.nn.depth_to_space(x, 2),
+            tf.nn.space_to_depth(x, 2),
+            tf.nn.lrn(x, 2, alpha=0.3),
+            tf.image.extract_patches(x, [1, 3, 2, 1], [1, 2, 2, 1], [1, 1, 1, 1], "SAME"),
+            tf.image.rgb_to_grayscale(x[..., :3]),
+            tf.image.per_image_standardization(x),
+            tf.nn.conv2d(x, x[0, :2, :2, :, None], 1, "SAME"),
+        )
 
     x = normal(2, 6, 8, 8)
     translated = Translated(saved(run, (None, 6, 8, 8)))
@@ -139,8 +174,13 @@ def test_layers_are_recovered_under_their_scopes(frozen, old_control_flow):
     translated = Translated(path, end=["result"])
     assert_close(translated(first(x)), expected)
     assert {name: type(module).__name__ for name, module in translated.model.named_children()} == {
-        "conv1": "Conv2d", "norm": "BatchNorm2d", "wide": "Conv2d", "up": "ConvTranspose2d", "fc": "Linear", "late": "BatchNorm1d",
-    }  # fmt: skip
+        "conv1": "Conv2d",
+        "norm": "BatchNorm2d",
+        "wide": "Conv2d",
+        "up": "ConvTranspose2d",
+        "fc": "Linear",
+        "late": "BatchNorm1d",
+    }
     assert "permute" not in translated.text and "rand" not in translated.text
     assert any("gradients of" in note for note in translated.result.report.notes)
 
@@ -216,3 +256,24 @@ def test_all_operations_without_a_translator_are_listed_and_nothing_is_written()
         words in str(caught.value) for words in ("Zeta: it has no", "MatrixDeterminant", "which branch", "--end")
     )
     assert not Path("out").exists()
+
+
+def test_a_loop_that_was_built_for_one_sample_takes_any_batch(old_control_flow):
+    from tf_keras.src.layers.rnn import legacy_cells
+
+    def build(x):
+        return v1.nn.dynamic_rnn(legacy_cells.LSTMCell(4, num_proj=2), tf.identity(2 * x, "cut"), dtype=tf.float32)[0]
+
+    x = normal(1, 5, 3)
+    path, expected = version_1(build, x, shape=x.shape)
+    assert_close(Translated(path, start=["cut"])(2 * np.concatenate([x, x])), np.concatenate([expected, expected]))
+
+
+def test_a_graph_that_keeps_a_state_is_judged_sample_by_sample():
+    model = chain(tf_keras, (3, 2), tf_keras.layers.LSTM(3, stateful=True), batch_size=1)
+    module = tf.Module()
+    module.model, module.run = model, tf.function(model, input_signature=[tf.TensorSpec((1, 3, 2))])
+    tf.saved_model.save(module, "saved", signatures=module.run)
+    translated = Translated("saved", inputs=normal(4, 3, 2))
+    for seed in range(2):
+        assert_close(translated(normal(1, 3, 2, seed=seed)), model(normal(1, 3, 2, seed=seed)))

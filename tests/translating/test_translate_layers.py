@@ -11,61 +11,158 @@ LIBRARIES = pytest.mark.parametrize("k", [tf_keras, keras], ids=["keras2", "kera
 IMAGE, ANY_IMAGE, SEQUENCE, VOLUME = (9, 8, 4), (None, None, 4), (None, 6), (5, 6, 4, 2)
 
 CHAINS = {
-    "convolutions": lambda n: (ANY_IMAGE, [
-        n.Conv2D(6, 3, 2, "same", activation="relu"), n.Conv2D(4, (2, 3), padding="same", groups=2),
-        n.Conv2D(3, 3, dilation_rate=2, padding="same", use_bias=False), n.DepthwiseConv2D(3, 2, "same", depth_multiplier=2),
-        n.SeparableConv2D(3, 2, padding="same", depth_multiplier=2), n.Conv2D(2, 1, 2),
-    ]),
-    "transposed": lambda n: (ANY_IMAGE, [
-        n.Conv2DTranspose(3, 3, 2, "same"), n.Conv2DTranspose(3, (4, 2), (2, 3), "valid"), n.Conv2DTranspose(2, 2, 1, "same"),
-        n.Conv2DTranspose(2, 3, 2, "same", output_padding=0), n.Conv2DTranspose(2, 4, 2, "same"),
-    ]),
-    "sequences": lambda n: (SEQUENCE, [
-        n.Conv1D(4, 3, padding="causal", dilation_rate=2), n.BatchNormalization(), n.SeparableConv1D(4, 3, 2, "same"),
-        n.DepthwiseConv1D(2, padding="same"), n.Conv1DTranspose(3, 3, 2, "same"), n.UpSampling1D(2), n.ZeroPadding1D((1, 2)),
-        n.Cropping1D((2, 1)), n.MaxPooling1D(3, 2, "same"), n.AveragePooling1D(3, 2, "same"), n.SpatialDropout1D(0.2), n.Dense(3),
-    ]),
-    "volumes": lambda n: (VOLUME, [
-        n.Conv3D(3, 3, 2, "same"), n.BatchNormalization(), n.Conv3DTranspose(2, 3, 2, "same"), n.MaxPooling3D(2, padding="same"),
-        n.UpSampling3D((1, 2, 2)), n.ZeroPadding3D(1), n.AveragePooling3D(2), n.GlobalMaxPooling3D(),
-    ]),
-    "pools": lambda n: (ANY_IMAGE, [
-        n.MaxPooling2D(3, 1, "same"), n.AveragePooling2D(3, 1, "same"), n.AveragePooling2D(2, padding="same"),
-        n.UpSampling2D(3, interpolation="bilinear"), n.MaxPooling2D(3, 2, "same"), n.AveragePooling2D((2, 3), (1, 2), "same"),
-        n.UpSampling2D((2, 3)), n.MaxPooling2D(2, 1, "same"), n.GlobalAveragePooling2D(keepdims=True),
-    ]),
-    "norms": lambda n: (IMAGE, [
-        n.BatchNormalization(scale=False), n.LayerNormalization(), n.Conv2D(4, 1), n.GroupNormalization(2),
-        n.BatchNormalization(axis=1, center=False), n.LayerNormalization(axis=(1, 2, 3), scale=False), n.UnitNormalization(),
-        n.GroupNormalization(-1, center=False, scale=False),
-    ]),
-    "activations": lambda n: (IMAGE, [
-        n.PReLU(shared_axes=(1, 2)), n.PReLU(), n.LeakyReLU(0.1), n.ELU(0.7), n.ReLU(3, 0.1, 0.2), n.Conv2D(4, 1, activation="hard_sigmoid"),
-        *map(n.Activation, ("gelu", "swish", "selu", "softplus", "softsign", "mish", "exponential")), n.Conv2D(3, 1, activation="softmax"),
-        n.Softmax(axis=1),
-    ]),
-    "reshapes": lambda n: (IMAGE, [
-        n.Cropping2D(((1, 0), (0, 2))), n.ZeroPadding2D(((0, 1), (2, 0))), n.Conv2D(2, 1), n.Permute((2, 1, 3)), n.Reshape((8, -1)),
-        n.Dense(3), n.Flatten(), n.Reshape((2, 3, 4)), n.Conv2D(2, 2), n.Flatten(), n.RepeatVector(3),
-    ]),
-    "front ends": lambda n: (ANY_IMAGE, [
-        n.Resizing(12, 10), n.CenterCrop(8, 7), n.Resizing(5, 9, "nearest"), n.Rescaling(0.5, -1), n.RandomFlip(),
-        n.Normalization(mean=[1.0, 2, 3, 4], variance=[4.0, 3, 2, 1]), n.GaussianNoise(0.1), n.GaussianDropout(0.2), n.Conv2D(2, 1),
-    ]),
-    "recurrent": lambda n: (SEQUENCE, [
-        n.LSTM(4, return_sequences=True), n.GRU(4, return_sequences=True, go_backwards=True),
-        n.SimpleRNN(4, "relu", return_sequences=True), n.GRU(4, reset_after=False, recurrent_activation="hard_sigmoid", return_sequences=True),
-        n.LSTM(4, "softsign", use_bias=False, return_sequences=True), n.Bidirectional(n.GRU(3, return_sequences=True), "sum"),
-        n.RNN(n.LSTMCell(3), return_sequences=True), n.Bidirectional(n.LSTM(3)),
-    ]),
-    "cells": lambda n: ((4, 6), [n.RNN([n.GRUCell(4), n.LSTMCell(3)], return_sequences=True), n.TimeDistributed(n.Dense(2))]),
-}  # fmt: skip
+    "convolutions": lambda n: (
+        ANY_IMAGE,
+        [
+            n.Conv2D(6, 3, 2, "same", activation="relu"),
+            n.Conv2D(4, (2, 3), padding="same", groups=2),
+            n.Conv2D(3, 3, dilation_rate=2, padding="same", use_bias=False),
+            n.DepthwiseConv2D(3, 2, "same", depth_multiplier=2),
+            n.SeparableConv2D(3, 2, padding="same", depth_multiplier=2),
+            n.Conv2D(2, 1, 2),
+        ],
+    ),
+    "transposed": lambda n: (
+        ANY_IMAGE,
+        [
+            n.Conv2DTranspose(3, 3, 2, "same"),
+            n.Conv2DTranspose(3, (4, 2), (2, 3), "valid"),
+            n.Conv2DTranspose(2, 2, 1, "same"),
+            n.Conv2DTranspose(2, 3, 2, "same", output_padding=0),
+            n.Conv2DTranspose(2, 4, 2, "same"),
+        ],
+    ),
+    "sequences": lambda n: (
+        SEQUENCE,
+        [
+            n.Conv1D(4, 3, padding="causal", dilation_rate=2),
+            n.BatchNormalization(),
+            n.SeparableConv1D(4, 3, 2, "same"),
+            n.DepthwiseConv1D(2, padding="same"),
+            n.Conv1DTranspose(3, 3, 2, "same"),
+            n.UpSampling1D(2),
+            n.ZeroPadding1D((1, 2)),
+            n.Cropping1D((2, 1)),
+            n.MaxPooling1D(3, 2, "same"),
+            n.AveragePooling1D(3, 2, "same"),
+            n.SpatialDropout1D(0.2),
+            n.Dense(3),
+        ],
+    ),
+    "volumes": lambda n: (
+        VOLUME,
+        [
+            n.Conv3D(3, 3, 2, "same"),
+            n.BatchNormalization(),
+            n.Conv3DTranspose(2, 3, 2, "same"),
+            n.MaxPooling3D(2, padding="same"),
+            n.UpSampling3D((1, 2, 2)),
+            n.ZeroPadding3D(1),
+            n.AveragePooling3D(2),
+            n.GlobalMaxPooling3D(),
+        ],
+    ),
+    "pools": lambda n: (
+        ANY_IMAGE,
+        [
+            n.MaxPooling2D(3, 1, "same"),
+            n.AveragePooling2D(3, 1, "same"),
+            n.AveragePooling2D(2, padding="same"),
+            n.UpSampling2D(3, interpolation="bilinear"),
+            n.MaxPooling2D(3, 2, "same"),
+            n.AveragePooling2D((2, 3), (1, 2), "same"),
+            n.UpSampling2D((2, 3)),
+            n.MaxPooling2D(2, 1, "same"),
+            n.GlobalAveragePooling2D(keepdims=True),
+        ],
+    ),
+    "norms": lambda n: (
+        IMAGE,
+        [
+            n.BatchNormalization(scale=False),
+            n.LayerNormalization(),
+            n.Conv2D(4, 1),
+            n.GroupNormalization(2),
+            n.BatchNormalization(axis=1, center=False),
+            n.LayerNormalization(axis=(1, 2, 3), scale=False),
+            n.UnitNormalization(),
+            n.GroupNormalization(-1, center=False, scale=False),
+        ],
+    ),
+    "activations": lambda n: (
+        IMAGE,
+        [
+            n.PReLU(shared_axes=(1, 2)),
+            n.PReLU(),
+            n.LeakyReLU(0.1),
+            n.ELU(0.7),
+            n.ReLU(3, 0.1, 0.2),
+            n.Conv2D(4, 1, activation="hard_sigmoid"),
+            *map(n.Activation, ("gelu", "swish", "selu", "softplus", "softsign", "mish", "exponential")),
+            n.Conv2D(3, 1, activation="softmax"),
+            n.Softmax(axis=1),
+        ],
+    ),
+    "reshapes": lambda n: (
+        IMAGE,
+        [
+            n.Cropping2D(((1, 0), (0, 2))),
+            n.ZeroPadding2D(((0, 1), (2, 0))),
+            n.Conv2D(2, 1),
+            n.Permute((2, 1, 3)),
+            n.Reshape((8, -1)),
+            n.Dense(3),
+            n.Flatten(),
+            n.Reshape((2, 3, 4)),
+            n.Conv2D(2, 2),
+            n.Flatten(),
+            n.RepeatVector(3),
+        ],
+    ),
+    "front ends": lambda n: (
+        ANY_IMAGE,
+        [
+            n.Resizing(12, 10),
+            n.CenterCrop(8, 7),
+            n.Resizing(5, 9, "nearest"),
+            n.Rescaling(0.5, -1),
+            n.RandomFlip(),
+            n.Normalization(mean=[1.0, 2, 3, 4], variance=[4.0, 3, 2, 1]),
+            n.GaussianNoise(0.1),
+            n.GaussianDropout(0.2),
+            n.Conv2D(2, 1),
+        ],
+    ),
+    "recurrent": lambda n: (
+        SEQUENCE,
+        [
+            n.LSTM(4, return_sequences=True),
+            n.GRU(4, return_sequences=True, go_backwards=True),
+            n.SimpleRNN(4, "relu", return_sequences=True),
+            n.GRU(4, reset_after=False, recurrent_activation="hard_sigmoid", return_sequences=True),
+            n.LSTM(4, "softsign", use_bias=False, return_sequences=True),
+            n.Bidirectional(n.GRU(3, return_sequences=True), "sum"),
+            n.RNN(n.LSTMCell(3), return_sequences=True),
+            n.Bidirectional(n.LSTM(3)),
+        ],
+    ),
+    "cells": lambda n: (
+        (4, 6),
+        [n.RNN([n.GRUCell(4), n.LSTMCell(3)], return_sequences=True), n.TimeDistributed(n.Dense(2))],
+    ),
+}
 FOR_FRAMES = {
-    "frames": lambda n: ((3, 6, 5, 2), [
-        n.TimeDistributed(n.Conv2D(3, 3)), n.TimeDistributed(n.BatchNormalization()), n.TimeDistributed(n.Flatten()), n.GRU(3),
-    ]),
+    "frames": lambda n: (
+        (3, 6, 5, 2),
+        [
+            n.TimeDistributed(n.Conv2D(3, 3)),
+            n.TimeDistributed(n.BatchNormalization()),
+            n.TimeDistributed(n.Flatten()),
+            n.GRU(3),
+        ],
+    ),
     "convolutional LSTM": lambda n: ((3, 6, 5, 2), [n.ConvLSTM2D(3, 3, padding="same"), n.GlobalAveragePooling2D()]),
-}  # fmt: skip
+}
 
 
 @LIBRARIES
@@ -94,9 +191,14 @@ def test_a_cnn_is_standard_modules_under_its_own_names_with_no_permute(k):
     translated = check(shaken(k.Model(image, n.Dense(5, name="head")(x))))
     modules = dict(translated.model.named_children())
     assert {name: type(module).__name__ for name, module in modules.items()} == {
-        "stem": "Conv2d", "norm": "BatchNorm2d", "excite": "Conv2d", "pool": "MaxPool2d", "drop": "Dropout",
-        "late": "BatchNorm1d", "head": "Linear",
-    }  # fmt: skip
+        "stem": "Conv2d",
+        "norm": "BatchNorm2d",
+        "excite": "Conv2d",
+        "pool": "MaxPool2d",
+        "drop": "Dropout",
+        "late": "BatchNorm1d",
+        "head": "Linear",
+    }
     assert (modules["drop"].p, modules["norm"].momentum) == (0.25, 0.2)
     assert "permute" not in translated.text and "transpose" not in translated.text
 

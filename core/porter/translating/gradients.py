@@ -82,8 +82,8 @@ def check(
             wrong = [name for name in wrong if name not in noisy]
     if wrong:
         report.passed, report.first_divergence = False, wrong[-1]
-        message = f"the outputs agree, but the gradient of {wrong[-1]} is off by {errors[wrong[-1]]:.1e}, so it would train differently."
-        report.cause = Cause("unknown", message)
+        gap = f"the gradient of {wrong[-1]} is off by {errors[wrong[-1]]:.1e}"
+        report.cause = Cause("unknown", f"the outputs agree, but {gap}, so it would train differently.")
         return
     if agreeing := [error for name, error in errors.items() if name not in noisy]:
         report.notes.append(f"The gradients of {len(agreeing)} tensors agree too; worst {max(agreeing):.1e}.")

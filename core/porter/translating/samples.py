@@ -20,8 +20,8 @@ _SAMPLES, _LARGE = 3, 100_000
 _IMAGE_SIZES = ((64, 96), (128, 128), (224, 224), (256, 256), (299, 299), (512, 512))
 _LENGTHS = ((12, 9), (128, 128), (1024, 64), (16000, 64))
 _PASS_VALUES_ON = (
-    "tf.Cast", "tf.Reshape", "tf.ExpandDims", "tf.Squeeze", "tf.StridedSlice", "tf.Slice", "tf.Transpose", "tf.ConcatV2",
-    "tf.Pad", "tf.ReverseV2", "tf.Unpack", "tf.Split", MERGE_TIME,
+    "tf.Cast", "tf.Reshape", "tf.ExpandDims", "tf.Squeeze", "tf.StridedSlice", "tf.Slice", "tf.Transpose",
+    "tf.ConcatV2", "tf.Pad", "tf.ReverseV2", "tf.Unpack", "tf.Split", MERGE_TIME,
 )  # fmt: skip
 _COMPARISONS = ("tf.NotEqual", "tf.Equal")
 
@@ -114,7 +114,7 @@ def candidates(reading: Reading, *, mild: bool) -> Iterator[list[Array]]:
     has_images = any(len(shape) > 3 and shape[1:].count(None) > 1 for shape in reading.shapes)
     is_large = any(math.prod(size or 1 for size in shape) > _LARGE for shape in reading.shapes)
     usual = _SAMPLES - is_large
-    every = _IMAGE_SIZES if has_images else _LENGTHS
+    every: Sequence[Sequence[int]] = _IMAGE_SIZES if has_images else _LENGTHS
     every = every if any(None in shape[1:] for shape in reading.shapes) else every[:1]
     # A graph may take one sample without saying so.
     for count, sizes in itertools.product(dict.fromkeys([stated or usual, stated or 1]), every):

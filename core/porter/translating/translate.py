@@ -67,8 +67,8 @@ def translate(
 ) -> Translation:
     """Write a Keras model or a TensorFlow graph as a PyTorch class, and prove it.
 
-    `source` is a Keras model, `MODULE:FACTORY`, or the path or `hf://` name of a saved model. `layers` gives the original
-    function or class for each Lambda or custom layer. If the proof fails, `passed` is False and nothing is written.
+    `source` is a Keras model, `MODULE:FACTORY`, or the path or `hf://` name of a saved model. `layers` gives the
+    original of each Lambda or custom layer. If the proof fails, `passed` is False and nothing is written.
     """
     opening = models.opening(start, end, weights)
     request = Request(

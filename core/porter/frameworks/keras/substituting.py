@@ -93,7 +93,7 @@ def _replace(entry: dict[str, Any], name: str, given: object, objects: dict[str,
     key = f"given_{len(objects)}"
     if not callable(given) or (isinstance(given, type) and not issubclass(given, library.layers.Layer)):
         raise PorterError(
-            f"--layer {name} must name a function, or a subclass of {library.__name__}.layers.Layer, which loads this file."
+            f"--layer {name} must name a function or, for this file, a subclass of {library.__name__}.layers.Layer."
         )
     if entry["class_name"] == "function":
         entry["config"], objects[key] = key, given

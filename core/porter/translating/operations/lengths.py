@@ -15,9 +15,10 @@ from porter.translating.spelling import Expression
 from porter.translating.values import Length, Value
 
 _ARITHMETIC: dict[str, tuple[str, Callable[[Any, Any], Any]]] = {
-    "tf.Add": ("({} + {})", operator.add), "tf.AddV2": ("({} + {})", operator.add), "tf.Sub": ("({} - {})", operator.sub),
-    "tf.Mul": ("({} * {})", operator.mul), "tf.FloorDiv": ("({} // {})", operator.floordiv),
-    "tf.FloorMod": ("({} % {})", operator.mod), "tf.Maximum": ("max({}, {})", max), "tf.Minimum": ("min({}, {})", min),
+    "tf.Add": ("({} + {})", operator.add), "tf.AddV2": ("({} + {})", operator.add),
+    "tf.Sub": ("({} - {})", operator.sub), "tf.Mul": ("({} * {})", operator.mul),
+    "tf.FloorDiv": ("({} // {})", operator.floordiv), "tf.FloorMod": ("({} % {})", operator.mod),
+    "tf.Maximum": ("max({}, {})", max), "tf.Minimum": ("min({}, {})", min),
 }  # fmt: skip
 
 

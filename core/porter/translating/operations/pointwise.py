@@ -124,7 +124,8 @@ def _random(code: Code, step: Step, shape: Value) -> str:
 _WRITERS: dict[str, Callable[..., object]] = {
     **dict.fromkeys(_UNARY, _unary),
     **dict.fromkeys([*_OPERATORS, *_FUNCTIONS, "Div"], _binary),
-    "LeakyRelu": _leaky_relu, "BiasAdd": _add_bias, "AddN": _add_all, "ClipByValue": _clip, "Select": _select,
-    "SelectV2": _select, "Cast": _cast, "Bucketize": _bucketize, "RandomUniform": _random, "RandomStandardNormal": _random,
+    "LeakyRelu": _leaky_relu, "BiasAdd": _add_bias, "AddN": _add_all,
+    "ClipByValue": _clip, "Select": _select, "SelectV2": _select, "Cast": _cast, "Bucketize": _bucketize,
+    "RandomUniform": _random, "RandomStandardNormal": _random,
 }  # fmt: skip
 TRANSLATORS = [Translator(f"tf.{name}", write, any_layout=True) for name, write in _WRITERS.items()]

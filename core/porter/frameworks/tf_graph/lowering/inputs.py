@@ -11,9 +11,9 @@ from porter.support.arrays import Array
 from porter.support.errors import PorterError
 
 _KEEP_SHAPE = (
-    "Identity", "Cast", "Add", "AddV2", "Sub", "Mul", "RealDiv", "Maximum", "Minimum", "BiasAdd", "Relu", "Relu6", "Tanh",
-    "Sigmoid", "FusedBatchNorm", "FusedBatchNormV3", "Pad", "MirrorPad", "ResizeBilinear", "MaxPool", "AvgPool", "Switch",
-    "Merge",
+    "Identity", "Cast", "Add", "AddV2", "Sub", "Mul", "RealDiv", "Maximum", "Minimum", "BiasAdd", "Relu", "Relu6",
+    "Tanh", "Sigmoid", "FusedBatchNorm", "FusedBatchNormV3", "Pad", "MirrorPad", "ResizeBilinear", "MaxPool", "AvgPool",
+    "Switch", "Merge",
 )  # fmt: skip
 
 
