@@ -86,13 +86,16 @@ def test_many_random_models(k, data):
 def calibrated(model, images):
     """Each norm gets its input's statistics. Otherwise an untrained model's output hardly depends on the image."""
     norms = [layer for layer in model.layers if isinstance(layer, keras.layers.BatchNormalization)]
+    for layer in model.layers:
+        if isinstance(layer, keras.layers.Normalization) and layer.weights:
+            layer.finalize_state()
     momenta = [layer.momentum for layer in norms]
     for layer in norms:
         layer.momentum = 0.0
     model(images, training=True)
     for layer, momentum in zip(norms, momenta, strict=True):
         layer.momentum = momentum
-        layer.moving_variance.assign(layer.moving_variance + 0.1)
+        layer.moving_variance.assign(layer.moving_variance + 0.1 * np.mean(layer.moving_variance.numpy()))
     return model
 
 

@@ -32,8 +32,8 @@ class Pair:
     advisory: bool = False
     #: How far each value moves when the inputs and weights move by one unit in the last place.
     noise: Array | None = None
-    #: The number of terms in the source's longest sum or mean, where that is known.
-    longest_sum: int = 1
+    #: The relative rounding that the source is known to have, though no nudge shows it.
+    rounding: float = 0.0
 
     @property
     def key(self) -> tuple[str, str]:
@@ -48,7 +48,7 @@ class Pair:
     @cached_property
     def worst_slice(self) -> Slice:
         assert self.expected is not None and self.actual is not None
-        return worst_slice(self.expected, self.actual, self.noise, self.longest_sum)
+        return worst_slice(self.expected, self.actual, self.noise, self.rounding)
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,6 @@ from porter.support.arrays import Array
 NOISE_MULTIPLE = 12
 # Relative to the slice: too small to matter, whatever the noise.
 _NEGLIGIBLE = 3e-6
-# The rounding in a long sum grows with the root of its length. A nudge leaves it as it is, so noise does not show it.
-_LAST_PLACE, _MOST_FOR_SUMS = 2.0**-23, 5e-5
 # Runtimes approximate a sigmoid, and other functions such as GELU, to within this much, however small the result.
 _SIGMOID_ERROR = 2e-7
 _FUNCTION_ERROR = 1e-6
@@ -37,9 +35,9 @@ class Slice(NamedTuple):
         return f"index {self.position} of axis {self.axis} is off by {self.gap:.1e}{scale}{against}"
 
 
-def worst_slice(expected: Array, actual: Array, noise: Array | None, longest_sum: int = 1) -> Slice:
+def worst_slice(expected: Array, actual: Array, noise: Array | None, rounding: float = 0.0) -> Slice:
     """Of two arrays with a finite error."""
-    negligible = min(max(_NEGLIGIBLE, math.sqrt(longest_sum) * _LAST_PLACE), _MOST_FOR_SUMS)
+    negligible = max(_NEGLIGIBLE, rounding)
     is_close = relative_error(expected, actual) <= TOLERANCE
     has_logarithms = is_softmax(expected) and is_softmax(actual)
     finite = np.isfinite(expected)

@@ -1,6 +1,5 @@
 """A proof of two models with no plugin. Its probes are found by pairing their traces."""
 
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -10,7 +9,7 @@ import numpy as np
 from porter.declare.inputs import derived
 from porter.declare.inputs.batch import Batch
 from porter.declare.inputs.derived import Variants
-from porter.parity import audit, contract, feeding
+from porter.parity import audit, contract, feeding, sums
 from porter.parity.judging import Pair
 from porter.parity.measure import TOLERANCE
 from porter.parity.pairing import Pairing
@@ -24,8 +23,6 @@ from porter.running.trace import Trace
 from porter.running.worker import Pending
 from porter.support.arrays import Array, Inputs, each, listed, sample_count
 from porter.support.errors import some
-
-_SUMS = re.compile(r"^(Reduce)?(Mean|Sum)$|^(mean|sum)$|Av(era)?ge?_?Pool", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -143,6 +140,7 @@ class FoundProbes:
         self._source = source
         self._target = target
         self._terms = terms
+        self._is_deriving = False
         #: Of the latest look inside, which is the first failure if there is one.
         self.pairing = Pairing(Trace([]), Trace([]), terms.tolerance)
 
@@ -159,10 +157,11 @@ class FoundProbes:
         else:
             self.pairing = Pairing(expected, actual, tolerance)
             found = [link.pair for link in self.pairing.links]
-        terms = _longest_sum(self.pairing.source)
-        return [replace(pair, longest_sum=terms) if pair.output else pair for pair in found]
+        rounding = sums.rounding(self.pairing.source, repeats=self._is_deriving)
+        return [replace(pair, rounding=rounding) if pair.output else pair for pair in found]
 
     def derived(self, batch: Batch) -> Iterable[Variants]:
+        self._is_deriving = True
         unseen = list(audit.unseen_rows(self.pairing))
         yield [replace(batch, case="a second call", samples=(), is_second_call=True)]
         declared = self._source.input_shapes()
@@ -192,11 +191,6 @@ class FoundProbes:
         reached = {name for call in pairing.reached() for name in call.weights}
         report.unproven = [name for name in pairing.target.weights if name not in reached]
         return report
-
-
-def _longest_sum(trace: Trace) -> int:
-    sums = [call for call in trace.calls if _SUMS.search(call.label) and call.inputs and call.outputs]
-    return max((call.inputs[0].size // max(call.outputs[0].size, 1) for call in sums), default=1)
 
 
 def _fits(batch: Batch, declared: Sequence[tuple[int | None, ...]]) -> bool:
