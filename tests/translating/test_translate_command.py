@@ -17,6 +17,7 @@ from helpers import run
 from porter.catalogue.registry import Registry
 from porter.translating import translate as translating
 from porter.translating.drafting import Draft
+from porter.translating.request import Request
 
 PLUGIN = """
 from porter.plugin import Translator, hookimpl
@@ -140,7 +141,7 @@ def test_an_edited_class_is_not_replaced_and_no_verify_says_so():
 )
 def test_a_plugins_translator_comes_first_and_is_proven(expression, passed):
     Path("plugin.py").write_text(PLUGIN.format(kind="Activation", expression=expression))
-    result = translating.run(Registry([Path("plugin.py")]), cnn(), translating.Request(Path("net.pt")))
+    result = translating.run(Registry([Path("plugin.py")]), Request(cnn(), Path("net.pt")))
     assert result.passed is passed and (not passed or "sigmoid" in result.loader.read_text())
 
 

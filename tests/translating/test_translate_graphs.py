@@ -277,3 +277,27 @@ def test_a_graph_that_keeps_a_state_is_judged_sample_by_sample():
     translated = Translated("saved", inputs=normal(4, 3, 2))
     for seed in range(2):
         assert_close(translated(normal(1, 3, 2, seed=seed)), model(normal(1, 3, 2, seed=seed)))
+
+
+def test_a_loop_whose_end_depends_on_values_is_refused_or_listed(old_control_flow):
+    from tf_keras.src.layers.rnn import legacy_cells
+
+    def padded(x):
+        lengths = tf.math.count_nonzero(x[..., 0], 1, dtype=tf.int32)
+        return v1.nn.dynamic_rnn(legacy_cells.GRUCell(2), x, lengths, dtype=tf.float32)[1]
+
+    def until_large(x):
+        rows = tf.TensorArray(tf.float32, 5).unstack(tf.transpose(x, [1, 0, 2]))
+        return tf.while_loop(
+            lambda i, total: (i < 5) & (tf.reduce_max(total) < 1e6),
+            lambda i, total: (i + 1, total + rows.read(i)),
+            (0, x[:, 0]),
+        )[1]
+
+    x = normal(2, 5, 3) * (np.arange(5) < 3)[:, None].astype(np.float32)
+    path, expected = version_1(padded, x, shape=(None, 5, 3))
+    translated = Translated(path)
+    assert_close(translated(x), expected)
+    assert "loop" in translated.result.report.assumptions[0]
+    with pytest.raises(porter.PorterError, match="how often it runs"):
+        porter.translate(version_1(until_large, x, shape=(None, 5, 3))[0], "other.pt")

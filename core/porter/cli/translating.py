@@ -53,17 +53,18 @@ def translate(
     from porter.frameworks.keras import Keras
     from porter.reports import translation
     from porter.translating import translate as translating
+    from porter.translating.request import Request
 
     shared.check_report(report_file)
     layers = shared.pairs(layer, "--layer", "NAME=MODULE:OBJECT")
     opening = models.opening(start, end, weights)
-    request = translating.Request(
-        out, opening, layers, keep_layout, inputs, reference, tolerance, not no_verify, force, only_given_inputs
+    request = Request(
+        source, out, opening, layers, keep_layout, inputs, reference, tolerance, not no_verify, force, only_given_inputs
     )
     # Only Keras on TensorFlow shows its operations.
     os.environ.update(Keras().environment_for(own_class=models.is_factory(source)))
     with debugging.running_users_code():
-        result = translating.run(shared.registry(plugin_files), source, request)
+        result = translating.run(shared.registry(plugin_files), request)
     lines = list(translation.verdict(result))
     shared.write_report(report_file, result.report, lines[0], result._steps, translation.facts(result))
     terminal.finish(result.to_json(), as_json, lines)

@@ -37,6 +37,7 @@ class Attempt:
     #: The tensors whose shapes are not known, since a step before them could not be read.
     vague: set[Edge] = field(default_factory=set)
     left_behind: dict[str, list[str]] = field(default_factory=dict)
+    assumptions: list[str] = field(default_factory=list)
     shuffled: set[Step] = field(default_factory=set)
     #: How often a spatial layer found its input's axes in another order.
     moves: int = 0

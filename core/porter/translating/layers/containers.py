@@ -25,6 +25,10 @@ def _element(sequence: Value) -> Value:
 def _loop(code: Code, step: Step, *inputs: Value) -> list[Value]:
     """Its inputs are the sequences, the first states, and whatever else the body reads."""
     count, state_count = step.settings["sequences"], step.settings["states"]
+    if step.settings["may_end_early"]:
+        code.attempt.assumptions.append(
+            f"the loop at {step.name} may run to the end of its sequences, which the source's may not"
+        )
     code.attempt.moves += sum(0 not in x.order[:2] for x in inputs[:count])
     sequences = [code.arranged(x, (0, *(axis for axis in code.whole(x).order if axis))) for x in inputs[:count]]
     elements = list(map(_element, sequences))

@@ -100,7 +100,11 @@ def _try(graph: Rewriter, loop: Step) -> None:
     count, outputs = loop.settings["states"], loop.body.outputs
     x, *states = own = loop.body.inputs[: count + 1]
     is_usual = loop.settings["sequences"] == 1 and count in (1, 2) and len(outputs) <= count + 1
-    if not is_usual or any(len(edge.shape) != 2 or not edge.shape[1] or edge.dtype != "float32" for edge in own):
+    if (
+        loop.settings["may_end_early"]
+        or not is_usual
+        or any(len(edge.shape) != 2 or not edge.shape[1] or edge.dtype != "float32" for edge in own)
+    ):
         return
     parts = graph.scratch.behind(outputs, own, _MOST_PARTS) or []
     stored = [edge for edge in parts if edge.values is not None and edge.shape and "float" in edge.dtype]

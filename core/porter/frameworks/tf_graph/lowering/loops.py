@@ -73,16 +73,22 @@ def _counts_steps(outer: "Reader", variable: _Variable) -> bool:
     return is_one and origin(nodes, step.input[0]) in variable.inside
 
 
-def _limit(inner: "Reader", condition: str) -> Edge | None:
-    """What the counter stays below."""
+def _limits(inner: "Reader", condition: str) -> list[Edge | None]:
+    """What the counter stays below. None stands for any other test."""
     nodes = inner.source.nodes
     test = nodes[node_of(origin(nodes, condition))]
     if test.op == "LogicalAnd":
-        return _limit(inner, test.input[1]) or _limit(inner, test.input[0])
+        return [*_limits(inner, test.input[0]), *_limits(inner, test.input[1])]
     if test.op != "Less" or inner.read(test.input[0]) is not inner.counter:
-        return None
+        return [None]
     limit = inner.edge(test.input[1])
-    return None if any(limit in step.outputs for step in inner.steps) else limit
+    return [None if any(limit in step.outputs for step in inner.steps) else limit]
+
+
+def _depends_on_values(outer: "Reader", limits: Sequence[Edge]) -> bool:
+    steps = needed([step for step in outer.steps if step.kind != "tf.Shape"], limits)
+    shapes = {step.outputs[0] for step in outer.steps if step.kind == "tf.Shape"}
+    return any(edge not in shapes for edge in free_edges(steps, limits))
 
 
 def _length(outer: "Reader", node: Node, sequence: Edge, axis: int = 0) -> Edge:
@@ -130,10 +136,13 @@ def read(outer: "Reader", node: Node) -> dict[str, "Item"]:
     }
     outputs = [*(inner.edge(variable.following) for variable in states), *written.values()]
     steps, sequences = needed(inner.steps, outputs), dict(inner.elements)
-    length = _length(outer, node, next(iter(sequences))) if sequences else _limit(inner, condition)
+    tests = _limits(inner, condition)
+    limits = [edge for edge in tests if edge]
     ends = [name for variable in variables for name in variable.results]
-    if length is None:
+    if len(limits) < len(tests):
         return dict.fromkeys(ends, outer.unreadable(node, [], "how often it runs depends on what it computes")[0])
+    may_end_early = bool(sequences) and _depends_on_values(outer, limits)
+    length = _length(outer, node, next(iter(sequences))) if sequences else limits[-1]
     taken = free_edges(steps, outputs)
     if counter in taken or not sequences:
         count = None if length.values is None else int(length.values)
@@ -151,6 +160,7 @@ def read(outer: "Reader", node: Node) -> dict[str, "Item"]:
     ]
     inputs = [*sequences, *firsts, *others]
     step = outer.add(node, LOOP, inputs, [*finals, *stacks], sequences=len(sequences), states=len(states))
+    step.settings["may_end_early"] = may_end_early
     step.body = Network("cell", [*own, *others], outputs, steps)
 
     ending: dict[_Variable, Item] = {**dict.fromkeys(lists, Listed()), **dict.fromkeys(counters, length)}
