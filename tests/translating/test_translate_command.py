@@ -100,7 +100,7 @@ def test_a_model_that_ignores_its_input_is_inconclusive():
 
 def test_a_long_mean_is_no_fault_but_a_short_one_is(monkeypatch):
     n = tf_keras.layers
-    model = chain(tf_keras, (160, 160, 2), n.Conv2D(3, 1), n.GlobalAveragePooling2D())
+    model = chain(tf_keras, (96, 96, 2), n.Conv2D(3, 1), n.GlobalAveragePooling2D())
     Translated(model)
     with_fault(monkeypatch, ".mean(", "[:, :, 1:].mean(")
     assert porter.translate(model, "other.pt").passed is False
@@ -162,3 +162,19 @@ def test_the_docs_show_the_code_that_comes_out():
     blocks = dict(reversed(BLOCK.findall((ROOT / "docs/translate.md").read_text(encoding="utf-8"))))
     exec(blocks["python"], {})
     assert blocks["py"] in Translated("digits.keras").text
+
+
+@pytest.mark.parametrize("divisor", [lambda x: x.shape[1] * x.shape[2], lambda x: x.shape[0]], ids=["size", "batch"])
+def test_a_size_that_python_code_baked_in_fails(divisor):
+    class Pool(tf_keras.Model):
+        def call(self, x):
+            return tf_keras.backend.sum(x, (1, 2)) / divisor(x)
+
+    result = porter.translate(Pool(), "net.pt", inputs=normal(2, 8, 8, 3))
+    assert result.passed is False and "--only-given-inputs" in str(result)
+
+
+@pytest.mark.parametrize(("inputs", "words"), [(np.full((2, 6, 6, 6), np.nan), "NaN"), (normal(2, 3, 6, 6), "layout")])
+def test_inputs_that_cannot_be_right_are_refused(inputs, words):
+    with pytest.raises(porter.PorterError, match=words):
+        porter.translate(cnn(), "net.pt", inputs=inputs)

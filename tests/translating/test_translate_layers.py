@@ -340,3 +340,11 @@ def test_a_subclassed_model_with_a_tied_head(k):
     translated = check(shaken(model), ids[:, :3], inputs=ids)
     assert translated.text.count("class Block") == 1 and "self.mix = nn.Linear(6, 6)" in translated.text
     assert sum(weight.numel() for weight in translated.model.parameters()) == model.count_params()
+
+
+@LIBRARIES
+def test_a_crop_enlarges_an_image_that_is_too_small(k):
+    model = chain(k, ANY_IMAGE, k.layers.Conv2D(4, 1), k.layers.GroupNormalization(2), k.layers.CenterCrop(24, 20))
+    translated = Translated(model)
+    for x in (normal(2, 20, 31, 4), normal(2, 29, 7, 4), normal(2, 27, 25, 4)):
+        assert_close(translated(first(x)), first(np.asarray(model(x))))

@@ -96,3 +96,42 @@ def test_what_does_not_carry_over_is_listed(k):
     torch.manual_seed(0)
     dropped = next(translated.model.train().children())(torch.ones(40, 2, 4, 3))
     assert set(dropped.sum((1, 2, 3)).tolist()) == {0, 48}
+
+
+def test_a_path_that_only_training_takes_is_listed():
+    k = keras
+
+    class Noisy(k.layers.Layer):
+        def call(self, x, training=None):
+            return tf.nn.dropout(x, 0.5) if training else x
+
+    class Passing(k.layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self.drop = k.layers.Dropout(0.5)
+
+        def call(self, x, training=None):
+            return self.drop(2 * x, training=training)
+
+    n = k.layers
+    layers = [
+        n.RandomCrop(3, 3, name="crop"),
+        Noisy(name="noisy"),
+        Passing(),
+        n.SpectralNormalization(n.Dense(2), name="bound"),
+    ]
+    assert sorted(Translated(chain(k, (4, 4, 2), *layers)).result.adaptations) == [
+        "random augmentation (crop)",
+        "what a layer does only in training (noisy, bound)",
+    ]
+
+
+def test_arithmetic_on_shapes_exports():
+    frames = tf_keras.layers.Lambda(lambda x: tf.signal.frame(x, 8, 3, pad_end=True))
+    torch.export.export(Translated(chain(tf_keras, (None,), frames)).model, (torch.ones(2, 20),))
+    counts = chain(keras, (3,), keras.layers.CategoryEncoding(5, "multi_hot"), keras.layers.Dense(2), dtype="int32")
+    torch.export.export(Translated(counts).model, (torch.ones(2, 3).long(),))
+
+
+def test_a_layer_that_computes_with_its_training_flag():
+    assert Translated(chain(tf_keras, (4, 4, 2), tf_keras.layers.RandomCrop(3, 3))).result.adaptations

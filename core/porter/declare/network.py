@@ -100,6 +100,8 @@ class Reading:
     #: For each output, its place among those that the source's runner gives.
     places: Sequence[int]
     output_names: Sequence[str]
+    #: The source says nothing of its shapes, so it may take others.
+    is_shapeless: bool = field(default=False, kw_only=True)
     #: Whether the source takes its inputs by name.
     named: bool = False
     #: From the inputs and a slope for each output, the gradients of inputs and weights, by their edges' names.

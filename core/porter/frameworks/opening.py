@@ -1,5 +1,6 @@
 """What frameworks share when they open a saved model."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -39,5 +40,6 @@ def loading(path: Path, library: str) -> Iterator[None]:
         raise
     except Exception as error:
         # Keras wraps the reason in the config of each object around it.
-        reason = " ".join(str(error).rpartition("Exception encountered:")[2].split())[:_LONGEST_REASON]
+        innermost = re.sub(r"\x1b\[\d*m", "", str(error)).rpartition("Exception encountered:")[2]
+        reason = " ".join(innermost.split())[:_LONGEST_REASON]
         raise PorterError(f"{library} cannot load {path} ({type(error).__name__}: {reason}).\n{OWN_FACTORY}") from None

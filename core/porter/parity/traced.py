@@ -35,6 +35,8 @@ class Layout:
     outputs: Sequence[tuple[int, tuple[int, ...]]]
     #: The size of a batch, if the source was saved for only one.
     samples: int | None = None
+    #: For each input, the axes along which the source may take other lengths.
+    free_axes: Sequence[Sequence[int]] = ()
 
     def fed(self, inputs: Inputs) -> Inputs:
         """An input of another rank is one whose shape the source leaves open."""
@@ -171,6 +173,8 @@ class FoundProbes:
             yield [variant for variant in variants if _fits(variant, declared) or not _fits(batch, declared)]
         # A source that declares nothing may well be meant for one size, and its port too.
         yield [variant for variant in derived.resized(batch) if declared and _fits(variant, declared)]
+        if self._terms.layout:
+            yield from derived.other_sizes(batch, self._terms.layout.free_axes)
         for found in unseen if batch.target_inputs is None else ():
             if any(np.array_equal(values, found.source.inputs[0]) for values in listed(batch.inputs)):
                 yield [_looking_up(batch, found)]

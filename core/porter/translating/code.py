@@ -108,7 +108,10 @@ class Code:
         if first is not member.tensors and not all(np.array_equal(first[name], member.tensors[name]) for name in first):
             # One layer is given features in two orders.
             self.attempt.unshuffled |= self.attempt.shuffled
-        return self.handle(member)
+        handle = self.handle(member)
+        if self.attempt.members[handle].never_trains != member.never_trains:
+            self.leave_behind("keeping only some calls of a layer in inference mode")
+        return handle
 
     def handle(self, member: Member) -> str:
         handles = self.attempt.handles

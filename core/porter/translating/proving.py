@@ -10,7 +10,7 @@ import numpy as np
 
 from porter.declare.conventions import Conventions
 from porter.declare.inputs.batch import Batch
-from porter.declare.network import Reading
+from porter.declare.network import Reading, Sizes
 from porter.diagnosis import undeclared
 from porter.parity import cases, feeding
 from porter.parity.measure import relative_error
@@ -50,6 +50,10 @@ class _Recording(Runner):
         return Recorder(self.conventions).finish(min(self._answers, key=distance)[1])
 
 
+def _free_axes(shape: Sizes, is_shapeless: bool) -> list[int]:
+    return [axis for axis in range(1, len(shape)) if shape[axis] is None or (is_shapeless and axis < len(shape) - 1)]
+
+
 def _rows(arrays: Inputs, part: slice) -> Inputs:
     return arrays if part.stop is None else rows(arrays, part.start, part.stop)
 
@@ -62,7 +66,9 @@ class Prover:
         self._reading, self._drafter, self._draft = reading, drafter, draft
         self._answers = [(place, value.order) for place, value in enumerate(draft.outputs)]
         answers = [answer for _, answer in sorted(zip(reading.places, self._answers, strict=True))]
-        self._layout = Layout([value.order for value in draft.inputs], answers, next(iter(draft.inputs[0].shape), None))
+        count = None if reading.is_shapeless else next(iter(draft.inputs[0].shape), None)
+        free_axes = [_free_axes(value.shape, reading.is_shapeless) for value in draft.inputs]
+        self._layout = Layout([value.order for value in draft.inputs], answers, count, free_axes)
         # A layer that the outputs do not need is left out of the translation.
         self._terms = replace(terms, layout=self._layout, idle_weights_count=False)
 
@@ -103,8 +109,19 @@ class Prover:
             given = samples.for_source(self._reading, self._ordered(example, given))
         for batch in cases.for_runners(self._source, self._target, given):
             inputs = samples.for_source(self._reading, self._ordered(listed(batch.inputs), given))
+            self._check(listed(inputs))
             for part in self._parts(inputs):
                 yield Batch(batch.case, _rows(inputs, part), batch.samples[part])
+
+    def _check(self, arrays: Sequence[Array]) -> None:
+        for values, edge in zip(arrays, self._reading.network.inputs, strict=True):
+            if np.isnan(values).any():
+                raise PorterError(f"the input for {edge.label} holds NaN. Give numbers.")
+            both = zip(values.shape[1:], edge.shape[1:], strict=False)
+            if values.ndim == len(edge.shape) and any(wanted not in (None, size) for size, wanted in both):
+                raise PorterError(
+                    f"{edge.label} takes {edge.shape}, not {values.shape}. Give inputs in the source's layout."
+                )
 
     def _ordered(self, arrays: Mapping[str, Array] | Sequence[Array], label: object) -> list[Array]:
         return samples.in_order(self._reading.network, arrays if isinstance(arrays, Mapping) else tuple(arrays), label)

@@ -1,6 +1,6 @@
 """Inputs made from the given ones, on which a dormant fault may wake."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -125,6 +125,25 @@ def resized(batch: Batch) -> Variants:
         return np.pad(values, [(0, int(axis in axes)) for axis in range(values.ndim)], "edge")
 
     return [_changed(batch, "images one pixel larger", partial(enlarged, axes)) for axes in likeliest_first]
+
+
+def other_sizes(batch: Batch, free_axes: Sequence[Sequence[int]]) -> Iterator[Variants]:
+    """Much smaller, and larger. Code that looks at a size in Python shows a trace only one of its paths."""
+
+    def scaled(factor: float) -> Batch:
+        axes_of = iter(free_axes)
+
+        def change(values: Array) -> Array:
+            for axis in (axis for axis in next(axes_of) if axis < values.ndim):
+                length = values.shape[axis]
+                values = values.take(np.arange(max(int(length * factor), 1)) % length, axis)
+            return values
+
+        return _changed(batch, f"an input of {factor:g} times the size", change)
+
+    if any(free_axes):
+        yield [scaled(factor) for factor in (0.125, 0.25, 0.5)]
+        yield [scaled(1.5)] if listed(batch.inputs)[0].ndim > 3 else []
 
 
 def is_blank(batch: Batch) -> bool:

@@ -43,6 +43,15 @@ def _drop_unwanted(settings: dict[str, Any], kind: type) -> None:
             settings.pop(name, None)
 
 
+def _check_arguments(name: str, given: Any, arguments: Mapping[str, object]) -> None:
+    try:
+        if inspect.isfunction(given):
+            inspect.signature(given).bind(None, **arguments)
+    except TypeError as error:
+        wanted = ", ".join(["x", *arguments])
+        raise PorterError(f"the function for --layer {name} does not fit ({error}). It must take ({wanted}).") from None
+
+
 def _short(name: object) -> str:
     """Keras writes a registered object as `package>name`."""
     return str(name).rpartition(">")[2]
@@ -59,12 +68,15 @@ def substitute(
     """Changes the config, and gives its custom objects. Refuses all that is still missing at once."""
     objects: dict[str, object] = {}
     seen: set[str] = set()
+    used: set[str] = set()
     missing: dict[str, str] = {}
     for entry in screening.entries(config):
         kind, settings = entry["class_name"], entry.get("config")
         names = [_name_of(entry), _short(kind)]
-        seen.update(names)
+        if kind == "function" or (isinstance(settings, dict) and "name" in settings and "Policy" not in kind):
+            seen.update(names)
         if name := next((name for name in names if name in given), None):
+            used.add(name)
             _replace(entry, name, given[name], objects, library)
         for key in _ACTIVATIONS if isinstance(settings, dict) else ():
             value = entry["config"].get(key)
@@ -83,7 +95,7 @@ def substitute(
                     objects[value] = function
                 elif not hasattr(library.layers, value):
                     missing[_short(value)] = f"{_short(value)}: an activation that {library.__name__} does not have"
-    if unused := [name for name in given if name not in seen]:
+    if unused := [name for name in given if name not in seen | used]:
         raise unknown(f"layer in {path}:", unused[0], sorted(filter(None, seen)))
     _refuse_missing(config, objects, missing, library, path)
     return objects
@@ -103,6 +115,7 @@ def _replace(entry: dict[str, Any], name: str, given: object, objects: dict[str,
     else:
         entry["config"] = {name: entry["config"][name] for name in _KEPT if entry["config"].get(name)}
         entry["class_name"], objects[key] = key, _maker(given, library)
+        _check_arguments(name, given, entry["config"].get("arguments", {}))
     if "module" in entry:
         entry["module"], entry["registered_name"] = None, key
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Any
 
-from porter.frameworks.keras.layers import Layer, walk
+from porter.frameworks.keras.layers import Layer, library_of, walk
 from porter.frameworks.keras.screening import entries
 
 _ENDINGS = {"regularizer": "regularisers", "constraint": "constraints"}
@@ -31,30 +31,21 @@ def strip(config: dict[str, Any]) -> dict[str, list[str]]:
     return removed
 
 
-def of_layers(model: Layer, translated: Collection[object]) -> dict[str, list[str]]:
-    """`translated` has the id of each layer that has a translator. The others are read as they run in inference."""
+def of_layers(model: Layer, changing: Collection[Layer]) -> dict[str, list[str]]:
+    """`changing` are the layers that compute otherwise in training, and were translated as they run in inference."""
     found: dict[str, list[str]] = {}
-    covered = {id(inner) for _, layer in walk(model) if id(layer) in translated for _, inner in walk(layer)}
-    for _, layer in walk(model):
+    for _, layer in [("", model), *walk(model)]:
         kind = type(layer).__name__
         words = {_word(key) for key, value in vars(layer).items() if callable(value)}
-        if getattr(layer, "renorm", False):
-            words.add("batch renormalisation")
-        if kind.startswith(("Random", "RandAugment", "AugMix", "MixUp", "CutMix")):
-            words.add("random augmentation")
+        if getattr(layer, "renorm", False) or getattr(layer, "virtual_batch_size", None):
+            words.add("renormalisation, or virtual batches")
+        if any(layer is other for other in changing):
+            words.add("random augmentation" if kind.startswith("Rand") else "what a layer does only in training")
         if kind == "AddLoss":
             words.add("losses that the model adds")
-        rates = [getattr(layer, name, 0) for name in ("dropout", "recurrent_dropout", "rate")]
-        has_own = any(
-            "Dropout" in type(inner).__name__ or inner is getattr(layer, "cell", None) for _, inner in walk(layer)
-        )
-        if (
-            id(layer) not in translated
-            and id(layer) not in covered
-            and not has_own
-            and any(isinstance(rate, float) and rate for rate in rates)
-        ):
-            words.add("dropout inside a layer")
+        is_by_frame = kind == "TimeDistributed" and hasattr(library_of(layer), "ops")
+        if is_by_frame and any(hasattr(inner, "moving_mean") and inner.trainable for _, inner in walk(layer)):
+            words.add("a batch norm's separate statistics for each frame")
         for word in filter(None, words):
             found.setdefault(word, []).append(layer.name)
     return found

@@ -69,6 +69,16 @@ def resize_bicubic(x: Tensor, size: Sequence[int], *, centred: bool = False, ali
     return x
 
 
+def center_crop(x: Tensor, height: int, width: int) -> Tensor:
+    """An image that is too small is cut to the same proportions, and enlarged."""
+    rows, columns = height, width
+    if x.shape[2] < height or x.shape[3] < width:
+        rows = max(min(x.shape[2], x.shape[3] * height // width), 1)
+        columns = max(min(x.shape[3], x.shape[2] * width // height), 1)
+    x = x.narrow(2, (x.shape[2] - rows) // 2, rows).narrow(3, (x.shape[3] - columns) // 2, columns)
+    return x if (rows, columns) == (height, width) else F.interpolate(x, (height, width), mode="bilinear")
+
+
 def depth_to_space(x: Tensor, block: int) -> Tensor:
     """As pixel_shuffle, but with the channels grouped by pixel."""
     return F.pixel_shuffle(x.unflatten(1, (block * block, -1)).transpose(1, 2).flatten(1, 2), block)

@@ -1,4 +1,4 @@
-"""Pools and upsampling. The global pools are translated by their operations."""
+"""Pools, upsampling and crops. The global pools are translated by their operations."""
 
 import math
 from collections.abc import Mapping
@@ -48,7 +48,18 @@ def _has_torch_mode(step: Step) -> bool:
     return step.settings.get("interpolation", "nearest") in ("nearest", "bilinear")
 
 
+def _center_crop(code: Code, step: Step, x: Value) -> Value:
+    x = code.channels_first(x, channel_axis(step.settings))
+    return code.like(x, call("center_crop", Expression(x), step.settings["height"], step.settings["width"]))
+
+
+def _has_free_size(step: Step) -> bool:
+    """Otherwise it is a plain slice."""
+    return len(step.inputs[0].shape) == 4 and None in step.inputs[0].shape[1:]
+
+
 TRANSLATORS = [
+    Translator("CenterCrop", _center_crop, _has_free_size, any_layout=True),
     *(Translator(f"{kind}Pooling{rank}D", _pool, any_layout=True) for kind in ("Max", "Average") for rank in (1, 2, 3)),
     *(Translator(f"UpSampling{rank}D", _upsampling, _has_torch_mode, any_layout=True) for rank in (1, 2, 3)),
 ]

@@ -45,6 +45,8 @@ def combined(kind: str, first: Length, second: Length) -> Length:
         return int(compute(first, second))
     if kind == "tf.Mul" and 1 in (first, second):
         return second if first == 1 else first
+    if kind == "tf.Sub" and first == 0:
+        return Expression(f"(-{second})")
     return Expression(template.format(first, second))
 
 
@@ -59,6 +61,10 @@ def arithmetic(code: Code, step: Step, inputs: Sequence[Value]) -> Value | None:
     if step.kind not in _ARITHMETIC or not are_lengths(inputs):
         return None
     return moved(code, np.frompyfunc(functools.partial(combined, step.kind), 2, 1)(*map(items, inputs)))
+
+
+def negated(code: Code, x: Value) -> Value:
+    return moved(code, np.frompyfunc(functools.partial(combined, "tf.Sub", 0), 1, 1)(items(x)))
 
 
 def _shape(code: Code, _: Step, x: Value) -> Value:

@@ -51,6 +51,8 @@ def _name(step: Step) -> str:
 
 
 def _unary(code: Code, step: Step, x: Value) -> Value:
+    if step.kind == "tf.Neg" and lengths.are_lengths([x]):
+        return lengths.negated(code, x)
     return code.like(x, _UNARY[_name(step)].format(code.tensor(x)))
 
 

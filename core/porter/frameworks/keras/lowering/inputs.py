@@ -38,6 +38,14 @@ def _declared(model: Layer) -> tuple[list[Edge], bool] | None:
     return [_edge(place, name, tensor.shape, tensor.dtype) for place, (name, tensor) in enumerate(both)], named
 
 
+def is_shapeless(model: Layer) -> bool:
+    return _declared(model) is None and not _is_stateful(model)
+
+
+def _is_stateful(model: Layer) -> bool:
+    return any(getattr(layer, "stateful", False) is True for _, layer in walk(model))
+
+
 def _remembered(model: Layer) -> dict[str, tuple[Sizes, Any]] | list[tuple[Sizes, Any]]:
     """From its first call."""
     if specs := getattr(model, "_saved_model_inputs_spec", None):
@@ -85,7 +93,7 @@ def alternatives(model: Layer, example: Example) -> Iterator[tuple[list[Edge], l
     edges, named = declared or _seen(model, example)
     layers = [layer for _, layer in walk(model)]
     shapes = [edge.shape if declared else (None, *edge.shape[1:])[: len(edge.shape)] for edge in edges]
-    if any(getattr(layer, "stateful", False) is True for layer in layers):
+    if _is_stateful(model):
         yield edges, [edge.shape for edge in edges], named
         return
     if not declared and not any(type(layer).__name__ == "Flatten" for layer in layers):

@@ -1,6 +1,7 @@
 """Read a Keras model as a network: layers where there is a translator, and operations where there is none."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import inspect
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,9 +12,9 @@ import tensorflow as tf
 
 from porter.declare.network import Edge, Needs, Network, Reading, Sizes, Step, needed, users
 from porter.frameworks.keras import repairing, running, training_only
-from porter.frameworks.keras.layers import Layer, walk
+from porter.frameworks.keras.layers import Layer, class_names, walk
 from porter.frameworks.keras.lowering import describing, inputs, naming
-from porter.frameworks.keras.lowering.watching import UNSTATED, Watcher
+from porter.frameworks.keras.lowering.watching import UNSTATED, Watcher, is_stock
 from porter.frameworks.tf_graph import inlining
 from porter.frameworks.tf_graph.lowering import differentiating, scratch
 from porter.frameworks.tf_graph.lowering.reader import LayerCall, Reader, Source
@@ -51,14 +52,14 @@ def readings(model: Layer, needs: Needs) -> Iterator[Reading]:
         )
 
 
-def _trace(model: Layer, edges: Sequence[Edge], named: bool, needs: Needs) -> _Traced:
+def _trace(model: Layer, edges: Sequence[Edge], named: bool, needs: Needs, training: object = UNSTATED) -> _Traced:
     found = []
 
     def run(*tensors: Any) -> None:
         watcher = Watcher(needs.kinds)
         with ExitStack() as stack:
             watcher.watch(model, stack)
-            result = running.call(model, inputs.structured(tensors, edges, named=named), training=UNSTATED)
+            result = running.call(model, inputs.structured(tensors, edges, named=named), training=training)
         found.append(_Traced(watcher, result, tensors))
 
     tf.function(run, autograph=False).get_concrete_function(*(tf.TensorSpec(edge.shape, edge.dtype) for edge in edges))
@@ -155,8 +156,28 @@ def _reading(
     reading.gradients = partial(_gradients, model, edges, named, weights)
     past = repairing.history(model)
     reading.rebuilt, reading.assumptions = past.rebuilt, past.assumptions
-    reading.left_behind = past.left_behind | training_only.of_layers(model, {step.key for step in network.every_step()})
+    translated = {step.key for step in network.every_step()}
+    changing = _changing(traced, translated, partial(_trace, model, edges, named, needs, True))
+    reading.left_behind = past.left_behind | training_only.of_layers(model, changing)
+    reading.is_shapeless = inputs.is_shapeless(model)
     return reading
+
+
+def _changing(traced: _Traced, translated: Collection[object], in_training: Callable[[], _Traced]) -> list[Layer]:
+    """The layers that were read as operations, and run other ones in training."""
+    suspects = {}
+    for call in traced.watcher.calls:
+        is_inside = any(id(outer.layer) in translated for outer in call.lineage())
+        only_holds = is_stock(type(call.layer)) and "Model" in class_names(call.layer)
+        if not is_inside and not only_holds and "training" in inspect.signature(type(call.layer).call).parameters:
+            suspects[id(call.layer)] = call.layer
+    if not suspects:
+        return []
+    try:
+        before, after = traced.watcher.operations(), in_training().watcher.operations()
+    except Exception:  # the model's own code may raise anything
+        return list(suspects.values())
+    return [layer for key, layer in suspects.items() if before[key] != after.get(key)]
 
 
 def _output_names(model: Layer, result: object, paths: Mapping[int, str]) -> list[str]:

@@ -3,6 +3,7 @@
 Keras itself thus says how layers connect, where masks go, and what each version makes of a setting.
 """
 
+import collections
 import inspect
 import re
 from collections.abc import Callable, Collection
@@ -14,7 +15,7 @@ from typing import Any
 import tensorflow as tf
 
 from porter.declare.network import MERGE_TIME, SPLIT_TIME
-from porter.frameworks.keras.layers import Layer, intercepted, replaced, walk
+from porter.frameworks.keras.layers import Layer, children, intercepted, replaced, walk
 
 #: The value of `training` in the trace. It is false, but can be told from a False that the author wrote.
 UNSTATED = 0
@@ -37,6 +38,9 @@ class Call:
     results: list[Any] = field(default_factory=list)
     #: Of an activation that is part of a layer.
     function: Callable[..., Any] | None = None
+
+    def lineage(self) -> list["Call"]:
+        return [self, *(self.parent.lineage() if self.parent else ())]
 
 
 def is_stock(value: object) -> bool:
@@ -70,6 +74,14 @@ class Watcher:
         """The innermost call that made a node."""
         return self.calls[int(["0", *_SCOPE.findall(node)][-1])]
 
+    def operations(self) -> dict[int, collections.Counter[str]]:
+        """By the id of each layer that was called, the kinds of operation that it ran itself."""
+        found = {id(call.layer): collections.Counter[str]() for call in self.calls}
+        for operation in self._graph.get_operations():
+            if _SCOPE.search(operation.name) and operation.type not in ("Identity", "Const"):
+                found[id(self.call_behind(operation.name).layer)][operation.type] += 1
+        return found
+
     def _around(self, layer: Layer, run: Callable[..., Any], /, *positional: Any, **named: Any) -> Any:
         # Keras builds layers, and runs a loop's body, in other graphs.
         if tf.compat.v1.get_default_graph() is not self._graph:
@@ -77,9 +89,12 @@ class Watcher:
         call = Call(layer, self._open, kind_of(layer))
         if call.kind == "TimeDistributed" and is_stock(layer):
             return self._recorded(call, partial(self._over_time, call, *positional, **named))
+        stated = dict(named)
+        if named.get("training") is UNSTATED and is_stock(type(layer)) and not children(layer):
+            named["training"] = False
         if call.kind not in self._kinds:
             return self._recorded(call, partial(run, *positional, **named))
-        call.arguments = dict(inspect.signature(run).bind(*positional, **named).arguments)
+        call.arguments = dict(inspect.signature(run).bind(*positional, **stated).arguments)
         call.arguments |= call.arguments.pop("kwargs", {})
         activation = layer.activation if is_stock(layer) and _FUSES_ACTIVATION.fullmatch(call.kind) else None
         with ExitStack() as stack:

@@ -27,6 +27,8 @@ class Folder:
         #: Random numbers, by the least value that they take. They are less than 1 above it.
         self._uniform: dict[Edge, float] = {}
 
+        self._at_least: dict[Edge, list[Edge]] = {}
+
     def fold(self, operation: Operation, inputs: Sequence[Edge], outputs: Sequence[Edge]) -> list[Edge] | None:
         """Other edges in place of the outputs, if no step is needed for them."""
         kind = operation.type
@@ -70,13 +72,24 @@ class Folder:
             return inputs[1]
         return None
 
+    def _pinned(self, inputs: Sequence[Edge]) -> Edge | None:
+        """Of a number that is clipped to one value."""
+        floors = [floor.values for edge in inputs for floor in self._at_least.get(edge, ())]
+        return next(
+            (edge for edge in inputs if edge.is_constant and any(floor == edge.values for floor in floors)), None
+        )
+
     def _certain(self, kind: str, inputs: Sequence[Edge], output: Edge) -> Edge | None:
-        """A graph's dropout still draws its mask when the rate is 0."""
+        """A constant in place of a result that cannot vary, such as the mask of a dropout whose rate is 0."""
         lowest = next((self._uniform[edge] for edge in inputs if edge in self._uniform), None)
         if kind == "RandomUniform":
             self._uniform[output] = 0
         elif kind in ("Add", "AddV2") and lowest == 0 and any(_is(edge, 1) for edge in inputs):
             self._uniform[output] = 1
+        elif kind == "Maximum":
+            self._at_least[output] = [edge for edge in inputs if edge.is_constant]
+        elif kind == "Minimum" and not output.shape:
+            return self._pinned(inputs)
         elif kind == "Floor" and lowest == 1:
             return scratch.constant(np.ones((), output.dtype))
         elif kind == "GreaterEqual" and lowest == 0 and _is(inputs[1], 0):
