@@ -288,3 +288,24 @@ def test_a_scatter_that_overwrites_is_woken_by_a_repeated_index():
     inputs = (normal(5, 3), np.array([4, 0, 1, 2, 3]))
     assert porter.compare(scatter("index_add"), scatter("index_add"), inputs)
     assert only_derived(porter.compare(scatter("index_add"), scatter("index_copy"), inputs))
+
+
+@pytest.mark.parametrize(("rounds", "passed"), [(1, False), (40, True)])
+def test_a_derived_input_on_which_the_source_is_chaotic_shows_nothing(rounds, passed):
+    class Stirred(nn.Module):
+        """Large inputs are stirred, and the result is rounded to its sign."""
+
+        def __init__(self, sign):
+            super().__init__()
+            torch.manual_seed(0)
+            self.last, self.sign = nn.Linear(8, 8), sign
+
+        def forward(self, x):
+            if x.abs().max() < 2:
+                return self.last(x)
+            for _ in range(rounds):
+                x = 3 * torch.sin(3 * x)
+            return self.sign * (self.last(x).abs().sum(1, keepdim=True) + x.new_ones(x.shape)).sign()
+
+    x = np.random.default_rng(0).uniform(-1, 1, (3, 8)).astype(np.float32)
+    assert porter.compare(Stirred(1), Stirred(-1), x).passed is passed

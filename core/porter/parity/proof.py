@@ -14,6 +14,7 @@ from porter.declare.inputs.derived import Variants, is_blank
 from porter.declare.tolerance import is_stated
 from porter.parity.ahead import Ahead
 from porter.parity.judging import Pair, judge
+from porter.parity.measure import relative_error
 from porter.parity.noise import TARGET_SEEDS, with_noise
 from porter.parity.report import ONLY_DERIVED, Report
 from porter.parity.sides import Look, Oracle, Probes, Side
@@ -28,6 +29,7 @@ Actual = TypeVar("Actual")
 
 # Enough for an odd and an even size, without holding a data set's activations.
 _KEPT_BATCHES = 2
+_CHAOS = 1e-2
 _BLANK = (
     "the inputs are constant or grey, which hides transposed kernels and exchanged channels. "
     "Give varied inputs, such as colour photographs."
@@ -156,9 +158,29 @@ class Proof(Generic[Expected, Actual]):
         pairs = self._paired(answered, self._target, actual, Look.OUTPUTS)
         if any(_is_void(pair) or judge(pair, self.tolerance).is_inconclusive for pair in pairs):
             return False
+        if not agree(pairs, self.tolerance) and self._is_chaotic(batch):
+            # What the probes conclude must come from a batch that counts.
+            self.retry(self._target)
+            return False
         self.derived.append(batch.case)
         self._judge(answered, pairs, Look.OUTPUTS)
         return True
+
+    def _is_chaotic(self, batch: Batch) -> bool:
+        """Whether rounding throws the source's last layer about. A saturated output hides that from the noise."""
+        with suppress(*CANNOT_RUN):
+            actual = self._target.start(batch, Look.INSIDE)()
+
+            def inner(seed: int) -> dict[tuple[str, str], Array]:
+                expected = self._oracle.start(replace(batch, nudge=seed), Look.INSIDE)()
+                pairs = self._probes.pairs(expected, actual, Look.INSIDE)
+                return {pair.key: pair.expected for pair in pairs if not pair.output and pair.expected is not None}
+
+            still, moved = inner(0), inner(TARGET_SEEDS[0])
+            for key in [key for key in still if key in moved][-1:]:
+                # Randomness excuses nothing.
+                return relative_error(still[key], moved[key]) > _CHAOS and np.array_equal(still[key], inner(0)[key])
+        return False
 
     def _paired(self, answered: Answered[Expected], target: Side[Actual], actual: Actual, look: Look) -> list[Pair]:
         """With the noise of those pairs that need it."""
