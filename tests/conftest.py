@@ -27,12 +27,22 @@ QUICK = (
     "test_onnx_edit.py", "test_the_public_surface", "test_links_lead_somewhere", "test_each_planted_fault",
     "test_small_models_in_both_directions", "test_it_ports_both_ways", "test_it_joins_the_zoo", "test_judging.py",
 )  # fmt: skip
+# Slow, and each has a quicker relative. They run nightly.
+SLOW = (
+    "test_upstream_sources_port_to_pytorch[slim-resnet", "test_torchvisions_inception_reaches_tensorflow",
+    "test_trained_models_keep_their_top_5[timm/resnet50", "test_two_porters_share_a_cache",
+    "test_a_plugin_for_inputs_by_name_folds_a_gamma", "test_the_trained_vit_ports_to_timm",
+    "TestVit::test_parity_on_each_case[transformers", "test_the_found_map_equals_the_plugins[resnet",
+    "test_a_hit_still_fails_a_wrong_target",
+)  # fmt: skip
 
 
 def pytest_collection_modifyitems(items):
     for item in items:
         if any(name in item.nodeid for name in QUICK):
             item.add_marker(pytest.mark.quick)
+        if any(name in item.nodeid for name in SLOW):
+            item.add_marker(pytest.mark.nightly)
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,7 @@
 """Compare the gradients of a translation with the source's, which shows that it will train as the source does."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -9,16 +10,17 @@ from porter.parity.report import Cause, Report
 from porter.parity.slices import NOISE_MULTIPLE
 from porter.running import nudging
 from porter.running.runner import Runner
-from porter.support.arrays import Array
+from porter.support.arrays import Array, listed
 from porter.support.errors import some
 from porter.translating.drafting import Draft, Drafter
+from porter.translating.values import Value
 
 # A gradient jumps where a ReLU or a maximum changes sides, so it is far noisier than an output. What this looks for,
 # a path that is cut or a weight that is wrongly frozen or untied, is off by its whole size.
 _TOLERANCE = 1e-2
 # A gradient that is zero but for rounding, as an attention key's bias has, is measured against the largest one.
 _FLOOR = 1e-4
-_NUDGES = (1, 2, 3)
+_TRIES, _NUDGES = 3, (1, 2, 3)
 _SATURATED = 1e-3
 
 
@@ -41,51 +43,83 @@ def _errors(expected: Mapping[str, Array], actual: Mapping[str, Array]) -> dict[
     return {name: _norm(values - actual[name]) / max(sizes[name], floor) for name, values in expected.items()}
 
 
-def check(
-    report: Report, reading: Reading, drafter: Drafter, draft: Draft, target: Runner, inputs: Sequence[Array]
-) -> None:
-    """Adds to a report that has passed. `inputs` are in the source's layout."""
-    edges = reading.network.inputs
-    fed = [
-        values.transpose(value.order) if values.ndim == value.rank else values
-        for values, value in zip(inputs, draft.inputs, strict=True)
-    ]
-    slopes = _slopes([call.outputs[0] for call in target.trace(tuple(fed), inner=False).outputs.values()])
-    theirs = reading.gradients(
-        inputs, [slope.transpose(np.argsort(value.order)) for slope, value in zip(slopes, draft.outputs, strict=True)]
-    )
-    if theirs is None or not all(np.isfinite(values).all() for values in theirs.values()):
-        report.notes.append("The source gives no gradients, so only the outputs were compared.")
-        return
+def _shifted(values: Array, count: int) -> Array:
+    """Nearby inputs, on which other units lie at a kink. Whole numbers may be ids or masks, so they only move along."""
+    if values.dtype.kind != "f":
+        return np.roll(values, count, -1) if values.ndim > 1 else values
+    return np.where(values == np.rint(values), values, values * np.float32(1 - count / 100))
 
-    def ours(seed: int) -> dict[str, Array]:
-        generator = np.random.default_rng(seed)
-        of_inputs, of_weights = target.gradients(
-            [nudging.nudged(generator, values) if seed else values for values in fed], slopes
-        )
-        return dict(zip(draft.arguments, of_inputs, strict=True)) | of_weights
 
-    actual = ours(0)
-    expected = {name: values for name, values in drafter.rearranged(theirs).items() if name in actual}
-    for edge, name, value in zip(edges, draft.arguments, draft.inputs, strict=True):
-        if edge.name in theirs:
-            values = theirs[edge.name]
-            expected[name] = values.transpose(value.order) if values.ndim == value.rank else values
-    errors = _errors(expected, actual)
-    wrong = [name for name, error in errors.items() if not error <= _TOLERANCE]
-    noisy: list[str] = []
-    for seed in _NUDGES:
-        if wrong:
-            with target.nudged(seed):
-                noise = _errors({name: actual[name] for name in expected}, ours(seed))
-            noisy += [name for name in wrong if errors[name] <= NOISE_MULTIPLE * noise[name]]
-            wrong = [name for name in wrong if name not in noisy]
-    if wrong:
-        report.passed, report.first_divergence = False, wrong[-1]
-        gap = f"the gradient of {wrong[-1]} is off by {errors[wrong[-1]]:.1e}"
-        report.cause = Cause("unknown", f"the outputs agree, but {gap}, so it would train differently.")
-        return
-    if agreeing := [error for name, error in errors.items() if name not in noisy]:
-        report.notes.append(f"The gradients of {len(agreeing)} tensors agree too; worst {max(agreeing):.1e}.")
-    if noisy:
-        report.notes.append(f"Rounding moves these gradients too far to compare them: {some(noisy, 3)}.")
+def _arranged(values: Array, value: Value) -> Array:
+    return values.transpose(value.order) if values.ndim == value.rank else values
+
+
+@dataclass(frozen=True)
+class GradientCheck:
+    reading: Reading
+    drafter: Drafter
+    draft: Draft
+    target: Runner
+
+    def _ours(self, inputs: Sequence[Array], slopes: Sequence[Array]) -> dict[str, Array]:
+        of_inputs, of_weights = self.target.gradients(list(map(_arranged, inputs, self.draft.inputs)), slopes)
+        return dict(zip(self.draft.arguments, of_inputs, strict=True)) | of_weights
+
+    def _theirs(self, inputs: Sequence[Array], slopes: Sequence[Array]) -> dict[str, Array] | None:
+        """Under the translation's names, and in its layouts."""
+        draft = self.draft
+        own_slopes = [
+            slope.transpose(np.argsort(value.order)) for slope, value in zip(slopes, draft.outputs, strict=True)
+        ]
+        found = self.reading.gradients(inputs, own_slopes)
+        if found is None or not all(np.isfinite(values).all() for values in found.values()):
+            return None
+        ends = zip(self.reading.network.inputs, draft.arguments, draft.inputs, strict=True)
+        of_inputs = {name: _arranged(found[edge.name], value) for edge, name, value in ends if edge.name in found}
+        return of_inputs | self.drafter.rearranged(found)
+
+    def _slopes_for(self, inputs: Sequence[Array]) -> list[Array]:
+        trace = self.target.trace(tuple(map(_arranged, inputs, self.draft.inputs)), inner=False)
+        return _slopes([call.outputs[0] for call in trace.outputs.values()])
+
+    def _least_errors(self, inputs: Sequence[Array]) -> dict[str, float] | None:
+        """A fault shows on every input. One unit that lies on two sides of a kink does not."""
+        least: dict[str, float] = {}
+        for count in range(_TRIES):
+            shifted = [_shifted(values, count) for values in inputs]
+            slopes = self._slopes_for(shifted)
+            if (theirs := self._theirs(shifted, slopes)) is None:
+                return least or None
+            ours = self._ours(shifted, slopes)
+            errors = _errors({name: values for name, values in theirs.items() if name in ours}, ours)
+            least = {name: min(error, least.get(name, error)) for name, error in errors.items()}
+            if all(error <= _TOLERANCE for error in least.values()):
+                break
+        return least
+
+    def _noise(self, inputs: Sequence[Array]) -> dict[str, float]:
+        slopes, noise = self._slopes_for(inputs), dict[str, float]()
+        still = self._ours(inputs, slopes)
+        for seed in _NUDGES:
+            with self.target.nudged(seed):
+                moved = self._ours(listed(nudging.nudged_inputs(tuple(inputs), seed)), slopes)
+            noise = {name: max(error, noise.get(name, 0)) for name, error in _errors(still, moved).items()}
+        return noise
+
+    def add_to(self, report: Report, inputs: Sequence[Array]) -> None:
+        """For a report that has passed. `inputs` are in the source's layout."""
+        errors = self._least_errors(inputs)
+        if errors is None:
+            report.notes.append("The source gives no gradients, so those were not compared.")
+            return
+        off = [name for name, error in errors.items() if not error <= _TOLERANCE]
+        noise = self._noise(inputs) if off else {}
+        if wrong := [name for name in off if not errors[name] <= NOISE_MULTIPLE * noise[name]]:
+            report.passed, report.first_divergence = False, wrong[-1]
+            gap = f"the gradient of {wrong[-1]} is off by {errors[wrong[-1]]:.1e}"
+            report.cause = Cause("unknown", f"the outputs agree, but {gap}, so it would train differently.")
+            return
+        if agreeing := [error for name, error in errors.items() if name not in off]:
+            report.notes.append(f"The gradients of {len(agreeing)} tensors agree too; worst {max(agreeing):.1e}.")
+        if off:
+            report.notes.append(f"Rounding moves these gradients too far to compare them: {some(off, 3)}.")

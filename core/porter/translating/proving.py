@@ -83,7 +83,8 @@ class Prover:
         if report.passed:
             progress.say("Comparing the gradients")
             inputs = listed(next(batches()).inputs)
-            gradients.check(report, self._reading, self._drafter, self._draft, self._target, self._few(inputs))
+            check = gradients.GradientCheck(self._reading, self._drafter, self._draft, self._target)
+            check.add_to(report, self._few(inputs))
         return report
 
     def _few(self, inputs: list[Array]) -> list[Array]:
