@@ -16,6 +16,6 @@ class Translator:
     #: Called with the `Code`, the `Step` and a value for each input. Gives the result's expression.
     write: Callable[..., Any]
     #: A layer that no translator accepts is translated by the operations that it runs.
-    accepts: Callable[[Step], bool] = lambda _: True
+    accepts: Callable[[Step], bool] | None = None
     #: It takes its inputs in whatever order their axes are. Otherwise they come in the source's.
     any_layout: bool = False

@@ -44,4 +44,7 @@ class Translators:
         return frozenset(self._by_kind)
 
     def find(self, step: Step) -> Translator | None:
-        return next((translator for translator in self._by_kind.get(step.kind, ()) if translator.accepts(step)), None)
+        for translator in self._by_kind.get(step.kind, ()):
+            if translator.accepts is None or translator.accepts(step):
+                return translator
+        return None

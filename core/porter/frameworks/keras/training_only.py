@@ -39,8 +39,11 @@ def of_layers(model: Layer, changing: Collection[Layer]) -> dict[str, list[str]]
         words = {_word(key) for key, value in vars(layer).items() if callable(value)}
         if getattr(layer, "renorm", False) or getattr(layer, "virtual_batch_size", None):
             words.add("renormalisation, or virtual batches")
-        if any(layer is other for other in changing):
-            words.add("random augmentation" if kind.startswith("Rand") else "what a layer does only in training")
+        # Some of these hold both paths in one graph, which is then the same in training.
+        if kind.startswith("Rand") and type(layer).__module__.startswith(library_of(layer).__name__):
+            words.add("random augmentation")
+        elif any(layer is other for other in changing):
+            words.add("what a layer does only in training")
         if kind == "AddLoss":
             words.add("losses that the model adds")
         is_by_frame = kind == "TimeDistributed" and hasattr(library_of(layer), "ops")
