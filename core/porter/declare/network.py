@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from porter.support.arrays import Array
+from porter.support.ordering import sources_first
 
 #: None for an axis of any length.
 Sizes = tuple[int | None, ...]
@@ -127,18 +128,11 @@ class Needs:
 def needed(steps: Iterable[Step], outputs: Sequence[Edge]) -> list[Step]:
     """The steps behind these tensors, in an order that keeps each branch together."""
     makers = {edge: step for step in steps for edge in step.outputs}
-    order: list[Step] = []
-    seen: set[Step] = set()
-    pending = [(makers[edge], False) for edge in reversed(outputs) if edge in makers]
-    while pending:
-        step, is_finished = pending.pop()
-        if is_finished:
-            order.append(step)
-        elif step not in seen:
-            seen.add(step)
-            pending.append((step, True))
-            pending += [(makers[edge], False) for edge in reversed(step.sources) if edge in makers]
-    return order
+
+    def making(edges: Iterable[Edge]) -> list[Step]:
+        return [makers[edge] for edge in edges if edge in makers]
+
+    return sources_first(making(outputs), lambda step: making(step.sources))
 
 
 def free_edges(steps: Sequence[Step], outputs: Sequence[Edge] = ()) -> list[Edge]:

@@ -28,7 +28,6 @@ _MERGES = {
     "cos": "Dot",
 }
 _MARKS = {"nb_filter", "inner_activation", "W_regularizer"}
-_RECURRENT = ("LSTM", "GRU", "SimpleRNN")
 
 
 def is_keras_1(config: dict[str, Any], version: str) -> bool:
@@ -52,7 +51,7 @@ def _merge(entry: dict[str, Any]) -> None:
 def _from_keras_1(entry: dict[str, Any]) -> None:
     kind = entry["class_name"] = _CLASSES.get(entry["class_name"], entry["class_name"])
     settings = entry["config"]
-    if kind in ("Lambda", "Merge"):
+    if kind == "Lambda":
         return
     if kind == "BatchNormalization" and settings.pop("mode", 0):
         raise PorterError(f"{settings.get('name')} is a Keras 1 norm with no stored statistics, which has no rebuild.")

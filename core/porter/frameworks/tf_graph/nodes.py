@@ -5,6 +5,8 @@ from typing import Any
 
 from tensorflow.python.framework import op_def_registry
 
+from porter.support.ordering import sources_first
+
 #: A NodeDef.
 Node = Any
 Nodes = Mapping[str, Node]
@@ -70,19 +72,11 @@ def output_types(node: Node) -> list[int]:
 
 def upstream(nodes: Nodes, ends: Iterable[str], inputs: Callable[[Node], Iterable[str]] | None = None) -> list[str]:
     """The nodes that must run for these, each after its inputs except in a loop."""
-    order: list[str] = []
-    seen: set[str] = set()
-    pending = [(node_of(end), False) for end in reversed(list(ends))]
-    while pending:
-        name, finished = pending.pop()
-        if finished:
-            order.append(name)
-        elif name not in seen:
-            seen.add(name)
-            pending.append((name, True))
-            before = inputs(nodes[name]) if inputs else nodes[name].input
-            pending += [(node_of(tensor), False) for tensor in reversed(list(before))]
-    return order
+
+    def before(name: str) -> Iterable[str]:
+        return map(node_of, inputs(nodes[name]) if inputs else nodes[name].input)
+
+    return sources_first(map(node_of, ends), before)
 
 
 def consumers(nodes: Nodes) -> dict[str, list[str]]:

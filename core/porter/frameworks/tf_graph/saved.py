@@ -62,6 +62,11 @@ class SavedGraph:
     def variable_names(self) -> list[str]:
         return list(self._readers)
 
+    @property
+    def takes_one_sample(self) -> bool:
+        shapes = [self.tensor(name).shape for name in self.ends.inputs.values()]
+        return all(shape.rank and shape[0] == 1 for shape in shapes)
+
     def tensor(self, name: str) -> Any:
         return self.graph.get_tensor_by_name(name)
 

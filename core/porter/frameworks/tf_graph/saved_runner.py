@@ -79,9 +79,8 @@ class SavedGraphRunner(Runner):
         self, tensors: list[str], feed: dict[str, Array], weights: Weights | None, lasting: bool = False
     ) -> dict[str, Array]:
         """A graph that was saved for one sample is given them one by one."""
-        for_one = all(tensor.shape.rank and tensor.shape[0] == 1 for tensor in self._inputs.values())
         count = sample_count(feed) or 1
-        if not for_one or count == 1:
+        if not self._model.takes_one_sample or count == 1:
             return self._run(tensors, feed, weights, lasting)
         rows = [{name: values[row : row + 1] for name, values in feed.items()} for row in range(count)]
         parts = [self._run(tensors, row, weights, lasting) for row in rows]

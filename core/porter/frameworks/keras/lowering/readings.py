@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -29,7 +29,6 @@ class _Traced:
     watcher: Watcher
     result: Any
     arguments: Sequence[Any]
-    graph: Any = field(default_factory=tf.compat.v1.get_default_graph)
 
 
 def readings(model: Layer, needs: Needs) -> Iterator[Reading]:
@@ -123,16 +122,19 @@ def _reading(
                 edge.label = described.step.name
             calls.append(described)
 
-    definition = traced.graph.as_graph_def(add_shapes=True)
+    definition = watcher.graph.as_graph_def(add_shapes=True)
     functions = {function.signature.name: function for function in definition.library.function}
-    known = _captured(model, traced.graph, weights) | {
+    known = _captured(model, watcher.graph, weights) | {
         tensor.name: edge for tensor, edge in zip(traced.arguments, edges, strict=True)
     }
     tensors = [tensor for tensor in tf.nest.flatten(traced.result) if tf.is_tensor(tensor)]
     while True:
         layers = {name: call for call in calls for name in call.outputs}
         source = Source(
-            inlining.inlined(definition), functions, lambda node: names.of_operation(watcher.call_behind(node)), layers
+            inlining.expanded(definition.node, functions),
+            functions,
+            lambda node: names.of_operation(watcher.call_behind(node)),
+            layers,
         )
         reader = Reader(source, known)
         outputs = [reader.edge(tensor.name) for tensor in tensors]

@@ -59,7 +59,7 @@ def kind_of(layer: Layer) -> str:
 class Watcher:
     def __init__(self, kinds: Collection[str]) -> None:
         self._kinds = kinds
-        self._graph = tf.compat.v1.get_default_graph()
+        self.graph = tf.compat.v1.get_default_graph()
         self._open: Call | None = None
         self.calls: list[Call] = []
 
@@ -77,14 +77,14 @@ class Watcher:
     def operations(self) -> dict[int, collections.Counter[str]]:
         """By the id of each layer that was called, the kinds of operation that it ran itself."""
         found = {id(call.layer): collections.Counter[str]() for call in self.calls}
-        for operation in self._graph.get_operations():
+        for operation in self.graph.get_operations():
             if _SCOPE.search(operation.name) and operation.type not in ("Identity", "Const"):
                 found[id(self.call_behind(operation.name).layer)][operation.type] += 1
         return found
 
     def _around(self, layer: Layer, run: Callable[..., Any], /, *positional: Any, **named: Any) -> Any:
         # Keras builds layers, and runs a loop's body, in other graphs.
-        if tf.compat.v1.get_default_graph() is not self._graph:
+        if tf.compat.v1.get_default_graph() is not self.graph:
             return run(*positional, **named)
         call = Call(layer, self._open, kind_of(layer))
         if call.kind == "TimeDistributed" and is_stock(layer):

@@ -22,14 +22,9 @@ def _stored(nodes: Nodes, tensor: str) -> Node:
 
 
 def _stored_shape(node: Node) -> list[int]:
-    shape = (
-        node.attr["value"].tensor.tensor_shape
-        if node.op == "Const"
-        else node.attr["shape"].shape
-        if "shape" in node.attr
-        else None
-    )
-    return [axis.size for axis in shape.dim] if shape else []
+    if node.op == "Const":
+        return [axis.size for axis in node.attr["value"].tensor.tensor_shape.dim]
+    return [axis.size for axis in node.attr["shape"].shape.dim] if "shape" in node.attr else []
 
 
 def _implied(nodes: Nodes, name: str) -> tuple[Sizes, bool] | None:

@@ -40,7 +40,8 @@ def _was_variable(name: str, readers: Sequence[str]) -> bool:
 def _weights(model: SavedGraph) -> dict[str, Edge]:
     """The variables, and the constants that were variables until the graph was frozen."""
     readers = consumers(model.nodes)
-    constants = [name for name in model.weight_names if name not in model.variable_names]
+    variables = set(model.variable_names)
+    constants = [name for name in model.weight_names if name not in variables]
     names = [*model.variable_names, *(name for name in constants if _was_variable(name, readers[name]))]
     frozen = {
         node.variable.name for node in model.objects.nodes if node.HasField("variable") and not node.variable.trainable
@@ -108,9 +109,7 @@ def _gradients(
     outputs = [(model.tensor(name), slope) for name, slope in zip(model.ends.outputs.values(), slopes, strict=True)]
     outputs = [(tensor, slope) for tensor, slope in outputs if tensor.dtype.is_floating]
     # A graph that was saved for one sample is given them one by one.
-    one_by_one = all(
-        model.tensor(name).shape[:1].is_fully_defined() and model.tensor(name).shape[0] == 1 for name in fed
-    )
+    one_by_one = model.takes_one_sample
     parts = []
     try:
         with model.graph.as_default(), differentiating.safely():

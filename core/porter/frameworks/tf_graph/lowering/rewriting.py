@@ -60,9 +60,9 @@ class Rewriter:
         )
         return edge if edge.values is not None and "float" in edge.dtype and (len(found) == 1 or is_alike) else None
 
-    def as_layer(self, step: Step, kind: str, x: Edge, weights: dict[str, Edge], name: str = "") -> None:
+    def as_layer(self, step: Step, kind: str, x: Edge, weights: dict[str, Edge]) -> None:
         first = next(iter(weights.values()))
-        step.kind, step.inputs, step.key, step.name = kind, [x], first, name or layer_name(first, step.name)
+        step.kind, step.inputs, step.key, step.name = kind, [x], first, layer_name(first, step.name)
         self.add_weights(step, weights)
 
     def add_weights(self, step: Step, weights: dict[str, Edge]) -> None:
