@@ -10,10 +10,16 @@ TestS3fd = plugin_tests("s3fd", flavours=["face-alignment"])
 TestResnet = plugin_tests("resnet", flavours=[])
 TestInception = plugin_tests("inception_v3", flavours=[])
 TestVit = plugin_tests("vit")
+TestBert = plugin_tests("bert", flavours=[])
+TestGpt2 = plugin_tests("gpt2", flavours=[])
+TestLlama = plugin_tests("llama", flavours=[])
 
 TestS3fdInFull = pytest.mark.nightly(plugin_tests("s3fd", every_tensor=True))
 TestResnetInFull = pytest.mark.nightly(plugin_tests("resnet"))
 TestInceptionInFull = pytest.mark.nightly(plugin_tests("inception_v3"))
+TestBertInFull = pytest.mark.nightly(plugin_tests("bert"))
+TestGpt2InFull = pytest.mark.nightly(plugin_tests("gpt2"))
+TestLlamaInFull = pytest.mark.nightly(plugin_tests("llama"))
 TestVitInFull = pytest.mark.nightly(plugin_tests("vit", every_tensor=True))
 
 

@@ -7,10 +7,12 @@ in `Hooks`, each marked with `@hookimpl`.
 from porter.catalogue.hooks import Hooks, hookimpl
 from porter.declare.architecture import Architecture, Trait, Trim
 from porter.declare.cases import Case
+from porter.declare.configs.fields import Fields
+from porter.declare.configs.json_config import JsonConfig
 from porter.declare.configs.timm_config import TimmConfig
 from porter.declare.configs.transformers_config import TransformersConfig
 from porter.declare.conventions import Conventions
-from porter.declare.flavour import Flavour
+from porter.declare.flavour import Flavour, Ranks
 from porter.declare.folds import fold_bias, fold_epsilon, fold_gamma, fold_sum
 from porter.declare.inputs.tokens import Tokens
 from porter.declare.keras_layers import KERAS
@@ -28,9 +30,47 @@ from porter.running.runner import Runner
 from porter.support.errors import PorterError
 
 __all__ = [
-    "KERAS", "SLIM", "TORCH", "Absent", "Architecture", "Case", "Checkpoint", "Conventions", "Counter", "Fixed",
-    "Flavour", "Fold", "Format", "Framework", "Hooks", "Ignore", "Layer", "Listing", "Map", "PorterError",
-    "Preprocess", "Probe", "Recorder", "Rule", "Runner", "Settings", "Tap", "Tensor", "Tied", "TimmConfig", "Tokens",
-    "Trait", "TransformersConfig", "Translator", "Trim", "fold_bias", "fold_epsilon", "fold_gamma", "fold_sum",
+    "KERAS",
+    "SLIM",
+    "TORCH",
+    "Absent",
+    "Architecture",
+    "Case",
+    "Checkpoint",
+    "Conventions",
+    "Counter",
+    "Fields",
+    "Fixed",
+    "Flavour",
+    "Fold",
+    "Format",
+    "Framework",
+    "Hooks",
+    "Ignore",
+    "JsonConfig",
+    "Layer",
+    "Listing",
+    "Map",
+    "PorterError",
+    "Preprocess",
+    "Probe",
+    "Ranks",
+    "Recorder",
+    "Rule",
+    "Runner",
+    "Settings",
+    "Tap",
+    "Tensor",
+    "Tied",
+    "TimmConfig",
+    "Tokens",
+    "Trait",
+    "TransformersConfig",
+    "Translator",
+    "Trim",
+    "fold_bias",
+    "fold_epsilon",
+    "fold_gamma",
+    "fold_sum",
     "hookimpl",
 ]  # fmt: skip

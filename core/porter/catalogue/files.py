@@ -4,7 +4,7 @@ import enum
 import glob
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 
 from porter.catalogue import hub
 from porter.catalogue.registry import Registry
-from porter.formats import dtypes, locate, shards
+from porter.formats import dtypes, locate, ranks, shards
 from porter.formats.checkpoint import Array, Checkpoint, Format, Tensor
 from porter.formats.faults import FormatError, reading
 from porter.formats.tree import flatten, is_plain
@@ -29,7 +29,8 @@ def open(path: PathLike) -> Checkpoint:
     return open_with(Registry(), path)
 
 
-def open_with(registry: Registry, path: PathLike) -> Checkpoint:
+def open_with(registry: Registry, path: PathLike, beside: Sequence[str] = ()) -> Checkpoint:
+    """`beside` are globs of further files to fetch from the hub."""
     name = os.fspath(path)
     if name.startswith(ZOO):
         from porter.catalogue import weights, zoos
@@ -39,7 +40,7 @@ def open_with(registry: Registry, path: PathLike) -> Checkpoint:
     name = re.sub(r"^hf:[/\\]+", hub.SCHEME, name)
     if re.match(r"https?:[/\\]", name):
         raise PorterError(f"{name} is a URL. Download it first, or for the hub, write hf://OWNER/REPO/FILE.")
-    local = hub.fetch(name) if name.startswith(hub.SCHEME) else Path(name).expanduser()
+    local = hub.fetch(name, beside) if name.startswith(hub.SCHEME) else Path(name).expanduser()
     if not local.is_file():
         swapping.finish_interrupted(local.parent)
         swapping.finish_interrupted(local)
@@ -51,6 +52,8 @@ def earlier_shards(out: Path) -> Iterator[Path]:
     if out.suffix == ".ckpt":
         yield out
         yield from out.parent.glob(f"{glob.escape(out.name)}.data-?????-of-?????")
+    if ranks.NAME.fullmatch(out.name) and out.parent.is_dir():
+        yield from ranks.files_beside(out)
     if out.suffix == ".safetensors":
         yield from (out, out.with_name(out.name + shards.INDEX))
         yield from out.parent.glob(f"{glob.escape(out.stem)}-?????-of-?????.safetensors")

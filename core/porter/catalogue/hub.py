@@ -1,6 +1,7 @@
 """`hf://OWNER/REPO[@REVISION][/FILE]`, through huggingface_hub and its cache."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
@@ -17,8 +18,8 @@ _ADDRESS = re.compile(
 )
 
 
-def fetch(address: str) -> Path:
-    """Download the weights, their shards and their config, and give the file to open."""
+def fetch(address: str, beside: Sequence[str] = ()) -> Path:
+    """Download the weights, their shards, their config and what the globs `beside` match, and give the file to open."""
     parts = _ADDRESS.fullmatch(address.removeprefix(SCHEME))
     revision = unquote(parts["revision"] or "main") if parts else ""
     if not parts or ".." in address.split("/") or {"", ".."} & set(re.split(r"[/\\]", revision)):
@@ -29,14 +30,14 @@ def fetch(address: str) -> Path:
     huggingface_hub.logging.set_verbosity_error()
     progress.say(f"Fetching {address}")
     try:
-        return _fetch(parts["repository"], revision, (parts["path"] or "").rstrip("/"), address)
+        return _fetch(parts["repository"], revision, (parts["path"] or "").rstrip("/"), address, beside)
     except PorterError:
         raise
     except Exception as error:  # the client's errors are those of whichever HTTP library it is built on
         raise PorterError(f"cannot fetch {address}: {_reason(error)}") from None
 
 
-def _fetch(repository: str, revision: str, wanted: str, address: str) -> Path:
+def _fetch(repository: str, revision: str, wanted: str, address: str, beside: Sequence[str]) -> Path:
     from huggingface_hub import constants, errors, model_info
 
     try:
@@ -54,7 +55,7 @@ def _fetch(repository: str, revision: str, wanted: str, address: str) -> Path:
     local = _download(repository, name, revision, about.sha)
     # The folder is named after that commit. Stay on it, in case the branch moves.
     commit = local.parents[len(PurePosixPath(name).parts) - 1].name
-    for companion in hub_files.companions(files, name, local):
+    for companion in hub_files.companions(files, name, local, beside):
         _download(repository, companion, commit, commit)
     return local
 

@@ -1,12 +1,13 @@
 """Which of a repository's files are the weights, and which are read together with them."""
 
+import fnmatch
 import json
 import posixpath
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
-from porter.formats import onnx_locations
+from porter.formats import onnx_locations, ranks
 from porter.formats.faults import reading
 from porter.formats.locate import USUAL_NAMES
 from porter.support.errors import PorterError, some
@@ -36,6 +37,8 @@ def chosen(files: Collection[str], wanted: str, address: str) -> str:
             return name
     inside = _weights(name.removeprefix(folder) for name in files if name.startswith(folder))
     inside = [name for name in inside if not _EARLIER_STEP.fullmatch(name)] or inside
+    if inside and all(map(ranks.NAME.fullmatch, inside)):
+        inside = inside[:1]
     if len(inside) != 1:
         choices = some(_weights(files), 8) or "it has none"
         raise PorterError(f"{address} names no single weights file. Add one to the address: {choices}")
@@ -51,10 +54,14 @@ def _weights(files: Iterable[str]) -> list[str]:
     return []
 
 
-def companions(files: Collection[str], name: str, local: Path) -> list[str]:
+def companions(files: Collection[str], name: str, local: Path, beside: Sequence[str] = ()) -> list[str]:
     """Only files that the repository lists, whatever the weights at `local` name. Their reader reports the rest."""
     folder, base = posixpath.split(name)
     neighbours = [*_CONFIGS, *_named_inside(local)]
+    same_folder = [posixpath.basename(file) for file in files if posixpath.dirname(file) == folder]
+    neighbours += [file for glob in beside for file in fnmatch.filter(same_folder, glob)]
+    if ranks.NAME.fullmatch(base):
+        neighbours += filter(ranks.NAME.fullmatch, same_folder)
     if base == _SAVED_MODEL[0]:
         neighbours += _SAVED_MODEL
     if f"/{name}".endswith(f"/{_VARIABLES}"):

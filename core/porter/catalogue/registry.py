@@ -14,6 +14,7 @@ import pluggy
 from porter.catalogue.hooks import Hooks, hookimpl
 from porter.declare.architecture import Architecture
 from porter.declare.flavour import Flavour
+from porter.declare.spellings import EAGER
 from porter.formats import builtin
 from porter.formats.checkpoint import Format
 from porter.frameworks.builtin import FRAMEWORKS, LAST_RESORT
@@ -158,6 +159,7 @@ class Registry:
         """With its Framework object, and the path of its model code, which is not imported."""
         if flavour.runner not in self.frameworks:
             known = dict.fromkeys(framework.family or name for name, framework in self.frameworks.items())
+            del known[EAGER]  # it is asked for with `eager`
             raise ValueError(f"flavours.{number}.framework: {unknown('framework', flavour.framework, known)}")
         framework, model = self.frameworks[flavour.runner], flavour.model
         if isinstance(model, str):

@@ -5,6 +5,7 @@ import json
 import math
 import os
 import sys
+import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, NoReturn, TextIO
@@ -16,6 +17,7 @@ from porter.support.errors import PorterError
 from porter.support.text import printable
 
 JSON_VERSION = 1
+_LONG_STAGE_SECONDS = 10
 _spinner = ExitStack()
 #: By descriptor, why a stream could not be written.
 _failures: dict[int, OSError] = {}
@@ -109,8 +111,9 @@ def fail(message: str, status: int, as_json: bool) -> int:
 
 @contextmanager
 def showing_progress() -> Iterator[None]:
-    """A spinner on a terminal; otherwise a line for each stage."""
+    """A spinner on a terminal; otherwise a line for each stage, and more during a long one."""
     shown: list[Any] = []
+    logged_at = 0.0
 
     def spin(stage: str, detail: str) -> None:
         from rich.console import Console
@@ -120,10 +123,15 @@ def showing_progress() -> Iterator[None]:
             shown.append(_spinner.enter_context(Console(stderr=True).status("")))
         shown[0].update(Text(printable(f"{stage}  {detail}")))
 
-    def log(stage: str, _: str) -> None:
+    def log(stage: str, detail: str) -> None:
+        nonlocal logged_at
         if shown[-1:] != [stage]:
             shown.append(stage)
-            print(f"{printable(stage)} ...", file=sys.stderr, flush=True)
+            detail = ""
+        elif not detail or time.monotonic() < logged_at + _LONG_STAGE_SECONDS:
+            return
+        logged_at = time.monotonic()
+        print(printable(f"{stage} ... {detail}").rstrip(), file=sys.stderr, flush=True)
 
     token = progress.listener.set(spin if sys.stderr.isatty() else log)
     try:

@@ -70,6 +70,10 @@ class Architecture(Declared):
     counts: tuple[str, ...] = ()
     #: What its models eat. Without it, images if a flavour has `preprocess`, and plain arrays if not.
     inputs: InputKind | None = None
+    #: Says what is wrong with settings that do not go together, such as heads that do not divide the width.
+    check: Callable[[Settings], str | None] | None = None
+    #: A large model may be proven a module at a time: none uses another's weights without calling it.
+    streams: bool = False
 
     def choose(self, name: str) -> list[Flavour]:
         """The flavour of this name, or those of this framework, the default first."""

@@ -15,6 +15,16 @@ from porter.declare.rules import Declared, Rule
 
 
 @dataclass(frozen=True)
+class Ranks(Declared):
+    """How a flavour spreads each tensor over the files of a tensor-parallel checkpoint."""
+
+    #: (the shapes in one file, the number of files) -> the axis of each split tensor. The others are in every file.
+    axes: Callable[[Mapping[str, tuple[int, ...]], int], Mapping[str, int]]
+    #: A number that the number of files must divide.
+    most: Callable[[Settings], int]
+
+
+@dataclass(frozen=True)
 class Flavour(Declared):
     """One library's implementation of an architecture."""
 
@@ -64,11 +74,32 @@ class Flavour(Declared):
     assumes: Callable[[Settings], Mapping[str, Any]] | None = None
     #: Whether a port may go to it without `--to`.
     implied: bool = True
+    #: With `framework="tf"`: the module has `network(model, ...)`, which runs eagerly on weights that it asks for.
+    eager: bool = False
+    #: The optional parts that its class for these settings has no place for. They are dropped.
+    omits: Callable[[Settings], Iterable[str]] | None = None
+    #: What the weights are called in its folder.
+    saved_in: str = "model.safetensors"
+    #: The files that go along from the source's folder to its own, each with the names that the source may use.
+    carries: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    #: Its class is built from the config in its folder, which holds every trait but the `patches`.
+    configured: bool = False
+    ranks: Ranks | None = None
 
     @property
     def runner(self) -> str:
         """The name under which its framework is registered."""
+        if self.eager:
+            return spellings.EAGER
         return spellings.REGISTERED_AS.get((self.framework, self.graph), self.framework)
+
+    def patched(self, traits: Settings) -> dict[str, Any]:
+        """Those of these values that `build` can give only by a patch."""
+        return {
+            name: value
+            for name, value in traits.items()
+            if value != self.traits[name] and {name, f"{name}={value}"} & {*self.patches}
+        }
 
     def offers(self, settings: Settings) -> bool:
         return self.has is None or self.has(settings)

@@ -18,3 +18,5 @@ class Layer(Declared):
     tensors: Mapping[str, tuple[int | str, ...]]
     #: The optional part that the layer belongs to. The setting of that name says whether it is present.
     part: str | None = None
+    #: The roles that are tables, of which an input reaches only some rows.
+    looked_up: tuple[str, ...] = ()

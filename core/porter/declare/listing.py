@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from porter.support.arrays import Array
@@ -27,6 +28,15 @@ class Listing:
     leave: tuple[str, ...] = ()
     #: Adds a remark to the verdict.
     note: Callable[[str], None] = field(default_factory=lambda: _discard, repr=False, compare=False)
+    #: Where the checkpoint lies, for a library that keeps its config in a file of its own.
+    folder: Path | None = None
+    #: Whether two tensors are equal, bit for bit. It reads only as far as the first difference.
+    _same: Callable[[str, str], bool] | None = field(default=None, repr=False, compare=False)
+
+    def is_copy(self, ending: str, of: str) -> bool:
+        """Whether the tensor whose name ends so is absent, or equal bit for bit to the one whose name ends in `of`."""
+        copies, originals = ([name for name in self.shapes if name.endswith(end)] for end in (ending, of))
+        return not copies or bool(originals and self._same and self._same(copies[0], originals[0]))
 
     def lone_dense(self, layer: str, stored: str = "") -> dict[str, str]:
         """For `Flavour.standardise`: a dense layer that has the only weights of the Sequential `stored`, as `layer`."""

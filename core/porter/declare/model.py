@@ -1,6 +1,6 @@
 """One flavour of an architecture, with every setting decided."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -41,7 +41,9 @@ class Model:
 
     def taps(self) -> dict[str, Tap]:
         taps = {tap.probe: tap for tap in self.flavour.taps(self.settings)}
-        return {probe.name: taps[probe.name] for probe in self.probes() if probe.name in taps}
+        return {
+            probe.name: replace(taps[probe.name], _last=probe.last) for probe in self.probes() if probe.name in taps
+        }
 
     def unpaired_probes(self) -> set[str]:
         """The inner probes that no other flavour taps, so that no port compares them."""
@@ -67,10 +69,16 @@ class Model:
             values = np.moveaxis(values, -1, 1)
         if probe and probe.vector and values.shape[2:] == (1, 1):
             return values[:, :, 0, 0]
+        if probe and probe.last:
+            return values[:, -probe.last :]
         return values
 
     def changed(self, **settings: Any) -> "Model":
         return Model(self.architecture, self.flavour, {**self.settings, **settings})
+
+    def without_omitted_parts(self) -> "Model":
+        omitted = self.flavour.omits(self.settings) if self.flavour.omits else ()
+        return self.changed(**dict.fromkeys(omitted, False))
 
     def __str__(self) -> str:
         size = [f"{key} {self.settings[key]}" for key in self.architecture.sizes[0]]

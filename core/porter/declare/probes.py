@@ -6,7 +6,7 @@ from typing import Literal
 
 from porter.declare.rules import Declared
 
-View = Literal["", "relu", "softmax"]
+View = Literal["", "relu", "softmax", "log_softmax"]
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,8 @@ class Probe(Declared):
     vector: str | None = None
     #: For an output with no weights of its own: the probe that a reference may hold instead.
     stand_in: str | None = None
+    #: Compare only this many last steps of a sequence, so that the probes of a deep model stay small.
+    last: int | None = None
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,8 @@ class Tap(Declared):
     inside: str = ""
     #: For a fused layer: (which, of how many) equal parts of the last axis to take.
     chunk: tuple[int, int] | None = None
+    #: Its probe's `last`, so that a runner need not copy the rest. The model sets it.
+    _last: int | None = field(default=None, repr=False, compare=False)
 
     @property
     def keys(self) -> Mapping[str, View]:

@@ -25,8 +25,8 @@ class Map(Declared):
     layout: str = ""
     #: Other layouts that are accepted on reading. They may differ only in axes of size one.
     also: tuple[str, ...] = ()
-    #: The lengths of axes that the layout splits off: a number or the name of a setting.
-    axes: Mapping[str, int | str] = field(default_factory=dict)
+    #: The lengths of axes that the layout splits off: a number, a setting's name, or a function of the settings.
+    axes: Mapping[str, int | str | Callable[[Mapping[str, Any]], int]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -93,6 +93,8 @@ class Tied(Declared):
     #: The setting that says whether they are tied. If it is false, `stored` is a tensor of its own, laid out as
     #: `to` is. It is true for a file that lacks `stored`, unless a trait or `Flavour.stated` gives it.
     when: str = ""
+    #: False leaves `stored` out of a folder, for a library that ties the two as it loads.
+    in_folders: bool = True
 
 
 Rule = Map | Absent | Fixed | Counter | Ignore | Tied

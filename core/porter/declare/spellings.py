@@ -5,6 +5,7 @@ FAMILIES = ("tf", "torch")
 SYNONYMS = {"tensorflow": "tf", "pytorch": "torch"}
 #: `Flavour.framework` and `Flavour.graph` together name one of TensorFlow's two.
 REGISTERED_AS = {("tf", False): "keras", ("tf", True): "graph"}
+EAGER = "eager"
 
 
 def spelled(value: object) -> str:

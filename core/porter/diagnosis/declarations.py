@@ -44,7 +44,12 @@ class Declarations:
 
     @cached_property
     def _actual(self) -> dict[str, Array]:
-        return self._proof.target.runner.weights()
+        target = self._proof.target
+        if not target.is_streamed:
+            return target.runner.weights()
+        at = f"{self._failure.name}."
+        near = [name for name, layer in self._layers.items() if at.startswith(f"{layer}.") or self._is_at_failure(name)]
+        return target.runner.weights_named(near)
 
     @cached_property
     def _layers(self) -> dict[str, str]:
@@ -101,14 +106,21 @@ class Declarations:
                     f"With {wanted}, the layer agrees; `porter port` writes a loader that has it."
                 )
                 yield Hypothesis(Cause(trait.cause, message), settings={trait.name: right[trait.name]})
+        causes = {trait.cause for trait in self._carried if trait.name in right} - {"unknown"}
+        for cause in sorted(causes):
+            names = [trait.name for trait in self._carried if trait.cause == cause]
+            together = {name: value for name, value in right.items() if name in names}
+            if len(together) > 1:
+                wanted = ", ".join(f"{name}={spelled(value)}" for name, value in together.items())
+                yield Hypothesis(Cause(cause, f"the source has {wanted}. With those, the layer agrees."), together)
 
     def _weights(self) -> Iterator[Hypothesis]:
         if self._right is None:
             return
         expected = {}
         for stored in expand(self._right.target).rows:
-            name, values = self._proof.target.framework.weight_name(stored), self._right.tensor(stored)
-            if name in self._actual and values.shape == self._actual[name].shape:
+            name = self._proof.target.framework.weight_name(stored)
+            if name in self._actual and (values := self._right.tensor(stored)).shape == self._actual[name].shape:
                 expected[name] = values.astype(np.float32)
         wrong = relation.differing(expected, self._actual)
         if not wrong:

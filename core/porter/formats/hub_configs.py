@@ -23,12 +23,12 @@ def attach(checkpoint: Checkpoint, file: Path, usual_names: Collection[str]) -> 
         return name in usual_names or _VARIANT.sub("", name) in usual_names
 
     if is_usual(file.name):
-        checkpoint.config = _read(path)
+        checkpoint.config = read_json(path)
         return
     if "porter" in checkpoint.metadata:
         return
     try:
-        config = _read(path)
+        config = read_json(path)
     except PorterError:
         return  # many programs have a config.json
     if "model_type" not in config and not ("architecture" in config and {"pretrained_cfg", "mean"} & config.keys()):
@@ -46,9 +46,9 @@ def with_processor(checkpoint: Checkpoint) -> dict[str, Any]:
         return {}
     processor = None
     if (path := checkpoint.path.with_name("processor_config.json")).is_file():
-        processor = _read(path).get("image_processor")
+        processor = read_json(path).get("image_processor")
     if processor is None and (path := checkpoint.path.with_name("preprocessor_config.json")).is_file():
-        processor = _read(path)
+        processor = read_json(path)
     if processor is None:
         return checkpoint.config
     if not isinstance(processor, dict):
@@ -56,7 +56,7 @@ def with_processor(checkpoint: Checkpoint) -> dict[str, Any]:
     return {**checkpoint.config, "preprocessor": processor}
 
 
-def _read(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_bytes()))
     except (ValueError, TypeError, OSError, RecursionError) as error:

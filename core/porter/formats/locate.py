@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path, PureWindowsPath
 
-from porter.formats import hub_configs, on_demand
+from porter.formats import hub_configs, on_demand, ranks
 from porter.formats.checkpoint import Checkpoint, Format
 from porter.formats.detect import head_of, read_file, require_tensors
 from porter.formats.faults import Missing, reading
@@ -35,6 +35,11 @@ def read(path: Path, formats: Sequence[Format]) -> Checkpoint:
             raise PorterError(f"{file} is a pipe or a device, not a file. Save it to a file first.")
     checkpoint = read_file(file, formats)
     require_tensors(checkpoint)
+    if (count := len(ranks.files_beside(file))) > 1 and path.is_dir():
+        checkpoint = ranks.side_by_side(ranks.read(file))
+        notes[:] = [f"Read {count} shards, each under its number. `porter port` joins them."]
+    elif count > 1:
+        notes.append(f"{file.name} is one of {count} shards. `porter port` joins them.")
     if _NUMBERED_SHARD.fullmatch(file.name):
         notes.append(f"{file.name} is one shard. Name its folder or its index to read them all.")
     checkpoint.notes[:0] = notes
@@ -160,7 +165,9 @@ def _only(folder: Path, files: list[Path], formats: Sequence[Format]) -> Path:
     if kinds and not found and not indexed:
         raise Missing("the JSON index of its shards")
     found = [file for file in found if not _LATER_GGUF_PART.fullmatch(file.name)] or found[:1]
-    if len(found) == 1:
+    # An .npz beside a checkpoint holds inputs or a reference.
+    found = [file for file in found if kinds[file] != "npz"] or found
+    if len(found) == 1 or (found and all(ranks.NAME.fullmatch(file.name) for file in found)):
         return found[0]
     steps = [
         re.fullmatch(r"(.*)-(\d+)(\.index)?", file.name) for file in found if kinds[file] in ("tf-bundle", "tf-v1")

@@ -7,7 +7,7 @@ import unicodedata
 from collections.abc import Callable
 from pathlib import Path
 
-from porter.declare.inputs.kind import Preprocessing
+from porter.declare.inputs.kind import ONLY_INPUT, Preprocessing
 from porter.declare.model import Model
 from porter.declare.source_code import literal, renamed
 from porter.frameworks import pieces
@@ -58,7 +58,8 @@ def _usage(model: Model, preprocessing: Preprocessing | None) -> str:
 def arguments(model: Model) -> str:
     """What to call a model with whose loader has no `preprocess`."""
     names = [name for name in model.input_kind.own_names(model) if name.isidentifier()]
-    return ", ".join(names) or "inputs"
+    only = model.input_kind.only_name()
+    return ", ".join(names) or (only if only != ONLY_INPUT else "inputs")
 
 
 def factory_code(folder: str, module: str, name: str) -> str:

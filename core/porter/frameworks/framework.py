@@ -17,6 +17,7 @@ from porter.support.arrays import Inputs
 
 if TYPE_CHECKING:
     from porter.declare.network import Needs, Reading
+    from porter.running.streams import Streams
 
 Reader = Callable[..., object]
 #: The formats that any loader can read.
@@ -107,6 +108,8 @@ class Framework:
     exports_with: Mapping[str, str] | None = None
     #: A function's body that builds a model from `Runner.config`, as {config}, and the user's classes, as {objects}.
     from_config = ""
+    #: Whether it has a `streamed_runner`.
+    can_stream = False
 
     @property
     def name(self) -> str:
@@ -116,6 +119,10 @@ class Framework:
         raise NotImplementedError
 
     def runner(self, model: Any) -> Runner:
+        raise NotImplementedError
+
+    def streamed_runner(self, build: Callable[[], Any], streams: "Streams") -> Runner:
+        """For the model that `build` gives, which then reads each weight when it needs it."""
         raise NotImplementedError
 
     def holds_model(self, path: Path) -> bool:

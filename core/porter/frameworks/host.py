@@ -4,6 +4,7 @@ import gc
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from porter.frameworks.framework import Framework, Opening, Sketch
 from porter.running.imported import Testimony, Witness
 from porter.running.proxy import Runners
 from porter.running.runner import Weights
+from porter.running.streams import Stored, Streams
 from porter.support.arrays import Array, Inputs, Shape
 from porter.support.errors import PluginError, PorterError
 from porter.support.modules import Parcel, build_from, execute, failure
@@ -36,6 +38,7 @@ class Host(Runners):
         super().__init__()
         self._weights: dict[str, Array] = {}
         self._built: object = None
+        self._streams: Streams | None = None
 
     def prepare(self, loader: Path, framework: Parcel[Framework], author: str | None) -> None:
         """`author` is the plugin that answers for the model code, unless that is the user's own."""
@@ -74,6 +77,14 @@ class Host(Runners):
         self._built = model
         self.runners[MAIN] = self._framework.runner(model)
 
+    def stream(self, stored: Stored, folder: Path | None, title: str) -> None:
+        """The model, with its weights left in their file. It is built from the config in `folder` if it can be."""
+        self._streams = Streams(stored.open(), title)
+        build = partial(self._loader.build, self._loader.SETTINGS)
+        if folder and hasattr(self._loader, "from_config"):
+            build = partial(self._loader.from_config, folder, self._loader.SETTINGS)
+        self.runners[MAIN] = self._framework.streamed_runner(build, self._streams)
+
     def open_own(self, opener: Parcel[Framework], path: Path) -> tuple[Sketch, Sketch]:
         """The model that a file holds, beside the one that was built from its weights. Gives a sketch of each."""
         framework = opener.unpack()
@@ -106,6 +117,10 @@ class Host(Runners):
     def vary(self, settings: Settings, replaced: Weights) -> None:
         """The same model with other settings, or some other weights."""
         self.runners.pop(VARIANT, None)
+        if self._streams:
+            build = partial(self._loader.build, settings)
+            self.runners[VARIANT] = self._framework.streamed_runner(build, self._streams.replacing(replaced))
+            return
         weights = self.runners[MAIN].weights()
         for name, values in replaced.items():
             weights[self._framework.weight_name(name)] = values

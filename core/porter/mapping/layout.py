@@ -30,6 +30,13 @@ class Layout:
                 lengths[axis] = size // math.prod(lengths[other] for other in group if other != axis)
         return lengths
 
+    def origins(self) -> list[int | None] | None:
+        """The canonical axis behind each stored one, or None for a 1. None if it splits or joins any."""
+        places = {frozenset(group): place for place, group in enumerate(self.canonical) if group}
+        if any(group and frozenset(group) not in places for group in self.stored):
+            return None
+        return [places.get(frozenset(group)) for group in self.stored]
+
     def stored_shape(self, shape: Sequence[int], known: Mapping[str, int]) -> tuple[int, ...]:
         lengths = self.lengths(shape, known)
         return tuple(math.prod(lengths[axis] for axis in group) for group in self.stored)

@@ -2,9 +2,11 @@
 
 import collections
 
+import numpy as np
+
 from porter.declare.listing import Listing
 from porter.formats import onnx_weights, tf_graph
-from porter.formats.checkpoint import Checkpoint
+from porter.formats.checkpoint import Checkpoint, Tensor
 
 
 def listing_of(checkpoint: Checkpoint) -> tuple[Listing, dict[str, str]]:
@@ -23,4 +25,19 @@ def listing_of(checkpoint: Checkpoint) -> tuple[Listing, dict[str, str]]:
         numbers = {name for name, tensor in checkpoint.tensors.items() if tensor.size == 1 and "Constant_" in name}
         stored = {own: name for own, name in stored.items() if name not in numbers}
     shapes = {own: checkpoint.tensors[name].shape for own, name in stored.items()}
-    return Listing(shapes, checkpoint.config or {}, read=lambda name: checkpoint[stored[name]]), stored
+    listing = Listing(
+        shapes,
+        checkpoint.config or {},
+        read=lambda name: checkpoint[stored[name]],
+        folder=checkpoint.path.parent if checkpoint.files else None,
+        _same=lambda one, other: _same(checkpoint.tensors[stored[one]], checkpoint.tensors[stored[other]]),
+    )
+    return listing, stored
+
+
+def _same(one: Tensor, other: Tensor) -> bool:
+    if (one.shape, one.dtype) != (other.shape, other.dtype):
+        return False
+    starts = [next(tensor.chunks(), np.empty(0, np.uint8)) for tensor in (one, other)]
+    length = min(map(len, starts))
+    return np.array_equal(starts[0][:length], starts[1][:length]) and one.sha256() == other.sha256()

@@ -9,7 +9,7 @@ COUNTER = "num_batches_tracked"
 
 _OPTIMIZER = re.compile(
     r"(^|/)_?(\w*_)?(optimizers?|optim|opt)(_\w*)?/|\.OPTIMIZER_SLOT/|(^|/)beta[12]_power(_\d+)?$"
-    r"|/(Adam|Momentum|RMSProp|Adagrad|Adadelta|Ftrl|AdamW|Nadam)(_\d+)?$",
+    r"|/(Adam|Momentum|RMSProp|Adagrad|Adadelta|Ftrl|AdamW|Nadam|adam_[mv]|AdamWeightDecayOptimizer)(_\d+)?$",
 )
 _EMA = re.compile(r"(^|[/.])(\w*_)?(?i:ema)(_\w*)?[/.]|/ExponentialMovingAverage$|(^|[/.])(averaged|swa)_model[/.]")
 _TRAINING = re.compile(

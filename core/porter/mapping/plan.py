@@ -1,7 +1,7 @@
 """The key maps of two flavours, joined for one checkpoint. Every tensor on both sides has a step."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, Literal
 
@@ -42,7 +42,9 @@ def retarget(source: Model, flavour: Flavour, *, trim: bool = False) -> Model:
         changes |= {name: length - 1 for name in architecture.trim.dimensions if source.settings[name] == length}
         if len(source.settings.get("label_names", ())) == length:
             changes["label_names"] = source.settings["label_names"][1:]
-    return Model(architecture, flavour, {**source.settings, **changes, **_open_ties(source, flavour)})
+    return Model(
+        architecture, flavour, {**source.settings, **changes, **_open_ties(source, flavour)}
+    ).without_omitted_parts()
 
 
 def _open_ties(source: Model, flavour: Flavour) -> dict[str, bool]:
@@ -84,6 +86,12 @@ class Plan:
         self.steps += leaving
         self.steps += [Step("drop", name, None, why) for name, why in (dropped or {}).items()]
 
+    def narrow_to_folder(self) -> None:
+        """Without the second names that the library restores as it loads a folder."""
+        left_out = {tie.second for tie in self._to.ties.values() if not tie.in_folders}
+        self.aliases = {second: first for second, first in self.aliases.items() if second not in left_out}
+        self.steps = [replace(step, target=None) if step.target in left_out else step for step in self.steps]
+
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """The tensors to write."""
         shapes = {name: row.shapes(self.target)[0] for name, row in self._to.rows.items()}
@@ -110,6 +118,16 @@ class Plan:
         if row is None:
             return np.zeros((), np.int64)
         return row.write([self._final(canonical) for canonical in row.canonical], self.target)
+
+    def unchanged(self, name: str) -> str | None:
+        """The source's tensor that this one is, value for value and in the same order, if there is one."""
+        row = self._to.rows.get(self.aliases.get(name, name))
+        if row is None or row.fused or row.rule.layout or self._changes(row.canonical[0]):
+            return None
+        origin = self._origins.get(self._untied(row.canonical[0]))
+        if origin is None or origin.fused or origin.rule.layout:
+            return None
+        return origin.stored if origin.shapes(self.source)[0] == row.shapes(self.target)[0] else None
 
     def _untied(self, name: str) -> str:
         """The canonical name under which the source holds this tensor."""

@@ -24,6 +24,11 @@ def released_settings(flavour: Flavour) -> dict[str, Any]:
 
 
 def sample_model(architecture: Architecture, flavour: Flavour, size: Settings | None = None) -> Model:
+    return fullest_model(architecture, flavour, size).without_omitted_parts()
+
+
+def fullest_model(architecture: Architecture, flavour: Flavour, size: Settings | None = None) -> Model:
+    """With every optional part, even those that no one class has together."""
     check_counts(architecture)
     size = next(filter(flavour.offers, architecture.sizes)) if size is None else size
     return whole(Model(architecture, flavour, {**size, **architecture.dimensions, **released_settings(flavour)}))

@@ -35,12 +35,22 @@ class Row:
         return parse(self.rule.layout, len(self.sizes))
 
     def _axes(self, model: Model) -> dict[str, int]:
-        return dict(zip(self.rule.axes, model.shape(tuple(self.rule.axes.values())), strict=True))
+        return {
+            axis: length(model.settings) if callable(length) else model.shape((length,))[0]
+            for axis, length in self.rule.axes.items()
+        }
 
     def shapes(self, model: Model) -> list[tuple[int, ...]]:
         """The stored shapes that are accepted. The first is written."""
         layouts = (parse(layout, len(self.sizes)) for layout in (self.rule.layout, *self.rule.also))
-        return [layout.stored_shape(model.shape(self.sizes), self._axes(model)) for layout in layouts]
+        return [self._stored_shape(layout, model) for layout in layouts]
+
+    def _stored_shape(self, layout: Layout, model: Model) -> tuple[int, ...]:
+        shape = model.shape(self.sizes)
+        # A file is recognised before its traits are known, and `axes` may need those.
+        if self.rule.axes and len(shape) == len(layout.canonical) and (origins := layout.origins()) is not None:
+            return tuple(1 if origin is None else shape[origin] for origin in origins)
+        return layout.stored_shape(shape, self._axes(model))
 
     def read(self, stored: Array, model: Model) -> dict[str, Array]:
         values = stored.reshape(self.shapes(model)[0])
@@ -52,11 +62,11 @@ class Row:
 
     def dimensions(self, shape: tuple[int, ...]) -> Iterator[tuple[str, int]]:
         """The named dimensions that a stored tensor of this shape reveals."""
-        layout = self.layout
-        if len(shape) == len(layout.stored):
-            for group, size in zip(layout.canonical, self.sizes, strict=False):
-                if isinstance(size, str) and group in layout.stored:
-                    yield size, shape[layout.stored.index(group)]
+        stored = [set(group) for group in self.layout.stored]
+        if len(shape) == len(stored):
+            for group, size in zip(self.layout.canonical, self.sizes, strict=False):
+                if isinstance(size, str) and set(group) in stored:
+                    yield size, shape[stored.index(set(group))]
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,6 +78,7 @@ class Tie:
     first: str
     #: That row's second name, if it has one.
     second: str
+    in_folders: bool = True
 
 
 @dataclass
@@ -206,7 +217,7 @@ class _Expansion:
             if rule.when:
                 self.table.conditions[second] = rule.when
             if holds(rule, self.model.settings):
-                self.table.ties[name] = Tie(to, homes[to].stored, second)
+                self.table.ties[name] = Tie(to, homes[to].stored, second, rule.in_folders)
             else:
                 self.table.rows[second] = replace(homes[to], stored=second, canonical=(name,), part=layer.part)
 

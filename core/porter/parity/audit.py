@@ -45,7 +45,7 @@ def _agreeing(pairing: Pairing, *kinds: str) -> Iterator[tuple[Call, Call]]:
             yield theirs, ours
 
 
-def _differing_rows(expected: Array, actual: Array, tolerance: float) -> Array:
+def differing_rows(expected: Array, actual: Array, tolerance: float) -> Array:
     expected, actual = (values.reshape(len(values), -1).astype(np.float64) for values in (expected, actual))
     gaps, sizes = np.linalg.norm(expected - actual, axis=1), np.linalg.norm(expected, axis=1)
     return np.asarray(~(gaps <= tolerance * np.maximum(sizes, np.median(sizes))))
@@ -60,7 +60,7 @@ def unseen_rows(pairing: Pairing) -> Iterator[UnseenRows]:
         if not np.array_equal(np.unique(theirs.inputs[0]), np.unique(ours.inputs[0])):
             continue
         count = min(len(expected), len(actual))
-        rows = np.flatnonzero(_differing_rows(expected[:count], actual[:count], pairing.tolerance))
+        rows = np.flatnonzero(differing_rows(expected[:count], actual[:count], pairing.tolerance))
         if rows.size and not np.isin(rows, ours.inputs[0]).any():
             yield UnseenRows(theirs, ours, rows)
 
@@ -75,7 +75,7 @@ def silent_channels(pairing: Pairing) -> Iterator[Difference]:
         silent = np.count_nonzero(views.by_channel(fed, 1), axis=1) == 0
         if len(silent) != actual.shape[1] or not silent.any():
             continue
-        differs = _differing_rows(expected.swapaxes(0, 1), actual.swapaxes(0, 1), pairing.tolerance)
+        differs = differing_rows(expected.swapaxes(0, 1), actual.swapaxes(0, 1), pairing.tolerance)
         if differs.any() and silent[differs].all():
             shown = some([str(channel) for channel in np.flatnonzero(differs)])
             message = f"the weights of {ours.name} differ for its input channels {shown}, which were always zero."

@@ -20,6 +20,7 @@ from porter.parity.sides import Look
 from porter.running.imported import Testimony
 from porter.running.proxy import RemoteRunner
 from porter.running.runner import Runner, Weights
+from porter.running.streams import Stored
 from porter.running.worker import Pending, Worker
 from porter.support.arrays import Array, Inputs
 from porter.support.errors import PluginError, PorterError, nearest
@@ -48,6 +49,8 @@ class Hosted:
         self.outputs = {name for probe in model.probes() if probe.output for name in (probe.name, probe.stand_in)}
         #: The source, if that preprocesses its inputs otherwise than this model is said to.
         self.inputs_made_for: Model | None = None
+        #: Whether it reads each weight only when it needs it.
+        self.is_streamed = False
         self._is_target = False
         self._variant: Variant | None = None
         self._unpaired = model.unpaired_probes()
@@ -81,6 +84,11 @@ class Hosted:
         """Through the loader, as the user will."""
         self._worker.tell(Host.load)
         self._keep_surviving_taps()
+
+    def stream(self, stored: Stored, folder: Path | None) -> None:
+        """`folder` has the config from which to build it."""
+        self.is_streamed = True
+        self._worker.tell(Host.stream, stored, folder and folder.absolute(), self._worker.title)
 
     def open(self, path: Path) -> None:
         """A file that is its own model."""
@@ -136,7 +144,8 @@ class Hosted:
         run = self._begin(batch, taps)
         plain_run: Pending[Values] = dict
         # Hooks can send a model down another path than the one that users get.
-        if self._is_target and look is Look.INSIDE and not self.framework.is_file and len(at_outputs) < len(taps):
+        has_plain_run = self._is_target and not self.framework.is_file and not self.is_streamed
+        if has_plain_run and look is Look.INSIDE and len(at_outputs) < len(taps):
             plain_run = self._begin(batch, at_outputs)
 
         def values() -> Values:

@@ -132,7 +132,7 @@ class Proof(Generic[Expected, Actual]):
         for variants in groups:
             if self.tally.first_failure:
                 break
-            progress.say("Running both sides on derived inputs")
+            progress.say("Running both sides on derived inputs", variants[0].case if variants else "")
             refused_before = len(self._refused_by_target)
             judged = next((batch for batch in variants if self._try_derived(batch)), None)
             del self._refused_by_target[refused_before + 1 :]

@@ -26,7 +26,7 @@ def oracle_in(arrays: Checkpoint, label: str, models: Sequence[Model]) -> "Recor
             return Sampled(arrays, provenance, models, label)
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             raise PorterError(f"{label} is a damaged reference ({error!r}). Restore it, or record it again.") from None
-    possible = [model for model in models if all(key in arrays for key in references.input_keys(model))]
+    possible = [model for model in models if all(key in arrays for key in references.input_keys(model, arrays))]
     if not possible:
         missing = next(key for key in references.input_keys(models[0]) if key not in arrays)
         raise PorterError(
@@ -58,6 +58,9 @@ class Sampled:
         self.probes = {observation.probe for case in self._observations.values() for observation in case}
         self.basis = f"the reference {label}"
         self.notes = [f"{label} holds whole outputs, but only {sampled.SAMPLE_SIZE} values of each inner probe."]
+        seen = (observation for case in self._observations.values() for observation in case)
+        if any(one.drawn_from and one.values is not None and one.values.size > sampled.SAMPLE_SIZE for one in seen):
+            self.notes.append(f"Of its largest outputs, it holds {sampled.OUTPUT_SAMPLE_SIZE:,} values each.")
 
     def start(self, batch: Batch, look: Look) -> Pending[Observations]:
         return lambda: self._observations[batch.case]

@@ -1,7 +1,7 @@
 """References: an input and the activations that the source computed from it."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,7 @@ from porter.declare.listing import Listing
 from porter.declare.model import Model
 from porter.declare.probes import View
 from porter.parity.measure import log_probabilities, log_softmax
-from porter.parity.sampled import sample
+from porter.parity.sampled import in_rows, sample
 from porter.support.arrays import Array, Inputs, only
 from porter.support.errors import PorterError, some
 
@@ -39,13 +39,16 @@ class Observation:
             if actual.shape != self.drawn_from:
                 return np.broadcast_to(np.float32(0), self.drawn_from), actual
             # A NaN counts wherever it is.
-            return expected, sample(actual, len(expected)) * (1 if np.isfinite(actual).all() else np.nan)
+            drawn = sample(actual, len(expected)) * (1 if np.isfinite(actual).all() else np.nan)
+            return in_rows(expected), in_rows(drawn)
         if expected is None or actual is None or not self.view:
             return expected, actual
         if self.view == "relu":
             return expected, np.maximum(actual, 0)
         if actual.ndim < 2 or not actual.size:
             return expected, actual
+        if self.view == "log_softmax":
+            return expected, _log_softmax(actual)
         return log_probabilities(expected), log_softmax(actual)
 
 
@@ -71,7 +74,7 @@ class Reference:
         self._arrays = arrays
         self.model = model
         self.label = label
-        self.input_keys = input_keys(model)
+        self.input_keys = input_keys(model, arrays)
         renamed = model.flavour.standardise(Listing(shapes)) if model.flavour.standardise else {}
         own = {renamed.get(key, key): key for key in arrays}
         self._keys = {
@@ -102,7 +105,7 @@ class Reference:
     def inputs(self) -> Inputs:
         """In the canonical layout."""
         fed = {key: self._arrays[key] for key in self.input_keys}
-        given = fed if len(fed) > 1 else fed[ONLY_INPUT]
+        given = fed if len(fed) > 1 else fed[self.input_keys[0]]
         return self.model.input_kind.from_fed(self.model, given, f"the input in {self.label}")
 
     def observations(self) -> list[Observation]:
@@ -113,9 +116,10 @@ class Reference:
         ]
 
 
-def input_keys(model: Model) -> tuple[str, ...]:
+def input_keys(model: Model, held: Container[str] = ()) -> tuple[str, ...]:
     """A reference for several inputs holds each under its own name."""
-    return model.input_kind.own_names(model) or (ONLY_INPUT,)
+    other = model.input_kind.only_name()
+    return model.input_kind.own_names(model) or (other if other in held else ONLY_INPUT,)
 
 
 def recorded(model: Model, inputs: Inputs, values: Mapping[str, Array]) -> dict[str, Array]:
@@ -131,7 +135,15 @@ def recorded(model: Model, inputs: Inputs, values: Mapping[str, Array]) -> dict[
     return arrays
 
 
+def _log_softmax(logits: Array) -> Array:
+    """Over the last axis, and with no floor, as the libraries compute it."""
+    shifted = logits.astype(np.float64) - logits.max(-1, keepdims=True)
+    return np.asarray(shifted - np.log(np.exp(shifted).sum(-1, keepdims=True)), np.float32)
+
+
 def _viewed(values: Array, view: View) -> Array:
+    if view == "log_softmax":
+        return _log_softmax(values)
     if view == "softmax":
         return np.asarray(np.exp(log_softmax(values)), np.float32)
     return np.asarray(np.maximum(values, 0)) if view == "relu" else values

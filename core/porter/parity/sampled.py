@@ -9,6 +9,8 @@ import numpy as np
 from porter.support.arrays import Array
 
 SAMPLE_SIZE = 256
+#: An output of more values than this, such as the logits of a vocabulary, is sampled too.
+LARGEST_WHOLE, OUTPUT_SAMPLE_SIZE = 1 << 17, 1 << 14
 
 
 def sample(values: Array, count: int = SAMPLE_SIZE) -> Array:
@@ -18,11 +20,17 @@ def sample(values: Array, count: int = SAMPLE_SIZE) -> Array:
     return np.asarray(values[np.unravel_index(edges[:-1] + offsets.astype(np.int64), values.shape)])
 
 
+def in_rows(drawn: Array) -> Array:
+    """An output is judged slice by slice, and the noise of a single value says little."""
+    return drawn.reshape(-1, math.isqrt(OUTPUT_SAMPLE_SIZE)) if drawn.size == OUTPUT_SAMPLE_SIZE else drawn
+
+
 def packed(values: Mapping[str, Array], whole: set[str]) -> tuple[Array, dict[str, dict[str, Any]]]:
     """One flat array, and for each probe its shape and how many values it has there."""
     kept, index = [], {}
     for probe, array in values.items():
-        kept.append(array.ravel() if probe in whole or array.size <= SAMPLE_SIZE else sample(array))
+        largest, count = (LARGEST_WHOLE, OUTPUT_SAMPLE_SIZE) if probe in whole else (SAMPLE_SIZE, SAMPLE_SIZE)
+        kept.append(array.ravel() if array.size <= largest else sample(array, count))
         index[probe] = {"shape": array.shape, "count": kept[-1].size}
     return np.concatenate(kept, dtype=np.float32), index
 

@@ -1,9 +1,11 @@
 """Write a planned port to a stage, prove what lies there, and move it into place."""
 
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
+from porter.catalogue import files
 from porter.catalogue import record as records
 from porter.catalogue.registry import Registry
 from porter.formats.checkpoint import Checkpoint
@@ -14,7 +16,7 @@ from porter.parity import cases
 from porter.parity.declared import DeclaredProof, FlavourOracle
 from porter.parity.hosted import Hosted
 from porter.parity.tally import checked_tolerance
-from porter.porting import hosting, into, onnx_ports, stock, traits
+from porter.porting import folders, hosting, into, onnx_ports, stock, streaming, traits
 from porter.porting import output as outputs
 from porter.porting.live import Live
 from porter.porting.output import Output
@@ -42,6 +44,8 @@ class Delivery:
         self._plan = result._plan
         self._target = result._target
         self._confirmed: set[str] = set()
+        #: Along which the written tensors are split over ranks.
+        self._axes: Mapping[str, int] = {}
         self._runs_target = request.verify or output.is_saved_by_library or bool(request.into)
 
     def run(self) -> None:
@@ -65,7 +69,10 @@ class Delivery:
                 record = self._record(stage)
                 flushed.result()
             records.write(stage.folder / output.record.name, record)
-            stage.commit([path for path in earlier_files if path.is_file() and is_ours(path)])
+            obsolete = [path for path in earlier_files if path.is_file() and is_ours(path)]
+            if output.format == FOLDER:
+                obsolete += files.earlier_shards(output.path / output.flavour.saved_in)
+            stage.commit(dict.fromkeys(obsolete))
             result.output, result.loader, result.record = output.path, output.loader, output.record
 
     def _require_frameworks(self) -> None:
@@ -102,9 +109,9 @@ class Delivery:
                 live.fill()
             self._write(stage, target)
             if oracle := live or reference:
-                target.load()
+                self._load(stage, target)
                 proof = self._proof(oracle, target)
-                if live and live.is_starting:
+                if live and live.is_starting and not target.is_streamed:
                     first_batches = stack.enter_context(proof.running_ahead())
                     if target.by_plugin and request.try_stock:
                         stock.foresee(proof, first_batches)
@@ -126,8 +133,22 @@ class Delivery:
         elif output.is_saved_by_library and target:
             hosting.build_from_checkpoint(target, checkpoint)
             target.runner.save(path, note)
+        elif output.format == FOLDER:
+            self._axes = folders.write(self._registry, path, checkpoint, self._plan.target)
+            folders.carry(self._source, output.flavour, path)
         else:
-            outputs.write(self._registry, output, path, checkpoint, self._plan.target)
+            files.write(self._registry.formats[output.format], checkpoint, path)
+
+    def _load(self, stage: Stage, target: Hosted) -> None:
+        output, in_folder = self._output, self._output.format == FOLDER
+        path = stage.folder / output.path.name
+        weights = path / output.flavour.saved_in if in_folder else path
+        form = files.format_for(self._registry, weights).name if in_folder else output.format
+        if target.by_plugin and streaming.is_wanted(self._target, form):
+            stored = streaming.of_port(self._target, weights, in_folder=in_folder, axes=self._axes)
+            target.stream(stored, path if in_folder else None)
+        else:
+            target.load()
 
     def _proof(self, oracle: FlavourOracle, target: Hosted) -> DeclaredProof:
         request = self._request
@@ -137,6 +158,8 @@ class Delivery:
     def _prove(self, proof: DeclaredProof) -> None:
         request, result, target = self._request, self._result, proof.target
         result.report = proof.run()
+        if target.is_streamed:
+            result.report.notes.append(streaming.NOTE)
         if request.reference and result.passed and target.by_plugin:
             self._confirmed = traits.confirmed(proof, self._source.assumed)
         result.report.assumptions = self._source.assumptions(self._confirmed)

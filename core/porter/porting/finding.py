@@ -18,6 +18,12 @@ def is_entry(path: files.PathLike) -> bool:
     return os.fspath(path).startswith(files.ZOO)
 
 
+def companions(architecture: Architecture) -> list[str]:
+    """Globs of the files that its flavours read beside the weights, or carry along."""
+    names = [name for flavour in architecture.flavours for others in flavour.carries.values() for name in others]
+    return [*names, "*_config.json", "*params.json"] if names else []
+
+
 def find(
     registry: Registry,
     architecture: Architecture,
@@ -37,5 +43,5 @@ def find(
         from porter.porting import zoo_source
 
         return zoo_source.named(registry, architecture, os.fspath(path), flavour, given)
-    checkpoint = files.open_with(registry, path) if opened is None else opened
+    checkpoint = files.open_with(registry, path, companions(architecture)) if opened is None else opened
     return sources.recognised(architecture, checkpoint, os.fspath(path), flavour, options), options

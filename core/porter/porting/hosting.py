@@ -11,7 +11,7 @@ from porter.declare.model import Model
 from porter.formats.checkpoint import Checkpoint
 from porter.parity.hosted import Hosted
 from porter.parity.recorded import Recorded, Sampled, oracle_in
-from porter.porting import own_model
+from porter.porting import own_model, streaming
 from porter.porting.source import Source
 from porter.support.arrays import Array
 
@@ -19,12 +19,16 @@ from porter.support.arrays import Array
 def fill(hosted: Hosted, source: Source) -> None:
     if hosted.framework.is_file:
         hosted.open(source.checkpoint.path)
+    elif streaming.is_wanted(source.model, source.checkpoint.format):
+        hosted.stream(streaming.of_source(source), streaming.own_folder(source))
     else:
         hosted.build(source.weights())
 
 
 def check_structure(hosted: Hosted, source: Source, *, is_port: bool = False) -> own_model.Finding:
     """Refuse a file whose own config or model is another network than the flavour's."""
+    if hosted.is_streamed:
+        return own_model.Finding(basis=own_model.CONFIGURED if streaming.own_folder(source) else own_model.REBUILD)
     checkpoint = source.checkpoint
     real_names = {name: checkpoint.real_names.get(stored, stored) for name, stored in source.stored.items()}
     found = hosted.framework.structure(checkpoint.config or {}, hosted.runner, real_names, source.label)

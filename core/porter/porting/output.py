@@ -10,9 +10,8 @@ from porter.catalogue import record as records
 from porter.catalogue.registry import Registry
 from porter.declare.architecture import Architecture, counterparts
 from porter.declare.flavour import Flavour
-from porter.declare.model import Model
 from porter.formats import onnx_weights
-from porter.formats.checkpoint import Checkpoint, Tensor
+from porter.formats.checkpoint import Tensor
 from porter.frameworks.compose import FOLDER, loader_name
 from porter.frameworks.framework import framework_of
 from porter.frameworks.onnx import flavour as onnx_flavour
@@ -68,6 +67,8 @@ def choose(
         flavour = _weights_only(flavour)
     if path.name in ("", "..") or (path.is_dir() and not flavour.folder):
         path /= stem + next(iter(_endings(flavour)))
+        if any(file.parent.resolve() == path.resolve() for file in source.checkpoint.files):
+            path = path.with_name(f"{stem}-{flavour.name}")
     return Output(path, flavour, _format(registry, flavour, path))
 
 
@@ -116,22 +117,11 @@ def may_replace(output: Output, source: Source) -> tuple[Callable[[Path], bool],
 
 
 def planned_tensors(source: Source, plan: Plan) -> dict[str, Tensor]:
-    kinds = {name: source.checkpoint.tensors[stored].dtype for name, stored in source.stored.items()}
-    return {
-        name: Tensor(shape, plan.dtype(name, kinds), partial(plan.tensor, name))
-        for name, shape in plan.shapes().items()
-    }
-
-
-def write(registry: Registry, output: Output, path: Path, checkpoint: Checkpoint, model: Model) -> None:
-    """In a format that needs no framework. `path` stands in for the output's own."""
-    if output.format != FOLDER:
-        files.write(registry.formats[output.format], checkpoint, path)
-        return
-    assert output.flavour.folder
-    path.mkdir()
-    saved_as = output.flavour.saved_as or str
-    renamed = Checkpoint({saved_as(name): tensor for name, tensor in checkpoint.tensors.items()}, checkpoint.metadata)
-    files.write(registry.formats["safetensors"], renamed, path / "model.safetensors")
-    for name, text in output.flavour.folder(model.settings).items():
-        (path / name).write_text(text, encoding="utf-8")
+    read = {name: source.checkpoint.tensors[stored] for name, stored in source.stored.items()}
+    kinds = {name: tensor.dtype for name, tensor in read.items()}
+    planned = {}
+    for name, shape in plan.shapes().items():
+        dtype, same = plan.dtype(name, kinds), read.get(plan.unchanged(name) or "")
+        stream = same.stream if same and same.dtype == dtype else None
+        planned[name] = Tensor(shape, dtype, partial(plan.tensor, name), stream)
+    return planned

@@ -24,6 +24,7 @@ from porter.support.arrays import Array, Inputs, rows, sample_count
 from porter.support.errors import ModelFailed, PorterError, WorkerError, some
 
 REBUILD = "the plugin's rebuild of the source"
+CONFIGURED = "the library's class, built from the file's own config"
 _IDENTICAL = "the file's own model, rebuilt layer for layer"
 _CONFIRMED = "the plugin's rebuild, checked against the file's own model"
 #: Enough to reach back through a head of the user's own.

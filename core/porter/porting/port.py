@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from porter.catalogue import files
 from porter.catalogue.registry import Registry
+from porter.frameworks.compose import FOLDER
 from porter.frameworks.onnx.flavour import exported
 from porter.mapping.plan import retarget
 from porter.parity.report import Report
@@ -71,6 +72,8 @@ def port_source(registry: Registry, source: Source, request: Request, *, trim: b
     output = outputs.choose(registry, source, request.to, request.out, own_class=bool(request.into))
     notes = [*source.notes, *_trim_notes(source, trim)]
     plan = source.plan(retarget(source.model, output.flavour, trim=trim))
+    if output.format == FOLDER:
+        plan.narrow_to_folder()
     if request.opset is not None and (not output.is_export or request.opset < _OLDEST_OPSET):
         raise PorterError(f"--opset is for --to onnx, and takes {_OLDEST_OPSET} or more.")
     if output.is_export:

@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from porter.catalogue import joining
 from porter.catalogue import record as records
 from porter.declare.architecture import Architecture
-from porter.declare.configs import labels, processors
+from porter.declare.configs import general, labels, processors
 from porter.declare.flavour import Flavour
 from porter.declare.inputs.images import in_words
 from porter.declare.listing import Listing
@@ -26,10 +27,13 @@ from porter.mapping.names import brief
 from porter.mapping.plan import Plan
 from porter.mapping.recognise import LEFT, Found, recognise
 from porter.mapping.sample import released_settings, sample_model, sample_tensors
-from porter.mapping.table import expand
+from porter.mapping.table import expand, whole
 from porter.mapping.ties import check_ties
 from porter.porting.options import Options, parse
 from porter.support.errors import PorterError, some
+
+#: The settings that no proof needs, but the port's users do.
+_DESCRIBED = (*labels.SETTINGS, processors.SETTING, general.TOKEN_IDS)
 
 
 @dataclass
@@ -51,6 +55,8 @@ class Source:
     is_part: bool = False
     #: The traits that an option or a record gave otherwise than the file's config implies.
     overruled: list[str] = field(default_factory=list)
+    #: Along which its shards were joined.
+    axes: Mapping[str, int] = field(default_factory=dict)
 
     def read(self, name: str) -> Array:
         return self.checkpoint[self.stored[name]]
@@ -89,6 +95,7 @@ def sample(architecture: Architecture, flavour: Flavour, options: Options, drawn
     """`drawn` is a sample from another seed."""
     model = sample_model(architecture, flavour)
     model = model.changed(**options.traits, preprocess=_merged(model.settings["preprocess"], options.preprocess))
+    model = _checked(model.without_omitted_parts(), "the sample")
     drawn = drawn or Checkpoint({name: Tensor.of(values) for name, values in sample_tensors(model).items()})
     return Source("the built-in untrained sample", drawn, model, {name: name for name in drawn}, untrained=True)
 
@@ -107,6 +114,7 @@ def recognised(
     stock: bool = False,
 ) -> Source:
     """With `stock`, what nothing states is as the library's class has it, whatever the file's note says."""
+    checkpoint, axes = joining.joined(architecture, checkpoint, label)
     if checkpoint.unreadable:
         kinds = [f"{name} ({kind})" for name, kind in checkpoint.unreadable.items()]
         raise PorterError(f"{label} holds tensors that porter cannot read: {some(kinds)}. Save them as dense floats.")
@@ -135,7 +143,9 @@ def recognised(
     if stock:
         defaults |= {trait.name: found.model.flavour.traits[trait.name] for trait in architecture.traits}
     if found.model.flavour.assumes:
-        defaults |= found.model.flavour.assumes(found.model.settings)
+        defaults |= found.model.flavour.assumes({**found.model.settings, **stated})
+    if found.model.flavour.configured:
+        known = _beyond_the_config(known, found.model.flavour, stated)
     told = {**stated, **known.traits, **({"preprocess": known.preprocess} if known.preprocess else {})}
     settings = {**defaults, **told, **options.traits}
     described = known.described | _described(listing, found.model, label)
@@ -151,17 +161,53 @@ def recognised(
 
     if found.prefix:
         notes.append(f"The weights were taken from under {found.prefix}")
+    model = _checked(found.model.changed(**settings).without_omitted_parts(), label)
+    if model.flavour.omits:
+        _refit(found, model)
     names = {name: stored[own] for name, own in found.names.items()}
     _require_floats(checkpoint, names, label)
     dropped = {stored[name]: reason for name, reason in found.dropped.items()}
     dropped |= dict.fromkeys(sorted(set(checkpoint) - set(stored.values())), "a constant of the graph")
     if left := [name for name, reason in found.dropped.items() if reason == LEFT]:
         notes.append(f"Left behind, so the port is of the network alone: {some(brief(left))}.")
-    model = found.model.changed(**settings)
     source = Source(label, checkpoint, model, names, dropped, assumed, notes, record, guesses=_sequentials(found))
     source.is_part = bool(left or options.choices.ema or options.choices.prefix)
-    source.overruled = [name for name, value in listing.given.items() if value != {**defaults, **stated}.get(name)]
+    source.axes = axes
+    given = {**known.traits, **options.traits}
+    source.overruled = [name for name, value in given.items() if value != {**defaults, **stated}.get(name)]
     return source
+
+
+def _checked(model: Model, label: str) -> Model:
+    if model.architecture.check and (complaint := model.architecture.check(model.settings)):
+        raise PorterError(f"{label} {complaint}")
+    return model
+
+
+def _beyond_the_config(known: "_Known", flavour: Flavour, stated: Mapping[str, Any]) -> "_Known":
+    """The library reads the config and not porter's record, so an edited config counts."""
+    patches = flavour.patched(known.traits)
+    traits = {
+        name: value
+        for name, value in known.traits.items()
+        if name not in stated or (name in patches and stated[name] == flavour.traits[name])
+    }
+    return replace(known, traits=traits)
+
+
+def _refit(found: Found, model: Model) -> None:
+    """A file is recognised with every part. Without some, a class may have other names for the rest."""
+    before, after = expand(whole(found.model)), expand(model)
+    homes, names = after.homes(), {}
+    for name, own in found.names.items():
+        canonical = before.rows[name].canonical[0] if name in before.rows else ""
+        if name in after.rows or name in after.aliases:
+            names[name] = own
+        elif canonical in homes:
+            names[homes[canonical].stored] = own
+        else:
+            found.dropped[own] = "of a part that the model's class does not have"
+    found.names = names
 
 
 def _described(listing: Listing, model: Model, label: str) -> dict[str, Any]:
@@ -171,9 +217,11 @@ def _described(listing: Listing, model: Model, label: str) -> dict[str, Any]:
     dimensions = {size for layer in model.layers() for shape in layer.tensors.values() for size in shape}
     sizes = [model.settings[size] for size in dimensions if isinstance(size, str)]
     try:
-        return labels.read(listing, sizes) | (processors.resizing(listing) if model.flavour.preprocess else {})
+        found = labels.read(listing, sizes) | (processors.resizing(listing) if model.flavour.preprocess else {})
     except PorterError as error:
         raise PorterError(f"{label} {error}") from None
+    ids = {name: listing.config[name] for name in general.SPECIAL_TOKENS if name in listing.config}
+    return found | {general.TOKEN_IDS: ids} if ids and model.flavour.configured else found
 
 
 def _sequentials(found: Found) -> list[str]:
@@ -227,7 +275,7 @@ def _known(
                 return _Known()
             flavour, settings, assumed = note["flavour"], note["settings"], note["assumed"]
         given = {trait.name: settings[trait.name] for trait in architecture.traits if trait.name in settings}
-        described = {name: settings[name] for name in (*labels.SETTINGS, processors.SETTING) if name in settings}
+        described = {name: settings[name] for name in _DESCRIBED if name in settings}
         checked = parse(architecture, {**given, **(settings.get("preprocess") or {})})
     except (PorterError, ValueError, TypeError, KeyError, AttributeError) as error:
         raise PorterError(f"the settings stored in {where} are not valid: {error} Restore the file.") from None

@@ -29,9 +29,11 @@ def departures(model: Model) -> Stock:
     stock = model.flavour.traits
     carried = [trait.name for trait in model.architecture.traits if trait.carried]
     changed = {name: model.settings[name] for name in carried if model.settings[name] != stock[name]}
-    patches = {name: value for name, value in changed.items() if {name, f"{name}={value}"} & {*model.flavour.patches}}
+    patches = model.flavour.patched(changed)
     arguments = {name: value for name, value in changed.items() if name not in patches}
-    return Stock(arguments, patches, None if patches else False, None if changed else True)
+    if model.flavour.configured:
+        arguments = {}
+    return Stock(arguments, patches, None if patches else False, None if arguments or patches else True)
 
 
 def foresee(proof: "DeclaredProof", batches: Sequence[Batch]) -> None:

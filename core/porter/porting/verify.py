@@ -21,7 +21,7 @@ from porter.parity.declared import DeclaredProof, FlavourOracle
 from porter.parity.hosted import Hosted
 from porter.parity.report import Cause, Report
 from porter.parity.tally import checked_tolerance
-from porter.porting import explaining, finding, hosting, onnx_ports
+from porter.porting import explaining, finding, hosting, onnx_ports, tables
 from porter.porting.live import Live
 from porter.porting.options import Options, parse
 from porter.porting.source import Source, recognised
@@ -104,6 +104,8 @@ def run(registry: Registry, question: Question) -> Report:
         report = proof.run()
         if not _blame_preprocessing(proof, report, ported.label):
             explaining.explain(proof, report)
+    if source:
+        tables.audit(report, source, ported)
     report.assumptions = source.assumptions() if source else []
     report.notes[:0] = [_ran_as(ported), *ported.notes]
     return report
@@ -137,8 +139,9 @@ def _open(registry: Registry, architecture: Architecture, question: Question) ->
     options = parse(architecture, question.options)
     # Options describe the source, as they do for a port. With no source, they describe the checkpoint.
     own_options = Options(Choices(leave=options.choices.leave)) if against else replace(options, trim=False)
-    checkpoint = files.open_with(registry, question.checkpoint)
-    other = None if not against or finding.is_entry(against) else files.open_with(registry, against)
+    beside = finding.companions(architecture)
+    checkpoint = files.open_with(registry, question.checkpoint, beside)
+    other = None if not against or finding.is_entry(against) else files.open_with(registry, against, beside)
     source = None
     if against and not (other is not None and _is_graph(other)):
         source, options = finding.find(registry, architecture, against, question.from_, question.options, other)

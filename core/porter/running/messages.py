@@ -19,6 +19,14 @@ class MissingLibrary:
 
 
 @dataclass(frozen=True)
+class Progress:
+    """Sent any number of times before an answer."""
+
+    stage: str
+    detail: str
+
+
+@dataclass(frozen=True)
 class Answer:
     """At most one of its fields is set."""
 

@@ -70,6 +70,9 @@ class RemoteRunner(Runner):
     def weights(self) -> dict[str, Array]:
         return self.begin(Runner.weights)()
 
+    def weights_named(self, names: Sequence[str]) -> dict[str, Array]:
+        return self.begin(Runner.weights_named, names)()
+
     def assign(self, weights: Weights) -> None:
         self.begin(Runner.assign, weights)()
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -72,9 +73,12 @@ class Runner:
         """For the time being, it computes in floats of at least this size. Gives whether that is a change."""
         return nullcontext(False)
 
-    @contextmanager
-    def nudged(self, seed: int) -> Iterator[None]:
+    def nudged(self, seed: int) -> AbstractContextManager[Any]:
         """For the time being, its weights are moved by one unit in the last place, if they can be changed."""
+        return self._nudged_by_assigning(seed)
+
+    @contextmanager
+    def _nudged_by_assigning(self, seed: int) -> Iterator[None]:
         if type(self).assign is Runner.assign:
             yield
             return
@@ -97,6 +101,11 @@ class Runner:
     def weights(self) -> dict[str, Array]:
         """Copies of the weights, by name."""
         return {}
+
+    def weights_named(self, names: Sequence[str]) -> dict[str, Array]:
+        """Those of them that it has."""
+        weights = self.weights()
+        return {name: weights[name] for name in names if name in weights}
 
     def assign(self, weights: Weights) -> None:
         """Change some weights for good."""

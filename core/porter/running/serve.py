@@ -7,7 +7,10 @@ import queue
 import signal
 import sys
 import threading
+import time
 from typing import IO, Any
+
+_QUIET_SECONDS = 1
 
 
 def _listen(source: IO[bytes], requests: "queue.SimpleQueue[Any]") -> None:
@@ -36,10 +39,22 @@ def main() -> None:
 
 
 def _serve(host: object, requests: "queue.SimpleQueue[Any]", sink: IO[bytes]) -> None:
-    from porter.running.messages import Answer, MissingLibrary
+    from porter.running.messages import Answer, MissingLibrary, Progress
+    from porter.support import progress
     from porter.support.errors import PorterError
     from porter.support.modules import failure
 
+    last_said = 0.0
+
+    def say(stage: str, detail: str) -> None:
+        # Seldom, so that a parent that waits for another worker does not let the pipe fill up.
+        nonlocal last_said
+        if time.monotonic() > last_said + _QUIET_SECONDS:
+            last_said = time.monotonic()
+            pickle.dump(Progress(stage, detail), sink)
+            sink.flush()
+
+    progress.listener.set(say)
     # After a failure that nobody waited for, requests are skipped until one can be told of it.
     fault: Answer | None = None
     while True:

@@ -10,8 +10,8 @@ import tempfile
 from collections.abc import Callable, Mapping
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
-from porter.running.messages import Answer, MissingLibrary, Request
-from porter.support import requirements
+from porter.running.messages import Answer, MissingLibrary, Progress, Request
+from porter.support import progress, requirements
 from porter.support.errors import ModelFailed, PorterError, WorkerError
 
 Host = TypeVar("Host")
@@ -118,7 +118,9 @@ class Worker(Generic[Host]):
     def _answer(self) -> Any:
         assert self._process.stdout
         try:
-            answer: Answer = pickle.load(self._process.stdout)
+            answer: Answer | Progress
+            while isinstance(answer := pickle.load(self._process.stdout), Progress):
+                progress.detail(f"{answer.stage}: {answer.detail}")
         except (EOFError, pickle.UnpicklingError):
             raise self._crash() from None
         if answer.refusal:

@@ -4,9 +4,16 @@ from collections.abc import Callable
 from contextvars import ContextVar
 
 listener: ContextVar[Callable[[str, str], None] | None] = ContextVar("listener", default=None)
+_stage = ContextVar("stage", default="")
 
 
 def say(stage: str, detail: str = "") -> None:
     """`detail` may change many times a second."""
+    _stage.set(stage)
     if listen := listener.get():
         listen(stage, detail)
+
+
+def detail(text: str) -> None:
+    """Of the latest stage."""
+    say(_stage.get(), text)

@@ -14,7 +14,7 @@ from porter.declare.model import Model
 from porter.declare.rules import Map
 from porter.mapping.plan import Plan, retarget
 from porter.mapping.recognise import Choices, recognise
-from porter.mapping.sample import sample_model, sample_tensors
+from porter.mapping.sample import fullest_model, sample_model, sample_tensors
 from porter.mapping.table import expand
 from porter.parity import cases
 from porter.parity.hosted import Hosted
@@ -39,7 +39,7 @@ def accounting(architecture: Architecture, flavour: Flavour) -> None:
     """Every size expands with no gap or clash, is recognised again from its shapes, and every rule is used."""
     used = []
     for size in filter(flavour.offers, architecture.sizes):
-        model = sample_model(architecture, flavour, size)
+        model = fullest_model(architecture, flavour, size)
         rows = expand(model).rows
         used += [row.rule for row in rows.values()]
         listing = Listing({name: row.shapes(model)[0] for name, row in rows.items()})

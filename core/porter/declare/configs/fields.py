@@ -46,6 +46,22 @@ class Fields(dict[str, Any]):
             raise self.invalid(key, "a positive number")
         return value
 
+    def count(self, key: str, default: int) -> int:
+        value = self.get(key)
+        if value is None:
+            return default
+        if type(value) is not int or value <= 0:
+            raise self.invalid(key, "a positive whole number")
+        return value
+
+    def choice(self, key: str, meanings: Mapping[Any, Any], default: object) -> Any:
+        """What the field's value means, of those that are ported."""
+        value = self.get(key, default)
+        if isinstance(value, list | dict) or value not in meanings:
+            known = some([str(name) for name in meanings], 8)
+            raise PorterError(f"has {self.spelled([key])} in its {self.where}. The plugin ports only: {known}.")
+        return meanings[value]
+
     def per_channel(self, key: str, default: object = None, *, divisor: bool = False) -> list[float] | None:
         value = self.get(key, default)
         if value is None:

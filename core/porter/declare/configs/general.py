@@ -30,3 +30,7 @@ _GENERATION = (
 _TIES = ("tie_word_embeddings",)
 
 HARMLESS = (*_PROVENANCE, *_RUNNING, *_TRAINING, *_LABELS, *_GENERATION, *_TIES)
+
+#: The setting that keeps a config's special tokens, which generation needs.
+TOKEN_IDS = "token_ids"
+SPECIAL_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id")

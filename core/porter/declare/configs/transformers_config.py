@@ -2,8 +2,10 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from types import MappingProxyType
+from typing import ClassVar
 
 from porter.declare.configs import general, labels, processors
 from porter.declare.configs.fields import Config, Fields
@@ -11,18 +13,23 @@ from porter.declare.layers import Settings
 from porter.declare.listing import Listing
 from porter.declare.preprocess import Preprocess
 
+_TEXT_FILES = (
+    "tokenizer.json", "tokenizer_config.json", "tokenizer.model", "special_tokens_map.json", "added_tokens.json",
+    "vocab.txt", "vocab.json", "merges.txt", "chat_template.jinja", "chat_template.json", "generation_config.json",
+)  # fmt: skip
+
 
 @dataclass(frozen=True, kw_only=True)
 class TransformersConfig:
     """How transformers describes one architecture in a folder, for reading and for writing."""
 
     model_type: str
-    #: The class that loads the folder.
-    model_class: str
+    #: The class that loads the folder, or a function of the settings that names it.
+    model_class: str | Callable[[Settings], str]
     #: The config's fields for a model: the arguments of its config class.
     arguments: Callable[[Settings], Config]
     #: (the config, the settings that the tensors gave) -> the traits that it states
-    traits: Callable[[Config, Settings], Settings] | None = None
+    traits: Callable[[Fields, Settings], Settings] | None = None
     #: The fields of which the plugin ports only the default value.
     fixed: Config = field(default_factory=dict)
     #: The name under which `model_class` keeps the base model, which is also saved by itself.
@@ -35,6 +42,13 @@ class TransformersConfig:
     harmless: tuple[str, ...] | None = None
     #: The other classes that may have saved the folder, such as the base model's.
     other_classes: tuple[str, ...] = ()
+    #: The ids of its special tokens, such as `eos_token_id`, for a source that states none.
+    token_ids: Callable[[Settings], Config] | None = None
+    #: How the names of a head and its embedding end. The setting `tied` is false if the file has other values for each.
+    tied: tuple[str, str] | None = None
+
+    #: For `Flavour.carries`: the files of its tokenizers and of generation.
+    TEXT_FILES: ClassVar[Mapping[str, tuple[str, ...]]] = MappingProxyType({name: (name,) for name in _TEXT_FILES})
 
     def stated(self, listing: Listing, settings: Settings) -> Settings | None:
         """For `Flavour.stated`."""
@@ -44,6 +58,8 @@ class TransformersConfig:
         config = Fields(listing.config, "config", nulls=True)
         config.require({**(general.FIXED if strict else {}), **self.fixed}, plugin)
         traits = self.traits(config, settings) if self.traits else {}
+        if self.tied and traits.get("tied") and not listing.is_copy(*self.tied):
+            traits = {**traits, "tied": False}
         expected = dict(self.arguments({**settings, **traits}))
         # A head is often replaced without a word to the config.
         expected.pop("num_labels", None)
@@ -87,7 +103,12 @@ class TransformersConfig:
 
     def folder(self, settings: Settings) -> dict[str, str]:
         """For `Flavour.folder`."""
-        config = {"model_type": self.model_type, "architectures": [self.model_class], **self.arguments(settings)}
+        name = self.model_class(settings) if callable(self.model_class) else self.model_class
+        config = {"model_type": self.model_type, "architectures": [name], **self.arguments(settings)}
+        if self.token_ids:
+            config |= {**self.token_ids(settings), **settings.get(general.TOKEN_IDS, {})}
+        if settings.get("dtype") in ("float16", "bfloat16"):
+            config["dtype"] = settings["dtype"]
         files = {"config.json": config | labels.to_transformers(settings, config.get("num_labels"))}
         if self.processor and (normalisation := Preprocess.to_processor(settings["preprocess"])):
             resizing = dict(self.processor(settings))

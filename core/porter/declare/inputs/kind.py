@@ -55,6 +55,10 @@ class InputKind:
     def own_names(self, model: "Model") -> tuple[str, ...]:
         return tuple(model.flavour.input_names.get(name, name) for name in self.names(model))
 
+    def only_name(self) -> str:
+        """What a reference may also call a model's only input."""
+        return ONLY_INPUT
+
     def can_make(self, case: Case) -> bool:
         return True
 

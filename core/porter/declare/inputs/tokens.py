@@ -28,10 +28,15 @@ class Tokens(InputKind):
     segments: str | None = None
     #: The id that fills the padding.
     pad: int = 0
+    #: The number of token types, or the name of the dimension that gives it.
+    segment_count: int | str = 2
 
     def names(self, model: "Model") -> tuple[str, ...]:
         names = tuple(name for name in (self.ids, self.mask, self.segments) if name)
         return names if len(names) > 1 else ()
+
+    def only_name(self) -> str:
+        return self.ids
 
     def case(self, model: "Model", case: Case, seed: int = 0) -> Batch:
         size = case.size_for(model.settings)
@@ -48,7 +53,8 @@ class Tokens(InputKind):
         positions = np.arange(length)
         real = positions < lengths[:, None]
         second_half = real & (positions >= lengths[:, None] // 2)
-        return self._together(np.where(real, ids, self.pad), real, second_half)
+        last_segment = model.shape((self.segment_count,))[0] - 1
+        return self._together(np.where(real, ids, self.pad), real, second_half * last_segment)
 
     def _together(self, ids: Array, mask: Array, segments: Array) -> Inputs:
         named = {self.ids: ids, self.mask: mask, self.segments: segments}
@@ -60,6 +66,8 @@ class Tokens(InputKind):
 
     def from_fed(self, model: "Model", fed: Inputs, label: str) -> Inputs:
         """Ids alone stand for samples of one segment, with no padding."""
+        if isinstance(fed, Mapping) and self.ids in fed and not self.names(model):
+            fed = fed[self.ids]
         if isinstance(fed, np.ndarray) and self.names(model):
             fed = self._together(_whole_numbers(fed, label), np.ones_like(fed), np.zeros_like(fed))
         inputs = each(lambda values: _whole_numbers(values, label), super().from_fed(model, fed, label))

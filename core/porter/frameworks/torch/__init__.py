@@ -1,5 +1,6 @@
 """PyTorch."""
 
+from collections.abc import Callable
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
@@ -9,6 +10,7 @@ from porter.frameworks.framework import READERS, Framework, Opening, Sketch, inh
 from porter.frameworks.torch import folders, pieces
 from porter.mapping.allowances import Allowances
 from porter.running.runner import Runner
+from porter.running.streams import Streams
 
 CONVENTIONS = Conventions("torch", keeps_dtypes=True, step_counter="num_batches_tracked")
 _IDLE_IN_INFERENCE = ("Identity", "Drop")
@@ -22,6 +24,7 @@ class Torch(Framework):
         {**READERS, "torch-zip": pieces.read_torch, "safetensors": pieces.read_safetensors_for_torch}
     )
     exports_with = MappingProxyType({"onnxscript": "onnx"})
+    can_stream = True
     fill = staticmethod(pieces.fill_torch)
 
     def owns(self, model: object) -> bool:
@@ -31,6 +34,11 @@ class Torch(Framework):
         from porter.frameworks.torch.runner import TorchRunner
 
         return TorchRunner(model)
+
+    def streamed_runner(self, build: Callable[[], Any], streams: Streams) -> Runner:
+        from porter.frameworks.torch.streaming import StreamedRunner
+
+        return StreamedRunner(build, streams)
 
     def holds_model(self, path: Path) -> bool:
         return folders.read(path) is not None

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,6 +22,8 @@ from porter.support.errors import PorterError
 
 class TorchRunner(Runner):
     conventions = CONVENTIONS
+    #: Whether its first run finds out which weights each tap depends on.
+    follows_weights = True
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
@@ -43,8 +46,7 @@ class TorchRunner(Runner):
 
         return running.replaced_values(self._model, widen)
 
-    @contextmanager
-    def nudged(self, seed: int) -> Iterator[None]:
+    def nudged(self, seed: int) -> AbstractContextManager[Any]:
         generator = np.random.default_rng(seed)
 
         def nudge(values: torch.Tensor) -> torch.Tensor | None:
@@ -52,8 +54,7 @@ class TorchRunner(Runner):
                 return None
             return torch.from_numpy(nudging.nudged(generator, values.cpu().numpy())).to(values.device)
 
-        with running.replaced_values(self._model, nudge):
-            yield
+        return running.replaced_values(self._model, nudge)
 
     def rerun(self, call: Call, weights: Weights | None = None, **config: object) -> list[Array]:
         if call.handle is None:
@@ -68,14 +69,14 @@ class TorchRunner(Runner):
         feeds: dict[str, torch.Tensor] = {}
         feeding = {tap.feed for tap in taps}
         # Following the weights is slow, so only the first run does.
-        origins = None if self._origins else tapping.Origins(self._model)
+        origins = None if self._origins or not self.follows_weights else tapping.Origins(self._model)
         self._origins = self._origins or origins
 
         def keep(tap: Tap, value: object) -> None:
             tensor = next(tapping.tensors_in(value), None)
             if tensor is None or tap.probe in values:
                 return
-            values[tap.probe] = copied(tensor)
+            values[tap.probe] = copied(tensor[:, -tap._last :] if tap._last else tensor)
             if origins:
                 origins.reach(tensor)
             if tap.probe in feeding:

@@ -1,0 +1,25 @@
+"""Join a tensor-parallel checkpoint along the axes that a plugin declares."""
+
+from collections.abc import Mapping
+
+from porter.declare.architecture import Architecture
+from porter.formats import ranks
+from porter.formats.checkpoint import Checkpoint
+from porter.support.errors import PorterError
+
+
+def joined(architecture: Architecture, checkpoint: Checkpoint, label: str) -> tuple[Checkpoint, Mapping[str, int]]:
+    """The whole model and those axes; or the checkpoint as it is, and none."""
+    declared = next((flavour.ranks for flavour in architecture.flavours if flavour.ranks), None)
+    if declared is None or not ranks.files_beside(checkpoint.path):
+        return checkpoint, {}
+    files = ranks.read(checkpoint.path)
+    try:
+        axes = declared.axes({name: tensor.shape for name, tensor in files[0].tensors.items()}, len(files))
+    except PorterError as error:
+        raise PorterError(f"{label} {error}") from None
+    if len(files) == 1 or not axes:
+        return checkpoint, {}
+    whole = ranks.joined(files, axes)
+    whole.notes = [*whole.notes, f"Joined {len(files)} shards."]
+    return whole, axes
