@@ -23,6 +23,7 @@ PARTLY_PUBLIC = {
     "porter.plugin.Runner": ["conventions", "trace", "rerun", "weights", "assign"],
     "porter.plugin.Recorder": ["inputs", "begin", "end", "finish"],
     "porter.plugin.Tokens": [],
+    "porter.plugin.Fields": ["positive", "count", "choice", "invalid"],
 }
 
 

@@ -93,16 +93,17 @@ class Flavour(Declared):
             return spellings.EAGER
         return spellings.REGISTERED_AS.get((self.framework, self.graph), self.framework)
 
-    def patched(self, traits: Settings) -> dict[str, Any]:
-        """Those of these values that `build` can give only by a patch."""
-        return {
-            name: value
-            for name, value in traits.items()
-            if value != self.traits[name] and {name, f"{name}={value}"} & {*self.patches}
-        }
-
     def offers(self, settings: Settings) -> bool:
         return self.has is None or self.has(settings)
+
+
+def patched(flavour: Flavour, traits: Settings) -> dict[str, Any]:
+    """Those of these values that `build` can give only by a patch."""
+    return {
+        name: value
+        for name, value in traits.items()
+        if value != flavour.traits[name] and {name, f"{name}={value}"} & {*flavour.patches}
+    }
 
 
 def conventions_of(flavour: Flavour) -> Conventions:

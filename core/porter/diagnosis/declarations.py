@@ -7,6 +7,7 @@ from functools import cached_property, partial
 
 import numpy as np
 
+from porter.declare.flavour import patched
 from porter.declare.layers import Settings
 from porter.declare.model import Model
 from porter.declare.spellings import spelled
@@ -101,9 +102,11 @@ class Declarations:
         for trait in self._carried:
             if trait.name in right:
                 wanted, found = spelled(right[trait.name]), spelled(self._model.settings[trait.name])
+                is_patch = trait.name in patched(self._model.flavour, right)
+                holder = "config" if self._model.flavour.configured and not is_patch else "loader"
                 message = (
                     f"the source has {trait.name}={wanted} ({trait.help}), but the target {found}. "
-                    f"With {wanted}, the layer agrees; `porter port` writes a loader that has it."
+                    f"With {wanted}, the layer agrees; `porter port` writes a {holder} that has it."
                 )
                 yield Hypothesis(Cause(trait.cause, message), settings={trait.name: right[trait.name]})
         causes = {trait.cause for trait in self._carried if trait.name in right} - {"unknown"}

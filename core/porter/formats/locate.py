@@ -165,8 +165,9 @@ def _only(folder: Path, files: list[Path], formats: Sequence[Format]) -> Path:
     if kinds and not found and not indexed:
         raise Missing("the JSON index of its shards")
     found = [file for file in found if not _LATER_GGUF_PART.fullmatch(file.name)] or found[:1]
-    # An .npz beside a checkpoint holds inputs or a reference.
-    found = [file for file in found if kinds[file] != "npz"] or found
+    # Beside a checkpoint, an .npz holds inputs or a reference, and a .json that is no index is a config.
+    aside = [file for file in found if kinds[file] == "npz" or (file.suffix == ".json" and kinds[file] != "sharded")]
+    found = [file for file in found if file not in aside] or found
     if len(found) == 1 or (found and all(ranks.NAME.fullmatch(file.name) for file in found)):
         return found[0]
     steps = [

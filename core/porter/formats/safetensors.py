@@ -3,15 +3,17 @@
 import json
 import re
 import struct
+from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from porter.formats import dtypes
-from porter.formats.checkpoint import Checkpoint, Format, stored_tensor
+from porter.formats.checkpoint import Checkpoint, Format, Tensor, stored_tensor
 from porter.formats.faults import Damaged, Truncated, check_header_size
 from porter.formats.sink import write_pieces
-from porter.formats.spans import File, Span
+from porter.formats.spans import Bytes, File, Span
+from porter.support import progress
 from porter.support.errors import PorterError
 
 _DTYPES = {
@@ -83,8 +85,13 @@ def write(checkpoint: Checkpoint, path: Path) -> None:
         header[name] = {"dtype": code, "shape": tensor.shape, "data_offsets": offsets}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    data = (chunk for _, tensor in tensors for chunk in tensor.chunks())
-    write_pieces(path, chain([struct.pack("<Q", len(text)) + text], data))
+    write_pieces(path, chain([struct.pack("<Q", len(text)) + text], _data(tensors, path.name)))
+
+
+def _data(tensors: list[tuple[str, Tensor]], file_name: str) -> Iterator[Bytes]:
+    for number, (_, tensor) in enumerate(tensors):
+        progress.detail(f"{file_name}: {number} of {len(tensors)} tensors")
+        yield from tensor.chunks()
 
 
 FORMAT = Format("safetensors", _detect, _read, write, (".safetensors",))

@@ -1,15 +1,18 @@
 """Write large files while their next piece is still being read and checked."""
 
 import contextlib
+import hashlib
 import io
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
 _WORTH_A_THREAD = 1 << 20
 _DRAIN_EVERY = 16 << 20
+_digests: ContextVar[dict[Path, str] | None] = ContextVar("digests", default=None)
 
 
 class _Draining(io.FileIO):
@@ -27,17 +30,36 @@ class _Draining(io.FileIO):
         return count
 
 
+@contextlib.contextmanager
+def hashing_into(digests: dict[Path, str]) -> Iterator[None]:
+    """Note the SHA-256 of what `write_pieces` writes. Afterwards it would have to be read back from the disk."""
+    token = _digests.set(digests)
+    try:
+        yield
+    finally:
+        _digests.reset(token)
+
+
 def write_pieces(path: Path, pieces: Iterable[Any]) -> None:
     """Each piece is a buffer that is not changed afterwards. At most two are held at a time."""
+    digests, digest = _digests.get(), hashlib.sha256()
     with io.BufferedWriter(_Draining(path, "w")) as file, ThreadPoolExecutor(1) as background:
-        pending: Future[int] | None = None
+
+        def put(piece: Any) -> None:
+            file.write(piece)
+            if digests is not None:
+                digest.update(piece)
+
+        pending: Future[None] | None = None
         for piece in pieces:
             if pending:
                 pending.result()
             if memoryview(piece).nbytes >= _WORTH_A_THREAD:
-                pending = background.submit(file.write, piece)
+                pending = background.submit(put, piece)
             else:
                 pending = None
-                file.write(piece)
+                put(piece)
         if pending:
             pending.result()
+    if digests is not None:
+        digests[path] = digest.hexdigest()

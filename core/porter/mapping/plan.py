@@ -182,11 +182,12 @@ class Plan:
     def _settle_absent(self) -> list[Step]:
         """Drop what equals the target's constant, else fold it, else refuse."""
         steps, refused, flavour = [], [], self.target.flavour.name
+        whose = f"this class of {flavour}" if self.target.flavour.omits else flavour
         for name, (layer, role) in self._from.owners.items():
             label = self._label(name)
             rule = self._to.absent.get(name)
             if name not in self._to.owners:
-                steps.append(Step("drop", label, None, f"{flavour} has no {layer.part} part"))
+                steps.append(Step("drop", label, None, f"{whose} has no {layer.part} part"))
             elif rule and (self._canonical(name) == rule.value).all():
                 steps.append(Step("drop", label, None, f"all {rule.value:g}, as {flavour} assumes"))
             elif rule and rule.fold:

@@ -29,6 +29,9 @@ from porter.support.modules import Parcel
 #: By probe, in the canonical layout.
 Values = dict[str, Array]
 
+# glibc would keep each streamed weight's place in its heap, behind the small values that are tapped after it.
+_RETURN_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(1 << 20)}
+
 
 class Hosted:
     """Starts importing its framework at once. Nothing waits for that until a result is needed."""
@@ -60,7 +63,10 @@ class Hosted:
             loader = Path(self._scratch.name, f"{model.flavour.name}_model.py")
             loader.write_text(compose(model), encoding="utf-8")
         title = f"the {model.flavour.name} model"
-        self._worker = Worker(title, Host, needs(model.flavour), self.framework.environment_for(own_class=own_class))
+        environment = self.framework.environment_for(own_class=own_class)
+        if model.architecture.streams:
+            environment |= _RETURN_MEMORY
+        self._worker = Worker(title, Host, needs(model.flavour), environment)
         self.runner = RemoteRunner(self._worker, MAIN, model.conventions)
         if witnessed:
             self._worker.tell(Host.witness)

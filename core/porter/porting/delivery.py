@@ -8,6 +8,7 @@ from pathlib import Path
 from porter.catalogue import files
 from porter.catalogue import record as records
 from porter.catalogue.registry import Registry
+from porter.formats import sink
 from porter.formats.checkpoint import Checkpoint
 from porter.frameworks.compose import FOLDER, compose
 from porter.frameworks.framework import framework_of, needs
@@ -46,6 +47,7 @@ class Delivery:
         self._confirmed: set[str] = set()
         #: Along which the written tensors are split over ranks.
         self._axes: Mapping[str, int] = {}
+        self._digests: dict[Path, str] = {}
         self._runs_target = request.verify or output.is_saved_by_library or bool(request.into)
 
     def run(self) -> None:
@@ -60,7 +62,8 @@ class Delivery:
             self._require_frameworks()
             with ThreadPoolExecutor(1) as background:
                 hashed = background.submit(lambda: self._source.sha256)
-                self._write_and_prove(stage)
+                with sink.hashing_into(self._digests):
+                    self._write_and_prove(stage)
                 hashed.result()
                 if result.passed is False:
                     return
@@ -175,6 +178,9 @@ class Delivery:
     def _still_assumed(self) -> list[str]:
         return [name for name in self._source.assumed if name not in self._confirmed]
 
+    def _digest(self, path: Path) -> str:
+        return self._digests.get(path) or hashing.of_file(path)
+
     def _record(self, stage: Stage) -> dict[str, object]:
         source, target, summary = self._source, self._target, self._result.to_json()
         return {
@@ -192,7 +198,7 @@ class Delivery:
                 "format": self._output.format,
                 "settings": target.settings,
                 "trimmed": self._trim,
-                "files": {name.as_posix(): hashing.of_file(stage.folder / name) for name in stage.files()},
+                "files": {name.as_posix(): self._digest(stage.folder / name) for name in stage.files()},
             },
             "versions": requirements.versions(*needs(source.model.flavour), *needs(target.flavour)),
             "stock": summary["stock"],

@@ -13,7 +13,7 @@ from porter.catalogue import joining
 from porter.catalogue import record as records
 from porter.declare.architecture import Architecture
 from porter.declare.configs import general, labels, processors
-from porter.declare.flavour import Flavour
+from porter.declare.flavour import Flavour, patched
 from porter.declare.inputs.images import in_words
 from porter.declare.listing import Listing
 from porter.declare.model import Model
@@ -186,7 +186,7 @@ def _checked(model: Model, label: str) -> Model:
 
 def _beyond_the_config(known: "_Known", flavour: Flavour, stated: Mapping[str, Any]) -> "_Known":
     """The library reads the config and not porter's record, so an edited config counts."""
-    patches = flavour.patched(known.traits)
+    patches = patched(flavour, known.traits)
     traits = {
         name: value
         for name, value in known.traits.items()

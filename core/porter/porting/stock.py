@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from porter.declare.flavour import patched
 from porter.declare.inputs.batch import Batch
 from porter.declare.model import Model
 from porter.support import progress
@@ -29,7 +30,7 @@ def departures(model: Model) -> Stock:
     stock = model.flavour.traits
     carried = [trait.name for trait in model.architecture.traits if trait.carried]
     changed = {name: model.settings[name] for name in carried if model.settings[name] != stock[name]}
-    patches = model.flavour.patched(changed)
+    patches = patched(model.flavour, changed)
     arguments = {name: value for name, value in changed.items() if name not in patches}
     if model.flavour.configured:
         arguments = {}

@@ -8,7 +8,7 @@ from typing import Any
 from porter.catalogue import files
 from porter.catalogue.registry import Registry
 from porter.declare.architecture import Architecture
-from porter.declare.flavour import Flavour
+from porter.declare.flavour import Flavour, patched
 from porter.declare.inputs.images import in_words
 from porter.declare.model import Model
 from porter.formats import onnx_weights
@@ -162,6 +162,8 @@ def _ran_as(ported: Source) -> str:
     flavour = ported.model.flavour
     if framework_of(flavour).is_file:
         return f"{ported.label} ran in onnxruntime, as it is."
+    if flavour.configured and not patched(flavour, {name: ported.model.settings[name] for name in flavour.traits}):
+        return f"{ported.label} ran as {flavour.name}, with the traits that its config states."
     if ported.record:
         return f"{ported.label} ran as {flavour.name}, with the traits in its record, {ported.record.path.name}."
     changed = [name for name, value in flavour.traits.items() if ported.model.settings[name] != value]

@@ -18,7 +18,9 @@ if TYPE_CHECKING:
 
 def _accounts(plan: Plan) -> Iterator[str]:
     read, written = ({getattr(step, side) for step in plan.steps} - {None} for side in ("source", "target"))
-    counts = collections.Counter[str](step.action for step in plan.steps)
+    # The pieces of a tensor that both sides fuse are one step to the reader.
+    distinct = {(step.action, step.source, step.target) for step in plan.steps}
+    counts = collections.Counter[str](action for action, _, _ in distinct)
     words = {"map": "mapped", "tie": "tied", "fill": "filled", "fold": "folded", "drop": "dropped"}
     actions = ", ".join(f"{counts[action]} {word}" for action, word in words.items() if counts[action])
     yield f"{len(read)} read, {len(written)} written: {actions}"

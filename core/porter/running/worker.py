@@ -120,7 +120,7 @@ class Worker(Generic[Host]):
         try:
             answer: Answer | Progress
             while isinstance(answer := pickle.load(self._process.stdout), Progress):
-                progress.detail(f"{answer.stage}: {answer.detail}")
+                progress.detail(": ".join(filter(None, [answer.stage, answer.detail])))
         except (EOFError, pickle.UnpicklingError):
             raise self._crash() from None
         if answer.refusal:

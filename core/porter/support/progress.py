@@ -16,4 +16,5 @@ def say(stage: str, detail: str = "") -> None:
 
 def detail(text: str) -> None:
     """Of the latest stage."""
-    say(_stage.get(), text)
+    if stage := _stage.get():
+        say(stage, text)

@@ -50,9 +50,9 @@ class Fields(dict[str, Any]):
         value = self.get(key)
         if value is None:
             return default
-        if type(value) is not int or value <= 0:
+        if not _is_number(value) or value <= 0 or value % 1:
             raise self.invalid(key, "a positive whole number")
-        return value
+        return int(value)
 
     def choice(self, key: str, meanings: Mapping[Any, Any], default: object) -> Any:
         """What the field's value means, of those that are ported."""
