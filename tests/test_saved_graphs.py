@@ -309,7 +309,7 @@ def test_files_that_hold_no_whole_model():
 
 def test_a_hub_name_is_fetched_and_opened(monkeypatch):
     checkpoint()
-    monkeypatch.setattr("porter.catalogue.hub.fetch", lambda address: Path("run/model.ckpt-7.index"))
+    monkeypatch.setattr("porter.catalogue.hub.fetch", lambda *_: Path("run/model.ckpt-7.index"))
     assert not models.is_factory("hf://owner/repo")
     assert_gives(runner("hf://owner/repo"), ROWS @ MATRIX)
 

@@ -165,8 +165,10 @@ def _only(folder: Path, files: list[Path], formats: Sequence[Format]) -> Path:
     if kinds and not found and not indexed:
         raise Missing("the JSON index of its shards")
     found = [file for file in found if not _LATER_GGUF_PART.fullmatch(file.name)] or found[:1]
-    # Beside a checkpoint, an .npz holds inputs or a reference, and a .json that is no index is a config.
-    aside = [file for file in found if kinds[file] == "npz" or (file.suffix == ".json" and kinds[file] != "sharded")]
+    # A .json that is no index is a config. Beside a model's own layout of files, an .npz holds inputs or a reference.
+    aside = [file for file in found if file.suffix == ".json" and kinds[file] != "sharded"]
+    if any(kinds[file] in ("tf-bundle", "tf-v1") or ranks.NAME.fullmatch(file.name) for file in found):
+        aside += [file for file in found if kinds[file] == "npz"]
     found = [file for file in found if file not in aside] or found
     if len(found) == 1 or (found and all(ranks.NAME.fullmatch(file.name) for file in found)):
         return found[0]
