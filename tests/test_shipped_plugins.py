@@ -6,6 +6,11 @@ from porter.catalogue.registry import Registry
 from porter.catalogue.validation import validate
 from porter.testing import plugin_tests
 
+FAMILIES = (
+    "convnext", "densenet", "efficientnet", "efficientnet_v2", "inception_resnet_v2", "mobilenet", "mobilenet_v2",
+    "mobilenet_v3", "resnet_v2", "vgg", "xception",
+)  # fmt: skip
+
 TestS3fd = plugin_tests("s3fd", flavours=["face-alignment"])
 TestResnet = plugin_tests("resnet", flavours=[])
 TestInception = plugin_tests("inception_v3", flavours=[])
@@ -13,6 +18,7 @@ TestVit = plugin_tests("vit")
 TestBert = plugin_tests("bert", flavours=[])
 TestGpt2 = plugin_tests("gpt2", flavours=[])
 TestLlama = plugin_tests("llama", flavours=[])
+TestMobilenetV2 = plugin_tests("mobilenet_v2", flavours=[])
 
 TestS3fdInFull = pytest.mark.nightly(plugin_tests("s3fd", every_tensor=True))
 TestResnetInFull = pytest.mark.nightly(plugin_tests("resnet"))
@@ -21,6 +27,8 @@ TestBertInFull = pytest.mark.nightly(plugin_tests("bert"))
 TestGpt2InFull = pytest.mark.nightly(plugin_tests("gpt2"))
 TestLlamaInFull = pytest.mark.nightly(plugin_tests("llama"))
 TestVitInFull = pytest.mark.nightly(plugin_tests("vit", every_tensor=True))
+for name in FAMILIES:
+    globals()[f"Test{name.title().replace('_', '')}InFull"] = pytest.mark.nightly(plugin_tests(name))
 
 
 @pytest.mark.parametrize("name", Registry().unvalidated)

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from porter.catalogue.files import open, save
+    from porter.choosing.port import port
     from porter.matching.comparing import compare
     from porter.matching.match import match
     from porter.parity.report import Report
     from porter.porting.loading import load_into
-    from porter.porting.port import port
     from porter.porting.verify import verify
     from porter.support.errors import PorterError
     from porter.translating.translate import translate
@@ -28,7 +28,7 @@ _HOMES = {
     "match": "matching.match",
     "open": "catalogue.files",
     "save": "catalogue.files",
-    "port": "porting.port",
+    "port": "choosing.port",
     "translate": "translating.translate",
     "verify": "porting.verify",
 }

@@ -20,11 +20,15 @@ from porter.declare.layers import Layer, Settings
 from porter.declare.listing import Listing
 from porter.declare.preprocess import Preprocess
 from porter.declare.probes import Probe, Tap
-from porter.declare.rules import Absent, Counter, Fixed, Fold, Ignore, Map, Rule, Tied
+from porter.declare.rules import Absent, Counter, Derived, Fixed, Fold, Ignore, Map, Rule, Tied
 from porter.declare.translator import Translator
 from porter.declare.usual_rules import SLIM, TORCH
+from porter.families.family import Twin, family
+from porter.families.units import Unit, rounded_width
 from porter.formats.checkpoint import Checkpoint, Format, Tensor
 from porter.frameworks.framework import Framework
+from porter.frameworks.keras.applications import is_preprocessed_so, keras_application, padded_symmetrically
+from porter.frameworks.torch.adapting import adapted, timm_arguments, timm_features, without_top
 from porter.running.recorder import Recorder
 from porter.running.runner import Runner
 from porter.support.errors import PorterError
@@ -39,6 +43,7 @@ __all__ = [
     "Checkpoint",
     "Conventions",
     "Counter",
+    "Derived",
     "Fields",
     "Fixed",
     "Flavour",
@@ -68,9 +73,20 @@ __all__ = [
     "TransformersConfig",
     "Translator",
     "Trim",
+    "Twin",
+    "Unit",
+    "adapted",
+    "family",
     "fold_bias",
     "fold_epsilon",
     "fold_gamma",
     "fold_sum",
     "hookimpl",
+    "is_preprocessed_so",
+    "keras_application",
+    "padded_symmetrically",
+    "rounded_width",
+    "timm_arguments",
+    "timm_features",
+    "without_top",
 ]  # fmt: skip

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
-from porter.plugin import TORCH, Flavour, Preprocess, Settings, Tap, TimmConfig
+from porter.plugin import TORCH, Flavour, Preprocess, Settings, Tap, TimmConfig, timm_features
 
 from . import canonical
 
@@ -44,6 +45,13 @@ def _transform_input(settings: Settings) -> Preprocess | None:
     return Preprocess("rgb", (red, green, blue), (0.5 / _STD[0], 0.5 / _STD[1], 0.5 / _STD[2]))
 
 
+def _before_pooling(model: Any, images: Any) -> Any:
+    for name, layer in model.named_children():
+        if name.startswith(("Conv2d", "maxpool", "Mixed")):
+            images = layer(images)
+    return images
+
+
 torchvision = Flavour(
     "torchvision",
     framework="torch",
@@ -61,6 +69,7 @@ torchvision = Flavour(
     preprocess=Preprocess.PLUS_MINUS_ONE,
     inside=_transform_input,
     standardise=lambda listing: listing.lone_dense("fc"),
+    feature_map=_before_pooling,
 )
 
 timm = replace(
@@ -73,4 +82,5 @@ timm = replace(
     released={},
     inside=None,
     stated=TIMM_CONFIG.stated,
+    feature_map=timm_features,
 )

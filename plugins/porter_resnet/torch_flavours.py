@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from porter.plugin import (
     TORCH,
@@ -18,6 +19,7 @@ from porter.plugin import (
     TransformersConfig,
     fold_bias,
     fold_epsilon,
+    timm_features,
 )
 
 from . import canonical
@@ -122,6 +124,12 @@ _TRANSFORMERS_CONFIG = TransformersConfig(
     },
 )
 
+
+def _before_pooling(model: Any, images: Any) -> Any:
+    maps = model.maxpool(model.relu(model.bn1(model.conv1(images))))
+    return model.layer4(model.layer3(model.layer2(model.layer1(maps))))
+
+
 torchvision = Flavour(
     "torchvision",
     framework="torch",
@@ -134,6 +142,7 @@ torchvision = Flavour(
     patches=("stride", "pool"),
     preprocess=Preprocess.IMAGENET,
     standardise=lambda listing: listing.lone_dense("fc"),
+    feature_map=_before_pooling,
 )
 
 timm = replace(
@@ -143,6 +152,7 @@ timm = replace(
     requires={"timm": "timm"},
     taps=partial(_taps, "global_pool"),
     stated=TIMM_CONFIG.stated,
+    feature_map=timm_features,
 )
 
 transformers = replace(
@@ -157,4 +167,5 @@ transformers = replace(
     folder=_TRANSFORMERS_CONFIG.folder,
     standardise=_TRANSFORMERS_CONFIG.standardise,
     stated=_TRANSFORMERS_CONFIG.stated,
+    feature_map=None,
 )

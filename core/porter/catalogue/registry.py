@@ -34,11 +34,15 @@ class _BuiltIn:
         return (*FRAMEWORKS, LAST_RESORT)
 
 
-def _own_entries(entries: metadata.EntryPoints) -> set[metadata.EntryPoint]:
+def _own_entries(entries: Sequence[metadata.EntryPoint]) -> set[metadata.EntryPoint]:
     """Asking a distribution for its name parses all its metadata, so each is asked once."""
     distributions = {entry.dist for entry in entries}
     own = {distribution for distribution in distributions if distribution and distribution.name == "zoo-porter"}
     return {entry for entry in entries if entry.dist in own}
+
+
+def _plainly(name: str) -> str:
+    return name.lower().replace("-", "").replace("_", "")
 
 
 class Declaration(NamedTuple):
@@ -62,19 +66,32 @@ class Registry:
         self._manager.register(_BuiltIn(), "porter")
         self._valid: dict[str, bool] = {}
         self._shipped: set[str] = set()
+        self._architectures: dict[str, tuple[str, Architecture]] | None = None
         for path in files:
             self._register(str(path), import_file(path))
-        # porter's own plugins come first, so that a stranger's cannot take their names.
-        entries = metadata.entry_points(group="porter")
-        own = _own_entries(entries)
-        for entry in sorted(entries, key=lambda entry: (entry not in own, entry.name)):
-            name = entry.name if not self._manager.has_plugin(entry.name) else f"{entry.name} ({entry.value})"
-            if entry in own:
-                self._shipped.add(name)
-            try:
-                self._register(name, entry.load())
-            except (Exception, SystemExit) as error:
-                self.problems.append((name, f"failed to load: {type(error).__name__}: {error}"))
+        every = metadata.entry_points()
+        #: The plugins that are loaded only when their architecture is asked for.
+        self._waiting = list(every.select(group="porter.architectures"))
+        self._own = _own_entries(self._waiting)
+        self._waiting.sort(key=lambda entry: (entry not in self._own, entry.name))
+        for entry in sorted(every.select(group="porter"), key=lambda entry: entry.name):
+            self._load(entry)
+
+    def _load(self, entry: metadata.EntryPoint) -> None:
+        name = entry.name if not self._manager.has_plugin(entry.name) else f"{entry.name} ({entry.value})"
+        if entry in self._own:
+            self._shipped.add(name)
+        try:
+            self._register(name, entry.load())
+        except (Exception, SystemExit) as error:
+            self.problems.append((name, f"failed to load: {type(error).__name__}: {error}"))
+
+    def _wake(self, name: str | None = None) -> None:
+        """The waiting plugins for one architecture, or all of them."""
+        for entry in [entry for entry in self._waiting if name is None or _plainly(entry.name) == _plainly(name)]:
+            self._waiting.remove(entry)
+            self._load(entry)
+            self._architectures = None
 
     def add_own(self, name: str, plugin: object) -> None:
         """For a job whose built-in objects are not worth importing for every command."""
@@ -108,7 +125,13 @@ class Registry:
 
     def _by_name(self, hook: str, kind: type) -> dict[str, Declaration]:
         found: dict[str, Declaration] = {}
-        for declared in self.declared(hook, kind):
+        given = {str(path) for path in self.files}
+        # A file that the user names comes first. Then porter's own, so that a stranger cannot take their names.
+        ranked = sorted(
+            self.declared(hook, kind),
+            key=lambda declared: (declared.plugin not in {"porter", *given}, declared.plugin not in self._shipped),
+        )
+        for declared in ranked:
             try:
                 name = str(declared.item.name)
             except AttributeError as error:
@@ -143,10 +166,16 @@ class Registry:
     def runner_for(self, model: object, side: str = "model") -> Runner:
         return self.framework_for(model, side).runner(model)
 
-    @cached_property
+    @property
     def unvalidated(self) -> dict[str, tuple[str, Architecture]]:
         """Each architecture and its plugin's name. Good enough to look at a file, but not to port it."""
-        found = {}
+        self._wake()
+        return self._loaded()
+
+    def _loaded(self) -> dict[str, tuple[str, Architecture]]:
+        if self._architectures is not None:
+            return self._architectures
+        found = self._architectures = dict[str, tuple[str, Architecture]]()
         for name, (plugin, module, architecture) in self._by_name("porter_architectures", Architecture).items():
             try:
                 flavours = [self._bound(*numbered, module) for numbered in enumerate(architecture.flavours)]
@@ -168,7 +197,7 @@ class Registry:
         return replace(flavour, model=model, _framework=framework)
 
     def _is_valid(self, name: str) -> bool:
-        plugin, architecture = self.unvalidated[name]
+        plugin, architecture = self._loaded()[name]
         # porter's tests validate its own, which saves each command the import of pydantic.
         if plugin in self._shipped:
             return True
@@ -188,11 +217,12 @@ class Registry:
         return [self.unvalidated[name][1] for name in sorted(self.unvalidated) if self._is_valid(name)]
 
     def architecture(self, name: str) -> Architecture:
-        spellings = {known.replace("-", "").replace("_", ""): known for known in self.unvalidated}
-        known = name if name in self.unvalidated else spellings.get(name.lower().replace("-", "").replace("_", ""))
+        self._wake(name)
+        loaded = self._loaded()
+        known = name if name in loaded else {_plainly(known): known for known in loaded}.get(_plainly(name))
         if known and self._is_valid(known):
-            return self.unvalidated[known][1]
-        wanted = self.unvalidated[known][0] if known else name
+            return loaded[known][1]
+        wanted = loaded[known][0] if known else name
         for plugin, problem in self.problems:
             if plugin == wanted:
                 raise PorterError(f"the plugin {plugin} {problem}")

@@ -1,20 +1,21 @@
 """What is in a checkpoint."""
 
 import math
+import shlex
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 
+from porter.catalogue import identifying
 from porter.catalogue.registry import Registry
 from porter.formats import dtypes, onnx_weights
 from porter.formats.checkpoint import Array, Checkpoint, Shape, Tensor
 from porter.formats.faults import reading
 from porter.formats.onnx_graph import outline
 from porter.mapping import names
-from porter.mapping.listing import listing_of
-from porter.mapping.recognise import Choices, candidates
+from porter.mapping.recognise import Found
 from porter.support.errors import PorterError, nearest
 
 _BLOCK = 1 << 20
@@ -59,6 +60,7 @@ class _Summary(TypedDict):
     format: str
     totals: Totals
     matches: list[Match]
+    command: str | None
     metadata: dict[str, object]
     objects: dict[str, str]
     unreadable: dict[str, str]
@@ -123,27 +125,24 @@ def statistics(tensor: Tensor) -> Statistics:
     return Statistics(min=low, max=high, mean=mean, std=math.sqrt(squares / count), nan=nan, inf=infinite)
 
 
-def matches(registry: Registry, checkpoint: Checkpoint) -> list[Match]:
-    """The installed flavours of which the file holds every tensor."""
-    listing = listing_of(checkpoint)[0]
-    found = []
-    for plugin, architecture in registry.unvalidated.values():
-        try:
-            if architecture.lookalike and architecture.lookalike(listing):
-                continue
-            readings = candidates(architecture, architecture.flavours, listing, Choices())
-        except PorterError:
-            continue
-        except Exception as error:
-            registry.problems.append((plugin, f"failed on this file: {type(error).__name__}: {error}"))
-            continue
-        for candidate in readings:
-            if candidate.complete:
-                model, prefix = candidate.model, candidate.prefix
-                found.append(
-                    Match(architecture=architecture.name, flavour=model.flavour.name, prefix=prefix, model=str(model))
-                )
-    return found
+def _matches(held: list[Found]) -> list[Match]:
+    """The installed flavours of which the file holds every tensor, or all but those of a head."""
+    complete = [found for found in held if found.complete]
+    return [
+        Match(architecture=model.architecture.name, flavour=model.flavour.name, prefix=prefix, model=str(model))
+        for model, prefix in ((found.model, found.prefix) for found in complete or held)
+    ]
+
+
+def _command(checkpoint: Checkpoint, held: list[Found]) -> str | None:
+    """What would port it."""
+    path = shlex.quote(str(checkpoint.path))
+    is_model = "class_name" in (checkpoint.config or {})
+    if held:
+        best = held[0]
+        leave = " --option leave='*'" if best.unused and not best.intruders and not is_model else ""
+        return f"porter port {best.model.architecture.name} {path}{leave}"
+    return f"porter translate {path} -o model.pt" if is_model else None
 
 
 def describe(
@@ -153,6 +152,7 @@ def describe(
         selected = select(checkpoint, pattern)
         rows = [_row(checkpoint, name, sha256=sha256, stats=stats, values=values) for name in selected]
     tensors = checkpoint.tensors.values()
+    held = [likeness.found for likeness in identifying.likenesses(registry, checkpoint) if likeness.found.has_body]
     summary = _Summary(
         path=str(checkpoint.path),
         format=checkpoint.format,
@@ -161,7 +161,8 @@ def describe(
             values=sum(tensor.size for tensor in tensors),
             bytes=sum(tensor.nbytes for tensor in tensors),
         ),
-        matches=matches(registry, checkpoint),
+        matches=_matches(held),
+        command=_command(checkpoint, held),
         metadata=checkpoint.metadata,
         objects=checkpoint.objects,
         unreadable=checkpoint.unreadable,

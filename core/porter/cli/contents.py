@@ -42,6 +42,7 @@ def of_checkpoint(found: "Description", values: Checkpoint | None, *, fold: bool
     amount = f"{totals['tensors']:,} tensors, {totals['values']:,} values, {_size(totals['bytes'])}"
     yield f"{found['path']}: {found['format']}, {amount}"
     yield from entry("matches", [_match(match) for match in found["matches"]])
+    yield from entry("port it", [found["command"]] if found["command"] else [])
     yield from entry("metadata", _first(_metadata(found["metadata"])))
     objects = [f"{name or 'the whole file'}: {kind}, not executed" for name, kind in found["objects"].items()]
     yield from entry("objects", _first(objects))

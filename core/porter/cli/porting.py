@@ -1,13 +1,26 @@
 """The commands port, verify, record and list."""
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import click
 
-from porter.cli import shared, terminal
+from porter.cli import debugging, shared, terminal
 from porter.support import text
 
 _SOURCE = "A file, a folder, a TensorFlow prefix, hf://OWNER/REPO or zoo:NAME."
+
+
+@contextmanager
+def _running_keras() -> Iterator[None]:
+    from porter.frameworks.keras import Keras
+
+    # Only Keras on TensorFlow shows its operations.
+    os.environ.update(Keras().environment_for(own_class=False))
+    with debugging.running_users_code():
+        yield
 
 
 @click.command("port")
@@ -21,6 +34,9 @@ _SOURCE = "A file, a folder, a TensorFlow prefix, hf://OWNER/REPO or zoo:NAME."
 @shared.OPTIONS
 @click.option("--opset", type=int, metavar="N", help="For --to onnx. [default: 18]")
 @click.option("--into", metavar="MODULE:FACTORY", help="Port to your own class.")
+@click.option(
+    "--layer", multiple=True, metavar="NAME=MODULE:OBJECT", help="For a fine-tuned model's Lambda or custom layer."
+)
 @shared.TOLERANCE
 @shared.ONLY_GIVEN_INPUTS
 @shared.REPORT
@@ -41,6 +57,7 @@ def port(
     option: tuple[str, ...],
     opset: int | None,
     into: str | None,
+    layer: tuple[str, ...],
     tolerance: float | None,
     only_given_inputs: bool,
     report_file: Path | None,
@@ -53,10 +70,13 @@ def port(
 ) -> None:
     """Port a model's weights to another library, and prove the result.
 
+    ARCH may be `auto`. A fine-tuned Keras model keeps its own head around the library's class.
+
     Example: porter port s3fd S3FD.npy --from tf -o s3fd.pt
     """
-    from porter.porting import port as porting
+    from porter.choosing import port as porting
     from porter.porting.request import Request
+    from porter.porting.result import Port
     from porter.reports import verdict
 
     shared.check_report(report_file)
@@ -72,8 +92,16 @@ def port(
         into,
         opset,
         only_given_inputs=only_given_inputs,
+        layers=shared.pairs(layer, "--layer", "NAME=MODULE:OBJECT"),
+        in_this_process=_running_keras,
     )
     result = porting.run(shared.registry(plugin_files, zoo), arch, source, from_, shared.pairs(option), request)
+    if not isinstance(result, Port):
+        from porter.reports import fine_tuned
+
+        lines = list(fine_tuned.verdict(result))
+        shared.write_report(report_file, result.report, lines[0], result._steps, fine_tuned.facts(result))
+        terminal.finish(result.to_json(), as_json, lines)
     lines = list(verdict.of_plan(result) if dry_run else verdict.of_port(result))
     shared.write_report(report_file, result.report, lines[0], result._plan.steps, verdict.facts(result))
     terminal.finish(result.to_json(), as_json, lines)

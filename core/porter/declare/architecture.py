@@ -28,6 +28,8 @@ class Trait(Declared):
     cause: str = "unknown"
     #: False if it only says how one library's class takes its input, so that other flavours ignore it.
     carried: bool = True
+    #: An optional part. A model that has it leaves no choice, so the trait is then no assumption.
+    without: str | None = None
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,10 @@ class Architecture(Declared):
     check: Callable[[Settings], str | None] | None = None
     #: A large model may be proven a module at a time: none uses another's weights without calling it.
     streams: bool = False
+    #: (the size that the names gave, each canonical tensor's number of values) -> the size that those say it is
+    measure: Callable[[Settings, Mapping[str, int]], Settings] | None = None
+    #: A quick look at the names. If it says no, `inspect` and `port auto` spend no more time on the architecture.
+    signs: Callable[[Listing], bool] | None = None
 
     def choose(self, name: str) -> list[Flavour]:
         """The flavour of this name, or those of this framework, the default first."""

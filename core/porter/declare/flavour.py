@@ -85,6 +85,12 @@ class Flavour(Declared):
     #: Its class is built from the config in its folder, which holds every trait but the `patches`.
     configured: bool = False
     ranks: Ranks | None = None
+    #: The stock class's traits for a model of these sizes, where they are not `traits`.
+    defaults: Callable[[Settings], Mapping[str, Any]] | None = None
+    #: (its model without the top, images) -> the last feature map. With it, it can be a fine-tuned model's backbone.
+    feature_map: Callable[[Any, Any], Any] | None = None
+    #: Its library's versions spell the steps without weights differently, so only running a file can check those.
+    varies: bool = False
 
     @property
     def runner(self) -> str:
@@ -97,13 +103,14 @@ class Flavour(Declared):
         return self.has is None or self.has(settings)
 
 
+def stock_traits(flavour: Flavour, settings: Settings) -> dict[str, Any]:
+    """What its class computes with default arguments."""
+    return {**flavour.traits, **(flavour.defaults(settings) if flavour.defaults else {})}
+
+
 def patched(flavour: Flavour, traits: Settings) -> dict[str, Any]:
     """Those of these values that `build` can give only by a patch."""
-    return {
-        name: value
-        for name, value in traits.items()
-        if value != flavour.traits[name] and {name, f"{name}={value}"} & {*flavour.patches}
-    }
+    return {name: value for name, value in traits.items() if {name, f"{name}={value}"} & {*flavour.patches}}
 
 
 def conventions_of(flavour: Flavour) -> Conventions:

@@ -14,7 +14,7 @@ from porter.support.ordering import sources_first
 #: None for an axis of any length.
 Sizes = tuple[int | None, ...]
 #: The kinds of step that are neither a layer nor an operation.
-LOOP, MERGE_TIME, SPLIT_TIME = "loop", "merge time", "split time"
+LOOP, MERGE_TIME, SPLIT_TIME, LIBRARY_CLASS = "loop", "merge time", "split time", "library class"
 
 
 @dataclass(eq=False, repr=False)

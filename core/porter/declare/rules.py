@@ -97,4 +97,12 @@ class Tied(Declared):
     in_folders: bool = True
 
 
-Rule = Map | Absent | Fixed | Counter | Ignore | Tied
+@dataclass(frozen=True)
+class Derived(Declared):
+    """A stored tensor that follows from the settings. It may be absent on reading, and is always written."""
+
+    stored: str
+    values: Callable[[Mapping[str, Any]], Any]
+
+
+Rule = Map | Absent | Fixed | Counter | Ignore | Tied | Derived

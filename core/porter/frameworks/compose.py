@@ -9,7 +9,7 @@ from pathlib import Path
 
 from porter.declare.inputs.kind import ONLY_INPUT, Preprocessing
 from porter.declare.model import Model
-from porter.declare.source_code import literal, renamed
+from porter.declare.source_code import literal, renamed, with_what_it_uses
 from porter.frameworks import pieces
 from porter.frameworks.framework import Code, Framework, framework_of
 
@@ -71,7 +71,7 @@ def factory_code(folder: str, module: str, name: str) -> str:
 def model_code(model: str | Path | Callable[..., object], written: set[Path] | None = None) -> str:
     """A model module's text, with the sibling modules that it imports from written out in place."""
     if callable(model):
-        return renamed(model, "build")
+        return "\n\n\n".join(with_what_it_uses(model, "build"))
     written = set() if written is None else written
     model = Path(model)
     if model in written:

@@ -179,6 +179,12 @@ class Framework:
         """`real_names` gives the file's own name for each of the built model's tensors."""
         return Structure()
 
+    def weighted_structure(
+        self, stored: Mapping[str, object], built: Runner, real_names: Mapping[str, str]
+    ) -> Structure:
+        """The same, of the layers with weights alone."""
+        return Structure()
+
     def sketch(self, model: Any) -> Sketch:
         return Sketch()
 

@@ -83,6 +83,8 @@ class Plan:
         self.steps = [self._step(name, row) for name, row in self._homes.items()]
         self.steps += self._settle_ties()
         self.steps += [Step("fill", None, name, "a counter, 0") for name in self._to.counters]
+        self._derived = self._to.derived_values(target.settings)
+        self.steps += [Step("fill", None, name, "from the settings") for name in self._derived]
         self.steps += leaving
         self.steps += [Step("drop", name, None, why) for name, why in (dropped or {}).items()]
 
@@ -96,13 +98,14 @@ class Plan:
         """The tensors to write."""
         shapes = {name: row.shapes(self.target)[0] for name, row in self._to.rows.items()}
         shapes |= {second: shapes[first] for second, first in self.aliases.items()}
+        shapes |= {name: values.shape for name, values in self._derived.items()}
         return shapes | dict.fromkeys(self._to.counters, ())
 
     def dtype(self, name: str, source_dtypes: Mapping[str, np.dtype[Any]]) -> np.dtype[Any]:
         """The source's own where the target's library takes it and nothing is computed; else float32."""
         row = self._to.rows.get(self.aliases.get(name, name))
         if row is None:
-            return np.dtype(np.int64)
+            return self.tensor(name).dtype
         kinds = set()
         for canonical in row.canonical:
             origin = self._origins.get(self._untied(canonical))
@@ -116,7 +119,7 @@ class Plan:
     def tensor(self, name: str) -> Array:
         row = self._to.rows.get(self.aliases.get(name, name))
         if row is None:
-            return np.zeros((), np.int64)
+            return self._derived.get(name, np.zeros((), np.int64))
         return row.write([self._final(canonical) for canonical in row.canonical], self.target)
 
     def unchanged(self, name: str) -> str | None:

@@ -1,6 +1,7 @@
 """Find an architecture among a checkpoint's tensors: its flavour, its size, and where it lies."""
 
 import collections
+import math
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -55,6 +56,10 @@ class Found:
     #: The unused tensors that lie inside the network's own layers, and so change what it computes.
     intruders: list[str] = field(default_factory=list)
 
+    #: The listing's names for the tensors of its optional parts, and whether all the others are there and fit.
+    optional: list[str] = field(default_factory=list)
+    has_body: bool = False
+
     @property
     def complete(self) -> bool:
         return not self.missing and not self.misshapen
@@ -75,15 +80,17 @@ def _doubt(found: Found) -> tuple[bool, int]:
 
 
 def _readings(architecture: Architecture, flavour: Flavour, listing: Listing, choices: Choices) -> Iterator[Found]:
-    models = [whole(Model(architecture, flavour, size)) for size in architecture.sizes if flavour.offers(size)]
-    if not models or not _shares_a_role(flavour, listing):
+    sizes = [size for size in architecture.sizes if flavour.offers(size)]
+    if not sizes or not _shares_a_role(flavour, listing):
         return
+    models = [whole(Model(architecture, flavour, sizes[0]))]
     tables = [expand(models[0])]
     numbered = any(name.endswith(":0") for name in tables[0].rows)
     present = _present(_standard_names(flavour, listing, numbered), ema=choices.ema)
     # Expanding every size is the slow part, so first look for any sign of this flavour.
     if not _shows_signs(tables[0], present):
         return
+    models += [whole(Model(architecture, flavour, size)) for size in sizes[1:]]
     tables += [expand(model) for model in models[1:]]
     voters = tables
     if architecture.counts:
@@ -92,7 +99,19 @@ def _readings(architecture: Architecture, flavour: Flavour, listing: Listing, ch
         inside = {name.removeprefix(prefix): own for name, own in present.items() if name.startswith(prefix)}
         sized = [_sized(model, table, inside) for model, table in zip(models, tables, strict=True)]
         model, table = min(sized, key=lambda pair: _distance(pair[1], inside))
+        model, table = _measured(model, table, {name: listing.shapes[own] for name, own in inside.items()})
         yield _reading(model, table, prefix, _with_roles(table, inside), listing, choices)
+
+
+def _measured(model: Model, table: Table, shapes: Mapping[str, tuple[int, ...]]) -> tuple[Model, Table]:
+    """Sizes that have the same names differ in their widths."""
+    if not model.architecture.measure:
+        return model, table
+    counts = {row.canonical[0]: math.prod(shapes[name]) for name, row in table.rows.items() if name in shapes}
+    measured = model.changed(**model.architecture.measure(model.settings, counts))
+    if measured.settings == model.settings or not model.flavour.offers(measured.settings):
+        return model, table
+    return measured, expand(measured)
 
 
 def _with_roles(table: Table, inside: dict[str, str]) -> dict[str, str]:
@@ -212,6 +231,8 @@ def _reading(
         if shape not in accepted:
             misshapen[own[name]] = accepted[0]
     found = Found(model, prefix, own, missing, misshapen)
+    found.optional = [own[name] for name in own if rows[name].part]
+    found.has_body = all(name in own and own[name] not in misshapen for name, row in rows.items() if not row.part)
     _account_for_the_rest(found, table, inside, listing, choices)
     return found
 
@@ -259,6 +280,8 @@ def _account_for_the_rest(
         reason = next((rule.reason for rule in ignored if fnmatchcase(key, rule.stored)), None)
         if key in counters and name in standard:
             reason = "a counter, not a weight"
+        elif key in table.derived and name in standard:
+            reason = "read as a setting"
         elif name + _EMA_SUFFIX in used:
             reason = "its EMA copy is used instead"
         elif not name.startswith(container) and shape in ((), (1,)):

@@ -9,7 +9,7 @@ import numpy as np
 
 from porter.declare.layers import Layer, Settings
 from porter.declare.model import Model
-from porter.declare.rules import Absent, Counter, Map, NormCounter, Tied
+from porter.declare.rules import Absent, Counter, Derived, Map, NormCounter, Tied
 from porter.mapping.layout import Layout, parse
 from porter.support.arrays import Array
 from porter.support.errors import PorterError, some
@@ -91,11 +91,15 @@ class Table:
     ties: dict[str, Tie] = field(default_factory=dict)
     #: The stored names that are an alias or a row, and the setting that decides which.
     conditions: dict[str, str] = field(default_factory=dict)
+    derived: dict[str, Derived] = field(default_factory=dict)
 
     @property
     def aliases(self) -> dict[str, str]:
         """For each second name of a tied tensor, the name of its row."""
         return {tie.second: tie.first for tie in self.ties.values() if tie.second}
+
+    def derived_values(self, settings: Settings) -> dict[str, Array]:
+        return {name: np.asarray(rule.values(settings)) for name, rule in self.derived.items()}
 
     def homes(self) -> dict[str, Row]:
         """The row of each canonical tensor that has one."""
@@ -163,6 +167,8 @@ class _Expansion:
                 self._absent(rule)
             elif isinstance(rule, Counter):
                 self._counter(rule)
+            elif isinstance(rule, Derived):
+                table.derived[rule.stored] = rule
         # Last, since a tie needs the row of the tensor that it is tied to.
         if ties := [rule for rule in rules if isinstance(rule, Tied)]:
             homes = table.homes()

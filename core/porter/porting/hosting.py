@@ -31,7 +31,10 @@ def check_structure(hosted: Hosted, source: Source, *, is_port: bool = False) ->
         return own_model.Finding(basis=own_model.CONFIGURED if streaming.own_folder(source) else own_model.REBUILD)
     checkpoint = source.checkpoint
     real_names = {name: checkpoint.real_names.get(stored, stored) for name, stored in source.stored.items()}
-    found = hosted.framework.structure(checkpoint.config or {}, hosted.runner, real_names, source.label)
+    if source.model.flavour.varies:
+        found = hosted.framework.weighted_structure(checkpoint.config or {}, hosted.runner, real_names)
+    else:
+        found = hosted.framework.structure(checkpoint.config or {}, hosted.runner, real_names, source.label)
     if found.difference:
         raise own_model.other_network(source, found.difference)
     return own_model.Check(hosted, source, found, is_port=is_port).run()

@@ -20,7 +20,7 @@ from porter.parity.hosted import Hosted, Values
 from porter.porting import own_outputs
 from porter.porting.own_outputs import Agreement, Answer
 from porter.porting.source import Source
-from porter.support.arrays import Array, Inputs, rows, sample_count
+from porter.support.arrays import Array, Inputs, each, rows, sample_count
 from porter.support.errors import ModelFailed, PorterError, WorkerError, some
 
 REBUILD = "the plugin's rebuild of the source"
@@ -68,8 +68,12 @@ def stamps(source: Source) -> list[object]:
     return [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in sorted(files) if file.is_file()]
 
 
+class OtherNetwork(PorterError):
+    """The file has the flavour's tensors, but its own model computes something else."""
+
+
 def other_network(source: Source, difference: str, advice: str = "") -> PorterError:
-    return PorterError(
+    return OtherNetwork(
         f"{source.label} is not the network of {source.model}: {difference}.\n"
         f"{advice}For a network of your own, use `porter match` or `porter compare`."
     )
@@ -147,9 +151,12 @@ class Check:
         """For each way of feeding it that it accepts."""
         failures = []
         feeds = [self._hosted.fed(batch), *_pixels(self._source.model, batch)]
+        raw = range(1, len(feeds))
+        if self._source.model.flavour.inside:  # the file may have been saved without it
+            feeds.append(each(self._source.model.in_own_layout, batch.inputs))
         for position, fed in enumerate(feeds):
             try:
-                yield Answer(self._own(fed, steps), fed, is_raw=position > 0)
+                yield Answer(self._own(fed, steps), fed, is_raw=position in raw)
             except _Unchecked as failure:
                 failures.append(failure)
         if len(failures) == len(feeds):

@@ -1,71 +1,19 @@
-"""`porter.port`: plan, write, prove, and only then hand over."""
+"""Port a recognised source: plan, write, prove, and only then hand over."""
 
-from collections.abc import Mapping
-
-from porter.catalogue import files
 from porter.catalogue.registry import Registry
 from porter.frameworks.compose import FOLDER
 from porter.frameworks.onnx.flavour import exported
 from porter.mapping.plan import retarget
 from porter.parity.report import Report
-from porter.porting import finding, stock
 from porter.porting import output as outputs
+from porter.porting import stock
 from porter.porting.delivery import Delivery
 from porter.porting.request import Request
 from porter.porting.result import Port
 from porter.porting.source import Source
-from porter.support import progress
 from porter.support.errors import PorterError
 
 _OLDEST_OPSET = 7
-
-
-def port(
-    arch: str,
-    source: files.PathLike | None = None,
-    *,
-    to: str | None = None,
-    out: files.PathLike | None = None,
-    from_: str | None = None,
-    reference: files.PathLike | None = None,
-    inputs: files.PathLike | None = None,
-    options: Mapping[str, object] | None = None,
-    into: str | None = None,
-    opset: int | None = None,
-    tolerance: float | None = None,
-    verify: bool = True,
-    force: bool = False,
-    only_given_inputs: bool = False,
-) -> Port:
-    """Port a checkpoint and prove it. If the proof fails, `passed` is False and nothing is written."""
-    request = Request(
-        to,
-        out,
-        reference,
-        inputs,
-        tolerance,
-        verify,
-        force=force,
-        into=into,
-        opset=opset,
-        only_given_inputs=only_given_inputs,
-    )
-    return run(Registry(), arch, source, from_, options, request)
-
-
-def run(
-    registry: Registry,
-    arch: str,
-    path: files.PathLike | None,
-    flavour: str | None,
-    given: Mapping[str, object] | None,
-    request: Request,
-) -> Port:
-    architecture = registry.architecture(arch)
-    request.check()
-    progress.say("Reading the source")
-    source, options = finding.find(registry, architecture, path, flavour, given)
-    return port_source(registry, source, request, trim=options.trim)
 
 
 def port_source(registry: Registry, source: Source, request: Request, *, trim: bool = False) -> Port:

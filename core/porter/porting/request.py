@@ -1,6 +1,8 @@
 """What the user asks of a port."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
 
 from porter.catalogue import files
 from porter.parity.tally import checked_tolerance
@@ -26,6 +28,10 @@ class Request:
     #: Whether the source's activations may come from the cache.
     cached: bool = True
     only_given_inputs: bool = False
+    #: For a fine-tuned model: the user's own functions and classes, by their names in the file.
+    layers: Mapping[str, object] = field(default_factory=dict)
+    #: Entered before such a model runs, which it does in the caller's process.
+    in_this_process: Callable[[], AbstractContextManager[None]] = nullcontext
 
     def check(self) -> None:
         checked_tolerance(self.tolerance)

@@ -69,6 +69,7 @@ class Source:
             shape = table.rows[first].shapes(self.model)[0]
             yield name, self.read(first).astype(np.float32, copy=False).reshape(shape)
         yield from ((name, np.zeros((), np.int64)) for name in table.counters)
+        yield from table.derived_values(self.model.settings).items()
 
     def plan(self, target: Model) -> Plan:
         return Plan(self.model, target, self.read, self.stored, self.dropped)
@@ -142,6 +143,8 @@ def recognised(
     defaults = released_settings(found.model.flavour) | framework_of(found.model.flavour).settings_in(checkpoint)
     if stock:
         defaults |= {trait.name: found.model.flavour.traits[trait.name] for trait in architecture.traits}
+    if found.model.flavour.defaults:
+        defaults |= found.model.flavour.defaults(found.model.settings)
     if found.model.flavour.assumes:
         defaults |= found.model.flavour.assumes({**found.model.settings, **stated})
     if found.model.flavour.configured:
@@ -157,6 +160,7 @@ def recognised(
         settled.add("preprocess")
     assumed = [name for name, value in defaults.items() if name not in settled and value is not None]
     # A trait that only one flavour's class has is no assumption about the others.
+    assumed = [name for name in assumed if not _is_moot(architecture, name, found.model.settings)]
     assumed = [name for name in assumed if name in found.model.flavour.released or _is_carried(architecture, name)]
 
     if found.prefix:
@@ -235,6 +239,10 @@ def _sequentials(found: Found) -> list[str]:
         if sum(other.startswith(f"{place[2]}.") for other in found.names.values()) <= 2:
             guesses.append(f"{place[2]} is {place[1]} and at most dropouts; else apply its other layers yourself")
     return guesses
+
+
+def _is_moot(architecture: Architecture, name: str, settings: Mapping[str, Any]) -> bool:
+    return any(trait.name == name and settings.get(trait.without or "") for trait in architecture.traits)
 
 
 def _is_carried(architecture: Architecture, name: str) -> bool:

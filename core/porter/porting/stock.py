@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from porter.declare.flavour import patched
+from porter.declare.flavour import patched, stock_traits
 from porter.declare.inputs.batch import Batch
 from porter.declare.model import Model
 from porter.support import progress
@@ -27,7 +27,7 @@ class Stock:
 
 def departures(model: Model) -> Stock:
     """What can be said without running anything."""
-    stock = model.flavour.traits
+    stock = stock_traits(model.flavour, model.settings)
     carried = [trait.name for trait in model.architecture.traits if trait.carried]
     changed = {name: model.settings[name] for name in carried if model.settings[name] != stock[name]}
     patches = patched(model.flavour, changed)
@@ -56,4 +56,5 @@ def measure(proof: "DeclaredProof") -> Stock:
 
 
 def _as_in_stock(proof: "DeclaredProof", traits: Iterable[str]) -> dict[str, object]:
-    return {name: proof.target.model.flavour.traits[name] for name in traits}
+    stock = stock_traits(proof.target.model.flavour, proof.target.model.settings)
+    return {name: stock[name] for name in traits}

@@ -8,7 +8,7 @@ from typing import Any
 from porter.catalogue import files
 from porter.catalogue.registry import Registry
 from porter.declare.architecture import Architecture
-from porter.declare.flavour import Flavour, patched
+from porter.declare.flavour import Flavour, stock_traits
 from porter.declare.inputs.images import in_words
 from porter.declare.model import Model
 from porter.formats import onnx_weights
@@ -21,7 +21,7 @@ from porter.parity.declared import DeclaredProof, FlavourOracle
 from porter.parity.hosted import Hosted
 from porter.parity.report import Cause, Report
 from porter.parity.tally import checked_tolerance
-from porter.porting import explaining, finding, hosting, onnx_ports, tables
+from porter.porting import explaining, finding, hosting, onnx_ports, stock, tables
 from porter.porting.live import Live
 from porter.porting.options import Options, parse
 from porter.porting.source import Source, recognised
@@ -162,11 +162,12 @@ def _ran_as(ported: Source) -> str:
     flavour = ported.model.flavour
     if framework_of(flavour).is_file:
         return f"{ported.label} ran in onnxruntime, as it is."
-    if flavour.configured and not patched(flavour, {name: ported.model.settings[name] for name in flavour.traits}):
+    if flavour.configured and not stock.departures(ported.model).patches:
         return f"{ported.label} ran as {flavour.name}, with the traits that its config states."
     if ported.record:
         return f"{ported.label} ran as {flavour.name}, with the traits in its record, {ported.record.path.name}."
-    changed = [name for name, value in flavour.traits.items() if ported.model.settings[name] != value]
+    settings = ported.model.settings
+    changed = [name for name in flavour.traits if settings[name] != stock_traits(flavour, settings)[name]]
     but = f", but for {' and '.join(changed)} as its config or --option states" if changed else ""
     return f"{ported.label} has no record, so it ran on the stock {flavour.name} class{but}."
 

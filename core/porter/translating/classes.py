@@ -31,6 +31,8 @@ class Member:
     #: The source's names for its weights.
     sources: Sequence[str] = ()
     nested: "Class | None" = None
+    #: A library's class. Its tensors come from a plugin's plan, which may have folded some.
+    is_borrowed: bool = False
     #: Set once a method uses it.
     name: str = ""
 

@@ -39,6 +39,8 @@ class Attempt:
     left_behind: dict[str, list[str]] = field(default_factory=dict)
     assumptions: list[str] = field(default_factory=list)
     shuffled: set[Step] = field(default_factory=set)
+    #: The code that builds a library's class, which stands before the translation's own.
+    preamble: list[str] = field(default_factory=list)
     #: How often a spatial layer found its input's axes in another order.
     moves: int = 0
     members: dict[str, Member] = field(default_factory=dict)

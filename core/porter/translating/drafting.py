@@ -51,7 +51,9 @@ class Draft:
         docstring = "\n" + "\n".join(lines) + "\n"
         texts, name = classes.definitions(self.root, Names(GLOBALS | borrowed.names(), ""), docstring)
         header = _HEADER.format(imports=borrowed.imports(), weights=tidying.text(weights))
-        parts = [header, *borrowed.used_by("\n".join(texts)), *texts, _LOAD.format(name=name)]
+        if self.attempt.preamble:  # it has the plugin's annotations, but not their imports
+            header = header.replace("\n", "\n\nfrom __future__ import annotations\n", 1)
+        parts = [header, *self.attempt.preamble, *borrowed.used_by("\n".join(texts)), *texts, _LOAD.format(name=name)]
         return tidying.tidied("\n\n\n".join(parts) + "\n"), name
 
 
@@ -108,7 +110,8 @@ class Drafter:
 
         found = {}
         for name, member, path in self._pass(read).root.tensors():
-            found[name] = np.zeros_like(member.tensors[path]) if path in member.fixed else member.tensors[path]
+            if not member.is_borrowed:
+                found[name] = np.zeros_like(member.tensors[path]) if path in member.fixed else member.tensors[path]
         return found
 
     def _settled(self) -> Draft:

@@ -72,7 +72,9 @@ class Output:
 
 def plan(draft: Draft) -> Iterator[Step]:
     for name, member, path in draft.root.tensors():
-        if member.sources and path not in member.fixed and path != "num_batches_tracked":
+        if member.is_borrowed:
+            yield Step("map", "the backbone", name, "by the plugin's key map")
+        elif member.sources and path not in member.fixed and path != "num_batches_tracked":
             yield Step("map", ", ".join(member.sources), name)
         else:
             yield Step("fill", None, name, "a constant")

@@ -1,12 +1,13 @@
 """What the user asks of a translation."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from porter.catalogue import files
 from porter.declare.inputs.reading import require_path
+from porter.declare.network import Network
 from porter.frameworks.framework import Opening
 from porter.support import requirements
 from porter.support.errors import PorterError
@@ -28,6 +29,8 @@ class Request:
     verify: bool = True
     force: bool = False
     only_given_inputs: bool = False
+    #: Changes each reading of the model before it is written.
+    rewrite: Callable[[Network], Network] | None = None
 
     @property
     def label(self) -> str:

@@ -111,6 +111,8 @@ class _Job:
         refusal: PorterError | None = None
         for reading in self._framework.readings(self._model, needs):
             progress.say("Writing the code")
+            if self._request.rewrite:
+                reading.network = self._request.rewrite(reading.network)
             reading.network.name = reading.network.name or self._request.out.stem
             drafter = Drafter(reading.network, translators.find, self._request.keep_layout)
             draft = drafter.draft()

@@ -13,6 +13,7 @@ from porter.formats.checkpoint import Checkpoint
 from porter.frameworks.framework import Code, Framework, Opening, Sketch, Structure, inherits
 from porter.frameworks.keras import pieces
 from porter.mapping.allowances import Allowances
+from porter.mapping.listing import listing_of
 from porter.running.runner import Runner
 from porter.support.arrays import Array as Array
 from porter.support.arrays import Inputs, listed
@@ -95,6 +96,13 @@ class Keras(Framework):
 
         return comparing.structure(stored, built.config(), real_names, label) if "class_name" in stored else Structure()
 
+    def weighted_structure(
+        self, stored: Mapping[str, object], built: Runner, real_names: Mapping[str, str]
+    ) -> Structure:
+        from porter.frameworks.keras import comparing
+
+        return comparing.of_weighted(stored, built.config(), real_names) if "class_name" in stored else Structure()
+
     def allowances(self, model: Any) -> Allowances:
         from porter.frameworks.keras.allowances import allowances
 
@@ -108,10 +116,7 @@ class Keras(Framework):
     def settings_in(self, checkpoint: Checkpoint) -> dict[str, Any]:
         from porter.frameworks.keras import ends
 
-        try:
-            preprocess = ends.preprocessing(checkpoint) if "class_name" in (checkpoint.config or {}) else None
-        except (LookupError, TypeError, AttributeError, ValueError):
-            return {}  # running the file's own model still shows whether preprocess() is right
+        preprocess = ends.stated_preprocessing(listing_of(checkpoint)[0])
         return {"preprocess": preprocess} if preprocess else {}
 
     def forget_names(self) -> None:

@@ -32,3 +32,16 @@ def structure(
         other_pooling = f"it has {after[0]} where the flavour has {ours[0].name} ({ours[0].kind})"
     view = activation if activation in same_config.VIEWS else ""
     return Structure(None, notes, layerwise=True, identical=identical, view=view, other_end=other_pooling)
+
+
+def of_weighted(stored: Mapping[str, Any], built: Mapping[str, Any], real_names: Mapping[str, str]) -> Structure:
+    """Only the file's own model can show what lies between them, unless the two configs are the same."""
+    try:
+        paths = {name.split("/")[-2]: real.rpartition("/")[0] for name, real in real_names.items()}
+        if difference := stored_config.weighted_difference(stored, built, paths):
+            return Structure(difference)
+        activation = ends.final_activation(stored)
+        identical = same_config.identical(stored, built, paths)
+    except (LookupError, TypeError, AttributeError, ValueError):
+        return Structure(layerwise=True)
+    return Structure(layerwise=True, identical=identical, view=activation if activation in same_config.VIEWS else "")

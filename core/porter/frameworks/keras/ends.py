@@ -1,29 +1,42 @@
 """What a stored Keras model does before its network and after it."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
 
-from porter.formats.checkpoint import Checkpoint
+from porter.declare.listing import Listing
 from porter.frameworks.keras.stored_config import Node, main_path
 from porter.support.arrays import Array
 
+_SCALING = ("Rescaling", "Normalization")
+_WITH_WEIGHTS = ("Conv2D", "Dense", "BatchNormalization", "LayerNormalization")
+_AFTER_A_TOP = {"Activation", "Softmax", "Flatten", "Reshape"}
+_AFTER_A_MAP = {"Activation", "ReLU", "Add", "Concatenate", "Multiply", "TFOpLambda", "MaxPooling2D"}
+_MAKES_NEW = ("Conv2D", "Dense", "Flatten", "SeparableConv2D", "Conv2DTranspose")
 RESIZING = ("Resizing", "CenterCrop")
 _FIRST_OF_A_NETWORK = ("ZeroPadding2D", "Conv2D")
 #: What Keras's Normalization divides by at least.
 _LEAST_STD = 1e-7
 
 
-def preprocessing(checkpoint: Checkpoint) -> dict[str, Any] | None:
+def stated_preprocessing(listing: Listing) -> dict[str, Any] | None:
+    try:
+        return preprocessing(listing) if "class_name" in listing.config else None
+    except (LookupError, TypeError, AttributeError, ValueError):
+        return None  # running the file's own model still shows whether preprocess() is right
+
+
+def preprocessing(listing: Listing) -> dict[str, Any] | None:
     """The `preprocess` setting that equals its first layers, if they only scale and shift pixels of 0..255."""
     mean, std = np.zeros(3), np.ones(3)
-    for node in main_path(checkpoint.config or {})[1:]:
+    for node in main_path(listing.config)[1:]:
         if node.kind in _FIRST_OF_A_NETWORK:
             break
         if node.kind in RESIZING:
             continue
-        step = _mean_and_std(node, checkpoint)
+        step = _mean_and_std(node, listing)
         if step is None:
             return None
         mean, std = mean + step[0] * std, std * step[1]
@@ -34,7 +47,7 @@ def preprocessing(checkpoint: Checkpoint) -> dict[str, Any] | None:
     return {"channels": "rgb", "mean": (mean.round(9) + 0.0).tolist(), "std": std.round(9).tolist()}
 
 
-def _mean_and_std(node: Node, checkpoint: Checkpoint) -> tuple[Array, Array] | None:
+def _mean_and_std(node: Node, listing: Listing) -> tuple[Array, Array] | None:
     config = node.config
     if node.kind == "Rescaling":
         scale = _per_channel(config["scale"])
@@ -45,12 +58,9 @@ def _mean_and_std(node: Node, checkpoint: Checkpoint) -> tuple[Array, Array] | N
         mean, variance = config["mean"], config["variance"]
     else:
         # After `adapt` they are weights, which Keras 2 names and Keras 3 numbers.
-        own = {
-            real.rpartition("/")[2]: name
-            for name, real in checkpoint.real_names.items()
-            if real.split("/")[-2:-1] == [node.name]
-        }
-        mean, variance = (checkpoint[own[role]] for role in (("mean", "variance") if "mean" in own else ("0", "1")))
+        assert listing.read
+        own = {name.rpartition("/")[2]: name for name in listing.shapes if name.split("/")[-2:-1] == [node.name]}
+        mean, variance = (listing.read(own[role]) for role in (("mean", "variance") if "mean" in own else ("0", "1")))
     return _per_channel(mean), np.maximum(np.sqrt(_per_channel(variance)), _LEAST_STD)
 
 
@@ -77,3 +87,31 @@ def tails(stored: Mapping[str, Any], built: Mapping[str, Any], layers: Mapping[s
 def _after(path: Sequence[Node], weighted: Collection[str]) -> list[Node]:
     last = max(position for position, node in enumerate(path) if node.name in weighted)
     return list(path[last + 1 :])
+
+
+def kinds_after_last(stored: Mapping[str, Any], is_own: Callable[[str], bool]) -> list[str] | None:
+    """The classes of the layers after the last of a network's own, up to the next that may have weights."""
+    try:
+        path = main_path(stored)
+    except (LookupError, TypeError, AttributeError, ValueError):
+        return None
+    places = [place for place, node in enumerate(path) if is_own(node.name)]
+    if not places:
+        return None
+    return [node.kind for node in takewhile(lambda node: node.kind not in _MAKES_NEW, path[places[-1] + 1 :])]
+
+
+def has_other_steps(stored: Mapping[str, Any], *, has_top: bool, may_pool_otherwise: bool) -> bool:
+    """Whether a model with no weights but a known network's does anything around it that a plugin's port would lack."""
+    try:
+        kinds = [node.kind for node in main_path(stored)[1:]]
+    except (LookupError, TypeError, AttributeError, ValueError):
+        return False
+    if any(kind not in _SCALING for kind in takewhile(lambda kind: kind not in _FIRST_OF_A_NETWORK, kinds)):
+        return True
+    after = list(takewhile(lambda kind: kind not in _WITH_WEIGHTS, reversed(kinds)))
+    if has_top:
+        return not set(after) <= _AFTER_A_TOP
+    if not may_pool_otherwise and after[:1] != ["GlobalAveragePooling2D"]:
+        return True
+    return not set(after[1:] if after and after[0].startswith("Global") else after) <= _AFTER_A_MAP

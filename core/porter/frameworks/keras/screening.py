@@ -10,6 +10,8 @@ from collections.abc import Collection, Iterator, Mapping
 from types import ModuleType
 from typing import Any
 
+from porter.frameworks.keras import own_layers
+
 _FORBIDDEN = {
     "Lambda": "runs Python code from the file",
     "__lambda__": "is Python bytecode",
@@ -74,7 +76,7 @@ def entries(value: object) -> Iterator[dict[str, Any]]:
 
 def _hazard_in(entry: Mapping[str, Any], library: ModuleType) -> str | None:
     kind, module, config = str(entry["class_name"]), entry.get("module"), entry.get("config")
-    if kind in _PLAIN_VALUES:
+    if kind in _PLAIN_VALUES or own_layers.is_one(entry):
         return None
     if kind == "function":
         return _hazard_in_function(entry, library)

@@ -135,3 +135,30 @@ def compare(
 
     found = first_difference()
     return found, [node.kind for node in preprocessing]
+
+
+def weighted_difference(stored: Mapping[str, Any], built: Mapping[str, Any], paths: Mapping[str, str]) -> str | None:
+    """In the arguments of a layer with weights. `paths` gives the stored model's for each of the built one's."""
+    stored_nodes: dict[str, list[Node]] = {}
+    built_nodes: dict[str, list[Node]] = {}
+    _graph(stored, (), stored_nodes)
+    _graph(built, (), built_nodes)
+    last = [name for name in built_nodes if name in paths][-1]
+    for name, path in paths.items():
+        # Keras 2 has slashes in some layers' own names.
+        parts = path.split("/")
+        spellings = ("/".join(parts[start:]) for start in range(len(parts)))
+        found = next((stored_nodes[spelling] for spelling in spellings if spelling in stored_nodes), [])
+        for theirs, ours in zip(found, built_nodes.get(name, []), strict=False):
+            unseen = {"padding", "activation"} if name == last else {"padding"}
+            for key in sorted((theirs.settings.keys() & ours.settings.keys()) - unseen):
+                if _plainly(theirs.settings[key]) != _plainly(ours.settings[key]):
+                    return f"{theirs.name} has {key}={theirs.settings[key]}, where the flavour has {ours.settings[key]}"
+    return None
+
+
+def _plainly(value: object) -> object:
+    """Keras's versions differ in how they write a number, and in what they call SiLU."""
+    if isinstance(value, dict) and value.get("class_name") == "function":
+        value = value["config"]
+    return f"{value:.6g}" if isinstance(value, float) else "silu" if value == "swish" else value

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from porter.declare.network import LOOP, MERGE_TIME, SPLIT_TIME, Step
+from porter.declare.network import LIBRARY_CLASS, LOOP, MERGE_TIME, SPLIT_TIME, Step
 from porter.declare.translator import Translator
 from porter.translating import nesting, walking
 from porter.translating.code import Code
@@ -15,6 +15,22 @@ def _nested(code: Code, step: Step, *inputs: Value) -> list[Value]:
     layer, results = walking.submodule(code, step, given, Code.tensor)
     names = code.unpack(", ".join(["{}"] * len(results)), f"{layer}({', '.join(map(str, given))})", leads=True)
     return [replace(value, code=name, known=None) for value, name in zip(results, names, strict=True)]
+
+
+def _library_class(code: Code, step: Step, images: Value) -> Value:
+    """Its settings hold the `code` that defines `_backbone` and `_features`, and the `tensors` to fill it with."""
+    images = code.channels_first(images, -1)
+    code.attempt.preamble.append(step.settings["code"])
+    layer = code.module("_backbone()", step.settings["tensors"])
+    code.attempt.members[layer].is_borrowed = True
+    for what in step.settings["left_behind"]:
+        code.leave_behind(what)
+    call = f"_features({layer}, {images})"
+    return (
+        code.like(images, call, leads=True)
+        if len(step.outputs[0].shape) == images.rank
+        else code.result(call, leads=True)
+    )
 
 
 def _element(sequence: Value) -> Value:
@@ -67,6 +83,7 @@ def _split_time(code: Code, _: Step, x: Value, sequence: Value) -> Value:
 
 TRANSLATORS = [
     Translator(nesting.NESTED, _nested, any_layout=True),
+    Translator(LIBRARY_CLASS, _library_class, any_layout=True),
     Translator(LOOP, _loop, any_layout=True),
     Translator(MERGE_TIME, _merge_time, any_layout=True),
     Translator(SPLIT_TIME, _split_time, any_layout=True),

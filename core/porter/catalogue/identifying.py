@@ -1,0 +1,48 @@
+"""Which installed architectures a checkpoint holds."""
+
+from dataclasses import dataclass
+
+from porter.catalogue import joining
+from porter.catalogue.registry import Registry
+from porter.declare.architecture import Architecture
+from porter.formats.checkpoint import Checkpoint
+from porter.mapping.listing import listing_of
+from porter.mapping.recognise import Choices, Found, candidates
+from porter.support.errors import PorterError
+
+
+@dataclass(frozen=True)
+class Likeness:
+    found: Found
+    #: What the plugin says that the file is, if it only resembles the architecture.
+    lookalike: str | None = None
+
+
+def likenesses(registry: Registry, checkpoint: Checkpoint, *, thorough: bool = False) -> list[Likeness]:
+    """The likeliest first. `thorough` also weighs the architectures that it is plainly not."""
+    every = []
+    for plugin, architecture in registry.unvalidated.values():
+        try:
+            every += of_architecture(architecture, checkpoint, thorough=thorough)
+        except PorterError:
+            continue
+        except Exception as error:
+            registry.problems.append((plugin, f"failed on this file: {type(error).__name__}: {error}"))
+    return sorted(every, key=_doubt)
+
+
+def of_architecture(architecture: Architecture, checkpoint: Checkpoint, *, thorough: bool = False) -> list[Likeness]:
+    checkpoint = joining.joined(architecture, checkpoint, "")[0]
+    listing = listing_of(checkpoint)[0]
+    if architecture.signs and not thorough and not architecture.signs(listing):
+        return []
+    lookalike = architecture.lookalike(listing) if architecture.lookalike else None
+    if lookalike and not thorough:
+        return []
+    return [Likeness(found, lookalike) for found in candidates(architecture, architecture.flavours, listing, Choices())]
+
+
+def _doubt(likeness: Likeness) -> tuple[bool, int, bool]:
+    found = likeness.found
+    fitting = len(found.names) - len(found.misshapen)
+    return bool(likeness.lookalike) or not found.has_body, len(found.missing) - fitting, not found.complete

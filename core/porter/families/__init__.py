@@ -1,0 +1,1 @@
+"""Make a plugin for an image classifier from one list of its layers."""
