@@ -2,7 +2,7 @@
 
 import pytest
 
-from helpers import FRAMEWORKS, run
+from helpers import FRAMEWORKS, files_here, python, run
 
 VARIANT = """
 from dataclasses import replace
@@ -52,3 +52,17 @@ def test_a_faulty_plugin_is_named_and_stops_no_other(tmp_path, code, words):
     done = run("list", path=tmp_path)
     assert "a-stranger" in done.err and words in done.err
     assert "deepfacelab" in done.out and "mine" not in done.out
+
+
+def test_a_plugin_that_names_its_architecture_loads_only_when_asked_for(tmp_path):
+    install(tmp_path, "open('loaded', 'w').close()" + VARIANT.format("base"))
+    (tmp_path / "stranger-1.dist-info/entry_points.txt").write_text("[porter.architectures]\nmine = stranger")
+    run("port", "s3fd", "--dry-run", path=tmp_path)
+    assert "loaded" not in files_here()
+    assert "mine" in run("list", "mine", path=tmp_path).out
+    assert "loaded" in files_here()
+
+
+def test_a_port_imports_no_other_shipped_plugin():
+    code = "import porter, sys; porter.port('vgg', verify=False); print(*(m for m in sys.modules if 'porter_' in m))"
+    assert python(code).split() == ["porter_vgg"]

@@ -8,7 +8,7 @@ from porter.testing import plugin_tests
 
 FAMILIES = (
     "convnext", "densenet", "efficientnet", "efficientnet_v2", "inception_resnet_v2", "mobilenet", "mobilenet_v2",
-    "mobilenet_v3", "resnet_v2", "vgg", "xception",
+    "mobilenet_v3", "nasnet", "resnet_v2", "vgg", "xception",
 )  # fmt: skip
 
 TestS3fd = plugin_tests("s3fd", flavours=["face-alignment"])

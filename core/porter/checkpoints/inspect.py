@@ -134,9 +134,9 @@ def _matches(held: list[Found]) -> list[Match]:
     ]
 
 
-def _command(checkpoint: Checkpoint, held: list[Found]) -> str | None:
+def _command(checkpoint: Checkpoint, address: str | None, held: list[Found]) -> str | None:
     """What would port it."""
-    path = shlex.quote(str(checkpoint.path))
+    path = shlex.quote(address or str(checkpoint.path))
     is_model = "class_name" in (checkpoint.config or {})
     if held:
         best = held[0]
@@ -146,8 +146,16 @@ def _command(checkpoint: Checkpoint, held: list[Found]) -> str | None:
 
 
 def describe(
-    registry: Registry, checkpoint: Checkpoint, pattern: str | None, *, sha256: bool, stats: bool, values: bool
+    registry: Registry,
+    checkpoint: Checkpoint,
+    pattern: str | None,
+    *,
+    sha256: bool,
+    stats: bool,
+    values: bool,
+    address: str | None = None,
 ) -> Description:
+    """`address` is what the user typed, which for a download is not the checkpoint's path."""
     with reading(checkpoint.path):
         selected = select(checkpoint, pattern)
         rows = [_row(checkpoint, name, sha256=sha256, stats=stats, values=values) for name in selected]
@@ -162,7 +170,7 @@ def describe(
             bytes=sum(tensor.nbytes for tensor in tensors),
         ),
         matches=_matches(held),
-        command=_command(checkpoint, held),
+        command=_command(checkpoint, address, held),
         metadata=checkpoint.metadata,
         objects=checkpoint.objects,
         unreadable=checkpoint.unreadable,

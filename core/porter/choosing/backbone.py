@@ -103,12 +103,11 @@ def _between(network: Network, weighted: Sequence[Step]) -> set[Step]:
             inside.add(step)
             made.update(step.outputs)
     first = next(step for step in upstream if step in own)
-    for step in upstream:
-        if step.kind == "ZeroPadding2D" and first.inputs[0] in step.outputs and step.owners == first.owners:
+    for step in upstream if first.settings.get("padding") != "same" else ():
+        if step.kind == "tf.Pad" and first.inputs[0] in step.outputs and step.owners == first.owners:
             inside.add(step)
     # What follows the last weights belongs to it as long as it only joins and activates what the backbone made.
     activated: set[Edge] = set()
-    last_made = {edge for step in weighted for edge in step.outputs}
     home = min((step.owners for step in weighted), key=len)
     for step in network.steps:
         taken = [edge for edge in step.sources if edge.values is None]
@@ -117,12 +116,14 @@ def _between(network: Network, weighted: Sequence[Step]) -> set[Step]:
         if any(len(edge.shape) != _IMAGE_RANK for edge in taken) or _weights(step):
             continue
         is_activation = step.kind in _ACTIVATING and activated.isdisjoint(taken)
-        # VGG's convolutions have their activations built in, and it ends in a pooling.
-        is_pooling = step.kind == "MaxPooling2D" and last_made.issuperset(taken) and _pools_so(step, inside)
+        # VGG has no norms, and ends in a pooling.
+        is_pooling = weighted[-1].kind == "Conv2D" and step.kind == "MaxPooling2D" and _pools_so(step, inside)
         if (is_activation or is_pooling or _JOINING.fullmatch(step.kind)) and _is_last(taken, readers, inside):
             inside.add(step)
             made.update(step.outputs)
             activated.update(step.outputs if is_activation else ())
+        if is_pooling:
+            break
     return inside
 
 

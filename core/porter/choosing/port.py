@@ -93,7 +93,13 @@ def run(
         return around_its_backbone()
     if request.layers:
         raise PorterError("--layer is for a whole Keras model that is ported to timm or torchvision. Leave it out.")
-    source, options = finding.find(registry, architecture, path, flavour, given, checkpoint)
+    try:
+        source, options = finding.find(registry, architecture, path, flavour, given, checkpoint)
+    except PorterError as error:
+        held = _held(registry, checkpoint) if checkpoint is not None else None
+        if held and held.name != architecture.name:
+            raise PorterError(f"{error}\nIt has the layers of {held.name}: porter port {held.name} {path}") from None
+        raise
     try:
         return port_source(registry, source, request, trim=options.trim)
     except OtherNetwork as difference:
@@ -114,12 +120,17 @@ def _identified(registry: Registry, path: files.PathLike | None) -> Architecture
 
         return registry.architecture(zoos.find(registry, os.fspath(path)).fields.architecture)
     checkpoint = files.open_with(registry, path)
-    likeliest = next(iter(identifying.likenesses(registry, checkpoint)), None)
-    if likeliest is None or not likeliest.found.has_body:
+    held = _held(registry, checkpoint)
+    if held is None:
         from porter.choosing import nearest
 
         raise nearest.no_match(registry, checkpoint, os.fspath(path))
-    return registry.architecture(likeliest.found.model.architecture.name)
+    return registry.architecture(held.name)
+
+
+def _held(registry: Registry, checkpoint: Checkpoint) -> Architecture | None:
+    likeliest = next(iter(identifying.likenesses(registry, checkpoint)), None)
+    return likeliest.found.model.architecture if likeliest and likeliest.found.has_body else None
 
 
 def _host(

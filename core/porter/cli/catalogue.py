@@ -35,9 +35,24 @@ def describe(architecture: Architecture) -> dict[str, Any]:
         "summary": architecture.summary,
         "flavours": flavours,
         "counts": architecture.counts,
+        "measured": _measured(architecture),
         "cases": cases,
         "options": options | GENERAL,
     }
+
+
+def _measured(architecture: Architecture) -> list[str]:
+    """The settings of a size that may have any value."""
+    first = architecture.sizes[0] if architecture.measure else {}
+    return [name for name, value in first.items() if all(size[name] == value for size in architecture.sizes)]
+
+
+def _sizes(sizes: list[dict[str, Any]], measured: list[str]) -> str:
+    names = dict.fromkeys(name for size in sizes for name in size)
+    values = {name: dict.fromkeys(spelled(size[name]) for size in sizes if name in size) for name in names}
+    if len(names) == 1 and not measured:
+        return " ".join(*values.values())
+    return " ".join(f"{name}={'any' if name in measured else '|'.join(values[name])}" for name in names)
 
 
 def overview(architectures: list[dict[str, Any]]) -> Iterator[str]:
@@ -54,7 +69,7 @@ def details(architecture: dict[str, Any]) -> Iterator[str]:
     rows = [("flavour", "framework", "sizes", "stock traits", "not installed")]
     for flavour in architecture["flavours"]:
         framework = f"{flavour['framework']} (default)" if flavour["default"] else flavour["framework"]
-        sizes = " ".join("/".join(map(str, size.values())) for size in flavour["sizes"])
+        sizes = _sizes(flavour["sizes"], architecture["measured"])
         if architecture["counts"]:
             sizes = f"any {' and '.join(architecture['counts'])}"
         traits = " ".join(f"{name}={spelled(value)}" for name, value in flavour["traits"].items())

@@ -37,7 +37,7 @@ def inspect(
 
     registry = shared.registry(plugin_files)
     checkpoint = files.open_with(registry, path)
-    found = describe(registry, checkpoint, pattern, sha256=sha256, stats=stats, values=values and as_json)
+    found = describe(registry, checkpoint, pattern, sha256=sha256, stats=stats, values=values and as_json, address=path)
     fold = not (pattern or stats or sha256 or values)
     terminal.finish(found, as_json, contents.of_checkpoint(found, checkpoint if values else None, fold=fold))
 

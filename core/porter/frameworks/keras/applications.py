@@ -45,8 +45,10 @@ def _with_padding(model: Any, padding: str) -> Any:
     if padding == "end":
         return model
     for layer, following in zip(model.layers, model.layers[1:], strict=False):
-        if type(layer).__name__ == "ZeroPadding2D":
+        if type(layer).__name__ == "ZeroPadding2D" and padding == "same":
             layer.padding, following.padding = ((0, 0), (0, 0)), "same"
+        elif type(layer).__name__ == "ZeroPadding2D":
+            layer.padding = ((following.kernel_size[0] // 2,) * 2,) * 2
     if padding == "same":
         return model
     strided = [layer for layer in model.layers if getattr(layer, "strides", None) == (2, 2) and layer.padding == "same"]
