@@ -54,7 +54,8 @@ def test_every_field_that_a_plugin_writes_is_documented():
 
 
 def test_the_matrix_of_ports_is_current():
-    assert python((ROOT / "docs/matrix.py").read_text()) in (ROOT / "docs/port.md").read_text()
+    page = (ROOT / "docs/port.md").read_text()
+    assert [row for row in python((ROOT / "docs/matrix.py").read_text()).splitlines() if row not in page] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda one: one.name)

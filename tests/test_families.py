@@ -23,7 +23,7 @@ IN_CI = [
 VARIANTS = [
     (keras, "VGG19", "model.keras", "torchvision", NO_TOP),
     (keras, "DenseNet121", "model.h5", "timm", {"pooling": "max", **NO_TOP}),
-    (keras, "MobileNet", "model.keras", "timm", {"alpha": 0.6, **ANY_SIZE}),
+    (keras, "MobileNet", "model.keras", "timm", {"alpha": 0.6, **ANY_SIZE, **NO_TOP}),
     (keras, "MobileNetV2", "model.keras", "timm", {"alpha": 1.3, **ANY_SIZE, **NO_TOP}),
     (keras, "MobileNetV3Large", "model.keras", "timm", {"minimalistic": True}),
     (keras, "EfficientNetB1", "model.weights.h5", "torchvision", {"classes": 3}),

@@ -66,3 +66,9 @@ def test_a_plugin_that_names_its_architecture_loads_only_when_asked_for(tmp_path
 def test_a_port_imports_no_other_shipped_plugin():
     code = "import porter, sys; porter.port('vgg', verify=False); print(*(m for m in sys.modules if 'porter_' in m))"
     assert python(code).split() == ["porter_vgg"]
+
+
+def test_an_entry_point_under_another_name_is_still_found(tmp_path):
+    install(tmp_path, VARIANT.format("base"))
+    (tmp_path / "stranger-1.dist-info/entry_points.txt").write_text("[porter.architectures]\nold = stranger")
+    assert "face-alignment" in run("list", "mine", path=tmp_path).out

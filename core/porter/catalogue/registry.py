@@ -218,6 +218,8 @@ class Registry:
 
     def architecture(self, name: str) -> Architecture:
         self._wake(name)
+        if _plainly(name) not in map(_plainly, self._loaded()):
+            self._wake()  # an entry point may have kept an architecture's old name
         loaded = self._loaded()
         known = name if name in loaded else {_plainly(known): known for known in loaded}.get(_plainly(name))
         if known and self._is_valid(known):
