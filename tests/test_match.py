@@ -266,3 +266,10 @@ def test_folding_lines_into_loops_changes_nothing(rows):
     scope = {}
     exec("\n    ".join(["def rows():", "yield from ()", *loops.folded(lines)]), scope)
     assert list(scope["rows"]()) == [(f"{word}.{first}", (second,)) for word, first, second in sorted(rows)]
+
+
+def test_two_blocks_make_a_loop_only_if_their_numbers_count():
+    counting = ['a("x.0", 8)', 'b("x.0", 4)', 'a("x.1", 8)', 'b("x.1", 4)']
+    assert next(loops.folded(counting)) == "for i in range(2):"
+    unrelated = ['a("x.0", 8)', 'b("x.0", 4)', 'a("x.3", 24)', 'b("x.3", 96)']
+    assert list(loops.folded(unrelated)) == unrelated

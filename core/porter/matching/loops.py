@@ -27,6 +27,9 @@ def _repeats(rows: list[Row], start: int, period: int) -> int:
         if None in steps or steps != first_steps:
             break
         count += 1
+    # Any two blocks lie on a line, so two show a pattern only if they count.
+    if count == 2 and any(step not in (0, 1) for line in first_steps or () for step in line or ()):
+        return 1
     return count
 
 

@@ -27,9 +27,30 @@ from porter.support.tidying import text
 
 
 def _layer_line(layer: Declared) -> str:
-    stems = ", ".join(f"[{', '.join(map(text, side.stems))}]" for side in (layer.source, layer.target))
-    shapes = ", ".join(f"{role}={shape}" for role, shape in layer.shapes.items())
-    return f"yield row({text(layer.name)}, {text(layer.kind)}, {stems}, {layer.probe}, {shapes})"
+    """With a tab wherever it may be broken."""
+    stems = [f"[{', '.join(map(text, side.stems))}]" for side in (layer.source, layer.target)]
+    shapes = [f"{role}={shape}" for role, shape in layer.shapes.items()]
+    arguments = ",\t".join([text(layer.name), text(layer.kind), *stems, str(layer.probe), *shapes])
+    return f"yield row({arguments})"
+
+
+def _layer_lines(layers: list[Declared]) -> str:
+    """ruff would give each layer a dozen lines, so it gets only those with names too long to fill lines with."""
+    lines = [part for line in loops.folded(list(map(_layer_line, layers))) for part in _filled(f"    {line}")]
+    if all(len(line) <= tidying.WIDTH and line.isascii() for line in lines):
+        lines = ["    # fmt: off", *lines, "    # fmt: on"]
+    return "\n".join(lines)
+
+
+def _filled(line: str) -> list[str]:
+    first, *others = line.split("\t")
+    lines, indent = [first], " " * (first.find("(") + 1)
+    for piece in others:
+        if len(lines[-1]) + len(piece) < tidying.WIDTH:
+            lines[-1] += f" {piece}"
+        else:
+            lines.append(indent + piece)
+    return lines
 
 
 def _rule_lines(rules_by_kind: Mapping[str, list[str]]) -> str:
@@ -123,7 +144,7 @@ def package(match: Match, given: tuple[str, str], frameworks: tuple[Framework, F
     source_rules = {layer.kind: layer.source.rules for layer in layers}
     target_rules = {layer.kind: layer.target.rules for layer in layers}
     values = {
-        "LAYERS": "\n".join(f"    {line}" for line in loops.folded(list(map(_layer_line, layers)))),
+        "LAYERS": _layer_lines(layers),
         "OUTPUTS": repr(_paired_outputs(source.trace, target.trace)),
         "CASE": _case(fed, source_framework.conventions),
         **_flavour_values("SOURCE", source_flavour, source_framework, source_rules),

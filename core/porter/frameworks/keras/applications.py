@@ -59,15 +59,18 @@ def keras_application(application: str, settings: Any, side: int | None = None, 
     """With the settings' top, pooling, epsilon and padding. It gives logits, and takes images of any size or `side`."""
     import keras
 
+    images = keras.Input((side, side, 3))
     model = getattr(keras.applications, application)(
         weights=None,
-        input_tensor=keras.Input((side, side, 3)),
+        input_tensor=images,
         include_top=settings["top"],
         pooling=None if settings["pooling"] == "none" else settings["pooling"],
         classes=settings["classes"],
         classifier_activation=None,
         **arguments,
     )
+    # Keras would want its one input in a list.
+    model = keras.Model(images, model.output, name=model.name)
     _renumber(model)
     for layer in model.layers:
         if isinstance(layer, keras.layers.BatchNormalization):
