@@ -88,7 +88,7 @@ def family(
         dimensions={"classes": 10},
         traits=list((usual | {trait.name: trait for trait in traits}).values()),
         min_side=32,
-        sample=sampling.sample,
+        sample=partial(sampling.sample, sized),
         lookalike=config.relative,
         check=_check,
         measure=sized.measure,

@@ -5,16 +5,18 @@ from collections.abc import Mapping
 from typing import Any
 
 from porter.declare.layers import Layer, Settings
+from porter.families.sizes import Sizes
 from porter.support.arrays import Array
 
 _RANGES = {"gamma": (0.7, 1.2), "variance": (0.7, 1.3)}
 _SHIFTS = (-0.1, 0.1)
+_OPEN_GATE = 2
 
 
-def sample(layer: Layer, settings: Settings, random: Any) -> Mapping[str, Array]:
+def sample(sizes: Sizes, layer: Layer, settings: Settings, random: Any) -> Mapping[str, Array]:
     drawn = {}
-    for role, sizes in layer.tensors.items():
-        shape = tuple(map(int, sizes))
+    for role, lengths in layer.tensors.items():
+        shape = tuple(map(int, lengths))
         if len(shape) == 1:
             drawn[role] = random.uniform(*_RANGES.get(role, _SHIFTS), shape)
             continue
@@ -23,4 +25,17 @@ def sample(layer: Layer, settings: Settings, random: Any) -> Mapping[str, Array]
         is_first = shape[1] == 3 and len(shape) == 4
         pixels = settings["preprocess"]["std"][0] / 60 if is_first else 1
         drawn[role] = random.uniform(-1, 1, shape) * math.sqrt(3 * gain / math.prod(shape[1:])) * pixels
+    is_pointwise = "weight" in drawn and drawn["weight"].shape[2:] == (1, 1)
+    if is_pointwise and any(unit.form == "depthwise" for unit in sizes.units(settings).values()):
+        _balance_inverted_block(drawn)
     return drawn
+
+
+def _balance_inverted_block(drawn: dict[str, Array]) -> None:
+    """A swish and a gate shrink small values and keep large ones, so the sums of many blocks tip either way."""
+    out, given = drawn["weight"].shape[:2]
+    if "gamma" in drawn and given > out:
+        is_added_to_its_input = given in (4 * out, 6 * out)
+        drawn["weight"] *= math.sqrt(0.1 if is_added_to_its_input else 3)
+    elif "bias" in drawn and out >= 8 * given:
+        drawn["bias"] += _OPEN_GATE
