@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 from timing import PORTER, Cost, heading, in_turns, measure, row
@@ -46,6 +47,30 @@ def s3fd(rounds: int) -> None:
         lambda: measure(*PORTER, "port", "s3fd", source, "--no-verify", "-o", out("s3fd.pt")),
     )
     row("`port s3fd --no-verify`", *costs, 0.2, 250)
+
+
+def _install_copies(site: Path, count: int) -> None:
+    """Of the Xception plugin, each under a name of its own."""
+    code = (HERE.parent / "plugins/porter_xception/__init__.py").read_text(encoding="utf-8")
+    (info := site / "copies-1.dist-info").mkdir(parents=True, exist_ok=True)
+    (info / "METADATA").write_text("Name: copies\nVersion: 1\n")
+    names = [f"copy{number}" for number in range(count)]
+    (info / "entry_points.txt").write_text("\n".join(["[porter.architectures]", *(f"{one} = {one}" for one in names)]))
+    for name in names:
+        (site / f"{name}.py").write_text(code.replace('    "xception",', f'    "{name}",'), encoding="utf-8")
+
+
+def plugins(rounds: int) -> None:
+    source = made("S3FD.npy", ORACLES / "make_checkpoint.py", "S3FD.npy")
+    _install_copies(Path("site"), 170)
+    for name, words in (
+        ("port s3fd --dry-run", ["port", "s3fd", source, "--dry-run"]),
+        ("inspect", ["inspect", source]),
+    ):
+        costs = in_turns(
+            rounds, partial(measure, *PORTER, *words), partial(measure, *PORTER, *words, PYTHONPATH="site")
+        )
+        row(f"`{name}` with ten times the plugins, against the shipped ones", *costs, 1.1)
 
 
 def resnet(rounds: int) -> None:
@@ -131,7 +156,7 @@ def edits(rounds: int) -> None:
 
 
 def main() -> None:
-    works = {work.__name__: work for work in (inspect, s3fd, resnet, translate, convert, many, onnx, edits)}
+    works = {work.__name__: work for work in (inspect, s3fd, plugins, resnet, translate, convert, many, onnx, edits)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", nargs="*", help=f"any of {', '.join(works)}; by default all")
     parser.add_argument("--rounds", type=int, default=5)

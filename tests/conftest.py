@@ -33,7 +33,9 @@ SLOW = (
     "test_trained_models_keep_their_top_5[timm/resnet50", "test_two_porters_share_a_cache",
     "test_a_plugin_for_inputs_by_name_folds_a_gamma", "test_the_trained_vit_ports_to_timm",
     "TestVit::test_parity_on_each_case[transformers", "test_the_found_map_equals_the_plugins[resnet",
-    "test_a_hit_still_fails_a_wrong_target",
+    "test_a_hit_still_fails_a_wrong_target", "test_corrupting_any_tensor_fails_at_its_layer",
+    "test_without_one_patch_or_fold_the_proof_fails_at_its_layer[slim-inception", "test_an_update_forgets",
+    "test_masks_reach_every_layer_that_takes_one[keras2", "test_random_models[keras2", "test_inceptions_reference",
 )  # fmt: skip
 
 

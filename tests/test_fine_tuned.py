@@ -51,8 +51,14 @@ def in_sequence(library, name="MobileNetV2"):
     return calibrated(shaken(model), IMAGES)
 
 
+def pooled_inside(library, name="MobileNetV3Small"):
+    """The nested model has steps of its own on both sides of the backbone."""
+    base = backbone(library, name, pooling="max")
+    return calibrated(shaken(library.Sequential([library.Input((64, 64, 3)), base, library.layers.Dense(3)])), IMAGES)
+
+
 def ported(model, file="model.keras", arch="auto", **options):
-    model.save(file)
+    (model.export if file == "exported" else model.save)(file)
     result = porter.port(arch, file, out="net.pt", force=True, **options)
     assert result.passed, str(result)
     net = loader_of("net.pt").load()
@@ -70,6 +76,9 @@ def library_of(module):
     [
         (keras, nested, "model.keras", "timm"),
         (tf_keras, inlined, "model.h5", "torchvision"),
+        (keras, pooled_inside, "model.keras", "timm"),
+        pytest.param(tf_keras, nested, "saved_model", "timm", marks=pytest.mark.nightly),
+        pytest.param(keras, inlined, "exported", "torchvision", marks=pytest.mark.nightly),
         pytest.param(keras, inlined, "model.h5", "timm", marks=pytest.mark.nightly),
         pytest.param(keras, in_sequence, "model.keras", "torchvision", marks=pytest.mark.nightly),
         pytest.param(tf_keras, nested, "model.keras", "timm", marks=pytest.mark.nightly),
@@ -105,6 +114,27 @@ def test_a_changed_backbone_is_not_proven():
     assert result.passed is False
     assert "porter translate model.keras" in str(result)
     assert files_here() == ["model.keras"]
+
+
+@pytest.mark.nightly
+def test_a_padding_that_a_saved_model_does_not_state_is_tried_at_odd_sizes():
+    inlined(keras, input_shape=(None, None, 3)).export("exported")
+    assert porter.port("auto", "exported", out="net.pt").passed is False
+    assert porter.port("auto", "exported", out="net.pt", options={"padding": "end"}).passed
+
+
+@pytest.mark.nightly
+def test_a_saved_model_of_one_size_is_checked_at_that_size():
+    model = calibrated(shaken(backbone(keras, pooling="avg")), IMAGES)
+    model.export("exported")
+    assert "checked against the file's own model" in porter.port("mobilenet_v2", "exported").report.oracle
+
+
+def test_the_command_for_a_lambda_keeps_the_backbone():
+    base, images = backbone(keras), keras.Input((64, 64, 3))
+    keras.Model(images, head(keras, base(keras.layers.Lambda(lambda x: x / 2, name="lambda")(images)))).save("m.keras")
+    with pytest.raises(porter.PorterError, match=r"porter port mobilenet_v2 .*--layer lambda=mine\.py:my_lambda"):
+        porter.port("auto", "m.keras")
 
 
 def test_several_maps_of_a_backbone_are_left_to_translate():

@@ -72,3 +72,9 @@ def test_an_entry_point_under_another_name_is_still_found(tmp_path):
     install(tmp_path, VARIANT.format("base"))
     (tmp_path / "stranger-1.dist-info/entry_points.txt").write_text("[porter.architectures]\nold = stranger")
     assert "face-alignment" in run("list", "mine", path=tmp_path).out
+
+
+def test_auto_does_not_choose_between_two_plugins_that_fit_alike(tmp_path):
+    install(tmp_path, VARIANT.format("base"))
+    run("port", "s3fd", "--no-verify", "-o", "face.pt")
+    assert "fits s3fd and mine alike" in run("port", "auto", "face.pt", path=tmp_path, status=2).err

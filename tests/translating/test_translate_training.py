@@ -8,6 +8,8 @@ import tf_keras
 import torch
 from translation_kit import Translated, assert_close, chain, first, normal, shaken
 
+import porter
+
 LIBRARIES = pytest.mark.parametrize("k", [tf_keras, keras], ids=["keras2", "keras3"])
 
 
@@ -135,3 +137,10 @@ def test_arithmetic_on_shapes_exports():
 
 def test_a_layer_that_computes_with_its_training_flag():
     assert Translated(chain(tf_keras, (4, 4, 2), tf_keras.layers.RandomCrop(3, 3))).result.adaptations
+
+
+def test_gradients_that_are_all_zero_are_not_said_to_agree():
+    model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(3), keras.layers.Dense(1, activation="sigmoid")])
+    model.layers[-1].bias.assign([1000.0])
+    notes = " ".join(porter.translate(model, "net.pt").report.notes)
+    assert "gradients are all zero" in notes and "agree too" not in notes

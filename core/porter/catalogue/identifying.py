@@ -1,6 +1,7 @@
 """Which installed architectures a checkpoint holds."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from porter.catalogue import joining
 from porter.catalogue.registry import Registry
@@ -40,6 +41,20 @@ def of_architecture(architecture: Architecture, checkpoint: Checkpoint, *, thoro
     if lookalike and not thorough:
         return []
     return [Likeness(found, lookalike) for found in candidates(architecture, architecture.flavours, listing, Choices())]
+
+
+def likeliest(registry: Registry, checkpoint: Checkpoint) -> list[str]:
+    """The architecture whose network the checkpoint holds. Several, if nothing tells them apart."""
+    held = [likeness for likeness in likenesses(registry, checkpoint) if likeness.found.has_body]
+    return list(dict.fromkeys(one.found.model.architecture.name for one in held if _doubt(one) == _doubt(held[0])))
+
+
+def whole_model(checkpoint: Checkpoint) -> Path | None:
+    """The Keras file or the SavedModel that has these weights and all that is done with them."""
+    if "class_name" in (checkpoint.config or {}):
+        return checkpoint.path
+    folder = checkpoint.path.parent.parent
+    return folder if checkpoint.path.parent.name == "variables" and (folder / "saved_model.pb").is_file() else None
 
 
 def _doubt(likeness: Likeness) -> tuple[bool, int, bool]:

@@ -137,7 +137,7 @@ def _matches(held: list[Found]) -> list[Match]:
 def _command(checkpoint: Checkpoint, address: str | None, held: list[Found]) -> str | None:
     """What would port it."""
     path = shlex.quote(address or str(checkpoint.path))
-    is_model = "class_name" in (checkpoint.config or {})
+    is_model = identifying.whole_model(checkpoint) is not None
     if held:
         best = held[0]
         leave = " --option leave='*'" if best.unused and not best.intruders and not is_model else ""

@@ -63,6 +63,10 @@ class Graft:
         }
         result.label = "features"
         kept = [other for other in network.steps if other not in inside]
+        # `.backbone` lies in the outermost class, so the models that held it are opened up.
+        around = min((layer.owners for layer in weighted), key=len)
+        for other in kept:
+            other.owners = tuple(owner for owner in other.owners if owner not in around)
         return replace(network, steps=needed([*kept, step], network.outputs))
 
     def _source(self, network: Network) -> sources.Source:

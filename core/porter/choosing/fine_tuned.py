@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from porter.catalogue import identifying
 from porter.catalogue.registry import Registry
 from porter.choosing.backbone import Graft, NotAlone
 from porter.declare.architecture import Architecture
@@ -53,7 +54,7 @@ def port(
     graft = Graft(architecture, flavour, label, checkpoint, parse(architecture, given))
     out = Path(request.out or "").expanduser()
     translation = Translating(
-        label if Path(label).exists() else os.fspath(checkpoint.path),
+        label if Path(label).exists() else os.fspath(identifying.whole_model(checkpoint) or checkpoint.path),
         out / f"{architecture.name}.pt" if out.is_dir() else out,
         layers=request.layers,
         inputs=request.inputs,
@@ -63,6 +64,7 @@ def port(
         force=request.force,
         only_given_inputs=request.only_given_inputs,
         rewrite=graft,
+        command=("port", architecture.name, "--to", flavour.name),
     )
     try:
         with request.in_this_process():

@@ -96,9 +96,9 @@ def run(
     try:
         source, options = finding.find(registry, architecture, path, flavour, given, checkpoint)
     except PorterError as error:
-        held = _held(registry, checkpoint) if checkpoint is not None else None
-        if held and held.name != architecture.name:
-            raise PorterError(f"{error}\nIt has the layers of {held.name}: porter port {held.name} {path}") from None
+        held = identifying.likeliest(registry, checkpoint) if checkpoint is not None else []
+        if held and architecture.name not in held:
+            raise PorterError(f"{error}\nIt has the layers of {held[0]}: porter port {held[0]} {path}") from None
         raise
     try:
         return port_source(registry, source, request, trim=options.trim)
@@ -120,17 +120,14 @@ def _identified(registry: Registry, path: files.PathLike | None) -> Architecture
 
         return registry.architecture(zoos.find(registry, os.fspath(path)).fields.architecture)
     checkpoint = files.open_with(registry, path)
-    held = _held(registry, checkpoint)
-    if held is None:
+    held = identifying.likeliest(registry, checkpoint)
+    if len(held) > 1:
+        raise PorterError(f"{path} fits {' and '.join(held)} alike. Name one: porter port {held[0]} {path}")
+    if not held:
         from porter.choosing import nearest
 
         raise nearest.no_match(registry, checkpoint, os.fspath(path))
-    return registry.architecture(held.name)
-
-
-def _held(registry: Registry, checkpoint: Checkpoint) -> Architecture | None:
-    likeliest = next(iter(identifying.likenesses(registry, checkpoint)), None)
-    return likeliest.found.model.architecture if likeliest and likeliest.found.has_body else None
+    return registry.architecture(held[0])
 
 
 def _host(
@@ -138,7 +135,7 @@ def _host(
 ) -> Flavour | None:
     """The flavour whose class would be the backbone, if the user wants all of a whole Keras model."""
     chose_a_part = {"leave", "prefix", "ema"} & set(given or ())
-    if "class_name" not in (checkpoint.config or {}) or chose_a_part or request.into or request.dry_run:
+    if not identifying.whole_model(checkpoint) or chose_a_part or request.into or request.dry_run:
         return None
     if request.out and Path(request.out).suffix not in (".pt", ".pth") and not Path(request.out).is_dir():
         return None

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shlex
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -29,7 +30,7 @@ _TARGET_INPUTS = click.option(
 @contextlib.contextmanager
 def running_users_code() -> Iterator[None]:
     """What the models print must not end up among the results."""
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     with contextlib.redirect_stdout(sys.stderr):
         yield
 
@@ -40,6 +41,11 @@ def built(*names: str) -> list[object]:
 
     progress.say("Building the models")
     return [models.named(name) for name in names]
+
+
+def _next_steps(folder: Path, name: str) -> list[str]:
+    quoted = shlex.quote(str(folder if folder.is_absolute() else f"./{folder}"))
+    return [f"  pip install pytest -e {quoted}", f"  porter port {name}", f"  pytest {quoted}"]
 
 
 @click.command("compare")
@@ -152,6 +158,8 @@ def match(
     if found.placed:
         lines += text.entry("tensors", [f"{len(found.key_map)} placed"])
     lines += text.entry("wrote", [", ".join(map(str, filter(None, written.values()))) or "nothing"])
+    if plugin and written["plugin"]:
+        lines += ["Next:", *_next_steps(plugin, command.plugin_name(plugin))]
     shared.write_report(report_file, found.report, lines[0], found._steps)
     terminal.finish({**written, **found.to_json()}, as_json, lines)
 
@@ -166,13 +174,9 @@ def new(name: str, out: Path | None, force: bool, as_json: bool) -> None:
 
     Example: porter new my_net -o porter-my-net
     """
-    import shlex
-
     from porter.catalogue import scaffold
 
     folder = out or Path(f"porter-{name}")
     written = scaffold.write(folder, scaffold.package(scaffold.checked_name(name)), force=force)
-    quoted = shlex.quote(str(folder if folder.is_absolute() else f"./{folder}"))
-    steps = [f"pip install -e {quoted}", f"porter port {name} --from tf", f"pytest {quoted}"]
-    lines = [f"Wrote the plugin {name} to {folder}. Next:", *(f"  {step}" for step in steps)]
+    lines = [f"Wrote the plugin {name} to {folder}. Next:", *_next_steps(folder, name)]
     terminal.finish({"output": str(folder), "files": list(map(str, written))}, as_json, lines)

@@ -24,7 +24,7 @@ def _built(registry: Registry, factory: str) -> object:
     return models.named(factory)
 
 
-def _plugin_name(folder: Path) -> str:
+def plugin_name(folder: Path) -> str:
     words = re.sub(r"[^a-z0-9]+", "_", folder.resolve().name.lower()).strip("_")
     return scaffold.checked_name(words.removeprefix("porter_"))
 
@@ -57,7 +57,7 @@ def run(
     saver = next((framework for framework in registry.frameworks.values() if framework.saves_as(out)), None)
     if saver is None:
         files.format_for(registry, out)
-    name = _plugin_name(plugin) if plugin else ""
+    name = plugin_name(plugin) if plugin else ""
     key_map = out.with_name(f"{out.name}.keymap.json")
     with staged(out, sources=sources, may_replace=lambda path: force or path == key_map) as stage:
         stage.check(out.name)

@@ -85,7 +85,8 @@ def of_port(result: "Port") -> Iterator[str]:
     if result.output and result.loader:
         kind = plan.target.input_kind
         if steps := kind.described(plan.target):
-            yield from entry("input", [f"{steps}, as the source was fed; preprocess() does it"])
+            basis = "as assumed" if "preprocess" in source.assumed else "as the source was fed"
+            yield from entry("input", [f"{steps}, {basis}; preprocess() does it"])
         yield from entry("wrote", [f"{result.output}, {result.loader}, {result.record}"])
         folder = f", in {result.loader.parent}" if result.loader.parent.name else ""
         yield f"Load it{folder}:"

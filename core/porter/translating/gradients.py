@@ -91,6 +91,8 @@ class GradientCheck:
             if (theirs := self._theirs(shifted, slopes)) is None:
                 return least or None
             ours = self._ours(shifted, slopes)
+            if not any(values.any() for values in (*theirs.values(), *ours.values())):
+                continue  # a saturated output has no gradient, and so shows nothing
             errors = _errors({name: values for name, values in theirs.items() if name in ours}, ours)
             least = {name: min(error, least.get(name, error)) for name, error in errors.items()}
             if all(error <= _TOLERANCE for error in least.values()):
@@ -112,6 +114,9 @@ class GradientCheck:
         if errors is None:
             report.notes.append("The source gives no gradients, so those were not compared.")
             return
+        if not errors:
+            report.notes.append("The gradients are all zero on these inputs, so they show nothing. Try --input.")
+            return
         off = [name for name, error in errors.items() if not error <= _TOLERANCE]
         noise = self._noise(inputs) if off else {}
         if wrong := [name for name in off if not errors[name] <= NOISE_MULTIPLE * noise[name]]:
@@ -122,4 +127,4 @@ class GradientCheck:
         if agreeing := [error for name, error in errors.items() if name not in off]:
             report.notes.append(f"The gradients of {len(agreeing)} tensors agree too; worst {max(agreeing):.1e}.")
         if off:
-            report.notes.append(f"Rounding moves these gradients too far to compare them: {some(off, 3)}.")
+            report.notes.append(f"Rounding moves the gradient of {some(off, 3)} too far to compare it.")

@@ -1,5 +1,6 @@
 """Say all that stops a translation at once."""
 
+import keyword
 import shlex
 
 from porter.frameworks.opening import NeedsLayers
@@ -9,14 +10,20 @@ from porter.translating.request import Request
 from porter.translating.spelling import identifier
 
 
+def _function_name(layer: str) -> str:
+    """Keras calls an unnamed Lambda `lambda`."""
+    word = identifier(layer, "layer")
+    return f"my_{word}" if keyword.iskeyword(word) else word
+
+
 def with_command(request: Request, error: NeedsLayers) -> PorterError:
     if not error.names:
         return error
-    words = ["porter", "translate", request.label, "-o", str(request.out)]
+    words = ["porter", *request.command, request.label, "-o", str(request.out)]
     if request.opening.weights:
         words += ["--weights", str(request.opening.weights)]
     given = {name: value for name, value in request.layers.items() if isinstance(value, str)}
-    missing = {name: f"mine.py:{identifier(name, 'layer')}" for name in error.names}
+    missing = {name: f"mine.py:{_function_name(name)}" for name in error.names}
     for name, value in (given | missing).items():
         words += ["--layer", f"{name}={value}"]
     return PorterError(f"{error}\nPut the original of each in mine.py, and run:\n  {shlex.join(words)}")

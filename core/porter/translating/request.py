@@ -31,6 +31,8 @@ class Request:
     only_given_inputs: bool = False
     #: Changes each reading of the model before it is written.
     rewrite: Callable[[Network], Network] | None = None
+    #: What the user would type after `porter`, and before the source.
+    command: tuple[str, ...] = ("translate",)
 
     @property
     def label(self) -> str:

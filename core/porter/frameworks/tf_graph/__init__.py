@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from porter.declare.conventions import Conventions
 from porter.declare.source_code import renamed
-from porter.frameworks.framework import Framework, Opening, inherits
+from porter.frameworks.framework import Framework, Opening, Sketch, inherits
 from porter.frameworks.keras import Keras
 from porter.frameworks.tf_graph import files, pieces
 from porter.running.runner import Runner
@@ -61,6 +61,11 @@ class TensorFlowGraph(Framework):
         from porter.frameworks.tf_graph.lowering.readings import readings
 
         return readings(model, needs) if inherits(model, "porter", "SavedGraph") else iter(())
+
+    def sketch(self, model: Any) -> Sketch:
+        names = list(model.ends.inputs.values()) if inherits(model, "porter", "SavedGraph") else []
+        shape = model.tensor(names[0]).shape if len(names) == 1 else None
+        return Sketch(tuple(shape.as_list())) if shape is not None and shape.rank else Sketch()
 
     def weight_name(self, stored: str) -> str:
         return stored.removesuffix(":0")
