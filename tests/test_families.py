@@ -133,7 +133,7 @@ def test_the_wrong_architecture_points_to_the_right_one():
 def test_a_keras_port_takes_a_plain_array():
     torch.save(timm.create_model("mobilenetv2_035", num_classes=3).state_dict(), "model.pth")
     loader = loader_of(porter.port("auto", "model.pth", out="model.weights.h5", verify=False).output)
-    assert loader.load()(loader.preprocess(pictures(1, (64, 64)))).shape == (1, 3)
+    assert loader.load()(loader.preprocess(pictures(1, (64, 64)).astype(np.uint8))).shape == (1, 3)
 
 
 def test_list_says_which_sizes_are_free():

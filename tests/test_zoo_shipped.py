@@ -36,18 +36,10 @@ def test_every_flavour_is_in_an_entry_with_a_small_reference():
 def test_the_stored_baseline_is_what_porter_makes_today(name):
     """Or a library's drift would be blamed on the port. After a deliberate change, run `porter zoo update`."""
     source = zoo_source.open_entry(REGISTRY, ENTRIES[name])
-    target, baseline = next(iter(ENTRIES[name].fields.baselines.items()))
-    out = output.choose(REGISTRY, source, target, None)
-    assert blame.made(source, source.plan(retarget(source.model, out.flavour)), out.format) == baseline.model_dump(
-        exclude={"versions"}
-    )
-
-
-def test_a_case_to_onnx_has_a_baseline():
-    source = zoo_source.open_entry(REGISTRY, ENTRIES["vit-timm"])
-    out = output.choose(REGISTRY, source, "onnx", None)
-    made = blame.made(source, source.plan(retarget(source.model, out.flavour)), out.format)
-    assert made["tensors"] == ENTRIES["vit-timm"].fields.baselines["onnx"].tensors
+    for target, baseline in ENTRIES[name].fields.baselines.items():
+        out = output.choose(REGISTRY, source, target, None)
+        made = blame.made(source, source.plan(retarget(source.model, out.flavour)), out.format)
+        assert made == baseline.model_dump(exclude={"versions"}), target
 
 
 @contextmanager

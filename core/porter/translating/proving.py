@@ -136,6 +136,11 @@ class Prover:
                 result = self._on(partial(iter, [Batch("seeded inputs", inputs)]))
                 if not result[0].cause or result[0].cause.kind != INCONCLUSIVE:
                     break
+        if result is None and "NHWC" in reasons[0]:
+            raise PorterError(
+                "TensorFlow runs this model's channels-first layers only with oneDNN. "
+                "Set TF_ENABLE_ONEDNN_OPTS=1 before it is imported."
+            )
         if result is None:
             raise PorterError(
                 f"porter could not make inputs that the model takes: {reasons[0]}\nGive some with --input."

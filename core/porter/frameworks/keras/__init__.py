@@ -45,7 +45,7 @@ class Keras(Framework):
         {
             "KERAS_BACKEND": "tensorflow",
             "TF_USE_LEGACY_KERAS": "0",
-            "TF_CPP_MIN_LOG_LEVEL": "2",
+            "TF_CPP_MIN_LOG_LEVEL": "3",
             # No keras.json lies there. The user's could change the layout, the float type and the epsilon.
             "KERAS_HOME": os.devnull,
         }

@@ -56,11 +56,13 @@ def _pooled_features(model: Any, features: Any, pooling: str, images: Any) -> An
     return maps.mean((2, 3)) if pooling == "avg" else maps.amax((2, 3))
 
 
-def without_top(model: Any, settings: Any, features: Any = torchvision_features) -> Any:
+def without_top(model: Any, settings: Any, features: Any = None) -> Any:
     """torchvision's classes always have a classifier. If the settings have none, it gives the pooled `features`."""
     import torch
 
     if not settings["top"]:
         model.classifier = torch.nn.Identity()
-        model.forward = functools.partial(_pooled_features, model, features, settings["pooling"])
+        model.forward = functools.partial(
+            _pooled_features, model, features or torchvision_features, settings["pooling"]
+        )
     return model
