@@ -18,7 +18,6 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 os.environ.pop("PORTER_DEBUG", None)
 
@@ -81,6 +80,16 @@ def s3fd_file(s3fd_tensors, tmp_path_factory):
     path = tmp_path_factory.mktemp("s3fd") / "S3FD.npy"
     path.write_bytes(pickle.dumps(s3fd_tensors, 4))
     return path
+
+
+@pytest.fixture
+def channels_first_convolutions():
+    import tensorflow as tf
+
+    try:
+        tf.nn.conv2d(tf.ones((1, 2, 3, 3)), tf.ones((1, 1, 2, 2)), 1, "VALID", "NCHW")
+    except tf.errors.UnimplementedError:
+        pytest.skip("on this processor, TensorFlow needs TF_ENABLE_ONEDNN_OPTS=1 for channels first")
 
 
 @pytest.fixture

@@ -16,6 +16,9 @@ import porter
 from nets import Net, normal, twin
 from porter.declare.inputs.batch import Batch
 from porter.declare.inputs.derived import is_blank
+from porter.parity.judging import Pair, judge
+from porter.parity.measure import TOLERANCE
+from porter.parity.noise import with_noise
 from porter.running.nudging import nudged
 
 
@@ -309,3 +312,16 @@ def test_a_derived_input_on_which_the_source_is_chaotic_shows_nothing(rounds, pa
 
     x = np.random.default_rng(0).uniform(-1, 1, (3, 8)).astype(np.float32)
     assert porter.compare(Stirred(1), Stirred(-1), x).passed is passed
+
+
+@pytest.mark.parametrize(("error", "passes"), [(2e-5, True), (9e-5, False)])
+def test_a_recording_gets_as_many_runs_for_its_noise_as_a_live_source(error, passes):
+    actual = np.linspace(1, 2, 20, dtype=np.float32).reshape(2, 10) + np.float32(1e-3)
+    pair = Pair("output", "", "", actual + np.float32(error), actual, output=True)
+
+    def rerun(seed):
+        """In the first two runs, it hardly moves."""
+        return {pair.key: actual + np.float32(3e-6 if seed > 2 else 3e-7)}
+
+    (measured,) = with_noise([pair], TOLERANCE, rerun, None)
+    assert judge(measured, TOLERANCE).passed == passes

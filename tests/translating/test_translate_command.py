@@ -180,13 +180,12 @@ def test_inputs_that_cannot_be_right_are_refused(inputs, words):
         porter.translate(cnn(), "net.pt", inputs=inputs)
 
 
-@pytest.mark.nightly
-def test_channels_first_runs_on_any_processor(monkeypatch):
+def test_channels_first_runs_on_any_processor_with_onednn(monkeypatch):
     import keras
 
     layer = keras.layers.Conv2D(2, 3, data_format="channels_first")
     keras.Sequential([keras.Input((3, 8, 7)), layer]).save("first.keras")
-    monkeypatch.delenv("TF_ENABLE_ONEDNN_OPTS")
+    monkeypatch.setenv("TF_ENABLE_ONEDNN_OPTS", "1")
     done = run("translate", "first.keras", "-o", "first.pt")
     assert done.out.startswith("Proven") and "CUDA" not in done.err
     monkeypatch.setenv("TF_ENABLE_ONEDNN_OPTS", "0")

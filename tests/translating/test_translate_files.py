@@ -137,6 +137,7 @@ def keras_1(layers, ending=":0"):
 
 
 @pytest.mark.parametrize("is_theano", [False, True])
+@pytest.mark.usefixtures("channels_first_convolutions")
 def test_keras_1_is_judged_by_a_rebuild_and_theano_flips_its_kernels(is_theano):
     from scipy import signal
 

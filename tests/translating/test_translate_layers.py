@@ -223,6 +223,7 @@ def test_same_padding_holds_at_every_size(k):
 
 
 @LIBRARIES
+@pytest.mark.usefixtures("channels_first_convolutions")
 def test_keep_layout_and_a_source_with_channels_first(k):
     check(chain(k, IMAGE, k.layers.Conv2D(3, 3)), layout=np.asarray, keep_layout=True)
     n, options = k.layers, {"data_format": "channels_first"}

@@ -31,8 +31,6 @@ _TARGET_INPUTS = click.option(
 def running_users_code() -> Iterator[None]:
     """What the models print must not end up among the results."""
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    # Only oneDNN convolves with the channels first, and TensorFlow turns it on only for some processors.
-    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     with contextlib.redirect_stdout(sys.stderr):
         yield
 

@@ -62,7 +62,8 @@ def with_noise(pairs: Sequence[Pair], tolerance: float, target: Rerun, source: R
         return list(pairs)
     ours = _Meter(target, {pair.key: pair.actual for pair in doubtful})
     theirs = _Meter(source, {pair.key: pair.expected for pair in doubtful}) if source else None
-    runs = [(ours, seed) for seed in TARGET_SEEDS] + [(theirs, seed) for seed in _SOURCE_SEEDS if theirs]
+    # A recording cannot run again, so the target takes its turns. In only two runs, some value stays put by chance.
+    runs = [(ours, seed) for seed in TARGET_SEEDS] + [(theirs or ours, seed) for seed in _SOURCE_SEEDS]
     measured: dict[tuple[str, str], Pair] = {}
     for meter, seed in runs:
         meter.measure(seed)

@@ -138,8 +138,8 @@ class Prover:
                     break
         if result is None and "NHWC" in reasons[0]:
             raise PorterError(
-                "TensorFlow runs this model's channels-first layers only with oneDNN. "
-                "Set TF_ENABLE_ONEDNN_OPTS=1 before it is imported."
+                "TensorFlow runs this model's channels-first layers only with oneDNN, which is off. "
+                "Set TF_ENABLE_ONEDNN_OPTS=1 in the environment, and run it again."
             )
         if result is None:
             raise PorterError(
