@@ -21,6 +21,7 @@ import torch
 import porter
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from helpers import error
 from oracles.keras_applications import application, loader_of, pictures, preprocessed
 
 SIZE = (96, 96)
@@ -31,8 +32,7 @@ def outside_error(weights: Path, images: Any, expected: Any) -> float:
     loader = loader_of(weights)
     fed = loader.preprocess(images) if hasattr(loader, "preprocess") else torch.from_numpy(images).permute(0, 3, 1, 2)
     with torch.no_grad():
-        actual = loader.load()(fed).numpy()
-    return float(np.linalg.norm(actual - expected) / np.linalg.norm(expected))
+        return float(error(expected, loader.load()(fed).numpy()))
 
 
 def ported(source: Path, library: str, images: Any, expected: Any) -> str | None:
@@ -58,7 +58,7 @@ def cells(name: str, folder: Path) -> Iterator[str]:
     expected = np.asarray(model(fed, training=False))
     del model
     yield name
-    yield f"{np.linalg.norm(expected[0] - expected[1]) / np.linalg.norm(expected[0]):.2f}"
+    yield f"{error(expected[0], expected[1]):.2f}"
     ports = [ported(source, library, images, expected) for library in LIBRARIES]
     if any(ports):
         yield from (port or " | " for port in ports)

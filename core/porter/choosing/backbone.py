@@ -9,7 +9,7 @@ from porter.catalogue import identifying
 from porter.declare.architecture import Architecture
 from porter.declare.flavour import Flavour
 from porter.declare.model import Model
-from porter.declare.network import LIBRARY_CLASS, Edge, Network, Step, free_edges, needed, users
+from porter.declare.network import LIBRARY_CLASS, Edge, Network, Owner, Step, free_edges, needed, users
 from porter.declare.source_code import literal, with_what_it_uses
 from porter.formats.checkpoint import Checkpoint, Tensor
 from porter.frameworks.compose import model_code
@@ -30,6 +30,11 @@ class NotAlone(PorterError):
 
 def _weights(step: Step) -> list[Edge]:
     return [*step.weights.values(), *(edge for edge in step.inputs if edge.is_weight)]
+
+
+def _home(weighted: Sequence[Step]) -> Sequence[Owner]:
+    """The nested models that the backbone lies in, the outermost first."""
+    return min((step.owners for step in weighted), key=len)
 
 
 @dataclass
@@ -64,9 +69,9 @@ class Graft:
         result.label = "features"
         kept = [other for other in network.steps if other not in inside]
         # `.backbone` lies in the outermost class, so the models that held it are opened up.
-        around = min((layer.owners for layer in weighted), key=len)
+        home = _home(weighted)
         for other in kept:
-            other.owners = tuple(owner for owner in other.owners if owner not in around)
+            other.owners = tuple(owner for owner in other.owners if owner not in home)
         return replace(network, steps=needed([*kept, step], network.outputs))
 
     def _source(self, network: Network) -> sources.Source:
@@ -107,12 +112,13 @@ def _between(network: Network, weighted: Sequence[Step]) -> set[Step]:
             inside.add(step)
             made.update(step.outputs)
     first = next(step for step in upstream if step in own)
-    for step in upstream if first.settings.get("padding") != "same" else ():
-        if step.kind == "tf.Pad" and first.inputs[0] in step.outputs and step.owners == first.owners:
-            inside.add(step)
+    if first.settings.get("padding") != "same":
+        for step in upstream:
+            if step.kind == "tf.Pad" and first.inputs[0] in step.outputs and step.owners == first.owners:
+                inside.add(step)
     # What follows the last weights belongs to it as long as it only joins and activates what the backbone made.
     activated: set[Edge] = set()
-    home = min((step.owners for step in weighted), key=len)
+    home = _home(weighted)
     for step in network.steps:
         taken = [edge for edge in step.sources if edge.values is None]
         if step in inside or not taken or not made.issuperset(taken) or step.owners[: len(home)] != home:
