@@ -54,8 +54,10 @@ def test_every_field_that_a_plugin_writes_is_documented():
 
 
 def test_the_matrix_of_ports_is_current():
-    page = (ROOT / "docs/port.md").read_text()
-    assert [row for row in python((ROOT / "docs/matrix.py").read_text()).splitlines() if row not in page] == []
+    pairs, grids = python((ROOT / "docs/matrix.py").read_text()).split("\n\n", 1)
+    measured_cell = r"[^|\n]*\|\n"
+    matrix = "".join(re.escape(row) + measured_cell for row in pairs.splitlines()) + "\n" + re.escape(grids)
+    assert re.search(matrix, (ROOT / "docs/port.md").read_text())
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda one: one.name)

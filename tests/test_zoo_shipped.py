@@ -25,7 +25,8 @@ SAMPLES = [name for name, entry in ENTRIES.items() if entry.kind == "sample"]
 def test_every_flavour_is_in_an_entry_with_a_small_reference():
     flavours = {(one.name, flavour.name) for one in REGISTRY.architectures() for flavour in one.flavours}
     samples = [ENTRIES[name].fields for name in SAMPLES]
-    assert {(one.architecture, flavour) for one in samples for flavour in (one.flavour, *one.targets)} >= flavours
+    covered = {(one.architecture, flavour) for one in samples for flavour in (one.flavour, *one.targets)}
+    assert {pair for pair in covered if pair[1] != "onnx"} == flavours
     assert [name for name, entry in ENTRIES.items() if not entry.fields.verified] == ["s3fd-trained"]
     for entry in (one for one in ENTRIES.values() if one.fields.verified):
         assert entry.reference_file().stat().st_size < 1_000_000
