@@ -21,6 +21,7 @@ import torch
 import porter
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests/kit"))
 from helpers import error
 from oracles.keras_applications import application, loader_of, pictures, preprocessed
 

@@ -13,7 +13,7 @@ from torch import nn
 
 import porter
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests/kit"))
 from decoders import decoder, shaken
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -1,6 +1,9 @@
 """Score porter.compare on the planted faults: python benchmarks/diagnosis.py [SEED] [WORD]"""
 
 import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests/kit"))
 
 import faults
 

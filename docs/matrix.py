@@ -4,9 +4,9 @@ Its last column is measured, by benchmarks/applications.py.
 """
 
 from porter.catalogue.registry import Registry
+from porter.jobs.port.stock import departures
 from porter.mapping.plan import retarget
 from porter.mapping.sample import sample_model
-from porter.porting.stock import departures
 
 MOST_IN_ROWS = 3
 

@@ -5,6 +5,9 @@ import copy
 import numpy as np
 import torch
 from keras import layers, ops
+from models import Attention, Experts, PowerSpectrogram, RecurrentTagger, Residual, SuppressTokens, language_model
+from torch import nn
+
 from kit import (
     Pair,
     batch_norm_from,
@@ -23,8 +26,6 @@ from kit import (
     unsettle,
     with_weights_of,
 )
-from models import Attention, Experts, PowerSpectrogram, RecurrentTagger, Residual, SuppressTokens, language_model
-from torch import nn
 
 
 @right("https://github.com/huggingface/transformers/issues/25199")

@@ -4,6 +4,9 @@ import keras
 import tensorflow as tf
 import torch
 from keras import layers
+from models import RecurrentTagger, Residual
+from torch import nn
+
 from kit import (
     Pair,
     batch_norm_from,
@@ -19,8 +22,6 @@ from kit import (
     unsettle,
     wrong,
 )
-from models import RecurrentTagger, Residual
-from torch import nn
 
 
 def copy_linear(linear, dense):

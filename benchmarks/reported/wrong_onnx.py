@@ -4,9 +4,10 @@ import copy
 
 import numpy as np
 import torch
-from kit import Pair, drop_attribute, export, normal, tokens, unsettle, with_weights_of, wrong
 from models import Attention, SuppressTokens, language_model
 from torch import nn
+
+from kit import Pair, drop_attribute, export, normal, tokens, unsettle, with_weights_of, wrong
 
 
 class Subsampler(nn.Module):

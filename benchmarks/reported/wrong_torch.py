@@ -4,9 +4,10 @@ import copy
 
 import numpy as np
 import torch
-from kit import Pair, normal, scale_and_shift, tokens, tones, uniform, unsettle, with_weights_of, wrong
 from models import Attention, Experts, PowerSpectrogram, Residual, language_model
 from torch import nn
+
+from kit import Pair, normal, scale_and_shift, tokens, tones, uniform, unsettle, with_weights_of, wrong
 
 
 def language_models(source_attention, target_attention):

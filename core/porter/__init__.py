@@ -8,29 +8,29 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from porter.catalogue.files import open, save
-    from porter.choosing.port import port
-    from porter.matching.comparing import compare
-    from porter.matching.match import match
-    from porter.parity.report import Report
-    from porter.porting.loading import load_into
-    from porter.porting.verify import verify
+    from porter.jobs.compare.compare import compare
+    from porter.jobs.match.match import match
+    from porter.jobs.port.load_into import load_into
+    from porter.jobs.port.route import port
+    from porter.jobs.port.verify import verify
+    from porter.jobs.translate.translate import translate
     from porter.support.errors import PorterError
-    from porter.translating.translate import translate
+    from porter.verdict.report import Report
 
 __all__ = ["PorterError", "Report", "compare", "load_into", "match", "open", "port", "save", "translate", "verify"]
 
 # Imported on first use, so that a command loads only what it needs.
 _HOMES = {
     "PorterError": "support.errors",
-    "Report": "parity.report",
-    "compare": "matching.comparing",
-    "load_into": "porting.loading",
-    "match": "matching.match",
+    "Report": "verdict.report",
+    "compare": "jobs.compare.compare",
+    "load_into": "jobs.port.load_into",
+    "match": "jobs.match.match",
     "open": "catalogue.files",
     "save": "catalogue.files",
-    "port": "choosing.port",
-    "translate": "translating.translate",
-    "verify": "porting.verify",
+    "port": "jobs.port.route",
+    "translate": "jobs.translate.translate",
+    "verify": "jobs.port.verify",
 }
 
 

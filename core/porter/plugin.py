@@ -21,14 +21,14 @@ from porter.declare.listing import Listing
 from porter.declare.preprocess import Preprocess
 from porter.declare.probes import Probe, Tap
 from porter.declare.rules import Absent, Counter, Derived, Fixed, Fold, Ignore, Map, Rule, Tied
-from porter.declare.translator import Translator
 from porter.declare.usual_rules import SLIM, TORCH
-from porter.families.family import Twin, family
-from porter.families.units import Unit, rounded_width
+from porter.families.classifiers.family import Twin, family
+from porter.families.classifiers.units import Unit, rounded_width
 from porter.formats.checkpoint import Checkpoint, Format, Tensor
 from porter.frameworks.framework import Framework
 from porter.frameworks.keras.applications import is_preprocessed_so, keras_application, padded_symmetrically
 from porter.frameworks.torch.adapting import adapted, timm_arguments, timm_features, without_top
+from porter.network.translator import Translator
 from porter.running.recorder import Recorder
 from porter.running.runner import Runner
 from porter.support.errors import PorterError

@@ -12,12 +12,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from formats_kit import REGISTRY, command
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn.utils import prune
 
+from formats_kit import REGISTRY, command
 from porter.catalogue import files
 from porter.formats import shared_storage
 from porter.formats.spans import Span

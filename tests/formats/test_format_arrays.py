@@ -10,12 +10,12 @@ import pytest
 import safetensors.numpy
 import safetensors.torch
 import torch
-from formats_kit import DTYPES, command, read, refused, sample, written
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx import helper, numpy_helper
 
 import porter
+from formats_kit import DTYPES, command, read, refused, sample, written
 from helpers import files_here, same_bits
 from porter.formats.dtypes import EXTENDED, NUMPY
 

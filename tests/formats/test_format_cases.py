@@ -3,8 +3,8 @@
 from pathlib import Path
 
 import pytest
-from formats_kit import CASES, case, command
 
+from formats_kit import CASES, case, command
 from helpers import FRAMEWORKS, run
 
 NAMES = sorted(path.parent.name for path in CASES.glob("*/case.json"))

@@ -15,11 +15,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from formats_kit import case, command, read, refused, sample, written
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import porter
+from formats_kit import case, command, read, refused, sample, written
 from helpers import same_bits
 from porter.formats import detect, faults, pickled
 

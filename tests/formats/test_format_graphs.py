@@ -8,10 +8,10 @@ import onnx
 import onnxruntime
 import pytest
 import tensorflow as tf
-from formats_kit import command, read, refused
 from onnx import helper, numpy_helper, parser
 
 import porter
+from formats_kit import command, read, refused
 
 RAMP = np.arange(6, dtype="float32")
 

@@ -8,9 +8,9 @@ import keras
 import numpy as np
 import pytest
 import tf_keras
-from formats_kit import case, command, read, refused, sample
 
 import porter
+from formats_kit import case, command, read, refused, sample
 from helpers import same_bits
 
 pytestmark = pytest.mark.filterwarnings("ignore")

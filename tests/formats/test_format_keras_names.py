@@ -7,9 +7,9 @@ import keras
 import numpy as np
 import pytest
 import tf_keras
-from formats_kit import command, read, sample
 
 import porter
+from formats_kit import command, read, sample
 from porter.frameworks.keras.layers import variables
 
 pytestmark = pytest.mark.filterwarnings("ignore")

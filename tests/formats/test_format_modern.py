@@ -14,12 +14,12 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from formats_kit import REGISTRY, command, read, refused, sample, written
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
 import porter
+from formats_kit import REGISTRY, command, read, refused, sample, written
 from helpers import DATA, FRAMEWORKS, run, same_bits
 from porter.catalogue import files
 from porter.formats.spans import Span

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from formats_kit import command
 
 import porter
+from formats_kit import command
 
 ENDINGS = [".pt", ".safetensors", ".npz", ".ckpt"]
 

@@ -7,9 +7,9 @@ import cramjam
 import numpy as np
 import pytest
 import tensorflow as tf
-from formats_kit import DTYPES, case, command, read, refused, sample
 
 import porter
+from formats_kit import DTYPES, case, command, read, refused, sample
 from helpers import same_bits
 from porter.formats import tf_table, wire
 
@@ -127,7 +127,7 @@ def test_snappy_compressed_index_blocks():
         data.extend(packed + struct.pack("<I", tf_table.masked(tf_table.crc32c(packed))))
         return handle
 
-    items = list(tf_table.Table(Path("model.ckpt.index")).items())
+    items = list(tf_table.SortedTable(Path("model.ckpt.index")).items())
     index = [(part[-1][0], block(part)) for part in (items[:9], items[9:])]
     footer = (block([]) + block(index)).ljust(40, b"\0") + Path("model.ckpt.index").read_bytes()[-8:]
     Path("model.ckpt.index").write_bytes(data + footer)

@@ -12,9 +12,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from formats_kit import DTYPES, case, command, read, refused, sample
 
 import porter
+from formats_kit import DTYPES, case, command, read, refused, sample
 from helpers import same_bits
 
 both_containers = pytest.mark.parametrize("zipped", [True, False], ids=["zip", "legacy"])

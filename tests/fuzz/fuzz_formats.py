@@ -28,9 +28,9 @@ import numpy as np
 from porter import PorterError
 from porter.catalogue import files
 from porter.catalogue.registry import Registry
-from porter.checkpoints.inspect import describe
 from porter.cli import contents
-from porter.formats.tf_table import Table, is_table, write_table
+from porter.formats.tf_table import SortedTable, is_table, write_table
+from porter.jobs.checkpoints.inspect import describe
 
 DATA = Path(__file__).parents[1] / "data"
 SECONDS_EACH = 20
@@ -78,7 +78,7 @@ def mutate(path, rng):
                     member.filename, mutated(data, rng) if member.filename == chosen else data, member.compress_type
                 )
     elif inside and is_table(path):
-        items = [[key, bytes(value)] for key, value in Table(path).items()]
+        items = [[key, bytes(value)] for key, value in SortedTable(path).items()]
         item, side = rng.choice(items), rng.random() < 0.9
         item[side] = mutated(item[side], rng)
         write_table(path, sorted(map(tuple, items)))

@@ -49,7 +49,7 @@ class _Table(BaseModel):
     model_config = ConfigDict(extra="forbid", str_strip_whitespace=True, frozen=True)
 
 
-class Reference(_Table):
+class ReferenceFields(_Table):
     file: _Text
     #: The libraries that recorded it.
     versions: dict[str, str] = {}
@@ -65,7 +65,7 @@ class Baseline(_Table):
     versions: dict[str, str] = {}
 
 
-class Fields(_Table):
+class EntryFields(_Table):
     version: int = VERSION
     architecture: _Text
     flavour: _Text | None = Field(None, validation_alias=AliasChoices("flavour", "flavor"))
@@ -78,7 +78,7 @@ class Fields(_Table):
     verified: bool = True
     targets: Annotated[list[_Text], Field(min_length=1)] | None = None
     options: dict[str, Any] = {}
-    reference: Reference | None = None
+    reference: ReferenceFields | None = None
     baselines: dict[str, Baseline] = {}
 
     @field_validator("targets", mode="before")
@@ -95,9 +95,9 @@ class Fields(_Table):
 @dataclass(frozen=True)
 class Entry:
     path: Path
-    fields: Fields
+    fields: EntryFields
 
-    def __reduce__(self) -> tuple[Callable[[str, Fields], "Entry"], tuple[str, Fields]]:
+    def __reduce__(self) -> tuple[Callable[[str, EntryFields], "Entry"], tuple[str, EntryFields]]:
         # A cluster's other machines may not have this kind of Path.
         return _unpickled, (self.path.as_posix(), self.fields)
 
@@ -132,13 +132,13 @@ class Entry:
         return PorterError(f"{self.path}: {field}: {problem}")
 
 
-def _unpickled(path: str, fields: Fields) -> Entry:
+def _unpickled(path: str, fields: EntryFields) -> Entry:
     return Entry(Path(path), fields)
 
 
 def checked(path: Path, document: dict[str, Any]) -> Entry:
     try:
-        return Entry(path, Fields.model_validate(document))
+        return Entry(path, EntryFields.model_validate(document))
     except ValidationError as error:
         raise PorterError(f"{path}: " + "; ".join(map(_complaint, error.errors()[:3])) + ".") from None
 
@@ -150,9 +150,9 @@ def _complaint(fault: ErrorDetails) -> str:
         return f"{field}: add this field"
     if fault["type"] != "extra_forbidden":
         return f"{field}: {fault['msg'].removeprefix('Value error, ')}"
-    if len(keys) > 1 and keys[-1] in Fields.model_fields:
+    if len(keys) > 1 and keys[-1] in EntryFields.model_fields:
         return f"{field}: move this line above the first [table]"
-    if close := nearest(keys[-1].lower(), [*Fields.model_fields, *Reference.model_fields], 1):
+    if close := nearest(keys[-1].lower(), [*EntryFields.model_fields, *ReferenceFields.model_fields], 1):
         return f"{field}: there is no such field (did you mean {close[0]}?)"
     return f"{field}: there is no such field"
 

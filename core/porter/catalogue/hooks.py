@@ -11,7 +11,7 @@ from porter.formats.checkpoint import Format
 from porter.frameworks.framework import Framework
 
 if TYPE_CHECKING:
-    from porter.declare.translator import Translator
+    from porter.network.translator import Translator
 
 hookimpl = pluggy.HookimplMarker("porter")
 _hookspec = pluggy.HookspecMarker("porter")

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 import click
 
-from porter.cli import checkpoints, debugging, graphs, porting, regress, terminal, translating, zoo
+from porter.cli import checkpoints, compare, onnx, port, regress, terminal, translate, zoo
 from porter.support.errors import PorterError
 
 
@@ -37,7 +37,7 @@ def app() -> None:
 
 
 _ONNX = _Commands(
-    "onnx", [graphs.edit], help="Work on ONNX graphs.\n\nExample: porter onnx edit in.onnx -o out.onnx --batch N"
+    "onnx", [onnx.edit], help="Work on ONNX graphs.\n\nExample: porter onnx edit in.onnx -o out.onnx --batch N"
 )
 _ZOO = _Commands(
     "zoo",
@@ -45,9 +45,9 @@ _ZOO = _Commands(
     help="Work with known checkpoints.\n\nExample: porter zoo list",
 )
 for _command in (
-    *(porting.port, translating.translate, porting.verify, porting.record, porting.list_architectures),
+    *(port.port, translate.translate, port.verify, port.record, port.list_architectures),
     *(checkpoints.inspect, checkpoints.convert, checkpoints.diff),
-    *(debugging.compare, debugging.match, debugging.new),
+    *(compare.compare, compare.match, compare.new),
     *(_ONNX, _ZOO, regress.regress),
 ):
     app.add_command(_command)

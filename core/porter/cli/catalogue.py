@@ -6,7 +6,7 @@ from typing import Any
 from porter.declare.architecture import Architecture
 from porter.declare.spellings import spelled
 from porter.frameworks.framework import needs
-from porter.porting.options import GENERAL
+from porter.jobs.port.options import GENERAL
 from porter.support import requirements
 from porter.support.text import table
 

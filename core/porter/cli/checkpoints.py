@@ -32,8 +32,8 @@ def inspect(
     Example: porter inspect model.ckpt --filter '*/weights' --stats
     """
     from porter.catalogue import files
-    from porter.checkpoints.inspect import describe
     from porter.cli import contents
+    from porter.jobs.checkpoints.inspect import describe
 
     registry = shared.registry(plugin_files)
     checkpoint = files.open_with(registry, path)
@@ -67,7 +67,7 @@ def convert(
 
     Example: porter convert ckpt.t7 net.safetensors --select net
     """
-    from porter.checkpoints import convert as converting
+    from porter.jobs.checkpoints import convert as converting
 
     done = converting.convert(
         shared.registry(plugin_files), path, out.expanduser(),
@@ -94,9 +94,9 @@ def diff(first: str, second: str, tolerance: float | None, plugin_files: tuple[P
     Example: porter diff before.pt after.safetensors
     """
     from porter.catalogue import files
-    from porter.checkpoints import diff as diffing
     from porter.cli import contents
-    from porter.parity.tally import checked_tolerance
+    from porter.jobs.checkpoints import diff as diffing
+    from porter.verdict.tally import checked_tolerance
 
     checked_tolerance(tolerance)
     registry = shared.registry(plugin_files)

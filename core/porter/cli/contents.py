@@ -12,8 +12,8 @@ from porter.mapping import names
 from porter.support.text import entry, table
 
 if TYPE_CHECKING:
-    from porter.checkpoints.diff import Change, Difference
-    from porter.checkpoints.inspect import Description, Match, Row, Statistics
+    from porter.jobs.checkpoints.diff import Change, CheckpointDifference
+    from porter.jobs.checkpoints.inspect import ArchitectureMatch, Description, Statistics, TensorRow
 
 _MOST = 12
 _HEADING = ("name", "shape", "dtype", "real name", "role", "min", "max", "mean", "std", "NaN", "inf", "sha256", "count")
@@ -55,7 +55,7 @@ def of_checkpoint(found: "Description", values: Checkpoint | None, *, fold: bool
         yield from _tensors(found["tensors"], values, fold=fold)
 
 
-def _match(match: "Match") -> str:
+def _match(match: "ArchitectureMatch") -> str:
     return f"{match['model']}, under {match['prefix']}" if match["prefix"] else match["model"]
 
 
@@ -84,7 +84,7 @@ def _graph(graph: dict[str, Any], *, nodes: bool) -> Iterator[str]:
         yield from table(rows)
 
 
-def _tensors(rows: list["Row"], values: Checkpoint | None, *, fold: bool) -> Iterator[str]:
+def _tensors(rows: list["TensorRow"], values: Checkpoint | None, *, fold: bool) -> Iterator[str]:
     named = [(row["name"], _cells(row)) for row in rows]
     counted = names.folded(named) if fold else [(name, cells, 1) for name, cells in named]
     grid = []
@@ -101,7 +101,7 @@ def _tensors(rows: list["Row"], values: Checkpoint | None, *, fold: bool) -> Ite
                 yield f"    {part}"
 
 
-def _cells(row: "Row") -> tuple[str, ...]:
+def _cells(row: "TensorRow") -> tuple[str, ...]:
     real = row.get("real_name", "")
     # Where the stored name shows the real one, a second column would only stop rows from folding.
     if row["name"].removesuffix(":0").endswith(real):
@@ -118,7 +118,7 @@ def _statistics(stats: "Statistics | None") -> list[str]:
     return [*cells, str(stats["nan"]), str(stats["inf"])]
 
 
-def of_diff(found: "Difference", first: str, second: str) -> Iterator[str]:
+def of_diff(found: "CheckpointDifference", first: str, second: str) -> Iterator[str]:
     changed, only_a, only_b = found["changed"], found["only_a"], found["only_b"]
     if found["passed"]:
         yield f"Same: all {found['same']:,} tensors"

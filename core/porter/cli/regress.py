@@ -11,7 +11,7 @@ from porter.support import text
 from porter.support.errors import Interrupted, PorterError
 
 if TYPE_CHECKING:
-    from porter.zoo.trends import Outcome, Run
+    from porter.zoo.trends import CaseOutcome, ParityRun
 
 
 @click.command("regress")
@@ -88,7 +88,7 @@ def regress(
     terminal.finish({**run.to_json(), "history": str(history)}, as_json, _lines(run), stopped)
 
 
-def _lines(run: "Run") -> Iterator[str]:
+def _lines(run: "ParityRun") -> Iterator[str]:
     yield from text.table([_row(outcome) for outcome in run.outcomes])
     for outcome in run.outcomes:
         if remarks := outcome.remarks():
@@ -104,7 +104,7 @@ def _lines(run: "Run") -> Iterator[str]:
     yield run.headline()
 
 
-def _row(outcome: "Outcome") -> tuple[str, ...]:
+def _row(outcome: "CaseOutcome") -> tuple[str, ...]:
     result = outcome.result
     error = "" if result.error is None else f"{result.error:.1e}"
     labels = [result.kind, *outcome.flags()] if result.kind else outcome.flags()

@@ -11,8 +11,8 @@ from porter.support.errors import PorterError
 
 if TYPE_CHECKING:
     from porter.catalogue.registry import Registry
-    from porter.mapping.plan import Step
-    from porter.parity.report import Report
+    from porter.mapping.plan import PlanStep
+    from porter.verdict.report import Report
 
 # Each command has its own words for a file that it cannot read.
 PATH = click.Path(readable=False, path_type=Path)
@@ -91,10 +91,10 @@ def check_report(path: Path | None, *endings: str) -> None:
 
 
 def write_report(
-    path: Path | None, report: "Report", headline: str, steps: Sequence["Step"] = (), facts: Sequence[str] = ()
+    path: Path | None, report: "Report", headline: str, steps: Sequence["PlanStep"] = (), facts: Sequence[str] = ()
 ) -> None:
     if path:
-        from porter.reports.parity import render
+        from porter.reports.page import render
         from porter.support.staging import write_text
 
         write_text(path, render(report, headline, steps, facts))

@@ -12,7 +12,7 @@ from porter.support.errors import PorterError
 
 if TYPE_CHECKING:
     from porter.catalogue.entry import Entry
-    from porter.zoo.curating import Stored
+    from porter.zoo.curating import AddedEntry
 
 _NAME = click.argument("name", metavar="NAME", help="The entry.")
 _GIVEN_REFERENCE = click.option(
@@ -159,7 +159,7 @@ def update(
     _finish("Updated", stored, as_json)
 
 
-def _finish(verb: str, stored: "Stored", as_json: bool) -> NoReturn:
+def _finish(verb: str, stored: "AddedEntry", as_json: bool) -> NoReturn:
     entry = stored.entry
     cases = [{"target": case.target, "status": case.status, "message": case.message} for case in stored.results]
 

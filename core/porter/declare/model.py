@@ -8,9 +8,8 @@ import numpy as np
 from porter.declare.architecture import Architecture
 from porter.declare.conventions import Conventions
 from porter.declare.flavour import Flavour, conventions_of
-from porter.declare.inputs.arrays import Arrays
 from porter.declare.inputs.images import Images
-from porter.declare.inputs.kind import InputKind
+from porter.declare.inputs.kind import Arrays, InputKind
 from porter.declare.layers import Layer, Settings
 from porter.declare.probes import Probe, Tap
 from porter.support.arrays import Array

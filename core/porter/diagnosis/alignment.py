@@ -8,7 +8,7 @@ from functools import cache, cached_property
 
 import numpy as np
 
-from porter.parity import views
+from porter.proof import views
 from porter.running.trace import Call, Trace
 from porter.support.arrays import Array
 

@@ -29,7 +29,7 @@ class Cell(NamedTuple):
     zeroes_masked: bool = False
 
 
-class Run(NamedTuple):
+class CellStates(NamedTuple):
     #: With time on the input's own axis.
     steps: Array
     final: Array
@@ -56,7 +56,9 @@ def _step(
     return activation(both("h")), memory
 
 
-def _one_way(kind: str, roles: Mapping[str, Array], cell: Cell, x: Array, kept: Array, *, backwards: bool) -> Run:
+def _one_way(
+    kind: str, roles: Mapping[str, Array], cell: Cell, x: Array, kept: Array, *, backwards: bool
+) -> CellStates:
     """With time first."""
     width = len(next(values for role, values in roles.items() if role.startswith("weight_hh")))
     hidden = memory = np.zeros((x.shape[1], width))
@@ -65,10 +67,10 @@ def _one_way(kind: str, roles: Mapping[str, Array], cell: Cell, x: Array, kept: 
         new_hidden, new_memory = _step(kind, roles, cell, x[time], hidden, memory)
         hidden, memory = np.where(kept[time], new_hidden, hidden), np.where(kept[time], new_memory, memory)
         steps[time] = hidden * kept[time] if cell.zeroes_masked else hidden
-    return Run(steps[::-1] if backwards and cell.direction == REVERSED else steps, hidden)
+    return CellStates(steps[::-1] if backwards and cell.direction == REVERSED else steps, hidden)
 
 
-def run(kind: str, roles: Mapping[str, Array], cell: Cell, x: Array, kept: Array | None) -> Run:
+def run(kind: str, roles: Mapping[str, Array], cell: Cell, x: Array, kept: Array | None) -> CellStates:
     """`kept` has the first two axes of x, and is true at the steps that count."""
     kept = (np.ones(x.shape[:2], bool) if kept is None else kept)[..., None]
     x, kept = (np.moveaxis(values, cell.time_axis, 0) for values in (x.astype(np.float64), kept))
@@ -79,4 +81,4 @@ def run(kind: str, roles: Mapping[str, Array], cell: Cell, x: Array, kept: Array
         ways = [(roles, cell.direction != FORWARDS)]
     runs = [_one_way(kind, own, cell, x, kept, backwards=backwards) for own, backwards in ways]
     steps, final = (np.concatenate(parts, -1) for parts in zip(*runs, strict=True))
-    return Run(np.moveaxis(steps, 0, cell.time_axis), final)
+    return CellStates(np.moveaxis(steps, 0, cell.time_axis), final)

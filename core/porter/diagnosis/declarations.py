@@ -15,11 +15,11 @@ from porter.diagnosis import relation
 from porter.diagnosis.causes.norm_epsilon import USUAL
 from porter.mapping.plan import Plan
 from porter.mapping.table import expand
-from porter.parity.declared import DeclaredProof
-from porter.parity.judging import Pair
-from porter.parity.report import Cause
+from porter.proof.declared import DeclaredProof
 from porter.running.runner import Weights
 from porter.support.arrays import Array, only
+from porter.verdict.report import Cause
+from porter.verdict.standard import Pair
 
 _MOST_GUESSES = 8
 

@@ -4,9 +4,9 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from porter.parity.report import Report
 from porter.support.errors import PorterError
 from porter.support.modules import failure
+from porter.verdict.report import Report
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 Reading = TypeVar("Reading", bound=tuple[object, ...])
 
 
-class Difference(NamedTuple):
+class ConventionDifference(NamedTuple):
     fields: list[str]
     source: str
     target: str
@@ -22,14 +22,14 @@ def nearest_two(theirs: Sequence[Reading], ours: Sequence[Reading]) -> tuple[Rea
 
 def difference(
     theirs: Sequence[Reading], ours: Sequence[Reading], words: Callable[[Reading], Mapping[str, str]]
-) -> Difference | None:
+) -> ConventionDifference | None:
     """In words, and only what differs."""
     if (nearest := nearest_two(theirs, ours)) is None:
         return None
     source, target = map(words, nearest)
     fields = [field for field in source if source[field] != target[field]]
     return (
-        Difference(fields, *(" and ".join(side[field] for field in fields) for side in (source, target)))
+        ConventionDifference(fields, *(" and ".join(side[field] for field in fields) for side in (source, target)))
         if fields
         else None
     )

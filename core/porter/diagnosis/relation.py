@@ -6,9 +6,9 @@ from collections.abc import Mapping
 import numpy as np
 
 from porter.formats import dtypes
-from porter.parity.measure import relative_error
-from porter.parity.views import by_channel, is_constant, same_values
+from porter.proof.views import by_channel, is_constant, same_values
 from porter.support.arrays import Array
+from porter.verdict.measure import relative_error
 
 # A fold computed in another order rounds differently.
 _SAME = 1e-6

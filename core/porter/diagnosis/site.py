@@ -6,8 +6,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 from porter.diagnosis.alignment import Stretch, locate, unmasked
-from porter.parity import contract, feeding, views
-from porter.parity.pairing import Pairing
+from porter.proof import contract, target_layout, views
+from porter.proof.pairing import Pairing
 from porter.running.runner import CANNOT_RUN, Runner, Weights
 from porter.running.trace import Call, Trace
 from porter.support.arrays import Array, Inputs
@@ -75,7 +75,7 @@ class Site:
     def operations(self) -> Stretches | None:
         """Both sides' single operations, up to the site's input if that differs already, and else to its output."""
         try:
-            with feeding.running("a model failed"):
+            with target_layout.running("a model failed"):
                 theirs = self.source_runner.operations(self.source_inputs, fused=self.ran_otherwise)
                 ours = self.target_runner.operations(self.target_inputs, fused=self.ran_otherwise)
         except CANNOT_RUN:
@@ -140,7 +140,7 @@ class Site:
         """One side's layer, run again with a change. Empty if it cannot be."""
         runner = self.source_runner if call in self.pairing.source.calls else self.target_runner
         try:
-            with feeding.running(f"{call.name} failed"):
+            with target_layout.running(f"{call.name} failed"):
                 return runner.rerun(call, weights, **config)
         except CANNOT_RUN:
             return []
@@ -156,7 +156,7 @@ class Site:
 
     def _target_again(self, weights: Weights | None, inputs: Inputs, *, inner: bool) -> Trace | None:
         try:
-            return feeding.traced(self.target_runner, inputs, "target", weights, inner=inner)
+            return target_layout.traced(self.target_runner, inputs, "target", weights, inner=inner)
         except CANNOT_RUN:
             return None
 

@@ -9,15 +9,15 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from porter.parity.measure import relative_error
-from porter.parity.views import ROUNDING
+from porter.proof.views import ROUNDING
 from porter.support.arrays import Array
+from porter.verdict.measure import relative_error
 
 _MAX_STRIDE = 4
 PadMode = Literal["constant", "reflect", "symmetric", "edge", "wrap"]
 
 
-class Window(NamedTuple):
+class WindowPlacement(NamedTuple):
     stride: tuple[int, ...]
     #: The padding before each axis.
     before: tuple[int, ...]
@@ -27,7 +27,7 @@ class Window(NamedTuple):
     dilation: tuple[int, ...] = ()
 
 
-def words(window: Window) -> dict[str, str]:
+def words(window: WindowPlacement) -> dict[str, str]:
     stride, before, size, dilation = ("×".join(map(str, numbers)) for numbers in (*window[:3], window.dilation))
     return {
         "dilation": f"has a dilation of {dilation}",
@@ -71,7 +71,7 @@ class _Walk(NamedTuple):
 
 def locate(
     full: Array, margins: tuple[int, ...], output: Array, padding: str, stride: int = _MAX_STRIDE
-) -> Iterator[Window]:
+) -> Iterator[WindowPlacement]:
     """The slices of `full`, computed with `margins` of padding, that equal the output."""
     sizes = output.shape[1:]
     choices = []
@@ -87,7 +87,7 @@ def locate(
             box = (slice(walk.start, walk.last + 1, walk.step) for walk in walks)
             if relative_error(output, _every_channel(full, box)) <= ROUNDING:
                 before = tuple(margin - walk.start for margin, walk in zip(margins, walks, strict=True))
-                yield Window(tuple(walk.step for walk in walks), before, sizes, padding)
+                yield WindowPlacement(tuple(walk.step for walk in walks), before, sizes, padding)
 
 
 def padded(values: Array, margins: tuple[int, ...], mode: PadMode = "constant", *, fill: float = 0) -> Array:

@@ -1,1 +1,1 @@
-"""Make a plugin for an image classifier from one list of its layers."""
+"""Kits that make a whole plugin from a short description."""

@@ -21,7 +21,7 @@ class Form(Enum):
     COMPILED = auto()
 
 
-class Stored(NamedTuple):
+class StoredTensor(NamedTuple):
     #: Not always unique: nodes may share a name.
     name: str
     form: Form
@@ -43,7 +43,7 @@ def is_float(attribute: Message) -> bool:
     return attribute.number(20) in (1, 6) or 2 in attribute.fields or 7 in attribute.fields
 
 
-def in_model(model: Message) -> Iterator[Stored]:
+def in_model(model: Message) -> Iterator[StoredTensor]:
     yield from _in_graph(model.child(7), "", 0)
     for function in model.children(25):
         scope = ".".join(filter(None, [function.text(10), function.text(1), function.text(13)])) + "/"
@@ -55,7 +55,7 @@ def in_model(model: Message) -> Iterator[Stored]:
         yield from _in_graph(training.child(2), "training/algorithm/", 0)
 
 
-def _in_graph(graph: Message, scope: str, depth: int) -> Iterator[Stored]:
+def _in_graph(graph: Message, scope: str, depth: int) -> Iterator[StoredTensor]:
     if depth > MAX_NESTING:
         raise OverLimit(f"its graphs are nested more than {MAX_NESTING} deep")
     seen = set()
@@ -63,13 +63,13 @@ def _in_graph(graph: Message, scope: str, depth: int) -> Iterator[Stored]:
         if (name := scope + tensor.text(8)) in seen:
             raise Damaged(f"it has two initializers named {name}")
         seen.add(name)
-        yield Stored(name, Form.TENSOR, tensor, is_initializer=True)
+        yield StoredTensor(name, Form.TENSOR, tensor, is_initializer=True)
     for sparse in graph.children(15):
-        yield Stored(scope + sparse.child(1).text(8), Form.SPARSE, sparse, is_initializer=True)
+        yield StoredTensor(scope + sparse.child(1).text(8), Form.SPARSE, sparse, is_initializer=True)
     yield from _in_nodes(graph.children(1), scope, depth)
 
 
-def _in_nodes(nodes: Iterator[Message], scope: str, depth: int) -> Iterator[Stored]:
+def _in_nodes(nodes: Iterator[Message], scope: str, depth: int) -> Iterator[StoredTensor]:
     for position, node in enumerate(nodes):
         operator, standard = node.raw(4), node.raw(7) in _STANDARD_DOMAINS
         for attribute in node.children(5):
@@ -80,7 +80,7 @@ def _in_nodes(nodes: Iterator[Message], scope: str, depth: int) -> Iterator[Stor
                 numbers = attribute.raw(1).startswith((b"value_float", b"value_int"))
                 yield from _in_attribute(attribute, scope + node.text(2), numbers=numbers)
             elif attribute.raw(1) == b"ep_cache_context":
-                yield Stored(name, Form.COMPILED, attribute)
+                yield StoredTensor(name, Form.COMPILED, attribute)
             elif not (standard and operator == b"ConstantOfShape"):
                 yield from _in_attribute(attribute, name, numbers=_is_table(attribute, standard=standard))
             for body in [*attribute.children(6), *attribute.children(11)]:
@@ -94,11 +94,11 @@ def _is_table(attribute: Message, *, standard: bool) -> bool:
     return 7 in attribute.fields or 8 in attribute.fields
 
 
-def _in_attribute(attribute: Message, name: str, *, numbers: bool) -> Iterator[Stored]:
+def _in_attribute(attribute: Message, name: str, *, numbers: bool) -> Iterator[StoredTensor]:
     if numbers:
-        yield Stored(name, Form.NUMBERS, attribute)
+        yield StoredTensor(name, Form.NUMBERS, attribute)
     for form, single, repeated in ((Form.TENSOR, 5, 10), (Form.SPARSE, 22, 23)):
         if single in attribute.fields:
-            yield Stored(name, form, attribute.child(single))
+            yield StoredTensor(name, form, attribute.child(single))
         for position, message in enumerate(attribute.children(repeated)):
-            yield Stored(f"{name}/{position}", form, message)
+            yield StoredTensor(f"{name}/{position}", form, message)

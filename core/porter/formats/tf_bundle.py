@@ -9,7 +9,7 @@ from porter.formats import dtypes, tf_graph, tf_tensors
 from porter.formats.checkpoint import Checkpoint, Format, Tensor, stored_tensor
 from porter.formats.faults import Damaged, Missing, Unsupported, check_header_size, reading
 from porter.formats.spans import Checksum, File, Span
-from porter.formats.tf_table import Table, crc32c, is_table, masked, unmasked, write_table
+from porter.formats.tf_table import SortedTable, crc32c, is_table, masked, unmasked, write_table
 from porter.formats.wire import Message, encode, varint
 from porter.support.errors import PorterError
 
@@ -23,11 +23,11 @@ _CODES = {name: code for code, name in tf_tensors.DTYPES.items()}
 
 def _detect(path: Path, _: bytes) -> bool:
     # The first entry counts the shards. A V1 file has a message there.
-    return is_table(path) and isinstance(Message(Table(path).get(b"") or b"").fields.get(1, [None])[0], int)
+    return is_table(path) and isinstance(Message(SortedTable(path).get(b"") or b"").fields.get(1, [None])[0], int)
 
 
 def _read(path: Path) -> Checkpoint:
-    entries = {key: Message(value) for key, value in Table(path).items()}
+    entries = {key: Message(value) for key, value in SortedTable(path).items()}
     header, prefix = entries.pop(b""), path.name.removesuffix(".index")
     count = header.number(1)
     if not 0 < count <= _MAX_SHARDS:

@@ -38,7 +38,7 @@ def is_table(path: Path) -> bool:
     return file.size >= _FOOTER and Span(file, file.size - 8, 8).peek(8) == _MAGIC
 
 
-class Table:
+class SortedTable:
     def __init__(self, path: Path) -> None:
         self.file = File(path)
         footer = Span(self.file, self.file.size - _FOOTER, _FOOTER).peek(_FOOTER)

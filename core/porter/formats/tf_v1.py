@@ -8,7 +8,7 @@ from pathlib import Path
 from porter.formats import dtypes, tf_tensors
 from porter.formats.checkpoint import Array, Checkpoint, Format, Shape
 from porter.formats.faults import Damaged, Missing
-from porter.formats.tf_table import Table, is_table
+from porter.formats.tf_table import SortedTable, is_table
 from porter.formats.wire import Message
 
 SHARD = re.compile(r"(.*)-(\d{5}|\?{5})-of-(\d{5})")
@@ -24,7 +24,7 @@ def _shards(path: Path) -> list[Path]:
     return paths
 
 
-def _slice(table: Table, key: bytes, dtype: dtypes.DType) -> Array:
+def _slice(table: SortedTable, key: bytes, dtype: dtypes.DType) -> Array:
     value = table.get(key)
     if value is None:
         raise Damaged("the data of a slice is missing")
@@ -34,7 +34,7 @@ def _slice(table: Table, key: bytes, dtype: dtypes.DType) -> Array:
 def _read(path: Path) -> Checkpoint:
     checkpoint = Checkpoint({}, files=_shards(path))
     found: dict[str, tuple[Shape, dtypes.DType, list[tuple[tf_tensors.Extents, Callable[[], Array]]]]] = {}
-    for table in map(Table, checkpoint.files):
+    for table in map(SortedTable, checkpoint.files):
         for meta in Message(table.get(b"") or b"").child(1).children(1):
             name, dtype = meta.text(1), tf_tensors.dtype_of(meta.number(3))
             if meta.number(3) == tf_tensors.STRING:

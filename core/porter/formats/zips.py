@@ -32,7 +32,7 @@ def is_zip(head: bytes) -> bool:
     return head.startswith((b"PK\x03\x04", b"PK\x05\x06"))
 
 
-class _Window(io.RawIOBase):
+class _MemberFile(io.RawIOBase):
     """A span of an open file, as a file of its own."""
 
     def __init__(self, handle: IO[bytes], span: Span) -> None:
@@ -86,7 +86,7 @@ def members_within(span: Span) -> dict[str, Span]:
         span = span.plain()
     file, found = span.file, {}
     with file.open() as opened:
-        handle: Any = opened if span.size == file.size else _Window(opened, span)
+        handle: Any = opened if span.size == file.size else _MemberFile(opened, span)
         listing = _listing(handle)
         # torch can be told to skip checksums, and then writes zeros for all of them.
         checksummed = any(member.CRC for member in listing)

@@ -11,7 +11,7 @@ from porter.declare.inputs.kind import ONLY_INPUT, Preprocessing
 from porter.declare.model import Model
 from porter.declare.source_code import literal, renamed, with_what_it_uses
 from porter.frameworks import pieces
-from porter.frameworks.framework import Code, Framework, framework_of
+from porter.frameworks.framework import Framework, LoaderCode, framework_of
 
 #: The format of a library that loads folders. The flavour's model code reads it.
 FOLDER = "folder"
@@ -94,7 +94,7 @@ def model_code(model: str | Path | Callable[..., object], written: set[Path] | N
 
 
 def _load(framework: Framework, weights: str, format_name: str) -> list[str]:
-    code = Code("return from_folder(path, SETTINGS)") if format_name == FOLDER else framework.loading(format_name)
+    code = LoaderCode("return from_folder(path, SETTINGS)") if format_name == FOLDER else framework.loading(format_name)
     head = (
         "def load(path: Any = None) -> Any:\n"
         '    """The model in inference mode, giving logits."""\n'

@@ -16,7 +16,7 @@ from porter.running.runner import Runner
 from porter.support.arrays import Inputs
 
 if TYPE_CHECKING:
-    from porter.declare.network import Needs, Reading
+    from porter.network.steps import Needs, Reading
     from porter.running.streams import Streams
 
 Reader = Callable[..., object]
@@ -31,7 +31,7 @@ READERS: Mapping[str, Reader] = {
 
 
 @dataclass(frozen=True)
-class Code:
+class LoaderCode:
     """Part of a function in a loader, and the definitions that must stand before it."""
 
     body: str
@@ -165,9 +165,9 @@ class Framework:
     def definitions_for_own_class(self) -> list[str]:
         return self.definitions()
 
-    def loading(self, format_name: str) -> Code:
+    def loading(self, format_name: str) -> LoaderCode:
         """The body of a loader's `load`, which has the weights' `path`."""
-        return Code("return _fill(build(SETTINGS), _read(path))", [renamed(self.readers[format_name], "_read")])
+        return LoaderCode("return _fill(build(SETTINGS), _read(path))", [renamed(self.readers[format_name], "_read")])
 
     def returning(self, array: str) -> str:
         """The end of a loader's `preprocess`, given the expression for a numpy array."""

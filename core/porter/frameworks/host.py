@@ -12,10 +12,10 @@ import numpy as np
 from porter.declare.layers import Settings
 from porter.declare.probes import Tap
 from porter.frameworks.framework import Framework, Opening, Sketch
-from porter.running.imported import Testimony, Witness
+from porter.running.imported import ImportWatcher, Testimony
 from porter.running.proxy import Runners
 from porter.running.runner import Weights
-from porter.running.streams import Stored, Streams
+from porter.running.streams import StoredWeights, Streams
 from porter.support.arrays import Array, Inputs, Shape
 from porter.support.errors import PluginError, PorterError
 from porter.support.modules import Parcel, build_from, execute, failure
@@ -77,7 +77,7 @@ class Host(Runners):
         self._built = model
         self.runners[MAIN] = self._framework.runner(model)
 
-    def stream(self, stored: Stored, folder: Path | None, title: str) -> None:
+    def stream(self, stored: StoredWeights, folder: Path | None, title: str) -> None:
         """The model, with its weights left in their file. It is built from the config in `folder` if it can be."""
         self._streams = Streams(stored.open(), title)
         build = partial(self._loader.build, self._loader.SETTINGS)
@@ -152,7 +152,7 @@ class Host(Runners):
         return self.runners[MAIN].tap_nudged(np.asarray(self._loader.preprocess(raw)), taps, nudge)
 
     def witness(self) -> None:
-        self._witness = Witness()
+        self._witness = ImportWatcher()
 
     def testimony(self) -> Testimony:
         return self._witness.testimony(but=str(self._loader.__file__))

@@ -19,7 +19,7 @@ from porter.support.errors import PorterError, some
 
 
 @dataclass(frozen=True)
-class Step:
+class PlanStep:
     action: Literal["map", "fill", "fold", "drop", "tie"]
     source: str | None
     target: str | None
@@ -82,11 +82,11 @@ class Plan:
         self._settle_traits()
         self.steps = [self._step(name, row) for name, row in self._homes.items()]
         self.steps += self._settle_ties()
-        self.steps += [Step("fill", None, name, "a counter, 0") for name in self._to.counters]
+        self.steps += [PlanStep("fill", None, name, "a counter, 0") for name in self._to.counters]
         self._derived = self._to.derived_values(target.settings)
-        self.steps += [Step("fill", None, name, "from the settings") for name in self._derived]
+        self.steps += [PlanStep("fill", None, name, "from the settings") for name in self._derived]
         self.steps += leaving
-        self.steps += [Step("drop", name, None, why) for name, why in (dropped or {}).items()]
+        self.steps += [PlanStep("drop", name, None, why) for name, why in (dropped or {}).items()]
 
     def narrow_to_folder(self) -> None:
         """Without the second names that the library restores as it loads a folder."""
@@ -182,7 +182,7 @@ class Plan:
         self.folds[f"{what} into {' and '.join(fold.into)}"] = fold.inference_only
         return ", ".join(home.stored for home in homes if home)
 
-    def _settle_absent(self) -> list[Step]:
+    def _settle_absent(self) -> list[PlanStep]:
         """Drop what equals the target's constant, else fold it, else refuse."""
         steps, refused, flavour = [], [], self.target.flavour.name
         whose = f"this class of {flavour}" if self.target.flavour.omits else flavour
@@ -190,11 +190,11 @@ class Plan:
             label = self._label(name)
             rule = self._to.absent.get(name)
             if name not in self._to.owners:
-                steps.append(Step("drop", label, None, f"{whose} has no {layer.part} part"))
+                steps.append(PlanStep("drop", label, None, f"{whose} has no {layer.part} part"))
             elif rule and (self._canonical(name) == rule.value).all():
-                steps.append(Step("drop", label, None, f"all {rule.value:g}, as {flavour} assumes"))
+                steps.append(PlanStep("drop", label, None, f"all {rule.value:g}, as {flavour} assumes"))
             elif rule and rule.fold:
-                steps.append(Step("fold", label, None, f"into {self._add_fold(layer, role, rule.fold)}"))
+                steps.append(PlanStep("fold", label, None, f"into {self._add_fold(layer, role, rule.fold)}"))
             elif rule:
                 refused.append(label or name)
         if refused:
@@ -208,7 +208,7 @@ class Plan:
                     if layer.kind == rule.kind:
                         self._add_fold(layer, f"{rule.trait} {self.source.settings[rule.trait]:g}", rule.fold)
 
-    def _settle_ties(self) -> list[Step]:
+    def _settle_ties(self) -> list[PlanStep]:
         """What the target ties must be one tensor in the source, or two that are equal."""
         steps, flavour = [], self.target.flavour.name
         for name, tie in self._to.ties.items():
@@ -220,19 +220,19 @@ class Plan:
                     "but their values differ. Port to another flavour."
                 )
             if label or tie.second:
-                steps.append(Step("tie", label, tie.second or None, f"the same tensor as {tie.first}"))
+                steps.append(PlanStep("tie", label, tie.second or None, f"the same tensor as {tie.first}"))
         return steps
 
-    def _step(self, name: str, row: Row) -> Step:
+    def _step(self, name: str, row: Row) -> PlanStep:
         folded = [f"with {what} folded in" for what in self._changes(name)]
         if name in self._origins:
             details = [*_layouts(self._origins[name], row), *folded]
-            return Step("map", self._label(name), row.stored, ", ".join(details))
+            return PlanStep("map", self._label(name), row.stored, ", ".join(details))
         if name in self._from.ties:
             to = self._from.ties[name].to
             details = [f"a copy of {self._label(to)}", *_layouts(self._origins[to], row), *folded]
-            return Step("tie", self._label(name) or self._label(to), row.stored, ", ".join(details))
-        return Step("fill", None, row.stored, ", ".join([f"all {self._from.absent[name].value:g}", *folded]))
+            return PlanStep("tie", self._label(name) or self._label(to), row.stored, ", ".join(details))
+        return PlanStep("fill", None, row.stored, ", ".join([f"all {self._from.absent[name].value:g}", *folded]))
 
 
 def _layouts(origin: Row, home: Row) -> list[str]:

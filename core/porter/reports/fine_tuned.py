@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from porter.choosing.fine_tuned import FineTuned
 from porter.declare.spellings import spelled
-from porter.porting import stock
+from porter.jobs.port import stock
+from porter.jobs.port.fine_tuned import FineTuned
 from porter.reports import translation
 from porter.support.text import entry
 

@@ -5,16 +5,16 @@ from dataclasses import replace
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from porter.zoo.result import could_not_run
-from porter.zoo.trends import Outcome, Run
+from porter.zoo.trends import CaseOutcome, ParityRun
 
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 _ELEMENTS = {"failed": "failure", "error": "error", "skipped": "skipped", "passed": "system-out"}
 
 
-def render(run: Run) -> str:
+def render(run: ParityRun) -> str:
     if run.interrupted:
         # A CI server reads only this file, which must not look like a pass.
-        run = replace(run, outcomes=[*run.outcomes, Outcome(could_not_run("the whole run", "", run.headline()))])
+        run = replace(run, outcomes=[*run.outcomes, CaseOutcome(could_not_run("the whole run", "", run.headline()))])
     counts = run.counts()
     totals = {
         "tests": str(len(run.outcomes)),

@@ -2,16 +2,16 @@
 
 import math
 
-from porter.parity.measure import TOLERANCE
 from porter.reports.markup import Markup, page, table, tag
+from porter.verdict.measure import TOLERANCE
 from porter.zoo.result import Result
-from porter.zoo.trends import RECENT, Outcome, Run
+from porter.zoo.trends import RECENT, CaseOutcome, ParityRun
 
 _STEP, _HEIGHT = 12, 48
 _LOWEST, _HIGHEST = -8, 0
 
 
-def render(run: Run) -> str:
+def render(run: ParityRun) -> str:
     numbered = list(enumerate(run.outcomes))
     left_out = None
     if run.left_out:
@@ -30,7 +30,7 @@ def render(run: Run) -> str:
     return page(run.headline(), body)
 
 
-def _findings(numbered: list[tuple[int, Outcome]]) -> list[Markup]:
+def _findings(numbered: list[tuple[int, CaseOutcome]]) -> list[Markup]:
     """The newly broken cases, then the other broken ones, then whatever else is no plain pass."""
     ordered = sorted(numbered, key=lambda item: (item[1].newly_broken, item[1].result.broken), reverse=True)
     return [
@@ -38,7 +38,7 @@ def _findings(numbered: list[tuple[int, Outcome]]) -> list[Markup]:
     ]
 
 
-def _finding(number: int, outcome: Outcome) -> Markup:
+def _finding(number: int, outcome: CaseOutcome) -> Markup:
     result = outcome.result
     title = tag("a", result.name, href=f"#case-{number}")
     labels = ", ".join([*outcome.flags(), result.kind or result.status])
@@ -51,7 +51,7 @@ def _shown(result: Result) -> str:
     return f"{result.error:.1e}" if result.status == "passed" else result.kind or result.status
 
 
-def _matrix(numbered: list[tuple[int, Outcome]]) -> Markup:
+def _matrix(numbered: list[tuple[int, CaseOutcome]]) -> Markup:
     links: dict[str, dict[str, Markup]] = {}
     for number, outcome in numbered:
         result = outcome.result
@@ -64,7 +64,7 @@ def _matrix(numbered: list[tuple[int, Outcome]]) -> Markup:
     return tag("div", table(("entry", *targets), rows), id="matrix")
 
 
-def _row(number: int, outcome: Outcome) -> list[object]:
+def _row(number: int, outcome: CaseOutcome) -> list[object]:
     runs = [*outcome.recent, ("this run", outcome.result)]
     errors = [_shown(result) if result.error is None else f"{result.error:.1e}" for _, result in runs[-5:]]
     versions = ", ".join(f"{name} {version}" for name, version in outcome.result.versions.items())

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from porter.parity.verdict import findings, no_pass
+from porter.jobs.translate.result import Translation
 from porter.support.text import entry
-from porter.translating.result import Translation
+from porter.verdict.text import findings, no_pass
 
 
 def _headline(result: Translation) -> str:

@@ -13,7 +13,7 @@ from typing import Any, Self
 from porter.support.modules import EXECUTED
 
 
-class Witness:
+class ImportWatcher:
     """Also sees the files that are run without being imported, as by torch.hub."""
 
     def __init__(self) -> None:
@@ -39,7 +39,7 @@ class Testimony:
 
 
 @dataclass(frozen=True)
-class Code:
+class ImportedCode:
     #: Each file's size and time.
     stamps: dict[str, list[int]]
     #: Where the import path leads for each top-level name.

@@ -28,7 +28,7 @@ class Node(NamedTuple):
     attributes: Mapping[str, object]
 
 
-class _Prepared(NamedTuple):
+class _PreparedWeights(NamedTuple):
     """A weight, or a tensor that was computed from weights alone."""
 
     #: Kept, so that its id stays its own.
@@ -41,10 +41,10 @@ class Operations:
         """`view` reads a weight, without a copy if it can. It gives None for a tensor that holds no numbers."""
         self._recorder = Recorder(conventions)
         self._view = view
-        self._prepared: dict[int, _Prepared] = {}
+        self._prepared: dict[int, _PreparedWeights] = {}
 
     def weight(self, tensor: object, name: str, values: Array) -> None:
-        self._prepared.setdefault(id(tensor), _Prepared(tensor, {name: values}))
+        self._prepared.setdefault(id(tensor), _PreparedWeights(tensor, {name: values}))
 
     def inputs(self, tensors: object) -> None:
         self._recorder.inputs(tensors)
@@ -57,7 +57,7 @@ class Operations:
                 call.weights |= prepared.weights
         if not call.parents:
             for _, tensor in leaves(result) if call.weights else ():
-                self._prepared[id(tensor)] = _Prepared(tensor, call.weights)
+                self._prepared[id(tensor)] = _PreparedWeights(tensor, call.weights)
             return None
         for name, value in arguments.items():
             self._note(call, name, value)

@@ -1,7 +1,9 @@
 """What porter asks of a running model, in its own process or behind a proxy."""
 
+import random
+import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,10 +13,26 @@ import numpy as np
 from porter.declare.conventions import Conventions
 from porter.declare.inputs.kind import Example
 from porter.declare.probes import Tap
-from porter.running import nudging, seeding
+from porter.running import nudging
 from porter.running.trace import Call, Trace
 from porter.support.arrays import Array, Inputs, Shape
 from porter.support.errors import ModelFailed, PorterError
+
+
+@contextmanager
+def seeded_generators() -> Iterator[None]:
+    """Seed the global generators, which any model may draw from, and put them back afterwards."""
+    with ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        random.seed(0)
+        np.random.seed(0)
+        if torch := sys.modules.get("torch"):
+            for generator in (torch.default_generator, *torch.cuda.default_generators):
+                stack.callback(generator.set_state, generator.get_state())
+                generator.manual_seed(0)
+        yield
+
 
 Weights = Mapping[str, Array]
 
@@ -67,7 +85,7 @@ class Runner:
 
     def seeded(self) -> AbstractContextManager[None]:
         """For the time being, the model draws the same random numbers as the last time."""
-        return seeding.seeded()
+        return seeded_generators()
 
     def widened(self, bits: int = 32) -> AbstractContextManager[bool]:
         """For the time being, it computes in floats of at least this size. Gives whether that is a change."""

@@ -19,7 +19,7 @@ _BLOCK = 1 << 17
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredWeights:
     """Where a worker finds a model's weights."""
 
     path: Path

@@ -12,20 +12,20 @@ from porter.declare.flavour import Flavour
 from porter.declare.listing import Listing
 from porter.declare.model import Model
 from porter.declare.rules import Map
+from porter.jobs.port import hosting
+from porter.jobs.port import source as sources
+from porter.jobs.port.options import Options
+from porter.jobs.port.plugin_port import port_source
+from porter.jobs.port.request import PortRequest
 from porter.mapping.plan import Plan, retarget
 from porter.mapping.recognise import Choices, recognise
 from porter.mapping.sample import fullest_model, sample_model, sample_tensors
 from porter.mapping.table import expand
-from porter.parity import cases
-from porter.parity.hosted import Hosted
-from porter.parity.measure import relative_error
-from porter.porting import hosting
-from porter.porting import source as sources
-from porter.porting.options import Options
-from porter.porting.port import port_source
-from porter.porting.request import Request
+from porter.proof import cases
+from porter.proof.hosted import Hosted
 from porter.support.arrays import Array, listed
 from porter.support.errors import some
+from porter.verdict.measure import relative_error
 
 _MUTATIONS_PER_RULE = 2
 
@@ -75,7 +75,9 @@ def round_trips(architecture: Architecture, flavour: Flavour) -> None:
 def parity(registry: Registry, architecture: Architecture, source: str, target: str, folder: Path) -> None:
     """A real port of the sample, proven on every declared case."""
     sample = sources.sample(architecture, architecture.choose(source)[0], Options())
-    report = port_source(registry, sample, Request(to=target, out=folder / "sample.safetensors", cached=False)).report
+    report = port_source(
+        registry, sample, PortRequest(to=target, out=folder / "sample.safetensors", cached=False)
+    ).report
     _require(report.passed, f"{source} and {target} part at {report.first_divergence}: {report.cause}")
     _require(not report.unproven, f"no probe exercises {some(report.unproven)} in {target}")
 

@@ -8,9 +8,9 @@ from porter.declare.model import Model
 from porter.formats import hashes, onnx_weights
 from porter.frameworks.compose import compose
 from porter.frameworks.onnx.flavour import exported
+from porter.jobs.port.output import planned_tensors
+from porter.jobs.port.source import Source
 from porter.mapping.plan import Plan
-from porter.porting.output import planned_tensors
-from porter.porting.source import Source
 from porter.support import hashing
 from porter.zoo.result import Kind
 

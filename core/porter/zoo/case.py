@@ -10,17 +10,17 @@ from porter.catalogue.registry import Registry
 from porter.frameworks.framework import needs
 from porter.frameworks.onnx import Onnx
 from porter.frameworks.onnx import flavour as onnx_flavour
+from porter.jobs.port import hosting, output, zoo_source
+from porter.jobs.port.hosting import recorded
+from porter.jobs.port.plugin_port import port_source
+from porter.jobs.port.request import PortRequest
+from porter.jobs.port.source import Source
 from porter.mapping.plan import retarget
-from porter.parity.declared import DeclaredProof
-from porter.parity.hosted import Hosted
-from porter.parity.report import Report
-from porter.porting import hosting, output, zoo_source
-from porter.porting.hosting import recorded
-from porter.porting.port import port_source
-from porter.porting.request import Request
-from porter.porting.source import Source
+from porter.proof.declared import DeclaredProof
+from porter.proof.hosted import Hosted
 from porter.support import requirements
 from porter.support.errors import ModelFailed, PluginError, PorterError, WeightsChanged
+from porter.verdict.report import Report
 from porter.zoo import blame
 from porter.zoo.result import Job, Result
 
@@ -104,7 +104,7 @@ def _check(registry: Registry, libraries: _Libraries, job: Job, folder: Path, re
     reference = folder / f"{entry.name}.npz"
     reference.write_bytes(job.reference)
     (folder / "port").mkdir()
-    request = Request(job.target, folder / "port" / out.path.name, reference, try_stock=False)
+    request = PortRequest(job.target, folder / "port" / out.path.name, reference, try_stock=False)
     with ThreadPoolExecutor(1) as background:
         running = None if _absent(libraries.source) else background.submit(_run_source, registry, source, reference)
         ported = port_source(registry, source, request, trim=trim).report

@@ -14,10 +14,10 @@ from porter.catalogue import entry as entries
 from porter.catalogue import files, weights, zoos
 from porter.catalogue.entry import Entry
 from porter.catalogue.registry import Registry
-from porter.parity.reference import provenance
-from porter.porting import recording, zoo_source
-from porter.porting.hosting import recorded
-from porter.porting.source import Source
+from porter.jobs.port import reference_writer, zoo_source
+from porter.jobs.port.hosting import recorded
+from porter.jobs.port.source import Source
+from porter.proof.reference import provenance
 from porter.support import progress
 from porter.support.errors import PorterError
 from porter.support.staging import Stage, staged
@@ -28,13 +28,13 @@ from porter.zoo.run import one_by_one
 
 
 @dataclass(frozen=True)
-class Stored:
+class AddedEntry:
     entry: Entry
     assumptions: list[str]
     results: list[Result]
 
 
-def add(registry: Registry, name: str, given: dict[str, Any], reference: Path | None, force: bool) -> Stored:
+def add(registry: Registry, name: str, given: dict[str, Any], reference: Path | None, force: bool) -> AddedEntry:
     """`given` are the entry's fields."""
     if f"{name}.toml" in zoos.NO_ENTRIES:
         raise PorterError(f"{name}.toml is another tool's file, so it is never read as an entry. Choose another name.")
@@ -59,7 +59,7 @@ def add(registry: Registry, name: str, given: dict[str, Any], reference: Path | 
         raise type(error)(str(error).removeprefix(f"{path}: ")) from None
 
 
-def update(registry: Registry, name: str, reference: Path | None, new_weights: bool, force: bool) -> Stored:
+def update(registry: Registry, name: str, reference: Path | None, new_weights: bool, force: bool) -> AddedEntry:
     """A reference from elsewhere may be beyond making again, so only `force` replaces it."""
     entry = zoos.find(registry, name)
     document, own = tomlkit.parse(entries.text_of(entry.path)), [entry.path]
@@ -94,7 +94,7 @@ def _store(
     document: tomlkit.TOMLDocument,
     given: Path | None,
     may_replace: Callable[[Path], bool],
-) -> Stored:
+) -> AddedEntry:
     spared: list[Path] = []
     with staged(entry.path, sources=spared, may_replace=may_replace) as stage:
         stage.check(entry.path.name)
@@ -113,7 +113,7 @@ def _store(
         _keep_baselines(document, earlier | passed, targets)
         (stage.folder / entry.path.name).write_text(tomlkit.dumps(document), encoding="utf-8")
         stage.commit()
-    return Stored(final, source.assumptions(), results)
+    return AddedEntry(final, source.assumptions(), results)
 
 
 def _keep_baselines(document: tomlkit.TOMLDocument, baselines: dict[str, dict[str, Any]], targets: list[str]) -> None:
@@ -148,7 +148,7 @@ def _reference(
     if given:
         shutil.copyfile(given, stage.folder / name)
     else:
-        versions = recording.record_sampled(registry, source, stage.folder / name)
+        versions = reference_writer.record_sampled(registry, source, stage.folder / name)
     return name, stage.folder / name, versions
 
 
@@ -170,7 +170,7 @@ def _inline(values: dict[str, str]) -> InlineTable:
 
 
 def _try(registry: Registry, entry: Entry, targets: list[str], reference: Path) -> list[Result]:
-    staged_reference = entries.Reference(file=str(reference.absolute()))
+    staged_reference = entries.ReferenceFields(file=str(reference.absolute()))
     entry = entry.changed(reference=staged_reference)
     results = []
     for target in targets:

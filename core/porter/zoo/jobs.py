@@ -10,7 +10,7 @@ from porter.catalogue.entry import Entry
 from porter.catalogue.registry import Registry
 from porter.declare.architecture import Architecture, counterparts
 from porter.frameworks.onnx import flavour as onnx_flavour
-from porter.porting import zoo_source
+from porter.jobs.port import zoo_source
 from porter.support.errors import PorterError
 from porter.zoo.result import Job
 

@@ -19,12 +19,12 @@ from porter.zoo import isolation, jobs, trends
 from porter.zoo.history import History
 from porter.zoo.jobs import Limits
 from porter.zoo.result import Job, Result, could_not_run
-from porter.zoo.trends import Run
+from porter.zoo.trends import ParityRun
 
 
 def regress(
     registry: Registry, names: Sequence[str], history_file: Path, limits: Limits, threads: int, scheduler: str | None
-) -> Run:
+) -> ParityRun:
     started = time.monotonic()
     planned, settled, left_out = _plan(registry, names, limits)
     with ExitStack() as stack:
@@ -37,7 +37,7 @@ def regress(
                 cluster.remote(scheduler) if scheduler else cluster.local(threads, limits.memory)
             )
         history = stack.enter_context(histories.opened(history_file))
-        run = Run(history.started, left_out=left_out)
+        run = ParityRun(history.started, left_out=left_out)
         for result in settled:
             _keep(run, history, result, None)
         ready: Iterable[Job] = (_with_baseline(history, job) for job in planned)
@@ -98,7 +98,7 @@ def _with_baseline(history: History, job: Job) -> Job:
     return replace(job, baseline=trends.last_pass(past, reference, job.baseline))
 
 
-def _keep(run: Run, history: History, result: Result, job: Job | None) -> None:
+def _keep(run: ParityRun, history: History, result: Result, job: Job | None) -> None:
     past = history.before(result.entry, result.target, result.weights_sha256)
     history.add(result)
     run.outcomes.append(trends.assessed(result, past, job.baseline if job else None))

@@ -14,7 +14,7 @@ _CREEP_FLOOR = 0.05
 
 
 @dataclass(frozen=True)
-class Outcome:
+class CaseOutcome:
     result: Result
     newly_broken: bool = False
     newly_fixed: bool = False
@@ -62,7 +62,7 @@ def _passes(past: Past, reference_sha256: str) -> list[Result]:
     return [result for _, result in past if result.status == "passed" and result.reference_sha256 == reference_sha256]
 
 
-def assessed(result: Result, past: Past, baseline: Baseline | None) -> Outcome:
+def assessed(result: Result, past: Past, baseline: Baseline | None) -> CaseOutcome:
     if past:
         _, previous = past[-1]
         was_broken = previous.broken
@@ -71,7 +71,7 @@ def assessed(result: Result, past: Past, baseline: Baseline | None) -> Outcome:
     else:
         was_broken = baseline is None
         newly_fixed = False
-    return Outcome(
+    return CaseOutcome(
         result,
         newly_broken=result.broken and not was_broken,
         newly_fixed=newly_fixed,
@@ -91,9 +91,9 @@ def _crept_from(result: Result, past: Past) -> float | None:
 
 
 @dataclass
-class Run:
+class ParityRun:
     started: str
-    outcomes: list[Outcome] = field(default_factory=list)
+    outcomes: list[CaseOutcome] = field(default_factory=list)
     #: The entries that are marked as not verified.
     left_out: list[str] = field(default_factory=list)
     seconds: float = 0

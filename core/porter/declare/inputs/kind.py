@@ -160,3 +160,18 @@ class Example:
 
 def _narrowed(values: Array) -> Array:
     return values.astype(np.float32) if values.dtype.kind == "f" else values
+
+
+class Arrays(InputKind):
+    def names(self, model: "Model") -> tuple[str, ...]:
+        inputs = self.case(model, model.architecture.cases[0]).inputs
+        return tuple(inputs) if isinstance(inputs, Mapping) else ()
+
+    def can_make(self, case: Case) -> bool:
+        return case.make is not None
+
+    def preprocessing(self, model: "Model") -> Preprocessing | None:
+        if self.names(model):
+            return None
+        summary = "The plugin declares no preprocessing, so the input passes unchanged."
+        return Preprocessing("in this model's own layout and scale", summary, "np.asarray(images)")

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from porter.diagnosis.alignment import Stretch, common_name, maker
-from porter.parity import views
-from porter.parity.measure import relative_error
+from porter.proof import views
 from porter.running.trace import Call
 from porter.support.arrays import Array
+from porter.verdict.measure import relative_error
 
 # Masks add -1e4 or less.
 _HIDDEN = -5e3

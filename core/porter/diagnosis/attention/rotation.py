@@ -7,9 +7,9 @@ import numpy as np
 
 from porter.diagnosis.alignment import common_name
 from porter.diagnosis.attention.core import Operand, factor
-from porter.parity.measure import relative_error
 from porter.running.trace import Call
 from porter.support.arrays import Array
+from porter.verdict.measure import relative_error
 
 PAIRS, HALVES = "interleaved pairs", "halves"
 _CLOSE = 1e-4

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from porter.diagnosis.site import Finding, Site, contrast
-from porter.parity import views
-from porter.parity.measure import log_softmax, relative_error
+from porter.proof import views
 from porter.running.trace import Call
 from porter.support.arrays import Array
+from porter.verdict.measure import log_softmax, relative_error
 
 _erf = np.vectorize(math.erf, otypes=[np.float64])
 _SAMPLE = 4000

@@ -6,9 +6,9 @@ import numpy as np
 
 from porter.diagnosis.attention.core import factor
 from porter.diagnosis.site import Finding, Site, contrast
-from porter.parity import views
-from porter.parity.measure import relative_error
+from porter.proof import views
 from porter.running.trace import Call
+from porter.verdict.measure import relative_error
 
 _FITS = 1e-3
 

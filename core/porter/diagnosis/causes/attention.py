@@ -3,13 +3,53 @@
 import numpy as np
 
 from porter.diagnosis.alignment import common_name, only_moves
-from porter.diagnosis.attention import core, masks, rotation
+from porter.diagnosis.attention import core, rotation
 from porter.diagnosis.attention.core import Core, factor
 from porter.diagnosis.causes import positions
 from porter.diagnosis.site import Finding, Site, Stretches, contrast
-from porter.parity import views
-from porter.parity.measure import relative_error
+from porter.proof import views
 from porter.support.arrays import Array, sample_count
+from porter.verdict.measure import relative_error
+
+
+def _padding(hidden: Array) -> Array:
+    """The keys that no query of a sample sees."""
+    return np.asarray(hidden.all(1, keepdims=True))
+
+
+def _reach(hidden: Array) -> str | None:
+    """How far a query sees, if that depends only on the distance."""
+    rows, columns = hidden.shape[1:]
+    back = np.arange(columns - rows, columns)[:, None] - np.arange(columns)
+    seen = back[~hidden.all(0)]
+    if not seen.size or not np.array_equal(hidden.all(0), (back < seen.min()) | (back > seen.max())):
+        return None
+    ahead, behind = -int(seen.min()), int(seen.max())
+    sees_ahead, sees_behind = ahead == rows - 1, behind == columns - 1
+    if sees_ahead and sees_behind:
+        return "has no causal mask or window"
+    if ahead == 0:
+        return "has a causal mask" if sees_behind else f"has a causal mask with a window of {behind + 1}"
+    if behind == 0 and sees_ahead:
+        return "has a mask that hides the past"
+    return f"has a mask that shows keys from {behind} back to {ahead} ahead"
+
+
+def describe_masks(theirs: Array, ours: Array) -> tuple[str, str]:
+    """Of two masks that differ, as (samples × heads, queries, keys)."""
+    their_padding, our_padding = _padding(theirs), _padding(ours)
+    if np.array_equal(their_padding, ~our_padding):
+        return "masks some keys", "masks just the others: its mask is inverted"
+    if their_padding.any() != our_padding.any() and np.array_equal(theirs | our_padding, ours | their_padding):
+        masks, lacks = "masks the padded keys", "has no padding mask"
+        return (masks, lacks) if their_padding.any() else (lacks, masks)
+    source, target = _reach(theirs), _reach(ours)
+    if source and target and source != target:
+        return source, target
+    if not theirs.any() or not ours.any():
+        return ("has no mask", "has a mask") if ours.any() else ("has a mask", "has no mask")
+    return f"masks {theirs.mean():.0%} of the scores", f"masks others, {ours.mean():.0%} of them"
+
 
 # A fit that leaves this much unexplained is none.
 _FITS = 1e-3
@@ -161,7 +201,7 @@ class _Comparison:
             return self._found(
                 "treats a query whose keys are all masked in one way", "in another", "Use its mask value."
             )
-        source, target = masks.described(theirs.hidden, ours.hidden)
+        source, target = describe_masks(theirs.hidden, ours.hidden)
         if not ours.hidden.any():
             seen = ~theirs.hidden
             added = ours.scores - factor(_centred(ours.products, seen), _centred(ours.scores, seen))[0] * ours.products
@@ -176,7 +216,7 @@ class _Comparison:
         gap = np.where(seen, ours.scores, 0) - np.where(seen, theirs.scores, 0)
         extra, error = factor(_centred(theirs.products, seen), _centred(gap, seen))
         if error > _FITS and (masked := np.abs(gap) > _AS_GOOD_AS_HIDDEN).any() and np.abs(gap[~masked]).max() < _FITS:
-            return self._found(*masks.described(masked & (gap > 0), masked & (gap < 0)), "Give it the source's mask.")
+            return self._found(*describe_masks(masked & (gap > 0), masked & (gap < 0)), "Give it the source's mask.")
         if error > _FITS:
             return positions.of_bias(gap, seen, self._samples, self._at)
         own, _ = factor(_centred(theirs.products, seen), _centred(theirs.scores, seen))

@@ -4,7 +4,7 @@ import numpy as np
 
 from porter.diagnosis import readings, windows
 from porter.diagnosis.site import Finding, Site, contrast
-from porter.parity import units, views
+from porter.proof import views, weight_roles
 from porter.running.trace import Call
 from porter.support.arrays import Array
 
@@ -30,9 +30,9 @@ def _stride(call: Call) -> tuple[int, ...]:
     return tuple(call.config.get("stride", (1,) * (call.outputs[0].ndim - 2)))
 
 
-def _readings(call: Call, fed: Array) -> list[windows.Window]:
+def _readings(call: Call, fed: Array) -> list[windows.WindowPlacement]:
     """Computes a few channels of the first sample by hand, and finds the layer's output in them."""
-    roles = units.canonical(call)
+    roles = weight_roles.canonical(call)
     output = views.channels_first(call.outputs[0], call)[0]
     if not roles or fed.ndim != roles["weight"].ndim:
         return []
@@ -67,8 +67,8 @@ def _readings(call: Call, fed: Array) -> list[windows.Window]:
 
 
 def _transposed(
-    window: windows.Window, call: Call, kernel: tuple[int, ...], dilation: tuple[int, ...]
-) -> windows.Window:
+    window: windows.WindowPlacement, call: Call, kernel: tuple[int, ...], dilation: tuple[int, ...]
+) -> windows.WindowPlacement:
     """In its own terms, where padding is what it crops."""
     cropped = tuple(
         (size - 1) * step - before for size, step, before in zip(kernel, dilation, window.before, strict=True)
@@ -76,7 +76,9 @@ def _transposed(
     return window._replace(stride=_stride(call), before=cropped, dilation=dilation)
 
 
-def _finding(target: Call, theirs: list[windows.Window], ours: list[windows.Window]) -> Finding | None:
+def _finding(
+    target: Call, theirs: list[windows.WindowPlacement], ours: list[windows.WindowPlacement]
+) -> Finding | None:
     found = readings.difference(theirs, ours, windows.words)
     if found is None:
         return None

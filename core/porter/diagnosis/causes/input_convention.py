@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 import numpy as np
 
 from porter.diagnosis.site import Finding, Site, contrast
-from porter.parity import views
+from porter.proof import views
 from porter.running.trace import Call
 from porter.support.arrays import Array, each, listed
 

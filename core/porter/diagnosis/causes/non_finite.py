@@ -3,7 +3,7 @@
 import numpy as np
 
 from porter.diagnosis.site import Finding, Site
-from porter.parity import views
+from porter.proof import views
 from porter.running.trace import Call
 
 

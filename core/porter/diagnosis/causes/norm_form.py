@@ -11,10 +11,10 @@ from porter.diagnosis import readings
 from porter.diagnosis.alignment import Stretch
 from porter.diagnosis.causes.norm_epsilon import USUAL
 from porter.diagnosis.site import Finding, Site, contrast
-from porter.parity import views
-from porter.parity.measure import relative_error
+from porter.proof import views
 from porter.running.trace import Call
 from porter.support.arrays import Array
+from porter.verdict.measure import relative_error
 
 _NORMING = re.compile(r"(?i)norm|sqrt|var|std|pow")
 _EXACT = 3e-6

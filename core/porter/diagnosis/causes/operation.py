@@ -9,10 +9,10 @@ from porter.diagnosis import relation
 from porter.diagnosis.alignment import Stretch, common_name, maker, only_moves
 from porter.diagnosis.causes import positions
 from porter.diagnosis.site import Finding, Site, Stretches, contrast
-from porter.parity import views
-from porter.parity.measure import relative_error
+from porter.proof import views
 from porter.running.trace import Call
 from porter.support.arrays import Array
+from porter.verdict.measure import relative_error
 
 _SHOWN = 3
 _UNNAMED = re.compile(r"\d+|self|other|exponent")

@@ -3,12 +3,12 @@
 import numpy as np
 
 from porter.diagnosis.site import Finding, contrast
-from porter.parity import contract, views
-from porter.parity.measure import relative_error
-from porter.parity.pairing import Pairing
+from porter.proof import contract, views
+from porter.proof.pairing import Pairing
 from porter.running.trace import Call
 from porter.support.arrays import Array
 from porter.support.errors import some
+from porter.verdict.measure import relative_error
 
 
 def _missing_rows(expected: Array, actual: Array, tolerance: float) -> list[int] | None:

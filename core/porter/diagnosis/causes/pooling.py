@@ -19,7 +19,7 @@ class _Pool(NamedTuple):
 
 
 #: The pools that a step may be, and the windows with which each fits.
-Readings = dict[_Pool, list[windows.Window]]
+Readings = dict[_Pool, list[windows.WindowPlacement]]
 
 
 def _pooled(x: Array, size: int) -> dict[tuple[str, str], Array]:

@@ -10,10 +10,10 @@ from porter.diagnosis.attention import rotation
 from porter.diagnosis.attention.core import Core, factor
 from porter.diagnosis.attention.rotation import Turn
 from porter.diagnosis.site import Finding, Site, contrast
-from porter.parity import views
-from porter.parity.measure import relative_error
+from porter.proof import views
 from porter.running.trace import Call
 from porter.support.arrays import Array
+from porter.verdict.measure import relative_error
 
 _KIND = "positions"
 _CLOSE = 1e-3

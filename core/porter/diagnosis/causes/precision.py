@@ -4,7 +4,7 @@ import numpy as np
 
 from porter.diagnosis import relation
 from porter.diagnosis.site import Finding, Site
-from porter.parity import views
+from porter.proof import views
 
 # bfloat16 keeps 8 bits, and a layer's sums lose a little more.
 _LOOSEST = 2e-2

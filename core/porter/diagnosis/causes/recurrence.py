@@ -10,7 +10,7 @@ import numpy as np
 from porter.diagnosis import cells, readings
 from porter.diagnosis.cells import Cell
 from porter.diagnosis.site import Finding, Site, contrast
-from porter.parity import units, views
+from porter.proof import views, weight_roles
 from porter.running.slots import RECURRENT
 from porter.running.trace import Call
 from porter.support.arrays import Array, listed
@@ -122,7 +122,7 @@ def explain(site: Site) -> Finding | None:
     upstream = [*_upstream(site, site.source), *_upstream(site, site.target)]
     known = [call for call in upstream if call.kind in RECURRENT and call.inputs and call.inputs[0].ndim == 3]
     for call in sorted(known, key=lambda call: call in site.pairing.agreed)[:4]:
-        if (roles := units.canonical(call)) is None:
+        if (roles := weight_roles.canonical(call)) is None:
             continue
         layer = _Layer(site, call, roles)
         theirs, ours = (layer.readings(_candidates(site, end)) for end in (site.source, site.target))

@@ -9,10 +9,10 @@ import numpy as np
 
 from porter.diagnosis import readings
 from porter.diagnosis.site import Finding, Site, contrast
-from porter.parity import views
-from porter.parity.measure import relative_error
+from porter.proof import views
 from porter.running.trace import Call
 from porter.support.arrays import Array
+from porter.verdict.measure import relative_error
 
 _RESIZING = re.compile(r"(?i)resize|upsampl|interpol")
 _CHANNELS = 3

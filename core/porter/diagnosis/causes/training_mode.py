@@ -3,11 +3,11 @@
 import numpy as np
 
 from porter.diagnosis.site import Finding, Site
-from porter.parity import units, views
-from porter.parity.measure import relative_error
+from porter.proof import views, weight_roles
 from porter.running.runner import Runner
 from porter.running.trace import Call, Trace
 from porter.support.arrays import Array, Inputs
+from porter.verdict.measure import relative_error
 
 _FIX = "Put the model in inference mode: model.eval(), or training=False."
 
@@ -47,7 +47,7 @@ def explain(site: Site) -> Finding | None:
     if site.target.kind != "batch_norm":
         return None
     # Each run in training mode has moved the running statistics too.
-    filled = units.fill(site.target, units.canonical(site.source) or {})
+    filled = weight_roles.fill(site.target, weight_roles.canonical(site.source) or {})
     if site.target.config.get("training") and (site.restored_by() or (filled and site.restored_by(filled.weights))):
         return Finding(
             "training-mode", f"{site.target.name} uses the batch's statistics; in inference it agrees. {_FIX}"

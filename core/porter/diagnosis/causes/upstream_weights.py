@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 from porter.diagnosis import relation
 from porter.diagnosis.site import Finding, Site
-from porter.parity import views
+from porter.proof import views
 from porter.running.trace import Call
 from porter.support.arrays import Array
 
 _MOST_TRIALS = 40
 
 
-class Trial(NamedTuple):
+class WeightChange(NamedTuple):
     weights: dict[str, Array]
     #: What it shows if the target agrees with those weights.
     finding: Finding
@@ -24,17 +24,17 @@ def _shapes(call: Call) -> list[tuple[int, ...]]:
     return [values.shape for values in call.weights.values()]
 
 
-def _exchanges(layers: list[Call]) -> Iterator[Trial]:
+def _exchanges(layers: list[Call]) -> Iterator[WeightChange]:
     """Two branches with each other's weights both look right, until they meet."""
     for first, second in itertools.combinations(layers, 2):
         if _shapes(first) == _shapes(second) and not set(first.parents).isdisjoint(second.parents):
             weights = dict(zip(first.weights, second.weights.values(), strict=True))
             weights.update(zip(second.weights, first.weights.values(), strict=True))
             message = f"{first.name} and {second.name} hold each other's weights. Exchanged, they agree."
-            yield Trial(weights, Finding("weights-swapped", message, first.name))
+            yield WeightChange(weights, Finding("weights-swapped", message, first.name))
 
 
-def _regroupings(call: Call) -> Iterator[Trial]:
+def _regroupings(call: Call) -> Iterator[WeightChange]:
     """A fused projection whose rows go by head where they should go by block, or the reverse."""
     axis = -1 if call.conventions.outputs_last else 0
     rows = next(iter(call.weights.values())).shape[axis]
@@ -54,10 +54,10 @@ def _regroupings(call: Call) -> Iterator[Trial]:
             ((2, shards), "as two halves, but are read shard by shard"),
         ):
             message = f"the gate and up rows of {call.name} are stored {words} ({shards} shards). Regrouped, it agrees."
-            yield Trial(regrouped(groups), Finding("weights-permuted", message, call.name))
+            yield WeightChange(regrouped(groups), Finding("weights-permuted", message, call.name))
     if rows % 2 == 0:
         message = f"the two halves of {call.name} are exchanged. In the other order, it agrees."
-        yield Trial(regrouped((2, 1), (1, 0)), Finding("weights-permuted", message, call.name))
+        yield WeightChange(regrouped((2, 1), (1, 0)), Finding("weights-permuted", message, call.name))
     if rows % 3:
         return
     for heads in [count for count in (2, 4, 8, 12, 16, 3, 6, 32) if rows % (3 * count) == 0]:
@@ -66,20 +66,20 @@ def _regroupings(call: Call) -> Iterator[Trial]:
             ((3, heads), "by block, but is read by head"),
         ):
             message = f"{call.name} fuses Q, K and V {words} ({heads} heads). Regrouped, it agrees."
-            yield Trial(regrouped(groups), Finding("weights-permuted", message, call.name))
+            yield WeightChange(regrouped(groups), Finding("weights-permuted", message, call.name))
     for order in list(itertools.permutations(range(3)))[1:]:
         message = f"{call.name} has Q, K and V in the wrong order. In the order {order}, it agrees."
-        yield Trial(regrouped((3, 1), order), Finding("weights-permuted", message, call.name))
+        yield WeightChange(regrouped((3, 1), order), Finding("weights-permuted", message, call.name))
 
 
-def _transposes(call: Call) -> Iterator[Trial]:
+def _transposes(call: Call) -> Iterator[WeightChange]:
     for name, values in call.weights.items():
         if values.ndim == 2 and values.shape[0] == values.shape[1]:
             message = f"{name} must be transposed; then it agrees."
-            yield Trial({name: values.T}, Finding("weights-permuted", message, call.name))
+            yield WeightChange({name: values.T}, Finding("weights-permuted", message, call.name))
 
 
-def _from_source(site: Site, call: Call) -> Iterator[Trial]:
+def _from_source(site: Site, call: Call) -> Iterator[WeightChange]:
     """The source's tensors of the same size, for a layer that the source has inside a larger one."""
     candidates: dict[str, Array] = {}
     for other in [site.source, *site.source.ancestors()]:
@@ -92,7 +92,7 @@ def _from_source(site: Site, call: Call) -> Iterator[Trial]:
         for theirs in same_size:
             expected = {name: theirs.reshape(ours.shape[::-1]).T if transposed else theirs.reshape(ours.shape)}
             kind, message = relation.classify([name], expected, call.weights, {})
-            yield Trial(expected, Finding(kind, f"{message} With the source's values, it agrees.", call.name))
+            yield WeightChange(expected, Finding(kind, f"{message} With the source's values, it agrees.", call.name))
 
 
 def _has_namesake(site: Site, call: Call) -> bool:

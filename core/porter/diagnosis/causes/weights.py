@@ -7,7 +7,7 @@ import numpy as np
 
 from porter.diagnosis import relation
 from porter.diagnosis.site import Finding, Site
-from porter.parity import units, views
+from porter.proof import views, weight_roles
 from porter.running.trace import Call
 from porter.support.arrays import Array
 
@@ -29,20 +29,20 @@ def explain(site: Site) -> Finding | None:
     source, target = site.source, site.target
     if not source.weights or not target.weights:
         return None
-    roles = units.canonical(source)
+    roles = weight_roles.canonical(source)
     if roles and target.kind == "dense" and (flattened := views.flatten_order(source, target, site.tolerance)):
-        plain = units.fill(target, roles)
+        plain = weight_roles.fill(target, roles)
         roles["weight"] = views.reordered(roles["weight"], flattened.shape, flattened.order)
-        right = units.fill(target, roles)
+        right = weight_roles.fill(target, roles)
         holds_plain = plain and not relation.differing(plain.weights, target.weights)
         if holds_plain and right and site.restored_by(right.weights):
             shape = "×".join(map(str, flattened.shape))
             message = f"the {shape} map is flattened in another order, and {target.name} was not reordered to match."
             return Finding("weights-permuted", f"{message} Reordered, the layer agrees.")
     if roles and "mean" in roles and any(parent in site.pairing.excused for parent in target.parents):
-        own = units.canonical(target) or {}
+        own = weight_roles.canonical(target) or {}
         roles["mean"] = own.get("mean", roles["mean"])
-    filled = units.fill(target, roles) if roles else None
+    filled = weight_roles.fill(target, roles) if roles else None
     candidates = [filled.weights] if filled else _by_shape(source, target)
     for expected in candidates:
         wrong = _wrong(target, expected)
@@ -64,7 +64,7 @@ def _confirmed(site: Site, expected: dict[str, Array], kind: str, message: str) 
         return Finding(kind, f"{message}\nWith the source's values, the outputs agree.")
     every = dict(expected)
     for ours, theirs in site.pairing.partners.items():
-        filled = None if ours in site.pairing.agreed else units.fill(ours, units.canonical(theirs) or {})
+        filled = None if ours in site.pairing.agreed else weight_roles.fill(ours, weight_roles.canonical(theirs) or {})
         if filled and ours is not site.target and ours not in site.pairing.excused:
             every |= {name: filled.weights[name] for name in _wrong(ours, filled.weights)}
     if len(every) > len(expected) and site.outputs_restored_by(every):
@@ -94,14 +94,16 @@ def _restores(site: Site, expected: dict[str, Array]) -> bool:
     epsilon = site.source.config.get("epsilon")
     if epsilon and epsilon != site.target.config.get("epsilon") and site.restored_by(expected, epsilon=epsilon):
         return True
-    filled = units.fill(site.target, units.canonical(site.source) or {})
+    filled = weight_roles.fill(site.target, weight_roles.canonical(site.source) or {})
     return bool(filled and filled.leftover and _lacks_only(site, filled.leftover, expected))
 
 
 def _lacks_only(site: Site, leftover: dict[str, Array], expected: dict[str, Array] | None = None) -> bool:
     """Whether the source's layer equals the target's once those roles are made neutral."""
-    roles = {role: values for role, values in (units.canonical(site.source) or {}).items() if role not in leftover}
-    without = units.fill(site.source, roles)
+    roles = {
+        role: values for role, values in (weight_roles.canonical(site.source) or {}).items() if role not in leftover
+    }
+    without = weight_roles.fill(site.source, roles)
     theirs = site.rerun(site.source, without.weights) if without else []
     ours = site.rerun(site.target, expected) if expected else site.target.outputs
     return views.closest(theirs, ours).error <= site.tolerance

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from porter.declare.conventions import Conventions
 from porter.declare.source_code import renamed
 from porter.formats.checkpoint import Checkpoint
-from porter.frameworks.framework import Code, Framework, Opening, Sketch, Structure, inherits
+from porter.frameworks.framework import Framework, LoaderCode, Opening, Sketch, Structure, inherits
 from porter.frameworks.keras import pieces
 from porter.mapping.allowances import Allowances
 from porter.mapping.listing import listing_of
@@ -19,7 +19,7 @@ from porter.support.arrays import Array as Array
 from porter.support.arrays import Inputs, listed
 
 if TYPE_CHECKING:
-    from porter.declare.network import Needs, Reading
+    from porter.network.steps import Needs, Reading
 
 CONVENTIONS = Conventions("keras", channels_last=True, outputs_last=True, repeats_scopes=True)
 
@@ -84,9 +84,9 @@ class Keras(Framework):
     def definitions_for_own_class(self) -> list[str]:
         return [renamed(pieces.fill_either_keras, "_fill")]
 
-    def loading(self, format_name: str) -> Code:
+    def loading(self, format_name: str) -> LoaderCode:
         if format_name in _LOADING:
-            return Code(_LOADING[format_name])
+            return LoaderCode(_LOADING[format_name])
         return super().loading(format_name)
 
     def structure(

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from porter.declare.listing import Listing
-from porter.frameworks.keras.stored_config import Node, main_path
+from porter.frameworks.keras.stored_config import ConfigNode, main_path
 from porter.support.arrays import Array
 
 _SCALING = ("Rescaling", "Normalization")
@@ -47,7 +47,7 @@ def preprocessing(listing: Listing) -> dict[str, Any] | None:
     return {"channels": "rgb", "mean": (mean.round(9) + 0.0).tolist(), "std": std.round(9).tolist()}
 
 
-def _mean_and_std(node: Node, listing: Listing) -> tuple[Array, Array] | None:
+def _mean_and_std(node: ConfigNode, listing: Listing) -> tuple[Array, Array] | None:
     config = node.config
     if node.kind == "Rescaling":
         scale = _per_channel(config["scale"])
@@ -76,7 +76,9 @@ def final_activation(stored: Mapping[str, Any]) -> str:
     return "" if activation == "linear" or not isinstance(activation, str) else activation
 
 
-def tails(stored: Mapping[str, Any], built: Mapping[str, Any], layers: Mapping[str, str]) -> tuple[list[Node], ...]:
+def tails(
+    stored: Mapping[str, Any], built: Mapping[str, Any], layers: Mapping[str, str]
+) -> tuple[list[ConfigNode], ...]:
     """The layers with which each model goes on, from where the two part after their last shared weights."""
     theirs, ours = _after(main_path(stored), set(layers.values())), _after(main_path(built), layers)
     while theirs and ours and theirs[0].kind == ours[0].kind:
@@ -84,7 +86,7 @@ def tails(stored: Mapping[str, Any], built: Mapping[str, Any], layers: Mapping[s
     return theirs, ours
 
 
-def _after(path: Sequence[Node], weighted: Collection[str]) -> list[Node]:
+def _after(path: Sequence[ConfigNode], weighted: Collection[str]) -> list[ConfigNode]:
     last = max(position for position, node in enumerate(path) if node.name in weighted)
     return list(path[last + 1 :])
 

@@ -29,7 +29,7 @@ def _view(tensor: Any) -> Array | None:
     return None if tf.is_tensor(tensor) and not _holds_numbers(tensor) else copied(tensor)
 
 
-class _Watcher:
+class _OperationCallback:
     def __init__(self, model: Layer, recorder: Operations) -> None:
         self._recorder = recorder
         self._libraries = tuple(f"{Path(str(module.__file__)).parent}{os.sep}" for module in (tf, library_of(model)))
@@ -69,7 +69,7 @@ def operations(model: Layer, inputs: Inputs) -> Trace:
             recorder.weight(getattr(tensor, "handle", tensor), name, values)
     tensors = running.as_tensors(model, inputs)
     recorder.inputs(tensors)
-    watcher = _Watcher(model, recorder)
+    watcher = _OperationCallback(model, recorder)
     with running.undisturbed(model, "", None), ExitStack() as stack:
         first_names = {id(layer): (name, layer) for name, layer in reversed(list(walk(model)))}
         for name, layer in first_names.values():

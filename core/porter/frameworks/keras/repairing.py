@@ -26,7 +26,7 @@ from porter.support.errors import PorterError
 
 
 @dataclass
-class History:
+class Repairs:
     """What was done to a model on its way out of its file."""
 
     rebuilt: str = ""
@@ -34,16 +34,16 @@ class History:
     left_behind: dict[str, list[str]] = field(default_factory=dict)
 
 
-_HISTORIES: "weakref.WeakKeyDictionary[Layer, History]" = weakref.WeakKeyDictionary()
+_HISTORIES: "weakref.WeakKeyDictionary[Layer, Repairs]" = weakref.WeakKeyDictionary()
 
 
-def history(model: Layer) -> History:
-    return _HISTORIES.get(model, History())
+def history(model: Layer) -> Repairs:
+    return _HISTORIES.get(model, Repairs())
 
 
 def open_model(path: Path, saved: Saved, opening: Opening, library: ModuleType) -> Layer:
     config, given = copy.deepcopy(saved.config), opening.layers or {}
-    past = History(left_behind=training_only.strip(config))
+    past = Repairs(left_behind=training_only.strip(config))
     is_keras_1 = old_configs.is_keras_1(config, saved.version)
     is_rebuilt = library.__name__ == "tf_keras" and old_configs.upgrade(config, from_keras_1=is_keras_1)
     objects = substituting.substitute(config, given, library, path)
@@ -112,7 +112,7 @@ def _write_archive(original: Path | zipfile.Path, duplicate: Path, config: Mappi
 def from_checkpoint(config: dict[str, Any], prefix: Path) -> Layer:
     """The Keras 2 model inside a SavedModel, without any of its functions."""
     library = importlib.import_module("tf_keras")
-    past = History(left_behind=training_only.strip(config))
+    past = Repairs(left_behind=training_only.strip(config))
     objects = substituting.substitute(config, {}, library, prefix)
     with loading(prefix, library.__name__), usual_settings(library):
         model = library.models.model_from_json(json.dumps(config), custom_objects=objects)

@@ -15,11 +15,11 @@ _IDLE_IN_INFERENCE = ("Dropout", "SpatialDropout2D", "GaussianNoise", "GaussianD
 
 
 @dataclass(frozen=True, eq=False)
-class Node:
+class ConfigNode:
     name: str
     kind: str
     settings: Mapping[str, object]
-    parents: tuple["Node", ...]
+    parents: tuple["ConfigNode", ...]
     #: All its arguments.
     config: Mapping[str, Any] = field(default_factory=dict)
 
@@ -46,7 +46,7 @@ def _settings(config: Mapping[str, Any]) -> dict[str, object]:
     return found
 
 
-def _node(layer: Mapping[str, Any], parents: tuple[Node, ...]) -> Node:
+def _node(layer: Mapping[str, Any], parents: tuple[ConfigNode, ...]) -> ConfigNode:
     kind, config = layer["class_name"], layer["config"]
     name = config.get("name") or layer.get("name", kind)
     settings = _settings(config)
@@ -56,19 +56,21 @@ def _node(layer: Mapping[str, Any], parents: tuple[Node, ...]) -> Node:
     unpadded = kind == "ZeroPadding2D" and not any(map(any, config["padding"]))
     if parents and (is_idle(kind) or unpadded):
         return parents[0]
-    return Node(name, kind, settings, parents, config)
+    return ConfigNode(name, kind, settings, parents, config)
 
 
-def _graph(model: Mapping[str, Any], fed: tuple[Node, ...], everything: dict[str, list[Node]]) -> Node:
+def _graph(
+    model: Mapping[str, Any], fed: tuple[ConfigNode, ...], everything: dict[str, list[ConfigNode]]
+) -> ConfigNode:
     """Adds each layer to `everything`, nested models' too, and gives the last."""
     config = model["config"]
-    own: dict[str, Node] = {}
+    own: dict[str, ConfigNode] = {}
     last = fed
     for layer in config["layers"] if isinstance(config, dict) else config:
         calls = layer.get("inbound_nodes")
         parents = last if calls is None else tuple(own[name] for name in _names_in(calls[:1]) if name in own)
         if layer["class_name"] == "InputLayer":
-            node = fed[0] if fed else Node("input", "InputLayer", {}, ())
+            node = fed[0] if fed else ConfigNode("input", "InputLayer", {}, ())
         elif isinstance(layer["config"], list) or "layers" in layer["config"]:
             node = _graph(layer, parents, everything)
         else:
@@ -79,9 +81,9 @@ def _graph(model: Mapping[str, Any], fed: tuple[Node, ...], everything: dict[str
     return last[0]
 
 
-def main_path(model: Mapping[str, Any]) -> list[Node]:
+def main_path(model: Mapping[str, Any]) -> list[ConfigNode]:
     """From the input to the last layer, by way of each layer's first argument."""
-    path = [_graph(model, (Node("input", "InputLayer", {}, ()),), {})]
+    path = [_graph(model, (ConfigNode("input", "InputLayer", {}, ()),), {})]
     while path[-1].parents:
         path.append(path[-1].parents[0])
     return path[::-1]
@@ -94,17 +96,17 @@ def compare(
 
     `layers` gives the stored name for each layer of the built model that has weights.
     """
-    stored_nodes: dict[str, list[Node]] = {}
-    built_nodes: dict[str, list[Node]] = {}
+    stored_nodes: dict[str, list[ConfigNode]] = {}
+    built_nodes: dict[str, list[ConfigNode]] = {}
     _graph(stored, (), stored_nodes)
     output = _graph(built, (), built_nodes)
-    compared: set[tuple[Node, Node]] = set()
-    preprocessing: list[Node] = []
+    compared: set[tuple[ConfigNode, ConfigNode]] = set()
+    preprocessing: list[ConfigNode] = []
 
-    def alike(theirs: Node, ours: Node) -> bool:
+    def alike(theirs: ConfigNode, ours: ConfigNode) -> bool:
         return theirs.kind == ours.kind and layers.get(ours.name, theirs.name) == theirs.name
 
-    def difference(theirs: Node, ours: Node) -> str | None:
+    def difference(theirs: ConfigNode, ours: ConfigNode) -> str | None:
         if ours.kind == "InputLayer":
             while theirs.kind != "InputLayer" and theirs not in preprocessing:
                 preprocessing.insert(0, theirs)
@@ -139,8 +141,8 @@ def compare(
 
 def weighted_difference(stored: Mapping[str, Any], built: Mapping[str, Any], paths: Mapping[str, str]) -> str | None:
     """In the arguments of a layer with weights. `paths` gives the stored model's for each of the built one's."""
-    stored_nodes: dict[str, list[Node]] = {}
-    built_nodes: dict[str, list[Node]] = {}
+    stored_nodes: dict[str, list[ConfigNode]] = {}
+    built_nodes: dict[str, list[ConfigNode]] = {}
     _graph(stored, (), stored_nodes)
     _graph(built, (), built_nodes)
     last = [name for name in built_nodes if name in paths][-1]

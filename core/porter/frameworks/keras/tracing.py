@@ -95,7 +95,7 @@ def _fused_activation(layer: Layer) -> Callable[[object], object] | None:
     return activation if callable(activation) and getattr(activation, "__name__", "") != "linear" else None
 
 
-class _Tracer:
+class _KerasTracer:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._scopes = [""]
@@ -192,7 +192,7 @@ def trace(model: Layer, inputs: Inputs, weights: Weights | None, inner: bool, fi
         if inner:
             recorder.constants.update(_constants(model, known))
             recorder.inputs(tensors)
-            _Tracer(recorder).watch(model, stack)
+            _KerasTracer(recorder).watch(model, stack)
         result = running.call(model, tensors)
     return recorder.finish(result, list(known))
 

@@ -9,7 +9,7 @@ from porter.declare.conventions import Conventions
 from porter.declare.source_code import renamed
 from porter.formats import builtin, locate
 from porter.formats.onnx_weights import FORMAT
-from porter.frameworks.framework import Code, Framework
+from porter.frameworks.framework import Framework, LoaderCode
 from porter.frameworks.onnx import pieces
 from porter.running.runner import Runner
 from porter.support import requirements
@@ -47,5 +47,5 @@ class Onnx(Framework):
     def definitions(self) -> list[str]:
         return [renamed(pieces.OnnxModel, "OnnxModel")]
 
-    def loading(self, format_name: str) -> Code:
-        return Code("return OnnxModel(path)")
+    def loading(self, format_name: str) -> LoaderCode:
+        return LoaderCode("return OnnxModel(path)")

@@ -41,7 +41,7 @@ def attributes(node: onnx.NodeProto) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class Layer:
+class OnnxLayer:
     kind: str
     #: One, or a product and the sum that adds its bias.
     nodes: list[onnx.NodeProto]
@@ -80,7 +80,7 @@ class Layer:
         return list(session.open(model.SerializeToString(), optimise=False).run(None, feed))
 
 
-def of_graph(graph: onnx.GraphProto, stored: Mapping[str, onnx.TensorProto]) -> list[Layer]:
+def of_graph(graph: onnx.GraphProto, stored: Mapping[str, onnx.TensorProto]) -> list[OnnxLayer]:
     readers = collections.defaultdict(list)
     for node in graph.node:
         for name in node.input:
@@ -95,15 +95,17 @@ def of_graph(graph: onnx.GraphProto, stored: Mapping[str, onnx.TensorProto]) -> 
         if node.op_type == "MatMul" and layer.initializers and len(following) == 1 and node.output[0] not in outputs:
             biases = [name for name in following[0].input if name in stored and len(stored[name].dims) == 1]
             if following[0].op_type == "Add" and biases:
-                layer = Layer("dense", [node, *following], layer.initializers | {f"{name_of(node)}.bias": biases[0]})
+                layer = OnnxLayer(
+                    "dense", [node, *following], layer.initializers | {f"{name_of(node)}.bias": biases[0]}
+                )
                 taken.add(following[0].output[0])
         found.append(layer)
     return found
 
 
-def _layer(node: onnx.NodeProto, stored: Mapping[str, onnx.TensorProto]) -> Layer:
+def _layer(node: onnx.NodeProto, stored: Mapping[str, onnx.TensorProto]) -> OnnxLayer:
     kind, roles = _LAYERS.get(node.op_type, ("other", ()))
     if kind == "dense" and (node.input[1] not in stored or len(stored[node.input[1]].dims) != 2):
         kind, roles = "other", ()
     named = zip(roles, node.input[1:], strict=False)
-    return Layer(kind, [node], {f"{name_of(node)}.{role}": name for role, name in named if name in stored})
+    return OnnxLayer(kind, [node], {f"{name_of(node)}.{role}": name for role, name in named if name in stored})

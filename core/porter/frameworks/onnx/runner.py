@@ -96,7 +96,7 @@ class OnnxRunner(Runner):
         return {name: copied(value) for name, value in (feed | computed).items() if _holds_numbers(value)}
 
     @cached_property
-    def _layers(self) -> list[layers.Layer]:
+    def _layers(self) -> list[layers.OnnxLayer]:
         return layers.of_graph(self._graph, self._session.initializers)
 
     def _with_weights(self, weights: Weights) -> "OnnxRunner":
@@ -146,7 +146,7 @@ class OnnxRunner(Runner):
         return of_graph(recorder, nodes, values, {name: name for name in self._session.outputs})
 
     def rerun(self, call: Call, weights: Weights | None = None, **config: Any) -> list[Array]:
-        layer: layers.Layer = call.handle
+        layer: layers.OnnxLayer = call.handle
         return layer.rerun(self._session, call.inputs[0], {**call.weights, **(weights or {})}, config.get("epsilon"))
 
 

@@ -21,7 +21,7 @@ class Kind(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredGraph:
     kind: Kind
     file: Path
     is_text: bool = False
@@ -29,11 +29,11 @@ class Stored:
     prefix: Path | None = None
 
 
-def find(path: Path) -> Stored | None:
+def find(path: Path) -> StoredGraph | None:
     if path.is_dir():
         return _in_folder(path)
     if path.name in _SAVED_MODEL_FILES and path.is_file() and not _graph(path):
-        return Stored(Kind.SAVED_MODEL, path, path.suffix == ".pbtxt", path.parent / "variables" / "variables")
+        return StoredGraph(Kind.SAVED_MODEL, path, path.suffix == ".pbtxt", path.parent / "variables" / "variables")
     if path.name == "checkpoint" and path.is_file():
         return _in_folder(path.parent)
     if path.suffix != ".meta" and path.is_file() and (graph := _graph(path)):
@@ -45,23 +45,23 @@ def prefix_of(path: Path) -> Path:
     return path.with_name(_CHECKPOINT_PART.sub("", path.name) or path.name)
 
 
-def _graph(file: Path) -> Stored | None:
+def _graph(file: Path) -> StoredGraph | None:
     head = head_of(file)
     if _TEXT_GRAPH.match(head):
-        return Stored(Kind.GRAPH, file, is_text=True)
+        return StoredGraph(Kind.GRAPH, file, is_text=True)
     # Without the name, by which that format takes a SavedModel too.
-    return Stored(Kind.GRAPH, file) if tf_graph.FORMAT.detect(Path(), head) else None
+    return StoredGraph(Kind.GRAPH, file) if tf_graph.FORMAT.detect(Path(), head) else None
 
 
-def _with_meta(path: Path) -> Stored | None:
+def _with_meta(path: Path) -> StoredGraph | None:
     prefix = prefix_of(path)
     meta = prefix.with_name(f"{prefix.name}.meta")
     if not meta.is_file():
         return None
-    return Stored(Kind.META_GRAPH, meta, head_of(meta).startswith(b"meta_info_def"), prefix)
+    return StoredGraph(Kind.META_GRAPH, meta, head_of(meta).startswith(b"meta_info_def"), prefix)
 
 
-def _in_folder(folder: Path) -> Stored | None:
+def _in_folder(folder: Path) -> StoredGraph | None:
     for name in _SAVED_MODEL_FILES:
         if (folder / name).is_file():
             return find(folder / name)
@@ -78,5 +78,5 @@ def _in_folder(folder: Path) -> Stored | None:
     found = _graph(chosen) or _with_meta(chosen)
     if found is None and len(metas) == 1 and chosen.suffix == ".index":
         # Training scripts often write the graph only once.
-        return Stored(Kind.META_GRAPH, metas[0], prefix=prefix_of(chosen))
+        return StoredGraph(Kind.META_GRAPH, metas[0], prefix=prefix_of(chosen))
     return found

@@ -1,6 +1,7 @@
 """From a file to a `SavedGraph`. TensorFlow gets only the nodes that are needed, and only once they are vetted."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,8 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 from porter.formats import builtin, locate
 from porter.formats.faults import reading
 from porter.frameworks.framework import Opening
-from porter.frameworks.tf_graph import cut_shapes, ends, files, guard, inlining
-from porter.frameworks.tf_graph.files import Kind, Stored
+from porter.frameworks.tf_graph import ends, files, guard, inlining
+from porter.frameworks.tf_graph.files import Kind, StoredGraph
 from porter.frameworks.tf_graph.nodes import (
     VARIABLES,
     GraphError,
@@ -22,10 +23,33 @@ from porter.frameworks.tf_graph.nodes import (
     full_name,
     node_of,
     origin,
+    split,
     upstream,
 )
 from porter.frameworks.tf_graph.saved import SavedGraph
 from porter.support.errors import PorterError, some
+
+
+def restore_shape(nodes: Nodes, uncut: Nodes, tensor: str) -> None:
+    """Give the placeholder that stands for `tensor` its shape. Nothing is run, and nothing unvetted is imported."""
+    name = node_of(tensor)
+    former, _, output = name.partition("/output_")
+    original, index = split(f"{former}:{output}") if name not in uncut else (name, 0)
+    if "shape" in nodes[name].attr or nodes[name] is uncut.get(original):
+        return
+    stated = [
+        uncut[original].attr[key].list.shape
+        for key in ("_output_shapes", "output_shapes")
+        if key in uncut[original].attr
+    ]
+    shape = tf.TensorShape(stated[0][index] if stated and stated[0] else None)
+    before = [uncut[other] for other in upstream(uncut, [original])]
+    if shape.rank is None and not any(map(guard.objection, before)):
+        with suppress(ValueError, tf.errors.OpError), tf.Graph().as_default():
+            (found,) = tf.import_graph_def(tf.GraphDef(node=before), return_elements=[f"{original}:{index}"])
+            shape = found.shape
+    nodes[name].attr["shape"].shape.CopyFrom(shape.as_proto())
+
 
 _INIT_SIGNATURE = "__saved_model_init_op"
 _INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op")
@@ -35,7 +59,7 @@ _CUT_IT = "Cut it off with --start or --end or, if you trust the file, load it i
 _TRUST_IT = "It is part of loading the model. If you trust the file, load it in a MODULE:FACTORY."
 
 
-def open_graph(stored: Stored, opening: Opening) -> SavedGraph:
+def open_graph(stored: StoredGraph, opening: Opening) -> SavedGraph:
     with reading(stored.file):
         try:
             return _open(stored, opening)
@@ -50,7 +74,7 @@ def open_graph(stored: Stored, opening: Opening) -> SavedGraph:
             raise PorterError(f"TensorFlow cannot load {stored.file}: {reason}\nCheck its checkpoint.") from None
 
 
-def _open(stored: Stored, opening: Opening) -> SavedGraph:
+def _open(stored: StoredGraph, opening: Opening) -> SavedGraph:
     meta = _meta_graph(stored)
     functions = {function.signature.name: function for function in meta.graph_def.library.function}
     nodes = inlining.inlined(meta.graph_def)
@@ -59,7 +83,7 @@ def _open(stored: Stored, opening: Opening) -> SavedGraph:
     chosen = ends.cut(nodes, _signature(meta, opening), opening, frozen=frozen)
     # A translation needs the shapes. A comparison takes whatever runs.
     for tensor in chosen.inputs.values() if opening.layers is not None else ():
-        cut_shapes.restore(nodes, uncut, tensor)
+        restore_shape(nodes, uncut, tensor)
     forward = {name: nodes[name] for name in upstream(nodes, [*chosen.inputs.values(), *chosen.outputs.values()])}
     used = guard.vetted(forward.values(), functions, _CUT_IT)
 
@@ -88,7 +112,7 @@ def _open(stored: Stored, opening: Opening) -> SavedGraph:
     return model
 
 
-def _meta_graph(stored: Stored) -> Any:
+def _meta_graph(stored: StoredGraph) -> Any:
     def parsed(into: Any) -> Any:
         if stored.is_text:
             return text_format.Parse(stored.file.read_bytes(), into)

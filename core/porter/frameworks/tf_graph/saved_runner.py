@@ -11,7 +11,7 @@ from porter.frameworks.tf_graph import CONVENTIONS
 from porter.frameworks.tf_graph.nodes import downstream, node_of, origin
 from porter.frameworks.tf_graph.operations import operations
 from porter.frameworks.tf_graph.saved import SavedGraph
-from porter.frameworks.tf_graph.steps import Grouping, Step, can_be_traced, is_number
+from porter.frameworks.tf_graph.steps import Grouping, NodeGroup, can_be_traced, is_number
 from porter.running.operations import Operations, of_graph
 from porter.running.runner import NotSupported, RunFailed, Runner, Weights
 from porter.running.trace import Call, Trace
@@ -24,7 +24,7 @@ class SavedGraphRunner(Runner):
         self._model = model
         self._inputs = {name: model.tensor(tensor) for name, tensor in model.ends.inputs.items()}
         self.conventions = replace(CONVENTIONS, shows_layers=can_be_traced(model.nodes))
-        self._steps: list[Step] = []
+        self._steps: list[NodeGroup] = []
         if self.conventions.shows_layers:
             inputs, outputs = list(model.ends.inputs.values()), list(model.ends.outputs.values())
             self._steps = Grouping(model.nodes, inputs, outputs, model.weight_names).steps()
@@ -139,7 +139,7 @@ class SavedGraphRunner(Runner):
             return self.trace(inputs, inner=inner)
 
     def rerun(self, call: Call, weights: Weights | None = None, **config: object) -> list[Array]:
-        step: Step | None = call.handle
+        step: NodeGroup | None = call.handle
         if config or step is None or not call.is_layer or step.config.get("training"):
             raise NotSupported("a saved graph runs a layer only with the settings that it was saved with")
         if not self._model.tensor(step.inputs[0]).shape.is_compatible_with(call.inputs[0].shape):

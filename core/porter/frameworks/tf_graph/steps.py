@@ -17,7 +17,7 @@ _NORM_ROLES = ("gamma", "beta", "mean", "variance")
 
 
 @dataclass
-class Step:
+class NodeGroup:
     name: str
     kind: str
     label: str
@@ -43,7 +43,7 @@ class Grouping:
         self._live = graphs.downstream(nodes, inputs)
         self._readers = graphs.consumers(nodes)
 
-    def steps(self) -> list[Step]:
+    def steps(self) -> list[NodeGroup]:
         steps, taken = [], set(self._inputs)
         for name, node in self._nodes.items():
             if name not in self._live or name in taken or node.op in ("Identity", "IdentityN"):
@@ -81,11 +81,11 @@ class Grouping:
         others = [tensor for tensor in data_inputs(readers[0]) if node_of(tensor) not in self._live]
         return (readers[0], others[0]) if others else None
 
-    def _step(self, node: Node, kind: str, last: Node, slots: list[Slot], config: dict[str, Any]) -> Step:
+    def _step(self, node: Node, kind: str, last: Node, slots: list[Slot], config: dict[str, Any]) -> NodeGroup:
         weights = [slot.name for slot in slots]
-        return Step(node.name, kind, node.op, self._fed(node), [f"{last.name}:0"], weights, slots, config)
+        return NodeGroup(node.name, kind, node.op, self._fed(node), [f"{last.name}:0"], weights, slots, config)
 
-    def _linear(self, node: Node) -> Step | None:
+    def _linear(self, node: Node) -> NodeGroup | None:
         """A convolution or a product with a weight, and its bias."""
         is_dense = node.op in ("MatMul", "BatchMatMulV2")
         if not is_dense and node.op not in ("Conv2D", "Conv3D", "DepthwiseConv2dNative"):
@@ -110,7 +110,7 @@ class Grouping:
             slots, last = [slot, Slot(bias, ("bias",))], added[0]
         return self._step(node, "dense" if is_dense else "conv", last, slots, config)
 
-    def _fused_norm(self, node: Node) -> Step | None:
+    def _fused_norm(self, node: Node) -> NodeGroup | None:
         if not node.op.startswith("FusedBatchNorm"):
             return None
         found = {role: self._vector(tensor) for role, tensor in zip(_NORM_ROLES, node.input[1:], strict=False)}
@@ -124,7 +124,7 @@ class Grouping:
         slots = [Slot(name, (role,)) for role, name in found.items() if name]
         return self._step(node, "batch_norm", node, slots, config)
 
-    def _spelled_norm(self, node: Node) -> Step | None:
+    def _spelled_norm(self, node: Node) -> NodeGroup | None:
         """`x * scale + (beta - mean * scale)`, where `scale = rsqrt(variance + epsilon) * gamma`."""
         added = self._added_to(node) if node.op == "Mul" else None
         if added is None:
@@ -152,7 +152,7 @@ class Grouping:
         step.name, step.label = node.name.rpartition("/")[0] or node.name, "BatchNorm"
         return step
 
-    def _plain(self, node: Node) -> Step:
+    def _plain(self, node: Node) -> NodeGroup:
         def prepared(member: Node) -> list[str]:
             return [tensor for tensor in data_inputs(member) if node_of(tensor) not in self._live]
 
@@ -160,7 +160,7 @@ class Grouping:
         types = graphs.output_types(node)[: 1 if node.op.startswith("FusedBatchNorm") else None]
         outputs = [f"{node.name}:{index}" for index, dtype in enumerate(types) if is_number(tf.as_dtype(dtype))]
         weights = [name for name in before if name in self._weights]
-        return Step(node.name, "op", node.op, self._fed(node), outputs, weights)
+        return NodeGroup(node.name, "op", node.op, self._fed(node), outputs, weights)
 
 
 def is_number(dtype: Any) -> bool:

@@ -20,7 +20,7 @@ _LOADS_MORE = re.compile(r"pretrained.*|checkpoint.*|cache_dir|.*_(path|file|url
 
 
 @dataclass(frozen=True)
-class Folder:
+class HubFolder:
     path: Path
     config: Mapping[str, Any]
     library: str
@@ -40,7 +40,7 @@ def variant_of(weights: Path) -> str | None:
     return found and (found["variant"] or found["sharded_variant"])
 
 
-def read(path: Path) -> Folder | None:
+def read(path: Path) -> HubFolder | None:
     """`path` is the folder, or a file of weights in it."""
     folder = path if path.is_dir() else path.parent
     try:
@@ -51,9 +51,9 @@ def read(path: Path) -> Folder | None:
         return None
     choices.sort(key=lambda file: (variant_of(file) is not None, ".safetensors" not in file.name))
     if "model_type" in config:
-        return Folder(folder, config, TRANSFORMERS, choices)
+        return HubFolder(folder, config, TRANSFORMERS, choices)
     if "architecture" in config:
-        return Folder(folder, config, TIMM, choices)
+        return HubFolder(folder, config, TIMM, choices)
     return None
 
 
@@ -61,7 +61,7 @@ def _is_weights(file: Path) -> bool:
     return bool(_WEIGHTS.fullmatch(file.name)) and not _ONE_SHARD.search(file.name) and file.is_file()
 
 
-def hazard(folder: Folder) -> str | None:
+def hazard(folder: HubFolder) -> str | None:
     """What would make its library run code from elsewhere, or load other weights than these."""
     if (folder.path / "adapter_config.json").exists():
         return "its adapter_config.json names another model to load"

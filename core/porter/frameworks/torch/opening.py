@@ -12,7 +12,7 @@ from porter.formats.dtypes import readable
 from porter.frameworks.framework import Opening
 from porter.frameworks.opening import OWN_FACTORY, loading, refuse_cuts, refuse_weights
 from porter.frameworks.torch import folders
-from porter.frameworks.torch.folders import Folder
+from porter.frameworks.torch.folders import HubFolder
 from porter.support import requirements
 from porter.support.errors import PorterError, some
 
@@ -48,14 +48,14 @@ def _offline() -> Iterator[None]:
         constants.HF_HUB_OFFLINE = before
 
 
-def _unfilled(folder: Folder, class_name: str, names: list[str]) -> PorterError:
+def _unfilled(folder: HubFolder, class_name: str, names: list[str]) -> PorterError:
     return PorterError(
         f"{folder.weights} does not fit the {class_name} that its config describes, at {some(sorted(names), 3)}.\n"
         f"Correct config.json. {OWN_FACTORY}"
     )
 
 
-def _with_timm(folder: Folder, checkpoint: Checkpoint) -> Any:
+def _with_timm(folder: HubFolder, checkpoint: Checkpoint) -> Any:
     import timm
     import torch
 
@@ -84,7 +84,7 @@ def _pooling(model: Any) -> str | None:
     return kind if isinstance(kind, str) else None
 
 
-def _with_transformers(folder: Folder) -> Any:
+def _with_transformers(folder: HubFolder) -> Any:
     import transformers
 
     names = folder.config.get("architectures")
@@ -100,7 +100,7 @@ def _with_transformers(folder: Folder) -> Any:
     return model
 
 
-def _pretrained(kind: Any, folder: Folder, **arguments: object) -> tuple[Any, list[str]]:
+def _pretrained(kind: Any, folder: HubFolder, **arguments: object) -> tuple[Any, list[str]]:
     """The model, and the weights that transformers made up."""
     from transformers.utils import logging
 

@@ -38,7 +38,7 @@ def _view(tensor: Any) -> Array:
     return tensor.detach().numpy() if is_plain else copied(tensor)
 
 
-class _Watcher(TorchDispatchMode):
+class _DispatchWatcher(TorchDispatchMode):
     def __init__(self, model: nn.Module, recorder: Operations) -> None:
         super().__init__()
         self._recorder = recorder
@@ -79,6 +79,6 @@ def operations(model: nn.Module, inputs: Inputs, *, fused: bool) -> Trace:
             stack.enter_context(sdpa_kernel(SDPBackend.MATH))
             stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
             torch.backends.mha.set_fastpath_enabled(False)
-        with _Watcher(model, recorder):
+        with _DispatchWatcher(model, recorder):
             result = call_model(lambda: running.call(model, tensors))
     return recorder.finish(result)

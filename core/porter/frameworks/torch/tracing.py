@@ -1,6 +1,7 @@
 """Record every layer of a torch module, and every operation between them."""
 
 import copy
+import re
 import sys
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -14,11 +15,48 @@ from torch.overrides import TorchFunctionMode
 from porter.frameworks.torch import CONVENTIONS, recurrent, running
 from porter.frameworks.torch.recurrent import Handle
 from porter.frameworks.torch.running import state_of, undisturbed
-from porter.frameworks.torch.slots import find_slot
-from porter.running.recorder import Recorder, leaves
+from porter.running.recorder import Recorder, leaves, usual_slot
 from porter.running.runner import Weights
+from porter.running.slots import RECURRENT, Slot, gate_roles, short_name
 from porter.running.trace import Call, Trace
 from porter.support.arrays import Array, Inputs, copied
+
+_GATES = {"lstm": "ifgo", "gru": "rzn", "rnn": "h"}
+
+
+def find_slot(call: Call, name: str) -> Slot | None:
+    if call.kind in RECURRENT:
+        return _recurrent(call, name)
+    if call.kind == "attention":
+        return _attention(call, name)
+    return usual_slot(call, name)
+
+
+def _input_axis(values: Array) -> str:
+    return " i" if values.ndim > 1 else ""
+
+
+def _recurrent(call: Call, name: str) -> Slot | None:
+    found = re.fullmatch(r"((?:weight|bias)_[ih]h)_l\d+(_reverse)?", short_name(name))
+    if not found:
+        return None
+    gates, rest = _GATES[call.kind], _input_axis(call.weights[name])
+    roles = gate_roles((found[1],), gates, backward=bool(found[2]))
+    return Slot(name, roles, f"g o{rest} -> (g o){rest}" if len(gates) > 1 else f"o{rest} -> o{rest}")
+
+
+def _attention(call: Call, name: str) -> Slot | None:
+    short = short_name(name)
+    role = "bias" if "bias" in short else "weight"
+    if short.startswith("in_proj"):
+        rest = _input_axis(call.weights[name])
+        return Slot(name, tuple(f"{part}_{role}" for part in "qkv"), f"n o{rest} -> (n o){rest}")
+    if "out_proj" in name:
+        return Slot(name, (f"out_{role}",))
+    if short.endswith("_proj_weight"):
+        return Slot(name, (f"{short[0]}_{role}",))
+    return None
+
 
 _KINDS = {
     "conv_transpose": (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
@@ -73,7 +111,7 @@ def _cloned(value: Any) -> Any:
     return value.clone() if torch.is_tensor(value) else value
 
 
-class _Tracer(TorchFunctionMode):
+class _TorchTracer(TorchFunctionMode):
     """Sees operations as a function mode, and modules through its hooks."""
 
     def __init__(self, recorder: Recorder) -> None:
@@ -160,7 +198,7 @@ def trace(model: nn.Module, inputs: Inputs, weights: Weights | None, inner: bool
                 if not isinstance(tensor, nn.Parameter):
                     recorder.constants.add(name)
             recorder.inputs(tensors if isinstance(inputs, Mapping | tuple) else next(iter(tensors)))
-            _Tracer(recorder).watch(model, stack)
+            _TorchTracer(recorder).watch(model, stack)
         result = running.call(model, tensors)
     return recorder.finish(result, list(first_names.values()))
 

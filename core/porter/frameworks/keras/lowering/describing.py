@@ -6,11 +6,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from porter.declare.network import MERGE_TIME, SPLIT_TIME, Edge, Step
 from porter.frameworks.keras.layers import Layer, variables
-from porter.frameworks.keras.lowering.watching import Call, is_stock, kind_of
+from porter.frameworks.keras.lowering.watching import WatchedCall, is_stock, kind_of
 from porter.frameworks.tf_graph.lowering.reader import LayerCall
 from porter.frameworks.tf_graph.lowering.scratch import edge_for
+from porter.network.steps import MERGE_TIME, SPLIT_TIME, Edge, Step
 
 _PARTS = {
     "forward_layer": "forward", "backward_layer": "backward",
@@ -54,7 +54,7 @@ def _weights(layer: Layer, edges: Mapping[int, Edge]) -> dict[str, Edge]:
     return found
 
 
-def layer_call(call: Call, edges: Mapping[int, Edge]) -> LayerCall | None:
+def layer_call(call: WatchedCall, edges: Mapping[int, Edge]) -> LayerCall | None:
     """`edges` has each weight, by the id of its variable. None for a call that only its operations describe."""
     layer, (first, *others) = call.layer, call.arguments.items()
     inputs = [tensor for tensor in tf.nest.flatten(first[1]) if tf.is_tensor(tensor)]

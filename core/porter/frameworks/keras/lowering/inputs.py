@@ -5,9 +5,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from porter.declare.network import Edge, Sizes
 from porter.frameworks.keras import running
 from porter.frameworks.keras.layers import Layer, children, walk
+from porter.network.steps import Edge, Sizes
 from porter.support.arrays import Array
 from porter.support.errors import PorterError
 

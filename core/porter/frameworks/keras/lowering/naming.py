@@ -3,9 +3,9 @@
 import re
 from functools import cache
 
-from porter.declare.network import Owner
 from porter.frameworks.keras.layers import Layer, children, class_names
-from porter.frameworks.keras.lowering.watching import Call, is_stock
+from porter.frameworks.keras.lowering.watching import WatchedCall, is_stock
+from porter.network.steps import Owner
 
 _GENERIC = re.compile(r"(model|sequential|functional)(_\d+)?")
 
@@ -21,14 +21,14 @@ def class_name(layer: Layer) -> str:
     return "" if _GENERIC.fullmatch(layer.name) else str(layer.name)
 
 
-def _is_class(call: Call) -> bool:
+def _is_class(call: WatchedCall) -> bool:
     layer, kinds = call.layer, class_names(call.layer)
     if call.function or {"Wrapper", "Bidirectional", "RNN"}.intersection(kinds):
         return False
     return "Model" in kinds or bool(layer.weights and (children(layer) or not is_stock(type(layer))))
 
 
-def _own_name(call: Call) -> str:
+def _own_name(call: WatchedCall) -> str:
     """An author who did not name a layer still named the attribute that holds it."""
     layer, parent = call.layer, call.parent.layer if call.parent else None
     if parent is None or parent is layer or (is_stock(type(parent)) and "Model" in class_names(parent)):
@@ -45,7 +45,7 @@ class Naming:
     def __init__(self) -> None:
         self.owners = cache(self._owners)
 
-    def _owners(self, call: Call) -> tuple[Owner, ...]:
+    def _owners(self, call: WatchedCall) -> tuple[Owner, ...]:
         """Those of the operations that the call itself runs."""
         if call.parent is None:
             return ()
@@ -53,10 +53,10 @@ class Naming:
         name = _own_name(call)
         return (*outer, Owner(name, class_name(call.layer) or name, id(call.layer))) if _is_class(call) else outer
 
-    def of_step(self, call: Call) -> tuple[str, tuple[Owner, ...]]:
+    def of_step(self, call: WatchedCall) -> tuple[str, tuple[Owner, ...]]:
         return _own_name(call), self.owners(call.parent) if call.parent else ()
 
-    def of_operation(self, call: Call) -> tuple[str, tuple[Owner, ...]]:
+    def of_operation(self, call: WatchedCall) -> tuple[str, tuple[Owner, ...]]:
         return "value" if _is_class(call) else _own_name(call), self.owners(call)
 
 

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from porter.declare.network import Edge, Needs, Network, Reading, Sizes, Step, needed, users
 from porter.frameworks.keras import repairing, running, training_only
 from porter.frameworks.keras.layers import Layer, class_names, walk
 from porter.frameworks.keras.lowering import describing, inputs, naming
 from porter.frameworks.keras.lowering.watching import UNSTATED, Watcher, is_stock
 from porter.frameworks.tf_graph import inlining
 from porter.frameworks.tf_graph.lowering import differentiating, scratch
-from porter.frameworks.tf_graph.lowering.reader import LayerCall, Reader, Source
+from porter.frameworks.tf_graph.lowering.reader import GraphSource, LayerCall, Reader
+from porter.network.steps import Edge, Needs, Network, Reading, Sizes, Step, needed, users
 from porter.running.recorder import leaves
 from porter.support.arrays import Array
 from porter.support.errors import PorterError
@@ -130,7 +130,7 @@ def _reading(
     tensors = [tensor for tensor in tf.nest.flatten(traced.result) if tf.is_tensor(tensor)]
     while True:
         layers = {name: call for call in calls for name in call.outputs}
-        source = Source(
+        source = GraphSource(
             inlining.expanded(definition.node, functions),
             functions,
             lambda node: names.of_operation(watcher.call_behind(node)),

@@ -14,8 +14,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from porter.declare.network import MERGE_TIME, SPLIT_TIME
 from porter.frameworks.keras.layers import Layer, children, intercepted, replaced, walk
+from porter.network.steps import MERGE_TIME, SPLIT_TIME
 
 #: The value of `training` in the trace. It is false, but can be told from a False that the author wrote.
 UNSTATED = 0
@@ -27,9 +27,9 @@ _FOR_ANY_RANK = ("Dense", "Activation")
 
 
 @dataclass(eq=False)
-class Call:
+class WatchedCall:
     layer: Layer
-    parent: "Call | None"
+    parent: "WatchedCall | None"
     #: The kind of step that it could be.
     kind: str
     #: By name, with the inputs first.
@@ -39,7 +39,7 @@ class Call:
     #: Of an activation that is part of a layer.
     function: Callable[..., Any] | None = None
 
-    def lineage(self) -> list["Call"]:
+    def lineage(self) -> list["WatchedCall"]:
         return [self, *(self.parent.lineage() if self.parent else ())]
 
 
@@ -60,8 +60,8 @@ class Watcher:
     def __init__(self, kinds: Collection[str]) -> None:
         self._kinds = kinds
         self.graph = tf.compat.v1.get_default_graph()
-        self._open: Call | None = None
-        self.calls: list[Call] = []
+        self._open: WatchedCall | None = None
+        self.calls: list[WatchedCall] = []
 
     def watch(self, model: Layer, stack: ExitStack) -> None:
         for layer in {id(layer): layer for _, layer in [("", model), *walk(model)]}.values():
@@ -70,7 +70,7 @@ class Watcher:
             if not _NODE_NAME.fullmatch(layer.name):
                 stack.enter_context(replaced(layer, "name" if "name" in vars(layer) else "_name", "layer"))
 
-    def call_behind(self, node: str) -> Call:
+    def call_behind(self, node: str) -> WatchedCall:
         """The innermost call that made a node."""
         return self.calls[int(["0", *_SCOPE.findall(node)][-1])]
 
@@ -86,7 +86,7 @@ class Watcher:
         # Keras builds layers, and runs a loop's body, in other graphs.
         if tf.compat.v1.get_default_graph() is not self.graph:
             return run(*positional, **named)
-        call = Call(layer, self._open, kind_of(layer))
+        call = WatchedCall(layer, self._open, kind_of(layer))
         if call.kind == "TimeDistributed" and is_stock(layer):
             return self._recorded(call, partial(self._over_time, call, *positional, **named))
         stated = dict(named)
@@ -103,10 +103,10 @@ class Watcher:
             result = self._recorded(call, partial(run, *positional, **named))
         if activation is None or getattr(activation, "__name__", "") == "linear":
             return result
-        second = Call(layer, self._open, "Activation", {"inputs": result}, function=activation)
+        second = WatchedCall(layer, self._open, "Activation", {"inputs": result}, function=activation)
         return self._recorded(second, partial(activation, result))
 
-    def _recorded(self, call: Call, run: Callable[[], Any]) -> Any:
+    def _recorded(self, call: WatchedCall, run: Callable[[], Any]) -> Any:
         self.calls.append(call)
         self._open = call
         try:
@@ -119,7 +119,7 @@ class Watcher:
         finally:
             self._open = call.parent
 
-    def _over_time(self, call: Call, inputs: Any, training: object = None, mask: Any = None) -> Any:
+    def _over_time(self, call: WatchedCall, inputs: Any, training: object = None, mask: Any = None) -> Any:
         """All frames as one batch, whichever way this Keras would do it."""
         inner, first = call.layer.layer, tf.nest.flatten(inputs)[0]
         if kind_of(inner) in _FOR_ANY_RANK and is_stock(inner):
@@ -129,14 +129,14 @@ class Watcher:
             def run() -> Any:
                 return tf.ensure_shape(tf.reshape(x, tf.concat([[-1], tf.shape(x)[2:]], 0)), [None, *x.shape[2:]])
 
-            return self._recorded(Call(call.layer, call, MERGE_TIME, {"inputs": x}), run)
+            return self._recorded(WatchedCall(call.layer, call, MERGE_TIME, {"inputs": x}), run)
 
         def parted(x: Any) -> Any:
             def run() -> Any:
                 shape = tf.concat([tf.shape(first)[:2], tf.shape(x)[1:]], 0)
                 return tf.ensure_shape(tf.reshape(x, shape), [*first.shape[:2], *x.shape[1:]])
 
-            return self._recorded(Call(call.layer, call, SPLIT_TIME, {"inputs": [x, first]}), run)
+            return self._recorded(WatchedCall(call.layer, call, SPLIT_TIME, {"inputs": [x, first]}), run)
 
         takes = inspect.signature(type(inner).call).parameters
         options = {"training": training} if "training" in takes else {}

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from porter.declare.network import LOOP, Edge, Step
 from porter.frameworks.tf_graph.lowering import scratch
 from porter.frameworks.tf_graph.lowering.rewriting import Rewriter
+from porter.network.steps import LOOP, Edge, Step
 from porter.support.arrays import Array
 
 _FUNCTIONS: dict[str, Callable[[Array], Array]] = {

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from porter.declare.network import Edge
 from porter.frameworks.tf_graph.lowering import scratch
 from porter.frameworks.tf_graph.lowering.scratch import Operation
+from porter.network.steps import Edge
 from porter.support.arrays import Array
 
 _UNKNOWN = -(2**30)
@@ -20,7 +20,7 @@ def _is(edge: Edge, number: float) -> bool:
     return edge.values is not None and edge.is_constant and edge.shape == () and bool(edge.values == number)
 
 
-class Folder:
+class ConstantFolder:
     def __init__(self) -> None:
         #: Shapes, and pieces of them, with a mark for each length that is not fixed.
         self._partial: dict[Edge, Array] = {}

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
 
-from porter.declare.network import Sizes
 from porter.frameworks.tf_graph.nodes import Node, Nodes, consumers, data_inputs, node_of, origin
 from porter.frameworks.tf_graph.saved import SavedGraph
+from porter.network.steps import Sizes
 from porter.support.arrays import Array
 from porter.support.errors import PorterError
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from google.protobuf.message import DecodeError
 
-from porter.declare.network import Needs, Reading
 from porter.frameworks.keras import repairing
 from porter.frameworks.keras.lowering import readings as keras_readings
 from porter.frameworks.tf_graph.saved import SavedGraph
+from porter.network.steps import Needs, Reading
 from porter.support import requirements
 from porter.support.arrays import Array
 from porter.support.errors import PorterError

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from porter.declare.network import Edge
 from porter.frameworks.tf_graph.nodes import Node, data_inputs
+from porter.network.steps import Edge
 
 if TYPE_CHECKING:
     from porter.frameworks.tf_graph.lowering.reader import Item, Reader

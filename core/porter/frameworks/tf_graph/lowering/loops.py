@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 
 import tensorflow.compat.v1 as tf
 
-from porter.declare.network import LOOP, Edge, Network, free_edges, needed
 from porter.frameworks.tf_graph.lowering import scratch
 from porter.frameworks.tf_graph.lowering.lists import Listed
 from porter.frameworks.tf_graph.nodes import Node, Nodes, consumers, data_inputs, node_of, origin
+from porter.network.steps import LOOP, Edge, Network, free_edges, needed
 
 if TYPE_CHECKING:
     from porter.frameworks.tf_graph.lowering.reader import Item, Reader

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from porter.declare.network import Edge, Owner, Step
 from porter.frameworks.tf_graph import inlining
 from porter.frameworks.tf_graph.lowering import lists, loops, scratch
-from porter.frameworks.tf_graph.lowering.folding import Folder
+from porter.frameworks.tf_graph.lowering.folding import ConstantFolder
 from porter.frameworks.tf_graph.lowering.lists import Listed
 from porter.frameworks.tf_graph.lowering.scratch import Scratch
 from porter.frameworks.tf_graph.lowering.settings import settings_of
 from porter.frameworks.tf_graph.nodes import Node, data_inputs, full_name, node_of, output_types, split
+from porter.network.steps import Edge, Owner, Step
 
 #: None is a tensor in a branch that is not taken.
 Item = Edge | Listed | None
@@ -38,7 +38,7 @@ class LayerCall:
 
 
 @dataclass
-class Source:
+class GraphSource:
     """What all readers of one graph share."""
 
     nodes: dict[str, Node]
@@ -50,11 +50,11 @@ class Source:
     #: The graph was saved for one sample, and is read as if for any number.
     frees_batch: bool = False
     scratch: Scratch = field(default_factory=Scratch)
-    folder: Folder = field(default_factory=Folder)
+    folder: ConstantFolder = field(default_factory=ConstantFolder)
 
 
 class Reader:
-    def __init__(self, source: Source, known: Mapping[str, Item], outer: "Reader | None" = None) -> None:
+    def __init__(self, source: GraphSource, known: Mapping[str, Item], outer: "Reader | None" = None) -> None:
         """`known` holds the inputs and weights. `outer` reads what lies around a loop."""
         self.source, self.known, self.outer = source, dict(known), outer
         self.steps: list[Step] = []

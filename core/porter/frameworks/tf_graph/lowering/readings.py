@@ -8,12 +8,12 @@ from functools import partial
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from porter.declare.network import LOOP, Edge, Needs, Network, Owner, Reading, Sizes
 from porter.frameworks.tf_graph.lowering import cells, differentiating, inputs, keras_config, recovering, spelled
-from porter.frameworks.tf_graph.lowering.reader import Reader, Source
+from porter.frameworks.tf_graph.lowering.reader import GraphSource, Reader
 from porter.frameworks.tf_graph.lowering.rewriting import Rewriter, scopes
 from porter.frameworks.tf_graph.nodes import consumers
 from porter.frameworks.tf_graph.saved import SavedGraph
+from porter.network.steps import LOOP, Edge, Needs, Network, Owner, Reading, Sizes
 from porter.support.arrays import Array
 
 _STATISTICS = re.compile(
@@ -65,7 +65,7 @@ def _reading(model: SavedGraph, shapes: Sequence[tuple[Sizes, Sizes]], *, frees_
         tensor: Edge(shape, model.tensor(tensor).dtype.name, tensor, label=name)
         for (name, tensor), (shape, _) in zip(model.ends.inputs.items(), shapes, strict=True)
     }
-    source = Source(dict(model.nodes), model.functions, _place, frees_batch=frees_batch)
+    source = GraphSource(dict(model.nodes), model.functions, _place, frees_batch=frees_batch)
     reader = Reader(source, _weights(model) | given)
     outputs = [reader.edge(tensor) for tensor in model.ends.outputs.values()]
     network = Network("", list(given.values()), outputs, reader.steps)

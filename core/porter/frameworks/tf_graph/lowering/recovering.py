@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from porter.declare.network import Edge, Step
 from porter.frameworks.tf_graph.lowering.rewriting import Rewriter
+from porter.network.steps import Edge, Step
 
 _CONVOLUTIONS = {
     "tf.Conv2D": "Conv2D", "tf.Conv3D": "Conv3D", "tf.DepthwiseConv2dNative": "DepthwiseConv2D",

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Sequence
 
-from porter.declare.network import Edge, Network, Step, needed, users
 from porter.frameworks.tf_graph.lowering.scratch import Scratch
+from porter.network.steps import Edge, Network, Step, needed, users
 
 _REARRANGING = ("tf.ExpandDims", "tf.Reshape", "tf.Squeeze", "tf.Transpose", "tf.Cast")
 _PLUMBING = re.compile(r"(Stateful)?PartitionedCall(_\d+)?|ReadVariableOp(_\d+)?|resource|read|while|body|import")

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 from tensorflow.python.eager import context, execute
 
-from porter.declare.network import Edge, Step
+from porter.network.steps import Edge, Step
 from porter.support.arrays import Array
 
 #: An operation in the scratch graph.

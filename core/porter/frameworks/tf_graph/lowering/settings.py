@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from porter.declare.network import Edge
 from porter.frameworks.tf_graph.lowering.scratch import Operation
+from porter.network.steps import Edge
 
 
 def _plain(value: object) -> object:

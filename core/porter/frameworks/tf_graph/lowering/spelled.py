@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from porter.declare.network import Edge, Step
 from porter.frameworks.tf_graph.lowering.rewriting import Rewriter
+from porter.network.steps import Edge, Step
 from porter.support.arrays import Array
 
 _SUMS = ("tf.Add", "tf.AddV2")

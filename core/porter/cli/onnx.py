@@ -1,0 +1,108 @@
+"""The command onnx edit."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from porter.cli import shared, terminal
+from porter.support import text
+
+if TYPE_CHECKING:
+    from porter.jobs.onnx.edit import Edited
+
+
+@click.command("edit")
+@click.argument("model", metavar="IN", help="An ONNX file, or hf://OWNER/REPO[/FILE].")
+@click.option("-o", "--output", "out", type=shared.PATH, required=True, help="The file to write.")
+@click.option("--rename", multiple=True, metavar="OLD=NEW", help="Rename a tensor. Repeatable.")
+@click.option("--remove", multiple=True, metavar="NODE", help="By its name or its output's. Repeatable.")
+@click.option("--mean", metavar="M", help="Subtract this: 127.5, or 104,117,123.")
+@click.option("--std", metavar="S", help="Then divide by this.")
+@click.option("--swap-rb", is_flag=True, help="Exchange red and blue, before the mean.")
+@click.option("--input-layout", metavar="nhwc", help="Take images with channels last.")
+@click.option("--input-dtype", metavar="uint8", help="Take images as bytes.")
+@click.option("--preprocess", metavar="INPUT", help="The input that those five flags apply to, if there are several.")
+@click.option("--cut", multiple=True, metavar="TENSOR", help="End the graph here. Repeatable.")
+@click.option("--batch", metavar="N|NAME", help="A batch size, or a name for any.")
+@click.option("--recipe", type=shared.PATH, metavar="R.toml", help="A list of edits, made before the flags'.")
+@click.option("--input", "inputs", type=shared.PATH, metavar="PATH", help="Prove on this .npy or .npz.")
+@shared.ONLY_GIVEN_INPUTS
+@click.option("--no-verify", is_flag=True, help="Write the model without proving it.")
+@shared.FORCE
+@shared.JSON
+def edit(
+    model: str,
+    out: Path,
+    rename: tuple[str, ...],
+    remove: tuple[str, ...],
+    mean: str | None,
+    std: str | None,
+    swap_rb: bool,
+    input_layout: str | None,
+    input_dtype: str | None,
+    preprocess: str | None,
+    cut: tuple[str, ...],
+    batch: str | None,
+    recipe: Path | None,
+    inputs: Path | None,
+    only_given_inputs: bool,
+    no_verify: bool,
+    force: bool,
+    as_json: bool,
+) -> None:
+    """Edit an ONNX graph, and prove the edit in onnxruntime.
+
+    Example: porter onnx edit face.onnx -o fixed.onnx --rename input_xxx=data --mean 127.5 --std 127.5
+    """
+    from porter.jobs.onnx import edit as editing
+    from porter.jobs.onnx.edits import Preprocess, PreprocessByFlags
+    from porter.jobs.onnx.recipe import parse_edit, read_recipe
+
+    renames = shared.pairs(rename, "--rename", "OLD=NEW")
+    # Renames come last, so the other flags may use either name.
+    old_names = {new: old for old, new in renames.items()}
+    steps = {
+        "input": preprocess and old_names.get(preprocess, preprocess),
+        "input_dtype": input_dtype,
+        "input_layout": input_layout,
+        "swap_rb": swap_rb or None,
+        "mean": mean,
+        "std": std,
+    }
+    preprocessing = {name: value for name, value in steps.items() if value is not None}
+
+    entries: list[dict[str, object]] = [{"kind": "remove", "node": old_names.get(name, name)} for name in remove]
+    if cut:
+        entries.append({"kind": "cut", "tensor": [old_names.get(name, name) for name in cut]})
+    if batch is not None:
+        entries.append({"kind": "batch", "size": batch})
+    if preprocessing:
+        entries.append({"kind": "preprocess", **preprocessing})
+    entries += [{"kind": "rename", "tensor": old, "to": new} for old, new in renames.items()]
+
+    edits = read_recipe(recipe) if recipe else []
+    for entry in entries:
+        parsed = parse_edit(entry, "the flags")
+        edits.append(PreprocessByFlags(**parsed.model_dump()) if isinstance(parsed, Preprocess) else parsed)
+    result = editing.edit(
+        model, edits, out, inputs=inputs, verify=not no_verify, force=force, only_given_inputs=only_given_inputs
+    )
+    terminal.finish(result.to_json(), as_json, _lines(result))
+
+
+def _lines(result: "Edited") -> Iterator[str]:
+    from porter.reports import port_verdict
+
+    if result.passed is None:
+        yield "Edited, but NOT PROVEN: --no-verify skipped the proof"
+    elif result.moved:
+        yield from port_verdict.of_report(result.report, "what lies upstream of the changes is equal")
+    else:
+        yield from port_verdict.of_report(result.report, "the edited model equals the original")
+    moved = []
+    for name, error in result.moved.items():
+        moved.append(f"{name}: its shape changed" if error is None else f"{name}: by {error:.2g}")
+    yield from text.entry("moved", moved)
+    yield from text.entry("wrote", [str(result.output or "nothing")])

@@ -1,0 +1,215 @@
+"""The commands port, verify, record and list."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import click
+
+from porter.cli import compare, shared, terminal
+from porter.support import text
+
+_SOURCE = "A file, a folder, a TensorFlow prefix, hf://OWNER/REPO or zoo:NAME."
+
+
+@contextmanager
+def _running_keras() -> Iterator[None]:
+    from porter.frameworks.keras import Keras
+
+    # Only Keras on TensorFlow shows its operations.
+    os.environ.update(Keras().environment_for(own_class=False))
+    with compare.running_users_code():
+        yield
+
+
+@click.command("port")
+@shared.ARCH
+@click.argument("source", required=False, help=f"{_SOURCE} [default: an untrained sample]")
+@shared.FROM
+@click.option("--to", metavar="F", help="A flavour, or tf, torch or onnx.")
+@click.option("-o", "--output", "out", type=shared.PATH, help="Its ending picks the format.")
+@shared.REFERENCE
+@shared.INPUT
+@shared.OPTIONS
+@click.option("--opset", type=int, metavar="N", help="For --to onnx. [default: 18]")
+@click.option("--into", metavar="MODULE:FACTORY", help="Port to your own class.")
+@click.option(
+    "--layer", multiple=True, metavar="NAME=MODULE:OBJECT", help="For a fine-tuned model's Lambda or custom layer."
+)
+@shared.TOLERANCE
+@shared.ONLY_GIVEN_INPUTS
+@shared.REPORT
+@click.option("--no-verify", is_flag=True, help="Write the port without proving it.")
+@click.option("--dry-run", is_flag=True, help="Print the plan and write nothing.")
+@shared.FORCE
+@shared.ZOO
+@shared.PLUGIN_FILES
+@shared.JSON
+def port(
+    arch: str,
+    source: str | None,
+    from_: str | None,
+    to: str | None,
+    out: Path | None,
+    reference: str | None,
+    inputs: Path | None,
+    option: tuple[str, ...],
+    opset: int | None,
+    into: str | None,
+    layer: tuple[str, ...],
+    tolerance: float | None,
+    only_given_inputs: bool,
+    report_file: Path | None,
+    no_verify: bool,
+    dry_run: bool,
+    force: bool,
+    zoo: Path | None,
+    plugin_files: tuple[Path, ...],
+    as_json: bool,
+) -> None:
+    """Port a model's weights to another library, and prove the result.
+
+    ARCH may be `auto`. A fine-tuned Keras model keeps its own head around the library's class.
+
+    Example: porter port s3fd S3FD.npy --from tf -o s3fd.pt
+    """
+    from porter.jobs.port import route as porting
+    from porter.jobs.port.request import PortRequest
+    from porter.jobs.port.result import Port
+    from porter.reports import port_verdict as verdict
+
+    shared.check_report(report_file)
+    request = PortRequest(
+        to,
+        out,
+        reference,
+        inputs,
+        tolerance,
+        not no_verify,
+        dry_run,
+        force,
+        into,
+        opset,
+        only_given_inputs=only_given_inputs,
+        layers=shared.pairs(layer, "--layer", "NAME=MODULE:OBJECT"),
+        in_this_process=_running_keras,
+    )
+    result = porting.run(shared.registry(plugin_files, zoo), arch, source, from_, shared.pairs(option), request)
+    if not isinstance(result, Port):
+        from porter.reports import fine_tuned
+
+        lines = list(fine_tuned.verdict(result))
+        shared.write_report(report_file, result.report, lines[0], result._steps, fine_tuned.facts(result))
+        terminal.finish(result.to_json(), as_json, lines)
+    lines = list(verdict.of_plan(result) if dry_run else verdict.of_port(result))
+    shared.write_report(report_file, result.report, lines[0], result._plan.steps, verdict.facts(result))
+    terminal.finish(result.to_json(), as_json, lines)
+
+
+@click.command("verify")
+@shared.ARCH
+@click.argument("checkpoint", help="The ported weights.")
+@click.option("--against", metavar="SOURCE", help=_SOURCE)
+@shared.REFERENCE
+@shared.FROM
+@click.option("--to", metavar="F", help="The checkpoint's flavour. [default: detected]")
+@shared.INPUT
+@shared.OPTIONS
+@shared.TOLERANCE
+@shared.ONLY_GIVEN_INPUTS
+@shared.REPORT
+@shared.ZOO
+@shared.PLUGIN_FILES
+@shared.JSON
+def verify(
+    arch: str,
+    checkpoint: str,
+    against: str | None,
+    reference: str | None,
+    from_: str | None,
+    to: str | None,
+    inputs: Path | None,
+    option: tuple[str, ...],
+    tolerance: float | None,
+    only_given_inputs: bool,
+    report_file: Path | None,
+    zoo: Path | None,
+    plugin_files: tuple[Path, ...],
+    as_json: bool,
+) -> None:
+    """Prove a checkpoint that is already ported, by porter or by hand.
+
+    Example: porter verify s3fd s3fd.pt --against S3FD.npy
+    """
+    from porter.jobs.port.verify import Question, run
+    from porter.reports import port_verdict as verdict
+
+    shared.check_report(report_file)
+    registry = shared.registry(plugin_files, zoo)
+    question = Question(
+        arch, checkpoint, against, reference, from_, to, inputs, shared.pairs(option), tolerance, only_given_inputs
+    )
+    report = run(registry, question)
+    lines = list(verdict.of_report(report, f"{checkpoint} equals {against or reference}"))
+    shared.write_report(report_file, report, lines[0])
+    terminal.finish(report.to_json(), as_json, lines)
+
+
+@click.command("record")
+@shared.ARCH
+@click.argument("source", help=_SOURCE)
+@click.option("-o", "--output", "out", type=shared.PATH, required=True, metavar="R.npz", help="The reference to write.")
+@shared.FROM
+@shared.INPUT
+@shared.OPTIONS
+@shared.FORCE
+@shared.ZOO
+@shared.PLUGIN_FILES
+@shared.JSON
+def record(
+    arch: str,
+    source: str,
+    out: Path,
+    from_: str | None,
+    inputs: Path | None,
+    option: tuple[str, ...],
+    force: bool,
+    zoo: Path | None,
+    plugin_files: tuple[Path, ...],
+    as_json: bool,
+) -> None:
+    """Record a source's activations, to prove ports where its framework is not installed.
+
+    Example: porter record s3fd S3FD.npy -o reference.npz
+    """
+    from porter.jobs.port import lookup, reference_writer
+
+    registry = shared.registry(plugin_files, zoo)
+    found, _ = lookup.find(registry, registry.architecture(arch), source, from_, shared.pairs(option))
+    done = reference_writer.record(registry, found, out, inputs, force)
+    count = len(done["keys"]) - len(done["inputs"])
+    lines = [
+        f"Recorded the input and {count} activations of {source} ({found.model}) in {out}",
+        *text.entry("assumed", done["assumptions"]),
+        *text.entry("note", done["notes"]),
+    ]
+    terminal.finish(done, as_json, lines)
+
+
+@click.command("list")
+@click.argument("arch", required=False, help="Show this one's flavours, sizes and options.")
+@shared.PLUGIN_FILES
+@shared.JSON
+def list_architectures(arch: str | None, plugin_files: tuple[Path, ...], as_json: bool) -> None:
+    """List the installed architectures and their flavours.
+
+    Example: porter list s3fd
+    """
+    from porter.cli import catalogue
+
+    registry = shared.registry(plugin_files)
+    found = list(map(catalogue.describe, [registry.architecture(arch)] if arch else registry.architectures()))
+    problems = [{"plugin": plugin, "message": message} for plugin, message in registry.problems]
+    lines = catalogue.details(found[0]) if arch else catalogue.overview(found)
+    terminal.finish({"architectures": found, "problems": problems}, as_json, lines)

@@ -1,0 +1,70 @@
+"""A family's units in each of its sizes, and which size a checkpoint is."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from porter.declare.layers import Layer, Settings
+from porter.families.classifiers.units import Unit, layer_of, name_of
+
+#: The setting of a size that may be any number: the width multiplier.
+ALPHA = "alpha"
+_WIDEST, _HALVINGS = 8.0, 20
+
+
+class Sizes:
+    def __init__(self, units: Callable[[Settings], Iterable[Unit]], sizes: Sequence[Settings]) -> None:
+        self._make = units
+        self.sizes = sizes
+        self._units: dict[tuple[object, ...], dict[str, Unit]] = {}
+        self._layers: dict[tuple[object, ...], list[Layer]] = {}
+
+    def _key(self, settings: Settings) -> tuple[object, ...]:
+        return tuple(settings[name] for name in self.sizes[0])
+
+    def units(self, settings: Settings) -> dict[str, Unit]:
+        """By their canonical names."""
+        key = self._key(settings)
+        if key not in self._units:
+            self._units[key] = {name_of(unit): unit for unit in self._make(settings)}
+        return self._units[key]
+
+    def layers(self, settings: Settings) -> list[Layer]:
+        key = self._key(settings)
+        if key not in self._layers:
+            self._layers[key] = list(map(layer_of, self.units(settings).values()))
+        return self._layers[key]
+
+    def _values(self, size: Settings, counts: Mapping[str, int]) -> dict[str, int]:
+        """Of the weights that the checkpoint has, how many values this size gives each."""
+        found = {}
+        for unit in self._make(size):
+            name = f"{name_of(unit)}.weight"
+            if name in counts and not unit.top and unit.form != "separable":
+                found[name] = math.prod(map(int, unit.shape))
+        return found
+
+    def measure(self, named: Settings, counts: Mapping[str, int]) -> Settings:
+        """For `Architecture.measure`."""
+
+        def misfits(size: Settings) -> int:
+            return sum(count != counts[name] for name, count in self._values(size, counts).items())
+
+        own = {name: named[name] for name in self.sizes[0]}
+        if not misfits(own):
+            return own
+        others = [size for size in self.sizes if self.units(size).keys() == self.units(own).keys()]
+        if ALPHA in own:
+            others = [{**own, ALPHA: alpha} for alpha in self._alphas(own, counts)]
+        return min([own, *others], key=misfits)
+
+    def _alphas(self, own: Settings, counts: Mapping[str, int]) -> list[float]:
+        """Near the least multiplier that gives as many values, the roundest first."""
+        wanted = sum(counts[name] for name in self._values(own, counts))
+        low, high = 0.0, _WIDEST
+        for _ in range(_HALVINGS):
+            middle = (low + high) / 2
+            if sum(self._values({**own, ALPHA: middle}, counts).values()) < wanted:
+                low = middle
+            else:
+                high = middle
+        return [math.ceil(low * steps) / steps for steps in (4, 20, 100, 1000, 10000)] + [high]

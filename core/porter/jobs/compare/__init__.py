@@ -1,0 +1,1 @@
+"""`porter compare`: prove any two models against each other."""

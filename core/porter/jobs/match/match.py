@@ -1,0 +1,247 @@
+"""`porter.match`: find which tensor goes where, fill the target, and prove it."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from porter.catalogue import models
+from porter.catalogue.registry import Registry
+from porter.declare.inputs.batch import Batch
+from porter.diagnosis import traced
+from porter.frameworks.framework import Opening
+from porter.jobs.match.placement import Pairs, Placement, place
+from porter.jobs.match.search import Search
+from porter.jobs.match.unit import WeightUnit
+from porter.mapping.names import brief
+from porter.mapping.plan import PlanStep
+from porter.proof import cases, target_layout
+from porter.proof.traced import Terms
+from porter.running.runner import CANNOT_RUN, Runner
+from porter.running.trace import Trace
+from porter.support import progress
+from porter.support.arrays import Inputs
+from porter.support.errors import PorterError, some
+from porter.verdict.report import Cause, Report
+from porter.verdict.tally import checked_tolerance
+
+
+class TracedRun(NamedTuple):
+    """One model, what it was given, and what it did."""
+
+    runner: Runner
+    inputs: Inputs
+    trace: Trace
+
+
+@dataclass
+class Match:
+    """What `porter.match` found. The target is filled only if `placed`."""
+
+    report: Report
+    #: For each of the target's tensors, the source's; for one that is fused from several, a tuple of them.
+    key_map: dict[str, str | tuple[str, ...]] = field(default_factory=dict)
+    #: Sets of layers that nothing told apart, as {"target": names, "source": names}.
+    ambiguous: list[dict[str, list[str]]] = field(default_factory=list)
+    placed: bool = False
+    _steps: list[PlanStep] = field(default_factory=list, repr=False)
+    _pairs: Pairs = field(default_factory=dict, repr=False)
+    #: The source's and the target's, once the weights are placed.
+    _runs: tuple[TracedRun, ...] = field(default=(), repr=False)
+
+    @property
+    def passed(self) -> bool | None:
+        return self.report.passed
+
+    def __bool__(self) -> bool:
+        return bool(self.report)
+
+    def __str__(self) -> str:
+        return str(self.report)
+
+    def to_json(self) -> dict[str, Any]:
+        found = {"placed": self.placed, "key_map": self.key_map, "ambiguous": self.ambiguous}
+        return {**found, **self.report.to_json(), "plan": [vars(step) for step in self._steps]}
+
+
+def match(
+    source: object,
+    target: object,
+    inputs: object,
+    *,
+    target_inputs: object = None,
+    hints: Mapping[str, str] | None = None,
+    tolerance: float | None = None,
+    only_given_inputs: bool = False,
+    start: Sequence[str] | None = None,
+    end: Sequence[str] | None = None,
+    weights: str | os.PathLike[str] | None = None,
+) -> Match:
+    """Fill the target's weights from the source's. `hints` gives the source's layer for some of the target's.
+
+    The source may be the path or `hf://` name of a saved model, with `start`, `end` and `weights` as in `compare`.
+    """
+    registry = Registry()
+    tolerance = checked_tolerance(tolerance)
+    source_runner, target_runner = _runners(registry, source, target, models.opening(start, end, weights))
+    with source_runner.in_inference() as source_was_training, target_runner.in_inference() as target_was_training:
+        progress.say("Tracing both models")
+        batch = next(cases.for_runners(source_runner, target_runner, inputs, target_inputs))
+        fed, search, pairs = _search(source_runner, target_runner, batch, hints or {}, tolerance)
+        theirs = search.source
+        placement = place(pairs)
+        result = Match(Report(False), _key_map(placement.steps, _guessed(search)), _steps=placement.steps, _pairs=pairs)
+        result.ambiguous = [
+            {"target": _names(doubt.group.target), "source": _names(doubt.group.source)} for doubt in search.doubts
+        ]
+        result.report.cause = _obstacle(search, placement.homeless, _torn(pairs, target_runner))
+        if result.report.cause:
+            return result
+        target_runner.assign(placement.weights)
+        # The fused tensors are copies, which the proof has no room for in a large model.
+        placement.weights.clear()
+        result.placed = True
+        batches = partial(cases.for_runners, source_runner, target_runner, inputs, target_inputs)
+        terms = Terms(tolerance, only_given_inputs=only_given_inputs, idle_weights_count=False)
+        with _set_aside(theirs, source_runner), _set_aside(search.target, target_runner):
+            result.report = traced.compare(source_runner, target_runner, batches, terms)
+        result._runs = (
+            TracedRun(source_runner, batch.inputs, theirs),
+            TracedRun(target_runner, fed, target_runner.trace(fed)),
+        )
+    notes = result.report.notes
+    notes += _notes(search, placement)
+    taken = {step.source for step in placement.steps}.union(search.left[0])
+    if idle := [name for name in theirs.weights if name not in taken]:
+        notes.append(f"Not taken, as the source never ran them: {some(brief(idle))}.")
+    for layers in result.ambiguous:
+        notes.append(f"Interchangeable, as either order gives the same outputs: {some(layers['target'])}.")
+    if source_was_training or target_was_training:
+        notes.append("Compared in inference mode; call .eval() before you use the model.")
+    return result
+
+
+def _search(
+    source: Runner, target: Runner, batch: Batch, hints: Mapping[str, str], tolerance: float
+) -> tuple[Inputs, Search, Pairs]:
+    """With the target's inputs. In float32 if it can be, since rounding to 16 bits hides which layers agree."""
+
+    def search() -> tuple[Inputs, Search, Pairs]:
+        theirs = target_layout.traced(source, batch.inputs, "source")
+        fed = batch.target_inputs
+        if fed is None:
+            fed = target_layout.arrangement(source, target, theirs, batch.inputs)(batch.inputs)
+        found = Search(theirs, target_layout.traced(target, fed, "target"), target, fed, tolerance)
+        return fed, found, found.run(hints)
+
+    with source.widened() as source_is_narrow, target.widened() as target_is_narrow:
+        if not source_is_narrow and not target_is_narrow:
+            return search()
+        # A model that casts to 16 bits in its own code does not run widened.
+        with suppress(*CANNOT_RUN):
+            return search()
+    return search()
+
+
+@contextmanager
+def _set_aside(trace: Trace, runner: Runner) -> Iterator[None]:
+    """The trace of a 16-bit model holds it widened, and the proof widens it again. One copy at a time is enough."""
+    narrow = {name for name, variable in runner.variables().items() if variable.dtype.endswith("float16")}
+    places = [(call, name) for call in trace.calls for name in call.weights if name in narrow]
+    for call, name in places:
+        call.weights[name] = np.empty(0)
+    yield
+    weights = runner.weights() if places else {}
+    for call, name in places:
+        call.weights[name] = weights[name]
+
+
+def _notes(search: Search, placement: Placement) -> list[str]:
+    notes = []
+    for change in dict.fromkeys(placement.changes.values()):
+        names = [name for name, made in placement.changes.items() if made == change]
+        notes.append(f"{change.capitalize()}: {some(brief(names))}.")
+    theirs, ours = search.left
+    if theirs:
+        notes.append(f"Not taken, as the target stores no such constants: {some(brief(theirs))}.")
+    if ours:
+        notes.append(f"Left as they were, as the source stores no such constants: {some(brief(ours))}.")
+    return notes
+
+
+def _torn(pairs: Pairs, target: Runner) -> list[str]:
+    """Complaints about tensors that the target ties, where the source has two that differ."""
+    variables = target.variables()
+    first: dict[str, WeightUnit] = {}
+    lines = []
+    for unit in pairs:
+        if unit.whole or unit.prefix or "weight" not in unit.slots[0].roles:
+            continue
+        name = unit.slots[0].name
+        other = first.setdefault((name in variables and variables[name].tied_to) or name, unit)
+        if other is not unit:
+            one, two = (pairs[user].roles().get("weight") for user in (other, unit))
+            if one is not None and two is not None and not (np.array_equal(one, two) or np.array_equal(one, two.T)):
+                lines.append(
+                    f"the target ties {unit.name} to {other.name}, but the source's {pairs[unit].name} and "
+                    f"{pairs[other].name} differ. Untie them."
+                )
+    return lines
+
+
+def _runners(registry: Registry, source: object, target: object, opening: Opening) -> tuple[Runner, Runner]:
+    target_framework = registry.framework_for(target, "target")
+    if target_framework.is_file or not target_framework.conventions.shows_layers:
+        raise PorterError("match needs a Keras model or a torch module to fill. Build the target in code.")
+    (source,) = models.opened(registry, [source], opening)
+    source_framework = registry.framework_for(source, "source")
+    source_runner = None if source_framework.is_file else source_framework.runner(source)
+    if source_runner is None or not source_runner.conventions.shows_layers:
+        raise PorterError(
+            "match needs a Keras model, a torch module or a saved graph as its source, and pairs their layers. It sees "
+            "none in an ONNX file, a function, or a graph with TensorFlow 1's loops or branches.\n"
+            "Fill the target yourself, and prove it with compare."
+        )
+    return source_runner, target_framework.runner(target)
+
+
+def _names(units: Iterable[WeightUnit]) -> list[str]:
+    return [unit.name for unit in units if unit.slots]
+
+
+def _guessed(search: Search) -> set[str]:
+    """The target's tensors whose place is in doubt, where that matters."""
+    units = [unit for doubt in search.doubts if not doubt.harmless for unit in doubt.group.target]
+    return {slot.name for unit in units for slot in unit.slots}
+
+
+def _key_map(steps: list[PlanStep], leave_out: set[str]) -> dict[str, str | tuple[str, ...]]:
+    origins: dict[str, list[str]] = {}
+    for step in steps:
+        if step.source and step.target and step.target not in leave_out:
+            origins.setdefault(step.target, []).append(step.source)
+    return {name: found[0] if len(found) == 1 else tuple(found) for name, found in origins.items()}
+
+
+def _obstacle(search: Search, homeless: list[str], torn: list[str]) -> Cause | None:
+    uneven = [group for group in search.groups if not group.settled]
+    lines = list(torn)
+    if theirs := _names(unit for group in uneven for unit in group.source) + homeless:
+        lines.append(f"nothing in the target answers the source's {some(brief(theirs))}")
+    if ours := _names(unit for group in uneven for unit in group.target):
+        lines.append(f"nothing in the source answers the target's {some(brief(ours))}")
+    for doubt in search.doubts:
+        if not doubt.harmless:
+            ours, theirs = _names(doubt.group.target), _names(doubt.group.source)
+            advice = f"Say which with --hint {ours[0]}={theirs[0]}, or hints="
+            lines.append(f"ambiguous: {some(ours)} may be any of {some(theirs)}. {advice}")
+    if not lines and not any(unit.slots for group in search.groups for unit in group.target):
+        lines.append("neither model has weights that run")
+    if not lines:
+        return None
+    heading = "the target was left as it was, since not every weight could be placed:"
+    return Cause("unknown", "\n".join([heading, *lines]))

@@ -1,0 +1,120 @@
+"""Settle sites by trying their options in the target: one site in short runs, then its like in one whole run."""
+
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from porter.jobs.match.folds import norm_after
+from porter.jobs.match.placement import Pairs, place
+from porter.jobs.match.sites import OpenChoice, Option
+from porter.jobs.match.unit import WeightUnit
+from porter.proof import views
+from porter.running import recorder
+from porter.running.runner import Runner
+from porter.running.trace import Call
+from porter.support import progress
+from porter.support.arrays import Inputs
+
+_MOST_TRIALS = 600
+# Where no option agrees, as in a port with a fault, one is chosen only if its error is this share of its rivals'.
+_CLEARLY = 0.5
+
+
+class _Answer(NamedTuple):
+    option: Option
+    agrees: bool
+    #: Whether no other pairing did as well.
+    is_clear: bool
+
+
+class Trials:
+    """It writes to the target's weights. The caller puts them back."""
+
+    def __init__(self, runner: Runner, inputs: Inputs, tolerance: float) -> None:
+        self._runner = runner
+        self._inputs = inputs
+        self._tolerance = tolerance
+        self._pairs: dict[WeightUnit, WeightUnit] = {}
+
+    def load(self, pairs: Pairs) -> None:
+        self._pairs = dict(pairs)
+        self._runner.assign(place(pairs).weights)
+
+    def settle(self, sites: Sequence[OpenChoice]) -> Pairs:
+        """In the order of the run. What comes before them must be loaded. Gives the pairs that are certain."""
+        certain: dict[WeightUnit, WeightUnit] = {}
+        likeness = {site: site.likeness() for site in sites}
+        answers: dict[OpenChoice, _Answer] = {}
+        errors: Callable[[OpenChoice], float] | None = None
+        for number, site in enumerate(sites):
+            answer = answers.get(site)
+            if answer and answer.agrees:
+                errors = errors or self._run(None)
+                answer = answer if errors(site) <= self._tolerance else None
+            if answer is None:
+                progress.say("Telling look-alike layers apart", site.units[0].name)
+                answer, errors = self._search(site, answers.get(site)), None
+                for other in sites[number:]:
+                    if likeness[other] == likeness[site]:
+                        answers[other] = answer
+                        self._put(other, answer.option)
+            if answer.is_clear:
+                certain |= site.apply(answer.option)
+        return certain
+
+    def _put(self, site: OpenChoice, option: Option) -> None:
+        pairs = site.apply(option)
+        self._pairs |= pairs
+        # A bias may be folded into the norm that follows.
+        norms = [norm for unit in pairs if (norm := norm_after(unit)) and norm in self._pairs]
+        self._runner.assign(place(pairs | {norm: self._pairs[norm] for norm in norms}).weights)
+
+    def _run(self, until: Call | None) -> Callable[[OpenChoice], float]:
+        """Gives how far each site's end is from the source's."""
+        first: dict[tuple[str, ...], Call] = {}
+        for call in recorder.calls_until(until, lambda: self._runner.trace(self._inputs)):
+            first.setdefault(call.identity, call)
+
+        def error(site: OpenChoice) -> float:
+            ours = first.get(site.end.call.identity)
+            return min((_error(unit.call, ours) for unit in site.source_ends if ours), default=math.inf)
+
+        return error
+
+    def _try(self, site: OpenChoice, option: Option) -> float:
+        self._put(site, option)
+        return self._run(site.end.call)(site)
+
+    def _search(self, site: OpenChoice, carried: _Answer | None) -> _Answer:
+        plain = site.plain_options()[:_MOST_TRIALS]
+        errors = {option: self._try(site, option) for option in plain}
+        for option in itertools.islice(site.further_options(errors), _MOST_TRIALS):
+            if min(errors.values()) <= min(views.ROUNDING, self._tolerance):
+                break
+            errors[option] = self._try(site, option)
+        best = min(errors, key=errors.__getitem__)
+        if errors[best] <= self._tolerance:
+            return _Answer(best, True, bool(site.fused) or _stands_out(best, errors))
+        # The target has a fault here or upstream. The nearest plain option lets the proof show where.
+        if carried:
+            return carried._replace(agrees=False)
+        nearest = min(plain, key=errors.__getitem__)
+        if all(unit.whole for group in site.groups for unit in group.units):
+            nearest = plain[0]
+        best = best if errors[best] < _CLEARLY * errors[nearest] else nearest
+        return _Answer(best, False, bool(site.fused) or _stands_out(best, errors))
+
+
+def _stands_out(best: Option, errors: Mapping[Option, float]) -> bool:
+    rivals = [error for option, error in errors.items() if option.pairing != best.pairing]
+    return not rivals or max(errors[best], views.ROUNDING / 10) < _CLEARLY * min(rivals) < math.inf
+
+
+def _error(theirs: Call, ours: Call) -> float:
+    """By what they get. A unit inside a layer, as attention's last projection is, shows only what it gives."""
+    after = views.closest(theirs.outputs[:1], ours.outputs[:1]).error
+    if {"attention", "op"} & {theirs.kind, ours.kind}:
+        return after
+    before = views.closest(theirs.inputs[:1], ours.inputs[:1]).error
+    return before if math.isfinite(before) else after

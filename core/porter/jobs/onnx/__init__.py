@@ -1,0 +1,1 @@
+"""`porter onnx edit`: change an ONNX graph, and prove the change."""

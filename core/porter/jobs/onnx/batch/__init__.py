@@ -1,0 +1,1 @@
+"""The edit that gives an ONNX model another batch size."""

@@ -1,0 +1,98 @@
+"""How the batch enters and leaves the bodies of If, Loop and Scan."""
+
+from collections.abc import Mapping
+
+import onnx_ir as ir
+
+from porter.jobs.onnx.batch.steps import BatchStep, Blocked
+from porter.jobs.onnx.draft import Place, bodies
+from porter.jobs.onnx.sizes import measured_for, sizes_of
+from porter.support.arrays import Array
+
+#: A tensor without the batch is absent, and one in which it was lost has None.
+Places = Mapping[ir.Value, Place | None]
+
+
+def followed(node: ir.Node, known: Mapping[ir.Value, Array]) -> list[ir.Graph]:
+    """The bodies that can run. `known` are the values that follow from constants and sizes."""
+    if node.domain not in ("", "ai.onnx") or node.op_type not in ("If", "Loop", "Scan"):
+        return []
+    if node.op_type == "If" and (condition := node.inputs[0]) is not None and condition in known:
+        return [node.attributes["then_branch" if known[condition].all() else "else_branch"].as_graph()]
+    # The first Scan had a batch axis of its own, and one more input for it.
+    return [body for body in bodies(node) if node.op_type != "Scan" or len(body.inputs) == len(node.inputs)]
+
+
+def _states(loop: ir.Node) -> range:
+    """The positions of the inputs that are carried from turn to turn. The body has them at the same ones."""
+    if loop.op_type == "Loop":
+        return range(2, len(loop.inputs))
+    return range(len(loop.inputs) - loop.attributes["num_scan_inputs"].as_int())
+
+
+def _scan_axis(loop: ir.Node, attribute: str, number: int, whole: ir.Value) -> int | None:
+    axis = loop.attributes[attribute].as_ints()[number] if attribute in loop.attributes else 0
+    shape = sizes_of(whole)
+    return axis if axis >= 0 else axis + len(shape) if shape else None
+
+
+def entering(loop: ir.Node, position: int, places: Places, size: int) -> list[BatchStep | None]:
+    """The ways for one of the body's inputs to have the batch, the likeliest first."""
+    given, states = loop.inputs[position], _states(loop)
+    if given is None or position < states.start:
+        return [None]
+    if given not in places:
+        # A constant state may take the batch on in the first turn.
+        axes = [axis for axis, length in enumerate(sizes_of(given) or []) if length == size and position in states]
+        return [None, *(BatchStep([Place(axis)]) for axis in axes)]
+    place = places[given]
+    if place is None or position in states:
+        return [BatchStep([place])]
+    axis = _scan_axis(loop, "scan_input_axes", position - states.stop, given)
+    if axis == place.axis:
+        raise Blocked(loop, "works along the batch axis")
+    return [BatchStep([None if axis is None else place.shifted(-int(axis < place.axis))])]
+
+
+def leaving(node: ir.Node, running: list[ir.Graph], places: Places) -> BatchStep:
+    conditions = node.inputs[:1] if node.op_type == "If" else []
+    if node.op_type == "Loop":
+        conditions = [*node.inputs[:2], running[0].outputs[0]]
+    if any(value in places for value in conditions if value is not None):
+        raise Blocked(node, "takes its condition from the samples, and would apply one to them all")
+    return _branches(node, running, places) if node.op_type == "If" else _turns(node, running[0], places)
+
+
+def _branches(node: ir.Node, running: list[ir.Graph], places: Places) -> BatchStep:
+    found, unbatched = [], []
+    for position in range(len(node.outputs)):
+        results = [branch.outputs[position] for branch in running]
+        reached = {places[result] for result in results if result in places}
+        if not reached:
+            unbatched.append(position)
+        for result in results:
+            if reached and result not in places and result.shape is not None and not measured_for(result):
+                raise Blocked(node, f"gives {result.name} in one branch, which does not depend on the batch")
+        ranks = {len(sizes_of(result) or ()) for result in results}
+        if len(reached - {None}) > 1 and len(ranks) == 1 and 0 not in ranks:
+            raise Blocked(node, "has the batch on different axes in its branches")
+        found.append(reached.pop() if len(reached) == 1 else None)
+    return BatchStep(found, unbatched=unbatched)
+
+
+def _turns(loop: ir.Node, body: ir.Graph, places: Places) -> BatchStep:
+    states, results = _states(loop), body.outputs[int(loop.op_type == "Loop") :]
+    found, repeated = [places.get(result) for result in results], {}
+    for position, result in zip(states, results, strict=False):
+        start, state = loop.inputs[position], body.inputs[position]
+        before, after = places.get(state), places.get(result)
+        is_gained = after is not None and state not in places and sizes_of(start) is not None
+        if is_gained or (before and after and before != after):
+            raise Blocked(loop, f"does not keep the batch of {state.name} in one place from turn to turn")
+        if before and start not in places:
+            repeated[position] = before
+    for position in range(len(states), len(loop.outputs)):
+        axis = _scan_axis(loop, "scan_output_axes", position - len(states), loop.outputs[position])
+        place = found[position]
+        found[position] = None if place is None or axis is None else place.shifted(int(axis <= place.axis))
+    return BatchStep(found, repeated, [position for position, result in enumerate(results) if result not in places])

@@ -1,0 +1,103 @@
+"""What a rule for the batch is told about a node, and what it answers."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from porter.jobs.onnx.draft import Place, label, small_constant
+from porter.jobs.onnx.sizes import sizes_of
+
+
+class Blocked(Exception):
+    """The samples do not stay apart in this node."""
+
+    def __init__(self, node: ir.Node, reason: str) -> None:
+        super().__init__(f"{label(node)} {reason}")
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """Indices that point into the only sample, and must point into each."""
+
+    #: The axis of the indices that gets the batch.
+    axis: int
+    #: How many indices one sample spans.
+    length: int
+    #: If the indices' last axis holds coordinates: 1 for the one that points along the batch, else 0.
+    coordinate: Sequence[int] = ()
+
+
+@dataclass(frozen=True)
+class BatchStep:
+    """One way for the batch to pass through a node."""
+
+    #: For each output. None where the shapes do not tell.
+    places: Sequence[Place | None]
+    #: The inputs that are the same for every sample, and must be repeated for each: by position.
+    repeated: Mapping[int, Place] = field(default_factory=dict)
+    #: The positions of the outputs that have no batch.
+    unbatched: Collection[int] = ()
+    lookup: Lookup | None = None
+
+
+@dataclass(frozen=True)
+class Arrival:
+    """A node that the batch has reached."""
+
+    node: ir.Node
+    #: By the input's position.
+    places: Mapping[int, Place]
+    size: int
+    opset: int
+
+    def shape(self, position: int) -> list[int | str | None] | None:
+        return sizes_of(self.node.inputs[position])
+
+    def rank(self, position: int) -> int:
+        shape = self.shape(position)
+        if shape is None:
+            raise RankUnknown
+        return len(shape)
+
+    def given(self, position: int) -> ir.Value | None:
+        return self.node.inputs[position] if position < len(self.node.inputs) else None
+
+    def axes(self, position: int) -> list[int] | None:
+        """From the attribute or, in later opsets, from the input."""
+        if "axes" in self.node.attributes:
+            return list(self.node.attributes["axes"].as_ints())
+        if self.given(position) is None:
+            return None
+        values = small_constant(self.given(position))
+        if values is None:
+            raise RankUnknown
+        return [int(axis) for axis in values.ravel()]
+
+    def number(self, name: str, default: int) -> int:
+        return self.node.attributes[name].as_int() if name in self.node.attributes else default
+
+    def only(self) -> Place:
+        if set(self.places) != {0}:
+            raise Blocked(self.node, "takes its parameters from the batch")
+        return self.places[0]
+
+    def agreed(self, places: Sequence[Place]) -> Place:
+        if len(set(places)) > 1:
+            raise Blocked(self.node, "gets the batch on different axes of its inputs")
+        return places[0]
+
+    def spare(self, place: Place, axes: Sequence[int]) -> None:
+        """Refuse if the node works along the batch."""
+        for axis in axes:
+            if place.axis == (axis if axis >= 0 else axis + self.rank(0)):
+                raise Blocked(self.node, "works along the batch axis")
+
+    def to(self, place: Place | None, repeated: Mapping[int, int] | None = None) -> list[BatchStep]:
+        """`repeated` gives the axis along which to repeat an input, by its position."""
+        repeats = {position: Place(axis, place.outer if place else 1) for position, axis in (repeated or {}).items()}
+        return [BatchStep([place] * len(self.node.outputs), repeats)]
+
+
+class RankUnknown(Exception):
+    """The rule needs a rank or a list of axes that only a run would tell."""

@@ -1,0 +1,1 @@
+"""`porter port`, `verify` and `record`, and `porter.load_into`."""

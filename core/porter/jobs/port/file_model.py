@@ -1,0 +1,285 @@
+"""Check a flavour's rebuild against the model that the file itself holds.
+
+A proof compares the rebuild with the port, so whatever a plugin did not read from the file is wrong on both sides.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from porter.declare.inputs.batch import Batch
+from porter.declare.model import Model
+from porter.frameworks.builtin import FRAMEWORKS
+from porter.frameworks.framework import Framework, Sketch, Structure, framework_of
+from porter.jobs.port import file_outputs
+from porter.jobs.port.file_outputs import Agreement, FileOutputs
+from porter.jobs.port.source import Source
+from porter.proof.hosted import Hosted, Values
+from porter.support.arrays import Array, Inputs, each, rows, sample_count
+from porter.support.errors import ModelFailed, PorterError, WorkerError, some
+
+REBUILD = "the plugin's rebuild of the source"
+CONFIGURED = "the library's class, built from the file's own config"
+_IDENTICAL = "the file's own model, rebuilt layer for layer"
+_CONFIRMED = "the plugin's rebuild, checked against the file's own model"
+#: Enough to reach back through a head of the user's own.
+_LAST_STEPS = 24
+_END_OF_SENTENCE = re.compile(r"\n|(?<=\.) (?=[A-Z])(?![^(]*\))")
+
+
+@dataclass(frozen=True)
+class ModelCheck:
+    notes: Sequence[str] = ()
+    #: What the source is in the proof, for the verdict.
+    basis: str = REBUILD
+
+
+class _Unchecked(PorterError):
+    """The file's own model says nothing about the rebuild, for this reason."""
+
+
+def holder(source: Source) -> tuple[Framework, Path] | None:
+    """The framework that opens the source's own model, and the path to give it."""
+    own, path = framework_of(source.model.flavour), source.checkpoint.path
+    if own.is_file or not source.checkpoint.files:
+        return None
+    relatives = [other for other in FRAMEWORKS if own.family and other.family == own.family and other.name != own.name]
+    # A SavedModel's weights lie in a folder of their own.
+    paths = [path, path.parent.parent] if path.parent.name == "variables" else [path]
+    found = ((framework, path) for framework in [own, *relatives] for path in paths if framework.holds_model(path))
+    return next(found, None)
+
+
+def stamps(source: Source) -> list[object]:
+    """Of the files that may hold a graph, which neither the tensors nor a config account for."""
+    try:
+        found = None if source.checkpoint.config else holder(source)
+    except PorterError:
+        return []  # the check itself says what is wrong with the file
+    if found is None:
+        return []
+    path = found[1].absolute()
+    files = path.iterdir() if path.is_dir() else [path, *path.parent.glob("*.meta")]
+    return [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in sorted(files) if file.is_file()]
+
+
+class OtherNetwork(PorterError):
+    """The file has the flavour's tensors, but its own model computes something else."""
+
+
+def other_network(source: Source, difference: str, advice: str = "") -> PorterError:
+    return OtherNetwork(
+        f"{source.label} is not the network of {source.model}: {difference}.\n"
+        f"{advice}For a network of your own, use `porter match` or `porter compare`."
+    )
+
+
+class Check:
+    def __init__(self, hosted: Hosted, source: Source, structure: Structure, *, is_port: bool) -> None:
+        self._hosted = hosted
+        self._source = source
+        self._label = source.label
+        self._structure = structure
+        self._is_port = is_port
+
+    def run(self) -> ModelCheck:
+        """Raises if the two compute different things."""
+        structure = self._structure
+        if structure.identical:
+            return ModelCheck(self._view_notes([structure.view]), _IDENTICAL)
+        try:
+            opened = self._open()
+            finding = self._compare(*opened) if opened else ModelCheck(structure.notes)
+        except _Unchecked as reason:
+            if structure.other_end and not self._source.is_part:
+                raise other_network(self._source, structure.other_end) from None
+            note = f"The plugin's rebuild was not checked against the model in {self._label}: {reason}"
+            finding = ModelCheck([note, *structure.notes, *self._view_notes([structure.view])])
+        self._hosted.close_own()
+        return finding
+
+    def _open(self) -> tuple[Sketch, Sketch] | None:
+        with _as_a_reason():
+            found = holder(self._source)
+        if found is None:
+            return None
+        self._hosted.runner.places()  # so that a failure of the rebuild is not taken for the file's
+        with _as_a_reason():
+            return self._hosted.open_own(*found)
+
+    def _compare(self, own: Sketch, rebuilt: Sketch) -> ModelCheck:
+        model = self._source.model
+        batch = _first_case(model, own)
+        values = self._rebuilt(batch)
+        outputs = {name: values[name] for name in _output_probes(self._hosted) if name in values}
+        answers: list[FileOutputs] = []
+        for answer in self._answers(batch):
+            answers.append(answer)
+            if agreement := file_outputs.with_every(answer, outputs):
+                return self._confirmed(agreement, own)
+        if agreement := file_outputs.deepest(answers, values):
+            return self._confirmed_in_part(agreement, outputs, own)
+        gap = None if self._source.is_part else file_outputs.least_gap(answers, outputs, values)
+        if gap is None:
+            if agreement := file_outputs.deepest(self._answers(batch, _LAST_STEPS), values):
+                return self._confirmed_in_part(agreement, outputs, own, is_inner=True)
+            raise _Unchecked("none of its outputs could be paired with the rebuild's.")
+        nudged = self._rebuilt(replace(batch, nudge=1))
+        for answer in answers:
+            if agreement := file_outputs.with_every(answer, outputs, nudged):
+                return self._confirmed(agreement, own)
+        if agreement := file_outputs.deepest(answers, values, nudged):
+            return self._confirmed_in_part(agreement, outputs, own)
+        raise self._disagreement(answers[0], gap, _layers_apart(own, rebuilt))
+
+    def _rebuilt(self, batch: Batch) -> Values:
+        try:
+            values = self._hosted.start(batch)()
+        except ModelFailed as error:
+            # If that is not for the input's size, the proof meets it again.
+            raise _Unchecked(str(error).splitlines()[0]) from None
+        if not all(np.isfinite(array).all() for array in values.values()):
+            raise _Unchecked("the rebuild gives NaN or infinity.")
+        return values
+
+    def _answers(self, batch: Batch, steps: int = 0) -> Iterable[FileOutputs]:
+        """For each way of feeding it that it accepts."""
+        failures = []
+        feeds = [self._hosted.fed(batch), *_pixels(self._source.model, batch)]
+        raw = range(1, len(feeds))
+        if self._source.model.flavour.inside:  # the file may have been saved without it
+            feeds.append(each(self._source.model.in_own_layout, batch.inputs))
+        for position, fed in enumerate(feeds):
+            try:
+                yield FileOutputs(self._own(fed, steps), fed, is_raw=position in raw)
+            except _Unchecked as failure:
+                failures.append(failure)
+        if len(failures) == len(feeds):
+            raise failures[0]
+
+    def _own(self, fed: Inputs, steps: int = 0) -> Values:
+        with _as_a_reason():
+            values = self._hosted.run_own(fed, steps)
+        return {name: self._source.model.in_canonical_layout(array) for name, array in values.items()}
+
+    def _disagreement(self, answer: FileOutputs, gap: float, layers: str) -> PorterError:
+        source = self._source
+        # A config cannot say all that a class can be made to do. A list of layers or a graph can.
+        if source.overruled and source.checkpoint.config and not self._structure.layerwise:
+            return _Unchecked(f"its library loads it without the {some(source.overruled)} that it was run with here.")
+        if (sample_count(answer.fed) or 0) > 1 and file_outputs.vary(answer.values, self._own(rows(answer.fed, 0, 1))):
+            return _Unchecked("its answer for a sample changes from run to run or with the batch, as in training.")
+        difference = f"{layers or 'its own model computes something else'}, and the outputs differ by {gap:.1e}"
+        advice = ""
+        traits = [trait.name for trait in source.model.architecture.traits if trait.name in source.assumed]
+        if traits and not layers and not self._is_port:
+            advice += f"porter assumed its {some(traits)}; give other values with --option.\n"
+        if source.model.settings.get("preprocess") and not self._is_port:
+            advice += "If it preprocesses its own input, say how with --option channels=, mean=, std=\n"
+        return other_network(source, difference, advice)
+
+    def _confirmed(self, agreement: Agreement, own: Sketch) -> ModelCheck:
+        notes = self._view_notes(agreement.views) + self._input_notes(agreement, own)
+        if agreement.unpaired:
+            notes.append(f"{self._label} also returns {some(agreement.unpaired)}, which is no output of the proof.")
+        return ModelCheck(notes, _CONFIRMED)
+
+    def _confirmed_in_part(
+        self, agreement: Agreement, outputs: Values, own: Sketch, is_inner: bool = False
+    ) -> ModelCheck:
+        (probe,) = agreement.probes
+        notes = self._input_notes(agreement, own)
+        model, ends = f"The model in {self._label}", some(list(outputs))
+        if is_inner and probe in outputs:
+            notes.append(f"{model} goes on after {probe}, where the proof ends.")
+        elif is_inner:
+            how = f": {self._structure.other_end}" if self._structure.other_end else ""
+            notes.append(f"{model} goes on otherwise after {probe}, and does not give the proof's {ends}{how}.")
+        else:
+            notes.append(f"{model} gives {probe}, and the proof goes on to {ends}.")
+        return ModelCheck(notes, f"{_CONFIRMED} as far as {probe}")
+
+    def _input_notes(self, agreement: Agreement, own: Sketch) -> list[str]:
+        notes = []
+        if agreement.is_raw and self._is_port:
+            notes.append(f"{self._label} preprocesses its own input, and the proof starts after that.")
+        elif agreement.is_raw:
+            notes.append(f"{self._label} preprocesses its own input, and preprocess() does the same.")
+        if own.resizes:
+            size = "×".join(map(str, own.input_shape[1:3]))
+            notes.append(f"{self._label} resizes its input, and preprocess() does not: give images of {size}.")
+        return notes
+
+    def _view_notes(self, views: Iterable[str]) -> list[str]:
+        views = [view for view in dict.fromkeys(views) if view]
+        if self._is_port:
+            return [f"{self._label} ends in a {view}, and the proof is of the logits before it." for view in views]
+        return [
+            f"{self._label} ends in a {view}, but the port gives logits: apply the {view} to them." for view in views
+        ]
+
+
+@contextmanager
+def _as_a_reason() -> Iterator[None]:
+    try:
+        yield
+    except PorterError as error:
+        if isinstance(error, WorkerError) and not isinstance(error, ModelFailed):
+            raise  # the worker is gone
+        # Without its advice, which is for the commands that take a model.
+        raise _Unchecked(_END_OF_SENTENCE.split(str(error))[0]) from None
+
+
+def _first_case(model: Model, own: Sketch) -> Batch:
+    """At the own model's size, if it takes only one."""
+    case, shape = model.architecture.cases[0], own.input_shape
+    if case.size is not None and len(shape) == 4:
+        height, width = shape[1:3] if model.conventions.channels_last else shape[2:]
+        if height and width:
+            case = replace(case, size=(height, width))
+    batch = model.input_kind.case(model, case)
+    count = shape[0] if shape else None
+    if not count:
+        return batch
+    order = np.arange(count) % (sample_count(batch.inputs) or 1)
+    return replace(batch.changed(lambda values: values[order]), raw=None if batch.raw is None else batch.raw[order])
+
+
+def _pixels(model: Model, batch: Batch) -> list[Inputs]:
+    """What a model may take that has its preprocessing inside."""
+    if batch.raw is None:
+        return []
+    pixels = np.moveaxis(batch.raw, -1, 1).astype(np.float32)
+    ways: list[Array] = [pixels, pixels / 255]
+    if model.settings["preprocess"]["channels"] == "bgr":
+        ways.append(pixels[:, ::-1])
+    return [np.ascontiguousarray(model.in_own_layout(values)) for values in ways]
+
+
+def _output_probes(hosted: Hosted) -> list[str]:
+    """Those that the model returns, and not a head that only training does."""
+    outputs = [probe.name for probe in hosted.model.probes() if probe.output and probe.name in hosted.taps]
+    return [name for name in outputs if hosted.taps[name].output is not None] or outputs
+
+
+def _layers_apart(own: Sketch, rebuilt: Sketch) -> str:
+    if not own.layers or not rebuilt.layers:
+        return ""
+    theirs, ours = _surplus(own, rebuilt), _surplus(rebuilt, own)
+    if theirs and ours:
+        return f"it has {some(theirs, 2)} where the flavour has {some(ours, 2)}"
+    if theirs:
+        return f"it also has {some(theirs, 3)}"
+    return f"it lacks {some(ours, 3)}" if ours else ""
+
+
+def _surplus(one: Sketch, other: Sketch) -> list[str]:
+    """A layer of each kind that the first has more of."""
+    more = Counter(one.layers.values()) - Counter(other.layers.values())
+    names = {kind: name for name, kind in one.layers.items() if kind in more and other.layers.get(name) != kind}
+    return [f"{name} ({kind})" for kind, name in names.items()]

@@ -1,0 +1,41 @@
+"""What the user asks of a port."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+
+from porter.catalogue import files
+from porter.support.errors import PorterError
+from porter.verdict.tally import checked_tolerance
+
+
+@dataclass(frozen=True)
+class PortRequest:
+    """Everything about a port but its source."""
+
+    to: str | None = None
+    out: files.PathLike | None = None
+    reference: files.PathLike | None = None
+    inputs: files.PathLike | None = None
+    tolerance: float | None = None
+    verify: bool = True
+    dry_run: bool = False
+    force: bool = False
+    into: str | None = None
+    opset: int | None = None
+    #: Whether to measure what the stock class would make of the weights.
+    try_stock: bool = True
+    #: Whether the source's activations may come from the cache.
+    cached: bool = True
+    only_given_inputs: bool = False
+    #: For a fine-tuned model: the user's own functions and classes, by their names in the file.
+    layers: Mapping[str, object] = field(default_factory=dict)
+    #: Entered before such a model runs, which it does in the caller's process.
+    in_this_process: Callable[[], AbstractContextManager[None]] = nullcontext
+
+    def check(self) -> None:
+        checked_tolerance(self.tolerance)
+        if self.reference and self.inputs:
+            raise PorterError("a reference brings its own input. Give --reference or --input, not both.")
+        if not self.verify and (self.reference or self.inputs):
+            raise PorterError("--reference and --input are for the proof, which --no-verify skips. Leave one out.")

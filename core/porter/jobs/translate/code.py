@@ -1,0 +1,269 @@
+"""What a translator writes with: one method in the making."""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from porter.jobs.translate.classes import Class, Member, Role
+from porter.jobs.translate.identifiers import Expression, call, literal
+from porter.jobs.translate.lines import Line
+from porter.jobs.translate.values import Length, Order, Untranslatable, Value, completed, plain, second
+from porter.network.steps import Edge, Step
+from porter.network.translator import Translator
+from porter.support.arrays import Array
+
+
+def code_to_reorder(value: Value, order: Order) -> str:
+    """Axes of length 1 are dropped and added again, so that they never cause a permute."""
+    long = [axis for axis in value.order if value.shape[axis] != 1]
+    stays_in_order = long == [axis for axis in order if axis in long]
+    sizes = [value.shape[axis] for axis in order]
+    if len(long) == 1 and None not in sizes:
+        return call(f"{value}.reshape", *(size if size == 1 else -1 for size in sizes))
+    kept = [axis for axis in value.order if axis in order]
+    if stays_in_order and kept != [axis for axis in order if axis in kept]:
+        kept = long
+    text = value.code
+    if dropped := [dim for dim, axis in enumerate(value.order) if axis not in kept]:
+        text = call(f"{text}.squeeze", dropped[0] if len(dropped) == 1 else dropped)
+    dims = [kept.index(axis) for axis in order if axis in kept]
+    moved = [dim for dim, origin in enumerate(dims) if dim != origin]
+    if moved:
+        text = call(f"{text}.transpose", *moved) if len(moved) == 2 else call(f"{text}.permute", *dims)
+    added = [dim for dim, axis in enumerate(order) if axis not in kept]
+    if len(added) == 1:
+        return call(f"{text}.unsqueeze", added[0])
+    if added:
+        return f"{text}[{', '.join('None' if dim in added else ':' for dim in range(added[-1] + 1))}]"
+    return text
+
+
+_CONSTANT_NAMES = {
+    "tf.Sub": "offset",
+    "tf.AddV2": "offset",
+    "tf.Add": "offset",
+    "tf.Mul": "scale",
+    "tf.RealDiv": "divisor",
+}
+
+
+@dataclass
+class Attempt:
+    """What all the methods of one pass over a network share."""
+
+    translator_for: Callable[[Step], Translator | None]
+    #: The flattens whose order cannot go into the next weights. A pass that adds any is repeated.
+    unshuffled: set[Step]
+    read: Callable[[Edge], Array]
+    #: Of each step that could not be written, why.
+    refused: dict[Step, str] = field(default_factory=dict)
+    #: The tensors whose shapes are not known, since a step before them could not be read.
+    vague: set[Edge] = field(default_factory=set)
+    left_behind: dict[str, list[str]] = field(default_factory=dict)
+    assumptions: list[str] = field(default_factory=list)
+    shuffled: set[Step] = field(default_factory=set)
+    #: The code that builds a library's class, which stands before the translation's own.
+    preamble: list[str] = field(default_factory=list)
+    #: How often a spatial layer found its input's axes in another order.
+    moves: int = 0
+    members: dict[str, Member] = field(default_factory=dict)
+    handles: dict[tuple[Class, object], str] = field(default_factory=dict)
+    first_tensors: dict[object, Mapping[str, Array]] = field(default_factory=dict)
+    numbers: "itertools.count[int]" = field(default_factory=itertools.count)
+
+
+class Code:
+    def __init__(self, attempt: Attempt, owner: Class) -> None:
+        self.attempt = attempt
+        self.owner = owner
+        self.lines: list[Line] = []
+        #: The one being written.
+        self.step = Step("", "inputs", [], [])
+        #: The tensors that the current layer is given by name.
+        self.extras: dict[str, Value] = {}
+        #: On which device to make new tensors.
+        self.device = Expression("None")
+        self._arranged: dict[tuple[str, Order, int], str] = {}
+
+    # Statements
+
+    def variable(self) -> str:
+        return f"_v{next(self.attempt.numbers)}"
+
+    def let(self, expression: str, *, leads: bool = False) -> str:
+        """A variable that holds the expression."""
+        return self.unpack("{}", expression, leads=leads)[0]
+
+    def unpack(self, pattern: str, expression: str, *, leads: bool = False) -> list[str]:
+        """A variable for each {} in the pattern."""
+        names = [self.variable() for _ in range(pattern.count("{}"))]
+        self.lines.append(Line(pattern.format(*names), expression, self.step.name, self.step, leads))
+        return names
+
+    def result(self, expression: str, order: Order | None = None, *, place: int = 0, leads: bool = False) -> Value:
+        """One of the current step's outputs, with its axes in the source's order unless another is given."""
+        edge = self.step.outputs[place]
+        order = plain(len(edge.shape)) if order is None else order
+        is_variable = expression.startswith("_v") and expression.isidentifier()
+        return Value(expression if is_variable else self.let(expression, leads=leads), edge.shape, edge.dtype, order)
+
+    def like(self, value: Value, expression: str, *, place: int = 0, leads: bool = False) -> Value:
+        """One of the current step's outputs, laid out as `value` is."""
+        result = self.result(expression, value.order, place=place, leads=leads)
+        return replace(result, channels=value.channels, shuffle=value.shuffle)
+
+    # Attributes
+
+    def weights(self) -> dict[str, Array]:
+        """The current layer's, by role."""
+        return {role: storable(self.attempt.read(edge)) for role, edge in self.step.weights.items()}
+
+    def module(
+        self, constructor: str, tensors: Mapping[str, Array] | None = None, *, fixed: Sequence[str] = (), part: str = ""
+    ) -> str:
+        """An attribute for the current layer, or for a `part` of it. `tensors` is its state dict."""
+        step, weights = self.step, self.step.weights.values()
+        key = (step.key, part, constructor)
+        member = Member(
+            Role.MODULE, key, f"{step.name}_{part}" if part else step.name, constructor, tensors or {}, fixed
+        )
+        member.frozen = step.is_frozen
+        member.never_trains, member.sources = step.never_trains, [edge.name for edge in weights]
+        first = self.attempt.first_tensors.setdefault(key, member.tensors)
+        if first is not member.tensors and not all(np.array_equal(first[name], member.tensors[name]) for name in first):
+            # One layer is given features in two orders.
+            self.attempt.unshuffled |= self.attempt.shuffled
+        handle = self.handle(member)
+        if self.attempt.members[handle].never_trains != member.never_trains:
+            self.leave_behind("keeping only some calls of a layer in inference mode")
+        return handle
+
+    def handle(self, member: Member) -> str:
+        handles = self.attempt.handles
+        handle = handles.setdefault((self.owner, member.key), f"_m{len(handles)}")
+        self.attempt.members.setdefault(handle, member)
+        return handle
+
+    def leave_behind(self, what: str) -> None:
+        """Something that the current layer does only in training."""
+        self.attempt.left_behind.setdefault(what, []).append(self.step.name)
+
+    # Constants and lengths
+
+    def stored(self, edge: Edge) -> Value:
+        assert edge.values is not None
+        if not edge.is_weight:
+            return self.constant(edge.values, edge.label)
+        role = Role.PARAMETER if edge.trainable else Role.BUFFER
+        tensors = {"": storable(self.attempt.read(edge))}
+        member = Member(role, edge, edge.label or edge.name, tensors=tensors, sources=[edge.name])
+        return Value(self.handle(member), edge.shape, edge.dtype, plain(len(edge.shape)))
+
+    def constant(self, values: Array, hint: str = "", order: Order | None = None) -> Value:
+        """A number, or else a buffer that is stored in the order in which it is used."""
+        if order is None:
+            order = tuple(axis for axis, size in enumerate(values.shape) if size != 1)
+        if not order and values.dtype.kind in "biuf":
+            return Value(
+                f"({literal(values.flat[0])})", values.shape, values.dtype.name, (), known=values, is_number=True
+            )
+        rest = [axis for axis in range(values.ndim) if axis not in order]
+        arranged = values.transpose((*order, *rest)).reshape([values.shape[axis] for axis in order])
+        hint = hint or f"{self.step.name}_{_CONSTANT_NAMES.get(self.step.kind, 'constant')}"
+        key = (arranged.shape, arranged.dtype.name, arranged.tobytes())
+        handle = self.handle(Member(Role.BUFFER, key, hint, tensors={"": storable(arranged)}))
+        return Value(handle, values.shape, values.dtype.name, order, known=values)
+
+    def lengths(self, items: Array, dtype: str) -> Value:
+        """Arithmetic on shapes stays in Python's integers."""
+        if not any(isinstance(item, Expression) for item in items.flat):
+            return self.constant(items.astype(dtype))
+        if not items.ndim:
+            return Value(f"({items.item()})", (), dtype, (), known=items, is_number=True)
+        text = f"torch.tensor({literal(items.tolist())}, device={self.device})"
+        return Value(text, items.shape, dtype, plain(items.ndim), known=items)
+
+    def integers(self, value: Value) -> list[Length]:
+        """A shape, or other integers that torch takes as Python's own."""
+        if value.known is not None:
+            return [item if isinstance(item, Expression) else int(item) for item in value.known.flat]
+        if None in value.shape:
+            raise Untranslatable("it is given a shape of unknown length")
+        whole = self.arranged(value)
+        count = int(np.prod([size or 0 for size in value.shape]))
+        return [
+            Expression(f"int({whole}.flatten()[{place}])" if value.rank else f"int({whole})") for place in range(count)
+        ]
+
+    def fixed(self, value: Value, what: str) -> Array:
+        if value.known is None or not value.is_constant:
+            raise Untranslatable(f"its {what} depends on the input")
+        return value.known
+
+    # Layouts
+
+    def unshuffled(self, value: Value) -> Value:
+        if value.shuffle:
+            self.attempt.unshuffled |= value.shuffle.origins
+        return replace(value, shuffle=None)
+
+    def tensor(self, value: Value) -> Value:
+        if not value.is_number:
+            return value
+        return replace(value, code=f"torch.tensor({value}, device={self.device})", is_number=False)
+
+    def arranged(self, value: Value, order: Order | None = None) -> Value:
+        """As a tensor with these axes, by default the source's."""
+        order = plain(value.rank) if order is None else order
+        value = self.tensor(self.unshuffled(value))
+        if value.order == order:
+            return value
+        if value.known is not None and value.is_constant:
+            return self.tensor(self.constant(value.known, self._hint_of(value), order))
+        key = (value.code, tuple(order.index(axis) if axis in order else -1 for axis in value.order), len(order))
+        if key not in self._arranged:
+            self._arranged[key] = self.let(code_to_reorder(value, order))
+        return replace(value, code=self._arranged[key], order=order)
+
+    def _hint_of(self, constant: Value) -> str:
+        member = self.attempt.members.get(constant.code)
+        return member.hint if member else ""
+
+    def whole(self, value: Value) -> Value:
+        """With all of its axes, in any order."""
+        return self.arranged(value, completed(value.order, set(range(value.rank))))
+
+    def channels_first(self, value: Value, channels: int) -> Value:
+        """For a spatial layer."""
+        order = second(value.rank, value.axis(channels))
+        self.attempt.moves += value.order != tuple(axis for axis in order if axis in value.order)
+        return replace(self.arranged(value, order), channels=value.axis(channels))
+
+    def broadcast(self, values: Sequence[Value]) -> tuple[list[Value], Value]:
+        """Operands that broadcast as the source's do, and one that is laid out as the result will be."""
+        rank = max(value.rank for value in values)
+        lifted = [value.lifted(rank) for value in values]
+        lead = max(lifted, key=lambda value: (value.known is None, len(value.order), value.channels is not None))
+        if all(value.is_number for value in lifted if value is not lead):
+            return lifted, lead
+        order = completed(lead.order, {axis for value in lifted for axis in value.order})
+        operands = []
+        for value in lifted:
+            first = min((order.index(axis) for axis in value.order), default=len(order))
+            operands.append(value if value.is_number else self.arranged(value, order[first:]))
+        return operands, replace(lead, order=order, shuffle=None)
+
+    def alike(self, values: Sequence[Value]) -> list[Value]:
+        """Tensors of one rank, whole and in one order."""
+        lead = max(values, key=lambda value: (value.known is None, value.channels is not None, len(value.order)))
+        lead = self.whole(lead)
+        return [replace(self.arranged(value, lead.order), channels=lead.channels) for value in values]
+
+
+def storable(values: Array) -> Array:
+    """Floats are float32, and integers are those that torch indexes with."""
+    if "float" in values.dtype.name:
+        return values.astype(np.float32, copy=False)
+    return values.astype(np.int64) if values.dtype.kind in "iu" and values.dtype != np.uint8 else values

@@ -1,0 +1,170 @@
+"""Inputs for the proof: seeded ones that wake masks and stay inside tables, or the user's own."""
+
+import itertools
+import math
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from porter.declare.inputs import reading as given_inputs
+from porter.network.steps import MERGE_TIME, Edge, Network, Reading, Sizes, Step, users
+from porter.support.arrays import Array, Inputs, listed
+from porter.support.errors import PorterError, some
+
+#: One fewer where a sample has more values than `_LARGE`.
+_SAMPLES, _LARGE = 3, 100_000
+#: For axes of any length. Each is tried until the source runs.
+_IMAGE_SIZES = ((64, 96), (128, 128), (224, 224), (256, 256), (299, 299), (512, 512))
+_LENGTHS = ((12, 9), (128, 128), (1024, 64), (16000, 64))
+_PASS_VALUES_ON = (
+    "tf.Cast", "tf.Reshape", "tf.ExpandDims", "tf.Squeeze", "tf.StridedSlice", "tf.Slice", "tf.Transpose",
+    "tf.ConcatV2", "tf.Pad", "tf.ReverseV2", "tf.Unpack", "tf.Split", MERGE_TIME,
+)  # fmt: skip
+_COMPARISONS = ("tf.NotEqual", "tf.Equal")
+
+
+@dataclass
+class _Use:
+    """What the first steps do with an input."""
+
+    #: The length of the shortest table that it indexes.
+    rows: int | None = None
+    #: The value that marks a masked step.
+    masked: float | None = None
+    is_arithmetic: bool = False
+
+
+def _rows(step: Step, edge: Edge) -> int | None:
+    if step.kind == "Embedding":
+        return step.weights["embeddings"].shape[0]
+    if step.kind.startswith("tf.Gather") and edge is step.inputs[1]:
+        return step.inputs[0].shape[0]
+    return step.outputs[0].shape[-1] if step.kind in ("tf.OneHot", "tf.DenseBincount") else None
+
+
+def _use_of(start: Edge, readers: Mapping[Edge, Sequence[Step]]) -> _Use:
+    use, edges = _Use(), [start]
+    for edge in edges:
+        for step in readers.get(edge, ()):
+            numbers = [other.values for other in step.inputs if other.values is not None and other.values.size == 1]
+            if step.kind in _PASS_VALUES_ON:
+                edges += [output for output in step.outputs if output not in edges]
+            elif rows := _rows(step, edge):
+                use.rows = min(rows, use.rows or rows)
+            elif step.kind in _COMPARISONS and numbers:
+                use.masked = numbers[0].item()
+            elif step.kind != "tf.Shape":
+                use.is_arithmetic = True
+    return use
+
+
+def _drawn(generator: np.random.Generator, shape: Sequence[int], edge: Edge, use: _Use, *, mild: bool) -> Array:
+    is_image = len(shape) > 3
+    if use.rows:
+        values: Array = generator.integers(0, use.rows, shape)
+        # Features beside the indices must be floats. The fraction keeps a nudge from changing an index.
+        return (values + 0.25).astype(np.float32) if use.is_arithmetic and "float" in edge.dtype else values
+    if edge.dtype == "bool":
+        return np.ones(shape, bool)
+    if "float" not in edge.dtype:
+        highest = 256 if is_image else 2 if len(shape) > 1 else 4
+        return generator.integers(len(shape) == 1, highest, shape).astype(
+            np.uint8 if edge.dtype == "uint8" else np.int64
+        )
+    if mild:
+        return generator.uniform(0.1, 1, shape).astype(np.float32)
+    values = generator.standard_normal(shape, np.float32)
+    # A file does not say on which scale it was trained.
+    if is_image and len(values) > 1:
+        values[1] = generator.uniform(0, 255, shape[1:])
+        # Noise looks alike to a trained model wherever it is, and large shapes do not.
+        ramp = np.indices(shape[1:]).sum(0)
+        values[0] = 0.45 + 0.4 * np.sign(np.sin(ramp * 12 / ramp.max(initial=1))) + values[0] / 10
+    return values
+
+
+def _with_masked_steps(values: Array, marker: float) -> Array:
+    """At the end of the first sample, and at the start and in the middle of the second."""
+    if values.ndim > 1 and values.shape[1] > 2:
+        length = values.shape[1]
+        values[0, -max(length // 3, 1) :] = marker
+        values[1:2, [0, length // 2]] = marker
+    return values
+
+
+def _filled(shape: Sizes, count: int, sizes: Sequence[int]) -> list[int]:
+    free = [axis for axis, size in enumerate(shape) if size is None and axis]
+    chosen = {axis: sizes[min(number, len(sizes) - 1)] for number, axis in enumerate(free)}
+    # The frames of a film are few.
+    if len(shape) > 4 and 1 in chosen and len(free) != 3:
+        chosen[1] = 4
+    elif len(shape) > 4:
+        chosen = {axis: size // 4 for axis, size in chosen.items()}
+    return [size if size is not None else chosen.get(axis, count) for axis, size in enumerate(shape)]
+
+
+def candidates(reading: Reading, *, mild: bool) -> Iterator[list[Array]]:
+    """The smallest first. Mild values are small and positive."""
+    network, readers = reading.network, users(reading.network.steps)
+    uses = [_use_of(edge, readers) for edge in network.inputs]
+    stated = next((shape[0] for shape in reading.shapes if shape and shape[0]), None)
+    has_images = any(len(shape) > 3 and shape[1:].count(None) > 1 for shape in reading.shapes)
+    is_large = any(math.prod(size or 1 for size in shape) > _LARGE for shape in reading.shapes)
+    usual = _SAMPLES - is_large
+    every: Sequence[Sequence[int]] = _IMAGE_SIZES if has_images else _LENGTHS
+    every = every if any(None in shape[1:] for shape in reading.shapes) else every[:1]
+    # A graph may take one sample without saying so.
+    for count, sizes in itertools.product(dict.fromkeys([stated or usual, stated or 1]), every):
+        generator, arrays = np.random.default_rng(0), []
+        for edge, shape, use in zip(network.inputs, reading.shapes, uses, strict=True):
+            values = _drawn(generator, _filled(shape, count, sizes), edge, use, mild=mild)
+            marker = 0 if edge.dtype == "bool" else use.masked
+            arrays.append(values if marker is None else _with_masked_steps(values, marker))
+        yield arrays
+
+
+def for_source(reading: Reading, arrays: Sequence[Array]) -> Inputs:
+    if reading.named:
+        return {edge.label: values for edge, values in zip(reading.network.inputs, arrays, strict=True)}
+    return arrays[0] if len(arrays) == 1 else tuple(arrays)
+
+
+def example(given: object) -> Mapping[str, Array] | Sequence[Array]:
+    """The first of the user's samples, before it is known what the model takes."""
+    inputs = next(given_inputs.read(given)).inputs
+    if isinstance(inputs, Mapping) and (by_number := numbered(inputs, "input")):
+        return by_number
+    return inputs if isinstance(inputs, Mapping) else listed(inputs)
+
+
+def numbered(arrays: Mapping[str, Array], word: str) -> list[Array]:
+    """Those called `input`, or `input0`, `input1` and so on."""
+    places = {name: int(found[1] or 0) for name in arrays if (found := re.fullmatch(rf"{word}[_ ]?(\d*)", name))}
+    return [arrays[name] for name in sorted(places, key=places.__getitem__)]
+
+
+def picked(arrays: Mapping[str, Array], names: Sequence[str], word: str, label: object) -> list[Array]:
+    """By the source's names, or else by number."""
+    own = {name.removesuffix(":0"): name for name in arrays}
+    if all(name in own for name in names):
+        return [arrays[own[name]] for name in names]
+    if len(found := numbered(arrays, word)) == len(names):
+        return found
+    where = label if isinstance(label, str | os.PathLike) else "the dict of inputs"
+    raise PorterError(
+        f"{where} has {some(list(arrays), 8)}, but the model's {word}s are {some(names, 8)}. "
+        f"Use those names, or {word}0, {word}1 and so on."
+    )
+
+
+def in_order(network: Network, inputs: Inputs, label: object) -> list[Array]:
+    names = [edge.label for edge in network.inputs]
+    arrays = picked(inputs, names, "input", label) if isinstance(inputs, Mapping) else listed(inputs)
+    if len(arrays) != len(names):
+        raise PorterError(
+            f"the model takes {some(names, 8)}. Give one array for each, under these names in a .npz file."
+        )
+    return arrays

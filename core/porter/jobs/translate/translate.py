@@ -1,0 +1,193 @@
+"""`porter.translate`: read, write, prove, and only then hand over."""
+
+import keyword
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from porter.catalogue import files, models
+from porter.catalogue.registry import Registry
+from porter.frameworks.opening import NeedsLayers
+from porter.jobs.translate import output, samples
+from porter.jobs.translate.comparison import Prover, RecordedArrays
+from porter.jobs.translate.draft import Draft, Drafter
+from porter.jobs.translate.identifiers import identifier
+from porter.jobs.translate.request import TranslateRequest, paths_among
+from porter.jobs.translate.result import Translation
+from porter.jobs.translate.translators import Translators
+from porter.mapping import names
+from porter.network.steps import Needs, Reading
+from porter.proof.traced import Terms
+from porter.running.runner import RunFailed
+from porter.support import modules, progress
+from porter.support.arrays import Array
+from porter.support.errors import PorterError, some
+from porter.support.staging import Stage, staged
+from porter.verdict.report import INCONCLUSIVE, Report
+from porter.verdict.tally import checked_tolerance
+
+
+def _function_name(layer: str) -> str:
+    """Keras calls an unnamed Lambda `lambda`."""
+    word = identifier(layer, "layer")
+    return f"my_{word}" if keyword.iskeyword(word) else word
+
+
+def refusal_with_command(request: TranslateRequest, error: NeedsLayers) -> PorterError:
+    if not error.names:
+        return error
+    words = ["porter", *request.command, request.label, "-o", str(request.out)]
+    if request.opening.weights:
+        words += ["--weights", str(request.opening.weights)]
+    given = {name: value for name, value in request.layers.items() if isinstance(value, str)}
+    missing = {name: f"mine.py:{_function_name(name)}" for name in error.names}
+    for name, value in (given | missing).items():
+        words += ["--layer", f"{name}={value}"]
+    return PorterError(f"{error}\nPut the original of each in mine.py, and run:\n  {shlex.join(words)}")
+
+
+def refusal_of_steps(request: TranslateRequest, draft: Draft) -> PorterError:
+    groups: dict[str, list[str]] = {}
+    for step, reason in draft.attempt.refused.items():
+        groups.setdefault(f"{step.kind.removeprefix('tf.')}: {reason}", []).append(step.name)
+    lines = [f"  {what} (at {some(list(dict.fromkeys(where)), 3)})" for what, where in groups.items()]
+    advice = "Cut a graph before or after them with --start and --end, or register translators with porter_layers."
+    return PorterError("\n".join([f"cannot translate {request.label}:", *lines, advice]))
+
+
+def translate(
+    source: object,
+    out: files.PathLike,
+    *,
+    weights: files.PathLike | None = None,
+    start: Sequence[str] | None = None,
+    end: Sequence[str] | None = None,
+    layers: Mapping[str, object] | None = None,
+    keep_layout: bool = False,
+    inputs: object = None,
+    reference: files.PathLike | None = None,
+    tolerance: float | None = None,
+    verify: bool = True,
+    force: bool = False,
+    only_given_inputs: bool = False,
+) -> Translation:
+    """Write a Keras model or a TensorFlow graph as a PyTorch class, and prove it.
+
+    `source` is a Keras model, `MODULE:FACTORY`, or the path or `hf://` name of a saved model. `layers` gives the
+    original of each Lambda or custom layer. If the proof fails, `passed` is False and nothing is written.
+    """
+    request = TranslateRequest(
+        source,
+        Path(out),
+        models.opening(start, end, weights),
+        layers or {},
+        keep_layout=keep_layout,
+        inputs=inputs,
+        reference=reference,
+        tolerance=tolerance,
+        verify=verify,
+        force=force,
+        only_given_inputs=only_given_inputs,
+    )
+    return run(Registry(), request)
+
+
+def run(registry: Registry, request: TranslateRequest) -> Translation:
+    request.check()
+    files_out = output.TranslationOutput(registry, request)
+    spared = paths_among(request.source, request.opening.weights, request.inputs, request.reference)
+    with staged(files_out.weights, sources=spared, may_replace=files_out.may_replace) as stage:
+        for path in (files_out.weights, files_out.loader, files_out.record):
+            stage.check(path.name)
+        result = _Job(registry, request, files_out, stage).best()
+        if result.passed is not False:
+            files_out.commit(stage, result)
+        return result
+
+
+def _opened(registry: Registry, request: TranslateRequest) -> object:
+    layers = {
+        name: modules.object_from(given) if isinstance(given, str) else given for name, given in request.layers.items()
+    }
+    model = models.named(request.source) if isinstance(request.source, str) else request.source
+    if layers and not paths_among(model):
+        raise PorterError("--layer is for a saved model. One that is built in code has its own layers. Leave it out.")
+    try:
+        (model,) = models.opened(registry, [model], replace(request.opening, layers=layers))
+    except NeedsLayers as error:
+        raise refusal_with_command(request, error) from None
+    if isinstance(model, Path):
+        raise PorterError(f"{request.label} is an ONNX file. Name the Keras or TensorFlow model that it was made from.")
+    return model
+
+
+class _Job:
+    def __init__(
+        self, registry: Registry, request: TranslateRequest, files_out: output.TranslationOutput, stage: Stage
+    ) -> None:
+        self._registry, self._request, self._output, self._stage = registry, request, files_out, stage
+        self._terms = Terms(checked_tolerance(request.tolerance), only_given_inputs=request.only_given_inputs)
+        self._reference = None
+        if request.reference:
+            self._reference = RecordedArrays(
+                Path(request.reference), dict(files.open_with(registry, request.reference))
+            )
+        progress.say("Opening the model")
+        self._model = _opened(registry, request)
+        self._framework = registry.framework_for(self._model, "source")
+        self._translators = Translators(registry)
+
+    def best(self) -> Translation:
+        """A model may be read in several ways. A plainer one is tried if the most readable one fails."""
+        translators = self._translators
+        needs = Needs(translators.kinds, lambda step: translators.find(step) is not None, self._example())
+        failed: Translation | None = None
+        refusal: PorterError | None = None
+        for reading in self._framework.readings(self._model, needs):
+            progress.say("Writing the code")
+            if self._request.rewrite:
+                reading.network = self._request.rewrite(reading.network)
+            reading.network.name = reading.network.name or self._request.out.stem
+            drafter = Drafter(reading.network, translators.find, self._request.keep_layout)
+            draft = drafter.draft()
+            if draft.attempt.refused:
+                refusal = refusal or refusal_of_steps(self._request, draft)
+                continue
+            try:
+                result = self._attempt(reading, drafter, draft)
+            except RunFailed as error:
+                refusal = refusal or error
+                continue
+            if result.passed is not False or (result.cause and result.cause.kind == INCONCLUSIVE):
+                return result
+            failed = result if failed is None else failed
+        if failed is None:
+            raise refusal or PorterError(
+                f"{self._request.label} is no Keras model or TensorFlow graph. Name one of those."
+            )
+        return failed
+
+    def _example(self) -> Mapping[str, Array] | Sequence[Array] | None:
+        if self._request.inputs is not None:
+            return samples.example(self._request.inputs)
+        return samples.example(self._reference.arrays) if self._reference else None
+
+    def _attempt(self, reading: Reading, drafter: Drafter, draft: Draft) -> Translation:
+        class_name = self._output.write(self._stage, draft)
+        report = self._proof(reading, drafter, draft) if self._request.verify else Report()
+        report.assumptions = [*reading.assumptions, *dict.fromkeys(draft.attempt.assumptions)]
+        about = (self._request.label, self._framework.name, class_name, *draft.signature())
+        result = Translation(report, *about, list(draft.arguments), list(output.plan(draft)))
+        for what, layers in {**reading.left_behind, **draft.attempt.left_behind}.items():
+            where = some(names.brief(list(dict.fromkeys(layers))), 4)
+            result.adaptations.append(f"{what} ({where})" if where else what)
+        return result
+
+    def _proof(self, reading: Reading, drafter: Drafter, draft: Draft) -> Report:
+        progress.say("Loading the translation")
+        target = self._registry.runner_for(modules.execute(self._stage.folder / self._output.loader.name).load())
+        source = self._registry.runner_for(self._model)
+        with source.in_inference():
+            prover = Prover(source, target, reading, drafter, draft, self._terms)
+            return prover.prove(self._request.inputs, self._reference)

@@ -1,1 +1,0 @@
-"""The one proof: oracles, probes, and the verdict. It imports no framework."""

@@ -1,1 +1,0 @@
-"""Ports and their proofs: formats, plans, runners and parity put together."""

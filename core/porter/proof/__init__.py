@@ -1,0 +1,1 @@
+"""Run two models side by side, pair their values, and hand those to the verdict."""

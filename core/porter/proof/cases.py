@@ -1,0 +1,70 @@
+"""The batches of a proof: an architecture's own cases, or the user's inputs."""
+
+import itertools
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+
+from porter.declare.inputs import reading
+from porter.declare.inputs.batch import Batch
+from porter.declare.inputs.reading import Samples
+from porter.declare.model import Model
+from porter.proof import input_forms
+from porter.running.runner import Runner
+from porter.support.arrays import listed, rows
+from porter.support.errors import PorterError
+
+_FILES_IN_A_BATCH = 8
+# Up to this size, inputs run as they were given. Their first axis need not even be the batch.
+_WHOLE_BYTES = 8 << 20
+
+
+def for_flavour(model: Model, path: str | os.PathLike[str] | None) -> Iterator[Batch]:
+    """Checks what it can at once, so that a bad input is refused before any framework starts."""
+    kind = model.input_kind
+    if path is None:
+        return (kind.case(model, case, seed) for seed, case in enumerate(model.architecture.cases))
+    batches = kind.batches(model, reading.read(path, kind.own_names(model)))
+    return itertools.chain([next(batches)], batches)
+
+
+def for_runners(source: Runner, target: Runner, inputs: object, target_inputs: object = None) -> Iterator[Batch]:
+    """For two models with no plugin."""
+    # A function may do its own batching, which is then part of what is compared.
+    may_split = source.conventions.shows_layers and target.conventions.shows_layers
+    theirs = _batched(inputs, source, may_split)
+    if target_inputs is None:
+        yield from (Batch("input", samples.inputs, samples.names) for samples in theirs)
+        return
+    for samples, own in itertools.zip_longest(theirs, _batched(target_inputs, target, may_split)):
+        if samples is None or own is None:
+            raise PorterError(
+                "the source's and the target's inputs have different numbers of samples. Give the same ones."
+            )
+        yield Batch("input", samples.inputs, samples.names, target_inputs=own.inputs)
+
+
+def _batched(given: object, runner: Runner, may_split: bool) -> Iterator[Samples]:
+    def most(samples: Samples) -> int:
+        if samples.from_folder:
+            return _FILES_IN_A_BATCH
+        count, size = len(samples.names), sum(values.nbytes for values in listed(samples.inputs))
+        if not may_split or size <= _WHOLE_BYTES:
+            return count
+        return max(2, _WHOLE_BYTES // 2 * count // size)
+
+    every = input_forms.fitted(reading.read(given), runner)
+    return _last_file_alone(reading.regrouped(every, most))
+
+
+def _last_file_alone(batches: Iterator[Samples]) -> Iterator[Samples]:
+    """As the last batch of a data set may be."""
+    last = next(batches)
+    for following in batches:
+        yield last
+        last = following
+    count = len(last.names)
+    if last.from_folder and count > 1:
+        yield replace(last, inputs=rows(last.inputs, 0, count - 1), names=last.names[:-1])
+        last = replace(last, inputs=rows(last.inputs, count - 1, count), names=last.names[-1:])
+    yield last

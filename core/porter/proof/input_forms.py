@@ -1,0 +1,96 @@
+"""Give a model with no plugin the user's samples in a form that it takes. Only running it can tell which that is."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from porter.declare.inputs import pixels
+from porter.declare.inputs.reading import Samples
+from porter.proof import target_layout
+from porter.running.runner import CANNOT_RUN, Runner
+from porter.support.arrays import Array, each, listed, only
+from porter.support.errors import PorterError
+
+Form = Callable[[Samples], Samples]
+# An array of more axes or bytes is taken to be a batch, which saves a run.
+_SAMPLE_AXES, _SAMPLE_BYTES = 3, 8 << 20
+
+
+def fitted(every: Iterable[Samples], runner: Runner) -> Iterator[Samples]:
+    """The first image decides for all images, and the first array for all arrays."""
+    chosen: dict[bool, Form] = {}
+    for samples in every:
+        if samples.are_images not in chosen:
+            chosen[samples.are_images] = _choose(samples, runner)
+        yield _as_floats(chosen[samples.are_images](samples))
+
+
+def _choose(samples: Samples, runner: Runner) -> Form:
+    if samples.are_images:
+        image = partial(_image, channels_last=runner.conventions.channels_last)
+        forms: list[Form] = [partial(image, channels=count) for count in (3, 1, 4)]
+        return _first_taken([*forms, _grey_without_channel_axis], samples, runner, one_row=True)
+    arrays = listed(samples.inputs)
+    # A function may count its calls, or batch in its own way.
+    if not runner.conventions.shows_layers:
+        return _as_given
+    if samples.from_folder:
+        has_own_axis = all(values.shape[1:2] == (1,) for values in arrays)
+        return _first_taken([_as_given, _without_batch_axis], samples, runner) if has_own_axis else _as_given
+    if all(values.ndim <= _SAMPLE_AXES and values.nbytes <= _SAMPLE_BYTES for values in arrays):
+        return _first_taken([_as_given, _with_batch_axis], samples, runner)
+    return _as_given
+
+
+def _first_taken(forms: Sequence[Form], samples: Samples, runner: Runner, *, one_row: bool = False) -> Form:
+    """`one_row` prefers one result for one image: `view(-1, 784)` runs on three channels too, and gives three.
+
+    If the model takes none, the first, on which the proof will fail with the model's own words.
+    """
+    runnable = []
+    for form in forms:
+        try:
+            with runner.seeded():
+                trace = target_layout.traced(runner, _as_floats(form(samples)).inputs, "model", inner=False)
+        except CANNOT_RUN:
+            continue
+        if not one_row or any(call.outputs[0].shape[:1] == (1,) for call in trace.outputs.values()):
+            return form
+        runnable.append(form)
+    return (runnable or forms)[0]
+
+
+def _as_given(samples: Samples) -> Samples:
+    return samples
+
+
+def _with_batch_axis(samples: Samples) -> Samples:
+    return replace(samples, inputs=each(lambda values: values[None], samples.inputs), names=[samples.label])
+
+
+def _without_batch_axis(samples: Samples) -> Samples:
+    return replace(samples, inputs=each(lambda values: values[0], samples.inputs))
+
+
+def _image(samples: Samples, *, channels: int, channels_last: bool) -> Samples:
+    values = only(samples.inputs) if channels == 3 else pixels.read(Path(samples.label), channels)[None]
+    return replace(samples, inputs=values if channels_last else np.moveaxis(values, -1, 1))
+
+
+def _grey_without_channel_axis(samples: Samples) -> Samples:
+    return replace(samples, inputs=pixels.read(Path(samples.label), 1)[None, :, :, 0])
+
+
+def _as_floats(samples: Samples) -> Samples:
+    """An image becomes float32 pixels of 0..255."""
+
+    def convert(values: Array) -> Array:
+        if values.dtype.kind not in "biuf" or not values.size:
+            raise PorterError(f"{samples.label} must hold arrays of numbers that are not empty.")
+        is_image = samples.are_images or (values.dtype == np.uint8 and values.ndim >= 4)
+        return values.astype(np.float32, order="C") if values.dtype.kind == "f" or is_image else values
+
+    return replace(samples, inputs=each(convert, samples.inputs))

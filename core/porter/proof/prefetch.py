@@ -1,0 +1,36 @@
+"""A side that makes the runs expected of it early, while the other side starts and computes."""
+
+from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Generic, TypeVar
+
+from porter.declare.inputs.batch import Batch
+from porter.proof.sides import Look, Side
+from porter.running.worker import Pending
+
+Seen = TypeVar("Seen")
+
+
+class Ahead(Generic[Seen]):
+    """Sides that live in one worker share one `thread`. Until that stops, nothing else may use the worker."""
+
+    def __init__(self, side: Side[Seen], thread: ThreadPoolExecutor) -> None:
+        self._side = side
+        self._thread = thread
+        self._planned: list[tuple[Batch, Look, Future[Seen]]] = []
+
+    def plan(self, runs: Iterable[tuple[Batch, Look]]) -> None:
+        """A failure is raised when its run is asked for."""
+        self._planned = [(batch, look, self._thread.submit(self._run, batch, look)) for batch, look in runs]
+
+    def _run(self, batch: Batch, look: Look) -> Seen:
+        return self._side.start(batch, look)()
+
+    def start(self, batch: Batch, look: Look) -> Pending[Seen]:
+        for place, (planned, planned_look, outcome) in enumerate(self._planned):
+            is_same = planned.inputs is batch.inputs and (planned.nudge, planned_look) == (batch.nudge, look)
+            if is_same and not outcome.cancelled():
+                del self._planned[place]
+                return outcome.result
+        self._thread.shutdown(cancel_futures=True)
+        return self._side.start(batch, look)

@@ -1,0 +1,110 @@
+"""The verdict on a port, in one screen."""
+
+import collections
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from porter.declare.spellings import spelled
+from porter.frameworks.compose import arguments
+from porter.frameworks.framework import framework_of
+from porter.mapping.plan import Plan
+from porter.support.text import entry, table
+from porter.verdict.text import findings, no_pass
+from porter.verdict.text import of_report as of_report
+
+if TYPE_CHECKING:
+    from porter.jobs.port.result import Port
+
+
+def _accounts(plan: Plan) -> Iterator[str]:
+    read, written = ({getattr(step, side) for step in plan.steps} - {None} for side in ("source", "target"))
+    # The pieces of a tensor that both sides fuse are one step to the reader.
+    distinct = {(step.action, step.source, step.target) for step in plan.steps}
+    counts = collections.Counter[str](action for action, _, _ in distinct)
+    words = {"map": "mapped", "tie": "tied", "fill": "filled", "fold": "folded", "drop": "dropped"}
+    actions = ", ".join(f"{counts[action]} {word}" for action, word in words.items() if counts[action])
+    yield f"{len(read)} read, {len(written)} written: {actions}"
+    for what, inference_only in plan.folds.items():
+        yield f"folded {what} (exact in inference only)" if inference_only else f"folded {what}"
+    reasons = collections.Counter(step.detail for step in plan.steps if step.action == "drop")
+    if reasons:
+        yield "dropped: " + "; ".join(f"{count} × {reason}" for reason, count in reasons.most_common())
+
+
+def _traits(traits: dict[str, object]) -> str:
+    return ", ".join(f"{name}={spelled(value)}" for name, value in traits.items())
+
+
+def _headline(result: "Port") -> str:
+    stock, flavour = result._stock, result._plan.target.flavour.name
+    if result.passed is None:
+        return "Ported, but NOT PROVEN: --no-verify skipped the proof"
+    if not result.passed:
+        return f"{no_pass(result.report)}. No weights were written."
+    if framework_of(result._target.flavour).is_file:
+        return f"Proven: equal in onnxruntime, exported from {flavour}"
+    if result._into:
+        return f"Proven: equal on your own class, {result._into}"
+    if result._plan.target.flavour.rewritten and not stock.patches and not stock.arguments:
+        return f"Proven: equal on the stock {flavour} model, as the plugin has rewritten it"
+    if stock.needs_patch:
+        return f"Proven: equal on the {flavour} class with the loader's patch ({_traits(stock.patches)})"
+    with_arguments = f", built with {_traits(stock.arguments)}" if stock.arguments and not stock.default_agrees else ""
+    return f"Proven: equal on the stock {flavour} class{with_arguments}"
+
+
+def _stock_warning(result: "Port") -> list[str]:
+    stock = result._stock
+    if stock.default_agrees is None and result.passed is None:
+        return [f"lacks {_traits(stock.arguments | stock.patches)}, and may give wrong answers; use the loader"]
+    if stock.default_agrees is False:
+        size = "in shape" if stock.default_error is None else f"by {stock.default_error:.2g}"
+        return [f"with default arguments it loads these weights, but its outputs are off {size}; use the loader"]
+    return []
+
+
+def facts(result: "Port") -> list[str]:
+    """For the page."""
+    stock = [f"The stock class: {warning}" for warning in _stock_warning(result)]
+    return [
+        f"Source: {result._source.label} ({result._plan.source})",
+        *_accounts(result._plan),
+        *stock,
+        *result.adaptations,
+    ]
+
+
+def of_port(result: "Port") -> Iterator[str]:
+    source, plan = result._source, result._plan
+    yield _headline(result)
+    yield from entry("source", [f"{source.label} ({plan.source})"])
+    yield from entry("tensors", _accounts(plan))
+    yield from entry("adapted", result.adaptations)
+    yield from entry("stock", _stock_warning(result))
+    yield from findings(result.report)
+    if result.output and result.loader:
+        kind = plan.target.input_kind
+        if steps := kind.described(plan.target):
+            basis = "as assumed" if "preprocess" in source.assumed else "as the source was fed"
+            yield from entry("input", [f"{steps}, {basis}; preprocess() does it"])
+        yield from entry("wrote", [f"{result.output}, {result.loader}, {result.record}"])
+        folder = f", in {result.loader.parent}" if result.loader.parent.name else ""
+        yield f"Load it{folder}:"
+        if kind.preprocessing(plan.target):
+            yield f"  from {result.loader.stem} import load, preprocess"
+            yield "  outputs = load()(preprocess(images))"
+        else:
+            yield f"  from {result.loader.stem} import load"
+            yield f"  outputs = load()({arguments(plan.target)})"
+    if source.untrained:
+        name = plan.source.architecture.name
+        yield f"These weights are untrained. Port a real file with: porter port {name} YOUR_FILE"
+
+
+def of_plan(result: "Port") -> Iterator[str]:
+    plan = result._plan
+    yield f"Plan for {result._source.label} ({plan.source}) to {plan.target.flavour.name}. Nothing was written."
+    rows = [(step.action, step.source or "-", step.target or "-", step.detail) for step in plan.steps]
+    yield from table([("action", "source", "target", "how"), *rows], "  ")
+    yield from entry("tensors", _accounts(plan))
+    yield from findings(result.report)

@@ -1,0 +1,1 @@
+"""Decide whether two sets of arrays agree. Nothing here runs a model."""
