@@ -83,6 +83,15 @@ def s3fd_file(s3fd_tensors, tmp_path_factory):
 
 
 @pytest.fixture
+def in_process(monkeypatch):
+    """Plugins' models run in the test's own process."""
+    from proof_kit import InProcess
+
+    monkeypatch.setattr("porter.proof.hosted.Worker", InProcess)
+    monkeypatch.setattr("gc.freeze", lambda: None)
+
+
+@pytest.fixture
 def channels_first_convolutions():
     import tensorflow as tf
 

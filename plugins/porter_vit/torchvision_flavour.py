@@ -47,7 +47,6 @@ flavour = Flavour(
     framework="torch",
     model=".torchvision_model",
     requires={"torchvision": "torchvision"},
-    implied=False,
     rules=[
         Map("embed.class", "class_token"),
         Map("embed.positions", "encoder.pos_embedding"),

@@ -291,7 +291,7 @@ def test_a_cut_vocabulary():
 
 
 def test_a_bug_in_the_diagnosis_is_reported_beside_the_verdict(monkeypatch):
-    monkeypatch.setattr("porter.diagnosis.traces.explain", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr("porter.diagnosis.search.explain", lambda *_, **__: 1 / 0)
     report = porter.compare(nn.Linear(4, 3), nn.Linear(4, 3), normal(5, 4))
     assert report.passed is False and any("ZeroDivisionError" in note for note in report.notes)
 

@@ -10,8 +10,8 @@ from porter.cli.app import app
 
 MODULES = ["porter", "porter.plugin", "porter.onnx", "porter.testing"]
 RESULTS = [
-    "porter.jobs.port.result:Port",
-    "porter.jobs.translate.result:Translation",
+    "porter.jobs.port.job:Port",
+    "porter.jobs.translate.output:Translation",
     "porter.jobs.match.match:Match",
     "porter.jobs.port.load_into:Loaded",
     "porter.verdict.report:ProbeResult",

@@ -4,7 +4,6 @@ import json
 import runpy
 import shutil
 import zipfile
-from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -14,11 +13,9 @@ import porter
 from classifier_kit import photos, through_loader, trained_logits
 from helpers import error, run
 from porter.catalogue.registry import Registry
-from porter.jobs.port.hosting import recorded
-from porter.jobs.port.lookup import find
+from porter.jobs.port.lookup import find, reference
 from porter.mapping.plan import retarget
-from porter.proof.declared import DeclaredProof
-from porter.proof.hosted import Hosted
+from proof_kit import proven_plan
 
 nightly = pytest.mark.nightly
 FORMS = {"keras": ["model.h5", "model.weights.h5", "model.keras"], "slim": ["model.ckpt", "v1"]}
@@ -82,15 +79,10 @@ def test_without_one_patch_or_fold_the_proof_fails_at_its_layer(upstream, source
     found = registry.architecture(architecture(source))
     opened, _ = find(registry, found, folder / FORMS[source.partition("-")[0]][0], None, None)
     plan = opened.plan(retarget(opened.model, found.choose(target)[0]))
-    with ExitStack() as stack:
-        side = stack.enter_context(Hosted(plan.target))
-        side.build((name, plan.tensor(name)) for name in plan.shapes())
-        proof = DeclaredProof(recorded(registry, folder / "reference.npz", [opened.model]), side, 1e-4)
-        assert proof.run().passed
+    with proven_plan(plan, reference(registry, folder / "reference.npz", [opened.model])) as first_failure:
         for removal, probe in removals:
             unfolded = removal == "bias" and {"bn1.running_mean": opened.read("conv1_bn/moving_mean")}
-            failed = (proof.trial({}, unfolded) if unfolded else proof.trial(removal)).failed
-            assert next(name for name in side.taps if name in failed) == probe
+            assert (first_failure({}, unfolded) if unfolded else first_failure(removal)).probe == probe
 
 
 def test_traits_travel_with_the_port(upstream):

@@ -15,12 +15,11 @@ import porter
 from helpers import FRAMEWORKS, S3FD_REFERENCE, error, files_here, python, run, same_bits, shuffled
 from porter.catalogue.registry import Registry
 from porter.declare.inputs import pixels as images
-from porter.jobs.port.live_source import Live
+from porter.jobs.port.live_source import LiveSource
 from porter.jobs.port.lookup import find
 from porter.mapping.plan import retarget
 from porter.proof import cases
-from porter.proof.declared import DeclaredProof
-from porter.proof.hosted import Hosted
+from proof_kit import proven_plan
 
 
 @pytest.fixture(scope="module")
@@ -98,15 +97,11 @@ def test_corrupting_any_tensor_fails_at_its_layer(s3fd_file):
     plan = source.plan(retarget(source.model, architecture.choose("torch")[0]))
     np.save("small.npy", images.synthetic((64, 64)))
     with ExitStack() as stack:
-        oracle = Live(source, cases.for_flavour(source.model, "small.npy"), stack)
-        target = stack.enter_context(Hosted(plan.target))
-        target.build((name, plan.tensor(name)) for name in plan.shapes())
-        proof = DeclaredProof(oracle, target, 1e-4)
-        assert proof.run().passed
+        oracle = LiveSource(source, cases.restartable(source.model, "small.npy"), stack)
+        first_failure = stack.enter_context(proven_plan(plan, oracle))
         assert len(plan.shapes()) == 65
         for name in plan.shapes():
-            failed = proof.trial({}, {name: shuffled(plan.tensor(name))}).failed
-            assert next(tap.at for probe, tap in target.taps.items() if probe in failed) == name.rpartition(".")[0]
+            assert first_failure({}, {name: shuffled(plan.tensor(name))}).at == name.rpartition(".")[0]
 
 
 def test_a_failed_proof_writes_nothing(s3fd_tensors, tmp_path):

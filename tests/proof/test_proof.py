@@ -16,10 +16,15 @@ import porter
 from nets import Net, normal, twin
 from porter.declare.inputs.batch import Batch
 from porter.declare.inputs.derived import is_blank
+from porter.frameworks.torch.runner import TorchRunner
+from porter.proof.contract import OutputContract
+from porter.proof.driver import prove
+from porter.proof.recording import Recording
+from porter.proof.traced import OutputComparison, TracedModel, TracedSource
 from porter.running.nudging import nudged
-from porter.verdict.measure import TOLERANCE
 from porter.verdict.noise import with_noise
-from porter.verdict.standard import Pair, judge
+from porter.verdict.pair import Pair
+from porter.verdict.standard import WithinNoise
 
 
 def mlp(after=lambda values: values):
@@ -28,7 +33,7 @@ def mlp(after=lambda values: values):
 
 
 def only_derived(report):
-    return report.passed is False and "part only on a derived one" in report.notes[0]
+    return report.passed is False and "differ on a derived one" in report.notes[0]
 
 
 @given(arrays.arrays(st.sampled_from([np.float32, np.float64]), arrays.array_shapes(min_dims=0)))
@@ -323,5 +328,40 @@ def test_a_recording_gets_as_many_runs_for_its_noise_as_a_live_source(error, pas
         """In the first two runs, it hardly moves."""
         return {pair.key: actual + np.float32(3e-6 if seed > 2 else 3e-7)}
 
-    (measured,) = with_noise([pair], TOLERANCE, rerun, None)
-    assert judge(measured, TOLERANCE).passed == passes
+    (measured,) = with_noise([pair], WithinNoise(), source=None, target=rerun)
+    assert WithinNoise().judge(measured).passed == passes
+
+
+def test_a_fault_beside_sampling_is_still_a_fault():
+    torch.manual_seed(0)
+    source = Net(
+        lambda net, x: net.decoder(net.encoder(x) + torch.randn(len(x), 4)),
+        encoder=nn.Linear(6, 4),
+        decoder=nn.Linear(4, 5),
+    )
+    for layer in ("encoder", "decoder"):
+        target = twin(source)
+        getattr(target, layer).reset_parameters()
+        assert porter.compare(source, target, normal(4, 6)).first_divergence == layer
+
+
+def test_an_input_that_the_source_rejects_is_listed():
+    report = porter.compare(mlp(), mlp(), normal(4, 6))
+    assert report.passed and report.skipped == ["a longer input, of 25 steps (the source rejects it)"]
+    assert "the source rejects it" in str(report)
+
+
+@pytest.mark.parametrize("recorded_side", ["source", "target"])
+@pytest.mark.parametrize(("scale", "passes"), [(1, True), (1.001, False)])
+def test_a_recording_serves_on_either_side(recorded_side, scale, passes):
+    """The recording rounds otherwise, so the live side must be nudged to excuse it."""
+    batch, live = Batch("input", normal(4, 48)), TorchRunner(TestNoise.chain(35))
+    other = TestNoise.chain(35, 3.0)
+    other.layers[0].weight.data *= scale
+    recording = Recording([(batch, TorchRunner(other).trace(batch.inputs, inner=False))])
+    sides = (recording, TracedModel(live, "target"))
+    if recorded_side == "target":
+        sides = (TracedSource(live, lambda: iter([batch])), recording)
+    with prove(OutputComparison(*sides, OutputContract(), 1e-4), WithinNoise()) as proof:
+        report = proof.report()
+    assert report.passed is passes and report.worst.noise_ratio and not report.derived

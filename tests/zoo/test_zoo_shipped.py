@@ -9,13 +9,12 @@ from helpers import shuffled
 from porter.catalogue import zoos
 from porter.catalogue.registry import Registry
 from porter.jobs.port import output, zoo_source
-from porter.jobs.port.hosting import recorded
+from porter.jobs.port.lookup import reference
+from porter.jobs.port.request import PortRequest
 from porter.mapping.plan import retarget
-from porter.proof import sampled
-from porter.proof.declared import DeclaredProof
-from porter.proof.hosted import Hosted
-from porter.proof.reference import Observation
+from porter.proof.observation import Observation, sample
 from porter.zoo import blame
+from proof_kit import proven_plan
 
 REGISTRY = Registry()
 ENTRIES = {name: zoos.find(REGISTRY, name) for name in zoos.files(REGISTRY)}
@@ -38,7 +37,7 @@ def test_the_stored_baseline_is_what_porter_makes_today(name):
     """Or a library's drift would be blamed on the port. After a deliberate change, run `porter zoo update`."""
     source = zoo_source.open_entry(REGISTRY, ENTRIES[name])
     for target, baseline in ENTRIES[name].fields.baselines.items():
-        out = output.choose(REGISTRY, source, target, None)
+        out = output.choose(REGISTRY, source, PortRequest(to=target))
         made = blame.made(source, source.plan(retarget(source.model, out.flavour)), out.format)
         assert made == baseline.model_dump(exclude={"versions"}), target
 
@@ -47,14 +46,11 @@ def test_the_stored_baseline_is_what_porter_makes_today(name):
 def proven(name, flavour):
     source = zoo_source.open_entry(REGISTRY, ENTRIES[name])
     plan = source.plan(retarget(source.model, source.model.architecture.choose(flavour)[0]))
-    with Hosted(plan.target) as target:
-        target.build((tensor, plan.tensor(tensor)) for tensor in plan.shapes())
-        proof = DeclaredProof(recorded(REGISTRY, ENTRIES[name].reference_file(), [source.model]), target, 1e-4)
-        assert proof.run().passed
+    with proven_plan(plan, reference(REGISTRY, ENTRIES[name].reference_file(), [source.model])) as first_failing_tap:
 
         def first_failure(settings=None, **changes):
-            failed = proof.trial(settings, {key: change(plan.tensor(key)) for key, change in changes.items()}).failed
-            return next((tap.at for probe, tap in target.taps.items() if probe in failed), None)
+            tap = first_failing_tap(settings, {key: change(plan.tensor(key)) for key, change in changes.items()})
+            return tap and tap.at
 
         assert first_failure() is None
         yield first_failure, plan
@@ -90,7 +86,7 @@ def test_s3fds_reference_catches_a_shuffled_tensor_at_its_layer(step):
 
 def test_a_sample_hides_no_wrong_shape_and_no_nan():
     values = np.arange(4000, dtype=np.float32).reshape(2, 5, 20, 20)
-    seen = Observation("p", "p", sampled.sample(values), drawn_from=values.shape)
+    seen = Observation("p", "p", sample(values), drawn_from=values.shape)
     assert np.array_equal(*seen.beside(values))
     assert len({one.shape for one in seen.beside(values.reshape(2, 20, 20, 5))}) == 2
     assert 0 not in seen.values

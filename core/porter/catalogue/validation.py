@@ -43,7 +43,8 @@ def validate(architecture: Architecture) -> None:
     _require(flavours and len(set(flavours)) == len(flavours), "it needs flavours with distinct names")
     _require(architecture.cases and architecture.sizes, "it needs at least one case and one size")
     _require(all(bool(case.size) != bool(case.make) for case in architecture.cases), "a case needs `size` or `make`")
-    _require(0 < architecture.tolerance < math.inf, "its tolerance must be a positive number")
+    tolerance = architecture.tolerance
+    _require(tolerance is None or 0 < tolerance < math.inf, "its tolerance must be a positive number")
     _require(not any(trait.name in RESERVED for trait in architecture.traits), f"no trait may be named {RESERVED}")
     for flavour in architecture.flavours:
         _validate_flavour(architecture, flavour)
@@ -56,6 +57,7 @@ def _validate_flavour(architecture: Architecture, flavour: Flavour) -> None:
         traits >= {*(patch.partition("=")[0] for patch in flavour.patches), *flavour.released},
         f"{name} names a trait that is not declared",
     )
+    _require(flavour.model is not None, f"{name} needs a `model`")
     _require(not isinstance(flavour.model, Path) or flavour.model.is_file(), f"{flavour.model} does not exist")
     for rule in flavour.rules:
         if isinstance(rule, Map):

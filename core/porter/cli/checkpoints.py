@@ -96,9 +96,9 @@ def diff(first: str, second: str, tolerance: float | None, plugin_files: tuple[P
     from porter.catalogue import files
     from porter.cli import contents
     from porter.jobs.checkpoints import diff as diffing
-    from porter.verdict.tally import checked_tolerance
+    from porter.verdict.standard import standard_for
 
-    checked_tolerance(tolerance)
+    standard_for(tolerance)  # refuses one that is negative
     registry = shared.registry(plugin_files)
     found = diffing.diff(files.open_with(registry, first), files.open_with(registry, second), tolerance)
     terminal.finish(found, as_json, contents.of_diff(found, first, second))

@@ -79,14 +79,14 @@ def compare(
 
     Example: porter compare models.py:original models.py:rewrite --input batch.npy
     """
-    from porter.jobs.compare import compare as comparing
-    from porter.reports import port_verdict
+    from porter.jobs.compare.compare import compare as compare_models
+    from porter.verdict.text import of_report
 
     shared.check_report(report_file)
     shared.require_inputs(inputs, target_inputs)
     with running_users_code():
         theirs, ours = built(source, target)
-        report = comparing.compare(
+        report = compare_models(
             theirs,
             ours,
             inputs,
@@ -98,7 +98,7 @@ def compare(
             end=end,
             weights=weights,
         )
-    lines = list(port_verdict.of_report(report, f"{target} equals {source}"))
+    lines = list(of_report(report, f"{target} gives the same outputs as {source}"))
     shared.write_report(report_file, report, lines[0])
     terminal.finish(report.to_json(), as_json, lines)
 
@@ -144,7 +144,7 @@ def match(
     """
     from porter.catalogue import models
     from porter.jobs.match import command
-    from porter.reports import port_verdict
+    from porter.verdict.text import of_report
 
     shared.check_report(report_file)
     shared.require_inputs(inputs, target_inputs)
@@ -154,7 +154,7 @@ def match(
         found, written = command.run(
             (source, target), inputs, target_inputs, hints, tolerance, out, plugin, force, only_given_inputs, opening
         )
-    lines = list(port_verdict.of_report(found.report, f"{target}, filled from {source}, equals it"))
+    lines = list(of_report(found.report, f"with the matched weights, {target} gives the same outputs as {source}"))
     if found.placed:
         lines += text.entry("tensors", [f"{len(found.key_map)} placed"])
     lines += text.entry("wrote", [", ".join(map(str, filter(None, written.values()))) or "nothing"])

@@ -93,14 +93,16 @@ def edit(
 
 
 def _lines(result: "Edited") -> Iterator[str]:
-    from porter.reports import port_verdict
+    from porter.verdict.text import of_report
 
     if result.passed is None:
         yield "Edited, but NOT PROVEN: --no-verify skipped the proof"
     elif result.moved:
-        yield from port_verdict.of_report(result.report, "what lies upstream of the changes is equal")
+        yield from of_report(
+            result.report, "every tensor that the edits should not change is the same as in the original"
+        )
     else:
-        yield from port_verdict.of_report(result.report, "the edited model equals the original")
+        yield from of_report(result.report, "the edited model gives the same outputs as the original")
     moved = []
     for name, error in result.moved.items():
         moved.append(f"{name}: its shape changed" if error is None else f"{name}: by {error:.2g}")

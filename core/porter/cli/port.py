@@ -75,22 +75,22 @@ def port(
     Example: porter port s3fd S3FD.npy --from tf -o s3fd.pt
     """
     from porter.jobs.port import route as porting
+    from porter.jobs.port.job import Port
     from porter.jobs.port.request import PortRequest
-    from porter.jobs.port.result import Port
-    from porter.reports import port_verdict as verdict
+    from porter.reports import port_verdict
 
     shared.check_report(report_file)
     request = PortRequest(
-        to,
-        out,
-        reference,
-        inputs,
-        tolerance,
-        not no_verify,
-        dry_run,
-        force,
-        into,
-        opset,
+        to=to,
+        out=out,
+        reference=reference,
+        inputs=inputs,
+        tolerance=tolerance,
+        verify=not no_verify,
+        dry_run=dry_run,
+        force=force,
+        into=into,
+        opset=opset,
         only_given_inputs=only_given_inputs,
         layers=shared.pairs(layer, "--layer", "NAME=MODULE:OBJECT"),
         in_this_process=_running_keras,
@@ -102,8 +102,8 @@ def port(
         lines = list(fine_tuned.verdict(result))
         shared.write_report(report_file, result.report, lines[0], result._steps, fine_tuned.facts(result))
         terminal.finish(result.to_json(), as_json, lines)
-    lines = list(verdict.of_plan(result) if dry_run else verdict.of_port(result))
-    shared.write_report(report_file, result.report, lines[0], result._plan.steps, verdict.facts(result))
+    lines = list(port_verdict.of_plan(result) if dry_run else port_verdict.of_port(result))
+    shared.write_report(report_file, result.report, lines[0], result._plan.steps, port_verdict.facts(result))
     terminal.finish(result.to_json(), as_json, lines)
 
 
@@ -142,16 +142,25 @@ def verify(
 
     Example: porter verify s3fd s3fd.pt --against S3FD.npy
     """
-    from porter.jobs.port.verify import Question, run
-    from porter.reports import port_verdict as verdict
+    from porter.jobs.port.verify import VerifyRequest, run
+    from porter.verdict.text import of_report
 
     shared.check_report(report_file)
     registry = shared.registry(plugin_files, zoo)
-    question = Question(
-        arch, checkpoint, against, reference, from_, to, inputs, shared.pairs(option), tolerance, only_given_inputs
+    request = VerifyRequest(
+        arch,
+        checkpoint,
+        against=against,
+        reference=reference,
+        from_=from_,
+        to=to,
+        inputs=inputs,
+        options=shared.pairs(option),
+        tolerance=tolerance,
+        only_given_inputs=only_given_inputs,
     )
-    report = run(registry, question)
-    lines = list(verdict.of_report(report, f"{checkpoint} equals {against or reference}"))
+    report = run(registry, request)
+    lines = list(of_report(report, f"{checkpoint} gives the same outputs as {against or reference}"))
     shared.write_report(report_file, report, lines[0])
     terminal.finish(report.to_json(), as_json, lines)
 

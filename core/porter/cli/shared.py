@@ -27,9 +27,14 @@ INPUT = click.option(
 REFERENCE = click.option("--reference", metavar="R.npz", help="Judge by recorded activations, not a live source.")
 OPTIONS = click.option("--option", multiple=True, metavar="K=V", help="Repeatable; `porter list ARCH` shows them.")
 TOLERANCE = click.option(
-    "--tolerance", type=float, metavar="T", help="The largest relative L2 error. [default: judge against noise]"
+    "--tolerance",
+    type=float,
+    metavar="T",
+    help="The largest relative L2 error. [default: what float32 rounding explains]",
 )
-ONLY_GIVEN_INPUTS = click.option("--only-given-inputs", is_flag=True, help="Do not also try derived inputs.")
+ONLY_GIVEN_INPUTS = click.option(
+    "--only-given-inputs", is_flag=True, help="Do not also try inputs that porter makes from yours."
+)
 REPORT = click.option("--report", "report_file", type=PATH, metavar="R.html", help="Also write a page to look at.")
 PLUGIN_FILES = click.option(
     "--plugin-file", "plugin_files", type=PATH, multiple=True, metavar="FILE.py", help="Also load this one-file plugin."

@@ -59,7 +59,17 @@ def translate(
     layers = shared.pairs(layer, "--layer", "NAME=MODULE:OBJECT")
     opening = models.opening(start, end, weights)
     request = TranslateRequest(
-        source, out, opening, layers, keep_layout, inputs, reference, tolerance, not no_verify, force, only_given_inputs
+        source,
+        out,
+        opening,
+        layers,
+        keep_layout=keep_layout,
+        inputs=inputs,
+        reference=reference,
+        tolerance=tolerance,
+        verify=not no_verify,
+        force=force,
+        only_given_inputs=only_given_inputs,
     )
     # Only Keras on TensorFlow shows its operations.
     os.environ.update(Keras().environment_for(own_class=models.is_factory(source)))

@@ -12,7 +12,6 @@ from porter.declare.layers import Layer, Settings
 from porter.declare.listing import Listing
 from porter.declare.probes import Probe
 from porter.declare.rules import Declared
-from porter.declare.tolerance import TOLERANCE
 from porter.support.errors import PorterError, unknown
 
 
@@ -67,7 +66,8 @@ class Architecture(Declared):
     sample: Callable[[Layer, Settings, Any], Mapping[str, Any]] | None = None
     #: Names a file that resembles the architecture but computes something else.
     lookalike: Callable[[Listing], str | None] | None = None
-    tolerance: float = TOLERANCE
+    #: The largest relative L2 error of a whole tensor. Without it, outputs must agree within float32 rounding.
+    tolerance: float | None = None
     #: The settings that count repeated layers, and are read from the checkpoint. `sizes` gives the sample's.
     counts: tuple[str, ...] = ()
     #: What its models eat. Without it, images if a flavour has `preprocess`, and plain arrays if not.

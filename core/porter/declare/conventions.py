@@ -10,7 +10,7 @@ class Conventions:
     name: str
     #: Feature maps are (batch, height, width, channels).
     channels_last: bool = False
-    #: That is only what is usual, and each model chooses for itself.
+    #: Each model chooses its own order of axes, and `channels_last` only says what is usual.
     either_order: bool = False
     #: Kernels and dense weights have their outputs on the last axis.
     outputs_last: bool = False
@@ -22,3 +22,5 @@ class Conventions:
     step_counter: str = ""
     #: Its files may repeat a layer's name, as in `dense/dense/kernel`.
     repeats_scopes: bool = False
+    #: It adds the terms of a mean one after the other, so that long sums lose accuracy. torch adds them in pairs.
+    sums_in_order: bool = False

@@ -1,7 +1,7 @@
 """One library's implementation of an architecture."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -32,21 +32,37 @@ class Flavour(Declared):
     #: "tf", "torch", or the name of a framework that a plugin registers.
     framework: str
     #: A module with `build(settings)`, as ".name" or a path, or such a function that needs no globals.
-    model: str | Path | Callable[..., Any]
+    #: It is None only for an exported graph, which needs no code.
+    model: str | Path | Callable[..., Any] | None
     rules: Sequence[Rule]
     taps: Callable[[Settings], Iterable[Tap]]
     #: The flavour's name for a layer, or several fields for the rules to use.
     names: Callable[[Layer, Settings], str | Mapping[str, str]] | None = None
+    _: KW_ONLY
+
+    # How its model runs.
     #: With `framework="tf"`: the module has `network(images, settings)`, for a TensorFlow 1 graph, not `build`.
     graph: bool = False
+    #: With `framework="tf"`: the module has `network(model, ...)`, which runs eagerly on weights that it asks for.
+    eager: bool = False
     #: The library cannot be imported, so the model code is the plugin's rewrite. The verdict says so.
     rewritten: bool = False
     #: The modules that the model code imports besides its framework, and the extra that installs them.
     requires: Mapping[str, str] = field(default_factory=dict)
+    #: What its model calls each input, where that is not the architecture's name for it.
+    input_names: Mapping[str, str] = field(default_factory=dict)
+    #: (its model without the top, images) -> the last feature map. With it, it can be a fine-tuned model's backbone.
+    feature_map: Callable[[Any, Any], Any] | None = None
+
+    # What its class computes.
     #: What the library's class computes with default arguments.
     traits: Mapping[str, Any] = field(default_factory=dict)
+    #: The stock class's traits for a model of these sizes, where they are not `traits`.
+    defaults: Callable[[Settings], Mapping[str, Any]] | None = None
     #: Where its released weights differ from that.
     released: Mapping[str, Any] = field(default_factory=dict)
+    #: The traits to assume for a model of these sizes where nothing states them, if they are not always `released`.
+    assumes: Callable[[Settings], Mapping[str, Any]] | None = None
     #: What `build` can give only by patching the class: a trait, or one value of it as "trait=value".
     patches: tuple[str, ...] = ()
     #: How its released weights take images. None if the input is no image.
@@ -56,41 +72,34 @@ class Flavour(Declared):
     #: Whether the library has this size, and the optional parts that it lacks.
     has: Callable[[Settings], bool] | None = None
     lacks: tuple[str, ...] = ()
-    #: The format for each ending of an output's name, ahead of the usual ones. The first is the default.
-    writes: Mapping[str, str] = field(default_factory=dict)
-    #: For a library that loads folders: the text files to write beside `model.safetensors`.
-    folder: Callable[[Settings], Mapping[str, str]] | None = None
-    #: The name that a tensor has in such a folder, where the library's class uses another.
-    saved_as: Callable[[str], str] | None = None
+    #: The optional parts that its class for these settings has no place for. They are dropped.
+    omits: Callable[[Settings], Iterable[str]] | None = None
+
+    # How its files are read.
     #: New names for tensors that this library's files name in more than one way.
     standardise: Callable[[Listing], Mapping[str, str]] | None = None
     #: The traits that a file or its config states, or None if nothing says that it is of this flavour.
     stated: Callable[[Listing, Settings], Mapping[str, Any] | None] | None = None
-    #: What its model calls each input, where that is not the architecture's name for it.
-    input_names: Mapping[str, str] = field(default_factory=dict)
-    #: The Framework object. The registry sets it.
-    _framework: Any = field(default=None, repr=False, compare=False)
-    #: The traits to assume for a model of these sizes where nothing states them, if they are not always `released`.
-    assumes: Callable[[Settings], Mapping[str, Any]] | None = None
-    #: Whether a port may go to it without `--to`.
-    implied: bool = True
-    #: With `framework="tf"`: the module has `network(model, ...)`, which runs eagerly on weights that it asks for.
-    eager: bool = False
-    #: The optional parts that its class for these settings has no place for. They are dropped.
-    omits: Callable[[Settings], Iterable[str]] | None = None
+    #: Its library's versions spell the steps without weights differently, so only running a file can check those.
+    varies: bool = False
+    ranks: Ranks | None = None
+
+    # How its files are written.
+    #: The format for each ending of an output's name, ahead of the usual ones. The first is the default.
+    writes: Mapping[str, str] = field(default_factory=dict)
+    #: For a library that loads folders: the text files to write beside `model.safetensors`.
+    folder: Callable[[Settings], Mapping[str, str]] | None = None
     #: What the weights are called in its folder.
     saved_in: str = "model.safetensors"
+    #: The name that a tensor has in such a folder, where the library's class uses another.
+    saved_as: Callable[[str], str] | None = None
     #: The files that go along from the source's folder to its own, each with the names that the source may use.
     carries: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     #: Its class is built from the config in its folder, which holds every trait but the `patches`.
     configured: bool = False
-    ranks: Ranks | None = None
-    #: The stock class's traits for a model of these sizes, where they are not `traits`.
-    defaults: Callable[[Settings], Mapping[str, Any]] | None = None
-    #: (its model without the top, images) -> the last feature map. With it, it can be a fine-tuned model's backbone.
-    feature_map: Callable[[Any, Any], Any] | None = None
-    #: Its library's versions spell the steps without weights differently, so only running a file can check those.
-    varies: bool = False
+
+    #: The Framework object. The registry sets it.
+    _framework: Any = field(default=None, repr=False, compare=False)
 
     @property
     def runner(self) -> str:

@@ -72,6 +72,9 @@ class Model:
             return values[:, -probe.last :]
         return values
 
+    def canonical_shape(self, shape: tuple[int | None, ...]) -> tuple[int | None, ...]:
+        return (shape[0], shape[-1], *shape[1:-1]) if self.conventions.channels_last and len(shape) >= 4 else shape
+
     def changed(self, **settings: Any) -> "Model":
         return Model(self.architecture, self.flavour, {**self.settings, **settings})
 

@@ -15,11 +15,11 @@ from porter.diagnosis import relation
 from porter.diagnosis.causes.norm_epsilon import USUAL
 from porter.mapping.plan import Plan
 from porter.mapping.table import expand
-from porter.proof.declared import DeclaredProof
+from porter.proof.declared import DeclaredProof, trial
 from porter.running.runner import Weights
 from porter.support.arrays import Array, only
+from porter.verdict.pair import Pair
 from porter.verdict.report import Cause
-from porter.verdict.standard import Pair
 
 _MOST_GUESSES = 8
 
@@ -40,12 +40,12 @@ class Declarations:
         self._proof = proof
         self._failure = failure
         self._right = right
-        self._model = proof.target.model
+        self._model = proof.comparison.target.model
         self._carried = [trait for trait in self._model.architecture.traits if trait.carried]
 
     @cached_property
     def _actual(self) -> dict[str, Array]:
-        target = self._proof.target
+        target = self._proof.comparison.target
         if not target.is_streamed:
             return target.runner.weights()
         at = f"{self._failure.name}."
@@ -55,7 +55,7 @@ class Declarations:
     @cached_property
     def _layers(self) -> dict[str, str]:
         """The canonical layer of each of the target's tensors."""
-        own_name = self._proof.target.framework.weight_name
+        own_name = self._proof.comparison.target.framework.weight_name
         table = expand(self._model)
         return {own_name(name): table.owners[row.canonical[0]][0].name for name, row in table.rows.items()}
 
@@ -72,10 +72,10 @@ class Declarations:
         return self._confirmed(hypothesis for hypothesis in every if hypothesis.cause.kind == kind)
 
     def _confirmed(self, hypotheses: Iterable[Hypothesis]) -> Cause | None:
-        """The first whose change makes the first bad probe agree."""
+        """The cause of the first hypothesis whose change makes the first failing probe agree."""
         for hypothesis in hypotheses:
-            trial = self._proof.trial(hypothesis.settings, hypothesis.replaced, hypothesis.change)
-            if self._failure.name not in trial.failed:
+            tried = trial(self._proof, hypothesis.settings, hypothesis.replaced, hypothesis.change)
+            if self._failure.name not in tried.failed:
                 return hypothesis.cause
         return None
 
@@ -91,7 +91,7 @@ class Declarations:
         return " ".join(remarks)
 
     def _right_traits(self) -> dict[str, object]:
-        """Those that the target has wrong."""
+        """The right values of the traits that the target has wrong."""
         if self._right is None:
             return {}
         right, own = self._right.target.settings, self._model.settings
@@ -122,7 +122,7 @@ class Declarations:
             return
         expected = {}
         for stored in expand(self._right.target).rows:
-            name = self._proof.target.framework.weight_name(stored)
+            name = self._proof.comparison.target.framework.weight_name(stored)
             if name in self._actual and (values := self._right.tensor(stored)).shape == self._actual[name].shape:
                 expected[name] = values.astype(np.float32)
         wrong = relation.differing(expected, self._actual)
@@ -147,7 +147,7 @@ class Declarations:
         yield from self._of_input()
 
     def _of_input(self) -> Iterator[Hypothesis]:
-        source = self._proof.oracle.model
+        source = self._proof.comparison.oracle.model
         local = [trait for trait in source.architecture.traits if not trait.carried] if source.flavour.inside else []
         for trait in local:
             for value in trait.choices:
@@ -163,7 +163,7 @@ class Declarations:
                 yield Hypothesis(Cause("input-convention", message), change=slip)
 
     def _layouts(self) -> Iterator[Hypothesis]:
-        """Slips of layout that keep the shape, in the layer at the first bad probe."""
+        """Try the mistakes of layout that keep the shape, in the layer at the first bad probe."""
         guesses = (
             (name, first, second)
             for name, values in self._actual.items()

@@ -34,7 +34,7 @@ from porter.running.runner import Runner
 from porter.running.trace import Call
 from porter.support.arrays import Inputs
 from porter.verdict.report import Cause
-from porter.verdict.standard import judge
+from porter.verdict.standard import WithinTolerance
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Divergence:
     #: The target's name for the place.
     at: str
     cause: Cause
-    #: Nothing inside was seen to differ.
+    #: Whether only the output was seen to differ, and nothing inside.
     at_output: bool
 
 
@@ -78,11 +78,13 @@ _LATER_LINKS = 3
 def explain(
     pairing: Pairing, runners: tuple[Runner, Runner], inputs: tuple[Inputs, Inputs], *, surely_differ: bool = False
 ) -> Divergence | None:
-    """None if the two traces agree. `surely_differ` says that the outputs do, if only in a slice."""
+    """Give None if the two traces agree. `surely_differ` says that the outputs differ, if only in a slice."""
     with np.errstate(all="ignore"):
         found = _CauseSearch(pairing, runners, inputs).first()
         if (not found or found.cause.kind in _VAGUE) and (finer := _finer_tolerance(pairing)):
-            sharper = _CauseSearch(Pairing(pairing.source, pairing.target, finer), runners, inputs).first()
+            sharper = _CauseSearch(
+                Pairing(pairing.source, pairing.target, WithinTolerance(finer), pairing.contract), runners, inputs
+            ).first()
             no_gain = _VAGUE if found and found.cause.kind == "operation" else ("unknown",)
             if sharper and sharper.cause.kind not in no_gain:
                 return sharper
@@ -90,7 +92,7 @@ def explain(
 
 
 def _finer_tolerance(pairing: Pairing) -> float | None:
-    """For a slight fault, which passes where it arises."""
+    """A tolerance for a slight fault, which is still within the usual one at the layer where it arises."""
     highest = _ROUNDING / _SUDDEN
     for link in pairing.links:
         error = link.pair.error
@@ -106,8 +108,8 @@ class _CauseSearch:
         self._pairing = pairing
         self._runners = runners
         self._inputs = inputs
-        whole = float(pairing.tolerance)  # as if it were stated, so that no noise is needed
-        self._failing = (link for link in pairing.links if not judge(link.pair, whole).passed)
+        by_whole_tensors = WithinTolerance(pairing.tolerance)  # so that no noise is needed
+        self._failing = (link for link in pairing.links if not by_whole_tensors.judge(link.pair).passed)
 
     def _site(self, link: Link) -> Site:
         assert link.target

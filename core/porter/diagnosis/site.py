@@ -6,9 +6,10 @@ from functools import cached_property
 from typing import NamedTuple
 
 from porter.diagnosis.alignment import Stretch, locate, unmasked
-from porter.proof import contract, target_layout, views
+from porter.proof import views
 from porter.proof.pairing import Pairing
-from porter.running.runner import CANNOT_RUN, Runner, Weights
+from porter.running.calling import CANNOT_RUN, into_model, reporting_model_errors
+from porter.running.runner import Runner, Weights
 from porter.running.trace import Call, Trace
 from porter.support.arrays import Array, Inputs
 
@@ -19,7 +20,7 @@ class Finding:
     message: str
     #: The target's module to blame, if that is not the site's own.
     at: str | None = None
-    #: It is true, but does not explain the whole difference.
+    #: Whether the finding is true, but does not explain the whole difference.
     partial: bool = False
 
 
@@ -75,9 +76,9 @@ class Site:
     def operations(self) -> Stretches | None:
         """Both sides' single operations, up to the site's input if that differs already, and else to its output."""
         try:
-            with target_layout.running("a model failed"):
-                theirs = self.source_runner.operations(self.source_inputs, fused=self.ran_otherwise)
-                ours = self.target_runner.operations(self.target_inputs, fused=self.ran_otherwise)
+            with reporting_model_errors("a model failed"):
+                theirs = into_model(self.source_runner.operations, self.source_inputs, fused=self.ran_otherwise)
+                ours = into_model(self.target_runner.operations, self.target_inputs, fused=self.ran_otherwise)
         except CANNOT_RUN:
             return None
         both = (self.source, self.target)
@@ -96,7 +97,7 @@ class Site:
         )
 
     def place_of(self, operation: Call) -> str:
-        """For one of the target's operations: its layer, or else the next in its module, or else that module."""
+        """Name the layer of one of the target's operations, or else the next layer in its module, or that module."""
         assert self.operations
         layers = {call.name for call in self.pairing.target.calls if call.is_layer}
         for call in [operation, *self.operations.target.following(operation)]:
@@ -140,8 +141,8 @@ class Site:
         """One side's layer, run again with a change. Empty if it cannot be."""
         runner = self.source_runner if call in self.pairing.source.calls else self.target_runner
         try:
-            with target_layout.running(f"{call.name} failed"):
-                return runner.rerun(call, weights, **config)
+            with reporting_model_errors(f"{call.name} failed"):
+                return into_model(runner.rerun, call, weights, **config)
         except CANNOT_RUN:
             return []
 
@@ -156,7 +157,7 @@ class Site:
 
     def _target_again(self, weights: Weights | None, inputs: Inputs, *, inner: bool) -> Trace | None:
         try:
-            return target_layout.traced(self.target_runner, inputs, "target", weights, inner=inner)
+            return self.target_runner.checked_trace(inputs, "target", weights, inner=inner)
         except CANNOT_RUN:
             return None
 
@@ -167,7 +168,7 @@ class Site:
         if call is None:
             return False
         if call.kind == "output":
-            return contract.error(self.source, call) <= self.tolerance
+            return self.pairing.contract.error(self.source, call) <= self.tolerance
         return views.closest(self.source.outputs, call.outputs).error <= self.tolerance
 
     def next_restored_by(self, weights: Weights) -> bool:
@@ -188,4 +189,5 @@ class Site:
         again = self._target_again(weights, self.target_inputs, inner=False)
         if again is None:
             return False
-        return contract.all_agree(contract.pair_outputs(self.pairing.source, again, self.tolerance), self.tolerance)
+        contract = self.pairing.contract
+        return contract.all_agree(contract.paired(self.pairing.source, again, self.tolerance), self.tolerance)

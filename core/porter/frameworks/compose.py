@@ -38,7 +38,7 @@ def compose(model: Model, weights: str = "", format_name: str = "", code: str = 
     framework = framework_of(model.flavour)
     preprocessing = model.input_kind.preprocessing(model)
     parts = [_HEADER.format(usage=_usage(model, preprocessing))]
-    if not framework.is_file:
+    if model.flavour.model is not None:
         parts.append(code or model_code(model.flavour.model))
     definitions = framework.definitions_for_own_class() if code else framework.definitions()
     parts += [_IMPORTS, f"SETTINGS = {literal(dict(model.settings))}", *definitions]

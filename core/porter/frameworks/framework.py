@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from porter.declare.conventions import Conventions
 from porter.declare.flavour import Flavour
+from porter.declare.probes import Tap
 from porter.declare.source_code import renamed
 from porter.formats.checkpoint import Checkpoint
 from porter.frameworks import pieces
@@ -84,6 +85,8 @@ class Framework:
     """A plugin's subclass gives `conventions`, `owns`, `runner` and `fill`. Its module must import no framework."""
 
     conventions: Conventions
+    #: What a verdict calls it, if not its name.
+    title = ""
     #: The modules that must be installed, each with porter's extra for it, or "".
     requires: Mapping[str, str] = MappingProxyType({})
     #: The format for each ending of an output's name. The first is the default.
@@ -102,14 +105,10 @@ class Framework:
     writes_weights: Mapping[str, str] | None = MappingProxyType({})
     #: Its files keep tensors under other names than its models do.
     renames_in_files = False
-    #: A model is a file that holds its graph. It is not built from settings, and its weights cannot be changed.
-    is_file = False
     #: What `Runner.export` needs installed. None if it cannot export.
     exports_with: Mapping[str, str] | None = None
     #: A function's body that builds a model from `Runner.config`, as {config}, and the user's classes, as {objects}.
     from_config = ""
-    #: Whether it has a `streamed_runner`.
-    can_stream = False
 
     @property
     def name(self) -> str:
@@ -121,8 +120,20 @@ class Framework:
     def runner(self, model: Any) -> Runner:
         raise NotImplementedError
 
+    def runner_with_weights(self, model: Any) -> Runner | None:
+        """A runner whose weights `match` and `load_into` can pair by name, or None if the model has none such."""
+        return self.runner(model)
+
+    def surviving_taps(self, taps: Mapping[str, Tap], runner: Runner) -> Mapping[str, Tap]:
+        """The taps that a loaded model still has. Only an exporter's optimiser removes any."""
+        return taps
+
+    @property
+    def can_stream(self) -> bool:
+        return type(self).streamed_runner is not Framework.streamed_runner
+
     def streamed_runner(self, build: Callable[[], Any], streams: "Streams") -> Runner:
-        """For the model that `build` gives, which then reads each weight when it needs it."""
+        """Run the model that `build` gives so that it reads each weight only when it needs it."""
         raise NotImplementedError
 
     def holds_model(self, path: Path) -> bool:
@@ -130,7 +141,7 @@ class Framework:
         return False
 
     def open_model(self, path: Path, opening: Opening) -> object:
-        """That model, for inference, as one that it `owns`. Refuses a file whose own code would have to run."""
+        """Open the model that a file holds, for inference. Refuse a file whose own code would have to run."""
         raise NotImplementedError
 
     def readings(self, model: Any, needs: "Needs") -> Iterator["Reading"]:
@@ -147,7 +158,7 @@ class Framework:
         return any(path.name.endswith(ending) and name in self.saves for ending, name in self.writes.items())
 
     def loaded_runner(self, model: Any) -> Runner:
-        """For what a loader's `load` returns."""
+        """The runner for what a loader's `load` returns."""
         return self.runner(model)
 
     def weight_name(self, stored: str) -> str:
@@ -176,13 +187,13 @@ class Framework:
     def structure(
         self, stored: Mapping[str, object], built: Runner, real_names: Mapping[str, str], label: str
     ) -> Structure:
-        """`real_names` gives the file's own name for each of the built model's tensors."""
+        """Compare a file's stored config with a built model. `real_names` gives the file's name for each tensor."""
         return Structure()
 
     def weighted_structure(
         self, stored: Mapping[str, object], built: Runner, real_names: Mapping[str, str]
     ) -> Structure:
-        """The same, of the layers with weights alone."""
+        """Compare as `structure` does, but only the layers with weights."""
         return Structure()
 
     def sketch(self, model: Any) -> Sketch:

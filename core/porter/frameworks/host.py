@@ -2,13 +2,14 @@
 
 import gc
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+from porter.declare.inputs.batch import CallOrder
 from porter.declare.layers import Settings
 from porter.declare.probes import Tap
 from porter.frameworks.framework import Framework, Opening, Sketch
@@ -27,7 +28,7 @@ _OWN = "the file's own"
 
 @dataclass(frozen=True)
 class Outline:
-    """The user's own class."""
+    """The shapes of the weights in the user's own class, and the names of its modules."""
 
     shapes: dict[str, Shape]
     places: list[str]
@@ -39,9 +40,11 @@ class Host(Runners):
         self._weights: dict[str, Array] = {}
         self._built: object = None
         self._streams: Streams | None = None
+        self._widening = ExitStack()
+        self._is_widened = False
 
     def prepare(self, loader: Path, framework: Parcel[Framework], author: str | None) -> None:
-        """`author` is the plugin that answers for the model code, unless that is the user's own."""
+        """Import the loader. `author` names the plugin to blame for its model code, unless that is the user's."""
         self._author = author
         # A framework's import makes a million objects and no garbage.
         gc.disable()
@@ -68,7 +71,7 @@ class Host(Runners):
         self._weights[name] = values
 
     def build(self) -> None:
-        """The model, with the weights that were `put`."""
+        """Build the model from the weights that were `put`."""
         weights, self._weights = self._weights, {}
         with self._blamed("has model code that does not run"):
             model = self._loader.build(self._loader.SETTINGS)
@@ -78,7 +81,7 @@ class Host(Runners):
         self.runners[MAIN] = self._framework.runner(model)
 
     def stream(self, stored: StoredWeights, folder: Path | None, title: str) -> None:
-        """The model, with its weights left in their file. It is built from the config in `folder` if it can be."""
+        """Build the model with its weights left in their file, from the config in `folder` if it can."""
         self._streams = Streams(stored.open(), title)
         build = partial(self._loader.build, self._loader.SETTINGS)
         if folder and hasattr(self._loader, "from_config"):
@@ -86,15 +89,15 @@ class Host(Runners):
         self.runners[MAIN] = self._framework.streamed_runner(build, self._streams)
 
     def open_own(self, opener: Parcel[Framework], path: Path) -> tuple[Sketch, Sketch]:
-        """The model that a file holds, beside the one that was built from its weights. Gives a sketch of each."""
+        """Open the model that a file holds, beside the one that was built from its weights. Describe both."""
         framework = opener.unpack()
         model = framework.open_model(path, Opening())
         self.runners[_OWN] = framework.runner(model)
         return framework.sketch(model), self._framework.sketch(self._built)
 
     def run_own(self, inputs: Inputs, steps: int) -> dict[str, Array]:
-        """Its outputs, or what its last `steps` gave."""
-        trace = self.runners[_OWN].trace(inputs, inner=steps > 0)
+        """Run the file's own model. Give its outputs, or the results of its last `steps` calls."""
+        trace = self.run(_OWN, "trace", (inputs,), {"inner": steps > 0})
         if steps:
             return {str(place): call.outputs[0] for place, call in enumerate(trace.calls[-steps:]) if call.outputs}
         return {name: call.outputs[0] for name, call in trace.outputs.items()}
@@ -103,7 +106,7 @@ class Host(Runners):
         self.runners.pop(_OWN, None)
 
     def load(self) -> None:
-        """The model, as the user gets it."""
+        """Load the model as the user will, through the loader."""
         self.runners.clear()
         self._built = None
         with self._blamed("has a key map or model code with which its own port does not load"):
@@ -111,11 +114,11 @@ class Host(Runners):
         self.runners[MAIN] = self._framework.loaded_runner(model)
 
     def open(self, path: Path) -> None:
-        """A file that is its own model."""
+        """Open a file that holds its own graph."""
         self.runners[MAIN] = self._framework.runner(path)
 
     def vary(self, settings: Settings, replaced: Weights) -> None:
-        """The same model with other settings, or some other weights."""
+        """Build the same model again with other settings, or some other weights."""
         self.runners.pop(VARIANT, None)
         if self._streams:
             build = partial(self._loader.build, settings)
@@ -147,12 +150,24 @@ class Host(Runners):
 
         vars(self._loader)["_build_own"] = build_unstaged
 
-    def tap_raw(self, raw: Array, taps: Sequence[Tap], nudge: int) -> dict[str, Array]:
-        """Through the loader's own `preprocess`, which is part of what is proven."""
-        return self.runners[MAIN].tap_nudged(np.asarray(self._loader.preprocess(raw)), taps, nudge)
+    def tap_raw(
+        self, raw: Array, taps: Sequence[Tap], nudge: int, order: CallOrder, plain_taps: Sequence[Tap]
+    ) -> dict[str, Array]:
+        """Feed the model through the loader's own `preprocess`, which is part of what is proven."""
+        inputs = np.asarray(self._loader.preprocess(raw))
+        values: dict[str, Array] = self.run(MAIN, "tap_batch", (inputs, taps, nudge, order, plain_taps), {})
+        return values
 
-    def witness(self) -> None:
-        self._witness = ImportWatcher()
+    def widen(self, bits: int) -> None:
+        """From now on, compute in floats of at least this size. With 0, compute in the model's own."""
+        self._widening.close()
+        self._is_widened = bool(bits) and self._widening.enter_context(self.runners[MAIN].widened(bits))
+
+    def is_widened(self) -> bool:
+        return self._is_widened
+
+    def watch_imports(self) -> None:
+        self._imports = ImportWatcher()
 
     def testimony(self) -> Testimony:
-        return self._witness.testimony(but=str(self._loader.__file__))
+        return self._imports.testimony(but=str(self._loader.__file__))

@@ -4,12 +4,14 @@ import itertools
 import os
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 from porter.declare.inputs import reading
 from porter.declare.inputs.batch import Batch
 from porter.declare.inputs.reading import Samples
 from porter.declare.model import Model
 from porter.proof import input_forms
+from porter.proof.comparison import Batches
 from porter.running.runner import Runner
 from porter.support.arrays import listed, rows
 from porter.support.errors import PorterError
@@ -20,7 +22,7 @@ _WHOLE_BYTES = 8 << 20
 
 
 def for_flavour(model: Model, path: str | os.PathLike[str] | None) -> Iterator[Batch]:
-    """Checks what it can at once, so that a bad input is refused before any framework starts."""
+    """The batches for a plugin's model. The first is read at once, to refuse a bad input before a framework starts."""
     kind = model.input_kind
     if path is None:
         return (kind.case(model, case, seed) for seed, case in enumerate(model.architecture.cases))
@@ -28,8 +30,14 @@ def for_flavour(model: Model, path: str | os.PathLike[str] | None) -> Iterator[B
     return itertools.chain([next(batches)], batches)
 
 
+def restartable(model: Model, path: str | os.PathLike[str] | None) -> Batches:
+    """The same batches, as often as a proof asks for them. A bad input is refused at once."""
+    for_flavour(model, path)
+    return partial(for_flavour, model, path)
+
+
 def for_runners(source: Runner, target: Runner, inputs: object, target_inputs: object = None) -> Iterator[Batch]:
-    """For two models with no plugin."""
+    """The batches for two models that have no plugin."""
     # A function may do its own batching, which is then part of what is compared.
     may_split = source.conventions.shows_layers and target.conventions.shows_layers
     theirs = _batched(inputs, source, may_split)
@@ -58,7 +66,7 @@ def _batched(given: object, runner: Runner, may_split: bool) -> Iterator[Samples
 
 
 def _last_file_alone(batches: Iterator[Samples]) -> Iterator[Samples]:
-    """As the last batch of a data set may be."""
+    """Give a folder's last file a batch of its own, as the end of a data set may have."""
     last = next(batches)
     for following in batches:
         yield last

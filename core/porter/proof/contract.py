@@ -1,4 +1,8 @@
-"""The output contract: which of the target's outputs answers each of the source's."""
+"""Which of the target's outputs answers each of the source's, and in which order of axes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -7,31 +11,92 @@ from porter.running.trace import Call, Trace
 from porter.support.arrays import Array
 from porter.support.errors import PorterError, some
 from porter.verdict.measure import output_error, relative_error
-from porter.verdict.standard import Pair
+from porter.verdict.pair import Pair
 
-#: In the config of a source's output: both models took their input in one layout, so no axis should have moved.
-SAME_LAYOUT = "same_layout"
-#: In the config of a source's output, where nothing is left to guess: the target's place for it, and its order of axes.
-ANSWER = "answer"
+#: Each of the source's outputs, and the target's that answers it if there is one.
+PairedOutputs = list[tuple[Call, Call | None]]
 
 
-def sides(source: Call, target: Call) -> tuple[Array, Array]:
-    """Two outputs as they are compared. Only between frameworks may the channel axis move."""
-    expected, actual = source.outputs[0], target.outputs[0]
-    if ANSWER in source.config:
-        return expected.transpose(source.config[ANSWER][1]), actual
-    stays = source.config.get(SAME_LAYOUT) and expected.shape == actual.shape
-    if may_move(source, target) and not stays:
-        moved = [expected, np.moveaxis(expected, -1, 1), np.moveaxis(expected, 1, -1)]
-        fitting = [view for view in moved if view.shape == actual.shape]
-        if len(fitting) > 1:
-            expected = min(fitting, key=lambda view: relative_error(view, actual))
-        elif fitting:
-            expected = fitting[0]
-    return expected, actual
+class OutputPlace(NamedTuple):
+    """Where a target that porter wrote gives one of the source's outputs."""
+
+    position: int
+    #: The source's axes, in the target's order.
+    axes: tuple[int, ...]
 
 
-def may_move(source: Call, target: Call) -> bool:
+@dataclass(frozen=True)
+class OutputContract:
+    """What is known about two models' outputs. The rest is found from their names, their order and their values."""
+
+    #: The outputs to compare, by either side's names. Empty for all of them.
+    chosen: Sequence[str] = ()
+    #: Both models took their input in one layout, so no axis of an output should have moved.
+    has_same_layout: bool = False
+    #: By the source's names for its outputs. Empty unless porter wrote the target.
+    places: Mapping[str, OutputPlace] = field(default_factory=dict)
+
+    def arrays(self, source: Call, target: Call) -> tuple[Array, Array]:
+        """Two outputs as they are compared. The channel axis may move only between frameworks."""
+        expected, actual = source.outputs[0], target.outputs[0]
+        if source.name in self.places:
+            return expected.transpose(self.places[source.name].axes), actual
+        stays = self.has_same_layout and expected.shape == actual.shape
+        if channels_may_move(source, target) and not stays:
+            moved = [expected, np.moveaxis(expected, -1, 1), np.moveaxis(expected, 1, -1)]
+            fitting = [view for view in moved if view.shape == actual.shape]
+            if len(fitting) > 1:
+                expected = min(fitting, key=lambda view: relative_error(view, actual))
+            elif fitting:
+                expected = fitting[0]
+        return expected, actual
+
+    def error(self, source: Call, target: Call) -> float:
+        return output_error(*self.arrays(source, target))
+
+    def all_agree(self, outputs: PairedOutputs, tolerance: float) -> bool:
+        return all(ours and self.error(theirs, ours) <= tolerance for theirs, ours in outputs)
+
+    def as_pair(self, source: Call, target: Call | None) -> Pair:
+        if target is None:
+            return Pair(source.name, source.name, source.name, source.outputs[0], None, output=True)
+        return Pair(source.name, source.name, target.name, *self.arrays(source, target), output=True)
+
+    def paired(self, source: Trace, target: Trace, tolerance: float) -> PairedOutputs:
+        """Pair the outputs that were chosen, or else all of them."""
+        every = self._all_paired(source, target, tolerance)
+        for name in self.chosen:
+            if not any(_is_called(call, name) for calls in every for call in calls):
+                raise PorterError(f"there is no output {name!r}. The source gives {some(list(source.outputs), 12)}.")
+        chosen = [calls for calls in every if any(_is_called(call, name) for call in calls for name in self.chosen)]
+        return chosen or every
+
+    def _all_paired(self, source: Trace, target: Trace, tolerance: float) -> PairedOutputs:
+        """Pair by name where the sides have names in common, and by position where both have only an order."""
+        theirs, ours = source.outputs, target.outputs
+        if self.places:
+            by_position = dict(enumerate(ours.values()))
+            return [(call, by_position.get(self.places[name].position)) for name, call in theirs.items()]
+        if source.named and target.named and theirs.keys() & ours.keys():
+            return [(call, ours.get(name)) for name, call in theirs.items()]
+        if not source.named and not target.named:
+            remaining = iter(ours.values())
+            return [(call, next(remaining, None)) for call in theirs.values()]
+        # Names that the other side lacks promise no order, so the values decide.
+        free = list(ours.values())
+        found: dict[Call, Call] = {}
+        for limit in (tolerance, np.inf):
+            for call in theirs.values():
+                if call in found or not free:
+                    continue
+                best = min(free, key=lambda candidate: self.error(call, candidate))
+                if self.error(call, best) <= limit:
+                    found[call] = best
+                    free.remove(best)
+        return [(call, found.get(call)) for call in theirs.values()]
+
+
+def channels_may_move(source: Call, target: Call) -> bool:
     between_frameworks = source.conventions.name != target.conventions.name and source.outputs[0].ndim >= 3
     return between_frameworks and _may_have_channels(source) and _may_have_channels(target)
 
@@ -48,55 +113,6 @@ def _may_have_channels(output: Call) -> bool:
     return not nearest or any(call.kind not in FEATURES_LAST for call in nearest)
 
 
-def error(source: Call, target: Call) -> float:
-    return output_error(*sides(source, target))
-
-
-def all_agree(pairs: list[tuple[Call, Call | None]], tolerance: float) -> bool:
-    return all(ours and error(theirs, ours) <= tolerance for theirs, ours in pairs)
-
-
-def pair_outputs(source: Trace, target: Trace, tolerance: float) -> list[tuple[Call, Call | None]]:
-    """Those that were chosen, or all."""
-    pairs = _every_pair(source, target, tolerance)
-    for name in source.chosen:
-        if not any(_is_called(call, name) for pair in pairs for call in pair):
-            raise PorterError(f"there is no output {name!r}. The source gives {some(list(source.outputs), 12)}.")
-    chosen = [pair for pair in pairs if any(_is_called(call, name) for call in pair for name in source.chosen)]
-    return chosen or pairs
-
-
 def _is_called(output: Call | None, name: str) -> bool:
-    """By its name, its position, or the name of the group that holds it."""
+    """Whether this is the output's name, its position, or the name of the group that holds it."""
     return output is not None and f"{output.name}/".startswith((f"{name}/", f"output {name}/"))
-
-
-def _every_pair(source: Trace, target: Trace, tolerance: float) -> list[tuple[Call, Call | None]]:
-    """By name where both sides have names in common, and by position where both have only an order."""
-    theirs, ours = source.outputs, target.outputs
-    if all(ANSWER in call.config for call in theirs.values()):
-        by_place = dict(enumerate(ours.values()))
-        return [(call, by_place.get(call.config[ANSWER][0])) for call in theirs.values()]
-    if source.named and target.named and theirs.keys() & ours.keys():
-        return [(call, ours.get(name)) for name, call in theirs.items()]
-    if not source.named and not target.named:
-        remaining = iter(ours.values())
-        return [(call, next(remaining, None)) for call in theirs.values()]
-    # Names that the other side lacks promise no order, so the values decide.
-    free = list(ours.values())
-    found: dict[Call, Call] = {}
-    for limit in (tolerance, np.inf):
-        for call in theirs.values():
-            if call in found or not free:
-                continue
-            best = min(free, key=lambda candidate: error(call, candidate))
-            if error(call, best) <= limit:
-                found[call] = best
-                free.remove(best)
-    return [(call, found.get(call)) for call in theirs.values()]
-
-
-def as_pair(source: Call, target: Call | None) -> Pair:
-    if target is None:
-        return Pair(source.name, source.name, source.name, source.outputs[0], None, True)
-    return Pair(source.name, source.name, target.name, *sides(source, target), True)

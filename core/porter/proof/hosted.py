@@ -1,8 +1,8 @@
 """One side of a proof: a flavour's model, running in a worker of its own."""
 
 import tempfile
-from collections.abc import Callable, Collection, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
@@ -16,14 +16,14 @@ from porter.declare.probes import Probe, Tap
 from porter.frameworks.compose import compose
 from porter.frameworks.framework import Framework, Sketch, framework_of, needs
 from porter.frameworks.host import MAIN, VARIANT, Host, Outline
-from porter.proof.sides import Look
+from porter.proof.comparison import Look, Side
 from porter.running.imported import Testimony
 from porter.running.proxy import RemoteRunner
 from porter.running.runner import Runner, Weights
 from porter.running.streams import StoredWeights
 from porter.running.worker import Pending, Worker
 from porter.support.arrays import Array, Inputs
-from porter.support.errors import PluginError, PorterError, nearest
+from porter.support.errors import PluginError, WorkerError, nearest
 from porter.support.modules import Parcel
 
 #: By probe, in the canonical layout.
@@ -33,28 +33,33 @@ Values = dict[str, Array]
 _RETURN_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(1 << 20)}
 
 
-class Hosted:
-    """Starts importing its framework at once. Nothing waits for that until a result is needed."""
+class Hosted(Side[Values]):
+    """A flavour's model in a worker. It starts importing its framework at once, and nothing waits until it must."""
 
     def __init__(
-        self, model: Model, loader: Path | None = None, *, own_class: bool = False, witnessed: bool = False
+        self, model: Model, loader: Path | None = None, *, own_class: bool = False, watches_imports: bool = False
     ) -> None:
-        """Without a `loader`, it writes one. With `own_class`, that builds the user's model, not the plugin's."""
+        """Without a `loader`, it writes one. With `own_class`, the loader builds the user's model, not the plugin's."""
         self.model = model
         self.framework = framework_of(model.flavour)
-        #: Where it is tapped. A proof may take some away.
-        self.taps = model.taps()
-        #: Whether the plugin wrote the model code, so that a tap that does not fit is the plugin's mistake.
-        self.by_plugin = not own_class and not self.framework.is_file
-        self.author = f"the {model.flavour.name} flavour of the plugin {model.architecture.name}"
+        #: Where the model is observed. A proof may take some taps away.
+        self.taps: Mapping[str, Tap] = model.taps()
+        #: The plugin that wrote the model code and answers for its taps. None for the user's class or an ONNX file.
+        self.author: str | None = None
+        if not own_class and model.flavour.model is not None:
+            self.author = f"the {model.flavour.name} flavour of the plugin {model.architecture.name}"
         self._probes = {probe.name: probe for probe in model.probes()}
         #: The probes that decide. One of them may stand in for an output that the other side lacks.
-        self.outputs = {name for probe in model.probes() if probe.output for name in (probe.name, probe.stand_in)}
+        outputs = [probe for probe in model.probes() if probe.output]
+        self.outputs = {name for probe in outputs for name in (probe.name, probe.stand_in) if name}
         #: The source, if that preprocesses its inputs otherwise than this model is said to.
         self.inputs_made_for: Model | None = None
         #: Whether it reads each weight only when it needs it.
         self.is_streamed = False
-        self._is_target = False
+        #: The probes whose values must come from a run in which nothing else is watched.
+        self._from_plain_run: set[str] = set()
+        #: The size of float to which the model should be widened, and to which its worker has widened it, or 0.
+        self._wanted_bits = self._bits = 0
         self._variant: Variant | None = None
         self._unpaired = model.unpaired_probes()
         self._through_loader = loader is not None
@@ -68,10 +73,9 @@ class Hosted:
             environment |= _RETURN_MEMORY
         self._worker = Worker(title, Host, needs(model.flavour), environment)
         self.runner = RemoteRunner(self._worker, MAIN, model.conventions)
-        if witnessed:
-            self._worker.tell(Host.witness)
-        author = self.author if self.by_plugin else None
-        self._worker.tell(Host.prepare, loader.absolute(), Parcel(self.framework), author)
+        if watches_imports:
+            self._worker.tell(Host.watch_imports)
+        self._worker.tell(Host.prepare, loader.absolute(), Parcel(self.framework), self.author)
 
     def __enter__(self) -> Self:
         return self
@@ -81,44 +85,45 @@ class Hosted:
         self._scratch.cleanup()
 
     def build(self, weights: Iterable[tuple[str, Array]]) -> None:
-        """From tensors under the flavour's own names."""
+        """Build the model from tensors under the flavour's own names."""
         for name, values in weights:
             self._worker.tell(Host.put, name, values)
         self._worker.tell(Host.build)
 
+    def build_in_float32(self, weights: Iterable[tuple[str, Array]]) -> None:
+        self.build((name, values.astype(np.float32, copy=False)) for name, values in weights)
+
     def load(self) -> None:
-        """Through the loader, as the user will."""
+        """Load the model through the loader, as the user will."""
         self._worker.tell(Host.load)
         self._keep_surviving_taps()
 
     def stream(self, stored: StoredWeights, folder: Path | None) -> None:
-        """`folder` has the config from which to build it."""
+        """Leave the weights in their file. `folder` has the config from which to build the model."""
         self.is_streamed = True
         self._worker.tell(Host.stream, stored, folder and folder.absolute(), self._worker.title)
 
     def open(self, path: Path) -> None:
-        """A file that is its own model."""
+        """Open a file that holds its own graph."""
         self._worker.tell(Host.open, path.absolute())
         self._keep_surviving_taps()
 
     def _keep_surviving_taps(self) -> None:
-        if self.framework.is_file:
-            self.keep_taps(self.runner.places())
+        self.taps = self.framework.surviving_taps(self.taps, self.runner)
 
     def keep_taps(self, places: Collection[str]) -> None:
-        """The outputs, and the inner taps that are at one of these places."""
+        """Keep the taps at the outputs, and the inner ones that are at one of these places."""
         known = set(places)
         self.taps = {probe: tap for probe, tap in self.taps.items() if tap.output is not None or _place(tap) in known}
 
     def become_target(self, probes: Mapping[str, Probe]) -> None:
-        """Of a proof that compares these probes."""
-        self._is_target = True
+        """Become the target of a proof that compares these probes."""
         self.outputs = {name for name, probe in probes.items() if probe.output}
+        self._from_plain_run = self.outputs
         self.narrow_to(probes)
 
     def narrow_to(self, probes: Collection[str]) -> None:
-        feeds = {tap.feed for probe, tap in self.taps.items() if probe in probes}
-        self.taps = {probe: tap for probe, tap in self.taps.items() if probe in probes or probe in feeds}
+        self.taps = {tap.probe: tap for tap in self._taps_of(probes)}
 
     def outline(self, factory: str) -> Outline:
         return self._worker.call(Host.outline, factory)
@@ -142,38 +147,46 @@ class Hosted:
         return kind.to_fed(self.model, inputs)
 
     def taps_for(self, look: Look) -> list[Tap]:
-        feeds = {tap.feed for probe, tap in self.taps.items() if probe in self.outputs}
-        return [tap for probe, tap in self.taps.items() if look is Look.INSIDE or probe in {*self.outputs, *feeds}]
+        return list(self.taps.values()) if look is Look.INSIDE else self._taps_of(self.outputs)
+
+    def _taps_of(self, probes: Collection[str]) -> list[Tap]:
+        """The taps of these probes, and of those that feed them."""
+        feeds = {tap.feed for probe, tap in self.taps.items() if probe in probes}
+        return [tap for probe, tap in self.taps.items() if probe in probes or probe in feeds]
+
+    @contextmanager
+    def widened(self, bits: int) -> Iterator[Pending[bool]]:
+        # The worker hears of it with the next run, so that nothing waits for it to start.
+        before, self._wanted_bits = self._wanted_bits, bits
+        try:
+            yield self._is_widened
+        finally:
+            self._wanted_bits = before
+
+    def _apply_width(self) -> None:
+        if self._bits != self._wanted_bits:
+            self._bits = self._wanted_bits
+            self._worker.tell(Host.widen, self._bits)
+
+    def _is_widened(self) -> bool:
+        try:
+            self._apply_width()
+            return self._worker.call(Host.is_widened)
+        except WorkerError:
+            return False  # it has no model to widen, and the run that showed that has said why
 
     def start(self, batch: Batch, look: Look = Look.INSIDE) -> Pending[Values]:
-        taps, at_outputs = self.taps_for(look), self.taps_for(Look.OUTPUTS)
-        run = self._begin(batch, taps)
-        plain_run: Pending[Values] = dict
-        # Hooks can send a model down another path than the one that users get.
-        has_plain_run = self._is_target and not self.framework.is_file and not self.is_streamed
-        if has_plain_run and look is Look.INSIDE and len(at_outputs) < len(taps):
-            plain_run = self._begin(batch, at_outputs)
-
-        def values() -> Values:
-            try:
-                tapped = run()
-            except PorterError:
-                # Left unread, it would be taken for the answer to a later question.
-                with suppress(PorterError):
-                    plain_run()
-                raise
-            return self.canonical(self._complete(tapped | plain_run(), taps))
-
-        return values
-
-    def _begin(self, batch: Batch, taps: list[Tap]) -> Pending[Values]:
+        self._apply_width()
+        taps, plain_taps = self.taps_for(look), self._taps_of(self._from_plain_run)
         if self._through_loader and batch.raw is not None:
-            return self._worker.submit(Host.tap_raw, batch.raw, taps, batch.nudge)
-        return self.runner.begin(Runner.tap_nudged, self.fed(batch), taps, batch.nudge)
+            run = self._worker.submit(Host.tap_raw, batch.raw, taps, batch.nudge, batch.order, plain_taps)
+        else:
+            run = self.runner.begin_run(Runner.tap_batch, self.fed(batch), taps, batch.nudge, batch.order, plain_taps)
+        return lambda: self.canonical(self._complete(run(), taps))
 
     def _complete(self, tapped: Values, taps: list[Tap]) -> Values:
         missing = [tap for tap in taps if tap.probe not in tapped and tap.probe not in self._unpaired]
-        if missing and self.by_plugin:
+        if missing and self.author:
             raise PluginError(f"{self.author} {self._why_missing(missing[0])} Correct the tap.")
         return tapped
 
@@ -205,7 +218,7 @@ class Hosted:
 
 
 @dataclass(frozen=True)
-class Variant:
+class Variant(Side[Values]):
     """A hosted model with other settings or weights, or with its input changed."""
 
     original: Hosted
@@ -219,7 +232,7 @@ class Variant:
 
     def start(self, batch: Batch, look: Look) -> Pending[Values]:
         fed = self.original.fed(batch.changed(self.change) if self.change else batch)
-        run = self.runner.begin(Runner.tap_nudged, fed, self.original.taps_for(look), batch.nudge)
+        run = self.runner.begin_run(Runner.tap_batch, fed, self.original.taps_for(look), batch.nudge, batch.order)
         return lambda: self.original.canonical(run())
 
 

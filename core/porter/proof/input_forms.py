@@ -9,8 +9,8 @@ import numpy as np
 
 from porter.declare.inputs import pixels
 from porter.declare.inputs.reading import Samples
-from porter.proof import target_layout
-from porter.running.runner import CANNOT_RUN, Runner
+from porter.running.calling import CANNOT_RUN
+from porter.running.runner import Runner
 from porter.support.arrays import Array, each, listed, only
 from porter.support.errors import PorterError
 
@@ -20,7 +20,7 @@ _SAMPLE_AXES, _SAMPLE_BYTES = 3, 8 << 20
 
 
 def fitted(every: Iterable[Samples], runner: Runner) -> Iterator[Samples]:
-    """The first image decides for all images, and the first array for all arrays."""
+    """Give the samples in the form that the model takes. The first image and the first array decide for the rest."""
     chosen: dict[bool, Form] = {}
     for samples in every:
         if samples.are_images not in chosen:
@@ -46,15 +46,15 @@ def _choose(samples: Samples, runner: Runner) -> Form:
 
 
 def _first_taken(forms: Sequence[Form], samples: Samples, runner: Runner, *, one_row: bool = False) -> Form:
-    """`one_row` prefers one result for one image: `view(-1, 784)` runs on three channels too, and gives three.
+    """The first form that the model runs on, or else the very first, on which the proof will show the model's error.
 
-    If the model takes none, the first, on which the proof will fail with the model's own words.
+    `one_row` prefers one result for one image: `view(-1, 784)` runs on three channels too, and gives three.
     """
     runnable = []
     for form in forms:
         try:
             with runner.seeded():
-                trace = target_layout.traced(runner, _as_floats(form(samples)).inputs, "model", inner=False)
+                trace = runner.checked_trace(_as_floats(form(samples)).inputs, "model", inner=False)
         except CANNOT_RUN:
             continue
         if not one_row or any(call.outputs[0].shape[:1] == (1,) for call in trace.outputs.values()):

@@ -9,11 +9,13 @@ from functools import cached_property
 
 import numpy as np
 
-from porter.proof import contract, swallowed, views, weight_roles
+from porter.proof import swallowed, views, weight_roles
+from porter.proof.contract import OutputContract
 from porter.running.trace import Call, Trace
 from porter.support.arrays import Array
 from porter.verdict.measure import relative_error
-from porter.verdict.standard import Pair
+from porter.verdict.pair import Pair
+from porter.verdict.standard import Standard
 
 _SATURATING = re.compile(r"(?i)softmax|sigmoid|tanh")
 # A difference that shrinks this much in one step was undone on purpose; a fault only fades.
@@ -40,7 +42,7 @@ class _Output:
 
 
 def _outputs(trace: Trace) -> list[_Output]:
-    """Of the inner calls. Zeros would equal any other zeros, so they are left out."""
+    """The distinct results of the inner calls. Zeros would equal any other zeros, so they are left out."""
     found = collections.defaultdict[object, list[_Output]](list)
     for call in trace.calls:
         for values in call.outputs:
@@ -62,7 +64,7 @@ def _sums(values: Array) -> tuple[float, float, float]:
 
 
 def fingerprint(values: Array) -> tuple[float, ...]:
-    """Equal for a tensor in any layout."""
+    """A few numbers that are the same for a tensor in any layout."""
     return values.size, float(values.min()), float(values.max()), float(f"{np.abs(values).sum(dtype=np.float64):.9e}")
 
 
@@ -75,7 +77,7 @@ def _is_anchor(call: Call) -> bool:
 
 
 class _Anchors:
-    """Each call's nearest inputs and weighted calls upstream. As bits, since a residual stream gathers them all."""
+    """Each call's nearest inputs and weighted calls upstream, as a bit set, since a residual stream has them all."""
 
     def __init__(self, trace: Trace) -> None:
         self.calls = list(filter(_is_anchor, trace.calls))
@@ -129,10 +131,16 @@ def _prints(call: Call) -> set[tuple[float, ...]]:
 
 
 class Pairing:
-    def __init__(self, source: Trace, target: Trace, tolerance: float) -> None:
+    """Which of the target's calls stand for which of the source's, and the probes that follow from that."""
+
+    def __init__(
+        self, source: Trace, target: Trace, standard: Standard, contract: OutputContract | None = None
+    ) -> None:
         self.source = source
         self.target = target
-        self.tolerance = tolerance
+        self.standard = standard
+        self.tolerance = standard.tolerance
+        self.contract = contract or OutputContract()
         self.consumers = source.consumers() | target.consumers()
         #: For each of the target's calls, those of the source that gave the same values.
         self.twins: dict[Call, list[Call]] = {}
@@ -140,7 +148,7 @@ class Pairing:
         self.partners: dict[Call, Call] = {}
         #: The layers whose outputs differ for a reason that a later layer undoes.
         self.excused: list[Call] = []
-        self.outputs = contract.pair_outputs(source, target, tolerance)
+        self.outputs = self.contract.paired(source, target, self.tolerance)
         self._by_values()
         self.agreed = set(self.twins).union(*self.twins.values())
         self._by_dataflow()
@@ -159,7 +167,9 @@ class Pairing:
             # The norm alone would not do: every output of an RMS norm has the same.
             near = (np.abs(table - ours.sums) <= (self.tolerance + 1e-6) * table[:, :1]).all(1)
             candidates = (by_size[ours.values.size][number] for number in np.flatnonzero(near))
-            equal = [one for one in candidates if views.closest([one.values], [ours.values]).error <= self.tolerance]
+            equal = [
+                theirs for theirs in candidates if views.closest([theirs.values], [ours.values]).error <= self.tolerance
+            ]
             if twins := sorted((call for theirs in equal for call in theirs.calls), key=places.__getitem__):
                 for call in ours.calls:
                     found[call] = sorted(found[call] + twins, key=places.__getitem__) if call in found else twins
@@ -197,7 +207,7 @@ class Pairing:
                 standing[call] = standing.get(call, 0) | theirs.inputs
 
     def _fused(self) -> dict[Call, list[Call]]:
-        """For the target's dense layers that give in one piece what the source gives in several, or the reverse."""
+        """Find the target's dense layers that give in one piece what the source gives in several, or the reverse."""
 
         def readers(calls: list[Call]) -> list[Call]:
             found = (reader for call in calls for reader in self.consumers[call])
@@ -215,7 +225,7 @@ class Pairing:
         return fused
 
     def _take_partner(self, call: Call, upstream: int, anchors: _Anchors, free: _Free) -> None:
-        """Best is one that reads the same layers and has the same weights; next, the former with the same size."""
+        """Prefer a call that reads the same layers and has the same weights, and then one that has their size."""
         alike = free.with_weights_of(call)
         best = [other for other in alike if upstream & anchors.of[other]]
         best = best or [other for other in free.with_size_of(call) if upstream & anchors.of[other]] or list(alike)
@@ -281,7 +291,7 @@ class Pairing:
         healed = self._healed()
         finals = self._finals()
         counts = collections.Counter[str]()
-        may_be_swallowed = self.reached() if contract.all_agree(self.outputs, self.tolerance) else set()
+        may_be_swallowed = self.reached() if self.contract.all_agree(self.outputs, self.tolerance) else set()
 
         def add(name: str, other: Call, call: Call, compared: views.Closest, *, advisory: bool = True) -> None:
             counts[name] += 1
@@ -291,7 +301,11 @@ class Pairing:
             if expected is None:
                 expected, actual = other.outputs[0], call.outputs[0]
             links.append(
-                Link(Pair(name, other.name, call.name, expected, actual, call in finals, advisory), other, call)
+                Link(
+                    Pair(name, other.name, call.name, expected, actual, output=call in finals, advisory=advisory),
+                    other,
+                    call,
+                )
             )
 
         for call in self.target.calls:
@@ -307,7 +321,7 @@ class Pairing:
                     if self.tolerance < before.error < _SHARP * after.error:
                         add(f"{call.name} (its input)", other, call, before)
             elif call in may_be_swallowed and swallowed.is_swallowed(
-                call, after, self.consumers, self.agreed, self.tolerance
+                call, after, self.consumers, self.agreed, self.standard
             ):
                 add(call.name, other, call, after, advisory=False)
                 continue
@@ -315,4 +329,4 @@ class Pairing:
                 self.excused.append(call)
                 continue
             add(call.name, other, call, after)
-        return links + [Link(contract.as_pair(other, call), other, call) for other, call in self.outputs]
+        return links + [Link(self.contract.as_pair(other, call), other, call) for other, call in self.outputs]

@@ -2,34 +2,35 @@
 
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Generic, TypeVar
+from typing import TypeVar
 
 from porter.declare.inputs.batch import Batch
-from porter.proof.sides import Look, Side
+from porter.proof.comparison import Look, Side
 from porter.running.worker import Pending
 
 Seen = TypeVar("Seen")
 
 
-class Ahead(Generic[Seen]):
+class Prefetched(Side[Seen]):
     """Sides that live in one worker share one `thread`. Until that stops, nothing else may use the worker."""
 
     def __init__(self, side: Side[Seen], thread: ThreadPoolExecutor) -> None:
+        self.is_live = side.is_live
         self._side = side
         self._thread = thread
         self._planned: list[tuple[Batch, Look, Future[Seen]]] = []
 
     def plan(self, runs: Iterable[tuple[Batch, Look]]) -> None:
-        """A failure is raised when its run is asked for."""
-        self._planned = [(batch, look, self._thread.submit(self._run, batch, look)) for batch, look in runs]
+        """Queue these runs. If one fails, its error is raised when it is asked for."""
+        self._planned += [(batch, look, self._thread.submit(self._run, batch, look)) for batch, look in runs]
 
     def _run(self, batch: Batch, look: Look) -> Seen:
         return self._side.start(batch, look)()
 
     def start(self, batch: Batch, look: Look) -> Pending[Seen]:
         for place, (planned, planned_look, outcome) in enumerate(self._planned):
-            is_same = planned.inputs is batch.inputs and (planned.nudge, planned_look) == (batch.nudge, look)
-            if is_same and not outcome.cancelled():
+            is_same_run = (planned.nudge, planned.order, planned_look) == (batch.nudge, batch.order, look)
+            if planned.inputs is batch.inputs and is_same_run and not outcome.cancelled():
                 del self._planned[place]
                 return outcome.result
         self._thread.shutdown(cancel_futures=True)

@@ -1,55 +1,23 @@
-"""References: an input and the activations that the source computed from it."""
+"""Read and lay out a reference: a file with inputs, and the activations that a source computed from them."""
 
 import json
-from collections.abc import Container, Mapping
-from dataclasses import dataclass
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
+from porter.declare.inputs.batch import Batch
 from porter.declare.inputs.kind import ONLY_INPUT
 from porter.declare.listing import Listing
 from porter.declare.model import Model
-from porter.declare.probes import View
-from porter.proof.sampled import in_rows, sample
+from porter.formats.checkpoint import Checkpoint
+from porter.proof import observation
+from porter.proof.declared import FlavourOracle, Observations
+from porter.proof.observation import Observation, viewed
+from porter.proof.recording import Recording
 from porter.support.arrays import Array, Inputs, only
 from porter.support.errors import PorterError, some
-from porter.verdict.measure import log_probabilities, log_softmax
 
 VERSION = 1
 NOTE = "__porter__"
-
-
-@dataclass(frozen=True)
-class Observation:
-    """What the source gave at one probe, in the canonical layout."""
-
-    probe: str
-    #: The source's own name for it.
-    name: str
-    values: Array | None
-    view: View = ""
-    #: If `values` are a sample: the shape that it was drawn from.
-    drawn_from: tuple[int, ...] | None = None
-
-    def beside(self, actual: Array | None) -> tuple[Array | None, Array | None]:
-        """Both sides, on the scale on which they are compared."""
-        expected = self.values
-        if self.drawn_from and expected is not None and actual is not None:
-            if actual.shape != self.drawn_from:
-                return np.broadcast_to(np.float32(0), self.drawn_from), actual
-            # A NaN counts wherever it is.
-            drawn = sample(actual, len(expected)) * (1 if np.isfinite(actual).all() else np.nan)
-            return in_rows(expected), in_rows(drawn)
-        if expected is None or actual is None or not self.view:
-            return expected, actual
-        if self.view == "relu":
-            return expected, np.maximum(actual, 0)
-        if actual.ndim < 2 or not actual.size:
-            return expected, actual
-        if self.view == "log_softmax":
-            return expected, _log_softmax(actual)
-        return log_probabilities(expected), log_softmax(actual)
 
 
 def provenance(metadata: Mapping[str, Any], label: str) -> dict[str, Any]:
@@ -65,7 +33,92 @@ def provenance(metadata: Mapping[str, Any], label: str) -> dict[str, Any]:
     return note
 
 
-class Reference:
+class Reference(Recording[Observations], FlavourOracle):
+    """A recording of one flavour's model, read from a file."""
+
+    def __init__(
+        self,
+        answers: Sequence[tuple[Batch, Observations]],
+        model: Model,
+        provenance: dict[str, Any],
+        label: str,
+        notes: Sequence[str],
+    ) -> None:
+        super().__init__(answers, f"the activations recorded in {label}", notes)
+        self.model = model
+        self.provenance = provenance
+
+    @property
+    def probes(self) -> set[str]:
+        return {seen.probe for _, observations in self.answers for seen in observations}
+
+
+def read(arrays: Checkpoint, label: str, models: Sequence[Model]) -> Reference:
+    """`models` are the flavours that it may have been recorded from, the likeliest first."""
+    origin = provenance(arrays.metadata, label)
+    architecture = models[0].architecture.name
+    if origin.get("architecture", architecture) != architecture:
+        raise PorterError(f"{label} was recorded from {origin['architecture']}, not {architecture}.")
+    if "cases" not in origin:
+        return _read_plain(arrays, origin, models, label)
+    try:
+        return _read_sampled(arrays, origin, models, label)
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise PorterError(f"{label} is a damaged reference ({error!r}). Restore it, or record it again.") from None
+
+
+def _read_sampled(arrays: Checkpoint, origin: dict[str, Any], models: Sequence[Model], label: str) -> Reference:
+    """Read a zoo entry's reference, which has every case, with whole outputs and a sample of each inner probe."""
+    model = max(models, key=lambda model: model.flavour.name == origin["flavour"])
+    as_fed = model.changed(preprocess=origin["settings"]["preprocess"])
+    places = {probe: tap.at for probe, tap in model.taps().items()}
+    answers = []
+    for number, case in enumerate(origin["cases"]):
+        batch = as_fed.input_kind.unpack(as_fed, str(case["name"]), number, case["size"], arrays)
+        observations = [
+            Observation(probe, places.get(probe, probe), values, drawn_from=shape)
+            for probe, (values, shape) in observation.unpacked(arrays[f"values{number}"], case["probes"]).items()
+        ]
+        answers.append((batch, observations))
+    notes = [f"{label} holds whole outputs, but only {observation.SAMPLE_SIZE} values of each inner layer."]
+    samples = [seen.values for _, observations in answers for seen in observations if seen.drawn_from]
+    if any(values is not None and values.size > observation.SAMPLE_SIZE for values in samples):
+        notes.append(f"Of its largest outputs, it holds {observation.OUTPUT_SAMPLE_SIZE:,} values each.")
+    return Reference(answers, model, origin, label, notes)
+
+
+def _read_plain(arrays: Checkpoint, origin: dict[str, Any], models: Sequence[Model], label: str) -> Reference:
+    """Read one batch under the names of the flavour that fits it best."""
+    possible = [model for model in models if all(key in arrays for key in input_keys(model, arrays))]
+    if not possible:
+        missing = next(key for key in input_keys(models[0]) if key not in arrays)
+        raise PorterError(
+            f"{label} is no reference: it has no `{missing}`, only {some(list(arrays))}. Make one with `porter record`."
+        )
+    shapes = {key: tensor.shape for key, tensor in arrays.tensors.items()}
+
+    def likelihood(named: _NamedArrays) -> tuple[bool, bool, int]:
+        model = named.model
+        fits = all(model.input_kind.fits(model, shapes[key]) for key in named.input_keys)
+        return model.flavour.name == origin.get("flavour"), fits, len(named)
+
+    best = max((_NamedArrays(arrays, shapes, _as_recorded(model, origin), label) for model in possible), key=likelihood)
+    batch = Batch("reference", best.inputs())
+    best.require_outputs()
+    notes = (
+        [f"Unused in {label}, as they name no layer that is compared: {some(best.unused, 2)}."] if best.unused else []
+    )
+    return Reference([(batch, best.observations())], best.model, origin, label, notes)
+
+
+def _as_recorded(model: Model, origin: Mapping[str, Any]) -> Model:
+    """Give the model the traits that say how the recorded one took its input."""
+    settings = origin.get("settings", {})
+    local = [trait.name for trait in model.architecture.traits if not trait.carried]
+    return model.changed(**{name: settings[name] for name in local if name in settings})
+
+
+class _NamedArrays:
     """The arrays of an `.npz`, read under one flavour's names."""
 
     def __init__(
@@ -103,7 +156,7 @@ class Reference:
             )
 
     def inputs(self) -> Inputs:
-        """In the canonical layout."""
+        """The recorded inputs, in the canonical layout."""
         fed = {key: self._arrays[key] for key in self.input_keys}
         given = fed if len(fed) > 1 else fed[self.input_keys[0]]
         return self.model.input_kind.from_fed(self.model, given, f"the input in {self.label}")
@@ -129,21 +182,7 @@ def recorded(model: Model, inputs: Inputs, values: Mapping[str, Array]) -> dict[
     for probe, tap in model.taps().items():
         for key, view in tap.keys.items():
             if probe in values:
-                arrays[key] = model.in_own_layout(_viewed(values[probe], view))
+                arrays[key] = model.in_own_layout(viewed(values[probe], view))
             if not view:
                 break  # the other names add nothing to this one
     return arrays
-
-
-def _log_softmax(logits: Array) -> Array:
-    """Over the last axis, and with no floor, as the libraries compute it."""
-    shifted = logits.astype(np.float64) - logits.max(-1, keepdims=True)
-    return np.asarray(shifted - np.log(np.exp(shifted).sum(-1, keepdims=True)), np.float32)
-
-
-def _viewed(values: Array, view: View) -> Array:
-    if view == "log_softmax":
-        return _log_softmax(values)
-    if view == "softmax":
-        return np.asarray(np.exp(log_softmax(values)), np.float32)
-    return np.asarray(np.maximum(values, 0)) if view == "relu" else values

@@ -9,22 +9,25 @@ from porter.proof import views
 from porter.running.trace import Call
 from porter.support.arrays import Array
 from porter.verdict.measure import relative_error
+from porter.verdict.standard import Standard
 
-_GROSS = 1e-2
 _SWALLOWING = re.compile(r"(?i)sigmoid|tanh|relu|clamp|clip|(?<!soft)max|sign|round|floor|ceil|topk|sort")
 _ADDING = re.compile(r"(?i)add")
-# A term this much smaller than the sum can be quite wrong and leave it within the tolerance.
-_DROWNED = 1e-3
 
 
 def is_swallowed(
-    call: Call, compared: views.Closest, consumers: Mapping[Call, list[Call]], agreed: Container[Call], tolerance: float
+    call: Call,
+    compared: views.Closest,
+    consumers: Mapping[Call, list[Call]],
+    agreed: Container[Call],
+    standard: Standard,
 ) -> bool:
     """Whether an argmax, a saturation or a much larger term hides a gross difference at this layer."""
     error, expected, actual = compared
+    tolerance = standard.tolerance
     if expected is None or actual is None or not tolerance < error < np.inf:
         return False
-    if not _is_gross(expected, actual) or views.same_values(expected, actual, tolerance):
+    if not _is_gross(expected, actual, standard.gross) or views.same_values(expected, actual, tolerance):
         return False
     pending = [call]
     for step in pending:
@@ -37,21 +40,21 @@ def is_swallowed(
                     return True
             elif following not in agreed and any(values.any() for values in following.outputs):
                 pending.append(following)
-            elif _SWALLOWING.search(following.label) or _drowns(following, step):
+            elif _SWALLOWING.search(following.label) or _drowns(following, step, standard.drowned):
                 return True
     return False
 
 
-def _is_gross(expected: Array, actual: Array) -> bool:
-    """Anywhere, since one saturated logit outweighs all the others."""
+def _is_gross(expected: Array, actual: Array, gross: float) -> bool:
+    """Look at each value by itself, since one saturated logit outweighs all the others."""
     sizes = np.abs(expected)
-    return bool((np.abs(expected - actual) > _GROSS * np.maximum(sizes, np.median(sizes[sizes > 0]))).any())
+    return bool((np.abs(expected - actual) > gross * np.maximum(sizes, np.median(sizes[sizes > 0]))).any())
 
 
-def _drowns(step: Call, term: Call) -> bool:
+def _drowns(step: Call, term: Call, share: float) -> bool:
     if not _ADDING.search(step.label):
         return False
-    return bool(np.linalg.norm(term.outputs[0]) <= _DROWNED * np.linalg.norm(step.outputs[0]))
+    return bool(np.linalg.norm(term.outputs[0]) <= share * np.linalg.norm(step.outputs[0]))
 
 
 def _ranks_alike(expected: Array, actual: Array, tolerance: float) -> bool:

@@ -1,42 +1,24 @@
 """Give the target the source's inputs, in the layout that it takes."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 
 from porter.declare.conventions import Conventions
 from porter.proof import views
-from porter.running.runner import CANNOT_RUN, RunFailed, Runner, Weights
+from porter.running.calling import CANNOT_RUN
+from porter.running.runner import Runner
 from porter.running.slots import FEATURES_LAST
 from porter.running.trace import Call, Trace
 from porter.support.arrays import Array, Inputs, each, listed
 from porter.support.errors import PorterError
-from porter.support.modules import failure
 from porter.verdict.measure import relative_error
 
 Arrangement = Callable[[Inputs], Inputs]
 _ASK = "Give the target its own inputs, with target_inputs= or --target-input."
 _TO_FIRST, _TO_LAST = (-1, 1), (1, -1)
 _SPATIAL = ("conv", "conv_transpose", "batch_norm", "group_norm")
-
-
-@contextmanager
-def running(what: str) -> Iterator[None]:
-    """Around someone's model code, which may raise anything."""
-    try:
-        yield
-    except PorterError:
-        raise
-    except Exception as error:
-        raise RunFailed(f"{what} with {failure(error)}") from error
-
-
-def traced(runner: Runner, inputs: Inputs, side: str, weights: Weights | None = None, *, inner: bool = True) -> Trace:
-    shapes = ", ".join(str(values.shape) for values in listed(inputs))
-    with running(f"the {side} failed on inputs of shape {shapes}"):
-        return runner.trace(inputs, weights, inner=inner)
 
 
 def unchanged(inputs: Inputs) -> Inputs:
@@ -71,7 +53,7 @@ def _first_inputs(trace: Trace) -> list[Array]:
 
 
 def _options(source: Conventions, target: Conventions, ranks: set[int]) -> list[Arrangement]:
-    """The likeliest first."""
+    """The layouts in which the target may take the inputs, the likeliest first."""
     both_show_layers = source.shows_layers and target.shows_layers
     same_order = source.name == target.name and not (source.either_order and both_show_layers)
     if max(ranks, default=0) < 3 or same_order:
@@ -87,7 +69,7 @@ def _options(source: Conventions, target: Conventions, ranks: set[int]) -> list[
 
 
 def arrangement(source: Runner, target: Runner, trace: Trace, inputs: Inputs) -> Arrangement:
-    """What to do to each batch for the target. Only a layout that it runs on is considered."""
+    """Find what to do to each batch for the target. Only a layout that the target runs on is considered."""
     ranks = {values.ndim for values in listed(inputs) if values.dtype.kind == "f"}
     options = _options(source.conventions, target.conventions, ranks)
     if len(options) == 1:
@@ -97,7 +79,7 @@ def arrangement(source: Runner, target: Runner, trace: Trace, inputs: Inputs) ->
     complaints = []
     for option in options:
         try:
-            ours = _first_inputs(traced(target, option(inputs), "target"))
+            ours = _first_inputs(target.checked_trace(option(inputs), "target"))
         except CANNOT_RUN as error:
             complaints.append(error)
             continue

@@ -1,79 +1,81 @@
-"""A proof of two models with no plugin. Its probes are found by pairing their traces."""
+"""Compare two models that have no plugin. Their probes are found by pairing their traces."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from porter.declare.inputs import derived
-from porter.declare.inputs.batch import Batch
-from porter.declare.inputs.derived import Variants
-from porter.proof import contract, long_sums, target_layout, unreached
+from porter.declare.inputs.batch import Batch, CallOrder
+from porter.declare.inputs.derived import InputSpace, Variants
+from porter.proof import target_layout, unreached
+from porter.proof.comparison import Batches, Comparison, Look, Oracle, Side
+from porter.proof.contract import OutputContract, OutputPlace
 from porter.proof.driver import Proof
 from porter.proof.pairing import Pairing
-from porter.proof.sides import Look
 from porter.running.nudging import nudged_inputs
 from porter.running.runner import Runner
-from porter.running.trace import Trace
+from porter.running.trace import Call, Trace
 from porter.running.worker import Pending
-from porter.support.arrays import Array, Inputs, each, listed, sample_count
+from porter.support.arrays import Array, Inputs, listed
 from porter.support.errors import some
-from porter.verdict.measure import TOLERANCE
-from porter.verdict.report import Cause, Report
-from porter.verdict.standard import Pair
-from porter.verdict.tally import Tally
+from porter.verdict.measure import relative_error
+from porter.verdict.pair import Pair
+from porter.verdict.report import Report
+from porter.verdict.standard import Standard
 
 
 @dataclass(frozen=True)
 class KnownLayout:
-    """Of a target that porter wrote: it takes its inputs by position, and says where each axis is."""
+    """The layout of a target that porter wrote. It takes its inputs by position."""
 
     #: For each input, the source's axes in the target's order.
     inputs: Sequence[tuple[int, ...]]
-    #: For each of the source's outputs, its place among the target's, and its axes in the target's order.
-    outputs: Sequence[tuple[int, tuple[int, ...]]]
-    #: The size of a batch, if the source was saved for only one.
-    samples: int | None = None
-    #: For each input, the axes along which the source may take other lengths.
-    free_axes: Sequence[Sequence[int]] = ()
+    #: One for each of the source's outputs.
+    outputs: Sequence[OutputPlace]
 
-    def fed(self, inputs: Inputs) -> Inputs:
-        """An input of another rank is one whose shape the source leaves open."""
+    def arranged(self, inputs: Inputs) -> Inputs:
+        """An input of another rank is one whose shape the source leaves open, and stays as it is."""
         both = zip(listed(inputs), self.inputs, strict=True)
         return tuple(values.transpose(order).copy() if len(order) == values.ndim else values for values, order in both)
 
-
-@dataclass(frozen=True)
-class Terms:
-    """What the user asks of the proof."""
-
-    tolerance: float = TOLERANCE
-    #: Empty for all of them.
-    outputs: Sequence[str] = ()
-    only_given_inputs: bool = False
-    #: Whether weights that never ran must be equal too.
-    idle_weights_count: bool = True
-    #: None where it must be found out.
-    layout: KnownLayout | None = None
+    def places(self, source: Trace) -> dict[str, OutputPlace]:
+        return dict(zip(source.outputs, self.outputs, strict=True))
 
 
-def _run(runner: Runner, inputs: Inputs, batch: Batch, look: Look, side: str) -> Trace:
-    inputs = nudged_inputs(inputs, batch.nudge)
+class TracedModel(Side[Trace]):
+    """A model in this process. `role` is what errors call it."""
 
-    def trace(*, inner: bool) -> Trace:
-        with runner.seeded():
-            if not batch.is_second_call:
-                return target_layout.traced(runner, inputs, side, inner=inner)
-            first = each(lambda values: values[::-1].copy(), inputs) if sample_count(inputs) else inputs
-            with target_layout.running(f"the {side} failed in a second call"):
-                return runner.trace_second_call(first, inputs, inner=inner)
+    def __init__(self, runner: Runner, role: str, arrange: target_layout.Arrangement = target_layout.unchanged) -> None:
+        self.runner = runner
+        self._role = role
+        self._arrange = arrange
 
-    with runner.nudged(batch.nudge) if batch.nudge else nullcontext():
-        plain = trace(inner=False)
-        if look is Look.OUTPUTS or not runner.conventions.shows_layers:
-            return plain
-        return _with_outputs(trace(inner=True), plain)
+    def fed(self, batch: Batch) -> Inputs:
+        return self._arrange(batch.inputs)
+
+    @contextmanager
+    def widened(self, bits: int) -> Iterator[Pending[bool]]:
+        with self.runner.widened(bits) as is_changed:
+            yield lambda: is_changed
+
+    def start(self, batch: Batch, look: Look) -> Pending[Trace]:
+        trace = self.run(batch, look)
+        return lambda: trace
+
+    def run(self, batch: Batch, look: Look) -> Trace:
+        inputs = nudged_inputs(self.fed(batch), batch.nudge)
+
+        def trace(*, inner: bool) -> Trace:
+            with self.runner.seeded():
+                return self.runner.checked_trace(inputs, self._role, inner=inner, order=batch.order)
+
+        with self.runner.nudged(batch.nudge) if batch.nudge else nullcontext():
+            plain = trace(inner=False)
+            if look is Look.OUTPUTS or not self.runner.conventions.shows_layers:
+                return plain
+            return _with_outputs(trace(inner=True), plain)
 
 
 def _with_outputs(traced: Trace, plain: Trace) -> Trace:
@@ -85,43 +87,49 @@ def _with_outputs(traced: Trace, plain: Trace) -> Trace:
     return replace(traced, calls=[call for call in traced.calls if call.kind != "output"] + outputs)
 
 
-class TracedSource:
-    is_live = True
+class TracedSource(TracedModel, Oracle[Trace]):
+    def __init__(self, runner: Runner, batches: Batches, space: InputSpace | None = None) -> None:
+        """`space` is for a caller that knows more about the inputs than the model declares."""
+        super().__init__(runner, "source")
+        self._batches = batches
+        self._space = space
+        self.latest = Trace([])
 
-    def __init__(self, runner: Runner, batches: Iterator[Batch]) -> None:
-        self.runner = runner
-        self.batches = batches
-        self.notes: list[str] = []
-        #: Of its latest run.
-        self.trace = Trace([])
+    def batches(self) -> Iterator[Batch]:
+        return self._batches()
 
-    def start(self, batch: Batch, look: Look) -> Pending[Trace]:
-        trace = self.trace = _run(self.runner, batch.inputs, batch, look, "source")
-        return lambda: trace
+    def run(self, batch: Batch, look: Look) -> Trace:
+        self.latest = super().run(batch, look)
+        return self.latest
+
+    def input_space(self) -> InputSpace:
+        return self._space or InputSpace(self.runner.input_shapes())
+
+    def longest_sum(self, batch: Batch) -> int:
+        with self.runner.seeded():
+            return self.runner.longest_sum(batch.inputs)
 
 
-class TracedTarget:
+class TracedTarget(TracedModel):
+    """It finds out from the source's first run in which layout to take the inputs, unless that is known."""
+
     def __init__(self, runner: Runner, source: TracedSource, layout: KnownLayout | None = None) -> None:
-        self.runner = runner
+        super().__init__(runner, "target", layout.arranged if layout else self._arranged_as_found)
         self._source = source
-        self._arrange: target_layout.Arrangement | None = layout.fed if layout else None
         #: Whether its inputs showed that it has the source's layout.
         self.has_same_layout = False
+        self.notes: list[str] = []
 
     def fed(self, batch: Batch) -> Inputs:
-        """The source's first run tells which layout the target takes."""
-        if batch.target_inputs is not None:
-            return batch.target_inputs
-        if self._arrange:
-            return self._arrange(batch.inputs)
+        return super().fed(batch) if batch.target_inputs is None else batch.target_inputs
+
+    def _arranged_as_found(self, inputs: Inputs) -> Inputs:
         with self.runner.seeded():
-            self._arrange = target_layout.arrangement(
-                self._source.runner, self.runner, self._source.trace, batch.inputs
-            )
-        fed = self._arrange(batch.inputs)
-        arrays = zip(listed(batch.inputs), listed(fed), strict=True)
+            self._arrange = target_layout.arrangement(self._source.runner, self.runner, self._source.latest, inputs)
+        fed = self._arrange(inputs)
+        arrays = zip(listed(inputs), listed(fed), strict=True)
         if any(given.ndim == 3 and given is not moved for given, moved in arrays):
-            self._source.notes.append("The target was given the input with its last two axes exchanged.")
+            self.notes.append("The target was given the input with its last two axes exchanged.")
         self.has_same_layout = self._arrange is target_layout.unchanged and self._input_tells_layout(fed)
         return fed
 
@@ -132,81 +140,107 @@ class TracedTarget:
         has_channels = any(values.ndim > 2 for values in listed(fed))
         return any(side.either_order for side in sides) and (has_channels or not firmly_last)
 
-    def start(self, batch: Batch, look: Look) -> Pending[Trace]:
-        trace = _run(self.runner, self.fed(batch), batch, look, "target")
-        return lambda: trace
 
-
-class FoundProbes:
+class TracedComparison(Comparison[Trace, Trace]):
     always_inside = False
+    oracle: TracedSource
+    target: TracedTarget
 
-    def __init__(self, source: Runner, target: TracedTarget, terms: Terms) -> None:
-        self._source = source
-        self._target = target
-        self._terms = terms
-        self._is_deriving = False
-        #: Of the latest look inside, which is the first failure if there is one.
-        self.pairing = Pairing(Trace([]), Trace([]), terms.tolerance)
+    def __init__(
+        self,
+        source: TracedSource,
+        target: Runner,
+        standard: Standard,
+        *,
+        outputs: Sequence[str] = (),
+        layout: KnownLayout | None = None,
+    ) -> None:
+        """`outputs` names those to compare, if not all of them."""
+        super().__init__(source, TracedTarget(target, source, layout))
+        self._standard = standard
+        self._chosen = outputs
+        self._layout = layout
+        #: The pairing of the earliest failure, or else of the first batch.
+        self.pairing = self._latest = Pairing(Trace([]), Trace([]), standard)
+
+    def _contract(self, expected: Trace) -> OutputContract:
+        places = self._layout.places(expected) if self._layout else {}
+        return OutputContract(self._chosen, self.target.has_same_layout, places)
 
     def pairs(self, expected: Trace, actual: Trace, look: Look) -> list[Pair]:
-        tolerance = self._terms.tolerance
-        expected.chosen = self._terms.outputs
-        for output in expected.outputs.values():
-            output.config[contract.SAME_LAYOUT] = self._target.has_same_layout
-        if self._terms.layout:
-            for output, answer in zip(expected.outputs.values(), self._terms.layout.outputs, strict=True):
-                output.config[contract.ANSWER] = answer
+        contract = self._contract(expected)
         if look is Look.OUTPUTS:
-            found = [contract.as_pair(*calls) for calls in contract.pair_outputs(expected, actual, tolerance)]
-        else:
-            self.pairing = Pairing(expected, actual, tolerance)
-            found = [link.pair for link in self.pairing.links]
-        rounding = long_sums.rounding(self.pairing.source, repeats=self._is_deriving)
-        return [replace(pair, rounding=rounding) if pair.output else pair for pair in found]
+            return [contract.as_pair(*calls) for calls in contract.paired(expected, actual, self._standard.tolerance)]
+        self._latest = Pairing(expected, actual, self._standard, contract)
+        return [link.pair for link in self._latest.links]
+
+    def keep(self, expected: Trace, actual: Trace) -> None:
+        if self._latest.source is not expected or self._latest.target is not actual:
+            self.pairs(expected, actual, Look.INSIDE)
+        self.pairing = self._latest
 
     def derived(self, batch: Batch) -> Iterable[Variants]:
-        self._is_deriving = True
-        unseen = list(unreached.unseen_rows(self.pairing))
-        yield [replace(batch, case="a second call", samples=(), is_second_call=True)]
-        declared = self._source.input_shapes()
-        count = self._terms.layout.samples if self._terms.layout else None
-        for variants in derived.derived(batch):
-            variants = [variant for variant in variants if count in (None, sample_count(variant.inputs))]
-            yield [variant for variant in variants if _fits(variant, declared) or not _fits(batch, declared)]
-        # A source that declares nothing may well be meant for one size, and its port too.
-        yield [variant for variant in derived.resized(batch) if declared and _fits(variant, declared)]
-        if self._terms.layout:
-            yield from derived.other_sizes(batch, self._terms.layout.free_axes)
-        for found in unseen if batch.target_inputs is None else ():
-            if any(np.array_equal(values, found.source.inputs[0]) for values in listed(batch.inputs)):
-                yield [_looking_up(batch, found)]
+        yield from super().derived(batch)
+        if batch.target_inputs is None:
+            for rows in unreached.unseen_rows(self.pairing):
+                if any(np.array_equal(values, rows.source.inputs[0]) for values in listed(batch.inputs)):
+                    yield [_looking_up(batch, rows)]
 
-    def varied(self, blank: Batch) -> Iterable[Variants]:
-        return [[derived.varied(blank)]] if blank.target_inputs is None else []
+    def differs_apart_from_sampling(self, batch: Batch) -> bool:
+        """They do if a layer before the target's first random step differs, or if that step agrees."""
+        first, redrawn = self.pairing.target, self.target.run(replace(batch, order=CallOrder.REDRAWN), Look.INSIDE)
+        differing = {link.target for link in self.pairing.links if link.pair.error > self._standard.tolerance}
+        for call in first.calls:
+            if self._is_redrawn(call, first.same_call(call, redrawn)):
+                return call in self.pairing.agreed
+            if call in differing:
+                return True
+        return False
 
-    def conclude(self, tally: Tally) -> Report:
-        report, pairing = tally.report(), self.pairing
+    def _is_redrawn(self, call: Call, again: Call | None) -> bool:
+        return again is not None and relative_error(call.outputs[0], again.outputs[0]) > self._standard.same_values
+
+    def check(self, proof: Proof[Any]) -> None:
+        pairing, tally = self.pairing, proof.tally
+        if tally.is_passing:
+            unreached.report_to(tally, self._unreached_differences(proof.derived))
         compared = {call for _, call in pairing.outputs if call}
         if extra := [name for name, call in pairing.target.outputs.items() if call not in compared]:
-            start = "--output left out" if self._terms.outputs else "Only the target gives"
-            report.notes.append(f"{start} {some(extra)}; that was not compared.")
+            start = "--output left out" if self._chosen else "Only the target gives"
+            tally.notes.append(f"{start} {some(extra)}; that was not compared.")
         if excused := [call.name for call in pairing.excused]:
-            report.notes.append(f"Differences that the next layers undo, as a folded bias does: {some(excused, 3)}.")
+            tally.notes.append(f"Differences that the next layers undo, as a folded bias does: {some(excused, 3)}.")
         if not pairing.partners and not any(call.is_layer for call in pairing.twins):
-            report.notes.append("No inner layers were paired, so only the outputs were compared.")
-        reached = {name for call in pairing.reached() for name in call.weights}
-        report.unproven = [name for name in pairing.target.weights if name not in reached]
+            tally.notes.append("No inner layers were paired, so only the outputs were compared.")
+        tally.notes += self.target.notes
+
+    def _unreached_differences(self, derived_cases: Sequence[str]) -> Iterator[unreached.WeightDifference]:
+        for rows in unreached.unseen_rows(self.pairing):
+            # Rows below the first that was used, as where positions start at 2, may never be looked up.
+            if _case_for(rows) not in derived_cases and rows.rows[-1] > rows.target.inputs[0].min():
+                yield unreached.of_rows(rows.target.name, rows.rows)
+        yield from unreached.silent_channels(self.pairing)
+        yield from unreached.idle_layers(self.pairing, self.oracle.runner, self.target.runner)
+
+    def described(self, report: Report) -> Report:
+        reached = {name for call in self.pairing.reached() for name in call.weights}
+        report = replace(report, unproven=[name for name in self.pairing.target.weights if name not in reached])
+        if report._evidence and self.target.runner.conventions.channels_last and report._evidence[0].ndim > 3:
+            expected, actual = report._evidence
+            return replace(report, _evidence=(np.moveaxis(expected, -1, 1), np.moveaxis(actual, -1, 1)))
         return report
 
 
-def _fits(batch: Batch, declared: Sequence[tuple[int | None, ...]]) -> bool:
-    """A Keras model may run on sizes that it was not made for. Named inputs may come in any order."""
+class OutputComparison(Comparison[Trace, Trace]):
+    """Compares outputs alone, as where one side is a recording of them."""
 
-    def has_shape(values: Array, shape: tuple[int | None, ...]) -> bool:
-        sizes = zip(values.shape[1:], shape[1:], strict=False)
-        return values.ndim == len(shape) and all(wanted in (size, None) for size, wanted in sizes)
+    def __init__(self, oracle: Oracle[Trace], target: Side[Trace], contract: OutputContract, tolerance: float) -> None:
+        super().__init__(oracle, target)
+        self._contract = contract
+        self._tolerance = tolerance
 
-    return all(any(has_shape(values, shape) for values in listed(batch.inputs)) for shape in declared)
+    def pairs(self, expected: Trace, actual: Trace, look: Look) -> list[Pair]:
+        return [self._contract.as_pair(*calls) for calls in self._contract.paired(expected, actual, self._tolerance)]
 
 
 def _case_for(unseen: unreached.UnseenRows) -> str:
@@ -214,7 +248,7 @@ def _case_for(unseen: unreached.UnseenRows) -> str:
 
 
 def _looking_up(batch: Batch, unseen: unreached.UnseenRows) -> Batch:
-    """With some of the rows' ids in the second half of the last sample."""
+    """Put the ids of some of the differing rows into the second half of the last sample."""
 
     def put(values: Array) -> Array:
         if not np.array_equal(values, unseen.source.inputs[0]):
@@ -225,35 +259,3 @@ def _looking_up(batch: Batch, unseen: unreached.UnseenRows) -> Batch:
         return changed.reshape(values.shape)
 
     return replace(batch.changed(put), case=_case_for(unseen), samples=())
-
-
-class TracedProof(Proof[Trace, Trace]):
-    def __init__(self, source: Runner, target: Runner, batches: Iterator[Batch], terms: Terms) -> None:
-        self.source = TracedSource(source, batches)
-        self.target = TracedTarget(target, self.source, terms.layout)
-        self.probes = FoundProbes(source, self.target, terms)
-        self._terms = terms
-        super().__init__(
-            self.source, self.target, self.probes, terms.tolerance, only_given_inputs=terms.only_given_inputs
-        )
-
-    def run(self) -> Report:
-        report = super().run()
-        if report.passed and (difference := next(self._unreached_differences(), None)):
-            report.passed, report.first_divergence = False, difference.at
-            report.cause = Cause("weights-differ", difference.message)
-            report.notes.insert(0, "The outputs agree on every input that was tried.")
-        if report._evidence and self.target.runner.conventions.channels_last and report._evidence[0].ndim > 3:
-            expected, actual = report._evidence
-            report._evidence = (np.moveaxis(expected, -1, 1), np.moveaxis(actual, -1, 1))
-        return report
-
-    def _unreached_differences(self) -> Iterator[unreached.WeightDifference]:
-        pairing = self.probes.pairing
-        for unseen in unreached.unseen_rows(pairing):
-            # Rows below the first that was used, as where positions start at 2, may never be.
-            if _case_for(unseen) not in self.derived and unseen.rows[-1] > unseen.target.inputs[0].min():
-                yield unseen.difference
-        yield from unreached.silent_channels(pairing)
-        if self._terms.idle_weights_count:
-            yield from unreached.idle_layers(pairing, self.source.runner, self.target.runner)

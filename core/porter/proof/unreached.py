@@ -14,6 +14,8 @@ from porter.running.trace import Call, Trace
 from porter.support.arrays import Array
 from porter.support.errors import some
 from porter.verdict.measure import relative_error
+from porter.verdict.report import Cause
+from porter.verdict.tally import Tally
 
 
 @dataclass(frozen=True)
@@ -31,11 +33,27 @@ class UnseenRows:
     target: Call
     rows: Array
 
-    @property
-    def difference(self) -> WeightDifference:
-        shown = some([str(row) for row in self.rows])
-        name = self.target.name
-        return WeightDifference(name, f"rows {shown} of {name} differ from the source's. No input looked them up.")
+
+def report_to(tally: Tally, differences: Iterator[WeightDifference]) -> None:
+    """Refute the port with the first of the differences, if there is one."""
+    if difference := next(differences, None):
+        tally.refute(Cause("weights-differ", difference.message), difference.at)
+        tally.notes.append("The outputs agree on every input that was tried.")
+
+
+def of_rows(table: str, rows: Array) -> WeightDifference:
+    shown = some([str(row) for row in rows])
+    return WeightDifference(table, f"rows {shown} of {table} differ from the source's. No input looked them up.")
+
+
+def of_channels(layer: str, channels: Array) -> WeightDifference:
+    shown = some([str(channel) for channel in channels])
+    return WeightDifference(layer, f"the weights of {layer} differ for its input channels {shown}. No input used them.")
+
+
+def of_idle_weight(name: str) -> WeightDifference:
+    message = f"{name} differs from the source's. No input reached it; was it ever loaded?"
+    return WeightDifference(re.sub(r"[./][^./]*$", "", name), message)
 
 
 def _agreeing(pairing: Pairing, *kinds: str) -> Iterator[tuple[Call, Call]]:
@@ -66,7 +84,7 @@ def unseen_rows(pairing: Pairing) -> Iterator[UnseenRows]:
 
 
 def silent_channels(pairing: Pairing) -> Iterator[WeightDifference]:
-    """Weights that differ only for the input channels that were zero throughout."""
+    """Find weights that differ only for the input channels that were zero throughout."""
     for theirs, ours in _agreeing(pairing, "dense", "conv"):
         expected, actual = ((weight_roles.canonical(call) or {}).get("weight") for call in (theirs, ours))
         if expected is None or actual is None or expected.shape != actual.shape or ours.inputs[0].ndim < 2:
@@ -77,23 +95,21 @@ def silent_channels(pairing: Pairing) -> Iterator[WeightDifference]:
             continue
         differs = differing_rows(expected.swapaxes(0, 1), actual.swapaxes(0, 1), pairing.tolerance)
         if differs.any() and silent[differs].all():
-            shown = some([str(channel) for channel in np.flatnonzero(differs)])
-            message = f"the weights of {ours.name} differ for its input channels {shown}, which were always zero."
-            yield WeightDifference(ours.name, message)
+            yield of_channels(ours.name, np.flatnonzero(differs))
 
 
-def _idle(trace: Trace) -> list[str]:
+def idle_weights(trace: Trace) -> list[str]:
     used = {name for call in trace.calls for name in call.weights}
     return [name for name in trace.weights if name not in used]
 
 
 def _family(name: str) -> str:
-    """The same for `experts.0.weight` and `experts.7.weight`."""
+    """The name without its numbers, which is the same for `experts.0.weight` and `experts.7.weight`."""
     return re.sub(r"_?\d+", "", name)
 
 
 def _kin(pairing: Pairing) -> dict[str, set[str]]:
-    """For each family of the target's tensors, the source's families that those which ran were equal to."""
+    """Map each family of the target's weights to the source's families, as shown by the members that ran."""
     found = collections.defaultdict(set)
     for ours, theirs in pairing.partners.items():
         for name, values in ours.weights.items():
@@ -116,8 +132,8 @@ def _is_copy(pairing: Pairing) -> bool:
 
 
 def idle_layers(pairing: Pairing, source: Runner, target: Runner) -> Iterator[WeightDifference]:
-    """Tensors that neither side ran, paired by their name, or by the pairs that their siblings make."""
-    their_names, our_names = _idle(pairing.source), _idle(pairing.target)
+    """Compare the weights that neither side ran. They are paired by name, or as their siblings are."""
+    their_names, our_names = idle_weights(pairing.source), idle_weights(pairing.target)
     if not their_names or not our_names:
         return
     theirs, ours = _picked(source.weights(), their_names), _picked(target.weights(), our_names)
@@ -131,8 +147,7 @@ def idle_layers(pairing: Pairing, source: Runner, target: Runner) -> Iterator[We
             alike = [found for found in candidates if found.size == values.size]
             equal = not alike or any(views.same_values(found, values, pairing.tolerance) for found in alike)
         if not equal:
-            layer = re.sub(r"[./][^./]*$", "", name)
-            yield WeightDifference(layer, f"{name} differs from the source's. No input reached it; was it ever loaded?")
+            yield of_idle_weight(name)
 
 
 def _picked(weights: Weights, names: list[str]) -> dict[str, Array]:

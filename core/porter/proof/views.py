@@ -63,7 +63,7 @@ def closest(expected: Iterable[Array], actual: Iterable[Array]) -> Closest:
 
 
 def channels_first(values: Array, call: Call) -> Array:
-    """For the maps of convolutions, norms and pools."""
+    """Move the channels of a convolution's, a norm's or a pool's feature map to the second axis."""
     last = call.config.get("channels_last", call.conventions.channels_last)
     return np.moveaxis(values, -1, 1) if last and values.ndim >= 3 else values
 

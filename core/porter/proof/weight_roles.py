@@ -1,4 +1,4 @@
-"""A layer's weights by their roles, and back."""
+"""Read a traced layer's weights by their roles, such as gamma or bias, and write them back."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ def neutral(role: str) -> float | None:
 
 
 def canonical(call: Call) -> dict[str, Array] | None:
-    """None for a layer whose weights porter does not know."""
+    """The layer's weights by role, or None for a kind of layer that porter does not know."""
     roles: dict[str, Array] = {}
     try:
         for slot in call.slots:

@@ -19,7 +19,7 @@ def _backbone(result: FineTuned) -> str:
 
 
 def facts(result: FineTuned) -> list[str]:
-    """For the page."""
+    """The lines that the HTML page shows under the headline."""
     return [*translation.facts(result), f"Backbone: {_backbone(result)}"]
 
 

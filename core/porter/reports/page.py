@@ -23,7 +23,7 @@ def render(report: Report, headline: str, steps: Sequence[PlanStep] = (), facts:
         body.append(tag("p", tag("strong", report.cause.kind), ": ", report.cause.message, class_="cause", id="cause"))
     listed = [*facts, *(f"Assumed: {assumption}" for assumption in report.assumptions), *report.notes]
     if report.unproven:
-        listed.append(f"No probe exercises {', '.join(report.unproven)}")
+        listed.append(f"No compared value depends on {', '.join(report.unproven)}")
     body.append(tag("ul", [tag("li", line) for line in listed]))
     if report.probes:
         body += [tag("h2", "Error against depth"), _chart(report)]

@@ -6,14 +6,12 @@ from typing import TYPE_CHECKING
 
 from porter.declare.spellings import spelled
 from porter.frameworks.compose import arguments
-from porter.frameworks.framework import framework_of
 from porter.mapping.plan import Plan
 from porter.support.text import entry, table
-from porter.verdict.text import findings, no_pass
-from porter.verdict.text import of_report as of_report
+from porter.verdict.text import findings, headline_without_pass
 
 if TYPE_CHECKING:
-    from porter.jobs.port.result import Port
+    from porter.jobs.port.job import Port
 
 
 def _accounts(plan: Plan) -> Iterator[str]:
@@ -36,36 +34,45 @@ def _traits(traits: dict[str, object]) -> str:
 
 
 def _headline(result: "Port") -> str:
-    stock, flavour = result._stock, result._plan.target.flavour.name
     if result.passed is None:
         return "Ported, but NOT PROVEN: --no-verify skipped the proof"
     if not result.passed:
-        return f"{no_pass(result.report)}. No weights were written."
-    if framework_of(result._target.flavour).is_file:
-        return f"Proven: equal in onnxruntime, exported from {flavour}"
+        return f"{headline_without_pass(result.report)}. No weights were written."
+    return f"Proven: the port gives the same outputs as the source, in {_what_ran(result)}"
+
+
+def _what_ran(result: "Port") -> str:
+    stock, flavour = result._stock, result._plan.target.flavour
+    if runtime := result._output.runtime():
+        return runtime
     if result._into:
-        return f"Proven: equal on your own class, {result._into}"
-    if result._plan.target.flavour.rewritten and not stock.patches and not stock.arguments:
-        return f"Proven: equal on the stock {flavour} model, as the plugin has rewritten it"
+        return f"your own class, {result._into}"
+    if flavour.rewritten and not stock.patches and not stock.arguments:
+        return f"the plugin's copy of the {flavour.name} model"
     if stock.needs_patch:
-        return f"Proven: equal on the {flavour} class with the loader's patch ({_traits(stock.patches)})"
-    with_arguments = f", built with {_traits(stock.arguments)}" if stock.arguments and not stock.default_agrees else ""
-    return f"Proven: equal on the stock {flavour} class{with_arguments}"
+        return f"the {flavour.name} class as load() patches it ({_traits(stock.patches)})"
+    if stock.arguments and not stock.default_agrees:
+        return f"the {flavour.name} class, built with {_traits(stock.arguments)}"
+    return f"the unmodified {flavour.name} class"
 
 
 def _stock_warning(result: "Port") -> list[str]:
+    """Warn if the library's class, as most people build it, would load these weights and answer wrongly."""
     stock = result._stock
+    plain_class = f"the {result._plan.target.flavour.name} class with its default arguments"
+    advice = "Build the model with load(), from the written loader."
     if stock.default_agrees is None and result.passed is None:
-        return [f"lacks {_traits(stock.arguments | stock.patches)}, and may give wrong answers; use the loader"]
+        return [f"{plain_class} lacks {_traits(stock.arguments | stock.patches)}, and may answer wrongly.", advice]
     if stock.default_agrees is False:
         size = "in shape" if stock.default_error is None else f"by {stock.default_error:.2g}"
-        return [f"with default arguments it loads these weights, but its outputs are off {size}; use the loader"]
+        return [f"{plain_class} loads these weights, but its outputs are off {size}.", advice]
     return []
 
 
 def facts(result: "Port") -> list[str]:
-    """For the page."""
-    stock = [f"The stock class: {warning}" for warning in _stock_warning(result)]
+    """The lines that the HTML page shows under the headline."""
+    warning = _stock_warning(result)
+    stock = [f"Warning: {' '.join(warning)}"] if warning else []
     return [
         f"Source: {result._source.label} ({result._plan.source})",
         *_accounts(result._plan),
@@ -80,13 +87,13 @@ def of_port(result: "Port") -> Iterator[str]:
     yield from entry("source", [f"{source.label} ({plan.source})"])
     yield from entry("tensors", _accounts(plan))
     yield from entry("adapted", result.adaptations)
-    yield from entry("stock", _stock_warning(result))
+    yield from entry("warning", _stock_warning(result))
     yield from findings(result.report)
     if result.output and result.loader:
         kind = plan.target.input_kind
         if steps := kind.described(plan.target):
-            basis = "as assumed" if "preprocess" in source.assumed else "as the source was fed"
-            yield from entry("input", [f"{steps}, {basis}; preprocess() does it"])
+            assumed = " (assumed)" if "preprocess" in source.assumed else ""
+            yield from entry("input", [f"{steps}{assumed}; preprocess() turns images into that"])
         yield from entry("wrote", [f"{result.output}, {result.loader}, {result.record}"])
         folder = f", in {result.loader.parent}" if result.loader.parent.name else ""
         yield f"Load it{folder}:"

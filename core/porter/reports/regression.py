@@ -3,7 +3,7 @@
 import math
 
 from porter.reports.markup import Markup, page, table, tag
-from porter.verdict.measure import TOLERANCE
+from porter.verdict.standard import Standard
 from porter.zoo.result import Result
 from porter.zoo.trends import RECENT, CaseOutcome, ParityRun
 
@@ -84,6 +84,6 @@ def _dots(runs: list[tuple[str, Result]]) -> Markup:
         x, y = _STEP * position + _STEP // 2, _height(result.error)
         dots.append(tag("circle", title, cx=x, cy=y, r=3, fill="currentColor", class_=result.status))
     _, newest = runs[-1]
-    width, limit = _STEP * (RECENT + 1), _height(newest.tolerance or TOLERANCE)
+    width, limit = _STEP * (RECENT + 1), _height(newest.tolerance or Standard.tolerance)
     line = tag("line", x1=0, x2=width, y1=limit, y2=limit, class_="grid")
     return tag("svg", line, dots, width=width, height=_HEIGHT, role="img")

@@ -2,21 +2,21 @@
 
 from collections.abc import Iterator
 
-from porter.jobs.translate.result import Translation
+from porter.jobs.translate.output import Translation
 from porter.support.text import entry
-from porter.verdict.text import findings, no_pass
+from porter.verdict.text import findings, headline_without_pass
 
 
 def _headline(result: Translation) -> str:
     if result.passed is None:
         return "Translated, but NOT PROVEN: --no-verify skipped the proof"
     if not result.passed:
-        return f"{no_pass(result.report)}. Nothing was written."
-    return f"Proven: the new class {result._class_name} equals {result._source}"
+        return f"{headline_without_pass(result.report)}. Nothing was written."
+    return f"Proven: the new class {result._class_name} gives the same outputs as {result._source}"
 
 
 def facts(result: Translation) -> list[str]:
-    """For the page."""
+    """The lines that the HTML page shows under the headline."""
     return [f"Source: {result._source}", *(f"Not carried over: {what}" for what in result.adaptations)]
 
 

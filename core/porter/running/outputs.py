@@ -1,7 +1,12 @@
 """Models return a tensor, a tuple, a dict or an object that is both."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
+
+import numpy as np
+
+from porter.running.calling import RunFailed
+from porter.support.arrays import Array
 
 
 def pick(outputs: Any, key: int | str) -> Any:
@@ -12,3 +17,10 @@ def pick(outputs: Any, key: int | str) -> Any:
         outputs = list(outputs.values())
     listed = outputs if isinstance(outputs, list | tuple) else [outputs]
     return listed[key] if isinstance(key, int) and key < len(listed) else None
+
+
+def joined_samples(parts: Sequence[Array]) -> Array:
+    """Join the results of a model that takes one sample at a time."""
+    if len({part.shape[1:] for part in parts}) > 1:
+        raise RunFailed("the model takes one sample at a time, and its results differ in shape. Give one sample.")
+    return np.concatenate(parts)

@@ -7,10 +7,13 @@ from typing import Any, Concatenate
 from porter.declare.conventions import Conventions
 from porter.declare.inputs.kind import Example
 from porter.declare.probes import Tap
+from porter.running.calling import into_model, is_raised_by_porter
 from porter.running.runner import Runner, Variable, Weights
 from porter.running.trace import Call, Trace
 from porter.running.worker import Parameters, Pending, Result, Worker
 from porter.support.arrays import Array, Inputs
+from porter.support.errors import BugInWorker, PorterError
+from porter.support.modules import failure
 
 
 class Runners:
@@ -24,8 +27,17 @@ class Runners:
     def ask(self, name: str, method: str, positional: Sequence[object], named: Mapping[str, object]) -> Any:
         return getattr(self.runners[name], method)(*positional, **named)
 
+    def run(self, name: str, method: str, positional: Sequence[object], named: Mapping[str, object]) -> Any:
+        """Ask for a method that runs the model. Only the model's own errors then count as its failure."""
+        try:
+            return into_model(getattr(self.runners[name], method), *positional, **named)
+        except Exception as error:
+            if not isinstance(error, PorterError) and is_raised_by_porter(error):
+                raise BugInWorker(failure(error)) from error
+            raise
+
     def trace(self, name: str, inputs: Inputs, weights: Weights | None, inner: bool) -> Trace:
-        trace = self.runners[name].trace(inputs, weights, inner=inner)
+        trace: Trace = self.run(name, "trace", (inputs, weights), {"inner": inner})
         for call in trace.calls:
             kept = Call(**vars(call))
             call.handle = None
@@ -36,11 +48,12 @@ class Runners:
         return trace
 
     def rerun(self, name: str, handle: int, weights: Weights | None, config: Mapping[str, object]) -> list[Array]:
-        return self.runners[name].rerun(self._calls[handle], weights, **config)
+        outputs: list[Array] = self.run(name, "rerun", (self._calls[handle], weights), config)
+        return outputs
 
 
 class RemoteRunner(Runner):
-    """Has the type of the runner that it stands for."""
+    """Stands for a runner in a worker."""
 
     def __init__(self, worker: Worker[Any], name: str, conventions: Conventions) -> None:
         self._worker: Worker[Runners] = worker
@@ -56,6 +69,21 @@ class RemoteRunner(Runner):
         """Start one of Runner's methods without waiting, so that two workers run side by side."""
         return self._worker.submit(Runners.ask, self.name, method.__name__, positional, named)
 
+    def begin_run(
+        self,
+        method: Callable[Concatenate[Runner, Parameters], Result],
+        *positional: Parameters.args,
+        **named: Parameters.kwargs,
+    ) -> Pending[Result]:
+        """The same as `begin`, for a method that runs the model."""
+        return self._worker.submit(Runners.run, self.name, method.__name__, positional, named)
+
+    def longest_sum(self, inputs: Inputs) -> int:
+        return self.begin_run(Runner.longest_sum, inputs)()
+
+    def input_shapes(self) -> list[tuple[int | None, ...]]:
+        return self.begin(Runner.input_shapes)()
+
     def trace(self, inputs: Inputs, weights: Weights | None = None, *, inner: bool = True) -> Trace:
         return self._worker.call(Runners.trace, self.name, inputs, weights, inner)
 
@@ -65,7 +93,7 @@ class RemoteRunner(Runner):
         return self._worker.call(Runners.rerun, self.name, call.handle, weights, config)
 
     def operations(self, inputs: Inputs, *, fused: bool = False) -> Trace:
-        return self.begin(Runner.operations, inputs, fused=fused)()
+        return self.begin_run(Runner.operations, inputs, fused=fused)()
 
     def weights(self) -> dict[str, Array]:
         return self.begin(Runner.weights)()
@@ -77,7 +105,7 @@ class RemoteRunner(Runner):
         self.begin(Runner.assign, weights)()
 
     def tap(self, inputs: Inputs, taps: Sequence[Tap]) -> dict[str, Array]:
-        return self.begin(Runner.tap, inputs, taps)()
+        return self.begin_run(Runner.tap, inputs, taps)()
 
     def unexercised(self) -> list[str]:
         return self.begin(Runner.unexercised)()

@@ -1,6 +1,7 @@
 """What porter asks of a running model, in its own process or behind a proxy."""
 
 import random
+import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -11,12 +12,13 @@ from typing import Any
 import numpy as np
 
 from porter.declare.conventions import Conventions
+from porter.declare.inputs.batch import CallOrder
 from porter.declare.inputs.kind import Example
 from porter.declare.probes import Tap
 from porter.running import nudging
+from porter.running.calling import NotSupported, into_model, reporting_model_errors
 from porter.running.trace import Call, Trace
-from porter.support.arrays import Array, Inputs, Shape
-from porter.support.errors import ModelFailed, PorterError
+from porter.support.arrays import Array, Inputs, Shape, each, listed, sample_count
 
 
 @contextmanager
@@ -36,17 +38,7 @@ def seeded_generators() -> Iterator[None]:
 
 Weights = Mapping[str, Array]
 
-
-class NotSupported(PorterError):
-    """This kind of model cannot do that. An experiment that needs it does not apply."""
-
-
-class RunFailed(PorterError):
-    """The model raised an error on these inputs."""
-
-
-#: How a run ends that a model cannot make, in this process or in a worker. Anything else is a bug.
-CANNOT_RUN = (NotSupported, RunFailed, ModelFailed)
+_SUMS = re.compile(r"^(Reduce)?(Mean|Sum)$|Av(era)?ge?_?Pool", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -60,9 +52,11 @@ class Variable:
 
 
 class Runner:
-    """Whatever it runs, it leaves the model as it found it. Only `trace` has no default."""
+    """Runs one model and leaves it as it was. A subclass must define `trace`; the rest has defaults."""
 
     conventions: Conventions
+    #: Whether watching inner layers can send the model down another path, as torch's hooks do with fused attention.
+    taps_can_change_outputs = True
     # What the default `tap` learned in its latest run.
     _unexercised: Sequence[str] = ()
     _places: Sequence[str] = ()
@@ -72,27 +66,53 @@ class Runner:
         raise NotImplementedError
 
     def trace_second_call(self, first: Inputs, inputs: Inputs, *, inner: bool = True) -> Trace:
-        """With whatever the model keeps from a call on `first`."""
-        self.trace(first, inner=False)
-        return self.trace(inputs, inner=inner)
+        """Trace a call that follows one on `first`, with whatever state the model kept from that."""
+        into_model(self.trace, first, inner=False)
+        return into_model(self.trace, inputs, inner=inner)
+
+    def checked_trace(
+        self,
+        inputs: Inputs,
+        role: str,
+        weights: Weights | None = None,
+        *,
+        inner: bool = True,
+        order: CallOrder = CallOrder.FIRST,
+    ) -> Trace:
+        """Trace the model, and raise `RunFailed` if it rejects the inputs. The message calls it the `role`."""
+        if order is CallOrder.SECOND:
+            with reporting_model_errors(f"the {role} failed in a second call"):
+                return into_model(self.trace_second_call, _in_other_order(inputs), inputs, inner=inner)
+        shapes = ", ".join(str(values.shape) for values in listed(inputs))
+        with reporting_model_errors(f"the {role} failed on inputs of shape {shapes}"):
+            if order is CallOrder.REDRAWN:
+                into_model(self.trace, inputs, weights, inner=False)
+            return into_model(self.trace, inputs, weights, inner=inner)
+
+    def longest_sum(self, inputs: Inputs) -> int:
+        """The most terms that a run adds one after the other, in a mean, a pool or a group norm."""
+        if not self.conventions.sums_in_order or not self.conventions.shows_layers:
+            return 1
+        calls = self.checked_trace(inputs, "source").calls
+        return max((_summed_terms(call) for call in calls if call.inputs and call.outputs), default=1)
 
     def operations(self, inputs: Inputs, *, fused: bool = False) -> Trace:
-        """Every single operation of a run, inside layers too. `fused` keeps the kernels that a plain run may take."""
-        trace = self.trace(inputs)
+        """Trace every single operation, inside layers too. `fused` keeps the kernels that a plain run may take."""
+        trace = into_model(self.trace, inputs)
         for call in trace.calls:
             call.handle = None
         return trace
 
     def seeded(self) -> AbstractContextManager[None]:
-        """For the time being, the model draws the same random numbers as the last time."""
+        """Within this context, the model draws the same random numbers every time."""
         return seeded_generators()
 
     def widened(self, bits: int = 32) -> AbstractContextManager[bool]:
-        """For the time being, it computes in floats of at least this size. Gives whether that is a change."""
+        """Within this context, the model computes in floats of at least this size. Gives whether that is a change."""
         return nullcontext(False)
 
     def nudged(self, seed: int) -> AbstractContextManager[Any]:
-        """For the time being, its weights are moved by one unit in the last place, if they can be changed."""
+        """Within this context, the weights are moved by one unit in the last place, if they can be changed."""
         return self._nudged_by_assigning(seed)
 
     @contextmanager
@@ -107,10 +127,31 @@ class Runner:
         finally:
             self.assign(before)
 
-    def tap_nudged(self, inputs: Inputs, taps: Sequence[Tap], seed: int) -> dict[str, Array]:
-        """With the inputs and weights moved, unless the seed is 0."""
-        with self.nudged(seed) if seed else nullcontext():
-            return self.tap(nudging.nudged_inputs(inputs, seed), taps)
+    def restoring_state(self) -> AbstractContextManager[None]:
+        """After this context, any state that `tap` changed in the model is as it was."""
+        return nullcontext()
+
+    def tap_batch(
+        self, inputs: Inputs, taps: Sequence[Tap], nudge: int, order: CallOrder, plain_taps: Sequence[Tap] = ()
+    ) -> dict[str, Array]:
+        """Tap one batch of a proof. The values of `plain_taps` come from a run in which nothing else is watched."""
+        inputs = nudging.nudged_inputs(inputs, nudge)
+
+        def tap_once(wanted: Sequence[Tap]) -> dict[str, Array]:
+            with self.seeded():
+                if order is CallOrder.REDRAWN:
+                    with self.restoring_state():
+                        self.tap(inputs, wanted)
+                with self.restoring_state():
+                    if order is CallOrder.SECOND:
+                        self.tap(_in_other_order(inputs), wanted)
+                    return self.tap(inputs, wanted)
+
+        with self.nudged(nudge) if nudge else nullcontext():
+            values = tap_once(taps)
+            if plain_taps and len(plain_taps) < len(taps) and self.taps_can_change_outputs:
+                values |= tap_once(plain_taps)
+        return values
 
     def rerun(self, call: Call, weights: Weights | None = None, **config: object) -> list[Array]:
         """Run one layer again on the same input, in float32 and for inference, with some changes."""
@@ -121,22 +162,22 @@ class Runner:
         return {}
 
     def weights_named(self, names: Sequence[str]) -> dict[str, Array]:
-        """Those of them that it has."""
+        """Copies of the named weights, leaving out any that the model lacks."""
         weights = self.weights()
         return {name: weights[name] for name in names if name in weights}
 
     def assign(self, weights: Weights) -> None:
-        """Change some weights for good."""
+        """Change some weights permanently."""
         raise NotSupported(f"porter does not change the weights of a {self.conventions.name} model.")
 
     def gradients(self, inputs: Sequence[Array], slopes: Sequence[Array]) -> tuple[list[Array], dict[str, Array]]:
-        """Of the sum of the outputs times their slopes, in inference: for each input, and for each parameter."""
+        """The gradients of the sum of the outputs times their slopes, for each input and for each parameter."""
         raise NotSupported(f"porter takes no gradients of a {self.conventions.name} model")
 
     def tap(self, inputs: Inputs, taps: Sequence[Tap]) -> dict[str, Array]:
         """Run the model. Gives the values by probe, leaving out those that it did not compute."""
         inner = any(tap.output is None for tap in taps) or not self._places
-        trace = self.trace(inputs, inner=inner)
+        trace = into_model(self.trace, inputs, inner=inner)
         outputs = trace.outputs
         by_position = dict(enumerate(outputs.values()))
         layers = {call.name: call for call in reversed(trace.calls) if call.is_layer}
@@ -161,7 +202,7 @@ class Runner:
         return list(self._unexercised)
 
     def input_shapes(self) -> list[tuple[int | None, ...]]:
-        """Those that it declares, with None for an axis of any length."""
+        """The shapes that the model declares for its inputs, with None for an axis of any length."""
         return []
 
     def places(self) -> list[str]:
@@ -176,7 +217,7 @@ class Runner:
         return self.weights()
 
     def in_inference(self) -> AbstractContextManager[bool]:
-        """For the time being. Gives whether the model was in training mode."""
+        """Within this context, the model is in inference mode. Gives whether it was in training mode."""
         return nullcontext(False)
 
     def config(self) -> Mapping[str, object]:
@@ -184,9 +225,21 @@ class Runner:
         return {}
 
     def save(self, path: Path, note: str) -> None:
-        """In a format that only the library can write."""
+        """Save the model in a format that only its library can write."""
         raise NotSupported(f"cannot write {path.name} for a {self.conventions.name} model.")
 
     def export(self, examples: Sequence[Example], taps: Sequence[Tap], path: Path, opset: int, note: str) -> None:
-        """To ONNX."""
+        """Export the model to ONNX."""
         raise NotSupported(f"a {self.conventions.name} model cannot be exported to ONNX.")
+
+
+def _in_other_order(inputs: Inputs) -> Inputs:
+    """The input of the call before a second call: the same samples, last to first."""
+    return each(lambda values: values[::-1].copy(), inputs) if sample_count(inputs) else inputs
+
+
+def _summed_terms(call: Call) -> int:
+    if call.kind == "group_norm":
+        groups = call.config.get("groups", 1)
+        return int(call.inputs[0][0].size // (groups if groups > 0 else call.inputs[0].shape[-1]))
+    return call.inputs[0].size // max(call.outputs[0].size, 1) if _SUMS.search(call.label) else 1

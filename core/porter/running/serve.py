@@ -41,7 +41,7 @@ def main() -> None:
 def _serve(host: object, requests: "queue.SimpleQueue[Any]", sink: IO[bytes]) -> None:
     from porter.running.messages import Answer, MissingLibrary, Progress
     from porter.support import progress
-    from porter.support.errors import PorterError
+    from porter.support.errors import BugInWorker, PorterError
     from porter.support.modules import failure
 
     last_said = 0.0
@@ -63,7 +63,7 @@ def _serve(host: object, requests: "queue.SimpleQueue[Any]", sink: IO[bytes]) ->
         try:
             if fault is None:
                 value = getattr(host, request.method)(*request.positional, **request.named)
-        except PorterError as error:
+        except (PorterError, BugInWorker) as error:
             fault = Answer(refusal=error)
         except ImportError as error:
             fault = Answer(missing=MissingLibrary(error.name, failure(error)))

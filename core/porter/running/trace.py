@@ -75,8 +75,6 @@ class Trace:
     named: bool = False
     #: The names of all the model's weights, used or not.
     weights: Sequence[str] = ()
-    #: The outputs to compare, by either side's names. Empty for all.
-    chosen: Sequence[str] = ()
 
     @property
     def outputs(self) -> dict[str, Call]:

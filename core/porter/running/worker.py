@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 from porter.running.messages import Answer, MissingLibrary, Progress, Request
@@ -17,7 +18,7 @@ from porter.support.errors import ModelFailed, PorterError, WorkerError
 Host = TypeVar("Host")
 Result = TypeVar("Result")
 Parameters = ParamSpec("Parameters")
-#: Call it to wait for the answer. Answers come in the order of their requests.
+#: Call it to wait for the answer.
 Pending = Callable[[], Result]
 
 _ENVIRONMENT = {
@@ -65,6 +66,9 @@ class Worker(Generic[Host]):
             env=os.environ | _ENVIRONMENT | dict(environment or {}),
         )
         self.pid = self._process.pid
+        self._asked = self._answered = 0
+        #: The answers that arrived while a later one was waited for, by the number of their request.
+        self._unclaimed: dict[int, Answer] = {}
         self._write(sys.path)
 
     def __enter__(self) -> Self:
@@ -95,7 +99,7 @@ class Worker(Generic[Host]):
         *positional: Parameters.args,
         **named: Parameters.kwargs,
     ) -> None:
-        """Do not wait. If it fails, the next answer is that failure."""
+        """Send a request without waiting. If it fails, the next answer is that failure."""
         self._write(Request(method.__name__, positional, named, wants_answer=False))
 
     def submit(
@@ -105,7 +109,8 @@ class Worker(Generic[Host]):
         **named: Parameters.kwargs,
     ) -> Pending[Result]:
         self._write(Request(method.__name__, positional, named, wants_answer=True))
-        return self._answer
+        self._asked += 1
+        return partial(self._answer, self._asked)
 
     def call(
         self,
@@ -115,7 +120,7 @@ class Worker(Generic[Host]):
     ) -> Result:
         return self.submit(method, *positional, **named)()
 
-    def _answer(self) -> Any:
+    def _next_answer(self) -> Answer:
         assert self._process.stdout
         try:
             answer: Answer | Progress
@@ -123,6 +128,14 @@ class Worker(Generic[Host]):
                 progress.detail(": ".join(filter(None, [answer.stage, answer.detail])))
         except (EOFError, pickle.UnpicklingError):
             raise self._crash() from None
+        assert isinstance(answer, Answer)
+        return answer
+
+    def _answer(self, number: int) -> Any:
+        while self._answered < number:
+            self._unclaimed[self._answered + 1] = self._next_answer()
+            self._answered += 1
+        answer = self._unclaimed.pop(number)
         if answer.refusal:
             raise answer.refusal
         if answer.missing:

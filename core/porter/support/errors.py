@@ -20,6 +20,10 @@ class ModelFailed(WorkerError):
     """The model's code raised an error. The worker lives on."""
 
 
+class BugInWorker(Exception):
+    """porter's own code failed in a worker. It is no PorterError, so that nothing takes it for bad input."""
+
+
 class PluginError(PorterError):
     """What a plugin declares does not fit its own models. That says nothing about the weights."""
 

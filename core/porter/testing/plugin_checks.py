@@ -12,10 +12,9 @@ from porter.declare.flavour import Flavour
 from porter.declare.listing import Listing
 from porter.declare.model import Model
 from porter.declare.rules import Map
-from porter.jobs.port import hosting
-from porter.jobs.port import source as sources
+from porter.jobs.port import recognition
+from porter.jobs.port.job import port_source
 from porter.jobs.port.options import Options
-from porter.jobs.port.plugin_port import port_source
 from porter.jobs.port.request import PortRequest
 from porter.mapping.plan import Plan, retarget
 from porter.mapping.recognise import Choices, recognise
@@ -26,6 +25,7 @@ from porter.proof.hosted import Hosted
 from porter.support.arrays import Array, listed
 from porter.support.errors import some
 from porter.verdict.measure import relative_error
+from porter.verdict.standard import standard_for
 
 _MUTATIONS_PER_RULE = 2
 
@@ -55,7 +55,7 @@ def _ported(model: Model, tensors: Mapping[str, Array], flavour: Flavour) -> tup
 
 
 def round_trips(architecture: Architecture, flavour: Flavour) -> None:
-    """To each other flavour and back. Without folds, that is bit-exact."""
+    """Port to each other flavour and back. Without folds, that must be bit-exact."""
     model = sample_model(architecture, flavour)
     tensors = sample_tensors(model)
     for other in architecture.flavours:
@@ -74,7 +74,7 @@ def round_trips(architecture: Architecture, flavour: Flavour) -> None:
 
 def parity(registry: Registry, architecture: Architecture, source: str, target: str, folder: Path) -> None:
     """A real port of the sample, proven on every declared case."""
-    sample = sources.sample(architecture, architecture.choose(source)[0], Options())
+    sample = recognition.sample(architecture, architecture.choose(source)[0], Options())
     report = port_source(
         registry, sample, PortRequest(to=target, out=folder / "sample.safetensors", cached=False)
     ).report
@@ -84,18 +84,19 @@ def parity(registry: Registry, architecture: Architecture, source: str, target: 
 
 def mutation(architecture: Architecture, flavour: Flavour, *, every_tensor: bool = False) -> None:
     """Permute the values of mapped tensors, one at a time. Some probe must move by more than the tolerance."""
-    sample, random = sources.sample(architecture, flavour, Options()), np.random.default_rng(0)
+    sample, random = recognition.sample(architecture, flavour, Options()), np.random.default_rng(0)
     model, by_rule = sample.model, collections.defaultdict(list)
     for name, row in expand(model).rows.items():
         by_rule[id(row.rule)].append(name)
     count = None if every_tensor else _MUTATIONS_PER_RULE
     chosen = [str(name) for names in by_rule.values() for name in random.permutation(names)[:count]]
+    tolerance = standard_for(architecture.tolerance).tolerance
     unpaired = model.unpaired_probes()
     probes = [probe for probe in model.taps() if probe not in unpaired]
     batch = min(cases.for_flavour(model, None), key=lambda batch: listed(batch.inputs)[0].size)
     with Hosted(model) as hosted:
         hosted.narrow_to(probes)
-        hosting.fill(hosted, sample)
+        sample.fill(hosted)
         right = hosted.start(batch)()
         unnoticed = [name for name in hosted.runner.unexercised() if name not in chosen]
         for name in chosen:
@@ -104,6 +105,6 @@ def mutation(architecture: Architecture, flavour: Flavour, *, every_tensor: bool
             hosted.runner.assign({name: corrupted})
             wrong = hosted.start(batch)()
             hosted.runner.assign({name: values})
-            if not any(relative_error(right[probe], wrong[probe]) > architecture.tolerance for probe in probes):
+            if not any(relative_error(right[probe], wrong[probe]) > tolerance for probe in probes):
                 unnoticed.append(name)
     _require(not unnoticed, f"no probe of {flavour.name} would notice a wrong {some(unnoticed)}. Add a probe there.")

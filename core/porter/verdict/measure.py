@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from porter.declare.tolerance import TOLERANCE as TOLERANCE
 from porter.support.arrays import Array
 
 # Below this, frameworks flush probabilities to zero.
@@ -59,7 +58,7 @@ def is_softmax(values: Array) -> bool:
 
 
 def output_error(expected: Array, actual: Array) -> float:
-    """Saturation hides errors from probabilities, and many classes dilute them in the logarithms."""
+    """For probabilities, the larger of their own error and their logarithms', since saturation hides the former."""
     error = relative_error(expected, actual)
     if error and math.isfinite(error) and is_softmax(expected) and is_softmax(actual):
         return max(error, relative_error(log_probabilities(expected), log_probabilities(actual)))
@@ -67,7 +66,7 @@ def output_error(expected: Array, actual: Array) -> float:
 
 
 def fits_16_bits(values: Array) -> bool:
-    """Whether they were computed in float16 or bfloat16, as far as values can tell."""
+    """Whether the values look as if they were computed in float16 or bfloat16."""
     if values.dtype.kind != "f":
         return False
     with np.errstate(all="ignore"):
@@ -85,6 +84,6 @@ def log_softmax(logits: Array, axis: int = 1) -> Array:
 
 
 def log_probabilities(probabilities: Array) -> Array:
-    """A softmax taken back to its input, where saturation hides nothing."""
+    """The logarithms of probabilities, in which saturation hides nothing."""
     with np.errstate(all="ignore"):
         return np.maximum(np.log(probabilities.astype(np.float64)), _LOG_FLOOR)

@@ -1,22 +1,20 @@
 """The result of comparing two models."""
 
 import math
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Self
 
 from porter.support.arrays import Array
-from porter.verdict.measure import TOLERANCE
+from porter.verdict.standard import Standard, WithinNoise
 
 #: The kind of cause for a proof that could not have seen a fault.
 INCONCLUSIVE = "inconclusive"
-#: How the note starts that says so.
-ONLY_DERIVED = "The models agree on the given inputs, and part only on a derived one"
 
 
 @dataclass(frozen=True)
 class ProbeResult:
     name: str
-    #: Each side's own name for the point.
+    #: Each side's own name for the probe.
     source: str
     target: str
     case: str
@@ -25,7 +23,7 @@ class ProbeResult:
     passed: bool
     #: What the error alone does not say.
     note: str = ""
-    #: The error over the noise, in the worst slice. None where the noise was not needed.
+    #: The error divided by the noise, in the worst slice. None where the noise was not needed.
     noise_ratio: float | None = None
 
     @property
@@ -39,46 +37,73 @@ class Cause:
     message: str
 
 
-@dataclass
+@dataclass(frozen=True)
 class Report:
     """Whether two models agree, where they first do not, and why."""
 
-    #: None if nothing was checked.
+    #: None if nothing was checked. Only the tally sets it.
     passed: bool | None = None
     probes: list[ProbeResult] = field(default_factory=list)
     #: The target's name for the first module that disagrees.
     first_divergence: str | None = None
     cause: Cause | None = None
     assumptions: list[str] = field(default_factory=list)
-    #: The tensors that no compared probe exercises.
+    #: The weights on which no compared value depends.
     unproven: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    tolerance: float = TOLERANCE
     #: `count`, `top1_agreement` and the `worst` samples, by their error at the outputs.
     samples: dict[str, Any] | None = None
-    #: The two sides of the first divergence, for the report's picture.
-    _evidence: tuple[Array, Array] | None = field(default=None, repr=False, compare=False)
     #: What the target was judged against, where there was a choice.
     oracle: str | None = None
-    #: The cases that porter made from the given inputs. Only one that fails is among the probes.
+    #: The inputs that porter made from the given ones, and judged. Only one that fails is among the probes.
     derived: list[str] = field(default_factory=list)
+    #: The inputs that porter made but could not judge, each with the reason.
+    skipped: list[str] = field(default_factory=list)
+    standard: Standard = field(default_factory=WithinNoise, repr=False)
+    #: The two sides of the first divergence, with channels first, for the picture on the page.
+    _evidence: tuple[Array, Array] | None = field(default=None, repr=False, compare=False)
 
     def __str__(self) -> str:
         from porter.verdict import text
 
-        return "\n".join(text.of_report(self, "the target equals the source"))
+        return "\n".join(text.of_report(self, "the target gives the same outputs as the source"))
 
     def __bool__(self) -> bool:
-        """So that `assert report` cannot pass on models that differ."""
+        """Only a pass is true, so that `assert report` fails for models that differ."""
         return bool(self.passed)
+
+    @property
+    def tolerance(self) -> float:
+        return self.standard.tolerance
 
     @property
     def worst(self) -> ProbeResult | None:
         return max(self.probes, key=lambda probe: probe.badness, default=None)
 
+    @property
+    def is_inconclusive(self) -> bool:
+        return self.cause is not None and self.cause.kind == INCONCLUSIVE
+
+    @property
+    def derived_input_note(self) -> str | None:
+        """What to tell the user if the models first differ on an input that porter made."""
+        case = next((probe.case for probe in self.probes if not probe.passed), None)
+        if case not in self.derived:
+            return None
+        return (
+            f"The models agree on the given inputs, but differ on a derived one: {case}. "
+            "If no such input can occur, pass --only-given-inputs."
+        )
+
+    def explained(self, cause: Cause, at: str | None = None) -> Self:
+        """Give the same verdict with a sharper cause, and perhaps a sharper place."""
+        assert self.passed is False and not self.is_inconclusive and cause.kind != INCONCLUSIVE
+        return replace(self, cause=cause, first_divergence=at or self.first_divergence)
+
     def to_json(self) -> dict[str, Any]:
         return {
             "passed": self.passed,
+            "standard": self.standard.name,
             "tolerance": self.tolerance,
             "first_divergence": self.first_divergence,
             "cause": asdict(self.cause) if self.cause else None,
@@ -88,5 +113,6 @@ class Report:
             "samples": self.samples,
             "oracle": self.oracle,
             "derived": self.derived,
+            "skipped": self.skipped,
             "probes": [vars(probe) for probe in self.probes],
         }

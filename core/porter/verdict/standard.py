@@ -1,112 +1,214 @@
-"""Whether the two sides agree at one probe."""
+"""What "agree" means in one proof. Every threshold that can decide a verdict is a field of `Standard`."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from typing import ClassVar
 
 import numpy as np
 
-from porter.declare.tolerance import TOLERANCE, is_stated
 from porter.support.arrays import Array
-from porter.verdict.measure import fits_16_bits, output_error, relative_error, why_unmeasurable
-from porter.verdict.slices import NOISE_MULTIPLE, Slice, worst_slice
+from porter.support.errors import PorterError
+from porter.verdict.measure import fits_16_bits, why_unmeasurable
+from porter.verdict.pair import Failure, Judgement, Pair
+from porter.verdict.slices import worst_slice
 
-# Noise that excuses a larger error would excuse a fault as well.
-_MOST_EXCUSED = 1e-3
-#: What two right computations in 16 bits may differ by.
-ROUNDING_16_BITS = 5e-2
 IN_16_BITS = "It computes in 16 bits, whose rounding is as large as a fault. Compare the models in float32."
+_LAST_PLACE = float(np.finfo(np.float32).eps)
 
 
 @dataclass(frozen=True)
-class Pair:
-    """One probe's values on both sides, in one layout. None is a value that a side did not give."""
+class Standard:
+    """The thresholds of a proof. Errors are relative L2 errors unless a field says otherwise."""
 
-    name: str
-    source: str
-    target: str
-    expected: Array | None
-    actual: Array | None
-    output: bool = False
-    #: It only locates a difference that others decide on.
-    advisory: bool = False
-    #: How far each value moves when the inputs and weights move by one unit in the last place.
-    noise: Array | None = None
-    #: The relative rounding that the source is known to have, though no nudge shows it.
-    rounding: float = 0.0
+    #: What the JSON report calls it.
+    name: ClassVar[str]
 
-    @property
-    def key(self) -> tuple[str, str]:
-        return self.name, self.source
+    #: The largest error of a whole tensor: of an inner layer, of a weight, and under a stated tolerance, of an output.
+    tolerance: float = 1e-4
+    #: Two arrays that are this close hold the same values, whatever tolerance the user states.
+    same_values: float = 1e-4
 
-    @cached_property
-    def error(self) -> float:
-        if self.expected is None or self.actual is None:
-            return math.inf
-        return (output_error if self.output else relative_error)(self.expected, self.actual)
+    #: A slice of an output with an error this small agrees, whatever its noise.
+    negligible: float = 3e-6
+    #: The absolute error with which runtimes approximate a sigmoid, however small the result.
+    sigmoid_error: float = 2e-7
+    #: The absolute error with which runtimes approximate other functions, such as GELU.
+    function_error: float = 1e-6
+    #: The largest error that is put down to the rounding of a long sum.
+    most_sum_rounding: float = 5e-5
+    #: The error that each of many equal terms adds to a sum, since they all round the same way.
+    drift_per_term: float = _LAST_PLACE / 16
 
-    @cached_property
-    def worst_slice(self) -> Slice:
-        assert self.expected is not None and self.actual is not None
-        return worst_slice(self.expected, self.actual, self.noise, self.rounding)
+    #: A slice agrees if its error is at most this many times its noise.
+    noise_multiple: float = 12
+    #: A slice of few values can have almost no noise by chance, so noise has a floor: this quantile of the output's.
+    noise_floor_quantile: float = 0.15
+    #: That floor raises a slice's own noise by at most this factor.
+    most_noise_raised: float = 20
+    #: The target's noise counts up to this many times the source's. A less stable target has a fault of its own.
+    most_relative_noise: float = 10
+    #: An error of this many times the noise fails at once, with no further runs to measure the noise.
+    hopeless_ratio: float = 3000
+    #: Noise that excuses a larger error would excuse a fault as well, so the proof is then inconclusive.
+    most_excused: float = 1e-3
+    #: Two right computations in 16 bits can differ by this much.
+    rounding_16_bits: float = 5e-2
+
+    #: A value that moves this far is unstable: under a nudge, or with the other samples of its batch.
+    unstable: float = 1e-2
+    #: A difference this large is no rounding, even where the outputs do not show it.
+    gross: float = 1e-2
+    #: A term that is this much smaller than its sum can be wrong without the sum showing it.
+    drowned: float = 1e-3
+
+    #: The largest error of a gradient. One jumps where a ReLU changes sides, and a cut path is off by its whole size.
+    gradient_tolerance: float = 1e-2
+    #: A gradient that is zero but for rounding, like a key bias's, is measured against this share of the largest.
+    gradient_floor: float = 1e-4
+    #: An output that is this close to 1 or -1 is saturated, and its gradient is all rounding.
+    saturated: float = 1e-3
+
+    def judge(self, pair: Pair) -> Judgement:
+        if self not in pair.judgements:
+            pair.judgements[self] = self._judge(pair)
+        return pair.judgements[self]
+
+    def refutes(self, pair: Pair) -> bool:
+        """Whether the pair shows that the models differ."""
+        return not pair.advisory and self.judge(pair).failure not in (None, Failure.INCONCLUSIVE)
+
+    def agree(self, pairs: Sequence[Pair]) -> bool:
+        """Whether none of the pairs shows that the models differ."""
+        return not any(map(self.refutes, pairs))
+
+    def _judge(self, pair: Pair) -> Judgement:
+        expected, actual = pair.expected, pair.actual
+        if expected is None or actual is None:
+            return Judgement(Failure.MISSING, f"the {'source' if expected is None else 'target'} has no such value")
+        if not math.isfinite(pair.error):
+            is_finite = np.isfinite(expected).all() and np.isfinite(actual).all()
+            failure = Failure.DIFFERENT if is_finite or expected.shape != actual.shape else Failure.NON_FINITE
+            return Judgement(failure, why_unmeasurable(expected, actual))
+        # The class 46,195 is not nearly the class 46,194. Only a tolerance that the user raised says otherwise.
+        are_integers = expected.dtype.kind in "biu" and actual.dtype.kind in "biu"
+        if pair.error and are_integers and self.tolerance <= self.same_values:
+            count = int((expected != actual).sum())
+            return Judgement(Failure.DIFFERENT, f"{count:,} of its {actual.size:,} integers differ")
+        return self._judge_numbers(pair, expected, actual)
+
+    def _judge_numbers(self, pair: Pair, expected: Array, actual: Array) -> Judgement:
+        """Judge two arrays of one shape whose error is finite."""
+        raise NotImplementedError
+
+    def _judge_whole(self, pair: Pair) -> Judgement:
+        return Judgement(None if pair.error <= self.tolerance else Failure.DIFFERENT)
+
+    def rounding_of_sum(self, terms: int, *, are_equal: bool) -> float:
+        """The relative rounding of a float32 sum whose terms are added one after the other."""
+        drift = terms * self.drift_per_term if are_equal else 0
+        return min(max(math.sqrt(terms) * _LAST_PLACE, drift), self.most_sum_rounding)
+
+    def could_be_16_bit_rounding(self, outputs: Sequence[Pair]) -> bool:
+        """Whether outputs that fail may differ only because one side still computes in 16 bits."""
+        return False
+
+    def hidden_errors(self, output: Pair) -> list[str]:
+        """Notes on the errors of an output that this standard passes without looking at them."""
+        return []
+
+    def noise_seeds(self) -> Sequence[int]:
+        """The nudges with which the target's noise is first measured. Empty if the standard needs no noise."""
+        return ()
+
+    def limit_in_words(self) -> str:
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)
-class Judgement:
-    passed: bool
-    note: str = ""
-    #: The error over the noise, where that was measured.
-    ratio: float | None = None
-    #: It may be a fault, and it may be rounding.
-    is_inconclusive: bool = False
-    #: Measuring the noise, or measuring it again, may yet excuse it.
-    may_be_noise: bool = False
+class WithinNoise(Standard):
+    """Each sample, position and channel of an output must agree as closely as float32 rounding allows."""
+
+    name = "noise"
+
+    def _judge_numbers(self, pair: Pair, expected: Array, actual: Array) -> Judgement:
+        if pair.advisory or (not pair.output and pair.error <= self.tolerance):
+            return self._judge_whole(pair)
+        if np.array_equal(expected, actual):
+            return Judgement()
+        worst = worst_slice(expected, actual, pair.noise, pair.rounding, self) if pair.output else None
+        ratio = worst.ratio if worst else _error_over_noise(expected, actual, pair.noise)
+        if not ratio:
+            return Judgement()
+        narrow = [fits_16_bits(values) for values in (expected, actual)]
+        if all(narrow) and pair.error <= self.rounding_16_bits:
+            return Judgement(Failure.INCONCLUSIVE, f"{pair.target} is off by {pair.error:.1e}. {IN_16_BITS}")
+        measured = ratio if math.isfinite(ratio) else None
+        if ratio > self.noise_multiple or any(narrow):
+            note = str(worst) if worst and pair.error <= self.tolerance else ""
+            return Judgement(Failure.DIFFERENT if any(narrow) else Failure.ABOVE_NOISE, note, measured)
+        if pair.error > self.most_excused:
+            note = (
+                f"{pair.target} is off by {pair.error:.1e}, but rounding alone moves it as far, so a fault would not "
+                "show. Compare the models on other inputs, or a part at a time."
+            )
+            return Judgement(Failure.INCONCLUSIVE, note, measured)
+        return Judgement(ratio=measured)
+
+    def could_be_16_bit_rounding(self, outputs: Sequence[Pair]) -> bool:
+        if any(pair.error > self.rounding_16_bits for pair in outputs):
+            return False
+        sides = [values for pair in outputs for values in (pair.expected, pair.actual)]
+        return any(values is not None and fits_16_bits(values) for values in sides)
+
+    def noise_seeds(self) -> Sequence[int]:
+        return 1, 2
+
+    def limit_in_words(self) -> str:
+        return "float32 rounding"
 
 
-def judge(pair: Pair, tolerance: float) -> Judgement:
-    expected, actual = pair.expected, pair.actual
-    if expected is None or actual is None:
-        return Judgement(False, f"the {'source' if expected is None else 'target'} has no such value")
-    if not math.isfinite(pair.error):
-        return Judgement(False, why_unmeasurable(expected, actual))
-    # The class 46,195 is not nearly the class 46,194. Only a tolerance that the user raised says otherwise.
-    if pair.error and tolerance <= TOLERANCE and expected.dtype.kind in "biu" and actual.dtype.kind in "biu":
-        return Judgement(False, f"{int((expected != actual).sum()):,} of its {actual.size:,} integers differ")
-    if is_stated(tolerance) or pair.advisory or (not pair.output and pair.error <= tolerance):
-        return Judgement(pair.error <= tolerance)
-    if np.array_equal(expected, actual):
-        return Judgement(True)
-    return _against_noise(pair, expected, actual)
+@dataclass(frozen=True)
+class WithinTolerance(Standard):
+    """Each whole tensor must be within a relative L2 error that the user or a plugin stated."""
+
+    name = "tolerance"
+
+    def _judge_numbers(self, pair: Pair, expected: Array, actual: Array) -> Judgement:
+        return self._judge_whole(pair)
+
+    def hidden_errors(self, output: Pair) -> list[str]:
+        """A score beside boxes in pixels can be far off, and yet leave the whole tensor within the tolerance."""
+        expected, actual = output.expected, output.actual
+        if expected is None or actual is None or actual.dtype.kind != "f" or expected.ndim < 2:
+            return []
+        for axis in sorted({1, expected.ndim - 1}):
+            others = tuple(other for other in range(expected.ndim) if other != axis)
+            gaps, sizes = np.abs(expected - actual).max(others), np.abs(expected).max(others)
+            off = np.flatnonzero(gaps > np.maximum(100 * self.tolerance * sizes, self.most_excused))
+            if off.size:
+                return [
+                    f"Check {output.target}: at index {off[0]} of axis {axis} it is off by up to {gaps[off[0]]:.2g}, "
+                    "which its larger values hide from the tolerance."
+                ]
+        return []
+
+    def limit_in_words(self) -> str:
+        return f"the tolerance of {self.tolerance:g}"
 
 
-def _against_noise(pair: Pair, expected: Array, actual: Array) -> Judgement:
-    ratio = pair.worst_slice.ratio if pair.output else _whole_ratio(pair, expected, actual)
-    if not ratio:
-        return Judgement(True)
-    narrow = [fits_16_bits(values) for values in (expected, actual)]
-    if all(narrow) and pair.error <= ROUNDING_16_BITS:
-        return Judgement(False, f"{pair.target} is off by {pair.error:.1e}. {IN_16_BITS}", is_inconclusive=True)
-    measured = ratio if math.isfinite(ratio) else None
-    if ratio > NOISE_MULTIPLE or any(narrow):
-        note = str(pair.worst_slice) if pair.output and pair.error <= TOLERANCE else ""
-        return Judgement(False, note, measured, may_be_noise=not any(narrow))
-    if pair.error > _MOST_EXCUSED:
-        note = (
-            f"{pair.target} is off by {pair.error:.1e}, but rounding alone moves it as far, so a fault would not show. "
-            "Compare the models in float64, on other inputs, or a part at a time."
-        )
-        return Judgement(False, note, measured, is_inconclusive=True)
-    return Judgement(True, ratio=measured)
+def standard_for(tolerance: float | None, default: float | None = None) -> Standard:
+    """The standard for the user's tolerance, or else for a plugin's `default`. With neither, the noise decides."""
+    stated = default if tolerance is None else tolerance
+    if stated is None:
+        return WithinNoise()
+    if not 0 <= stated < math.inf:
+        raise PorterError(f"the tolerance must be a number of at least 0, such as 1e-4, not {stated}.")
+    return WithinTolerance(stated)
 
 
-def _whole_ratio(pair: Pair, expected: Array, actual: Array) -> float:
-    if pair.noise is None or not pair.noise.any():
+def _error_over_noise(expected: Array, actual: Array, noise: Array | None) -> float:
+    if noise is None or not noise.any():
         return math.inf
     finite = np.isfinite(expected)
-    return float(np.linalg.norm(expected[finite] - actual[finite]) / np.linalg.norm(pair.noise))
-
-
-def outputs_agree(expected: Array, actual: Array) -> bool:
-    """For two runs in one library, whose noise is not measured."""
-    pair = Pair("output", "", "", expected, actual, output=True, noise=np.zeros(expected.shape))
-    return judge(pair, TOLERANCE).passed
+    return float(np.linalg.norm(expected[finite] - actual[finite]) / np.linalg.norm(noise))

@@ -1,163 +1,179 @@
-"""Judge batch after batch in bounded memory, and reach a verdict."""
+"""Collect what every check of a proof finds, in bounded memory, and reach the verdict. No other code decides one."""
 
 import collections
 import heapq
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from porter.declare.tolerance import TOLERANCE, is_stated
 from porter.support.arrays import Array
-from porter.support.errors import PorterError, some
+from porter.support.errors import some
 from porter.verdict.measure import relative_error
+from porter.verdict.pair import Failure, Judgement, Pair
 from porter.verdict.report import INCONCLUSIVE, Cause, ProbeResult, Report
-from porter.verdict.standard import Judgement, Pair, judge
+from porter.verdict.standard import Standard
 
-_ROUNDING = 1e-6
-_SUDDEN = 10
-_NOTICEABLE = 1e-3
+# An error that grows tenfold at one layer, and past this, gets a note. It does not change the verdict.
+_ROUNDING, _SUDDEN = 1e-6, 10
 _WORST_SAMPLES = 5
+_IGNORES_INPUT = (
+    "the outputs do not depend on the input, so their agreement proves nothing. "
+    "Are the weights untrained, or the inputs all alike?"
+)
 
 
-def checked_tolerance(tolerance: float | None, default: float = TOLERANCE) -> float:
-    if tolerance is not None and not 0 <= tolerance < math.inf:
-        raise PorterError(f"the tolerance must be a number of at least 0, such as 1e-4, not {tolerance}.")
-    return default if tolerance is None else tolerance
+@dataclass(frozen=True)
+class Objection:
+    """A reason not to pass."""
+
+    cause: Cause
+    #: The target's name for the place, if there is one.
+    at: str | None = None
 
 
 class Tally:
-    def __init__(self, tolerance: float) -> None:
-        self.tolerance = tolerance
+    def __init__(self, standard: Standard) -> None:
+        self.standard = standard
+        #: Remarks that go into the report, whatever the verdict.
+        self.notes: list[str] = []
         self._results: dict[tuple[str, str, str], ProbeResult] = {}
         self._order: dict[str, int] = {}
         self._failures: dict[str, Pair] = {}
-        self._first_rows: dict[tuple[str, tuple[int, ...]], Array] = {}
-        self._responsive: dict[str, bool] = {}
-        self._rows_seen = collections.Counter[str]()
-        self._hidden: dict[str, str] = {}
-        self._worst: list[tuple[float, str]] = []
-        self._unheeded: dict[str, None] = {}
-        #: Why agreement so far proves nothing.
-        self.doubt = ""
-        self._samples = self._ranked = self._agreeing = 0
+        self._objections: list[Objection] = []
+        self._doubts: list[str] = []
+        self._doubt_about_failures: str | None = None
+        self._hidden_errors: dict[str, list[str]] = {}
+        self._differing_layers: dict[str, None] = {}
+        self._dependence = _Dependence(standard)
+        self._samples = _Samples()
 
     def add(self, case: str, pairs: Sequence[Pair], samples: Sequence[str] = ()) -> bool:
-        """Judge one batch, with its pairs in the order of execution. False if it shows that the models differ."""
-        judged = [(pair, judge(pair, self.tolerance)) for pair in pairs]
-        agreed = not any(_refutes(pair, judgement) for pair, judgement in judged)
+        """Judge one batch, with its pairs in the order of execution. Give False if it shows that the models differ."""
+        agreed = self.standard.agree(pairs)
         failures = []
-        for pair, judgement in judged:
+        for pair in pairs:
+            judgement = self.standard.judge(pair)
             if agreed and pair.advisory and not judgement.passed:
-                self._unheeded.setdefault(pair.target)
+                self._differing_layers.setdefault(pair.target)
                 continue
             self._record(case, pair, judgement)
-            if judgement.is_inconclusive:
-                self.doubt = self.doubt or judgement.note
+            if judgement.failure is Failure.INCONCLUSIVE:
+                self.doubt(judgement.note)
             elif not judgement.passed:
                 failures.append(pair)
         if failures:
             self._failures.setdefault(failures[0].name, failures[0])
         outputs = [pair for pair in pairs if pair.output]
         self.observe(outputs)
-        for pair in outputs if agreed and is_stated(self.tolerance) else ():
-            if pair.name not in self._hidden and (note := _hidden_column(pair, self.tolerance)):
-                self._hidden[pair.name] = note
-        self._count_samples([pair for pair in outputs if not pair.advisory], samples)
+        if agreed:
+            for pair in outputs:
+                if not self._hidden_errors.get(pair.name):
+                    self._hidden_errors[pair.name] = self.standard.hidden_errors(pair)
+        self._samples.add([pair for pair in outputs if not pair.advisory], samples)
         return agreed
 
     def _record(self, case: str, pair: Pair, judgement: Judgement) -> None:
-        error = pair.error if math.isfinite(pair.error) else None
-        names = (pair.name, pair.source, pair.target)
-        result = ProbeResult(*names, case, error, judgement.passed, judgement.note, judgement.ratio)
+        result = ProbeResult(
+            name=pair.name,
+            source=pair.source,
+            target=pair.target,
+            case=case,
+            error=pair.error if math.isfinite(pair.error) else None,
+            passed=judgement.passed,
+            note=judgement.note,
+            noise_ratio=judgement.ratio,
+        )
         self._order.setdefault(pair.name, len(self._order))
         earlier = self._results.get((case, *pair.key))
         if not earlier or (not result.passed, result.badness) > (not earlier.passed, earlier.badness):
             self._results[case, *pair.key] = result
 
     def observe(self, outputs: Sequence[Pair], *, afresh: bool = False) -> None:
-        """Note which of the target's outputs differ from sample to sample by more than could be missed."""
+        """Look for signs that the target's outputs depend on its input. With `afresh`, within each pair alone."""
         for pair in outputs:
-            self._responsive.setdefault(pair.name, False)
-            if pair.actual is None or self._responsive[pair.name]:
-                continue
-            if afresh:
-                self._first_rows.clear()
-            for row in pair.actual if pair.actual.ndim else [pair.actual]:
-                self._rows_seen[pair.name] += 1
-                first = self._first_rows.setdefault((pair.name, row.shape), row)
-                # Constants, such as the -1e9 of a banned token, would drown the rest.
-                moved = np.asarray(first != row)
-                if moved.any() and relative_error(np.asarray(first)[moved], np.asarray(row)[moved]) > TOLERANCE:
-                    self._responsive[pair.name] = True
+            self._dependence.observe(pair, afresh=afresh)
+
+    def refute(self, cause: Cause, at: str | None = None) -> None:
+        """Record a difference that a check found in something other than the probes, such as in the weights."""
+        self._objections.append(Objection(cause, at))
+
+    def doubt(self, reason: str) -> None:
+        """Record why agreement would prove nothing."""
+        self._doubts.append(reason)
+
+    def doubt_failures(self, reason: str) -> None:
+        """Record why the probes that differ need not mean a fault. The verdict is then inconclusive, and no pass."""
+        self._doubt_about_failures = reason
+
+    def include(self, other: "Tally") -> None:
+        """Add the result of a further proof of the same target, against another oracle."""
+        self._results |= other._results
+        if objection := other._objection():
+            self._objections.append(objection)
 
     @property
-    def responsive(self) -> bool:
-        return any(self._responsive.values())
-
-    def _count_samples(self, outputs: Sequence[Pair], names: Sequence[str]) -> None:
-        both = [
-            (pair.expected, pair.actual)
-            for pair in outputs
-            if pair.expected is not None and pair.actual is not None
-            if pair.expected.shape == pair.actual.shape and pair.expected.shape[:1] == (len(names),)
-        ]
-        if not both:
-            return
-        self._samples += len(names)
-        for row, name in enumerate(names):
-            error = max(relative_error(expected[row : row + 1], actual[row : row + 1]) for expected, actual in both)
-            heapq.heappush(self._worst, (error, name))
-            if len(self._worst) > _WORST_SAMPLES:
-                heapq.heappop(self._worst)
-        for expected, actual in [pair for pair in both if pair[0].ndim == 2 and pair[0].shape[1] > 1][:1]:
-            self._ranked += len(names)
-            self._agreeing += int((expected.argmax(1) == actual.argmax(1)).sum())
-
-    def _sample_summary(self) -> dict[str, Any] | None:
-        if not self._samples:
-            return None
-        worst = sorted(self._worst, reverse=True)
-        return {
-            "count": self._samples,
-            "top1_agreement": self._agreeing / self._ranked if self._ranked else None,
-            "worst": [{"name": name, "error": error if math.isfinite(error) else None} for error, name in worst],
-        }
+    def results(self) -> list[ProbeResult]:
+        return list(self._results.values())
 
     @property
     def first_failure(self) -> Pair | None:
+        """The earliest probe that differs, in the order of execution."""
         return min(self._failures.values(), key=lambda pair: self._order[pair.name], default=None)
 
+    @property
+    def is_in_doubt(self) -> bool:
+        return bool(self._doubts)
+
+    @property
+    def outputs_depend_on_input(self) -> bool:
+        return any(self._dependence.varies.values())
+
+    @property
+    def is_passing(self) -> bool:
+        return self._objection() is None
+
+    def _objection(self) -> Objection | None:
+        """The weightiest reason not to pass, or None for a pass."""
+        failure = self.first_failure
+        if failure and self._doubt_about_failures:
+            return Objection(Cause(INCONCLUSIVE, self._doubt_about_failures))
+        if failure:
+            return Objection(_cause_without_experiments(failure, self.standard.judge(failure)), failure.target)
+        if self._objections:
+            return self._objections[0]
+        if not self._dependence.varies:
+            return Objection(Cause("output-structure", "there was no output to compare"))
+        if self._doubts:
+            return Objection(Cause(INCONCLUSIVE, self._doubts[0]))
+        if not self.outputs_depend_on_input:
+            return Objection(Cause(INCONCLUSIVE, _IGNORES_INPUT))
+        return None
+
     def report(self) -> Report:
-        report = Report(False, list(self._results.values()), tolerance=self.tolerance, samples=self._sample_summary())
-        if pair := self.first_failure:
-            result = next(probe for probe in report.probes if probe.name == pair.name and not probe.passed)
-            report.first_divergence = pair.target
-            report.cause = _plain_cause(pair, result)
-            if pair.expected is not None and pair.actual is not None:
-                report._evidence = (pair.expected, pair.actual)
-        elif not self._responsive:
-            report.cause = Cause("output-structure", "there was no output to compare")
-        elif self.doubt:
-            report.cause = Cause(INCONCLUSIVE, self.doubt)
-        elif not self.responsive:
-            report.cause = Cause(
-                INCONCLUSIVE,
-                "the outputs do not depend on the input, so their agreement proves nothing. "
-                "Are the weights untrained, or the inputs all alike?",
-            )
-        else:
-            report.passed = True
-            report.notes += [*self._hidden.values(), *self._sudden_rise()]
-            if self._unheeded:
-                differing = some(list(self._unheeded), 3)
-                report.notes.append(f"These layers differ, but the outputs do not: {differing}.")
-            if constant := [
-                name for name, count in self._rows_seen.items() if count > 1 and not self._responsive[name]
-            ]:
-                report.notes.append(f"These outputs did not depend on the input: {some(constant)}.")
+        objection, failure = self._objection(), self.first_failure
+        report = Report(
+            passed=objection is None,
+            probes=self.results,
+            first_divergence=objection.at if objection else None,
+            cause=objection.cause if objection else None,
+            notes=[*([] if objection else self._notes_on_a_pass()), *self.notes],
+            samples=self._samples.summary(),
+            standard=self.standard,
+        )
+        if failure and failure.expected is not None and failure.actual is not None:
+            return replace(report, _evidence=(failure.expected, failure.actual))
         return report
+
+    def _notes_on_a_pass(self) -> list[str]:
+        notes = [note for notes in self._hidden_errors.values() for note in notes] + self._sudden_rise()
+        if self._differing_layers:
+            notes.append(f"These layers differ, but the outputs do not: {some(list(self._differing_layers), 3)}.")
+        if constant := self._dependence.constant_outputs():
+            notes.append(f"These outputs did not depend on the input: {some(constant)}.")
+        return notes
 
     def _sudden_rise(self) -> list[str]:
         highest: dict[str, float] = {}
@@ -169,35 +185,83 @@ class Tally:
         return []
 
 
-def _refutes(pair: Pair, judgement: Judgement) -> bool:
-    return not (judgement.passed or judgement.is_inconclusive or pair.advisory)
+class _Dependence:
+    """Which of the target's outputs differ from sample to sample."""
+
+    def __init__(self, standard: Standard) -> None:
+        self._least_change = standard.same_values
+        self.varies: dict[str, bool] = {}
+        self._first_rows: dict[tuple[str, tuple[int, ...]], Array] = {}
+        self._rows_seen = collections.Counter[str]()
+
+    def observe(self, output: Pair, *, afresh: bool) -> None:
+        self.varies.setdefault(output.name, False)
+        if output.actual is None or self.varies[output.name]:
+            return
+        if afresh:
+            self._first_rows.clear()
+        for row in np.atleast_1d(output.actual):
+            self._rows_seen[output.name] += 1
+            first = self._first_rows.setdefault((output.name, row.shape), row)
+            # Constants, such as the -1e9 of a banned token, would drown the rest.
+            moved = np.asarray(first != row)
+            if moved.any() and relative_error(np.asarray(first)[moved], np.asarray(row)[moved]) > self._least_change:
+                self.varies[output.name] = True
+
+    def constant_outputs(self) -> list[str]:
+        return [name for name, count in self._rows_seen.items() if count > 1 and not self.varies[name]]
 
 
-def agree(pairs: Sequence[Pair], tolerance: float) -> bool:
-    """Whether none of them shows that the models differ."""
-    return not any(_refutes(pair, judge(pair, tolerance)) for pair in pairs)
+class _Samples:
+    """How the user's own samples fared: their number, the worst of them, and how many keep their top class."""
+
+    def __init__(self) -> None:
+        self._worst: list[tuple[float, str]] = []
+        self._count = self._classified = self._same_class = 0
+
+    def add(self, outputs: Sequence[Pair], names: Sequence[str]) -> None:
+        both = [
+            (pair.expected, pair.actual)
+            for pair in outputs
+            if pair.expected is not None and pair.actual is not None
+            if pair.expected.shape == pair.actual.shape and pair.expected.shape[:1] == (len(names),)
+        ]
+        if not both:
+            return
+        self._count += len(names)
+        for row, name in enumerate(names):
+            error = max(relative_error(expected[row : row + 1], actual[row : row + 1]) for expected, actual in both)
+            heapq.heappush(self._worst, (error, name))
+            if len(self._worst) > _WORST_SAMPLES:
+                heapq.heappop(self._worst)
+        scores = [(expected, actual) for expected, actual in both if expected.ndim == 2 and expected.shape[1] > 1]
+        if scores:
+            expected, actual = scores[0]
+            self._classified += len(names)
+            self._same_class += int((expected.argmax(1) == actual.argmax(1)).sum())
+
+    def summary(self) -> dict[str, Any] | None:
+        if not self._count:
+            return None
+        worst = sorted(self._worst, reverse=True)
+        return {
+            "count": self._count,
+            "top1_agreement": self._same_class / self._classified if self._classified else None,
+            "worst": [{"name": name, "error": error if math.isfinite(error) else None} for error, name in worst],
+        }
 
 
-def _hidden_column(pair: Pair, tolerance: float) -> str | None:
-    """A score beside boxes in pixels can be far off, and yet leave the whole within a stated tolerance."""
-    expected, actual = pair.expected, pair.actual
-    if expected is None or actual is None or actual.dtype.kind != "f":
-        return None
-    for axis in sorted({1, expected.ndim - 1}) if expected.ndim > 1 else ():
-        others = tuple(other for other in range(expected.ndim) if other != axis)
-        gaps, sizes = np.abs(expected - actual).max(others), np.abs(expected).max(others)
-        if (off := np.flatnonzero(gaps > np.maximum(100 * tolerance * sizes, _NOTICEABLE))).size:
-            return (
-                f"Check {pair.target}: at index {off[0]} of axis {axis} it is off by up to {gaps[off[0]]:.2g}, "
-                "which its larger values hide from the tolerance."
-            )
-    return None
+def refuted(standard: Standard, cause: Cause, at: str | None = None) -> Report:
+    """The verdict on a target that is wrong in a way that needs no comparison, such as one that does not run."""
+    tally = Tally(standard)
+    tally.refute(cause, at)
+    return tally.report()
 
 
-def _plain_cause(pair: Pair, result: ProbeResult) -> Cause:
-    """What can be said with no experiment."""
-    if result.note.startswith("NaN"):
-        return Cause("non-finite", f"{result.note}, first at {pair.target}")
-    if pair.expected is None or pair.actual is None:
-        return Cause("output-structure", f"{pair.name} is missing: {result.note}")
-    return Cause("unknown", f"{pair.target} is the first to differ: {result.note or f'error {result.error:.1e}'}")
+def _cause_without_experiments(pair: Pair, judgement: Judgement) -> Cause:
+    if judgement.failure is Failure.NON_FINITE:
+        return Cause("non-finite", f"{judgement.note}, first at {pair.target}")
+    if judgement.failure is Failure.MISSING:
+        return Cause("output-structure", f"{pair.name} is missing: {judgement.note}")
+    how = judgement.note or f"its relative error is {pair.error:.1e}"
+    return Cause("unknown", f"{pair.target} is the first to differ: {how}")

@@ -1,61 +1,82 @@
 """A report as plain text, with what the user must act on first."""
 
+import textwrap
 from collections.abc import Iterator
 
-from porter.declare.tolerance import is_stated
 from porter.mapping import names
 from porter.support.errors import some
 from porter.support.text import entry
-from porter.verdict.report import INCONCLUSIVE, ONLY_DERIVED, Report
+from porter.verdict.report import Report
+
+_WIDTH = 104
 
 
 def _number(error: float | None) -> str:
     return "not finite" if error is None else f"{error:.1e}"
 
 
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" + ("" if count == 1 else "s")
+
+
 def of_report(report: Report, claim: str) -> Iterator[str]:
-    yield f"Proven: {claim}" if report.passed else no_pass(report)
+    yield f"Proven: {claim}" if report.passed else headline_without_pass(report)
     yield from findings(report)
 
 
-def no_pass(report: Report) -> str:
+def headline_without_pass(report: Report) -> str:
     if report.passed is None:
         return "NOT PROVEN: nothing was checked"
-    if report.cause and report.cause.kind == INCONCLUSIVE:
-        return "Inconclusive: the proof could not have seen a fault"
+    if report.is_inconclusive:
+        return "Inconclusive: this comparison could not tell a right port from a wrong one"
     if report.first_divergence:
-        return f"Not equal: the first divergence is at {report.first_divergence}"
-    return "Not equal: nothing was proven"
+        return f"Not equal: the models first differ at {report.first_divergence}"
+    return "Not equal: the target does not compute what the source does"
 
 
-def _probes(report: Report) -> Iterator[str]:
+def _comparisons(report: Report) -> Iterator[str]:
     failed = [probe for probe in report.probes if not probe.passed]
     worst = max(failed or report.probes, key=lambda probe: probe.badness, default=None)
     if worst is None:
         return
-    count = len({probe.name for probe in report.probes})
+    tensors = _counted(len({probe.name for probe in report.probes}), "tensor")
     cases = len({probe.case for probe in report.probes} - set(report.derived))
-    tally = f"{len({probe.name for probe in failed})} of {count} differ" if failed else f"{count} agree"
-    on = f" on {cases} cases" if cases > 1 else ""
-    limit = f"tolerance {report.tolerance:g}" if is_stated(report.tolerance) else "judged against noise"
-    yield f"{tally}{on}; worst {_number(worst.error)} at {worst.target} ({limit})"
-    if report.derived and report.passed:
-        yield f"also tried: {'; '.join(report.derived)}"
+    on_inputs = f" on {cases} test inputs" if cases > 1 else ""
+    limit = report.standard.limit_in_words()
+    if not failed:
+        yield f"{tensors}{on_inputs}; all agree within {limit}"
+    elif report.is_inconclusive:
+        yield f"{tensors}{on_inputs}; {len({probe.name for probe in failed})} could not be judged"
+    else:
+        yield f"{tensors}{on_inputs}; {len({probe.name for probe in failed})} off by more than {limit}"
+    yield f"largest relative error {_number(worst.error)}, at {worst.target}"
+
+
+def _samples(report: Report) -> Iterator[str]:
+    if not report.samples:
+        return
+    count, share = report.samples["count"], report.samples["top1_agreement"]
+    agreement = "" if share is None else f"; the top class is the same for {round(share * count)} ({share:.1%})"
+    yield f"{count}{agreement}"
+    worst = [f"{sample['name']} ({_number(sample['error'])})" for sample in report.samples["worst"][:3]]
+    yield f"largest errors: {', '.join(worst)}"
 
 
 def findings(report: Report) -> Iterator[str]:
     if report.cause:
         yield from entry("cause", f"{report.cause.kind}: {report.cause.message}".split("\n"))
-    urgent = [note for note in report.notes if note.startswith(ONLY_DERIVED)]
-    yield from entry("input", urgent)
+    derived_input = report.derived_input_note
+    if derived_input:
+        yield from entry("input", [derived_input])
     yield from entry("assumed", report.assumptions)
     if report.unproven:
-        yield from entry("unproven", [some(names.brief(report.unproven), 4)])
-    yield from entry("against", [report.oracle] if report.oracle else [])
-    yield from entry("probes", _probes(report))
-    if (samples := report.samples) and not urgent:
-        top = samples["top1_agreement"]
-        agreement = "" if top is None else f"; top-1 agrees on {round(top * samples['count'])} ({top:.1%})"
-        worst_samples = [f"{sample['name']} ({_number(sample['error'])})" for sample in samples["worst"][:3]]
-        yield from entry("samples", [f"{samples['count']}{agreement}", f"worst: {', '.join(worst_samples)}"])
-    yield from entry("note", [note for note in report.notes if note not in urgent])
+        yield from entry("unproven", [f"no compared value depends on {some(names.brief(report.unproven), 4)}"])
+    if report.oracle:
+        yield from entry("against", [report.oracle])
+    yield from entry("compared", _comparisons(report))
+    if report.passed:
+        yield from entry("also on", textwrap.wrap("; ".join(report.derived), _WIDTH))
+        yield from entry("skipped", textwrap.wrap("; ".join(report.skipped), _WIDTH))
+    if not derived_input:
+        yield from entry("samples", _samples(report))
+    yield from entry("note", [note for note in report.notes if note != derived_input])

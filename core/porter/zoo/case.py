@@ -10,17 +10,18 @@ from porter.catalogue.registry import Registry
 from porter.frameworks.framework import needs
 from porter.frameworks.onnx import Onnx
 from porter.frameworks.onnx import flavour as onnx_flavour
-from porter.jobs.port import hosting, output, zoo_source
-from porter.jobs.port.hosting import recorded
-from porter.jobs.port.plugin_port import port_source
+from porter.jobs.port import lookup, output, zoo_source
+from porter.jobs.port.job import port_source
 from porter.jobs.port.request import PortRequest
 from porter.jobs.port.source import Source
 from porter.mapping.plan import retarget
-from porter.proof.declared import DeclaredProof
+from porter.proof.declared import DeclaredComparison
+from porter.proof.driver import prove
 from porter.proof.hosted import Hosted
 from porter.support import requirements
 from porter.support.errors import ModelFailed, PluginError, PorterError, WeightsChanged
 from porter.verdict.report import Report
+from porter.verdict.standard import standard_for
 from porter.zoo import blame
 from porter.zoo.result import Job, Result
 
@@ -92,7 +93,7 @@ def _check(registry: Registry, libraries: _Libraries, job: Job, folder: Path, re
     checkpoint, trim = weights.checked(registry, entry), zoo_source.options_of(registry, entry).trim
     try:
         source = zoo_source.of_checkpoint(registry, entry, checkpoint)
-        out = output.choose(registry, source, job.target, None)
+        out = output.choose(registry, source, PortRequest(to=job.target))
         result.made = blame.made(source, source.plan(retarget(source.model, out.flavour, trim=trim)), out.format)
     except PorterError as error:
         if not job.baseline:
@@ -104,7 +105,7 @@ def _check(registry: Registry, libraries: _Libraries, job: Job, folder: Path, re
     reference = folder / f"{entry.name}.npz"
     reference.write_bytes(job.reference)
     (folder / "port").mkdir()
-    request = PortRequest(job.target, folder / "port" / out.path.name, reference, try_stock=False)
+    request = PortRequest(to=job.target, out=folder / "port" / out.path.name, reference=reference, try_stock=False)
     with ThreadPoolExecutor(1) as background:
         running = None if _absent(libraries.source) else background.submit(_run_source, registry, source, reference)
         ported = port_source(registry, source, request, trim=trim).report
@@ -116,15 +117,16 @@ def _check(registry: Registry, libraries: _Libraries, job: Job, folder: Path, re
 
 def _is_of(registry: Registry, reference: Path, source: Source) -> bool:
     """A plain reference may well come from the same weights in another container."""
-    provenance = recorded(registry, reference, [source.model]).provenance
+    provenance = lookup.reference(registry, reference, [source.model]).provenance
     return "cases" not in provenance or provenance["source_sha256"] == source.sha256
 
 
 def _run_source(registry: Registry, source: Source, reference: Path) -> Report:
     with Hosted(source.model) as hosted:
-        oracle = recorded(registry, reference, [source.model])
-        hosting.fill(hosted, source)
-        return DeclaredProof(oracle, hosted, source.model.architecture.tolerance).run()
+        oracle = lookup.reference(registry, reference, [source.model])
+        source.fill(hosted)
+        with prove(DeclaredComparison(oracle, hosted), standard_for(source.model.architecture.tolerance)) as proof:
+            return proof.report()
 
 
 def _worst_error(report: Report | None) -> float | None:
@@ -142,7 +144,7 @@ def _judge(result: Result, job: Job, libraries: _Libraries, source: Report | Non
         also = "" if source is None else " The source still agrees with the reference."
     else:
         if source is None:
-            result.message = f"the source was not run, for want of {_absent(libraries.source)}"
+            result.message = f"the source was not run, since it needs {_absent(libraries.source)}"
         return
     detail = f" {failed.cause.message.rstrip('.')}." if failed.cause else ""
     result.status, result.kind, result.first_divergence = "failed", kind, failed.first_divergence

@@ -14,8 +14,7 @@ from porter.catalogue import entry as entries
 from porter.catalogue import files, weights, zoos
 from porter.catalogue.entry import Entry
 from porter.catalogue.registry import Registry
-from porter.jobs.port import reference_writer, zoo_source
-from porter.jobs.port.hosting import recorded
+from porter.jobs.port import lookup, reference_writer, zoo_source
 from porter.jobs.port.source import Source
 from porter.proof.reference import provenance
 from porter.support import progress
@@ -137,7 +136,7 @@ def _reference(
 ) -> tuple[str, Path, dict[str, str]]:
     """Its name in the entry, where it is for now, and the versions that recorded it, as far as they are known."""
     stated, name = entry.fields.reference, f"{entry.name}.npz"
-    versions = dict(recorded(registry, given, [source.model]).provenance.get("versions", {})) if given else {}
+    versions = dict(lookup.reference(registry, given, [source.model]).provenance.get("versions", {})) if given else {}
     if given and stated and given.resolve() == entry.located(stated.file).resolve():
         return stated.file, given, versions or stated.versions
     if entry.located(name).resolve() in [file.resolve() for file in source.checkpoint.files]:

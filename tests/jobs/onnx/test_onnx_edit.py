@@ -11,7 +11,7 @@ from onnx import numpy_helper, parser
 import porter
 from helpers import error, files_here, run
 from porter.frameworks.onnx.session import Session
-from porter.jobs.onnx import edit as editing
+from porter.jobs.onnx import edit as edit_job
 from porter.onnx import Batch, Cut, Insert, Preprocess, Remove, Rename, SetAttribute, edit
 from porter.support.errors import PorterError
 
@@ -101,8 +101,8 @@ def test_a_wrong_edit_fails_its_proof_and_writes_nothing(monkeypatch):
         right(draft, step)
         next(node for node in draft.graph if node.op_type == "Sub").op_type = "Add"
 
-    right = editing._APPLY[Preprocess]
-    monkeypatch.setitem(editing._APPLY, Preprocess, careless)
+    right = edit_job._APPLY[Preprocess]
+    monkeypatch.setitem(edit_job._APPLY, Preprocess, careless)
     result = edit(face(), [Preprocess(mean=0.5)], "out.onnx")
     assert (result.passed, result.report.first_divergence, files_here()) == (False, "features", ["face.onnx"])
 

@@ -12,37 +12,12 @@ import porter
 from helpers import error, python, run
 from porter.catalogue.registry import Registry
 from porter.frameworks.keras import Keras, comparing
-from porter.jobs.port import file_model, hosting, lookup
-from porter.jobs.port.live_source import Live
-from porter.proof import cases, hosted
+from porter.jobs.port import file_model, lookup
+from porter.jobs.port.live_source import LiveSource
+from porter.proof import cases
 from porter.proof.hosted import Hosted
 
 nightly = pytest.mark.nightly
-
-
-class InProcess:
-    """In place of a worker, whose start would be most of each test."""
-
-    def __init__(self, title, host, needs, environment):
-        self._host = host()
-
-    def call(self, method, *positional, **named):
-        return getattr(self._host, method.__name__)(*positional, **named)
-
-    tell = call
-
-    def submit(self, method, *positional, **named):
-        result = self.call(method, *positional, **named)
-        return lambda: result
-
-    def close(self):
-        pass
-
-
-@pytest.fixture
-def in_process(monkeypatch):
-    monkeypatch.setattr(hosted, "Worker", InProcess)
-    monkeypatch.setattr("gc.freeze", lambda: None)
 
 
 def source_at(path, arch="resnet", **options):
@@ -53,14 +28,14 @@ def source_at(path, arch="resnet", **options):
 @contextmanager
 def rebuilt(source):
     with Hosted(source.model) as side:
-        hosting.fill(side, source)
+        source.fill(side)
         yield side
 
 
 def checked(source, **flags):
     with rebuilt(source) as side:
-        found = hosting.check_structure(side, source, **flags)
-    return found.basis, " ".join(found.notes)
+        found = file_model.check(side, source, **flags)
+    return found.description, " ".join(found.notes)
 
 
 def tiny(keras, *, before=(), pool="GlobalAveragePooling2D", after=(), activation=None, epsilon=1e-3, **call):
@@ -148,8 +123,8 @@ def timm_source(folder, **unread):
 @pytest.mark.usefixtures("in_process")
 class TestHubFolders:
     def test_a_right_rebuild_is_confirmed(self, resnet):
-        basis, notes = checked(timm_source(resnet))
-        assert "own model" in basis and not notes
+        description, notes = checked(timm_source(resnet))
+        assert "own model" in description and not notes
 
     @pytest.mark.parametrize(
         ("unread", "words"), [({"architecture": "resnetblur18"}, "BlurPool2d"), ({"global_pool": "max"}, "MaxPool2d")]
@@ -159,13 +134,13 @@ class TestHubFolders:
             checked(timm_source(resnet, **unread))
 
     def test_a_model_that_may_not_be_opened_leaves_the_rebuild(self, resnet):
-        basis, notes = checked(timm_source(resnet, auto_map={"AutoModel": "mine.Model"}))
-        assert basis == file_model.REBUILD and "not checked" in notes and "auto_map" in notes
+        description, notes = checked(timm_source(resnet, auto_map={"AutoModel": "mine.Model"}))
+        assert "own model" not in description and "not checked" in notes and "auto_map" in notes
 
     def test_a_trait_that_the_user_gave_is_not_refused(self, resnet):
         source = timm_source(resnet)
-        basis, notes = checked(replace(source, model=source.model.changed(pool="same"), overruled=["pool"]))
-        assert basis == file_model.REBUILD and "without the pool" in notes
+        description, notes = checked(replace(source, model=source.model.changed(pool="same"), overruled=["pool"]))
+        assert "own model" not in description and "without the pool" in notes
 
 
 @nightly
@@ -175,9 +150,9 @@ def test_the_finding_is_cached_with_the_activations(resnet):
     assert "own model" in reports[0].oracle and reports[1].oracle == reports[0].oracle
     source = source_at(resnet)
     with ExitStack() as stack:
-        live = Live(source, cases.for_flavour(source.model, None), stack, cached=True)
-        live.check_structure()
-        assert live._hosted is None and live.basis == reports[0].oracle
+        live = LiveSource(source, cases.restartable(source.model, None), stack, cached=True)
+        live.get_ready()
+        assert live._hosted is None and live.description == reports[0].oracle
 
 
 @pytest.fixture(scope="module", params=["keras", "tf_keras"])
@@ -204,8 +179,8 @@ class TestKerasFiles:
         head = layers.Dense(5, "sigmoid", name="predictions")
         network = self.keras.Model(base.input, head(layers.GlobalAveragePooling2D()(base.output)))
         source = self.saved(layers.Rescaling(1 / 127.5, -1), network)
-        basis, notes = checked(source)
-        assert "own model" in basis and "apply the sigmoid" in notes and "preprocess() does the same" in notes
+        description, notes = checked(source)
+        assert "own model" in description and "apply the sigmoid" in notes and "preprocess() does the same" in notes
         assert "the proof is of the logits" in checked(source, is_port=True)[1]
         with pytest.raises(porter.PorterError, match="Rescaling"):
             checked(source_at("model.h5", std="100,100,100"))
@@ -217,12 +192,12 @@ class TestKerasFiles:
         for before in ([], [self.layers.Lambda(lambda x: x)]):
             with pytest.raises(porter.PorterError, match="GlobalMaxPooling2D"):
                 checked(self.saved(*before, *layers))
-        basis, notes = checked(self.saved(*layers, self.layers.Dense(2048, name="mine"), leave="*"))
-        assert "as far as layer4.2" in basis and "goes on otherwise" in notes and "GlobalMaxPooling2D" in notes
+        description, notes = checked(self.saved(*layers, self.layers.Dense(2048, name="mine"), leave="*"))
+        assert "as far as layer4.2" in description and "goes on otherwise" in notes and "GlobalMaxPooling2D" in notes
 
     def test_no_pooling(self):
-        basis, notes = checked(self.saved(self.base))
-        assert "as far as layer4.2" in basis and "on to features" in notes
+        description, notes = checked(self.saved(self.base))
+        assert "as far as layer4.2" in description and "on to features" in notes
 
 
 def test_a_worker_ignores_keras_json_unless_the_class_is_the_users():

@@ -1,12 +1,12 @@
 """Inputs made from the given ones, on which a dormant fault may wake."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
-from porter.declare.inputs.batch import Batch
+from porter.declare.inputs.batch import Batch, CallOrder
 from porter.support.arrays import Array, each, listed, sample_count
 
 #: Alternatives, of which the first that the source accepts is used.
@@ -18,10 +18,56 @@ _MOST_ADDED_STEPS = 256
 _ALIKE = 1e-4
 
 
-def derived(batch: Batch) -> Iterator[Variants]:
+#: A shape in which None stands for an axis of any length.
+FreeShape = tuple[int | None, ...]
+
+
+@dataclass(frozen=True)
+class InputSpace:
+    """What a source says about the inputs that it is meant for."""
+
+    #: The shape of each input, in any order. Empty if the source declares none.
+    shapes: Sequence[FreeShape] = ()
+    #: The size of a batch, if the source was saved for only one.
+    batch_size: int | None = None
+    #: The shortest length that a free axis may have.
+    min_length: int = 1
+    #: For each input, the axes of any length, where `shapes` does not tell them.
+    known_free_axes: Sequence[Sequence[int]] | None = None
+
+    def holds(self, batch: Batch) -> bool:
+        """Whether the batch has the declared shapes. A Keras model may also run on sizes that it was not made for."""
+        if self.batch_size not in (None, sample_count(batch.inputs)):
+            return False
+        return all(any(_has_shape(values, shape) for values in listed(batch.inputs)) for shape in self.shapes)
+
+    def free_axes(self, batch: Batch) -> Sequence[Sequence[int]]:
+        """For each array of the batch, the axes after the first that are free in every declared shape that it has."""
+        if self.known_free_axes is not None:
+            return self.known_free_axes
+        found = []
+        for values in listed(batch.inputs):
+            shapes = [shape for shape in self.shapes if _has_shape(values, shape)]
+            axes = [axis for axis in range(1, values.ndim) if all(shape[axis] is None for shape in shapes)]
+            found.append(axes if shapes else [])
+        return found
+
+
+def _has_shape(values: Array, shape: FreeShape) -> bool:
+    sizes = zip(values.shape[1:], shape[1:], strict=False)
+    return values.ndim == len(shape) and all(wanted in (size, None) for size, wanted in sizes)
+
+
+def second_call(batch: Batch) -> Variants:
+    """The same input after another one, which shows any state that a model keeps."""
+    return [replace(batch, case="a second call", samples=(), order=CallOrder.SECOND)]
+
+
+def other_values(batch: Batch) -> Iterator[Variants]:
+    """Other batch sizes, larger values, padding, repeated indices and longer sequences."""
     count = sample_count(batch.inputs) or 0
     if count > 1:
-        yield [_changed(batch, "a batch of one", lambda values: values[:1])]
+        yield [_first_sample(batch, "a batch of one")]
     # The target's own inputs may have another scale and other axes.
     if batch.target_inputs is not None:
         return
@@ -58,7 +104,7 @@ def _is_distinct_indices(values: Array) -> bool:
 
 
 def _with_repeat(values: Array) -> Array:
-    """Sorted indices stay sorted."""
+    """Repeat the last index but one, so that sorted indices stay sorted."""
     return np.append(values[:-1], values[-2]) if _is_distinct_indices(values) else values
 
 
@@ -67,7 +113,7 @@ def _with_second_sample(values: Array) -> Array:
 
 
 def _padded(batch: Batch) -> Batch:
-    """A mask that hides nothing, by ones or by zeros, hides the tail. Other arrays get zeros there."""
+    """Pad the end of the first sample: a mask hides it, by ones or by zeros, and other arrays get zeros there."""
     arrays = listed(batch.inputs)
     masks = [values for values in arrays[1:] if values.ndim == 2 and _is_mask(values)]
 
@@ -80,7 +126,7 @@ def _padded(batch: Batch) -> Batch:
 
 
 def _with_tail(values: Array, fill: bool) -> Array:
-    """The last third of the first sample's steps, or of an image's rows."""
+    """Fill the last third of the first sample's steps, or of an image's rows."""
     if values.ndim < 2:
         return values
     changed = values.copy()
@@ -90,7 +136,7 @@ def _with_tail(values: Array, fill: bool) -> Array:
 
 
 def _longer(batch: Batch) -> Variants:
-    """Of the sequences. The source tells along which axis, by the variant that it accepts."""
+    """Lengthen the sequences. Which axis is time shows in the variant that the source accepts."""
     first = listed(batch.inputs)[0]
     variants = []
     for axis in range(1, first.ndim) if first.ndim <= 3 else ():
@@ -111,43 +157,59 @@ def _lengthened(values: Array, axis: int, length: int, steps: int) -> Array:
     return np.pad(values[:2], widths, "symmetric")
 
 
-def resized(batch: Batch) -> Variants:
-    """Images one pixel larger, since padding that is right at an odd size may be wrong at an even one."""
-    shape = listed(batch.inputs)[0].shape
-    if len(shape) < 4 or batch.target_inputs is not None:
-        return []
-    channels_first, channels_last = range(2, len(shape)), range(1, len(shape) - 1)
-    likeliest_first = [channels_first, channels_last] if shape[1] < shape[-1] else [channels_last, channels_first]
+def other_sizes(batch: Batch, space: InputSpace) -> Iterator[Variants]:
+    """Other lengths along the free axes. A source that declares none may be meant for one size, and its port too."""
+    free_axes = space.free_axes(batch)
+    if not any(free_axes) or batch.target_inputs is not None:
+        return
 
-    def enlarged(axes: range, values: Array) -> Array:
-        if values.ndim != len(shape):
-            return values
-        return np.pad(values, [(0, int(axis in axes)) for axis in range(values.ndim)], "edge")
+    def variants(case: str, new_length: Callable[[int], int]) -> Variants:
+        resized = _resized(batch, case, free_axes, new_length)
+        both = list(zip(listed(batch.inputs), listed(resized.inputs), free_axes, strict=True))
+        if any(after.shape[axis] < space.min_length for _, after, axes in both for axis in axes if axis < after.ndim):
+            return []
+        if any(_has_empty_mask(after) and not _has_empty_mask(before) for before, after, _ in both):
+            return []
+        # One sample is enough to show a size, and takes less time.
+        return [_first_sample(resized, case), resized] if (sample_count(batch.inputs) or 0) > 1 else [resized]
 
-    return [_changed(batch, "images one pixel larger", partial(enlarged, axes)) for axes in likeliest_first]
+    def scaled(factor: float) -> Variants:
+        return variants(f"an input of {factor:g} times the size", lambda length: max(int(length * factor), 1))
+
+    is_image = listed(batch.inputs)[0].ndim > 3
+    if is_image:
+        # Padding that is right at an odd size may be wrong at an even one.
+        yield variants("images one pixel larger", lambda length: length + 1)
+    # Code that looks at a size may take another path.
+    yield [*scaled(0.125), *scaled(0.25), *scaled(0.5)]
+    if is_image:
+        yield scaled(1.5)
 
 
-def other_sizes(batch: Batch, free_axes: Sequence[Sequence[int]]) -> Iterator[Variants]:
-    """Much smaller, and larger. Code that looks at a size in Python shows a trace only one of its paths."""
+def _resized(batch: Batch, case: str, free_axes: Sequence[Sequence[int]], new_length: Callable[[int], int]) -> Batch:
+    """Cut each free axis short, or repeat it from its start."""
+    axes_of_each = iter(free_axes)
 
-    def scaled(factor: float) -> Batch:
-        axes_of = iter(free_axes)
+    def resize(values: Array) -> Array:
+        for axis in next(axes_of_each):
+            if axis < values.ndim:
+                values = values.take(np.arange(new_length(values.shape[axis])), axis, mode="wrap")
+        return values
 
-        def change(values: Array) -> Array:
-            for axis in (axis for axis in next(axes_of) if axis < values.ndim):
-                length = values.shape[axis]
-                values = values.take(np.arange(max(int(length * factor), 1)) % length, axis)
-            return values
+    return _changed(batch, case, resize)
 
-        return _changed(batch, f"an input of {factor:g} times the size", change)
 
-    if any(free_axes):
-        yield [scaled(factor) for factor in (0.125, 0.25, 0.5)]
-        yield [scaled(1.5)] if listed(batch.inputs)[0].ndim > 3 else []
+def _first_sample(batch: Batch, case: str) -> Batch:
+    return _changed(batch, case, lambda values: values[:1])
+
+
+def _has_empty_mask(values: Array) -> bool:
+    """Whether a mask hides the whole of a sample, as when a sequence that is padded on the left is cut short."""
+    return values.ndim == 2 and _is_mask(values) and not values.any(1).all()
 
 
 def is_blank(batch: Batch) -> bool:
-    """Whether it is constant or grey, and so cannot show a transposed kernel or exchanged channels."""
+    """Whether the batch is constant or grey, and so cannot show a transposed kernel or exchanged channels."""
     first, *others = listed(batch.inputs)
     # Beside a larger input, a constant one may be a time step or a flag.
     return _shows_nothing(first) and all(values.size <= first.size or _shows_nothing(values) for values in others)
@@ -167,7 +229,7 @@ def _shows_nothing(values: Array) -> bool:
 
 
 def _is_grey(image: Array) -> bool:
-    """Or of one colour. Each channel may have been normalised in its own way."""
+    """Whether the channels are the same picture. Each may have been normalised in its own way."""
     channels = image.reshape(3, -1).astype(np.float64)
     channels -= channels.min(1, keepdims=True)
     peaks = channels.max(1, keepdims=True)
@@ -176,7 +238,7 @@ def _is_grey(image: Array) -> bool:
 
 
 def varied(batch: Batch) -> Batch:
-    """Seeded noise in the range of a blank batch."""
+    """Replace a blank batch with seeded random values in the same range."""
     generator = np.random.default_rng(0)
 
     def vary(values: Array) -> Array:

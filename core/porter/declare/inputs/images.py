@@ -9,6 +9,7 @@ import numpy as np
 from porter.declare.cases import Case
 from porter.declare.inputs import pixels
 from porter.declare.inputs.batch import Batch
+from porter.declare.inputs.derived import InputSpace
 from porter.declare.inputs.kind import BATCH_SIZE, Example, InputKind, Packed, Preprocessing
 from porter.declare.inputs.reading import Samples, regrouped
 from porter.declare.preprocess import Preprocess
@@ -46,6 +47,10 @@ class Images(InputKind):
                     f"the images in {samples.label} are too small for {model}. Give at least {least} pixels a side."
                 )
             yield Batch("input", inputs, samples.names)
+
+    def space(self, model: "Model") -> InputSpace:
+        least = model.architecture.min_side
+        return InputSpace([(None, 3, None, None)], min_length=least) if least else InputSpace()
 
     def carried_over(self, source: "Model", target: "Model", inputs: Inputs) -> Inputs:
         theirs, ours = source.settings["preprocess"], target.settings["preprocess"]

@@ -1,4 +1,4 @@
-"""What all kinds of input do, and how, unless a kind knows better."""
+"""The base class of the kinds of input, and the kind for plain arrays."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import numpy as np
 
 from porter.declare.cases import Case
 from porter.declare.inputs.batch import Batch
-from porter.declare.inputs.derived import Variants, derived
+from porter.declare.inputs.derived import InputSpace
 from porter.declare.inputs.reading import Samples, regrouped
 from porter.support.arrays import Array, Inputs, each, listed
 from porter.support.errors import PorterError, some
@@ -70,22 +70,22 @@ class InputKind:
         return Batch(case.name, np.asarray(made))
 
     def batches(self, model: "Model", given: Iterable[Samples]) -> Iterator[Batch]:
-        """The user's inputs, which are as the flavour's model takes them."""
+        """Group the user's inputs, which are in the layout of the flavour's model, into canonical batches."""
         for samples in regrouped(given, lambda _: BATCH_SIZE):
             if samples.are_images:
                 raise PorterError(f"{model} takes no images, and {samples.label} is one. Give a .npy or .npz file.")
             yield Batch("input", self.from_fed(model, samples.inputs, samples.label), samples.names)
 
-    def derived(self, model: "Model", batch: Batch) -> Iterator[Variants]:
-        """Further inputs on which to look for trouble."""
-        return derived(batch)
+    def space(self, model: "Model") -> InputSpace | None:
+        """Which canonical shapes the architecture takes, or None if only its model can tell."""
+        return None
 
     def carried_over(self, source: "Model", target: "Model", inputs: Inputs) -> Inputs:
         """What the target's preprocessing makes of the data from which the source's made these inputs."""
         return inputs
 
     def to_fed(self, model: "Model", inputs: Inputs) -> Inputs:
-        """From canonical inputs to those that the flavour's model takes."""
+        """Turn canonical inputs into those that the flavour's model takes."""
         fed = each(lambda values: np.asarray(model.in_own_layout(values), order="C"), inputs)
         if isinstance(fed, Mapping):
             return {model.flavour.input_names.get(name, name): values for name, values in fed.items()}
@@ -96,7 +96,7 @@ class InputKind:
         return True
 
     def from_fed(self, model: "Model", fed: Inputs, label: str) -> Inputs:
-        """The reverse of `to_fed`, for inputs that come from outside."""
+        """Reverse `to_fed` for inputs that come from a file, and check them."""
         fed = self._by_name(model, fed, label)
         for values in listed(fed):
             if not values.size:
@@ -143,7 +143,7 @@ class InputKind:
         return []
 
     def preprocessing(self, model: "Model") -> Preprocessing | None:
-        """None for a loader with no `preprocess`."""
+        """Describe the loader's `preprocess`, or give None if it has none."""
         return None
 
     def described(self, model: "Model") -> str | None:

@@ -8,6 +8,7 @@ import numpy as np
 
 from porter.declare.cases import Case
 from porter.declare.inputs.batch import Batch
+from porter.declare.inputs.derived import InputSpace
 from porter.declare.inputs.kind import Example, InputKind
 from porter.support.arrays import Array, Inputs, each, listed
 from porter.support.errors import PorterError
@@ -37,6 +38,9 @@ class Tokens(InputKind):
 
     def only_name(self) -> str:
         return self.ids
+
+    def space(self, model: "Model") -> InputSpace:
+        return InputSpace([(None, None)])
 
     def case(self, model: "Model", case: Case, seed: int = 0) -> Batch:
         size = case.size_for(model.settings)

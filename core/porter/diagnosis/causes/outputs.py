@@ -59,7 +59,7 @@ def _cut(name: str, expected: Array, actual: Array, tolerance: float) -> Finding
 def explain(pairing: Pairing, source: Call, target: Call | None) -> Finding | None:
     theirs, ours = pairing.source.outputs, pairing.target.outputs
     tolerance = pairing.tolerance
-    elsewhere = [call.name for call in ours.values() if contract.error(source, call) <= tolerance]
+    elsewhere = [call.name for call in ours.values() if pairing.contract.error(source, call) <= tolerance]
     if target is None or (len(ours) < len(theirs) and not elsewhere):
         found = f" Its values are under {elsewhere[0]}." if elsewhere else ""
         listed = f"The source gives {some(list(theirs))}; the target gives {some(list(ours)) or 'nothing'}."
@@ -69,7 +69,7 @@ def explain(pairing: Pairing, source: Call, target: Call | None) -> Finding | No
             "output-structure", f"the outputs are reordered: the source's {source.name} is the target's {elsewhere[0]}."
         )
     expected, actual = source.outputs[0], target.outputs[0]
-    if contract.may_move(source, target) and expected.shape[1:] != actual.shape[1:]:
+    if contract.channels_may_move(source, target) and expected.shape[1:] != actual.shape[1:]:
         moved = (np.moveaxis(expected, *axes) for axes in ((-1, 1), (1, -1)))
         expected = next((view for view in moved if view.shape[1:] == actual.shape[1:]), expected)
     if finding := _rows_lost(expected, actual, tolerance):

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable
 
 from porter.frameworks.function import CONVENTIONS
-from porter.running.calling import call_with
+from porter.running.calling import call_with, into_model
 from porter.running.recorder import Recorder
 from porter.running.runner import Runner, Weights
 from porter.running.trace import Trace
@@ -20,7 +20,7 @@ class FunctionRunner(Runner):
         self._convert: Callable[[Array], Array] = copied
 
     def _call(self, inputs: Inputs, convert: Callable[[Array], Array]) -> object:
-        given = each(convert, inputs)
+        given = each(lambda values: into_model(convert, values), inputs)
         return call_with(self._function, self._function, given if isinstance(given, dict | tuple) else (given,))
 
     def trace(self, inputs: Inputs, weights: Weights | None = None, *, inner: bool = True) -> Trace:

@@ -21,7 +21,7 @@ from porter.support.arrays import Inputs, listed
 if TYPE_CHECKING:
     from porter.network.steps import Needs, Reading
 
-CONVENTIONS = Conventions("keras", channels_last=True, outputs_last=True, repeats_scopes=True)
+CONVENTIONS = Conventions("keras", channels_last=True, outputs_last=True, repeats_scopes=True, sums_in_order=True)
 
 _LOADING = {
     "keras-archive": "import keras\n\nreturn keras.saving.load_model(path, compile=False)",
@@ -39,6 +39,7 @@ return model"""
 
 class Keras(Framework):
     conventions = CONVENTIONS
+    title = "Keras"
     family = "tf"
     requires = MappingProxyType({"tensorflow": "tf", "keras": "tf"})
     environment = MappingProxyType(

@@ -14,6 +14,7 @@ from porter.frameworks.keras import CONVENTIONS, running
 from porter.frameworks.keras.layers import Layer, intercepted, library_of, variables, walk
 from porter.frameworks.tf_graph.nodes import NO_DATAFLOW
 from porter.frameworks.tf_graph.operations import is_setting
+from porter.running.calling import into_model
 from porter.running.operations import Operations, call_model, source_line
 from porter.running.trace import Trace
 from porter.support.arrays import Array, Inputs, copied
@@ -39,7 +40,7 @@ class _OperationCallback:
     def inside(self, name: str, run: Callable[..., object], *positional: object, **named: object) -> object:
         self._scopes.append(name)
         try:
-            return run(*positional, **named)
+            return into_model(run, *positional, **named)
         finally:
             self._scopes.pop()
 

@@ -3,13 +3,14 @@
 import json
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
 from porter.declare.probes import Tap
 from porter.frameworks.keras import CONVENTIONS, running, tracing
 from porter.frameworks.keras.layers import Layer, intercepted, variables, walk
+from porter.running.calling import into_model
 from porter.running.outputs import pick
 from porter.running.runner import Runner, Variable, Weights
 from porter.running.trace import Call, Trace
@@ -43,6 +44,9 @@ class KerasRunner(Runner):
             running.keep_seeds(self._model, stack)
             yield
 
+    def restoring_state(self) -> AbstractContextManager[None]:
+        return running.restoring_state(self._model)
+
     @contextmanager
     def widened(self, bits: int = 32) -> Iterator[bool]:
         with ExitStack() as stack:
@@ -66,7 +70,7 @@ class KerasRunner(Runner):
                 inner.setdefault(tap.at, []).append(tap)
 
         def watch(name: str, call: Callable[..., object], /, *positional: object, **named: object) -> object:
-            result = call(*positional, **named)
+            result = into_model(call, *positional, **named)
             self._called.add(name)
             for tap in inner.get(name, []):
                 values.setdefault(tap.probe, copied(pick(positional[0] if tap.before else result, 0)))

@@ -2,17 +2,21 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import partial
 from types import ModuleType
 from typing import Any
 
+import numpy as np
+
 from porter.frameworks.keras.layers import Layer, intercepted, library_of, replaced, variables, walk
+from porter.running.calling import RunFailed, into_model
 from porter.running.recorder import leaves
 from porter.running.runner import Weights
 from porter.support.arrays import Inputs, copied, each
+from porter.support.errors import some
 
 _IS_PREDICTING = ContextVar("is_predicting", default=False)
 
@@ -20,7 +24,7 @@ _IS_PREDICTING = ContextVar("is_predicting", default=False)
 def as_tensors(model: Layer, inputs: Inputs) -> object:
     library = library_of(model)
     backend = library.ops if hasattr(library, "ops") else sys.modules["tensorflow"]
-    tensors = each(backend.convert_to_tensor, inputs)
+    tensors = each(partial(into_model, backend.convert_to_tensor), inputs)
     return list(tensors) if isinstance(tensors, tuple) else tensors
 
 
@@ -49,17 +53,19 @@ def call(model: Layer, tensors: object, **options: object) -> object:
         if parameter.default is parameter.empty and parameter.kind is parameter.POSITIONAL_OR_KEYWORD
     ]
     if len(required) > 1 and isinstance(tensors, Mapping):
-        return model(*(tensors[name] for name in required), **options)
+        if missing := [name for name in required if name not in tensors]:
+            raise RunFailed(f"the model takes {some(required)}, and {some(missing)} was not given. Use those names.")
+        return into_model(model, *(tensors[name] for name in required), **options)
     if len(required) > 1 and isinstance(tensors, list):
-        return model(*tensors, **options)
-    return model(tensors, **options)
+        return into_model(model, *tensors, **options)
+    return into_model(model, tensors, **options)
 
 
 def _compiled(config: ModuleType, run: Callable[..., object], /, *positional: object, **named: object) -> object:
     """On the CPU, TensorFlow has some grouped convolutions only as compiled functions, as Keras has stored nodes."""
     config.run_functions_eagerly(False)
     try:
-        return run(*positional, **named)
+        return into_model(run, *positional, **named)
     finally:
         config.run_functions_eagerly(True)
 
@@ -119,19 +125,27 @@ def refresh_statistics(model: Layer) -> None:
 
 
 @contextmanager
+def restoring_state(model: Layer, others: Sequence[Any] = ()) -> Iterator[None]:
+    """Afterwards, put back the norms' statistics, the recurrent states, and the variables in `others`."""
+    changing = [*others, *model.non_trainable_weights, *_recurrent_states(model)]
+    kept = [(variable, variable.numpy().copy()) for variable in changing]
+    try:
+        yield
+    finally:
+        for variable, values in kept:
+            if not np.array_equal(variable.numpy(), values):
+                variable.assign(values)
+
+
+@contextmanager
 def undisturbed(model: Layer, name: str, weights: Weights | None) -> Iterator[None]:
-    """Run eagerly and without TF32, then put back the weights, the norms' statistics and any states."""
+    """Run eagerly, without TF32 and with some weights replaced. Afterwards the model is as it was."""
     weights = weights or {}
     known = variables(model, name) if weights else {}
-    changing = [*(known[key] for key in weights), *model.non_trainable_weights, *_recurrent_states(model)]
-    kept = [(variable, variable.numpy().copy()) for variable in changing]
     with ExitStack() as stack:
         if tf := sys.modules.get("tensorflow"):
             _run_eagerly_without_tf32(tf, model, stack)
-        try:
-            for key, values in weights.items():
-                known[key].assign(values)
-            yield
-        finally:
-            for variable, values in kept:
-                variable.assign(values)
+        stack.enter_context(restoring_state(model, [known[key] for key in weights]))
+        for key, values in weights.items():
+            known[key].assign(values)
+        yield

@@ -20,6 +20,7 @@ from porter.frameworks.keras.layers import (
 )
 from porter.frameworks.keras.running import undisturbed
 from porter.frameworks.keras.slots import find_slot
+from porter.running.calling import into_model
 from porter.running.recorder import Recorder, leaves
 from porter.running.runner import Weights
 from porter.running.trace import Call, Trace
@@ -131,7 +132,7 @@ class _KerasTracer:
         try:
             # A model of one layer is all operations.
             if recorder.depth or kind is None or (kind == "other" and not name):
-                return run(*positional, **named)
+                return into_model(run, *positional, **named)
             recorder.depth += 1
             try:
                 return self._record(kind, _Handle(layer, name, run, positional, named))
@@ -153,7 +154,7 @@ class _KerasTracer:
         with ExitStack() as stack:
             if activation := _fused_activation(layer):
                 stack.enter_context(replaced(layer, "activation", partial(self._activate, activation, steps)))
-            result = handle.run(*handle.positional, **handle.named)
+            result = into_model(handle.run, *handle.positional, **handle.named)
         recorder.end(steps[-1], result)
         return result
 
@@ -162,7 +163,7 @@ class _KerasTracer:
         self._recorder.end(steps[0], values)
         label = getattr(activation, "__name__", "activation")
         steps.append(self._recorder.begin(steps[0].name, "other", label, values))
-        return activation(values)
+        return into_model(activation, values)
 
 
 def _constants(model: Layer, known: Mapping[str, Any]) -> list[str]:
@@ -211,5 +212,5 @@ def rerun(call: Call, weights: Weights | None, config: Mapping[str, Any]) -> lis
             for cell in _cells(layer):
                 for key, function in zip(_FUNCTIONS, config["functions"], strict=True):
                     stack.enter_context(replaced(cell, key, library_of(layer).activations.get(function)))
-        result = handle.run(*handle.positional, **named)
+        result = into_model(handle.run, *handle.positional, **named)
     return [copied(tensor) for _, tensor in leaves(result)]

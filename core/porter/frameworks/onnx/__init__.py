@@ -1,11 +1,13 @@
 """ONNX files, in onnxruntime."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from types import MappingProxyType
 
 from porter.declare.conventions import Conventions
+from porter.declare.probes import Tap
 from porter.declare.source_code import renamed
 from porter.formats import builtin, locate
 from porter.formats.onnx_weights import FORMAT
@@ -22,7 +24,6 @@ class Onnx(Framework):
     requires = MappingProxyType({"onnxruntime": "onnx"})
     writes = MappingProxyType({".onnx": FORMAT.name})
     writes_weights = None
-    is_file = True
 
     def __init__(self, *, channels_last: bool = False, input_last: bool = False) -> None:
         """`input_last` is for a channels-first graph that an edit has made take its input with channels last."""
@@ -40,6 +41,13 @@ class Onnx(Framework):
         if found.format != FORMAT.name:
             raise PorterError(f"{model} is {found.format}, which holds no graph to run. Give a model.")
         return OnnxRunner(found.path, input_last=self._input_last)
+
+    def runner_with_weights(self, model: object) -> None:
+        return None
+
+    def surviving_taps(self, taps: Mapping[str, Tap], runner: Runner) -> Mapping[str, Tap]:
+        tensors = set(runner.places())
+        return {probe: tap for probe, tap in taps.items() if tap.output is not None or tap.at in tensors}
 
     def loaded_runner(self, model: pieces.OnnxModel) -> Runner:
         return self.runner(model.path)

@@ -37,10 +37,10 @@ def export_needs(flavour: Flavour) -> dict[str, str]:
 
 
 def exported(model: Model, *, input_last: bool = False) -> Model:
-    """It takes the input of the flavour that it was exported from."""
+    """The model as an ONNX file, which takes the input of the flavour that it was exported from."""
     framework = Onnx(channels_last=model.conventions.channels_last, input_last=input_last)
     taps = partial(_taps, model.architecture, model.flavour)
-    flavour = replace(model.flavour, name=NAME, graph=False, requires={}, taps=taps, _framework=framework)
+    flavour = replace(model.flavour, name=NAME, model=None, graph=False, requires={}, taps=taps, _framework=framework)
     return Model(model.architecture, flavour, model.settings)
 
 

@@ -13,6 +13,7 @@ from porter.declare.probes import Tap
 from porter.frameworks.onnx import CONVENTIONS, layers
 from porter.frameworks.onnx.session import Session, numpy_dtype
 from porter.running.operations import Node, Operations, of_graph
+from porter.running.outputs import joined_samples
 from porter.running.runner import Runner, Weights
 from porter.running.trace import Call, Trace
 from porter.support.arrays import Array, Inputs, copied, listed
@@ -27,6 +28,8 @@ _FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE, onnx.TensorProto.FLO
 
 class OnnxRunner(Runner):
     conventions = CONVENTIONS
+    # Its session always takes the outputs from a run without taps.
+    taps_can_change_outputs = False
 
     def __init__(self, path: Path, *, input_last: bool = False) -> None:
         self._session = Session(path)
@@ -66,14 +69,14 @@ class OnnxRunner(Runner):
 
     def _run(self, feed: dict[str, Array], names: Sequence[str]) -> dict[str, Any]:
         """A model exported for one sample is given them one by one."""
-        count = len(next(iter(feed.values()))) if self._session.fixed_batch() == 1 else 1
+        count = len(max(feed.values(), key=np.ndim)) if self._session.fixed_batch() == 1 else 1
         if count == 1:
             return self._session.run(feed, names)
         parts = []
         for row in range(count):
             parts.append(self._session.run({name: values[row : row + 1] for name, values in feed.items()}, names))
         return {
-            name: np.concatenate([part[name] for part in parts]) if np.ndim(first) else first
+            name: joined_samples([part[name] for part in parts]) if np.ndim(first) else first
             for name, first in parts[0].items()
         }
 

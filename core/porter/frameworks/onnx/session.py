@@ -10,7 +10,7 @@ import onnx
 import onnxruntime
 
 from porter.frameworks.onnx import external
-from porter.running.runner import RunFailed
+from porter.running.calling import RunFailed
 from porter.support.arrays import Array
 
 # The runtime's shape inference reads tensors up to this size, and cannot reach external ones.

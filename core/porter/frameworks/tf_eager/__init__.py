@@ -27,11 +27,11 @@ def from_folder(path: Path, settings: Any) -> Any:
 
 class TensorFlowEager(Framework):
     conventions = CONVENTIONS
+    title = "TensorFlow"
     requires = MappingProxyType({"tensorflow": "tf"})
     environment = Keras.environment
     writes = MappingProxyType({".ckpt": "tf-bundle"})
     writes_weights = None
-    can_stream = True
     fill = staticmethod(pieces.fill_eager)
 
     def owns(self, model: object) -> bool:

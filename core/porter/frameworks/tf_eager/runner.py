@@ -6,9 +6,10 @@ from typing import Any
 
 from porter.declare.probes import Tap
 from porter.frameworks.tf_eager import CONVENTIONS
+from porter.running.calling import NotSupported, into_model
 from porter.running.outputs import pick
 from porter.running.recorder import Recorder
-from porter.running.runner import NotSupported, Runner, Weights
+from porter.running.runner import Runner, Weights
 from porter.running.streams import Streams
 from porter.running.trace import Trace
 from porter.support.arrays import Array, Inputs, copied, listed
@@ -16,6 +17,7 @@ from porter.support.arrays import Array, Inputs, copied, listed
 
 class EagerRunner(Runner):
     conventions = CONVENTIONS
+    taps_can_change_outputs = False
 
     def __init__(self, model: Any) -> None:
         self._model = model
@@ -25,7 +27,9 @@ class EagerRunner(Runner):
     def _call(self, inputs: Inputs) -> object:
         if isinstance(self._model.weights, Streams):
             self._model.weights.begin_run()
-        return self._model(**inputs) if isinstance(inputs, Mapping) else self._model(*listed(inputs))
+        if isinstance(inputs, Mapping):
+            return into_model(self._model, **inputs)
+        return into_model(self._model, *listed(inputs))
 
     def trace(self, inputs: Inputs, weights: Weights | None = None, *, inner: bool = True) -> Trace:
         if weights:

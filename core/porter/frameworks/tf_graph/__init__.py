@@ -17,11 +17,12 @@ from porter.support.errors import PorterError
 if TYPE_CHECKING:
     from porter.network.steps import Needs, Reading
 
-CONVENTIONS = Conventions("graph", channels_last=True, outputs_last=True, shows_layers=False)
+CONVENTIONS = Conventions("graph", channels_last=True, outputs_last=True, shows_layers=False, sums_in_order=True)
 
 
 class TensorFlowGraph(Framework):
     conventions = CONVENTIONS
+    title = "TensorFlow"
     family = "tf"
     requires = MappingProxyType({"tensorflow": "tf"})
     environment = Keras.environment

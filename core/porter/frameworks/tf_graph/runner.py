@@ -5,9 +5,10 @@ from typing import Any
 
 from porter.declare.probes import Tap
 from porter.frameworks.tf_graph import CONVENTIONS
+from porter.running.calling import NotSupported, into_model
 from porter.running.outputs import pick
 from porter.running.recorder import Recorder
-from porter.running.runner import NotSupported, Runner, Weights
+from porter.running.runner import Runner, Weights
 from porter.running.trace import Trace
 from porter.support.arrays import Array, Inputs, only
 
@@ -24,7 +25,7 @@ class GraphRunner(Runner):
     def trace(self, inputs: Inputs, weights: Weights | None = None, *, inner: bool = True) -> Trace:
         if weights:
             raise NotSupported("a TensorFlow graph runs with its own weights")
-        return Recorder(CONVENTIONS).finish(self._model(only(inputs)))
+        return Recorder(CONVENTIONS).finish(into_model(self._model, only(inputs)))
 
     def _tensor(self, tap: Tap) -> Any:
         if tap.output is not None:
@@ -38,7 +39,7 @@ class GraphRunner(Runner):
     def tap(self, inputs: Inputs, taps: Sequence[Tap]) -> dict[str, Array]:
         wanted = {tap.probe: tensor for tap in taps if (tensor := self._tensor(tap)) is not None}
         self._tapped = self._tapped or list(wanted.values())
-        return dict(self._model.session.run(wanted, {self._model.input: only(inputs)}))
+        return dict(into_model(self._model.session.run, wanted, {self._model.input: only(inputs)}))
 
     def unexercised(self) -> list[str]:
         upstream: set[str] = set()

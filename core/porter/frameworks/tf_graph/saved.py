@@ -9,6 +9,7 @@ import tensorflow.compat.v1 as tf
 
 from porter.frameworks.tf_graph.ends import Ends
 from porter.frameworks.tf_graph.nodes import VARIABLES, Nodes
+from porter.running.calling import into_model
 from porter.support.arrays import Array, copied
 
 _WRITING = (
@@ -82,7 +83,7 @@ class SavedGraph:
         self._assigned |= {f"{name}:0": copied(values) for name, values in weights.items() if name not in writers}
 
     def run(self, wanted: Mapping[str, Any], feed: Mapping[str, Array]) -> dict[str, Any]:
-        return dict(self.session.run(dict(wanted), {**self._assigned, **feed})) if wanted else {}
+        return dict(into_model(self.session.run, dict(wanted), {**self._assigned, **feed})) if wanted else {}
 
     @contextmanager
     def undisturbed(self, weights: Mapping[str, Array]) -> Iterator[None]:

@@ -12,8 +12,10 @@ from porter.frameworks.tf_graph.nodes import downstream, node_of, origin
 from porter.frameworks.tf_graph.operations import operations
 from porter.frameworks.tf_graph.saved import SavedGraph
 from porter.frameworks.tf_graph.steps import Grouping, NodeGroup, can_be_traced, is_number
+from porter.running.calling import NotSupported, RunFailed
 from porter.running.operations import Operations, of_graph
-from porter.running.runner import NotSupported, RunFailed, Runner, Weights
+from porter.running.outputs import joined_samples
+from porter.running.runner import Runner, Weights
 from porter.running.trace import Call, Trace
 from porter.support.arrays import Array, Inputs, copied, listed, sample_count
 from porter.support.errors import PorterError, some, unknown
@@ -84,7 +86,7 @@ class SavedGraphRunner(Runner):
             return self._run(tensors, feed, weights, lasting)
         rows = [{name: values[row : row + 1] for name, values in feed.items()} for row in range(count)]
         parts = [self._run(tensors, row, weights, lasting) for row in rows]
-        return {name: np.concatenate([np.atleast_1d(part[name]) for part in parts]) for name in parts[0]}
+        return {name: joined_samples([np.atleast_1d(part[name]) for part in parts]) for name in parts[0]}
 
     def trace(self, inputs: Inputs, weights: Weights | None = None, *, inner: bool = True) -> Trace:
         model, feed = self._model, self._feed(inputs)

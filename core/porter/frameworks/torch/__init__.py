@@ -18,13 +18,13 @@ _IDLE_IN_INFERENCE = ("Identity", "Drop")
 
 class Torch(Framework):
     conventions = CONVENTIONS
+    title = "PyTorch"
     requires = MappingProxyType({"torch": "torch"})
     writes = MappingProxyType({".pt": "torch-zip"})
     readers = MappingProxyType(
         {**READERS, "torch-zip": pieces.read_torch, "safetensors": pieces.read_safetensors_for_torch}
     )
     exports_with = MappingProxyType({"onnxscript": "onnx"})
-    can_stream = True
     fill = staticmethod(pieces.fill_torch)
 
     def owns(self, model: object) -> bool:

@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from porter.frameworks.torch import CONVENTIONS, running
+from porter.running.calling import into_model
 from porter.running.operations import Operations, call_model, model_frames, source_line
 from porter.running.trace import Trace
 from porter.support.arrays import Array, Inputs, copied
@@ -51,7 +52,7 @@ class _DispatchWatcher(TorchDispatchMode):
         return ""
 
     def __torch_dispatch__(self, function: Any, _: object, positional: Any = (), named: Any = None) -> object:
-        result = function(*positional, **(named or {}))
+        result = into_model(function, *positional, **(named or {}))
         label, parameters = function.overloadpacket.__name__, function._schema.arguments
         if any(word in label for word in _NO_DATAFLOW):
             return result

@@ -13,6 +13,7 @@ from porter.declare.inputs.kind import Example
 from porter.declare.probes import Tap
 from porter.frameworks.torch import CONVENTIONS, running, tapping, tracing
 from porter.running import nudging
+from porter.running.calling import into_model
 from porter.running.outputs import pick
 from porter.running.runner import Runner, Variable, Weights
 from porter.running.trace import Call, Trace
@@ -28,6 +29,7 @@ class TorchRunner(Runner):
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._origins: tapping.Origins | None = None
+        self._is_widened = False
 
     def trace(self, inputs: Inputs, weights: Weights | None = None, *, inner: bool = True) -> Trace:
         return tracing.trace(self._model, inputs, weights, inner)
@@ -40,11 +42,21 @@ class TorchRunner(Runner):
 
         return operations(self._model, inputs, fused=fused)
 
-    def widened(self, bits: int = 32) -> AbstractContextManager[bool]:
+    def restoring_state(self) -> AbstractContextManager[None]:
+        return running.undisturbed(self._model)
+
+    @contextmanager
+    def widened(self, bits: int = 32) -> Iterator[bool]:
         def widen(values: torch.Tensor) -> torch.Tensor | None:
             return values.to(getattr(torch, f"float{bits}")) if 16 <= 8 * values.itemsize < bits else None
 
-        return running.replaced_values(self._model, widen)
+        was_widened = self._is_widened
+        with running.replaced_values(self._model, widen) as is_changed:
+            self._is_widened = was_widened or is_changed
+            try:
+                yield is_changed
+            finally:
+                self._is_widened = was_widened
 
     def nudged(self, seed: int) -> AbstractContextManager[Any]:
         generator = np.random.default_rng(seed)
@@ -87,12 +99,12 @@ class TorchRunner(Runner):
             if origins:
                 stack.enter_context(origins)
             tapping.hook(self._model, taps, keep, stack)
-            outputs = running.call(self._model, running.as_tensors(self._model, inputs, cast=False))
+            outputs = running.call(self._model, running.as_tensors(self._model, inputs, cast=self._is_widened))
             for tap in taps:
                 if tap.output is not None:
                     keep(tap, pick(outputs, tap.output))
                 elif tap.feed in feeds and tap.at in modules and tap.probe not in values:
-                    modules[tap.at](feeds[tap.feed].clone())
+                    into_model(modules[tap.at], feeds[tap.feed].clone())
         return values
 
     def unexercised(self) -> list[str]:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from porter.running.calling import call_with
+from porter.running.calling import call_with, into_model
 from porter.running.recorder import leaves
 from porter.running.runner import Weights
 from porter.support.arrays import Array, Inputs, listed
@@ -29,7 +29,8 @@ def as_tensors(model: nn.Module, inputs: Inputs, *, cast: bool = True) -> Tensor
     dtypes = {"f": like.dtype if cast else None, "i": torch.int64}
 
     def convert(values: Array) -> torch.Tensor:
-        return torch.tensor(np.asarray(values, order="C"), dtype=dtypes.get(values.dtype.kind), device=like.device)
+        dtype = dtypes.get(values.dtype.kind)
+        return into_model(torch.tensor, np.asarray(values, order="C"), dtype=dtype, device=like.device)
 
     if isinstance(inputs, Mapping):
         return {name: convert(values) for name, values in inputs.items()}

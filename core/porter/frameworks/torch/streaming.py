@@ -1,7 +1,7 @@
 """Run a torch module's own `forward` while only the module that is running holds its weights."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 
 import torch
@@ -10,7 +10,8 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from porter.declare.probes import Tap
 from porter.frameworks.torch.runner import TorchRunner
-from porter.running.runner import NotSupported, Weights
+from porter.running.calling import NotSupported
+from porter.running.runner import Weights
 from porter.running.streams import Streams
 from porter.running.trace import Trace
 from porter.support.arrays import Array, Inputs
@@ -29,6 +30,8 @@ def _placeholder(like: torch.Tensor) -> nn.Parameter:
 
 class StreamedRunner(TorchRunner):
     follows_weights = False
+    # Every run has the hooks that fetch the weights.
+    taps_can_change_outputs = False
 
     def __init__(self, build: Callable[[], nn.Module], streams: Streams) -> None:
         # Not on the meta device as a whole, since buffers such as the rotary frequencies need their values.
@@ -75,6 +78,11 @@ class StreamedRunner(TorchRunner):
     def tap(self, inputs: Inputs, taps: Sequence[Tap]) -> dict[str, Array]:
         self._streams.begin_run()
         return super().tap(inputs, taps)
+
+    @contextmanager
+    def widened(self, bits: int = 32) -> Iterator[bool]:
+        """It always computes in float32. Widening its placeholders would take the memory that streaming saves."""
+        yield False
 
     def nudged(self, seed: int) -> AbstractContextManager[None]:
         return self._streams.nudged(seed)

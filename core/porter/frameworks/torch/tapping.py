@@ -11,6 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from porter.declare.probes import Tap
 from porter.frameworks.torch.running import state_of
+from porter.running.calling import into_model
 
 
 def tensors_in(value: object) -> Iterator[torch.Tensor]:
@@ -49,7 +50,7 @@ class Origins(TorchFunctionMode):
         return mask
 
     def __torch_function__(self, function: Any, _: object, positional: Any = (), named: Any = None) -> object:
-        result = function(*positional, **(named or {}))
+        result = into_model(function, *positional, **(named or {}))
         if mask := self._mask_of((positional, named)):
             written = positional[0] if function is torch.Tensor.__setitem__ else result
             for tensor in tensors_in(written):

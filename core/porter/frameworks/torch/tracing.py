@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from porter.frameworks.torch import CONVENTIONS, recurrent, running
 from porter.frameworks.torch.recurrent import Handle
 from porter.frameworks.torch.running import state_of, undisturbed
+from porter.running.calling import into_model
 from porter.running.recorder import Recorder, leaves, usual_slot
 from porter.running.runner import Weights
 from porter.running.slots import RECURRENT, Slot, gate_roles, short_name
@@ -121,7 +122,7 @@ class _TorchTracer(TorchFunctionMode):
         self._open_calls: list[Call] = []
 
     def __torch_function__(self, function: Any, _: object, positional: Any = (), named: Any = None) -> object:
-        result = function(*positional, **(named or {}))
+        result = into_model(function, *positional, **(named or {}))
         name = getattr(function, "__name__", "operation")
         is_view = name == "__get__" and torch.is_tensor(result)
         if not self._recorder.depth and (is_view or not any(word in name for word in _NO_DATAFLOW)):
@@ -211,7 +212,7 @@ def _widened(value: Any) -> Any:
 
 def rerun(call: Call, weights: Weights | None, config: Mapping[str, object]) -> list[Array]:
     handle: Handle = call.handle
-    twin = copy.deepcopy(handle.module).float().eval()
+    twin = into_model(copy.deepcopy, handle.module).float().eval()
     for attribute in _EPSILONS:
         if "epsilon" in config and hasattr(twin, attribute):
             setattr(twin, attribute, config["epsilon"])
@@ -221,5 +222,5 @@ def rerun(call: Call, weights: Weights | None, config: Mapping[str, object]) -> 
         if "level" in call.config:
             result = recurrent.run_level(twin, call.config["level"], *positional)
         else:
-            result = twin(*positional, **{name: _widened(value) for name, value in handle.named.items()})
+            result = into_model(twin, *positional, **{name: _widened(value) for name, value in handle.named.items()})
     return [copied(tensor) for _, tensor in leaves(result)]

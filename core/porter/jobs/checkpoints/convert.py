@@ -17,9 +17,9 @@ from porter.formats.faults import reading
 from porter.formats.spans import Bytes
 from porter.formats.tree import Placeholder, StateDict, flatten, outside_tree, rebuilt, subtree
 from porter.jobs.checkpoints.inspect import blocks
+from porter.jobs.delivery import Output, delivery, hand_over
 from porter.support import progress
 from porter.support.errors import PorterError, some, unknown
-from porter.support.staging import staged
 
 _ALIASES = {
     "fp16": "float16", "f16": "float16", "half": "float16", "bf16": "bfloat16", "fp32": "float32", "f32": "float32",
@@ -84,10 +84,11 @@ def convert(
     if not result.tensors:
         raise PorterError(f"there are no tensors to convert in {path}. See what it holds with: porter inspect {path}")
     progress.say(f"Writing {out}")
-    with staged(out, sources=source.files, may_replace=lambda _: force) as stage:
+    output = _ConvertedFile(out)
+    with delivery(output, reads=source.files, force=force) as stage:
         with reading(source.path, os_errors=False):
             files.write(form, result, stage.folder / out.name)
-        written = stage.commit(files.earlier_shards(out))
+        written = hand_over(output, stage)
     return Conversion(
         output=str(out),
         files=[str(file) for file in written],
@@ -96,6 +97,15 @@ def convert(
         overflow={name: overflow[tensor] for name, tensor in result.tensors.items() if overflow.get(tensor)},
         notes=[*source.notes, *_losses(result, form.name, source.tree is not None)],
     )
+
+
+class _ConvertedFile(Output):
+    def files(self) -> list[Path]:
+        """The format decides whether it is one file or several, and how they are named."""
+        return []
+
+    def leftovers(self) -> list[Path]:
+        return list(files.earlier_shards(self.path))
 
 
 def _losses(result: Checkpoint, format_name: str, was_nested: bool) -> Iterator[str]:

@@ -6,11 +6,12 @@ from functools import partial
 
 from porter.catalogue import models
 from porter.catalogue.registry import Registry
-from porter.diagnosis import traced
+from porter.diagnosis.explain import traced_report
 from porter.proof import cases
-from porter.proof.traced import Terms
+from porter.proof.driver import prove
+from porter.proof.traced import TracedComparison, TracedSource
 from porter.verdict.report import Report
-from porter.verdict.tally import checked_tolerance
+from porter.verdict.standard import standard_for
 
 
 def compare(
@@ -37,4 +38,8 @@ def compare(
     runners = registry.runner_for(source, "source"), registry.runner_for(target, "target")
     batches = partial(cases.for_runners, *runners, inputs, target_inputs)
     chosen = [outputs] if isinstance(outputs, str) else [str(name) for name in outputs or ()]
-    return traced.compare(*runners, batches, Terms(checked_tolerance(tolerance), chosen, only_given_inputs))
+    source_runner, target_runner = runners
+    standard = standard_for(tolerance)
+    comparison = TracedComparison(TracedSource(source_runner, batches), target_runner, standard, outputs=chosen)
+    with prove(comparison, standard, only_given_inputs=only_given_inputs) as proof:
+        return traced_report(proof)

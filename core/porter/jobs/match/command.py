@@ -8,13 +8,24 @@ from pathlib import Path
 from porter.catalogue import files, models, scaffold
 from porter.catalogue.registry import Registry
 from porter.frameworks.framework import Opening
+from porter.jobs.delivery import Output, delivery, hand_over
 from porter.jobs.match.match import Match, match
 from porter.jobs.match.plugin import writer
 from porter.support import progress
 from porter.support.errors import PorterError
-from porter.support.staging import staged
 
 KEY_MAP_VERSION = 1
+
+
+class _MatchedWeights(Output):
+    """The target's weights, and the key map beside them."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self.key_map = path.with_name(f"{path.name}.keymap.json")
+
+    def is_from_earlier_run(self, path: Path) -> bool:
+        return path == self.key_map
 
 
 def _built(registry: Registry, factory: str) -> object:
@@ -58,9 +69,9 @@ def run(
     if saver is None:
         files.format_for(registry, out)
     name = plugin_name(plugin) if plugin else ""
-    key_map = out.with_name(f"{out.name}.keymap.json")
-    with staged(out, sources=sources, may_replace=lambda path: force or path == key_map) as stage:
-        stage.check(out.name)
+    output = _MatchedWeights(out)
+    key_map = output.key_map
+    with delivery(output, reads=sources, force=force) as stage:
         progress.say("Building the models")
         (source,) = models.opened(registry, [_built(registry, factories[0])], opening)
         target = _built(registry, factories[1])
@@ -92,5 +103,5 @@ def run(
             files.save(runner.state(), stage.folder / out.name)
         if plugin and package:
             scaffold.write(plugin, package, force=force)
-        stage.commit()
+        hand_over(output, stage)
     return found, {"output": out if found.passed else None, "key_map_file": key_map, "plugin": plugin}

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,22 +12,24 @@ import numpy as np
 from porter.catalogue import models
 from porter.catalogue.registry import Registry
 from porter.declare.inputs.batch import Batch
-from porter.diagnosis import traced
+from porter.diagnosis.explain import traced_report
 from porter.frameworks.framework import Opening
 from porter.jobs.match.placement import Pairs, Placement, place
 from porter.jobs.match.search import Search
 from porter.jobs.match.unit import WeightUnit
 from porter.mapping.names import brief
 from porter.mapping.plan import PlanStep
-from porter.proof import cases, target_layout
-from porter.proof.traced import Terms
-from porter.running.runner import CANNOT_RUN, Runner
+from porter.proof import cases, target_layout, unreached
+from porter.proof.driver import in_float32, prove
+from porter.proof.traced import TracedComparison, TracedModel, TracedSource
+from porter.running.runner import Runner
 from porter.running.trace import Trace
 from porter.support import progress
 from porter.support.arrays import Inputs
 from porter.support.errors import PorterError, some
 from porter.verdict.report import Cause, Report
-from porter.verdict.tally import checked_tolerance
+from porter.verdict.standard import standard_for
+from porter.verdict.tally import refuted
 
 
 class TracedRun(NamedTuple):
@@ -86,36 +88,44 @@ def match(
     The source may be the path or `hf://` name of a saved model, with `start`, `end` and `weights` as in `compare`.
     """
     registry = Registry()
-    tolerance = checked_tolerance(tolerance)
+    standard = standard_for(tolerance)
     source_runner, target_runner = _runners(registry, source, target, models.opening(start, end, weights))
     with source_runner.in_inference() as source_was_training, target_runner.in_inference() as target_was_training:
         progress.say("Tracing both models")
         batch = next(cases.for_runners(source_runner, target_runner, inputs, target_inputs))
-        fed, search, pairs = _search(source_runner, target_runner, batch, hints or {}, tolerance)
+        fed, search, pairs = _search(source_runner, target_runner, batch, hints or {}, standard.tolerance)
         theirs = search.source
         placement = place(pairs)
-        result = Match(Report(False), _key_map(placement.steps, _guessed(search)), _steps=placement.steps, _pairs=pairs)
+        result = Match(Report(), _key_map(placement.steps, _guessed(search)), _steps=placement.steps, _pairs=pairs)
         result.ambiguous = [
             {"target": _names(doubt.group.target), "source": _names(doubt.group.source)} for doubt in search.doubts
         ]
-        result.report.cause = _obstacle(search, placement.homeless, _torn(pairs, target_runner))
-        if result.report.cause:
+        if obstacle := _obstacle(search, placement.homeless, _torn(pairs, target_runner)):
+            result.report = refuted(standard, obstacle)
             return result
         target_runner.assign(placement.weights)
         # The fused tensors are copies, which the proof has no room for in a large model.
         placement.weights.clear()
+        copied = _copy_idle_weights(search, result.key_map, source_runner, target_runner)
+        result.key_map |= {name: name for name in copied}
         result.placed = True
         batches = partial(cases.for_runners, source_runner, target_runner, inputs, target_inputs)
-        terms = Terms(tolerance, only_given_inputs=only_given_inputs, idle_weights_count=False)
-        with _set_aside(theirs, source_runner), _set_aside(search.target, target_runner):
-            result.report = traced.compare(source_runner, target_runner, batches, terms)
+        comparison = TracedComparison(TracedSource(source_runner, batches), target_runner, standard)
+        with (
+            _set_aside(theirs, source_runner),
+            _set_aside(search.target, target_runner),
+            prove(comparison, standard, only_given_inputs=only_given_inputs) as proof,
+        ):
+            result.report = traced_report(proof)
         result._runs = (
             TracedRun(source_runner, batch.inputs, theirs),
             TracedRun(target_runner, fed, target_runner.trace(fed)),
         )
     notes = result.report.notes
     notes += _notes(search, placement)
-    taken = {step.source for step in placement.steps}.union(search.left[0])
+    taken = {step.source for step in placement.steps}.union(search.left[0], copied)
+    if copied:
+        notes.append(f"Copied by name, as neither model ran them: {some(brief(copied))}.")
     if idle := [name for name in theirs.weights if name not in taken]:
         notes.append(f"Not taken, as the source never ran them: {some(brief(idle))}.")
     for layers in result.ambiguous:
@@ -128,23 +138,31 @@ def match(
 def _search(
     source: Runner, target: Runner, batch: Batch, hints: Mapping[str, str], tolerance: float
 ) -> tuple[Inputs, Search, Pairs]:
-    """With the target's inputs. In float32 if it can be, since rounding to 16 bits hides which layers agree."""
+    """Pair the layers, in float32 if possible, since 16 bits hide which agree. Also give the target's inputs."""
 
     def search() -> tuple[Inputs, Search, Pairs]:
-        theirs = target_layout.traced(source, batch.inputs, "source")
+        theirs = source.checked_trace(batch.inputs, "source")
         fed = batch.target_inputs
         if fed is None:
             fed = target_layout.arrangement(source, target, theirs, batch.inputs)(batch.inputs)
-        found = Search(theirs, target_layout.traced(target, fed, "target"), target, fed, tolerance)
+        found = Search(theirs, target.checked_trace(fed, "target"), target, fed, tolerance)
         return fed, found, found.run(hints)
 
-    with source.widened() as source_is_narrow, target.widened() as target_is_narrow:
-        if not source_is_narrow and not target_is_narrow:
-            return search()
-        # A model that casts to 16 bits in its own code does not run widened.
-        with suppress(*CANNOT_RUN):
-            return search()
-    return search()
+    sides = {"source": TracedModel(source, "source"), "target": TracedModel(target, "target")}
+    with in_float32(sides, search) as (found, _):
+        return found
+
+
+def _copy_idle_weights(search: Search, key_map: Mapping[str, object], source: Runner, target: Runner) -> list[str]:
+    """Copy the weights that neither model ran, if the weights that did run have the same names on both sides."""
+    if any(origin != name for name, origin in key_map.items()):
+        return []
+    theirs, ours = source.variables(), target.variables()
+    idle = set(unreached.idle_weights(search.source)) & set(unreached.idle_weights(search.target))
+    names = [name for name in ours if name in idle and name in theirs and theirs[name].shape == ours[name].shape]
+    if names:
+        target.assign(source.weights_named(names))
+    return names
 
 
 @contextmanager
@@ -184,8 +202,10 @@ def _torn(pairs: Pairs, target: Runner) -> list[str]:
         name = unit.slots[0].name
         other = first.setdefault((name in variables and variables[name].tied_to) or name, unit)
         if other is not unit:
-            one, two = (pairs[user].roles().get("weight") for user in (other, unit))
-            if one is not None and two is not None and not (np.array_equal(one, two) or np.array_equal(one, two.T)):
+            first_weight, weight = (pairs[user].roles().get("weight") for user in (other, unit))
+            if first_weight is None or weight is None:
+                continue
+            if not np.array_equal(first_weight, weight) and not np.array_equal(first_weight, weight.T):
                 lines.append(
                     f"the target ties {unit.name} to {other.name}, but the source's {pairs[unit].name} and "
                     f"{pairs[other].name} differ. Untie them."
@@ -195,18 +215,19 @@ def _torn(pairs: Pairs, target: Runner) -> list[str]:
 
 def _runners(registry: Registry, source: object, target: object, opening: Opening) -> tuple[Runner, Runner]:
     target_framework = registry.framework_for(target, "target")
-    if target_framework.is_file or not target_framework.conventions.shows_layers:
+    target_runner = target_framework.runner_with_weights(target)
+    if target_runner is None or not target_framework.conventions.shows_layers:
         raise PorterError("match needs a Keras model or a torch module to fill. Build the target in code.")
     (source,) = models.opened(registry, [source], opening)
     source_framework = registry.framework_for(source, "source")
-    source_runner = None if source_framework.is_file else source_framework.runner(source)
+    source_runner = source_framework.runner_with_weights(source)
     if source_runner is None or not source_runner.conventions.shows_layers:
         raise PorterError(
             "match needs a Keras model, a torch module or a saved graph as its source, and pairs their layers. It sees "
             "none in an ONNX file, a function, or a graph with TensorFlow 1's loops or branches.\n"
             "Fill the target yourself, and prove it with compare."
         )
-    return source_runner, target_framework.runner(target)
+    return source_runner, target_runner
 
 
 def _names(units: Iterable[WeightUnit]) -> list[str]:

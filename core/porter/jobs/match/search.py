@@ -11,13 +11,14 @@ from porter.jobs.match.colours import Group
 from porter.jobs.match.placement import Pairs, flattened, place
 from porter.jobs.match.trials import Trials
 from porter.jobs.match.unit import WeightUnit
-from porter.proof import contract, views
+from porter.proof import views
 from porter.proof.pairing import Pairing
 from porter.running.runner import Runner
 from porter.running.trace import Call, Trace
 from porter.support import progress
 from porter.support.arrays import Array, Inputs
 from porter.support.errors import PorterError, unknown
+from porter.verdict.standard import WithinTolerance
 
 # Every order of this many is tried.
 _MOST_PERMUTED = 4
@@ -188,8 +189,8 @@ class Search:
         return chosen
 
     def _score(self, order: Pairs) -> _Score:
-        pairing = Pairing(self.source, self._trial(self._with(order)), self._tolerance)
-        agree = contract.all_agree(pairing.outputs, self._tolerance)
+        pairing = Pairing(self.source, self._trial(self._with(order)), WithinTolerance(self._tolerance))
+        agree = pairing.contract.all_agree(pairing.outputs, self._tolerance)
         return _Score(agree, 0 if agree else len(pairing.twins))
 
 

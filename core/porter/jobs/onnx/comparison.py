@@ -4,24 +4,26 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from porter.declare.inputs.batch import Batch
-from porter.declare.inputs.derived import Variants, derived, varied
+from porter.declare.inputs.derived import Variants, other_values
 from porter.frameworks.onnx.session import RuntimeFailed, Session
 from porter.jobs.onnx import samples
 from porter.jobs.onnx.draft import EditedGraph, Place, label, reads
-from porter.proof.driver import Proof
-from porter.proof.sides import Look
+from porter.proof.comparison import Comparison, Look, Oracle, Side
+from porter.proof.driver import Proof, prove
 from porter.running.nudging import nudged_inputs
 from porter.running.worker import Pending
 from porter.support.arrays import Array
 from porter.support.errors import PorterError, some
-from porter.verdict.measure import TOLERANCE, relative_error
+from porter.verdict.measure import relative_error
+from porter.verdict.pair import Pair
 from porter.verdict.report import Cause, Report
-from porter.verdict.standard import Pair
-from porter.verdict.tally import Tally
+from porter.verdict.standard import WithinNoise
+from porter.verdict.tally import refuted
 
 _INNER_PROBES = 24
 _GIVEN = "input"
@@ -49,31 +51,28 @@ class _Refuted(Exception):
     """The edited model is wrong in a way that no comparison is needed for."""
 
     def __init__(self, cause: Cause, at: str | None = None) -> None:
-        self.report = Report(False, first_divergence=at, cause=cause)
+        self.report = refuted(WithinNoise(), cause, at)
 
 
-class _Original:
+class _Original(Oracle[Tensors]):
     """The oracle. Its batches are the first guess at inputs on which it gives finite outputs."""
 
-    is_live = True
-
     def __init__(
-        self, draft: EditedGraph, path: Path, probes: "_SteadyTensors", guesses: Iterable[list[Tensors]]
+        self, draft: EditedGraph, path: Path, probes: "_EditComparison", guesses: Iterable[list[Tensors]]
     ) -> None:
         self._draft = draft
         self._session = Session(path, lean=True, mend=True)
         self._outputs = [name for name in probes.outputs.values() if name]
         self._names = list(dict.fromkeys([*self._outputs, *probes.inner.values()]))
         self._answers = self._first_that_runs(guesses)
-        self.batches: Iterator[Batch] = iter(self._answers)
-        self.notes: list[str] = []
-        self.answered: set[Batch] = set()
+
+    def batches(self) -> Iterator[Batch]:
+        return iter(self._answers)
 
     def start(self, batch: Batch, look: Look) -> Pending[Tensors]:
         if batch in self._answers:
             return lambda: self._answers[batch]
         answer = self._run(_fed(batch))
-        self.answered.add(batch)
         return lambda: answer
 
     def _first_that_runs(self, guesses: Iterable[list[Tensors]]) -> dict[Batch, Tensors]:
@@ -140,30 +139,26 @@ def _joined(parts: list[Array], place: Place | None, size: int, count: int) -> A
     return joined[:, :count].reshape(*ahead, -1, *behind)
 
 
-class _Edited:
-    def __init__(self, path: Path, probes: "_SteadyTensors") -> None:
+class _Edited(Side[Tensors]):
+    def __init__(self, path: Path, probes: "_EditComparison") -> None:
         self._session = Session(path, lean=True)
         self._names = [*probes.inner, *probes.outputs]
-        #: The derived inputs that it does not run on, with the runtime's words.
-        self.refused: list[tuple[Batch, str]] = []
 
     def start(self, batch: Batch, look: Look) -> Pending[Tensors]:
         try:
             found = self._session.run(_fed(batch), self._names)
         except RuntimeFailed as failure:
             if batch.case != _GIVEN:
-                self.refused.append((batch, str(failure)))
                 raise
             raise _Refuted(Cause("unknown", f"the edited model does not run: {failure}")) from None
         return lambda: {name: _as_array(value) for name, value in found.items()}
 
 
-class _SteadyTensors:
-    """The probes: the outputs that no edit changed, and a sample of such inner tensors."""
+class _EditComparison(Comparison[Tensors, Tensors]):
+    """Compares the outputs that no edit changed, and a sample of such inner tensors."""
 
-    always_inside = True
-
-    def __init__(self, draft: EditedGraph) -> None:
+    def __init__(self, draft: EditedGraph, original: Path, edited: Path, guesses: Iterable[list[Tensors]]) -> None:
+        self._draft = draft
         self._rebatched, self._inputs = draft.rebatched, draft.inputs()
         self._places = draft.batch_places if draft.old_batch else None
         self._input_axes = {
@@ -191,6 +186,7 @@ class _SteadyTensors:
         }
         self.moved: dict[str, float | None] = {}
         self._seen: list[tuple[Tensors, Tensors]] = []
+        super().__init__(_Original(draft, original, self, guesses), _Edited(edited, self))
 
     def pairs(self, expected: Tensors, actual: Tensors, look: Look) -> list[Pair]:
         # The runs that measure noise or look for trouble say nothing about the edits' own effect.
@@ -199,12 +195,13 @@ class _SteadyTensors:
         )
         if is_given:
             self._seen.append((expected, actual))
-        for name in self._moving if is_given else ():
-            if not np.isfinite(actual[name]).all():
-                raise _Refuted(Cause("non-finite", f"after the edits, {name} is not finite"), name)
-            origin = self.outputs[name]
-            error = relative_error(expected[origin], actual[name]) if origin else math.inf
-            self.moved.setdefault(name, error if math.isfinite(error) else None)
+        if is_given:
+            for name in self._moving:
+                if not np.isfinite(actual[name]).all():
+                    raise _Refuted(Cause("non-finite", f"after the edits, {name} is not finite"), name)
+                origin = self.outputs[name]
+                error = relative_error(expected[origin], actual[name]) if origin else math.inf
+                self.moved.setdefault(name, error if math.isfinite(error) else None)
         steady = {
             name: origin
             for name, origin in self.inner.items()
@@ -217,24 +214,27 @@ class _SteadyTensors:
         ]
 
     def derived(self, batch: Batch) -> Iterable[Variants]:
-        """They are derived with every input's batch in front. Only those that the edited model declares are kept."""
+        yield from self._other_values(batch)
+        feed = _fed(batch)
+        # A flag chooses between the branches of an If.
+        for name, values in feed.items():
+            if values.dtype == bool and values.size == 1:
+                yield [replace(batch, inputs=feed | {name: np.asarray(~values)}, case=f"the other value of {name}")]
+
+    def _other_values(self, batch: Batch) -> Iterator[Variants]:
+        """Derive inputs with each one's batch axis in front, and keep those that the edited model declares."""
         feed = _fed(batch)
         axes = {name: axis for name, axis in self._input_axes.items() if feed[name].ndim}
+        if not axes:
+            return
         in_front = replace(batch, inputs={name: np.moveaxis(feed[name], axis, 0) for name, axis in axes.items()})
-        for variants in derived(in_front) if axes else ():
+        for variants in other_values(in_front):
             whole = []
             for variant in variants:
                 inputs = feed | {name: np.moveaxis(values, 0, axes[name]) for name, values in _fed(variant).items()}
                 if samples.fit(self._inputs, inputs):
                     whole.append(replace(variant, inputs=inputs))
             yield whole
-        # A flag chooses between the branches of an If.
-        for name, values in feed.items():
-            if values.dtype == bool and values.size == 1:
-                yield [replace(batch, inputs=feed | {name: np.asarray(~values)}, case=f"the other value of {name}")]
-
-    def varied(self, blank: Batch) -> Iterable[Variants]:
-        return [[varied(blank)]]
 
     def _comparable(self, origin: str, expected: Array, actual: Array) -> bool:
         """An inner tensor need not be finite, or have its samples on a known axis."""
@@ -244,7 +244,8 @@ class _SteadyTensors:
             return False
         return not self._rebatched or (expected.shape == actual.shape and expected.ndim > 1)
 
-    def conclude(self, tally: Tally) -> Report:
+    def check(self, proof: Proof[Any]) -> None:
+        tally = proof.tally
         runs = [actual for _, actual in self._seen]
         first = runs[0]
         alike = [run for run in runs[1:] if all(run[name].shape == first[name].shape for name in self.outputs)]
@@ -256,33 +257,26 @@ class _SteadyTensors:
             if first[name].shape == last[name].shape
         ]
         tally.observe(both_runs, afresh=True)
-        report = tally.report()
-        if report.passed and not any(relative_error(first[name], last[name]) for name in self.outputs):
-            report.notes.append("The outputs do not depend on the input, so the proof rests on the inner tensors.")
-        return report
+        # Only an edit that changes the function on purpose may narrow what the model takes.
+        if proof.rejected_by_target and not self._draft.changed:
+            case, failure = next(iter(proof.rejected_by_target.items()))
+            tally.refute(Cause("unknown", f"only the original runs on {case}: {failure}"))
+        if not tally.is_passing:
+            return
+        if not any(relative_error(first[name], last[name]) for name in self.outputs):
+            tally.notes.append("The outputs do not depend on the input, so the proof rests on the inner tensors.")
+        if self._draft.forks:
+            forks = some([label(node) for node in self._draft.forks])
+            tally.notes.append(f"The inputs that were tried may not have taken both branches of {forks}.")
 
 
-def prove(
-    draft: EditedGraph,
-    original: Path,
-    edited: Path,
-    guesses: Iterable[list[Tensors]],
-    *,
-    only_given_inputs: bool = False,
+def prove_edit(
+    draft: EditedGraph, original: Path, edited: Path, guesses: Iterable[list[Tensors]], *, only_given_inputs: bool
 ) -> tuple[Report, dict[str, float | None]]:
-    """Also gives the relative change of each output that was changed on purpose."""
-    probes = _SteadyTensors(draft)
-    oracle, target = _Original(draft, original, probes, guesses), _Edited(edited, probes)
+    """Give the report, and the relative change of each output that was changed on purpose."""
+    comparison = _EditComparison(draft, original, edited, guesses)
     try:
-        report = Proof(oracle, target, probes, TOLERANCE, only_given_inputs=only_given_inputs).run()
-    except _Refuted as refuted:
-        return refuted.report, probes.moved
-    # Only an edit that changes the function on purpose may narrow what the model takes.
-    for batch, failure in target.refused if report.passed and not draft.changed else ():
-        if batch in oracle.answered:
-            cause = Cause("unknown", f"only the original runs on {batch.case}: {failure}")
-            return Report(False, cause=cause), probes.moved
-    if report.passed and draft.forks:
-        forks = some([label(node) for node in draft.forks])
-        report.notes.append(f"The inputs that were tried may not have taken both branches of {forks}.")
-    return report, probes.moved
+        with prove(comparison, WithinNoise(), only_given_inputs=only_given_inputs) as proof:
+            return proof.report(), comparison.moved
+    except _Refuted as error:
+        return error.report, comparison.moved

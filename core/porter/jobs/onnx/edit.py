@@ -9,6 +9,7 @@ from porter.catalogue import files
 from porter.declare.inputs import reading
 from porter.formats import onnx_weights
 from porter.frameworks.onnx import Onnx
+from porter.jobs.delivery import Output, delivery, hand_over
 from porter.jobs.onnx import edits as kinds
 from porter.jobs.onnx import operators, preprocessing, rewiring, samples, storage
 from porter.jobs.onnx.batch import resize
@@ -17,7 +18,6 @@ from porter.jobs.onnx.edits import Edit
 from porter.support import progress, requirements
 from porter.support.arrays import Array
 from porter.support.errors import PorterError
-from porter.support.staging import staged
 from porter.verdict.report import Report
 
 _APPLY: dict[type, Callable[[EditedGraph, Any], None]] = {
@@ -71,29 +71,30 @@ def edit(
     if source.format != onnx_weights.FORMAT.name:
         raise PorterError(f"{model} is {source.format}, not ONNX. Export it with: porter port ARCH {model} --to onnx")
     draft = EditedGraph(storage.load(source.path))
-    for number, one in enumerate(edits, 1):
+    for number, change in enumerate(edits, 1):
         try:
-            _APPLY[type(one)](draft, one)
+            _APPLY[type(change)](draft, change)
         except PorterError as error:
             raise PorterError(
-                f"{model}, edit {number} ({one.kind}): {error}\nSee the names with: porter inspect {model}"
+                f"{model}, edit {number} ({change.kind}): {error}\nSee the names with: porter inspect {model}"
             ) from None
     draft.prune()
     proto = storage.with_fresh_shapes(draft.model, draft.moving(), rebatched=draft.rebatched)
 
     progress.say(f"Writing {destination}")
-    with staged(destination, sources=source.files, may_replace=lambda _: force) as stage:
+    output = Output(destination)
+    with delivery(output, reads=source.files, force=force) as stage:
         path, result = stage.folder / destination.name, Edited(Report())
         storage.write(proto, source.path, path, lambda name: _measured(draft, edits, inputs, path, name))
         if verify:
-            from porter.jobs.onnx.comparison import prove
+            from porter.jobs.onnx.comparison import prove_edit
 
             progress.say("Running both models")
             feeds = _feeds(draft, edits, inputs, only_given=only_given_inputs)
-            report, moved = prove(draft, source.path, path, feeds, only_given_inputs=only_given_inputs)
+            report, moved = prove_edit(draft, source.path, path, feeds, only_given_inputs=only_given_inputs)
             result = Edited(report, moved=moved)
         if result.passed is not False:
-            stage.commit()
+            hand_over(output, stage)
             result.output = destination
     return result
 

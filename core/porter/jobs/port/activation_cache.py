@@ -18,9 +18,9 @@ from porter.frameworks.compose import compose
 from porter.frameworks.framework import needs
 from porter.jobs.port import file_model
 from porter.jobs.port.source import Source
+from porter.proof.comparison import Look
 from porter.proof.hosted import Values
 from porter.proof.reference import NOTE
-from porter.proof.sides import Look
 from porter.running.imported import ImportedCode
 from porter.support import claims, folders, hashing, requirements, swapping
 from porter.support.arrays import listed
@@ -33,7 +33,9 @@ _DEFAULT_GIB = 2
 class Computed:
     values: Values
     #: What the check of the source's own config and model had to say.
-    finding: file_model.ModelCheck
+    check: file_model.ModelCheck
+    #: The shapes that the source's model declares for its inputs.
+    input_shapes: list[tuple[int | None, ...]]
 
 
 def size_limit() -> int:
@@ -63,7 +65,8 @@ class Cache:
     def _path(self, batch: Batch, look: Look) -> Path:
         fed = listed(self._model.input_kind.to_fed(self._model, batch.inputs))
         tensors = {str(position): Tensor.of(values) for position, values in enumerate(fed)}
-        return self._folder / f"{hashing.of_json([self._key, hashes.of_tensors(tensors), look.name, batch.nudge])}.npz"
+        run = [look.name, batch.nudge, batch.order.name]
+        return self._folder / f"{hashing.of_json([self._key, hashes.of_tensors(tensors), run])}.npz"
 
     def get(self, batch: Batch, look: Look) -> Computed | None:
         path, probes = self._path(batch, look), {probe.name: probe for probe in self._model.probes()}
@@ -78,13 +81,22 @@ class Cache:
                     return None
                 values = {name: self._model.in_canonical_layout(arrays[name], probes[name]) for name in note["probes"]}
             os.utime(path)
-            return Computed(values, file_model.ModelCheck(note["notes"], note["basis"]))
+            check = file_model.ModelCheck(note["description"], note["notes"])
+            return Computed(values, check, [tuple(shape) for shape in note["input_shapes"]])
         except (PorterError, OSError, LookupError, ValueError):
             return None
 
     def put(self, batch: Batch, look: Look, computed: Computed, code: ImportedCode) -> None:
         tensors = {name: Tensor.of(self._model.in_own_layout(values)) for name, values in computed.values.items()}
-        note = json.dumps({"probes": list(tensors), **vars(computed.finding), "label": self._label, "code": vars(code)})
+        note = json.dumps(
+            {
+                "probes": list(tensors),
+                **vars(computed.check),
+                "input_shapes": computed.input_shapes,
+                "label": self._label,
+                "code": vars(code),
+            }
+        )
         size = sum(tensor.nbytes for tensor in tensors.values()) + 4 * len(note)
         if size > self._limit:
             return
@@ -97,7 +109,7 @@ class Cache:
             self._evict()
 
     def _evict(self) -> None:
-        """The least recently used go first."""
+        """Remove the least recently used files until the rest fit."""
         used = 0
         for status, path in _newest_first(self._folder.glob("*.npz")):
             used += status.st_size

@@ -12,8 +12,9 @@ from porter.declare.model import Model
 from porter.declare.source_code import literal, with_what_it_uses
 from porter.formats.checkpoint import Checkpoint, Tensor
 from porter.frameworks.compose import model_code
-from porter.jobs.port import source as sources
+from porter.jobs.port import recognition
 from porter.jobs.port.options import Options
+from porter.jobs.port.source import Source
 from porter.mapping.plan import retarget
 from porter.network.steps import LIBRARY_CLASS, Edge, Network, Owner, Step, free_edges, needed, users
 from porter.support.errors import PorterError, some
@@ -74,19 +75,23 @@ class Graft:
             other.owners = tuple(owner for owner in other.owners if owner not in home)
         return replace(network, steps=needed([*kept, step], network.outputs))
 
-    def _source(self, network: Network) -> sources.Source:
+    def _source(self, network: Network) -> Source:
         """The live model's weights, so that Keras itself has said which layer has which. A top is the user's own."""
         edges = [edge for step in network.steps for edge in _weights(step) if edge.values is not None]
         checkpoint = Checkpoint({edge.name: Tensor.of(edge.values) for edge in edges if edge.values is not None})
         checkpoint.config, checkpoint.path = self.file.config, self.file.path
-        held = [one.found for one in identifying.of_architecture(self.architecture, checkpoint) if one.found.has_body]
+        held = [
+            likeness.found
+            for likeness in identifying.of_architecture(self.architecture, checkpoint)
+            if likeness.found.has_body
+        ]
         if not held:
             raise NotAlone(f"not all of {self.architecture.name}'s layers reach its outputs")
         best = held[0]
         leave = [escape(name) for name in (*best.optional, *best.unused)]
         choices = replace(self.options.choices, prefix=best.prefix, leave=("*", *leave))
         options = replace(self.options, choices=choices)
-        return sources.recognised(self.architecture, checkpoint, self.label, best.model.flavour.name, options)
+        return recognition.recognised(self.architecture, checkpoint, self.label, best.model.flavour.name, options)
 
     def _ends(self, network: Network, inside: Collection[Step]) -> tuple[Edge, Edge]:
         outside = [step for step in network.steps if step not in inside]
@@ -150,7 +155,7 @@ def _is_last(taken: Sequence[Edge], readers: Mapping[Edge, list[Step]], inside: 
 
 
 def _carry_training(step: Step, weighted: Sequence[Step]) -> list[str]:
-    """Gives what cannot be carried over."""
+    """Carry over which layers are frozen, and list what cannot be carried over."""
     frozen = {not any(edge.trainable for edge in _weights(layer)) for layer in weighted}
     held = {layer.never_trains for layer in weighted if layer.kind == "BatchNormalization"}
     step.is_frozen, step.never_trains = frozen == {True}, held == {True}
@@ -158,7 +163,7 @@ def _carry_training(step: Step, weighted: Sequence[Step]) -> list[str]:
 
 
 def _code(target: Model) -> str:
-    assert target.flavour.feature_map
+    assert target.flavour.feature_map and target.flavour.model
     settings = {name: value for name, value in target.settings.items() if name != "preprocess"}
     features = with_what_it_uses(target.flavour.feature_map, "_features")
     backbone = f'def _backbone():\n    """{target.flavour.name}\'s own class."""\n    return build(SETTINGS)'

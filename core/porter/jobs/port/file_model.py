@@ -1,6 +1,7 @@
-"""Check a flavour's rebuild against the model that the file itself holds.
+"""Check the plugin's model of a source against the model that the file itself holds.
 
-A proof compares the rebuild with the port, so whatever a plugin did not read from the file is wrong on both sides.
+A proof compares the plugin's model with the port, so whatever the plugin did not read from the file is wrong on both
+sides, where that proof cannot see it.
 """
 
 import re
@@ -8,25 +9,19 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 
 from porter.declare.inputs.batch import Batch
 from porter.declare.model import Model
-from porter.frameworks.builtin import FRAMEWORKS
-from porter.frameworks.framework import Framework, Sketch, Structure, framework_of
-from porter.jobs.port import file_outputs
-from porter.jobs.port.file_outputs import Agreement, FileOutputs
-from porter.jobs.port.source import Source
+from porter.frameworks.framework import Sketch, Structure
+from porter.jobs.port import file_outputs, streaming
+from porter.jobs.port.file_outputs import Agreement, FileOutputs, PluginModel
+from porter.jobs.port.source import OtherNetwork, Source
 from porter.proof.hosted import Hosted, Values
 from porter.support.arrays import Array, Inputs, each, rows, sample_count
 from porter.support.errors import ModelFailed, PorterError, WorkerError, some
 
-REBUILD = "the plugin's rebuild of the source"
-CONFIGURED = "the library's class, built from the file's own config"
-_IDENTICAL = "the file's own model, rebuilt layer for layer"
-_CONFIRMED = "the plugin's rebuild, checked against the file's own model"
 #: Enough to reach back through a head of the user's own.
 _LAST_STEPS = 24
 _END_OF_SENTENCE = re.compile(r"\n|(?<=\.) (?=[A-Z])(?![^(]*\))")
@@ -34,31 +29,36 @@ _END_OF_SENTENCE = re.compile(r"\n|(?<=\.) (?=[A-Z])(?![^(]*\))")
 
 @dataclass(frozen=True)
 class ModelCheck:
-    notes: Sequence[str] = ()
     #: What the source is in the proof, for the verdict.
-    basis: str = REBUILD
+    description: str
+    notes: Sequence[str] = ()
 
 
 class _Unchecked(PorterError):
-    """The file's own model says nothing about the rebuild, for this reason."""
+    """The file's own model says nothing about the plugin's, for this reason."""
 
 
-def holder(source: Source) -> tuple[Framework, Path] | None:
-    """The framework that opens the source's own model, and the path to give it."""
-    own, path = framework_of(source.model.flavour), source.checkpoint.path
-    if own.is_file or not source.checkpoint.files:
-        return None
-    relatives = [other for other in FRAMEWORKS if own.family and other.family == own.family and other.name != own.name]
-    # A SavedModel's weights lie in a folder of their own.
-    paths = [path, path.parent.parent] if path.parent.name == "variables" else [path]
-    found = ((framework, path) for framework in [own, *relatives] for path in paths if framework.holds_model(path))
-    return next(found, None)
+def check(hosted: Hosted, source: Source, *, is_port: bool = False) -> ModelCheck:
+    """Refuse a file whose own config or model is another network than the flavour's."""
+    if hosted.is_streamed and streaming.own_folder(source):
+        return ModelCheck(f"the {source.model.flavour.name} class, built from the source's own config")
+    if hosted.is_streamed:
+        return ModelCheck(source.description())
+    checkpoint = source.checkpoint
+    real_names = {name: checkpoint.real_names.get(stored, stored) for name, stored in source.stored.items()}
+    if source.model.flavour.varies:
+        structure = hosted.framework.weighted_structure(checkpoint.config or {}, hosted.runner, real_names)
+    else:
+        structure = hosted.framework.structure(checkpoint.config or {}, hosted.runner, real_names, source.label)
+    if structure.difference:
+        raise other_network(source, structure.difference)
+    return _FileCheck(hosted, source, structure, is_port=is_port).run()
 
 
 def stamps(source: Source) -> list[object]:
-    """Of the files that may hold a graph, which neither the tensors nor a config account for."""
+    """The size and time of the files that may hold a graph, which neither the tensors nor a config account for."""
     try:
-        found = None if source.checkpoint.config else holder(source)
+        found = None if source.checkpoint.config else source.own_model()
     except PorterError:
         return []  # the check itself says what is wrong with the file
     if found is None:
@@ -68,10 +68,6 @@ def stamps(source: Source) -> list[object]:
     return [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in sorted(files) if file.is_file()]
 
 
-class OtherNetwork(PorterError):
-    """The file has the flavour's tensors, but its own model computes something else."""
-
-
 def other_network(source: Source, difference: str, advice: str = "") -> PorterError:
     return OtherNetwork(
         f"{source.label} is not the network of {source.model}: {difference}.\n"
@@ -79,7 +75,7 @@ def other_network(source: Source, difference: str, advice: str = "") -> PorterEr
     )
 
 
-class Check:
+class _FileCheck:
     def __init__(self, hosted: Hosted, source: Source, structure: Structure, *, is_port: bool) -> None:
         self._hosted = hosted
         self._source = source
@@ -88,67 +84,60 @@ class Check:
         self._is_port = is_port
 
     def run(self) -> ModelCheck:
-        """Raises if the two compute different things."""
+        """Raise an error if the two models compute different things."""
         structure = self._structure
         if structure.identical:
-            return ModelCheck(self._view_notes([structure.view]), _IDENTICAL)
+            description = "the file's own model, built again layer for layer"
+            return ModelCheck(description, self._view_notes([structure.view]))
         try:
             opened = self._open()
-            finding = self._compare(*opened) if opened else ModelCheck(structure.notes)
+            result = self._compare(*opened) if opened else ModelCheck(self._source.description(), structure.notes)
         except _Unchecked as reason:
             if structure.other_end and not self._source.is_part:
                 raise other_network(self._source, structure.other_end) from None
-            note = f"The plugin's rebuild was not checked against the model in {self._label}: {reason}"
-            finding = ModelCheck([note, *structure.notes, *self._view_notes([structure.view])])
+            note = f"The plugin's code was not checked against the model in {self._label}: {reason}"
+            result = ModelCheck(self._source.code(), [note, *structure.notes, *self._view_notes([structure.view])])
         self._hosted.close_own()
-        return finding
+        return result
 
     def _open(self) -> tuple[Sketch, Sketch] | None:
         with _as_a_reason():
-            found = holder(self._source)
+            found = self._source.own_model()
         if found is None:
             return None
-        self._hosted.runner.places()  # so that a failure of the rebuild is not taken for the file's
+        self._hosted.runner.places()  # so that a failure of the plugin's model is not taken for the file's
         with _as_a_reason():
             return self._hosted.open_own(*found)
 
     def _compare(self, own: Sketch, rebuilt: Sketch) -> ModelCheck:
-        model = self._source.model
-        batch = _first_case(model, own)
-        values = self._rebuilt(batch)
-        outputs = {name: values[name] for name in _output_probes(self._hosted) if name in values}
+        plugin = self._plugin_model(_first_case(self._source.model, own))
+        outputs = [name for name in _output_probes(self._hosted) if name in plugin.values]
         answers: list[FileOutputs] = []
-        for answer in self._answers(batch):
+        for answer in self._answers(plugin.batch):
             answers.append(answer)
-            if agreement := file_outputs.with_every(answer, outputs):
+            if agreement := file_outputs.at_every_output(answer, plugin, outputs):
                 return self._confirmed(agreement, own)
-        if agreement := file_outputs.deepest(answers, values):
+        if agreement := file_outputs.at_deepest_probe(answers, plugin):
             return self._confirmed_in_part(agreement, outputs, own)
-        gap = None if self._source.is_part else file_outputs.least_gap(answers, outputs, values)
-        if gap is None:
-            if agreement := file_outputs.deepest(self._answers(batch, _LAST_STEPS), values):
-                return self._confirmed_in_part(agreement, outputs, own, is_inner=True)
-            raise _Unchecked("none of its outputs could be paired with the rebuild's.")
-        nudged = self._rebuilt(replace(batch, nudge=1))
-        for answer in answers:
-            if agreement := file_outputs.with_every(answer, outputs, nudged):
-                return self._confirmed(agreement, own)
-        if agreement := file_outputs.deepest(answers, values, nudged):
-            return self._confirmed_in_part(agreement, outputs, own)
-        raise self._disagreement(answers[0], gap, _layers_apart(own, rebuilt))
+        gap = None if self._source.is_part else file_outputs.least_gap(answers, plugin, outputs)
+        if gap is not None:
+            raise self._disagreement(answers[0], gap, _layers_apart(own, rebuilt))
+        if agreement := file_outputs.at_deepest_probe(self._answers(plugin.batch, _LAST_STEPS), plugin):
+            return self._confirmed_in_part(agreement, outputs, own, is_inner=True)
+        raise _Unchecked("none of its outputs could be paired with one of the plugin's.")
 
-    def _rebuilt(self, batch: Batch) -> Values:
+    def _plugin_model(self, batch: Batch) -> PluginModel:
         try:
-            values = self._hosted.start(batch)()
+            plugin = PluginModel(self._hosted, batch)
         except ModelFailed as error:
-            # If that is not for the input's size, the proof meets it again.
+            # Unless that is due to the input's size, the proof will meet it again.
             raise _Unchecked(str(error).splitlines()[0]) from None
-        if not all(np.isfinite(array).all() for array in values.values()):
-            raise _Unchecked("the rebuild gives NaN or infinity.")
-        return values
+        if not all(np.isfinite(values).all() for values in plugin.values.values()):
+            raise _Unchecked("the plugin's model gives NaN or infinity.")
+        return plugin
 
     def _answers(self, batch: Batch, steps: int = 0) -> Iterable[FileOutputs]:
-        """For each way of feeding it that it accepts."""
+        """Run the file's model on each form of the input that it accepts."""
         failures = []
         feeds = [self._hosted.fed(batch), *_pixels(self._source.model, batch)]
         raw = range(1, len(feeds))
@@ -172,7 +161,9 @@ class Check:
         # A config cannot say all that a class can be made to do. A list of layers or a graph can.
         if source.overruled and source.checkpoint.config and not self._structure.layerwise:
             return _Unchecked(f"its library loads it without the {some(source.overruled)} that it was run with here.")
-        if (sample_count(answer.fed) or 0) > 1 and file_outputs.vary(answer.values, self._own(rows(answer.fed, 0, 1))):
+        if (sample_count(answer.fed) or 0) > 1 and file_outputs.depends_on_batch(
+            answer.values, self._own(rows(answer.fed, 0, 1))
+        ):
             return _Unchecked("its answer for a sample changes from run to run or with the batch, as in training.")
         difference = f"{layers or 'its own model computes something else'}, and the outputs differ by {gap:.1e}"
         advice = ""
@@ -184,15 +175,17 @@ class Check:
         return other_network(source, difference, advice)
 
     def _confirmed(self, agreement: Agreement, own: Sketch) -> ModelCheck:
-        notes = self._view_notes(agreement.views) + self._input_notes(agreement, own)
+        notes = self._view_notes(pair.last_step for pair in agreement.correspondences) + self._input_notes(
+            agreement, own
+        )
         if agreement.unpaired:
             notes.append(f"{self._label} also returns {some(agreement.unpaired)}, which is no output of the proof.")
-        return ModelCheck(notes, _CONFIRMED)
+        return ModelCheck(f"{self._source.code()}, which agrees with the file's own model", notes)
 
     def _confirmed_in_part(
-        self, agreement: Agreement, outputs: Values, own: Sketch, is_inner: bool = False
+        self, agreement: Agreement, outputs: Sequence[str], own: Sketch, is_inner: bool = False
     ) -> ModelCheck:
-        (probe,) = agreement.probes
+        probe = agreement.correspondences[0].probe
         notes = self._input_notes(agreement, own)
         model, ends = f"The model in {self._label}", some(list(outputs))
         if is_inner and probe in outputs:
@@ -202,7 +195,7 @@ class Check:
             notes.append(f"{model} goes on otherwise after {probe}, and does not give the proof's {ends}{how}.")
         else:
             notes.append(f"{model} gives {probe}, and the proof goes on to {ends}.")
-        return ModelCheck(notes, f"{_CONFIRMED} as far as {probe}")
+        return ModelCheck(f"{self._source.code()}, which agrees with the file's own model as far as {probe}", notes)
 
     def _input_notes(self, agreement: Agreement, own: Sketch) -> list[str]:
         notes = []
@@ -236,7 +229,7 @@ def _as_a_reason() -> Iterator[None]:
 
 
 def _first_case(model: Model, own: Sketch) -> Batch:
-    """At the own model's size, if it takes only one."""
+    """The plugin's first case, at the size of the file's model if that takes only one."""
     case, shape = model.architecture.cases[0], own.input_shape
     if case.size is not None and len(shape) == 4:
         height, width = shape[1:3] if model.conventions.channels_last else shape[2:]
@@ -251,7 +244,7 @@ def _first_case(model: Model, own: Sketch) -> Batch:
 
 
 def _pixels(model: Model, batch: Batch) -> list[Inputs]:
-    """What a model may take that has its preprocessing inside."""
+    """The forms of input that a model may take if it has its preprocessing inside."""
     if batch.raw is None:
         return []
     pixels = np.moveaxis(batch.raw, -1, 1).astype(np.float32)
@@ -262,7 +255,7 @@ def _pixels(model: Model, batch: Batch) -> list[Inputs]:
 
 
 def _output_probes(hosted: Hosted) -> list[str]:
-    """Those that the model returns, and not a head that only training does."""
+    """The output probes that the model returns, leaving out a head that only training uses."""
     outputs = [probe.name for probe in hosted.model.probes() if probe.output and probe.name in hosted.taps]
     return [name for name in outputs if hosted.taps[name].output is not None] or outputs
 
@@ -278,8 +271,8 @@ def _layers_apart(own: Sketch, rebuilt: Sketch) -> str:
     return f"it lacks {some(ours, 3)}" if ours else ""
 
 
-def _surplus(one: Sketch, other: Sketch) -> list[str]:
-    """A layer of each kind that the first has more of."""
-    more = Counter(one.layers.values()) - Counter(other.layers.values())
-    names = {kind: name for name, kind in one.layers.items() if kind in more and other.layers.get(name) != kind}
+def _surplus(first: Sketch, other: Sketch) -> list[str]:
+    """Name one layer of each kind that the first model has more of."""
+    more = Counter(first.layers.values()) - Counter(other.layers.values())
+    names = {kind: name for name, kind in first.layers.items() if kind in more and other.layers.get(name) != kind}
     return [f"{name} ({kind})" for kind, name in names.items()]

@@ -1,18 +1,23 @@
-"""Pair what a file's own model gives with the probes of its rebuild."""
+"""Find which probes of a plugin's model the outputs of a file's own model stand for, and prove that they agree."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from porter.declare.tolerance import TOLERANCE
-from porter.proof.hosted import Values
+from porter.declare.inputs.batch import Batch
+from porter.proof.comparison import Comparison, Look, Side
+from porter.proof.driver import prove
+from porter.proof.hosted import Hosted, Values
+from porter.proof.recording import Recording
+from porter.running.worker import Pending
 from porter.support.arrays import Array, Inputs
-from porter.verdict.measure import relative_error
-from porter.verdict.standard import Pair, judge, outputs_agree
+from porter.verdict.measure import output_error, relative_error
+from porter.verdict.pair import Pair
+from porter.verdict.standard import WithinNoise
 
-# Far above what another batch size does to the rounding, and far below what training mode does.
-_UNSTEADY = 1e-2
+_STANDARD = WithinNoise()
 
 
 def _log_softmax(logits: Array) -> Array:
@@ -20,8 +25,8 @@ def _log_softmax(logits: Array) -> Array:
     return np.asarray(shifted - np.log(np.exp(shifted).sum(1, keepdims=True)))
 
 
-#: What a model may end in that its port leaves to the user.
-_VIEWS: Mapping[str, Callable[[Array], Array]] = {
+#: The functions that a model may end in, and that its port leaves to the user.
+_LAST_STEPS: Mapping[str, Callable[[Array], Array]] = {
     "": lambda logits: logits,
     "softmax": lambda logits: np.exp(_log_softmax(logits)),
     "sigmoid": lambda logits: np.exp(-np.logaddexp(0, -logits)),
@@ -31,64 +36,118 @@ _VIEWS: Mapping[str, Callable[[Array], Array]] = {
 
 @dataclass(frozen=True)
 class FileOutputs:
-    """The own model's values, in the canonical layout."""
+    """What the file's own model gave, in the canonical layout."""
 
     values: Values
     fed: Inputs
-    #: It was fed pixels, and not what the rebuild takes.
+    #: Whether it was fed pixels, and not what the plugin's model takes.
     is_raw: bool
+
+
+class Correspondence(NamedTuple):
+    """One of the file's outputs is a probe of the plugin's model, after some last step."""
+
+    probe: str
+    output: str
+    last_step: str
+    error: float
 
 
 @dataclass(frozen=True)
 class Agreement:
-    probes: Sequence[str]
+    correspondences: Sequence[Correspondence]
     is_raw: bool
-    #: For each probe, the view of it that the own model gives.
-    views: Sequence[str] = ()
-    #: The own model's other outputs.
+    #: The file's other outputs.
     unpaired: Sequence[str] = ()
 
 
-def with_every(answer: FileOutputs, outputs: Values, nudged: Values | None = None) -> Agreement | None:
-    """If it gives each of the rebuild's outputs. `nudged` is a second run of the rebuild, which shows its noise."""
-    views, paired = [], set()
-    for probe, values in outputs.items():
-        found = [
-            (view, name)
-            for view in (_VIEWS if values.ndim > 1 else [""])
-            for name, own in answer.values.items()
-            if _agree(own, values, nudged[probe] if nudged else None, view)
+class PluginModel(Side[Values]):
+    """The plugin's model on one batch. It keeps its answer, since several guesses may be proven against that."""
+
+    def __init__(self, hosted: Hosted, batch: Batch) -> None:
+        self._hosted = hosted
+        self.batch = batch
+        self.values = hosted.start(batch)()
+
+    def start(self, batch: Batch, look: Look) -> Pending[Values]:
+        return (lambda: self.values) if batch is self.batch else self._hosted.start(batch)
+
+
+class _GuessedComparison(Comparison[Values, Values]):
+    def __init__(self, file: FileOutputs, plugin: PluginModel, guess: Sequence[Correspondence]) -> None:
+        super().__init__(Recording([(plugin.batch, file.values)]), plugin)
+        self._guess = guess
+
+    def pairs(self, expected: Values, actual: Values, look: Look) -> list[Pair]:
+        return [
+            Pair(probe, output, probe, _flat(expected[output]), _after(last_step, actual[probe]), output=True)
+            for probe, output, last_step, _ in self._guess
         ]
-        if not found:
+
+
+def _is_proven(file: FileOutputs, plugin: PluginModel, guess: Sequence[Correspondence]) -> bool:
+    """Whether the outputs depend on the input is left to the proof of the port itself."""
+    with prove(_GuessedComparison(file, plugin, guess), _STANDARD) as proof:
+        return all(result.passed for result in proof.tally.results)
+
+
+def _candidates(file: FileOutputs, probe: str, values: Array, last_steps: Iterable[str]) -> list[Correspondence]:
+    """The file's outputs that are close enough to the probe for noise to explain the rest, the closest first."""
+    found = []
+    for last_step in last_steps:
+        for output, own in file.values.items():
+            if _flat(own).shape == _flat(values).shape:
+                error = output_error(_flat(own), _after(last_step, values))
+                found.append(Correspondence(probe, output, last_step, error))
+    close = [candidate for candidate in found if candidate.error <= _STANDARD.most_excused]
+    return sorted(close, key=lambda candidate: candidate.error)
+
+
+def at_every_output(file: FileOutputs, plugin: PluginModel, outputs: Sequence[str]) -> Agreement | None:
+    """The agreement, if the file's model gives each of these probes."""
+    guess, paired = [], set()
+    for probe in outputs:
+        values = plugin.values[probe]
+        candidates = _candidates(file, probe, values, _LAST_STEPS if values.ndim > 1 else [""])
+        if not candidates:
             return None
-        views.append(found[0][0])
-        paired |= {name for _, name in found}
-    unpaired = [name for name in answer.values if name not in paired]
-    return Agreement(list(outputs), answer.is_raw, views, unpaired) if outputs else None
+        guess.append(candidates[0])
+        paired |= {candidate.output for candidate in candidates}
+    if not guess or not _is_proven(file, plugin, guess):
+        return None
+    return Agreement(guess, file.is_raw, [output for output in file.values if output not in paired])
 
 
-def deepest(answers: Iterable[FileOutputs], probes: Values, nudged: Values | None = None) -> Agreement | None:
-    """At the last probe that any of its values equals."""
-    for answer in answers:
-        for probe, values in reversed(probes.items()):
-            if any(_agree(own, values, nudged[probe] if nudged else None) for own in answer.values.values()):
-                return Agreement([probe], answer.is_raw)
+def at_deepest_probe(answers: Iterable[FileOutputs], plugin: PluginModel) -> Agreement | None:
+    """The agreement at the last probe that any of the file's values equals."""
+    for file in answers:
+        for guess in _single_guesses(file, plugin):
+            if _is_proven(file, plugin, [guess]):
+                return Agreement([guess], file.is_raw)
     return None
 
 
-def least_gap(answers: Sequence[FileOutputs], outputs: Values, probes: Values) -> float | None:
-    """The relative error of the closest pair. None if no output of its own has a probe's shape."""
-    candidates = [_flat(values) for values in probes.values()]
-    candidates += [_viewed(values, view) for values in outputs.values() if values.ndim > 1 for view in _VIEWS]
+def _single_guesses(file: FileOutputs, plugin: PluginModel) -> Iterator[Correspondence]:
+    for probe, values in reversed(plugin.values.items()):
+        yield from _candidates(file, probe, values, [""])[:1]
+
+
+def least_gap(answers: Sequence[FileOutputs], plugin: PluginModel, outputs: Sequence[str]) -> float | None:
+    """The relative error of the closest pair, or None if no output of the file's has the shape of any probe."""
+    candidates = [_flat(values) for values in plugin.values.values()]
+    for values in (plugin.values[probe] for probe in outputs):
+        if values.ndim > 1:
+            candidates += [_after(last_step, values) for last_step in _LAST_STEPS]
     floats = [_flat(own) for answer in answers for own in answer.values.values() if own.dtype.kind == "f"]
     gaps = [relative_error(own, values) for own in floats for values in candidates if own.shape == values.shape]
     return min(gaps, default=None)
 
 
-def vary(in_batch: Values, alone: Values) -> bool:
-    """Whether the first sample gets another answer by itself."""
+def depends_on_batch(in_batch: Values, alone: Values) -> bool:
+    """Whether the first sample gets another answer by itself, as it does in training mode."""
     pairs = [(in_batch[name][:1], values) for name, values in alone.items() if values.ndim and values.dtype.kind == "f"]
-    return any(first.shape == again.shape and relative_error(first, again) > _UNSTEADY for first, again in pairs)
+    limit = _STANDARD.unstable
+    return any(first.shape == again.shape and relative_error(first, again) > limit for first, again in pairs)
 
 
 def _flat(values: Array) -> Array:
@@ -96,15 +155,7 @@ def _flat(values: Array) -> Array:
     return values[:, :, 0, 0] if values.shape[2:] == (1, 1) else values
 
 
-def _viewed(values: Array, view: str) -> Array:
-    return _VIEWS[view](_flat(values).astype(np.float64)).astype(np.float32) if view else _flat(values)
-
-
-def _agree(own: Array, rebuilt: Array, nudged: Array | None, view: str = "") -> bool:
-    if _flat(own).shape != _flat(rebuilt).shape:
-        return False
-    expected, actual = _flat(own), _viewed(rebuilt, view)
-    if nudged is None:
-        return outputs_agree(expected, actual)
-    noise = np.abs(actual - _viewed(nudged, view))
-    return judge(Pair("output", "", "", expected, actual, output=True, noise=noise), TOLERANCE).passed
+def _after(last_step: str, values: Array) -> Array:
+    if not last_step:
+        return _flat(values)
+    return _LAST_STEPS[last_step](_flat(values).astype(np.float64)).astype(np.float32)

@@ -18,8 +18,8 @@ from porter.jobs.port.backbone import Graft, NotAlone
 from porter.jobs.port.options import parse
 from porter.jobs.port.request import PortRequest
 from porter.jobs.translate import translate as translating
+from porter.jobs.translate.output import Translation
 from porter.jobs.translate.request import TranslateRequest
-from porter.jobs.translate.result import Translation
 from porter.support import requirements
 from porter.support.errors import PorterError
 

@@ -20,7 +20,7 @@ RANK_BYTES = 18 * 10**9
 
 
 def write(registry: Registry, folder: Path, checkpoint: Checkpoint, model: Model) -> Mapping[str, int]:
-    """Gives the axes along which it was split over ranks, if it was."""
+    """Write the folder. If the tensors are split over several files, give the axis along which each was split."""
     flavour = model.flavour
     assert flavour.folder
     folder.mkdir()

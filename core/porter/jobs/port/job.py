@@ -1,208 +1,209 @@
-"""Write a planned port to a stage, prove what lies there, and move it into place."""
+"""Port a recognised source with its plugin: plan the port, write it, prove it, and only then hand it over."""
 
-from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from porter.catalogue import files
-from porter.catalogue import record as records
 from porter.catalogue.registry import Registry
-from porter.formats import sink
+from porter.declare.model import Model
 from porter.formats.checkpoint import Checkpoint
-from porter.frameworks.compose import FOLDER, compose
+from porter.frameworks.compose import compose
 from porter.frameworks.framework import framework_of, needs
-from porter.frameworks.onnx.flavour import export_needs
-from porter.jobs.port import assumed_traits, folders, hosting, onnx_ports, stock, streaming
+from porter.jobs.delivery import Outcome, Provenance, deliver_model
 from porter.jobs.port import output as outputs
-from porter.jobs.port import own_class as into
-from porter.jobs.port.live_source import Live
+from porter.jobs.port import stock
 from porter.jobs.port.output import PortOutput
 from porter.jobs.port.request import PortRequest
-from porter.jobs.port.result import Port
-from porter.jobs.port.source import note_for
-from porter.proof import cases
-from porter.proof.declared import DeclaredProof, FlavourOracle
-from porter.proof.hosted import Hosted
-from porter.support import hashing, progress, requirements
-from porter.support.staging import Stage, staged
-from porter.verdict.tally import checked_tolerance
+from porter.jobs.port.source import Source, note_for
+from porter.mapping.plan import Plan, retarget
+from porter.support import progress, requirements
+from porter.support.errors import PorterError
+from porter.support.staging import Stage
+from porter.verdict.report import Report
+from porter.verdict.standard import standard_for
+
+if TYPE_CHECKING:
+    from porter.proof.declared import FlavourOracle
+    from porter.proof.hosted import Hosted
 
 _WITHOUT_SOURCE = (
     "Or prove against activations recorded elsewhere (--reference R.npz), or skip the proof (--no-verify)."
 )
 
 
-class Delivery:
-    """It fills in the result that it is given."""
+@dataclass
+class Port(Outcome):
+    """What `porter.port` did."""
 
-    def __init__(self, registry: Registry, request: PortRequest, output: PortOutput, result: Port, trim: bool) -> None:
+    _source: Source = field(repr=False)
+    _plan: Plan = field(repr=False)
+    _output: PortOutput = field(repr=False)
+    #: The model that the output holds. It is the plan's target, unless that was exported.
+    _target: Model = field(repr=False)
+    _stock: stock.Stock = field(repr=False)
+    _into: str | None = field(default=None, repr=False)
+
+    @property
+    def needs_patch(self) -> bool | None:
+        return self._stock.needs_patch
+
+    def to_json(self) -> dict[str, Any]:
+        source, target = self._plan.source, self._target
+        return {
+            "architecture": source.architecture.name,
+            "source": self._source.label,
+            "untrained": self._source.untrained,
+            "from": source.flavour.name,
+            "to": target.flavour.name,
+            "settings": target.settings,
+            "stock": asdict(self._stock),
+            **super().to_json(),
+            "plan": [vars(step) for step in self._plan.steps],
+        }
+
+
+def port_source(registry: Registry, source: Source, request: PortRequest, *, trim: bool = False) -> Port:
+    output = outputs.choose(registry, source, request)
+    notes = [*source.notes, *_trim_notes(source, trim)]
+    plan = source.plan(retarget(source.model, output.flavour, trim=trim))
+    target = output.prepare(plan)
+    result = Port(
+        Report(assumptions=source.assumptions()),
+        _source=source,
+        _plan=plan,
+        _output=output,
+        _target=target,
+        _stock=output.departures(plan.target),
+        _into=request.into,
+    )
+    if not request.dry_run:
+        reads = [*source.checkpoint.files, *(Path(path) for path in (request.reference, request.inputs) if path)]
+        deliver_model(output, _PortJob(registry, request, result, trim).run, reads=reads, force=request.force)
+    result.report.notes[:0] = notes
+    return result
+
+
+def _trim_notes(source: Source, trim: bool) -> list[str]:
+    rule = source.model.architecture.trim
+    if rule is None:
+        return []
+    used = {size for layer in source.model.layers() for shape in layer.tensors.values() for size in shape}
+    amount = f"{rule.length} {rule.dimensions[0]}"
+    if any(name in used and source.model.settings[name] == rule.length for name in rule.dimensions):
+        state = "It was dropped." if trim else f"It was kept; --option {rule.option}=drop removes it."
+        return [f"{amount}: {rule.help}. {state}"]
+    if trim:
+        raise PorterError(f"{rule.option}=drop is for {amount}, which {source.label} does not have.")
+    return []
+
+
+class _PortJob:
+    """Writes and proves one port on a stage, and fills in its result. What a proof needs is imported only for one."""
+
+    def __init__(self, registry: Registry, request: PortRequest, result: Port, trim: bool) -> None:
         self._registry = registry
         self._request = request
-        self._output = output
         self._result = result
         self._trim = trim
-        self._source = result._source
-        self._plan = result._plan
-        self._target = result._target
-        self._confirmed: set[str] = set()
-        #: Along which the written tensors are split over ranks.
-        self._axes: Mapping[str, int] = {}
-        self._digests: dict[Path, str] = {}
-        self._runs_target = request.verify or output.is_saved_by_library or bool(request.into)
+        self._source, self._output, self._target = result._source, result._output, result._target
+        #: The source's settings that nothing has stated or confirmed so far.
+        self._assumed = list(self._source.assumed)
+        #: For the user's own class, its name for each of the plan's tensors.
+        self._own_names: dict[str, str] | None = None
 
-    def run(self) -> None:
-        request, output, result = self._request, self._output, self._result
-        is_ours, earlier_files = outputs.may_replace(output, self._source)
-        spared = [*self._source.checkpoint.files, *(Path(path) for path in (request.reference, request.inputs) if path)]
-        with staged(output.path, sources=spared, may_replace=lambda path: request.force or is_ours(path)) as stage:
-            stage.check(output.loader.name)
-            stage.check(output.record.name)
-            if output.format != FOLDER:
-                stage.check(output.path.name)
-            self._require_frameworks()
-            with ThreadPoolExecutor(1) as background:
-                hashed = background.submit(lambda: self._source.sha256)
-                with sink.hashing_into(self._digests):
-                    self._write_and_prove(stage)
-                hashed.result()
-                if result.passed is False:
-                    return
-                # The record hashes the files while they go to the disk.
-                flushed = background.submit(stage.flush)
-                record = self._record(stage)
-                flushed.result()
-            records.write(stage.folder / output.record.name, record)
-            obsolete = [path for path in earlier_files if path.is_file() and is_ours(path)]
-            if output.format == FOLDER:
-                obsolete += files.earlier_shards(output.path / output.flavour.saved_in)
-            stage.commit(dict.fromkeys(obsolete))
-            result.output, result.loader, result.record = output.path, output.loader, output.record
+    def run(self, stage: Stage) -> tuple[Port, Provenance]:
+        request, output = self._request, self._output
+        runs_target = request.verify or output.is_written_by_model or bool(request.into)
+        self._require_frameworks(runs_target)
+        own_code = ""
+        if request.into:
+            from porter.jobs.port import own_class
 
-    def _require_frameworks(self) -> None:
+            own_code = own_class.code_for(request.into, stage.destination)
+        loader = stage.folder / output.loader.name
+        loader.write_text(compose(self._target, output.path.name, output.format, own_code), encoding="utf-8")
+        if runs_target:
+            self._write_beside_workers(stage, loader)
+        else:
+            progress.say(f"Writing {output.path}")
+            self._write(stage, None)
+        libraries = [*needs(self._source.model.flavour), *needs(self._target.flavour)]
+        return self._result, Provenance(libraries, self._source.model.settings, self._assumed, trimmed=self._trim)
+
+    def _require_frameworks(self, runs_target: bool) -> None:
         request, flavour = self._request, self._target.flavour
-        if self._output.is_export:
-            requirements.require(export_needs(self._output.flavour), "exporting to ONNX")
+        self._output.require_writer()
         target = dict(framework_of(flavour).requires) if request.into else needs(flavour)
         if request.verify and not request.reference:
             requirements.require(needs(self._source.model.flavour) | target, "proving this port", _WITHOUT_SOURCE)
         elif request.verify:
             requirements.require(target, "proving this port", "Or skip the proof with --no-verify.")
-        elif self._runs_target:
+        elif runs_target:
             requirements.require(target, f"writing {self._output.path.name}")
 
-    def _write_and_prove(self, stage: Stage) -> None:
-        request, output, source = self._request, self._output, self._source
-        loader = stage.folder / output.loader.name
-        own_code = into.code_for(request.into, stage.destination) if request.into else ""
-        loader.write_text(compose(self._target, output.path.name, output.format, own_code), encoding="utf-8")
-        if not self._runs_target:
-            progress.say(f"Writing {output.path}")
-            self._write(stage, None)
-            return
+    def _write_beside_workers(self, stage: Stage, loader: Path) -> None:
+        """Start the frameworks, write the port while they start, and prove it if the user wants that."""
+        from porter.jobs.port import lookup
+        from porter.jobs.port.live_source import LiveSource
+        from porter.proof import cases
+        from porter.proof.hosted import Hosted
+
+        request, source = self._request, self._source
         with ExitStack() as stack:
             # Bad inputs are refused before any framework starts.
-            reference = (
-                hosting.recorded(self._registry, request.reference, [source.model]) if request.reference else None
-            )
-            batches = cases.for_flavour(source.model, request.inputs)
+            oracle: FlavourOracle | None = None
+            if request.reference:
+                oracle = lookup.reference(self._registry, request.reference, [source.model])
+            batches = cases.restartable(source.model, request.inputs)
             target = stack.enter_context(Hosted(self._target, loader, own_class=bool(request.into)))
-            live = Live(source, batches, stack, cached=request.cached) if request.verify and not reference else None
-            progress.say(f"Writing {output.path} while the frameworks start")
-            if live:
-                live.fill()
+            progress.say(f"Writing {self._output.path} while the frameworks start")
+            if request.verify and oracle is None:
+                oracle = LiveSource(source, batches, stack, cached=request.cached)
+                oracle.start_building()
             self._write(stage, target)
-            if oracle := live or reference:
-                self._load(stage, target)
-                proof = self._proof(oracle, target)
-                if live and live.is_starting and not target.is_streamed:
-                    first_batches = stack.enter_context(proof.running_ahead())
-                    if target.by_plugin and request.try_stock:
-                        stock.foresee(proof, first_batches)
-                if live:
-                    live.check_structure()
-                self._prove(proof)
+            if oracle:
+                self._output.load(target, stage.folder)
+                self._prove(oracle, target)
 
-    def _write(self, stage: Stage, target: Hosted | None) -> None:
-        request, output = self._request, self._output
-        tensors = outputs.planned_tensors(self._source, self._plan)
+    def _write(self, stage: Stage, target: "Hosted | None") -> None:
+        request, plan = self._request, self._result._plan
+        tensors = outputs.planned_tensors(self._source, plan)
         if request.into and target:
-            own_class = into.adopt(target, self._plan, request.into)
-            tensors = own_class.tensors(tensors)
-            self._result.adaptations = own_class.fit.adaptations
-        note = note_for(self._target, self._still_assumed())
-        checkpoint, path = Checkpoint(tensors, {"porter": note}), stage.folder / output.path.name
-        if output.is_export:
-            onnx_ports.export(self._plan.target, checkpoint, path, request.opset)
-        elif output.is_saved_by_library and target:
-            hosting.build_from_checkpoint(target, checkpoint)
-            target.runner.save(path, note)
-        elif output.format == FOLDER:
-            self._axes = folders.write(self._registry, path, checkpoint, self._plan.target)
-            folders.carry(self._source, output.flavour, path)
-        else:
-            files.write(self._registry.formats[output.format], checkpoint, path)
+            from porter.jobs.port import own_class
 
-    def _load(self, stage: Stage, target: Hosted) -> None:
-        output, in_folder = self._output, self._output.format == FOLDER
-        path = stage.folder / output.path.name
-        weights = path / output.flavour.saved_in if in_folder else path
-        form = files.format_for(self._registry, weights).name if in_folder else output.format
-        if target.by_plugin and streaming.is_wanted(self._target, form):
-            stored = streaming.of_port(self._target, weights, in_folder=in_folder, axes=self._axes)
-            target.stream(stored, path if in_folder else None)
-        else:
-            target.load()
+            adopted = own_class.adopt(target, plan, request.into)
+            tensors = adopted.tensors(tensors)
+            self._own_names = {planned: own for own, planned in adopted.fit.origins.items()}
+            self._result.adaptations = adopted.fit.adaptations
+        checkpoint = Checkpoint(tensors, {"porter": note_for(self._target, self._assumed)})
+        self._output.write(checkpoint, plan.target, stage.folder / self._output.path.name, target)
 
-    def _proof(self, oracle: FlavourOracle, target: Hosted) -> DeclaredProof:
-        request = self._request
-        tolerance = checked_tolerance(request.tolerance, self._target.architecture.tolerance)
-        return DeclaredProof(oracle, target, tolerance, trim=self._trim, only_given_inputs=request.only_given_inputs)
+    def _prove(self, oracle: "FlavourOracle", target: "Hosted") -> None:
+        from porter.jobs.port import stored_weights, streaming, trials
+        from porter.proof.declared import DeclaredComparison
+        from porter.proof.driver import prove
 
-    def _prove(self, proof: DeclaredProof) -> None:
-        request, result, target = self._request, self._result, proof.target
-        result.report = proof.run()
-        if target.is_streamed:
-            result.report.notes.append(streaming.NOTE)
-        if request.reference and result.passed and target.by_plugin:
-            self._confirmed = assumed_traits.confirmed(proof, self._source.assumed)
-        result.report.assumptions = self._source.assumptions(self._confirmed)
+        request, result = self._request, self._result
+        tries_stock = bool(target.author) and request.try_stock
+        comparison = DeclaredComparison(
+            oracle,
+            target,
+            trim=self._trim,
+            audit=stored_weights.of_loaded_model(result._plan, target, self._own_names),
+            foreseen=trials.stock_settings(target.model) if tries_stock else None,
+        )
+        standard = standard_for(request.tolerance, self._target.architecture.tolerance)
         if request.into:
             result._stock = stock.Stock()
-        if not result.passed:
-            from porter.jobs.port import explanation
-
-            explanation.explain(proof, result.report, self._plan if request.into else None)
-        elif target.by_plugin and request.try_stock:
-            result._stock = stock.measure(proof)
-
-    def _still_assumed(self) -> list[str]:
-        return [name for name in self._source.assumed if name not in self._confirmed]
-
-    def _digest(self, path: Path) -> str:
-        return self._digests.get(path) or hashing.of_file(path)
-
-    def _record(self, stage: Stage) -> dict[str, object]:
-        source, target, summary = self._source, self._target, self._result.to_json()
-        return {
-            "architecture": target.architecture.name,
-            "source": {
-                "name": Path(source.label).name,
-                "sha256": source.sha256,
-                "flavour": source.model.flavour.name,
-                "settings": source.model.settings,
-                "assumed": self._still_assumed(),
-                "untrained": source.untrained,
-            },
-            "target": {
-                "flavour": target.flavour.name,
-                "format": self._output.format,
-                "settings": target.settings,
-                "trimmed": self._trim,
-                "files": {name.as_posix(): self._digest(stage.folder / name) for name in stage.files()},
-            },
-            "versions": requirements.versions(*needs(source.model.flavour), *needs(target.flavour)),
-            "stock": summary["stock"],
-            "parity": self._result.report.to_json(),
-            "plan": summary["plan"],
-        }
+        with prove(comparison, standard, only_given_inputs=request.only_given_inputs) as proof:
+            report = trials.explained_report(proof, result._plan if request.into else None)
+            confirmed: set[str] = set()
+            if report.passed and request.reference and target.author:
+                confirmed = trials.confirmed_traits(proof, self._source.assumed)
+            if report.passed and tries_stock:
+                result._stock = trials.try_stock_class(proof)
+        if target.is_streamed:
+            report.notes.append(streaming.NOTE)
+        self._assumed = [name for name in self._assumed if name not in confirmed]
+        result.report = replace(report, assumptions=self._source.assumptions(confirmed))

@@ -66,9 +66,9 @@ def load_into(
     """
     label, registry = os.fspath(path), Registry()
     framework = registry.framework_for(model)
-    runner = framework.runner(model)
-    variables = {} if framework.is_file else runner.variables()
-    if not variables:
+    runner = framework.runner_with_weights(model)
+    variables = runner.variables() if runner else {}
+    if runner is None or not variables:
         raise PorterError("the model has no weights to load. Give a torch module, or a Keras model that is built.")
     allowances = framework.allowances(model)
     if arch:

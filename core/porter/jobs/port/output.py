@@ -1,47 +1,146 @@
 """Where a port goes, in which flavour and format, and how it is written."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from types import MappingProxyType
+from typing import TYPE_CHECKING
 
 from porter.catalogue import files
-from porter.catalogue import record as records
 from porter.catalogue.registry import Registry
 from porter.declare.architecture import Architecture, counterparts
 from porter.declare.flavour import Flavour
+from porter.declare.model import Model
 from porter.formats import onnx_weights
-from porter.formats.checkpoint import Tensor
-from porter.frameworks.compose import FOLDER, loader_name
+from porter.formats.checkpoint import Checkpoint, Tensor
+from porter.frameworks.compose import FOLDER
 from porter.frameworks.framework import framework_of
 from porter.frameworks.onnx import flavour as onnx_flavour
+from porter.jobs.delivery import ModelOutput
+from porter.jobs.port import stock
+from porter.jobs.port.request import PortRequest
 from porter.jobs.port.source import Source
 from porter.mapping.plan import Plan
+from porter.support import requirements
 from porter.support.errors import PorterError
 
+if TYPE_CHECKING:
+    from porter.proof.hosted import Hosted
 
-@dataclass(frozen=True)
-class PortOutput:
-    path: Path
-    flavour: Flavour
-    format: str
+_OLDEST_OPSET = 7
 
-    @property
-    def loader(self) -> Path:
-        return self.path.with_name(loader_name(self.path))
 
-    @property
-    def record(self) -> Path:
-        return self.path.with_name(self.path.name + records.SUFFIX)
+class PortOutput(ModelOutput):
+    """A file of weights that porter writes itself. Each other kind of output is a subclass."""
 
-    @property
-    def is_export(self) -> bool:
-        """The flavour's model is exported as a graph."""
-        return self.format == onnx_weights.FORMAT.name
+    #: Whether the target's model must be running for the output to be written.
+    is_written_by_model = False
 
-    @property
-    def is_saved_by_library(self) -> bool:
-        return self.format in framework_of(self.flavour).saves
+    def __init__(self, registry: Registry, source: Source, path: Path, flavour: Flavour, format_name: str) -> None:
+        super().__init__(path, format_name, lambda: source.sha256)
+        self.flavour = flavour
+        self._registry = registry
+        self._source = source
+
+    def prepare(self, plan: Plan) -> Model:
+        """Fit the plan to this kind of output, and give the model that the output will hold."""
+        return plan.target
+
+    def departures(self, model: Model) -> stock.Stock:
+        return stock.departures(model)
+
+    def runtime(self) -> str | None:
+        """What runs the output, for the verdict, if that is not a class of the flavour's library."""
+        return None
+
+    def require_writer(self) -> None:
+        """Refuse early if a library that is needed to write it is missing."""
+
+    def write(self, checkpoint: Checkpoint, model: Model, path: Path, target: "Hosted | None") -> None:
+        files.write(self._registry.formats[self.format], checkpoint, path)
+
+    def load(self, target: "Hosted", stage_folder: Path) -> None:
+        """Have the target's worker load what was written, or stream it if it is large."""
+        from porter.jobs.port import streaming
+
+        if target.author and streaming.is_wanted(target.model, self.format):
+            target.stream(
+                streaming.of_port(target.model, stage_folder / self.path.name, in_folder=False, axes={}), None
+            )
+        else:
+            target.load()
+
+
+class LibraryFile(PortOutput):
+    """A file that only the target's library can write, such as a `.keras` archive."""
+
+    is_written_by_model = True
+
+    def write(self, checkpoint: Checkpoint, model: Model, path: Path, target: "Hosted | None") -> None:
+        assert target
+        target.build_in_float32(checkpoint.items())
+        target.runner.save(path, checkpoint.metadata["porter"])
+
+
+class ModelFolder(PortOutput):
+    """The folder that a library loads, with its config and its tokenizer."""
+
+    #: The axis along which each tensor was split over several files, if it was.
+    _axes: Mapping[str, int] = MappingProxyType({})
+
+    def files(self) -> list[Path]:
+        return [self.loader, self.record]
+
+    def leftovers(self) -> list[Path]:
+        return [*super().leftovers(), *files.earlier_shards(self.path / self.flavour.saved_in)]
+
+    def prepare(self, plan: Plan) -> Model:
+        plan.narrow_to_folder()
+        return plan.target
+
+    def write(self, checkpoint: Checkpoint, model: Model, path: Path, target: "Hosted | None") -> None:
+        from porter.jobs.port import folders
+
+        self._axes = folders.write(self._registry, path, checkpoint, model)
+        folders.carry(self._source, self.flavour, path)
+
+    def load(self, target: "Hosted", stage_folder: Path) -> None:
+        from porter.jobs.port import streaming
+
+        folder = stage_folder / self.path.name
+        weights = folder / self.flavour.saved_in
+        if target.author and streaming.is_wanted(target.model, files.format_for(self._registry, weights).name):
+            target.stream(streaming.of_port(target.model, weights, in_folder=True, axes=self._axes), folder)
+        else:
+            target.load()
+
+
+class OnnxFile(PortOutput):
+    """A graph that is exported from one of the plugin's torch flavours."""
+
+    def __init__(self, registry: Registry, source: Source, path: Path, opset: int | None) -> None:
+        flavour = onnx_flavour.origin(source.model.architecture)
+        super().__init__(registry, source, path, flavour, onnx_weights.FORMAT.name)
+        self._opset = opset
+
+    def prepare(self, plan: Plan) -> Model:
+        return onnx_flavour.exported(plan.target)
+
+    def departures(self, model: Model) -> stock.Stock:
+        """The graph has any patch built in."""
+        return stock.Stock()
+
+    def runtime(self) -> str:
+        return "onnxruntime"
+
+    def require_writer(self) -> None:
+        requirements.require(onnx_flavour.export_needs(self.flavour), "exporting to ONNX")
+
+    def write(self, checkpoint: Checkpoint, model: Model, path: Path, target: "Hosted | None") -> None:
+        from porter.jobs.port import onnx_ports
+
+        onnx_ports.export(model, checkpoint, path, self._opset)
 
 
 def _endings(flavour: Flavour) -> Mapping[str, str]:
@@ -50,30 +149,36 @@ def _endings(flavour: Flavour) -> Mapping[str, str]:
     return flavour.writes or framework_of(flavour).writes
 
 
-def choose(
-    registry: Registry, source: Source, to: str | None, out: files.PathLike | None, *, own_class: bool = False
-) -> PortOutput:
-    architecture = source.model.architecture
-    path = Path() if out is None else Path(out).expanduser()
+def choose(registry: Registry, source: Source, request: PortRequest) -> PortOutput:
+    architecture, to = source.model.architecture, request.to
+    path = Path() if request.out is None else Path(request.out).expanduser()
     stem = f"{architecture.name}-untrained" if source.untrained else architecture.name
-    if onnx_flavour.is_asked_for(to) or (not to and path.suffix.lower() == ".onnx"):
+    is_onnx = onnx_flavour.is_asked_for(to) or (not to and path.suffix.lower() == ".onnx")
+    if request.opset is not None and (not is_onnx or request.opset < _OLDEST_OPSET):
+        raise PorterError(f"--opset is for --to onnx, and takes {_OLDEST_OPSET} or more.")
+    if is_onnx:
         if path.is_dir():
             path /= f"{stem}.onnx"
-        if path.suffix.lower() != ".onnx" or own_class:
+        if path.suffix.lower() != ".onnx" or request.into:
             raise PorterError(f"cannot write {path} as ONNX. End its name in .onnx, and leave --into out.")
-        return PortOutput(path, onnx_flavour.origin(architecture), onnx_weights.FORMAT.name)
-    flavour = architecture.choose(to)[0] if to else _implied(architecture, source.model.flavour, path)
-    if own_class:
+        return OnnxFile(registry, source, path, request.opset)
+    flavour = architecture.choose(to)[0] if to else _default_flavour(architecture, source.model.flavour, path)
+    if request.into:
         flavour = _weights_only(flavour)
     if path.name in ("", "..") or (path.is_dir() and not flavour.folder):
         path /= stem + next(iter(_endings(flavour)))
         if any(file.parent.resolve() == path.resolve() for file in source.checkpoint.files):
             path = path.with_name(f"{stem}-{flavour.name}")
-    return PortOutput(path, flavour, _format(registry, flavour, path))
+    format_name = _format(registry, flavour, path)
+    if format_name == FOLDER:
+        return ModelFolder(registry, source, path, flavour, format_name)
+    if format_name in framework_of(flavour).saves:
+        return LibraryFile(registry, source, path, flavour, format_name)
+    return PortOutput(registry, source, path, flavour, format_name)
 
 
 def _weights_only(flavour: Flavour) -> Flavour:
-    """The user's class is built by their own code."""
+    """The flavour for the user's own class, which their code builds, so that the output holds weights alone."""
     writes = framework_of(flavour).writes_weights
     if writes is None:
         raise PorterError(f"--into takes a torch module or a Keras model, and {flavour.name} is neither. Change --to.")
@@ -94,26 +199,16 @@ def _format(registry: Registry, flavour: Flavour, path: Path) -> str:
     return name
 
 
-def _implied(architecture: Architecture, source: Flavour, path: Path) -> Flavour:
+def _default_flavour(architecture: Architecture, source: Flavour, path: Path) -> Flavour:
     """The other framework's default, unless the output's name belongs to another flavour."""
-    others = [flavour for flavour in counterparts(architecture, source) if flavour.implied] or [source]
-    for flavour in [*others, *(flavour for flavour in architecture.flavours if flavour.implied)]:
+    others = counterparts(architecture, source)
+    for flavour in [*others, *architecture.flavours]:
         # Any flavour can be written as safetensors, so only one that says so claims that ending.
         telling = tuple(ending for ending in _endings(flavour) if ending not in ("", ".safetensors"))
         telling += tuple(flavour.writes)
         if path.name.endswith(telling):
             return flavour
     return others[0]
-
-
-def may_replace(output: PortOutput, source: Source) -> tuple[Callable[[Path], bool], list[Path]]:
-    """Allows only unchanged files from the same source. Also gives the files of that earlier port."""
-    try:
-        earlier = records.read(output.record)
-    except PorterError:
-        return lambda _: False, []
-    ours = [output.path.parent / name for name in earlier.files if ".." not in name and not Path(name).is_absolute()]
-    return lambda path: earlier.source_hash == source.sha256 and earlier.vouches_for(path), ours
 
 
 def planned_tensors(source: Source, plan: Plan) -> dict[str, Tensor]:

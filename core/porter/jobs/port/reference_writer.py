@@ -13,15 +13,15 @@ from porter.catalogue.registry import Registry
 from porter.declare.inputs.batch import Batch
 from porter.formats.checkpoint import Array, Checkpoint, Tensor
 from porter.frameworks.framework import needs
-from porter.jobs.port import hosting
+from porter.jobs.delivery import Output, delivery, hand_over
+from porter.jobs.port import file_model
 from porter.jobs.port.source import Source
-from porter.proof import cases, sampled
+from porter.proof import cases, observation
 from porter.proof import reference as references
 from porter.proof.hosted import Hosted, Values
 from porter.support import progress, requirements
 from porter.support.arrays import Shape, concatenated, listed, sample_count
 from porter.support.errors import PorterError
-from porter.support.staging import staged
 
 #: A reference holds one batch, and every probe of it.
 MAX_SAMPLES = 16
@@ -49,8 +49,8 @@ def observe(source: Source, *batches: Batch) -> Iterator[Values]:
     requirements.require(needs(source.model.flavour), f"running {source.label}")
     with Hosted(source.model) as hosted:
         progress.say(f"Starting {source.model.flavour.name}")
-        hosting.fill(hosted, source)
-        source.notes += hosting.check_structure(hosted, source).notes
+        source.fill(hosted)
+        source.notes += file_model.check(hosted, source).notes
         for batch in batches:
             tapped = hosted.start(batch)()
             if broken := [probe for probe, values in tapped.items() if not np.isfinite(values).all()]:
@@ -84,12 +84,12 @@ def record(registry: Registry, source: Source, out: Path, inputs: files.PathLike
         raise PorterError(f"a reference is an .npz file, but {out} is not named like one. Try -o {out.stem}.npz")
     batch, notes = one_batch(source, inputs)
     spared = [*source.checkpoint.files, *([Path(inputs)] if inputs else [])]
-    with staged(out, sources=spared, may_replace=lambda path: force or _recorded_from(registry, path, source)) as stage:
-        stage.check(out.name)
+    output = _ReferenceFile(registry, source, out)
+    with delivery(output, reads=spared, force=force) as stage:
         (values,) = observe(source, batch)
         arrays = references.recorded(source.model, batch.inputs, values)
         write(registry, stage.folder / out.name, arrays, {**provenance(source), "content": _content(arrays)})
-        stage.commit()
+        hand_over(output, stage)
     return {
         "output": str(out),
         "keys": list(arrays),
@@ -100,7 +100,7 @@ def record(registry: Registry, source: Source, out: Path, inputs: files.PathLike
 
 
 def record_sampled(registry: Registry, source: Source, path: Path) -> dict[str, str]:
-    """The small reference of a zoo entry. Gives the versions that recorded it."""
+    """Write the small reference of a zoo entry, and give the versions of the libraries that recorded it."""
     model = source.model
     packed = [model.input_kind.pack(model, case, number) for number, case in enumerate(model.architecture.cases)]
     whole = {probe.name for probe in model.probes() if probe.output or probe.vector}
@@ -109,7 +109,7 @@ def record_sampled(registry: Registry, source: Source, path: Path) -> dict[str, 
     for number, values in enumerate(observe(source, *(case.batch for case in packed))):
         case = packed[number]
         arrays |= case.arrays
-        arrays[f"values{number}"], index = sampled.packed(values, whole)
+        arrays[f"values{number}"], index = observation.packed(values, whole)
         described.append({"name": case.batch.case, "size": case.size, "probes": index})
     note = {**provenance(source), "cases": described}
     write(registry, path, arrays, note)
@@ -120,11 +120,16 @@ def _content(arrays: Mapping[str, Array]) -> str:
     return hashlib.sha256("".join(key + Tensor.of(arrays[key]).sha256() for key in arrays).encode()).hexdigest()
 
 
-def _recorded_from(registry: Registry, path: Path, source: Source) -> bool:
-    """Whether porter recorded this file from the same source, and it is unchanged."""
-    try:
-        earlier = files.open_with(registry, path)
-        note = references.provenance(earlier.metadata, str(path))
-        return note.get("source_sha256") == source.sha256 and note.get("content") == _content(earlier)
-    except PorterError:
-        return False
+class _ReferenceFile(Output):
+    def __init__(self, registry: Registry, source: Source, path: Path) -> None:
+        super().__init__(path)
+        self._registry = registry
+        self._source = source
+
+    def is_from_earlier_run(self, path: Path) -> bool:
+        try:
+            earlier = files.open_with(self._registry, path)
+            note = references.provenance(earlier.metadata, str(path))
+            return note.get("source_sha256") == self._source.sha256 and note.get("content") == _content(earlier)
+        except PorterError:
+            return False

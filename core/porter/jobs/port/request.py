@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 
 from porter.catalogue import files
 from porter.support.errors import PorterError
-from porter.verdict.tally import checked_tolerance
+from porter.verdict.standard import standard_for
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class PortRequest:
     """Everything about a port but its source."""
 
@@ -34,7 +34,7 @@ class PortRequest:
     in_this_process: Callable[[], AbstractContextManager[None]] = nullcontext
 
     def check(self) -> None:
-        checked_tolerance(self.tolerance)
+        standard_for(self.tolerance)
         if self.reference and self.inputs:
             raise PorterError("a reference brings its own input. Give --reference or --input, not both.")
         if not self.verify and (self.reference or self.inputs):

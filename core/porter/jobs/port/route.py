@@ -12,10 +12,9 @@ from porter.declare.flavour import Flavour
 from porter.formats.checkpoint import Checkpoint
 from porter.frameworks.keras import ends
 from porter.jobs.port import lookup
-from porter.jobs.port.file_model import OtherNetwork
-from porter.jobs.port.plugin_port import port_source
+from porter.jobs.port.job import Port, port_source
 from porter.jobs.port.request import PortRequest
-from porter.jobs.port.result import Port
+from porter.jobs.port.source import OtherNetwork
 from porter.mapping import names
 from porter.mapping.listing import listing_of
 from porter.mapping.recognise import Found
@@ -88,12 +87,12 @@ def port(
     `arch` may be "auto". `layers` gives the originals of a fine-tuned Keras model's Lambdas and custom layers.
     """
     request = PortRequest(
-        to,
-        out,
-        reference,
-        inputs,
-        tolerance,
-        verify,
+        to=to,
+        out=out,
+        reference=reference,
+        inputs=inputs,
+        tolerance=tolerance,
+        verify=verify,
         force=force,
         into=into,
         opset=opset,
@@ -120,15 +119,19 @@ def run(
     checkpoint = None
     if path is not None and not lookup.is_entry(path):
         checkpoint = files.open_with(registry, path, lookup.companions(architecture))
-    host = _host(architecture, checkpoint, given, request) if checkpoint is not None else None
+    backbone = _backbone_flavour(architecture, checkpoint, given, request) if checkpoint is not None else None
 
     def around_its_backbone() -> "Port | FineTuned":
         from porter.jobs.port import fine_tuned
 
-        assert host and checkpoint is not None and path is not None
-        return fine_tuned.port(registry, architecture, host, checkpoint, os.fspath(path), given, request)
+        assert backbone and checkpoint is not None and path is not None
+        return fine_tuned.port(registry, architecture, backbone, checkpoint, os.fspath(path), given, request)
 
-    if host and checkpoint is not None and (request.layers or _has_more(architecture, checkpoint, is_auto)):
+    if (
+        backbone
+        and checkpoint is not None
+        and (request.layers or _has_layers_outside_backbone(architecture, checkpoint, is_auto))
+    ):
         return around_its_backbone()
     if request.layers:
         raise PorterError("--layer is for a whole Keras model that is ported to timm or torchvision. Leave it out.")
@@ -144,7 +147,7 @@ def run(
     except OtherNetwork as difference:
         if not is_auto:
             raise
-        if host and (result := around_its_backbone()).passed:
+        if backbone and (result := around_its_backbone()).passed:
             return result
         raise PorterError(f"{difference}\nOr translate it: porter translate {source.label} -o model.pt") from None
 
@@ -167,7 +170,7 @@ def _identified(registry: Registry, path: files.PathLike | None) -> Architecture
     return registry.architecture(held[0])
 
 
-def _host(
+def _backbone_flavour(
     architecture: Architecture, checkpoint: Checkpoint, given: Mapping[str, object] | None, request: PortRequest
 ) -> Flavour | None:
     """The flavour whose class would be the backbone, if the user wants all of a whole Keras model."""
@@ -183,8 +186,8 @@ def _host(
     return next((flavour for flavour in flavours if flavour.feature_map), None)
 
 
-def _has_more(architecture: Architecture, checkpoint: Checkpoint, is_auto: bool) -> bool:
-    """Than the plugin's network. With its name given, steps without weights are only noted, as they always were."""
+def _has_layers_outside_backbone(architecture: Architecture, checkpoint: Checkpoint, is_auto: bool) -> bool:
+    """Steps without weights count only for `port auto`. For a named architecture, they get a note."""
     held = [
         likeness.found for likeness in identifying.of_architecture(architecture, checkpoint) if likeness.found.has_body
     ]
@@ -193,10 +196,10 @@ def _has_more(architecture: Architecture, checkpoint: Checkpoint, is_auto: bool)
     best = held[0]
     if not best.complete or (best.unused and not best.intruders):
         return True
-    return is_auto and not best.unused and _goes_on(best, checkpoint)
+    return is_auto and not best.unused and _has_steps_after_backbone(best, checkpoint)
 
 
-def _goes_on(found: Found, checkpoint: Checkpoint) -> bool:
+def _has_steps_after_backbone(found: Found, checkpoint: Checkpoint) -> bool:
     model = found.model
     pools_as_told = any(trait.name == "pooling" for trait in model.architecture.traits)
     return ends.has_other_steps(

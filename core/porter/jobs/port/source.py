@@ -1,43 +1,44 @@
-"""A checkpoint, recognised as one model, with each of its traits traced to where it came from."""
+"""A checkpoint that has been recognised as one model."""
 
 import json
-import re
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from porter.catalogue import joining
 from porter.catalogue import record as records
-from porter.declare.architecture import Architecture
-from porter.declare.configs import general, labels, processors
-from porter.declare.flavour import Flavour, patched
+from porter.declare.flavour import Flavour, stock_traits
 from porter.declare.inputs.images import in_words
-from porter.declare.listing import Listing
 from porter.declare.model import Model
 from porter.declare.spellings import spelled
-from porter.formats import dtypes, hashes, hub_configs
-from porter.formats.checkpoint import Array, Checkpoint, Tensor
-from porter.frameworks.framework import framework_of
-from porter.frameworks.onnx.flavour import is_asked_for
-from porter.jobs.port.options import Options, parse
-from porter.mapping.listing import listing_of
-from porter.mapping.names import brief
-from porter.mapping.plan import Plan
-from porter.mapping.recognise import LEFT, Found, recognise
-from porter.mapping.sample import released_settings, sample_model, sample_tensors
-from porter.mapping.table import expand, whole
+from porter.formats import hashes
+from porter.formats.checkpoint import Array, Checkpoint
+from porter.frameworks.builtin import FRAMEWORKS
+from porter.frameworks.framework import Framework, framework_of
+from porter.jobs.port import stock
+from porter.mapping.plan import Plan, retarget
+from porter.mapping.table import expand
 from porter.mapping.ties import check_ties
-from porter.support.errors import PorterError, some
+from porter.support.errors import PorterError
 
-#: The settings that no proof needs, but the port's users do.
-_DESCRIBED = (*labels.SETTINGS, processors.SETTING, general.TOKEN_IDS)
+if TYPE_CHECKING:
+    from porter.proof.hosted import Hosted
+
+
+class OtherNetwork(PorterError):
+    """The file has a flavour's tensors, but its own model computes something else."""
 
 
 @dataclass
 class Source:
+    """A checkpoint that a plugin's model code can run."""
+
+    #: Whether what it computes is worth keeping in the cache.
+    is_cacheable: ClassVar[bool] = True
+
     label: str
     checkpoint: Checkpoint
     model: Model
@@ -55,7 +56,7 @@ class Source:
     is_part: bool = False
     #: The traits that an option or a record gave otherwise than the file's config implies.
     overruled: list[str] = field(default_factory=list)
-    #: Along which its shards were joined.
+    #: The axis along which the shards of each tensor were joined.
     axes: Mapping[str, int] = field(default_factory=dict)
 
     def read(self, name: str) -> Array:
@@ -74,242 +75,82 @@ class Source:
     def plan(self, target: Model) -> Plan:
         return Plan(self.model, target, self.read, self.stored, self.dropped)
 
+    def plan_if_possible(self, flavour: Flavour, *, trim: bool) -> Plan | None:
+        """A checkpoint that was ported by hand need not be one that porter could have made."""
+        try:
+            return self.plan(retarget(self.model, flavour, trim=trim))
+        except PorterError:
+            return None
+
+    def fill(self, hosted: "Hosted") -> None:
+        """Give a worker these weights, or tell it where to find them."""
+        from porter.jobs.port import streaming
+
+        if streaming.is_wanted(self.model, self.checkpoint.format):
+            hosted.stream(streaming.of_source(self), streaming.own_folder(self))
+        else:
+            hosted.build(self.weights())
+
+    def own_model(self) -> tuple[Framework, Path] | None:
+        """If the file holds a whole model besides the weights: the framework that opens it, and the path to open."""
+        if not self.checkpoint.files:
+            return None
+        own, path = framework_of(self.model.flavour), self.checkpoint.path
+        relatives = [
+            other for other in FRAMEWORKS if own.family and other.family == own.family and other.name != own.name
+        ]
+        # A SavedModel's weights lie in a folder of their own.
+        paths = [path, path.parent.parent] if path.parent.name == "variables" else [path]
+        found = ((framework, path) for framework in [own, *relatives] for path in paths if framework.holds_model(path))
+        return next(found, None)
+
+    def code(self) -> str:
+        """Whose code runs these weights, for the verdict."""
+        flavour = self.model.flavour
+        framework = framework_of(flavour)
+        if flavour.rewritten:
+            return f"the plugin's {framework.title or framework.name} copy of the {flavour.name} model"
+        return f"the {flavour.name} model as the plugin builds it"
+
+    def description(self) -> str:
+        """What a port is judged against when no model of the file's own is run."""
+        return f"{self.code()}, since the source holds only weights"
+
+    def stated_preprocessing(self) -> Mapping[str, Any] | None:
+        """How its config, its record or the user says that images are fed. None if that is only assumed."""
+        return None if "preprocess" in self.assumed else self.model.settings["preprocess"]
+
+    def how_it_ran(self) -> str:
+        """Say in which class a verification runs this checkpoint."""
+        flavour, settings = self.model.flavour, self.model.settings
+        if flavour.configured and not stock.departures(self.model).patches:
+            return f"{self.label} ran in the {flavour.name} class, with the settings that its config states."
+        if self.record:
+            record = self.record.path.name
+            return f"{self.label} ran in the {flavour.name} class, with the settings in its record, {record}."
+        changed = [name for name in flavour.traits if settings[name] != stock_traits(flavour, settings)[name]]
+        but = f", except for {' and '.join(changed)} as its config or --option states" if changed else ""
+        return f"{self.label} has no record, so it ran in the {flavour.name} class with its default settings{but}."
+
     @cached_property
     def sha256(self) -> str:
         return hashes.of_checkpoint(self.checkpoint)
 
     def assumptions(self, confirmed: Collection[str] = ()) -> list[str]:
-        """But for the traits that an oracle has `confirmed`."""
+        """What was assumed, in words, leaving out the traits that a reference has `confirmed`."""
         settings, found = self.model.settings, []
         for trait in self.model.architecture.traits:
             if trait.name in self.assumed and trait.name not in confirmed:
                 others = [spelled(choice) for choice in trait.choices if choice != settings[trait.name]]
                 change = f"--option {trait.name}={'|'.join(others) or 'NUMBER'}"
-                found.append(f"{trait.name}={spelled(settings[trait.name])} ({trait.help}); else {change}")
+                found.append(f"{trait.name}={spelled(settings[trait.name])} ({trait.help}); if not, give {change}")
         found += self.guesses
         if "preprocess" in self.assumed:
-            found.append(f"trained on {in_words(settings['preprocess'])}; else --option channels=, mean=, std=")
+            found.append(f"trained on {in_words(settings['preprocess'])}; if not, give --option channels=, mean=, std=")
         return found
-
-
-def sample(architecture: Architecture, flavour: Flavour, options: Options, drawn: Checkpoint | None = None) -> Source:
-    """`drawn` is a sample from another seed."""
-    model = sample_model(architecture, flavour)
-    model = model.changed(**options.traits, preprocess=_merged(model.settings["preprocess"], options.preprocess))
-    model = _checked(model.without_omitted_parts(), "the sample")
-    drawn = drawn or Checkpoint({name: Tensor.of(values) for name, values in sample_tensors(model).items()})
-    return Source("the built-in untrained sample", drawn, model, {name: name for name in drawn}, untrained=True)
-
-
-def _merged(preprocess: Mapping[str, Any] | None, changes: Mapping[str, Any]) -> dict[str, Any] | None:
-    return {**preprocess, **changes} if preprocess else None
-
-
-def recognised(
-    architecture: Architecture,
-    checkpoint: Checkpoint,
-    label: str,
-    flavour: str | None,
-    options: Options,
-    *,
-    stock: bool = False,
-) -> Source:
-    """With `stock`, what nothing states is as the library's class has it, whatever the file's note says."""
-    checkpoint, axes = joining.joined(architecture, checkpoint, label)
-    if checkpoint.unreadable:
-        kinds = [f"{name} ({kind})" for name, kind in checkpoint.unreadable.items()]
-        raise PorterError(f"{label} holds tensors that porter cannot read: {some(kinds)}. Save them as dense floats.")
-    notes, record = list(checkpoint.notes), records.beside(checkpoint)
-    if record and (record.architecture != architecture.name or is_asked_for(record.flavour)):
-        record = None
-    known = _known(architecture, checkpoint, record, notes, stock)
-    listing, stored = listing_of(checkpoint)
-    listing = replace(
-        listing,
-        config=hub_configs.with_processor(checkpoint),
-        given={**known.traits, **options.traits},
-        leave=tuple(options.choices.left_by_name),
-        note=notes.append,
-    )
-    flavours = architecture.choose(flavour) if flavour else architecture.flavours
-    readings = recognise(architecture, flavours, listing, options.choices, label)
-    found, stated = _pick(readings, listing, known.flavour, label)
-    if known.flavour and known.flavour not in [reading.model.flavour.name for reading in readings] and not flavour:
-        raise PorterError(
-            f"{label} is in the flavour {found.model.flavour.name}, but its record says {known.flavour}. "
-            f"Remove {record.path if record else 'the stale record'}, and give the traits with --option."
-        )
-
-    defaults = released_settings(found.model.flavour) | framework_of(found.model.flavour).settings_in(checkpoint)
-    if stock:
-        defaults |= {trait.name: found.model.flavour.traits[trait.name] for trait in architecture.traits}
-    if found.model.flavour.defaults:
-        defaults |= found.model.flavour.defaults(found.model.settings)
-    if found.model.flavour.assumes:
-        defaults |= found.model.flavour.assumes({**found.model.settings, **stated})
-    if found.model.flavour.configured:
-        known = _beyond_the_config(known, found.model.flavour, stated)
-    told = {**stated, **known.traits, **({"preprocess": known.preprocess} if known.preprocess else {})}
-    settings = {**defaults, **told, **options.traits}
-    described = known.described | _described(listing, found.model, label)
-    # A plugin's own setting of the same name comes first.
-    settings |= {name: value for name, value in described.items() if name not in {*settings, *found.model.settings}}
-    settings["preprocess"] = _merged(settings["preprocess"], options.preprocess)
-    settled = (set(told) - set(known.assumed)) | set(options.traits)
-    if options.preprocess:
-        settled.add("preprocess")
-    assumed = [name for name, value in defaults.items() if name not in settled and value is not None]
-    # A trait that only one flavour's class has is no assumption about the others.
-    assumed = [name for name in assumed if not _is_moot(architecture, name, found.model.settings)]
-    assumed = [name for name in assumed if name in found.model.flavour.released or _is_carried(architecture, name)]
-
-    if found.prefix:
-        notes.append(f"The weights were taken from under {found.prefix}")
-    model = _checked(found.model.changed(**settings).without_omitted_parts(), label)
-    if model.flavour.omits:
-        _refit(found, model)
-    names = {name: stored[own] for name, own in found.names.items()}
-    _require_floats(checkpoint, names, label)
-    dropped = {stored[name]: reason for name, reason in found.dropped.items()}
-    dropped |= dict.fromkeys(sorted(set(checkpoint) - set(stored.values())), "a constant of the graph")
-    if left := [name for name, reason in found.dropped.items() if reason == LEFT]:
-        notes.append(f"Left behind, so the port is of the network alone: {some(brief(left))}.")
-    source = Source(label, checkpoint, model, names, dropped, assumed, notes, record, guesses=_sequentials(found))
-    source.is_part = bool(left or options.choices.ema or options.choices.prefix)
-    source.axes = axes
-    given = {**known.traits, **options.traits}
-    source.overruled = [name for name, value in given.items() if value != {**defaults, **stated}.get(name)]
-    return source
-
-
-def _checked(model: Model, label: str) -> Model:
-    if model.architecture.check and (complaint := model.architecture.check(model.settings)):
-        raise PorterError(f"{label} {complaint}")
-    return model
-
-
-def _beyond_the_config(known: "_Known", flavour: Flavour, stated: Mapping[str, Any]) -> "_Known":
-    """The library reads the config and not porter's record, so an edited config counts."""
-    patches = patched(flavour, known.traits)
-    traits = {
-        name: value
-        for name, value in known.traits.items()
-        if name not in stated or (name in patches and stated[name] == flavour.traits[name])
-    }
-    return replace(known, traits=traits)
-
-
-def _refit(found: Found, model: Model) -> None:
-    """A file is recognised with every part. Without some, a class may have other names for the rest."""
-    before, after = expand(whole(found.model)), expand(model)
-    homes, names = after.homes(), {}
-    for name, own in found.names.items():
-        canonical = before.rows[name].canonical[0] if name in before.rows else ""
-        if name in after.rows or name in after.aliases:
-            names[name] = own
-        elif canonical in homes:
-            names[homes[canonical].stored] = own
-        else:
-            found.dropped[own] = "of a part that the model's class does not have"
-    found.names = names
-
-
-def _described(listing: Listing, model: Model, label: str) -> dict[str, Any]:
-    """What a config says that no proof needs, but the port's users do: the classes' names, and how to resize."""
-    if "architecture" not in listing.config and "model_type" not in listing.config:
-        return {}
-    dimensions = {size for layer in model.layers() for shape in layer.tensors.values() for size in shape}
-    sizes = [model.settings[size] for size in dimensions if isinstance(size, str)]
-    try:
-        found = labels.read(listing, sizes) | (processors.resizing(listing) if model.flavour.preprocess else {})
-    except PorterError as error:
-        raise PorterError(f"{label} {error}") from None
-    ids = {name: listing.config[name] for name in general.SPECIAL_TOKENS if name in listing.config}
-    return found | {general.TOKEN_IDS: ids} if ids and model.flavour.configured else found
-
-
-def _sequentials(found: Found) -> list[str]:
-    """An assumption for each layer that the file has inside a Sequential, whose other layers leave no trace."""
-    guesses = []
-    for name, own in found.names.items():
-        place = re.fullmatch(r"((.+)\.\d+)\.weight", own)
-        if not place or re.search(r"\.\d+\.weight$", name):
-            continue
-        # Flavours also rename numbered layers that have neighbours with weights.
-        if sum(other.startswith(f"{place[2]}.") for other in found.names.values()) <= 2:
-            guesses.append(f"{place[2]} is {place[1]} and at most dropouts; else apply its other layers yourself")
-    return guesses
-
-
-def _is_moot(architecture: Architecture, name: str, settings: Mapping[str, Any]) -> bool:
-    return any(trait.name == name and settings.get(trait.without or "") for trait in architecture.traits)
-
-
-def _is_carried(architecture: Architecture, name: str) -> bool:
-    return all(trait.carried for trait in architecture.traits if trait.name == name)
-
-
-@dataclass(frozen=True)
-class _Known:
-    """What porter itself stored about a file that it wrote."""
-
-    flavour: str | None = None
-    traits: dict[str, Any] = field(default_factory=dict)
-    preprocess: dict[str, Any] = field(default_factory=dict)
-    assumed: tuple[str, ...] = ()
-    described: dict[str, Any] = field(default_factory=dict)
 
 
 def note_for(model: Model, assumed: list[str]) -> str:
     """What goes inside the weights file, so that its traits outlive the record."""
     names = {"architecture": model.architecture.name, "flavour": model.flavour.name}
     return json.dumps({"version": records.VERSION, **names, "settings": model.settings, "assumed": assumed})
-
-
-def _known(
-    architecture: Architecture, checkpoint: Checkpoint, record: records.Record | None, notes: list[str], stock: bool
-) -> _Known:
-    where = record.path if record else checkpoint.path
-    try:
-        if record:
-            flavour, settings, assumed = record.flavour, record.settings, record.assumed
-            if not all(record.vouches_for(file.absolute()) for file in checkpoint.files):
-                notes.append(f"Traits from {record.path.name}; the weights have changed since.")
-            elif not stock:  # a verification says itself what it ran with
-                notes.append(f"Traits from {record.path.name}.")
-        else:
-            note = json.loads(checkpoint.metadata.get("porter", "{}"))
-            if note.get("architecture") != architecture.name:
-                return _Known()
-            flavour, settings, assumed = note["flavour"], note["settings"], note["assumed"]
-        given = {trait.name: settings[trait.name] for trait in architecture.traits if trait.name in settings}
-        described = {name: settings[name] for name in _DESCRIBED if name in settings}
-        checked = parse(architecture, {**given, **(settings.get("preprocess") or {})})
-    except (PorterError, ValueError, TypeError, KeyError, AttributeError) as error:
-        raise PorterError(f"the settings stored in {where} are not valid: {error} Restore the file.") from None
-    if record or not stock:
-        if not record:
-            notes.append("Traits from the note that porter left in the file.")
-        return _Known(flavour, checked.traits, checked.preprocess, tuple(assumed), described)
-    return _Known(flavour, preprocess=checked.preprocess)
-
-
-def _pick(readings: list[Found], listing: Listing, recorded: str | None, label: str) -> tuple[Found, Mapping[str, Any]]:
-    """Among flavours that share their names: the recorded one, one that the config names, or the first."""
-    readings = [reading for reading in readings if reading.model.flavour.name == recorded] or readings
-    for found in readings:
-        hook = found.model.flavour.stated
-        settings = {**released_settings(found.model.flavour), **found.model.settings}
-        try:
-            stated = hook(listing, settings) if hook else None
-        except PorterError as error:
-            raise PorterError(f"{label} {error}") from None
-        if stated is not None:
-            return found, stated
-    return readings[0], {}
-
-
-def _require_floats(checkpoint: Checkpoint, names: Mapping[str, str], label: str) -> None:
-    kinds = {name: checkpoint.tensors[name].dtype for name in names.values()}
-    if wrong := [f"{name} ({kind})" for name, kind in kinds.items() if not dtypes.is_float(kind)]:
-        raise PorterError(f"{label} holds weights that are not floats: {some(wrong)}. Port the unquantized model.")

@@ -18,7 +18,10 @@ from porter.support.arrays import Shape
 from porter.support.errors import PorterError
 
 _DEFAULT_MIB = 256
-NOTE = "The models ran a module at a time, in float32: porter read the written files for the loader's class."
+NOTE = (
+    "To save memory, the models ran one module at a time, in float32. "
+    "The weights came from the written files, but not through load()."
+)
 
 
 def _limit() -> float:
@@ -34,7 +37,7 @@ def _shapes(model: Model) -> dict[str, Shape]:
 
 
 def is_wanted(model: Model, format_name: str) -> bool:
-    """A worker knows only porter's own formats."""
+    """Whether the model is large enough to stream, and can be. A worker reads only porter's own formats."""
     if not model.architecture.streams or not framework_of(model.flavour).can_stream:
         return False
     is_readable = any(form.name == format_name for form in builtin.FORMATS)
@@ -57,7 +60,7 @@ def of_port(model: Model, path: Path, *, in_folder: bool, axes: Mapping[str, int
 
 
 def own_folder(source: Source) -> Path | None:
-    """Whose config the library itself may build the source from."""
+    """The folder from whose config the library itself may build the source, if there is one."""
     folder = folders.read(source.checkpoint.path) or folders.read(source.checkpoint.path.parent)
     if not source.checkpoint.config or source.overruled or source.model.flavour.rewritten or folder is None:
         return None

@@ -9,7 +9,7 @@ from porter.catalogue.registry import Registry
 from porter.declare.architecture import Architecture, sample_flavour
 from porter.declare.flavour import Flavour
 from porter.formats.checkpoint import Checkpoint
-from porter.jobs.port import source as sources
+from porter.jobs.port import recognition
 from porter.jobs.port.options import Options, parse
 from porter.jobs.port.source import Source
 from porter.support.errors import PorterError
@@ -67,6 +67,6 @@ def of_checkpoint(
     label = f"zoo:{entry.name}"
     if entry.kind == "sample":
         flavour = sample_flavour(architecture, entry.fields.flavour)
-        return replace(sources.sample(architecture, flavour, options, checkpoint), label=label)
-    source = sources.recognised(architecture, checkpoint, label, entry.fields.flavour, options)
+        return replace(recognition.sample(architecture, flavour, options, checkpoint), label=label)
+    source = recognition.recognised(architecture, checkpoint, label, entry.fields.flavour, options)
     return replace(source, untrained=entry.trained is False)

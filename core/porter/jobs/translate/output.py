@@ -1,73 +1,74 @@
-"""The three files of a translation: its weights, its class and its record."""
+"""What a translation writes, and what it gives back."""
 
 from collections.abc import Iterator
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 from porter.catalogue import files
-from porter.catalogue import record as records
 from porter.catalogue.registry import Registry
 from porter.formats.checkpoint import Checkpoint, Tensor
-from porter.frameworks.compose import loader_name
+from porter.jobs.delivery import ModelOutput, Outcome
 from porter.jobs.translate.draft import Draft
 from porter.jobs.translate.request import TranslateRequest, paths_among
-from porter.jobs.translate.result import Translation
 from porter.mapping.plan import PlanStep
-from porter.support import hashing, requirements
-from porter.support.errors import PorterError
+from porter.support import hashing
 from porter.support.staging import Stage
 
 
-class TranslationOutput:
+@dataclass(kw_only=True)
+class Translation(Outcome):
+    """What `porter.translate` did. Its `adaptations` list what only training uses, and was not carried over."""
+
+    _source: str = field(repr=False)
+    _framework: str = field(repr=False)
+    _class_name: str = field(repr=False)
+    #: The shapes that the new model takes and gives, in words.
+    _inputs: list[str] = field(repr=False)
+    _outputs: list[str] = field(repr=False)
+    _arguments: list[str] = field(repr=False)
+    _steps: list[PlanStep] = field(repr=False)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "architecture": self._class_name,
+            "source": self._source,
+            "untrained": False,
+            "from": self._framework,
+            "to": "torch",
+            "settings": {"inputs": self._inputs, "outputs": self._outputs},
+            "stock": {},
+            **super().to_json(),
+            "plan": [vars(step) for step in self._steps],
+        }
+
+
+class TranslationOutput(ModelOutput):
+    """The weights, and a loader that holds the new class."""
+
     def __init__(self, registry: Registry, request: TranslateRequest) -> None:
-        self._request = request
-        self.weights = request.out.expanduser()
-        self.loader = self.weights.with_name(loader_name(self.weights))
-        self.record = self.weights.with_name(self.weights.name + records.SUFFIX)
-        self._format = files.format_for(registry, self.weights)
-
-    @cached_property
-    def _source_hash(self) -> str:
-        """Empty for a model that is not one file, or one SavedModel."""
-        found: list[Path] = []
-        for path in paths_among(self._request.source, self._request.opening.weights):
-            found += [path] if path.is_file() else sorted([*path.glob("saved_model.*"), *path.glob("variables/*")])
-        return hashing.of_json([hashing.of_file(file) for file in found]) if found else ""
-
-    def may_replace(self, path: Path) -> bool:
-        """An earlier translation of the same source, unless it was edited since."""
-        if self._request.force:
-            return True
-        try:
-            earlier = records.read(self.record)
-        except PorterError:
-            return False
-        return bool(self._source_hash) and earlier.source_hash == self._source_hash and earlier.vouches_for(path)
+        path = request.out.expanduser()
+        self._writer = files.format_for(registry, path)
+        super().__init__(path, self._writer.name, cache(partial(_source_hash, request)))
 
     def write(self, stage: Stage, draft: Draft) -> str:
-        """Gives the name of the class."""
-        text, class_name = draft.text(self.weights.name)
+        """Write a draft in place of any earlier one, and give the name of its class."""
+        text, class_name = draft.text(self.path.name)
         (stage.folder / self.loader.name).write_text(text, encoding="utf-8")
-        (stage.folder / self.weights.name).unlink(missing_ok=True)
+        (stage.folder / self.path.name).unlink(missing_ok=True)
         checkpoint = Checkpoint({name: Tensor.of(values) for name, values in draft.tensors().items()})
-        files.write(self._format, checkpoint, stage.folder / self.weights.name)
+        files.write(self._writer, checkpoint, stage.folder / self.path.name)
         return class_name
 
-    def commit(self, stage: Stage, result: Translation) -> None:
-        summary = result.to_json()
-        written = {path.name: hashing.of_file(stage.folder / path.name) for path in (self.weights, self.loader)}
-        source = {"name": Path(self._request.label).name, "sha256": self._source_hash, "flavour": summary["from"]}
-        target = {"flavour": summary["to"], "format": self._format.name, "settings": summary["settings"]}
-        content = {
-            **{key: summary[key] for key in ("architecture", "stock", "adaptations", "plan")},
-            "source": {**source, "settings": {}, "assumed": [], "untrained": False},
-            "target": {**target, "trimmed": False, "files": written},
-            "versions": requirements.versions("tensorflow", "keras", "tf_keras", "torch"),
-            "parity": result.report.to_json(),
-        }
-        records.write(stage.folder / self.record.name, content)
-        stage.commit()
-        result.output, result.loader, result.record = self.weights, self.loader, self.record
+
+def _source_hash(request: TranslateRequest) -> str:
+    """The hash is empty for a model that is neither a file nor a SavedModel."""
+    found: list[Path] = []
+    for path in paths_among(request.source, request.opening.weights):
+        found += [path] if path.is_file() else sorted([*path.glob("saved_model.*"), *path.glob("variables/*")])
+    hashes = [hashing.of_file(file) for file in found if file.is_file()]
+    return hashing.of_json(hashes) if hashes else ""
 
 
 def plan(draft: Draft) -> Iterator[PlanStep]:

@@ -39,7 +39,7 @@ class TranslateRequest:
         return os.fspath(self.source) if isinstance(self.source, str | os.PathLike) else type(self.source).__name__
 
     def check(self) -> None:
-        """What can be refused before any framework starts."""
+        """Refuse what can be refused before any framework starts."""
         if self.out.suffix not in _ENDINGS:
             raise PorterError(f"cannot write {self.out}. End its name in {' or '.join(_ENDINGS)}.")
         if not self.verify and (self.reference or self.tolerance is not None):

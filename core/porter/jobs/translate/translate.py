@@ -9,23 +9,23 @@ from pathlib import Path
 from porter.catalogue import files, models
 from porter.catalogue.registry import Registry
 from porter.frameworks.opening import NeedsLayers
+from porter.jobs.delivery import Provenance, deliver_model
 from porter.jobs.translate import output, samples
-from porter.jobs.translate.comparison import Prover, RecordedArrays
+from porter.jobs.translate.comparison import BothModels, prove_translation
 from porter.jobs.translate.draft import Draft, Drafter
 from porter.jobs.translate.identifiers import identifier
+from porter.jobs.translate.output import Translation
 from porter.jobs.translate.request import TranslateRequest, paths_among
-from porter.jobs.translate.result import Translation
 from porter.jobs.translate.translators import Translators
 from porter.mapping import names
 from porter.network.steps import Needs, Reading
-from porter.proof.traced import Terms
-from porter.running.runner import RunFailed
+from porter.running.calling import RunFailed
 from porter.support import modules, progress
 from porter.support.arrays import Array
 from porter.support.errors import PorterError, some
-from porter.support.staging import Stage, staged
-from porter.verdict.report import INCONCLUSIVE, Report
-from porter.verdict.tally import checked_tolerance
+from porter.support.staging import Stage
+from porter.verdict.report import Report
+from porter.verdict.standard import standard_for
 
 
 def _function_name(layer: str) -> str:
@@ -97,13 +97,12 @@ def run(registry: Registry, request: TranslateRequest) -> Translation:
     request.check()
     files_out = output.TranslationOutput(registry, request)
     spared = paths_among(request.source, request.opening.weights, request.inputs, request.reference)
-    with staged(files_out.weights, sources=spared, may_replace=files_out.may_replace) as stage:
-        for path in (files_out.weights, files_out.loader, files_out.record):
-            stage.check(path.name)
-        result = _Job(registry, request, files_out, stage).best()
-        if result.passed is not False:
-            files_out.commit(stage, result)
-        return result
+
+    def write_and_prove(stage: Stage) -> tuple[Translation, Provenance]:
+        best = _TranslateJob(registry, request, files_out, stage).best()
+        return best, Provenance(libraries=["tensorflow", "keras", "tf_keras", "torch"])
+
+    return deliver_model(files_out, write_and_prove, reads=spared, force=request.force)
 
 
 def _opened(registry: Registry, request: TranslateRequest) -> object:
@@ -122,17 +121,15 @@ def _opened(registry: Registry, request: TranslateRequest) -> object:
     return model
 
 
-class _Job:
+class _TranslateJob:
     def __init__(
         self, registry: Registry, request: TranslateRequest, files_out: output.TranslationOutput, stage: Stage
     ) -> None:
         self._registry, self._request, self._output, self._stage = registry, request, files_out, stage
-        self._terms = Terms(checked_tolerance(request.tolerance), only_given_inputs=request.only_given_inputs)
+        self._standard = standard_for(request.tolerance)
         self._reference = None
         if request.reference:
-            self._reference = RecordedArrays(
-                Path(request.reference), dict(files.open_with(registry, request.reference))
-            )
+            self._reference = dict(files.open_with(registry, request.reference))
         progress.say("Opening the model")
         self._model = _opened(registry, request)
         self._framework = registry.framework_for(self._model, "source")
@@ -159,7 +156,7 @@ class _Job:
             except RunFailed as error:
                 refusal = refusal or error
                 continue
-            if result.passed is not False or (result.cause and result.cause.kind == INCONCLUSIVE):
+            if result.passed is not False or result.report.is_inconclusive:
                 return result
             failed = result if failed is None else failed
         if failed is None:
@@ -171,14 +168,22 @@ class _Job:
     def _example(self) -> Mapping[str, Array] | Sequence[Array] | None:
         if self._request.inputs is not None:
             return samples.example(self._request.inputs)
-        return samples.example(self._reference.arrays) if self._reference else None
+        return samples.example(self._reference) if self._reference else None
 
     def _attempt(self, reading: Reading, drafter: Drafter, draft: Draft) -> Translation:
         class_name = self._output.write(self._stage, draft)
         report = self._proof(reading, drafter, draft) if self._request.verify else Report()
-        report.assumptions = [*reading.assumptions, *dict.fromkeys(draft.attempt.assumptions)]
-        about = (self._request.label, self._framework.name, class_name, *draft.signature())
-        result = Translation(report, *about, list(draft.arguments), list(output.plan(draft)))
+        inputs, outputs = draft.signature()
+        result = Translation(
+            replace(report, assumptions=[*reading.assumptions, *dict.fromkeys(draft.attempt.assumptions)]),
+            _source=self._request.label,
+            _framework=self._framework.name,
+            _class_name=class_name,
+            _inputs=inputs,
+            _outputs=outputs,
+            _arguments=list(draft.arguments),
+            _steps=list(output.plan(draft)),
+        )
         for what, layers in {**reading.left_behind, **draft.attempt.left_behind}.items():
             where = some(names.brief(list(dict.fromkeys(layers))), 4)
             result.adaptations.append(f"{what} ({where})" if where else what)
@@ -189,5 +194,5 @@ class _Job:
         target = self._registry.runner_for(modules.execute(self._stage.folder / self._output.loader.name).load())
         source = self._registry.runner_for(self._model)
         with source.in_inference():
-            prover = Prover(source, target, reading, drafter, draft, self._terms)
-            return prover.prove(self._request.inputs, self._reference)
+            models = BothModels(source, target, reading, drafter, draft)
+            return prove_translation(models, self._request, self._standard, self._reference)

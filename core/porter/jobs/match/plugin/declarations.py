@@ -22,7 +22,8 @@ from porter.running.slots import Slot
 from porter.running.trace import Trace
 from porter.support.arrays import Array, Shape
 from porter.support.errors import PorterError, some
-from porter.verdict.measure import TOLERANCE, relative_error
+from porter.verdict.measure import relative_error
+from porter.verdict.standard import Standard
 
 #: Folds are computed in float64 by a plugin, and may be in float32 by match.
 _ROUNDING = 1e-6
@@ -173,7 +174,7 @@ def _comparable(theirs: Array | None, ours: Array | None) -> bool:
     if theirs is None or ours is None:
         return False
     # Where the models still differ in a map, the probe is kept: it is what will show where.
-    return min(theirs.ndim, ours.ndim) > 3 or relative_error(theirs, ours) <= TOLERANCE
+    return min(theirs.ndim, ours.ndim) > 3 or relative_error(theirs, ours) <= Standard.same_values
 
 
 def declare(match: Match) -> list[PluginDeclarations]:

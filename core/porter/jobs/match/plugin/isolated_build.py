@@ -21,7 +21,8 @@ from porter.running.worker import Worker
 from porter.support.arrays import Array, Inputs
 from porter.support.errors import PorterError, some
 from porter.support.modules import Parcel
-from porter.verdict.measure import TOLERANCE, relative_error
+from porter.verdict.measure import relative_error
+from porter.verdict.standard import Standard
 
 
 def _outputs(runner: Runner, inputs: Inputs) -> list[Array]:
@@ -84,7 +85,7 @@ def _fault(model: Model, module: ModelModule, code: str) -> str | None:
 
 
 def _agree(expected: Array, found: Array) -> bool:
-    return np.array_equal(expected, found, equal_nan=True) or relative_error(expected, found) <= TOLERANCE
+    return np.array_equal(expected, found, equal_nan=True) or relative_error(expected, found) <= Standard.same_values
 
 
 def proven_code(model: Model, module: ModelModule) -> str:

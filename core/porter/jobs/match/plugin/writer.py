@@ -17,8 +17,7 @@ from porter.jobs.match.plugin import isolated_build, loops
 from porter.jobs.match.plugin.declarations import PluginDeclarations, check, declare, inexpressible
 from porter.jobs.match.plugin.model_modules import ModelModule
 from porter.mapping.sample import sample_model
-from porter.proof import target_layout
-from porter.running.runner import CANNOT_RUN
+from porter.running.calling import CANNOT_RUN
 from porter.running.trace import Trace
 from porter.support import progress, tidying
 from porter.support.arrays import Array, Inputs, listed, only, sample_count
@@ -96,7 +95,7 @@ def _by_name(run: TracedRun, names: list[str], side: str) -> Mapping[str, Array]
     # Only some models take their inputs in order when they do not know the names.
     try:
         with run.runner.in_inference():
-            target_layout.traced(run.runner, named, side, inner=False)
+            run.runner.checked_trace(named, side, inner=False)
     except CANNOT_RUN as error:
         raise PorterError(
             f"a plugin gives several inputs by name, and the {side} does not take {some(names)}. "
