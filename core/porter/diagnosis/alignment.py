@@ -1,4 +1,4 @@
-"""Align two traces of operations by their values, back from the place where they differ."""
+"""Align two traces of operations by their values, working back from where they differ."""
 
 import bisect
 import collections
@@ -28,12 +28,12 @@ _SYNONYMS = {
     "where": "maskedfill",
 }
 _MASKED = -9e3
-# They only change how values are stored.
+# Operations that only change how values are stored.
 _SILENT = ("clone", "expand", "broadcastto", "alias", "detach", "identity", "update", "contiguous")
 
 
 def common_name(call: Call) -> str:
-    """The same in every framework, for the usual operations."""
+    """Return a name for the operation that is the same in every framework, if it is a common one."""
     name = re.sub(r"_|v\d$", "", call.label.lower())
     return next((common for common, others in _SYNONYMS.items() if re.fullmatch(others, name)), name)
 
@@ -43,7 +43,7 @@ def _norm(values: Array) -> float:
 
 
 def only_moves(call: Call) -> bool:
-    """Whether it gives the values that it got."""
+    """Whether the operation only rearranges its input's values."""
     if common_name(call) in _SILENT or not call.outputs[0].size:
         return True
     if call.weights or not call.inputs or sum(values.size for values in call.outputs) != call.inputs[0].size:
@@ -56,7 +56,7 @@ def maker(call: Call, operand: Array) -> Call:
 
 
 class _Values:
-    """All that one side computed, to be looked up by value."""
+    """An index of every array that one side computed, for looking up by value."""
 
     def __init__(self, trace: Trace, tolerance: float) -> None:
         self._tolerance = tolerance
@@ -78,7 +78,7 @@ class _Values:
 
 
 class Stretch:
-    """One side's operations, as far as they lead to a value that differs."""
+    """The operations of one side that lead up to a value that differs."""
 
     def __init__(self, trace: Trace, other: Trace, end: Call, tolerance: float) -> None:
         self.trace = trace
@@ -86,9 +86,9 @@ class Stretch:
         self._other = _Values(other, tolerance)
         self._tolerance = tolerance
         self._position = {call: position for position, call in enumerate(trace.calls)}
-        #: Whether the other side has its values too, in one of the usual layouts.
+        #: Whether the other side computes a call's output too, in one of the usual layouts.
         self.has_twin = cache(self._has_twin)
-        #: Whether it has them in any order.
+        #: Whether the other side computes the same values, in any order.
         self.has_counterpart = cache(self._has_counterpart)
 
     def _has_twin(self, call: Call) -> bool:
@@ -111,7 +111,7 @@ class Stretch:
 
     @cached_property
     def steps(self) -> list[Call]:
-        """Those since the last twins."""
+        """The operations since the last values that both sides share."""
         return self.steps_before(self.end)
 
     def steps_before(self, end: Call) -> list[Call]:
@@ -119,16 +119,16 @@ class Stretch:
 
     @cached_property
     def starts(self) -> list[Call]:
-        """The last twins."""
+        """The last operations whose values both sides share."""
         before = {parent for step in self.steps for parent in step.parents} - set(self.steps)
         return self.in_order(list(before)) or [self.end]
 
     def unexplained(self, end: Call) -> list[Call]:
-        """Those that compute something which the other side never does."""
+        """List the operations up to `end` that compute values which the other side never does."""
         return [call for call in self._back_until(end, self.has_counterpart) if not only_moves(call)]
 
     def following(self, start: Call) -> Iterator[Call]:
-        """Its descendants, in order."""
+        """Yield the descendants of `start` in execution order."""
         reached = {start}
         for call in self.trace.calls[self._position[start] + 1 :]:
             if reached.intersection(call.parents):
@@ -137,7 +137,7 @@ class Stretch:
 
 
 def unmasked(trace: Trace) -> Trace:
-    """With a mask's huge values made infinite, so that they neither drown the scores nor differ themselves."""
+    """Set a mask's huge negative values to -inf in place, so that they neither hide the scores nor differ."""
     for call in trace.calls:
         for values in call.outputs:
             if values.dtype.kind == "f" and values.size and values.min() < _MASKED:
@@ -148,7 +148,7 @@ def unmasked(trace: Trace) -> Trace:
 
 
 def locate(trace: Trace, values: Array) -> Call | None:
-    """The first operation that gives these values. Unfused kernels round otherwise, so they may be only near."""
+    """Find the first operation that outputs these values, allowing for the different rounding of unfused kernels."""
     sized = [call for call in trace.calls if any(found.size == values.size for found in call.outputs)]
     errors = [views.closest(call.outputs, [values]).error for call in sized]
     if not np.isfinite(values).all():

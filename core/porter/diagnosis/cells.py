@@ -1,4 +1,4 @@
-"""A recurrent layer in numpy, under each convention that libraries differ in."""
+"""Run a recurrent layer in numpy, under each convention in which libraries differ."""
 
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
@@ -30,7 +30,7 @@ class Cell(NamedTuple):
 
 
 class CellStates(NamedTuple):
-    #: With time on the input's own axis.
+    #: The output at every step, with time on the same axis as in the input.
     steps: Array
     final: Array
 
@@ -59,7 +59,7 @@ def _step(
 def _one_way(
     kind: str, roles: Mapping[str, Array], cell: Cell, x: Array, kept: Array, *, backwards: bool
 ) -> CellStates:
-    """With time first."""
+    """Run the cell in one direction over a time-major input."""
     width = len(next(values for role, values in roles.items() if role.startswith("weight_hh")))
     hidden = memory = np.zeros((x.shape[1], width))
     steps = np.zeros((len(x), *hidden.shape))
@@ -71,7 +71,7 @@ def _one_way(
 
 
 def run(kind: str, roles: Mapping[str, Array], cell: Cell, x: Array, kept: Array | None) -> CellStates:
-    """`kept` has the first two axes of x, and is true at the steps that count."""
+    """Run the layer. `kept` has the first two axes of x, and is false at masked steps."""
     kept = (np.ones(x.shape[:2], bool) if kept is None else kept)[..., None]
     x, kept = (np.moveaxis(values, cell.time_axis, 0) for values in (x.astype(np.float64), kept))
     second = {role.removeprefix("reverse_"): values for role, values in roles.items() if role.startswith("reverse_")}

@@ -14,7 +14,7 @@ class ConventionDifference(NamedTuple):
 
 
 def nearest_two(theirs: Sequence[Reading], ours: Sequence[Reading]) -> tuple[Reading, Reading] | None:
-    """The two that differ least. None if a side has none, or if one fits both."""
+    """Return the two readings that differ least, or None if a side has none or one reading fits both."""
     if not theirs or not ours or set(theirs) & set(ours):
         return None
     return min(itertools.product(theirs, ours), key=lambda pair: sum(a != b for a, b in zip(*pair, strict=True)))
@@ -23,7 +23,7 @@ def nearest_two(theirs: Sequence[Reading], ours: Sequence[Reading]) -> tuple[Rea
 def difference(
     theirs: Sequence[Reading], ours: Sequence[Reading], words: Callable[[Reading], Mapping[str, str]]
 ) -> ConventionDifference | None:
-    """In words, and only what differs."""
+    """Describe the fields in which the two sides' closest readings differ."""
     if (nearest := nearest_two(theirs, ours)) is None:
         return None
     source, target = map(words, nearest)

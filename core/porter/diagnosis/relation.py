@@ -1,4 +1,4 @@
-"""How weights that are wrong relate to what they should be."""
+"""Describe how wrong weights relate to the right ones: rounded, transposed, swapped or never loaded."""
 
 import itertools
 from collections.abc import Mapping
@@ -21,7 +21,7 @@ def differing(expected: Mapping[str, Array], actual: Mapping[str, Array]) -> lis
 
 
 def rounded_to(expected: Array, actual: Array) -> str | None:
-    """The 16-bit type that one of the two went through."""
+    """Name the 16-bit type that rounds one of the two arrays to the other, if any does."""
     for name in ("bfloat16", "float16"):
         for wide, narrow in ((expected, actual), (actual, expected)):
             with np.errstate(all="ignore"):
@@ -56,7 +56,7 @@ def _rearrangement(expected: Array, actual: Array) -> str:
 def classify(
     wrong: list[str], expected: Mapping[str, Array], actual: Mapping[str, Array], others: Mapping[str, Array]
 ) -> tuple[str, str]:
-    """A cause's kind and words, for one layer's tensors. `others` are tensors that belong elsewhere."""
+    """Return the kind of fault in one layer's tensors, and a message. `others` are tensors that belong elsewhere."""
     types = [rounded_to(expected[name], actual[name]) for name in wrong]
     if all(types):
         return "precision", f"{wrong[0]} was rounded to {types[0]}. Keep the weights in float32."

@@ -46,7 +46,7 @@ def _every_channel(values: Array, where: Iterable[int | slice]) -> Array:
 def shifted(
     padded: Array, kernel: tuple[int, ...], dilation: tuple[int, ...]
 ) -> Iterator[tuple[tuple[int, ...], Array]]:
-    """For each place in the kernel, what it sees of a (channels, *space) map."""
+    """Yield each position in the kernel, with the slice of a (channels, *space) map that it multiplies."""
     sizes = [size - (length - 1) * step for size, length, step in zip(padded.shape[1:], kernel, dilation, strict=True)]
     for place in np.ndindex(kernel):
         box = (slice(at * step, at * step + size) for at, step, size in zip(place, dilation, sizes, strict=True))
@@ -72,7 +72,7 @@ class _Walk(NamedTuple):
 def locate(
     full: Array, margins: tuple[int, ...], output: Array, padding: str, stride: int = _MAX_STRIDE
 ) -> Iterator[WindowPlacement]:
-    """The slices of `full`, computed with `margins` of padding, that equal the output."""
+    """Yield each stride and padding for which a slice of `full`, computed with `margins` of padding, is the output."""
     sizes = output.shape[1:]
     choices = []
     for size, length, margin in zip(sizes, full.shape[1:], margins, strict=True):

@@ -19,15 +19,15 @@ LOOP, MERGE_TIME, SPLIT_TIME, LIBRARY_CLASS = "loop", "merge time", "split time"
 
 @dataclass(eq=False, repr=False)
 class Edge:
-    """A tensor."""
+    """A tensor: an input, a step's output, a constant or a weight."""
 
     shape: Sizes
     dtype: str
-    #: The source's own, by which it gives gradients.
+    #: Its name in the source, under which its gradient is reported.
     name: str = ""
-    #: Of a constant or a weight.
+    #: Its values, if it is a constant or a weight.
     values: Array | None = None
-    #: It is, or once was, a variable. Nothing is computed from it ahead of time.
+    #: Whether it is, or once was, a variable. Weights are never constant-folded.
     is_weight: bool = False
     trainable: bool = False
     #: What to call it in code.
@@ -55,18 +55,18 @@ class Step:
     inputs: list[Edge]
     outputs: list[Edge]
     settings: dict[str, Any] = field(default_factory=dict)
-    #: By role, such as `kernel`.
+    #: The layer's weights by role, such as `kernel`.
     weights: dict[str, Edge] = field(default_factory=dict)
     #: The tensors that a layer is given by name, such as `mask`.
     extras: dict[str, Edge] = field(default_factory=dict)
     #: The same for each call of one layer.
     key: object = field(default_factory=object)
     is_frozen: bool = False
-    #: It computes in training as it does in inference.
+    #: Whether it stays in inference mode during training.
     never_trains: bool = False
-    #: From the outermost.
+    #: The nested models that contain it, the outermost first.
     owners: tuple[Owner, ...] = ()
-    #: Of a loop or a nested model.
+    #: The inner network of a loop or a nested model.
     body: "Network | None" = None
     #: Why no translator can write it, if that is known already.
     unreadable: str = ""
@@ -81,7 +81,7 @@ class Network:
     name: str
     inputs: list[Edge]
     outputs: list[Edge]
-    #: Each comes after those that it needs.
+    #: The steps, each after those that it needs.
     steps: list[Step]
 
     def every_step(self) -> Iterable[Step]:
@@ -96,18 +96,18 @@ class Reading:
     """One way to read a model as a network."""
 
     network: Network
-    #: For each input, the shapes that it takes. They may be narrower than the network's.
+    #: For each input, the shape to feed. It may fix sizes that the network leaves open.
     shapes: Sequence[Sizes]
-    #: For each output, its place among those that the source's runner gives.
+    #: For each output, its position among those that the source's runner returns.
     places: Sequence[int]
     output_names: Sequence[str]
-    #: The source says nothing of its shapes, so it may take others.
+    #: Whether the source declares no input shapes, so that it may accept others.
     is_shapeless: bool = field(default=False, kw_only=True)
     #: Whether the source takes its inputs by name.
     named: bool = False
-    #: From the inputs and a slope for each output, the gradients of inputs and weights, by their edges' names.
+    #: Takes the inputs and each output's gradient. Returns the gradients of inputs and weights, by edge name.
     gradients: Callable[[Sequence[Array], Sequence[Array]], Mapping[str, Array] | None] = lambda *_: None
-    #: Why the oracle is not the file's own model, if it is not.
+    #: If the oracle is a rebuild instead of the file's own model, the reason.
     rebuilt: str = ""
     assumptions: Sequence[str] = ()
     #: What only training uses and is not carried over, with the layers that have it.
@@ -126,7 +126,7 @@ class Needs:
 
 
 def needed(steps: Iterable[Step], outputs: Sequence[Edge]) -> list[Step]:
-    """The steps behind these tensors, in an order that keeps each branch together."""
+    """List the steps that these tensors depend on, in an order that keeps each branch together."""
     makers = {edge: step for step in steps for edge in step.outputs}
 
     def making(edges: Iterable[Edge]) -> list[Step]:
@@ -136,7 +136,7 @@ def needed(steps: Iterable[Step], outputs: Sequence[Edge]) -> list[Step]:
 
 
 def free_edges(steps: Sequence[Step], outputs: Sequence[Edge] = ()) -> list[Edge]:
-    """What these steps take from outside, but for constants and weights."""
+    """List the tensors that these steps take from outside, other than constants and weights."""
     made = {edge for step in steps for edge in step.outputs}
     taken = [*(edge for step in steps for edge in step.sources), *outputs]
     return [edge for edge in dict.fromkeys(taken) if edge not in made and edge.values is None]

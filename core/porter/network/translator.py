@@ -1,4 +1,4 @@
-"""What `porter_layers` registers."""
+"""The class that plugins register through the `porter_layers` hook."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,9 +13,9 @@ class Translator:
 
     #: A Keras class, such as `Dense`, or a TensorFlow operation, such as `tf.Erf`.
     name: str
-    #: Called with the `Code`, the `Step` and a value for each input. Gives the result's expression.
+    #: Called with the `Code`, the `Step` and a value for each input. Returns the result's expression.
     write: Callable[..., Any]
-    #: A layer that no translator accepts is translated by the operations that it runs.
+    #: Tests whether it can write a step. A layer that no translator accepts is translated by its operations.
     accepts: Callable[[Step], bool] | None = None
-    #: It takes its inputs in whatever order their axes are. Otherwise they come in the source's.
+    #: Whether it accepts inputs with their axes in any order. Otherwise they come in the source's order.
     any_layout: bool = False

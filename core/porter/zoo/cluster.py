@@ -28,7 +28,7 @@ def _on_worker(job: Job) -> Result:
 
 @contextlib.contextmanager
 def local(threads: int, each: int | None) -> Iterator[distributed.Client]:
-    """Threads are enough, as each case starts its own processes."""
+    """Start a local cluster. Threads are enough, as each case starts its own processes."""
     logging.getLogger("distributed").setLevel(logging.CRITICAL)
     memory = min(psutil.virtual_memory().available, distributed.system.MEMORY_LIMIT)
     if (most := isolation.slots(memory, threads, each)) < threads:
@@ -60,7 +60,7 @@ def remote(address: str) -> Iterator[distributed.Client]:
 
 
 def results(client: distributed.Client, jobs: Iterable[Job]) -> Iterator[tuple[Job, Result]]:
-    """Each job once. Dask itself gives a dead worker's job to another."""
+    """Yield each job with its result as it finishes. Dask itself gives a dead worker's job to another."""
     waiting = iter(jobs)
     pending: dict[distributed.Future, Job] = {}
     last_seen = time.monotonic()
@@ -75,7 +75,7 @@ def results(client: distributed.Client, jobs: Iterable[Job]) -> Iterator[tuple[J
             return
         else:
             progress.say("Waiting for a Dask worker")
-        # Only a few at a time, since a job may carry weights.
+        # Submit only a few at a time, since a job may carry weights.
         for job in islice(waiting, max(0, threads + 1 - len(pending))):
             pending[client.submit(_on_worker, job, key=f"porter-{uuid.uuid4().hex}")] = job
         if not pending:

@@ -1,4 +1,4 @@
-"""Past results, in SQLite."""
+"""Store past results in SQLite."""
 
 import json
 import sqlite3
@@ -39,7 +39,7 @@ class History:
         self._run = database.execute("INSERT INTO runs (started) VALUES (?)", [self.started]).lastrowid
 
     def add(self, result: Result) -> None:
-        """Committed at once, so that an interrupted run keeps it."""
+        """Store a result and commit at once, so that an interrupted run keeps it."""
         storable = [_stored(column, getattr(result, column)) for column in _COLUMNS]
         marks = ", ".join("?" * len(_COLUMNS))
         self._database.execute(
@@ -47,7 +47,7 @@ class History:
         )
 
     def before(self, entry: str, target: str, weights_sha256: str) -> Past:
-        """When each earlier run of this case started, and its result, the oldest first. No target means any."""
+        """List (start time, result) for each earlier run of this case, oldest first. An empty target matches any."""
         rows = self._database.execute(
             f"SELECT started, {', '.join(_COLUMNS)} FROM results JOIN runs ON run = id "
             "WHERE entry = :entry AND run < :run AND status != 'skipped' "

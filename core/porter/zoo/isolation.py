@@ -22,7 +22,7 @@ _GIB = 1 << 30
 
 
 class _Machine:
-    """The cases that run in this process, which together must fit the memory."""
+    """Limits how many cases this process runs at once, so that together they fit in memory."""
 
     def __init__(self) -> None:
         self.stopping = threading.Event()
@@ -56,7 +56,7 @@ def slots(memory: int, threads: int, each: int | None) -> int:
 
 
 def run(job: Job, memory: int, threads: int = 1) -> Result:
-    """`threads` such calls may share `memory`."""
+    """Run a job in its own process. Up to `threads` concurrent calls share `memory` bytes."""
     most = slots(memory, threads, job.memory)
     with _machine.slot(most), tempfile.TemporaryDirectory(prefix="porter-", ignore_cleanup_errors=True) as folder:
         started = time.monotonic()
@@ -81,7 +81,7 @@ def _watched(job: Job, folder: Path, memory: int) -> Result:
 
 
 class _Watch(threading.Thread):
-    """Ends a process and all its descendants once they pass a limit."""
+    """Kills a process and all its descendants once they exceed the time or memory limit."""
 
     def __init__(self, pid: int, seconds: float, memory: int) -> None:
         super().__init__(daemon=True)

@@ -33,7 +33,7 @@ def targets_of(registry: Registry, entry: Entry) -> list[str]:
 
 
 def stated_targets(registry: Registry, entry: Entry) -> list[str]:
-    """Empty if only the weights can tell. Also checks every field that names something of a plugin."""
+    """List the entry's targets, or none if only its weights can tell. Also check the fields that refer to a plugin."""
     architecture = zoo_source.architecture_of(registry, entry)
     zoo_source.options_of(registry, entry)
     flavour = zoo_source.flavour_of(registry, entry)
@@ -63,7 +63,7 @@ def job_for(registry: Registry, entry: Entry, target: str, limits: Limits) -> Jo
 
 
 def with_weights(registry: Registry, job: Job) -> Job:
-    """For a worker that shares no disk with this machine."""
+    """Attach local weights to the job, for a worker that shares no disk with this machine."""
     if job.entry.kind != "path":
         return job
     try:

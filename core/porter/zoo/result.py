@@ -12,7 +12,7 @@ STATUSES: tuple[Status, ...] = ("passed", "failed", "error", "skipped")
 
 @dataclass(frozen=True)
 class Job:
-    """It carries its files, since it may run on another machine."""
+    """One entry and target to check. It carries its files, since it may run on another machine."""
 
     entry: Entry
     target: str
@@ -20,7 +20,7 @@ class Job:
     baseline: Baseline | None = None
     plugin_files: tuple[str, ...] = ()
     timeout: float = 900
-    #: In bytes. None takes a fair share of what the machine has.
+    #: The memory limit in bytes. None takes a fair share of what the machine has.
     memory: int | None = None
     #: A local source's files, by their paths from one folder, and which of them to open.
     weights: dict[str, bytes] = field(default_factory=dict, repr=False)
@@ -41,7 +41,7 @@ class Result:
     tolerance: float | None = None
     seconds: float = 0
     versions: dict[str, str] = field(default_factory=dict)
-    #: What porter made of the case: the hashes of a Baseline.
+    #: The hashes that make up this run's Baseline.
     made: dict[str, str] = field(default_factory=dict)
     #: The hashes of the entry's weights and reference. Only results with equal ones are compared.
     weights_sha256: str = ""

@@ -64,7 +64,7 @@ def one_by_one(ready: Iterable[Job]) -> Iterator[tuple[Job, Result]]:
 
 
 def _plan(registry: Registry, names: Sequence[str], limits: Limits) -> tuple[list[Job], list[Result], list[str]]:
-    """The jobs, the results of entries that cannot run, and the entries left out."""
+    """Return the jobs, the results of entries that cannot run, and the names of the entries left out."""
     paths = [zoos.file_of(registry, name) for name in names] or list(zoos.files(registry).values())
     planned, settled, left_out, mistakes = [], [], [], []
     for path in dict.fromkeys(paths):

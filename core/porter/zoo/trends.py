@@ -1,4 +1,4 @@
-"""A result beside its past: what is new, what changed, and what creeps."""
+"""Compare a result with its history: whether it newly broke, which versions changed, and whether its error grows."""
 
 from dataclasses import dataclass, field
 
@@ -18,7 +18,7 @@ class CaseOutcome:
     result: Result
     newly_broken: bool = False
     newly_fixed: bool = False
-    #: Since the case last passed: (then, now) for each library.
+    #: The (old, new) version of each library that changed since the case last passed.
     changed_versions: dict[str, tuple[str, str]] = field(default_factory=dict)
     #: If its error is creeping upward, the lowest that it once had.
     crept_from: float | None = None
@@ -53,7 +53,7 @@ class CaseOutcome:
 
 
 def last_pass(past: Past, reference_sha256: str, stored: Baseline | None) -> Baseline | None:
-    """From the history, or else from the entry."""
+    """Return the baseline of the last passing run, or else the one that is stored in the entry."""
     passes = _passes(past, reference_sha256)
     return passes[-1].baseline() if passes else stored
 
@@ -109,7 +109,7 @@ class ParityRun:
         return bool(counts["passed"]) and not (counts["failed"] or counts["error"] or self.interrupted)
 
     def mistakes(self) -> list[str]:
-        """If no entry could even be read: what is wrong with each."""
+        """If no entry could even be read, list what is wrong with each. Otherwise return nothing."""
         results = [outcome.result for outcome in self.outcomes]
         unread = [result.message for result in results if result.status == "error" and not result.target]
         return unread if len(unread) == len(self.outcomes) else []

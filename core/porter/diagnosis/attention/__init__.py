@@ -1,1 +1,1 @@
-"""Take an attention apart into its pieces, however it is spelled."""
+"""Split an attention layer into its queries, keys, values and scores, however it is implemented."""

@@ -20,7 +20,7 @@ _HIDDEN = -5e3
 @dataclass(frozen=True)
 class Operand:
     call: Call
-    #: (samples × heads, positions, channels)
+    #: The values, as (samples × heads, positions, channels).
     heads: Array
 
 
@@ -31,7 +31,7 @@ class Core:
     queries: Operand
     keys: Operand
     values: Operand
-    #: What the softmax got, and gave, as (samples × heads, queries, keys).
+    #: The softmax's input and output, as (samples × heads, queries, keys).
     scores: Array
     shares: Array
 
@@ -49,7 +49,7 @@ class Core:
 
 
 def factor(expected: Array, actual: Array) -> tuple[float, float]:
-    """The number that takes `expected` nearest to `actual`, and the error that remains."""
+    """Fit `actual` as a multiple of `expected`. Return the factor and the relative error that remains."""
     if expected.shape != actual.shape or not expected.any():
         return 0.0, np.inf
     found = float(np.vdot(expected, actual) / np.vdot(expected, expected))
@@ -57,7 +57,7 @@ def factor(expected: Array, actual: Array) -> tuple[float, float]:
 
 
 def _by_head(values: Array, lead: tuple[int, ...], length: int) -> Iterator[Array]:
-    """The ways to read an operand as heads of `length` positions. One head may serve several."""
+    """Yield each way to read an operand as heads of `length` positions. A shared head is broadcast."""
     options = [values, values.swapaxes(-1, -2)]
     if values.ndim > 3:
         options.append(np.moveaxis(values, 1, -2))
@@ -115,7 +115,7 @@ def _core(side: Stretch, softmax: Call) -> Core | None:
 
 
 def before_end(side: Stretch) -> Core | None:
-    """The first attention since the last layers that agree."""
+    """Find the first attention between the last layers that agree and the value that differs."""
 
     def goes_on(call: Call) -> bool:
         return not (call.weights and side.has_twin(call))

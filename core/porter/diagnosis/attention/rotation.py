@@ -1,4 +1,4 @@
-"""Work out the rotary positions of a query or key from its first head, before and after."""
+"""Recover the rotary embedding (RoPE) of a query or key by comparing its first head before and after."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,24 +17,24 @@ _CLOSE = 1e-4
 
 @dataclass(frozen=True)
 class Turn:
-    #: The layer that made it, and its first head there, as (positions, channels).
+    #: The layer whose output is rotated, and the first head of that output, as (positions, channels).
     origin: Call
     before: Array
     scale: float
-    #: Empty if it is not turned.
+    #: PAIRS or HALVES, or empty if there is no rotation.
     form: str = ""
-    #: By position and pair of channels.
+    #: The angles, as (positions, pairs of channels).
     angles: Array | None = None
 
     @property
     def rates(self) -> Array:
-        """The angle from one position to the next."""
+        """The frequency of each pair of channels: the angle from one position to the next."""
         assert self.angles is not None
         return np.asarray(np.angle(np.exp(1j * np.diff(self.angles, axis=0)).sum(0)))
 
 
 def _first_heads(values: Array, length: int, width: int) -> Iterator[Array]:
-    """In a projection, which may be fused with others, or in a tensor that is split into heads."""
+    """Yield the candidates for the first head, from a projection (perhaps a fused one) or a tensor split into heads."""
     if values.dtype.kind != "f" or not values.size or values.size % (length * width):
         return
     for row in dict.fromkeys([values.shape[-1], int(np.prod(values.shape[-2:]))]):
@@ -67,12 +67,12 @@ def _fitted(origin: Call, before: Array, after: Array) -> Turn | None:
 
 
 def _is_projection(call: Call) -> bool:
-    """Not any step with weights: a graph stores its tables of angles as it does its weights."""
+    """Having weights is not enough, since a graph stores its tables of angles as weights too."""
     return bool(call.weights) and common_name(call) in ("matmul", "convolution")
 
 
 def turn_of(operand: Operand) -> Turn | None:
-    """From the earliest value that it is a turn of."""
+    """Find the earliest value of which the operand is a rotation, and return that rotation."""
     after = operand.heads[0]
     found = None
     for call in [operand.call, *operand.call.ancestors(lambda step: not _is_projection(step))]:
@@ -84,7 +84,7 @@ def turn_of(operand: Operand) -> Turn | None:
 
 
 def base_of(rates: Array) -> float | None:
-    """If the rates fall off as its powers."""
+    """Return the RoPE base (theta), or None if the frequencies are not a geometric series."""
     if len(rates) < 2 or not rates[1] / rates[0] > 0:
         return None
     step = float(rates[1] / rates[0])

@@ -1,1 +1,1 @@
-"""One family of causes a module. Each names its cause only when an experiment confirms it."""
+"""Each module tests one family of causes, and names a cause only when an experiment confirms it."""

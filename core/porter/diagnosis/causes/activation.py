@@ -1,4 +1,4 @@
-"""Another activation function between two layers, or none."""
+"""Detect a different or missing activation function between two layers."""
 
 import math
 from collections.abc import Callable
@@ -50,7 +50,7 @@ class Applied(NamedTuple):
 
 
 def _softmaxes(x: Array, step: int) -> dict[str, Array]:
-    """Every `step`th value of each."""
+    """Compute each kind of softmax of x, keeping every `step`th value."""
     results = {}
     for axis in (-1, 1):
         if x.shape[axis] == 1:
@@ -63,7 +63,7 @@ def _softmaxes(x: Array, step: int) -> dict[str, Array]:
 
 
 def identify(x: Array, y: Array) -> str | None:
-    """The function that takes x to y."""
+    """Name the activation function that maps x to y, if a known one does."""
     if x.dtype.kind != "f":
         return None
     step = max(1, y.size // _SAMPLE) | 1
@@ -88,7 +88,7 @@ def identify(x: Array, y: Array) -> str | None:
 
 
 def applied(start: Array, steps: list[Call]) -> Applied | None:
-    """The last activation of `start` among the steps, where it first appears. It may take several operations."""
+    """Find the last activation of `start` among the steps, and the first step that outputs it."""
     found = [Applied(name, call) for call in steps if (name := identify(start, call.outputs[0]))]
     return next((activation for activation in found if activation.name == found[-1].name), None)
 
@@ -101,7 +101,7 @@ def explain(site: Site) -> Finding | None:
     ours, theirs = site.lead_up(site.target), site.lead_up(site.source)
     for start in site.agreed_values(ours.starts):
         wanted, found = applied(start, theirs.steps), applied(start, ours.steps)
-        # That a side has no activation is known only if nothing else it does is unexplained.
+        # A side is said to have no activation only if all that it does is rearrange or pool.
         if not (wanted or _only_rearranges(start, site.source) or _pools_only(theirs.steps)):
             continue
         if not (found or _only_rearranges(start, site.target) or _pools_only(ours.steps)):
@@ -127,7 +127,7 @@ def _pools_only(steps: list[Call]) -> bool:
 
 
 def _of_output(site: Site) -> Finding | None:
-    """With nothing inside to look at: one side's output as a function of the other's."""
+    """Check whether one model's output is an activation of the other's. This needs no inner layers."""
     if site.target.kind != "output":
         return None
     theirs, ours = site.source.outputs[0], site.target.outputs[0]

@@ -1,4 +1,4 @@
-"""A branch that the source adds to a layer, and that the target has merged into it with another factor."""
+"""Detect an adapter branch, such as LoRA, that the target has merged into its layer with the wrong scale."""
 
 from collections.abc import Iterator
 

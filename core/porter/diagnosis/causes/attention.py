@@ -1,4 +1,4 @@
-"""Another scale, mask or split into heads. Each side's pieces are measured, from the result backwards."""
+"""Detect a different scale, mask or split into heads in attention, working back from its result."""
 
 import numpy as np
 
@@ -13,12 +13,12 @@ from porter.verdict.measure import relative_error
 
 
 def _padding(hidden: Array) -> Array:
-    """The keys that no query of a sample sees."""
+    """Return the keys that are masked for every query of a sample."""
     return np.asarray(hidden.all(1, keepdims=True))
 
 
 def _reach(hidden: Array) -> str | None:
-    """How far a query sees, if that depends only on the distance."""
+    """Describe a mask that depends only on the distance between query and key. Return None for any other."""
     rows, columns = hidden.shape[1:]
     back = np.arange(columns - rows, columns)[:, None] - np.arange(columns)
     seen = back[~hidden.all(0)]
@@ -36,7 +36,7 @@ def _reach(hidden: Array) -> str | None:
 
 
 def describe_masks(theirs: Array, ours: Array) -> tuple[str, str]:
-    """Of two masks that differ, as (samples × heads, queries, keys)."""
+    """Describe how two masks differ. Both are (samples × heads, queries, keys)."""
     their_padding, our_padding = _padding(theirs), _padding(ours)
     if np.array_equal(their_padding, ~our_padding):
         return "masks some keys", "masks just the others: its mask is inverted"
@@ -51,7 +51,7 @@ def describe_masks(theirs: Array, ours: Array) -> tuple[str, str]:
     return f"masks {theirs.mean():.0%} of the scores", f"masks others, {ours.mean():.0%} of them"
 
 
-# A fit that leaves this much unexplained is none.
+# The largest relative error that still counts as a fit.
 _FITS = 1e-3
 # Some masks only subtract 100.
 _AS_GOOD_AS_HIDDEN = 50
@@ -67,13 +67,13 @@ def explain(site: Site) -> Finding | None:
 
 
 def _centred(scores: Array, seen: Array) -> Array:
-    """A softmax ignores what a whole row has in common."""
+    """Subtract each row's mean from its unmasked scores, since a softmax ignores that."""
     scores = np.where(seen, scores, 0)
     return np.asarray((scores - scores.sum(-1, keepdims=True) / np.maximum(seen.sum(-1, keepdims=True), 1))[seen])
 
 
 def _sharing(heads: Array) -> str:
-    """How the first sample's key or value heads serve the query heads."""
+    """Describe how the first sample's key or value heads are repeated for the query heads."""
     first_equal = [next(place for place, other in enumerate(heads) if np.array_equal(other, head)) for head in heads]
     distinct = len(set(first_equal))
     if first_equal == [place % distinct for place in range(len(heads))]:
@@ -98,7 +98,7 @@ class _Comparison:
         self._at = site.place_of(self._unexplained[0])
 
     def _found(self, source: str, target: str, change: str, by: tuple[str, ...] = ()) -> Finding:
-        """`by` names the operations that usually do it."""
+        """Make a finding, located at the first unexplained operation that is named in `by`, if there is one."""
         doing = [call for call in self._unexplained if common_name(call) in by]
         return contrast("attention", source, target, change, self._site.place_of(doing[0]) if doing else self._at)
 
@@ -142,7 +142,7 @@ class _Comparison:
         return self._found(source, target, "Split the positions and the heads as the source does.")
 
     def _of_merging(self) -> Finding | None:
-        """Both have the same result, and pass it on in different orders."""
+        """Detect that both sides compute the same heads, but merge them in different orders."""
         side = self._sides.target
         for call in side.following(self._ours.mix):
             if call.weights or not views.same_values(self._ours.result, call.outputs[0], views.ROUNDING):
@@ -190,7 +190,7 @@ class _Comparison:
 
     def _of_mask(self) -> Finding | None:
         theirs, ours = self._theirs, self._ours
-        # It matters only where the other side pays attention.
+        # A masked score matters only if the other side gives that key some attention.
         matters = (ours.shares[theirs.hidden] > 0).any() or (theirs.shares[ours.hidden] > 0).any()
         if not matters:
             return None

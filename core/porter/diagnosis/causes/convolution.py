@@ -1,4 +1,4 @@
-"""A convolution with other padding or another stride or dilation."""
+"""Detect a convolution with a different padding, stride or dilation."""
 
 import numpy as np
 
@@ -19,7 +19,7 @@ _MODES: dict[windows.PadMode, str] = {
 
 
 def _spread(x: Array, steps: tuple[int, ...]) -> Array:
-    """With zeros between its values."""
+    """Insert zeros between the values of x, as a transposed convolution's stride does."""
     sizes = [(size - 1) * step + 1 for size, step in zip(x.shape[1:], steps, strict=True)]
     spread = np.zeros((len(x), *sizes))
     spread[(slice(None), *(slice(None, None, step) for step in steps))] = x
@@ -31,7 +31,7 @@ def _stride(call: Call) -> tuple[int, ...]:
 
 
 def _readings(call: Call, fed: Array) -> list[windows.WindowPlacement]:
-    """Computes a few channels of the first sample by hand, and finds the layer's output in them."""
+    """Find the strides and paddings that reproduce a few channels of the layer's output for the first sample."""
     roles = weight_roles.canonical(call)
     output = views.channels_first(call.outputs[0], call)[0]
     if not roles or fed.ndim != roles["weight"].ndim:
@@ -69,7 +69,7 @@ def _readings(call: Call, fed: Array) -> list[windows.WindowPlacement]:
 def _transposed(
     window: windows.WindowPlacement, call: Call, kernel: tuple[int, ...], dilation: tuple[int, ...]
 ) -> windows.WindowPlacement:
-    """In its own terms, where padding is what it crops."""
+    """Restate a window as a transposed convolution's, whose padding crops the output."""
     cropped = tuple(
         (size - 1) * step - before for size, step, before in zip(kernel, dilation, window.before, strict=True)
     )

@@ -1,4 +1,4 @@
-"""Another channel order, scale or mean at the input."""
+"""Detect a different channel order, scale or mean at the input."""
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping
@@ -11,7 +11,7 @@ from porter.running.trace import Call
 from porter.support.arrays import Array, each, listed
 
 _MEAN, _STD = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
-# Channels last.
+# These take images with their channels last.
 _USUAL: dict[str, Callable[[Array], Array]] = {
     "": lambda x: x,
     "divided by 255": lambda x: x / 255,
@@ -26,7 +26,7 @@ _USUAL: dict[str, Callable[[Array], Array]] = {
 
 
 def _prepared(site: Site, call: Call) -> Array | None:
-    """The input as the first layer gets it, if the site is a first layer."""
+    """Return the preprocessed input that `call` receives, or None if it is not the first layer."""
     upstream = list(call.ancestors())
     roots = [step for step in upstream if step.kind == "input"]
     if len(roots) != 1 or any(step.weights and step in site.pairing.partners for step in upstream):
@@ -90,7 +90,7 @@ def try_exchanged(site: Site) -> Finding | None:
 
 
 def try_usual(site: Site) -> Finding | None:
-    """For a model that cannot be looked into: feed it each usual convention."""
+    """Feed the target each common preprocessing. This is for models whose inner layers cannot be paired."""
     batch = site.target_inputs
     if not isinstance(batch, np.ndarray) or batch.dtype.kind != "f" or site.pairing.partners:
         return None

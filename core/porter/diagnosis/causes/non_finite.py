@@ -1,4 +1,4 @@
-"""Where the first NaN or infinity arises."""
+"""Find the layer in which the first NaN or infinity arises."""
 
 import numpy as np
 
@@ -28,7 +28,7 @@ def explain(site: Site) -> Finding | None:
     ):
         if not _broken(call):
             continue
-        # Only along an unbroken trail: an attention mask holds infinities that do no harm.
+        # Go back only while the values are non-finite, since an attention mask holds harmless infinities.
         trail = set(filter(_broken, call.ancestors(_broken)))
         first = next((step for step in trace.calls if step in trail), call)
         message = f"the {side}'s first NaN or infinity arises in {first.name} ({first.label}).{_advice(first)}"

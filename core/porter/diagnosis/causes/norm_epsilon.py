@@ -1,4 +1,4 @@
-"""A norm with another epsilon."""
+"""Detect a norm with a different epsilon."""
 
 from porter.diagnosis.site import Finding, Site, contrast
 

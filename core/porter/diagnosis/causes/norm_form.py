@@ -1,4 +1,4 @@
-"""A norm of another form. Each side's result is computed again from the last values that agree."""
+"""Detect a norm with a different formula, by recomputing each side's output from the last values that agree."""
 
 import itertools
 import re
@@ -42,7 +42,7 @@ def _words(form: _Form) -> dict[str, str]:
 
 
 def _partitions(shape: tuple[int, ...], axis: int) -> Iterator[tuple[str, int]]:
-    """By their number of groups, with 0 for each position by itself."""
+    """Yield each way to group the values, in words and as a number of groups. 0 normalises each position alone."""
     yield f"over axis {axis % len(shape)}", 0
     channels, has_space = shape[axis], len(shape) > 2
     for groups in range(1 if has_space else 2, channels + has_space):
@@ -51,12 +51,12 @@ def _partitions(shape: tuple[int, ...], axis: int) -> Iterator[tuple[str, int]]:
 
 
 def _rows(values: Array, groups: int) -> Array:
-    """From (samples, channels, positions), one row for each set of values that is normalised together."""
+    """Reshape (samples, channels, positions) to one row for each set of values that is normalised together."""
     return values.reshape(len(values) * groups, -1) if groups else values.swapaxes(1, 2).reshape(-1, values.shape[1])
 
 
 def _divisors(x: Array, y: Array, gain: Array, *, centred: bool) -> tuple[Array, Array] | None:
-    """Each row's variance and what it was divided by, if that is all that was done."""
+    """Return each row's variance and divisor, or None if y is not `x * gain` divided by one number per row."""
     x = x - x.mean(1, keepdims=True) if centred else x
     scaled = x * gain
     ratios = (scaled * y).sum(1) / np.square(scaled).sum(1)
@@ -77,7 +77,7 @@ def _roots(variance: Array, divisor: Array, count: int) -> Iterator[tuple[bool, 
 
 
 def _forms(x: Array, y: Array, weights: list[Array]) -> Iterator[tuple[_Form, Array | None]]:
-    """With the gain that each takes."""
+    """Yield each formula that maps x to y, with the gain that it uses."""
     for axis in dict.fromkeys((x.ndim - 1, 1)):
         fed, given = (np.moveaxis(values[:2], axis, 1).astype(np.float64) for values in (x, y))
         fed, given = (values.reshape(*values.shape[:2], -1) for values in (fed, given))
@@ -101,7 +101,7 @@ def _forms(x: Array, y: Array, weights: list[Array]) -> Iterator[tuple[_Form, Ar
 
 
 def _readings(side: Stretch, x: Array) -> tuple[Call | None, dict[_Form, Array | None]]:
-    """Of the last step that is a norm of x."""
+    """Find the last step that normalises x, and the formulas that fit it."""
     steps = side.steps
     for call in [call for call in steps if call.outputs[0].size == x.size][: -2 * _MOST_TRIED : -1]:
         used = [call, *call.ancestors(lambda step: step in steps)]
@@ -133,7 +133,7 @@ def explain(site: Site) -> Finding | None:
 
 def _finding(theirs: dict[_Form, Array | None], ours: dict[_Form, Array | None], at: str) -> Finding | None:
     gains = [next(iter(side.values()), None) for side in (theirs, ours)]
-    # The 1 may be in the code or in the stored weight, so only the gains themselves tell.
+    # The 1 of `1 + weight` may be in the code or in the stored weight, so compare the effective gains.
     excess = np.nan if gains[0] is None or gains[1] is None or len(gains[0]) != len(gains[1]) else gains[0] - gains[1]
     their_forms = [form._replace(one_plus=np.allclose(excess, 1, atol=1e-5)) for form in theirs]
     our_forms = [form._replace(one_plus=np.allclose(excess, -1, atol=1e-5)) for form in ours]

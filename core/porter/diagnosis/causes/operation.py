@@ -1,4 +1,4 @@
-"""The first single operation that has no counterpart on the other side."""
+"""Find the first operation whose result the other model never computes, and say how it differs."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -16,7 +16,7 @@ from porter.verdict.measure import relative_error
 
 _SHOWN = 3
 _UNNAMED = re.compile(r"\d+|self|other|exponent")
-#: What it means if one operation has the same operands on both sides, and differs in such an argument.
+#: The cause to report when an operation gets the same operands on both sides but differs in these arguments.
 _KINDS_OF_ARGUMENTS = {
     "norm-epsilon": "eps|epsilon",
     "activation": "use_gelu|approximate|negative_slope|activations",
@@ -35,7 +35,7 @@ def explain(site: Site) -> Finding | None:
 
 
 def explain_drowned(site: Site) -> Finding | None:
-    """For an output whose large values hide the difference: look into the parts that it is made of."""
+    """Compare the operands of the last operation, for an output whose large values hide the difference."""
     if (sides := site.operations) is None:
         return None
     theirs, ours = _origin(sides.source.end), _origin(sides.target.end)
@@ -68,7 +68,7 @@ def _between(site: Site, sides: Stretches, their_end: Call, our_end: Call) -> Fi
         return contrast("operation", f"computes {_listed(theirs)}", "does not", "Add that step.", at)
     if not theirs:
         return contrast("operation", "has no such step", f"computes {_listed(ours)}", "Remove that step.", at)
-    # A layer that is spelled in two ways may just as well differ in its weights.
+    # A layer that the two sides implement differently may differ in its weights instead.
     if _weights_differ(theirs, ours):
         return None
     change = "Compute it as the source does."
@@ -100,7 +100,7 @@ def _listed(calls: list[Call]) -> str:
 
 
 def _overflow(site: Site, theirs: list[Call], ours: list[Call]) -> Finding | None:
-    """A later step may turn the infinity into an ordinary zero."""
+    """Detect an overflow in the target. It may not reach the output, as a later step can turn infinity into zero."""
     if not all(np.isfinite(call.outputs[0]).all() for call in theirs):
         return None
     for call in ours:
@@ -112,7 +112,7 @@ def _overflow(site: Site, theirs: list[Call], ours: list[Call]) -> Finding | Non
 
 
 def _dilation(calls: list[Call]) -> int | None:
-    """Of the first convolution. TensorFlow spells a dilated one as three operations."""
+    """Return the first convolution's dilation. TensorFlow implements a dilated one as three operations."""
     for call in calls[:2]:
         is_spread = common_name(call) == "spacetobatchnd"
         if is_spread or common_name(call) == "convolution":
@@ -130,7 +130,7 @@ def _other_dilation(site: Site, theirs: list[Call], ours: list[Call]) -> Finding
 
 
 def _same_operation(site: Site, sides: Stretches, theirs: Call, ours: Call, has_same_steps: bool) -> Finding | None:
-    """On both sides, it is the first whose result is new. So it differs in something that it was given."""
+    """Both sides first differ at the same kind of operation: find which operand, argument or constant differs."""
     strays = [values for values in ours.inputs if not _among(values, theirs.inputs, site.tolerance)]
     if strays or len(ours.inputs) != len(theirs.inputs):
         missed = [values for values in theirs.inputs if not _among(values, ours.inputs, site.tolerance)]
@@ -170,7 +170,7 @@ def _other_arguments(site: Site, theirs: Call, ours: Call) -> Finding | None:
 
 
 def _is_same_constant(theirs: Call, ours: Call, expected: Array, actual: Array) -> bool:
-    """Frameworks lay out kernels and maps in their own ways, so of those only the values count."""
+    """Compare two constants, ignoring the order of the values where frameworks lay them out differently."""
     expected, actual = np.squeeze(expected), np.squeeze(actual)
     is_table = common_name(ours) in ("add", "mul") and actual.ndim <= 2 and len(ours.constants) == 1
     if expected.shape == actual.shape and (is_table or theirs.conventions.name == ours.conventions.name):
@@ -198,7 +198,7 @@ def _summary(values: Array) -> str:
 
 
 def _other_weights(site: Site, theirs: Call, ours: Call, name: str, expected: Array) -> Finding | None:
-    """Of a layer that no trace showed, or whose weight the source computes."""
+    """Detect wrong weights in a layer that was not traced as one, or whose weight the source computes."""
     replaced = {}
     for key, stored in ours.weights.items():
         options = [values for values in theirs.constants if values.size == stored.size]
@@ -235,7 +235,7 @@ def _value_of(call: Call) -> str:
 def _other_operand(
     site: Site, sides: Stretches, theirs: Call, ours: Call, reader: Call | None = None
 ) -> Finding | None:
-    """Both sides have both values, so they take different ones, or arrange one differently."""
+    """Detect that the two sides pass different tensors to an operation, or the same values in another order."""
     if views.closest(theirs.outputs, ours.outputs).error <= site.tolerance:
         return None
     if views.same_values(theirs.outputs[0], ours.outputs[0], site.tolerance):

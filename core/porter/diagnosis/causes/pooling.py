@@ -1,4 +1,4 @@
-"""A pool with other padding, another way to count it, or another stride."""
+"""Detect a pool with a different padding or stride, or that counts its padding differently."""
 
 from typing import NamedTuple
 
@@ -18,12 +18,12 @@ class _Pool(NamedTuple):
     size: int
 
 
-#: The pools that a step may be, and the windows with which each fits.
+#: For each pool that could explain a step, the strides and paddings with which it does.
 Readings = dict[_Pool, list[windows.WindowPlacement]]
 
 
 def _pooled(x: Array, size: int) -> dict[tuple[str, str], Array]:
-    """At stride 1, by the kind of pool and what it does with the padding."""
+    """Pool x at stride 1, for each kind of pool and each way to treat the padding."""
     kernel = (size,) * (x.ndim - 1)
     margins = (size - 1,) * (x.ndim - 1)
 
@@ -41,7 +41,7 @@ def _pooled(x: Array, size: int) -> dict[tuple[str, str], Array]:
 
 
 def _pools_between(x: Array, y: Array) -> Readings:
-    """Both have their channels first."""
+    """Find the pools that map x to y. Both have their channels first."""
     found: Readings = {}
     lively = np.argsort(-x[0].reshape(x.shape[1], -1).std(1))[:_CHANNELS]
     sizes = _SIZES[:3] if x.ndim > 4 else _SIZES
@@ -54,7 +54,7 @@ def _pools_between(x: Array, y: Array) -> Readings:
 
 
 def _readings(start: Array, steps: list[Call]) -> tuple[Call | None, Readings]:
-    """The last step that is a pool of `start`, and the pools that it may be."""
+    """Find the last step that pools `start`, and the pools that could explain it."""
     pools = [call for call in steps if "pool" in call.label.lower() and call.outputs[0].ndim == start.ndim]
     # A later step of the same shape may correct the pool's count.
     steps = [call for call in steps if any(call.outputs[0].shape == pool.outputs[0].shape for pool in pools)]
@@ -63,7 +63,7 @@ def _readings(start: Array, steps: list[Call]) -> tuple[Call | None, Readings]:
         for x in (start, np.moveaxis(start, -1, 1)):
             for y in (output, np.moveaxis(output, -1, 1)):
                 if x.shape[:2] == y.shape[:2] and (found := _pools_between(x, y)):
-                    # A step that changes nothing is not the pool.
+                    # Report the first step with this output, since later ones only pass it on.
                     return next(step for step in steps if np.array_equal(step.outputs[0], output)), found
     return None, {}
 

@@ -1,4 +1,4 @@
-"""Another form or base of rotary positions, another position bias, or other rows of a position table."""
+"""Detect a difference in RoPE, in a position bias, or in the rows that are read from a position table."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -46,7 +46,7 @@ def of_rotation(site: Site, theirs: Core, ours: Core, at: str) -> Finding | None
 
 
 def _same_channels(site: Site, theirs: Turn, ours: Turn) -> bool:
-    """Before the turn, each in the order of its own form."""
+    """Whether the heads agree before the rotation, allowing for each side's way of pairing channels."""
     if not theirs.form or not ours.form or theirs.form == ours.form:
         return factor(theirs.before, ours.before)[1] <= site.tolerance
     width = ours.before.shape[1]
@@ -102,7 +102,7 @@ def _of_angles(part: str, theirs: Turn, ours: Turn) -> tuple[str, str, str] | No
 
 
 def of_bias(gap: Array, seen: Array, samples: int, at: str) -> Finding | None:
-    """`gap` is between the two sides' scores. A bias depends on the positions, and not on what is there."""
+    """Detect a position bias: `gap`, the difference between the sides' scores, depends on positions alone."""
     steps = np.where(seen[..., 1:] & seen[..., :-1], np.diff(gap), np.nan)
     if samples > 1 and len(steps) % samples == 0:
         first, second = np.split(steps, samples)[:2]
@@ -133,7 +133,7 @@ def _rows_in(table: Array, values: Array) -> Array | None:
 
 
 def _lookups(side: Stretch) -> Iterator[_Lookup]:
-    """Whether by an embedding or by a slice."""
+    """Yield each read of a table's rows, whether by an embedding or by a slice."""
     for call in side.steps:
         for name, table in call.weights.items():
             taken = (
@@ -145,7 +145,7 @@ def _lookups(side: Stretch) -> Iterator[_Lookup]:
 
 
 def _counts(rows: Array) -> bool:
-    """Positions count up, but for padding. Tokens do not."""
+    """Whether the indices mostly count up, as positions do and tokens do not."""
     return rows.shape[-1] > 1 and float((np.diff(rows) == 1).mean()) >= 0.5
 
 
@@ -168,7 +168,7 @@ def _other_rows(table: str, theirs: Array, ours: Array, at: str) -> Finding | No
 
 
 def of_embedding(site: Site) -> Finding | None:
-    """Both sides have the same table, and read other rows of it."""
+    """Detect that both sides have the same position embedding, but read different rows of it."""
     source, target = site.source, site.target
     if source.kind == target.kind == "embedding" and source.inputs and target.inputs:
         tables = [next(iter(call.weights.values())) for call in (source, target)]
@@ -191,7 +191,7 @@ def of_lookups(site: Site) -> Finding | None:
 
 
 def of_fixed_table(site: Site, call: Call, expected: Array, actual: Array) -> Finding | None:
-    """Two constants that differ, if they are sines and cosines that are added to a sequence."""
+    """Explain two constants that differ, if they are sinusoidal position tables that are added to a sequence."""
     sequence = call.inputs[0]
     if common_name(call) != "add" or sequence.ndim != 3 or expected.size != actual.size:
         return None

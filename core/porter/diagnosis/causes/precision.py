@@ -1,4 +1,4 @@
-"""A layer that computes in 16 bits although its weights are right."""
+"""Detect a layer that computes in 16 bits although its weights are right."""
 
 import numpy as np
 

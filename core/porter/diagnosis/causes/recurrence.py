@@ -1,4 +1,4 @@
-"""A recurrent layer with other conventions. One side's weights must give each side's values, under its own."""
+"""Detect a recurrent layer with different conventions, by finding those that reproduce each side's values."""
 
 import itertools
 from collections.abc import Iterator
@@ -46,7 +46,7 @@ def _words(reading: _Reading) -> dict[str, str]:
 
 
 def _masks(site: Site, x: Array) -> dict[str, Array]:
-    """Those that the inputs suggest."""
+    """Return the step masks that the model's inputs suggest, by their descriptions."""
     found: dict[str, Array] = {"the steps that are all zero": np.asarray(x.any(-1))}
     for values in listed(site.source_inputs):
         if values.shape[:2] in (x.shape[:2], x.shape[1::-1]):
@@ -76,7 +76,7 @@ class _Layer:
         return {_EVERY_STEP: steps, _FINAL: final, _LAST: last, _FIRST: first, f"{_EVERY_STEP} ": apart}
 
     def _cells(self, count: int) -> Iterator[Cell]:
-        """Those that depart from the usual in this many ways."""
+        """Yield the cells that differ from the default in `count` ways."""
         changes: list[dict[str, Any]] = [
             {"time_axis": 0},
             {"direction": cells.BACKWARDS},
@@ -92,7 +92,7 @@ class _Layer:
             yield Cell(**{name: value for change in chosen for name, value in change.items()})
 
     def readings(self, candidates: list[Array]) -> list[_Reading]:
-        """Of the first candidate that has any."""
+        """Return the conventions that reproduce the first of the candidate arrays that any convention fits."""
         for values, count in itertools.product(candidates, range(3)):
             if values.size not in {
                 result.size for cell in (Cell(), Cell(0)) for result in self._results(cell).values()
@@ -110,7 +110,7 @@ class _Layer:
 
 
 def _upstream(site: Site, call: Call) -> list[Call]:
-    """As far as the layers that agree."""
+    """Return the call and its ancestors, back to the layers that agree."""
     return [call, *call.ancestors(lambda step: not (step.weights and step in site.pairing.agreed))]
 
 

@@ -1,4 +1,4 @@
-"""A resize with another grid or kernel. Each side's result is computed again from the last values that agree."""
+"""Detect a resize with a different grid or kernel, by recomputing each side's output from its input."""
 
 import itertools
 import re
@@ -78,7 +78,7 @@ def _matrix(resize: _Resize, size: int, count: int, *, repeats_edge: bool) -> Ar
 
 
 def _resizes(x: Array, y: Array) -> Iterator[_Resize]:
-    """Both are (channels, *space)."""
+    """Yield each way of resizing that maps x to y. Both are (channels, *space)."""
     for choice in itertools.product([*_ROUNDINGS, *_KERNELS, _AREA], _GRIDS, (False, True)):
         for repeats_edge in (True, False):
             result = x

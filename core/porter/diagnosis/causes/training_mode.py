@@ -1,4 +1,4 @@
-"""Dropout that is on, or a norm that uses the batch's own statistics."""
+"""Detect dropout that is on, or a norm that uses the batch's own statistics."""
 
 import numpy as np
 
@@ -13,25 +13,25 @@ _FIX = "Put the model in inference mode: model.eval(), or training=False."
 
 
 def _differ(first: Array, second: Array, tolerance: float) -> bool:
-    """Empty tensors and NaNs have no finite error, and yet are steady."""
+    """Equal arrays never differ, even empty ones or those with NaNs, whose relative error is not finite."""
     return not np.array_equal(first, second, equal_nan=True) and relative_error(first, second) > tolerance
 
 
 def _first_unsteady(site: Site, call: Call, trace: Trace, again: Trace) -> Call | None:
-    """The first step up to the call that gives other values in a second run."""
+    """Find the first step, up to `call`, whose output changes in a second run."""
     upstream = {call, *call.ancestors()}
     for step in trace.calls:
         # An output's values are from a plain run, which may rightly differ from a traced one.
         if step in upstream and not (step.kind == "output" and step.parents):
             second = trace.same_call(step, again)
             if second and _differ(step.outputs[0], second.outputs[0], site.tolerance):
-                # Where both sides drew the same numbers, the sampling is not what parts them.
+                # If both sides drew the same random numbers, randomness is not why they differ.
                 return None if step in site.pairing.agreed else step
     return None
 
 
 def _with_other_numbers(runner: Runner, inputs: Inputs) -> Trace:
-    """The first run may draw the very numbers that the proof did."""
+    """Trace twice and keep the second, since the first run may draw the same random numbers as the proof."""
     runner.trace(inputs, inner=False)
     return runner.trace(inputs)
 

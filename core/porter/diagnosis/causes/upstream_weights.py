@@ -1,4 +1,4 @@
-"""Faults in layers before the site that had no partner, or found the wrong one. The whole target is rerun."""
+"""Detect wrong weights in earlier layers that were unpaired or wrongly paired, by rerunning the whole target."""
 
 import itertools
 import re
@@ -16,7 +16,7 @@ _MOST_TRIALS = 40
 
 class WeightChange(NamedTuple):
     weights: dict[str, Array]
-    #: What it shows if the target agrees with those weights.
+    #: What to report if the target agrees with those weights.
     finding: Finding
 
 
@@ -25,7 +25,7 @@ def _shapes(call: Call) -> list[tuple[int, ...]]:
 
 
 def _exchanges(layers: list[Call]) -> Iterator[WeightChange]:
-    """Two branches with each other's weights both look right, until they meet."""
+    """Try swapping the weights of parallel layers. Swapped branches both look right until they meet."""
     for first, second in itertools.combinations(layers, 2):
         if _shapes(first) == _shapes(second) and not set(first.parents).isdisjoint(second.parents):
             weights = dict(zip(first.weights, second.weights.values(), strict=True))
@@ -35,7 +35,7 @@ def _exchanges(layers: list[Call]) -> Iterator[WeightChange]:
 
 
 def _regroupings(call: Call) -> Iterator[WeightChange]:
-    """A fused projection whose rows go by head where they should go by block, or the reverse."""
+    """Try other row orders for a fused projection, such as by head instead of by block."""
     axis = -1 if call.conventions.outputs_last else 0
     rows = next(iter(call.weights.values())).shape[axis]
 
@@ -80,7 +80,7 @@ def _transposes(call: Call) -> Iterator[WeightChange]:
 
 
 def _from_source(site: Site, call: Call) -> Iterator[WeightChange]:
-    """The source's tensors of the same size, for a layer that the source has inside a larger one."""
+    """Try the source's tensors of the same size, for a layer that is part of a larger one in the source."""
     candidates: dict[str, Array] = {}
     for other in [site.source, *site.source.ancestors()]:
         candidates |= other.weights
@@ -96,19 +96,19 @@ def _from_source(site: Site, call: Call) -> Iterator[WeightChange]:
 
 
 def _has_namesake(site: Site, call: Call) -> bool:
-    """A layer that equals the source's of its own name holds the right weights. It is their use that differs."""
+    """Whether the layer agrees with the source's layer of the same name, which shows that its weights are right."""
     words = re.split(r"[./]", call.name.strip("/"))
     twins = (re.split(r"[./]", twin.name) for twin in site.pairing.twins.get(call, ()) if twin.weights)
     return any(twin == words[: len(twin)] for twin in twins)
 
 
 def _nearest_layers(call: Call) -> list[Call]:
-    """Upstream, those with weights."""
+    """Return the nearest upstream layers that have weights."""
     return [layer for layer in call.ancestors(lambda step: not step.weights) if layer.weights]
 
 
 def exchanged_before(site: Site) -> Finding | None:
-    """Two layers that read the same tensor and have each other's weights make the *next* layers look swapped."""
+    """Detect swapped weights in two layers that read the same tensor, which make the *next* layers look swapped."""
     for call in _nearest_layers(site.target):
         readers = {reader for parent in call.parents for reader in site.pairing.consumers[parent] if reader.weights}
         for sibling in sorted(readers - {call}, key=site.position):

@@ -1,4 +1,4 @@
-"""Weights that are permuted, swapped, rounded or simply other, in the layer at the site."""
+"""Detect permuted, swapped, rounded or otherwise wrong weights in the first layer that differs."""
 
 import itertools
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from porter.support.arrays import Array
 
 
 def _by_shape(source: Call, target: Call) -> Iterator[dict[str, Array]]:
-    """For layers that porter does not know: each way to take the source's tensors by their sizes."""
+    """Yield each way to pair the tensors by shape, for a kind of layer that porter does not know."""
     candidates = [view for theirs in source.weights.values() for view in (theirs, theirs.T)]
     options = []
     for ours in target.weights.values():
@@ -59,7 +59,7 @@ def explain(site: Site) -> Finding | None:
 
 
 def _confirmed(site: Site, expected: dict[str, Array], kind: str, message: str) -> Finding:
-    """A layer that agrees is not enough: its weights may be right to differ, for the sake of what follows."""
+    """Check the corrected weights on the whole model, since they may differ on purpose to suit a later layer."""
     if site.outputs_restored_by(expected):
         return Finding(kind, f"{message}\nWith the source's values, the outputs agree.")
     every = dict(expected)
@@ -88,7 +88,7 @@ def _wrong(target: Call, expected: dict[str, Array]) -> list[str]:
 
 
 def _restores(site: Site, expected: dict[str, Array]) -> bool:
-    """Also when the layer has a second fault in its epsilon, or a bias that was folded elsewhere."""
+    """Whether these weights make the layer agree, allowing for a wrong epsilon or a bias that was folded elsewhere."""
     if site.restored_by(expected):
         return True
     epsilon = site.source.config.get("epsilon")
@@ -99,7 +99,7 @@ def _restores(site: Site, expected: dict[str, Array]) -> bool:
 
 
 def _lacks_only(site: Site, leftover: dict[str, Array], expected: dict[str, Array] | None = None) -> bool:
-    """Whether the source's layer equals the target's once those roles are made neutral."""
+    """Whether the layers agree once the source's `leftover` tensors, which the target lacks, are made neutral."""
     roles = {
         role: values for role, values in (weight_roles.canonical(site.source) or {}).items() if role not in leftover
     }
@@ -110,7 +110,7 @@ def _lacks_only(site: Site, leftover: dict[str, Array], expected: dict[str, Arra
 
 
 def _elsewhere(site: Site, expected: dict[str, Array]) -> dict[str, Array]:
-    """The layer's other roles, and the source's other layers under the target's names where known."""
+    """Collect the tensors that may have been loaded by mistake: this layer's others, and other source layers'."""
     names = {theirs: ours.name for ours, theirs in site.pairing.partners.items()}
     others = {name: expected[name] for name in relation.differing(expected, site.target.weights)}
     for call in site.pairing.source.calls:

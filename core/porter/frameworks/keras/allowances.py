@@ -1,4 +1,4 @@
-"""Which of a Keras model's layers have names that depend on what the process built before."""
+"""Find the layers that Keras named automatically, whose names depend on what the process built before."""
 
 from porter.frameworks.keras.layers import Layer, class_names, walk
 from porter.mapping.allowances import Allowances
@@ -10,6 +10,6 @@ def allowances(model: Layer) -> Allowances:
 
 
 def _is_named_by_keras(layer: Layer) -> bool:
-    """After its class, or after a base: Keras 2 calls a Functional `model`. Bidirectional adds a direction."""
+    """Keras names a layer after its class or a base class (`model` in Keras 2). Bidirectional adds a direction."""
     word = stem(layer.name).removeprefix("forward_").removeprefix("backward_").removeprefix("private_")
     return word.replace("_", "") in {name.replace("_", "").lower() for name in class_names(layer)}

@@ -1,4 +1,4 @@
-"""All that the config in a Keras file shows about a flavour's rebuild of it."""
+"""Check a flavour's rebuilt model against the config that is stored in a Keras file."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -35,7 +35,7 @@ def structure(
 
 
 def of_weighted(stored: Mapping[str, Any], built: Mapping[str, Any], real_names: Mapping[str, str]) -> Structure:
-    """Only the file's own model can show what lies between them, unless the two configs are the same."""
+    """Compare only the layers with weights. Unless the configs are identical, only a run can check the rest."""
     try:
         paths = {name.split("/")[-2]: real.rpartition("/")[0] for name, real in real_names.items()}
         if difference := stored_config.weighted_difference(stored, built, paths):

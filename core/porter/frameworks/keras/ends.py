@@ -1,4 +1,4 @@
-"""What a stored Keras model does before its network and after it."""
+"""Find what a stored Keras model does before its backbone (preprocessing) and after it (a head)."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import takewhile
@@ -17,7 +17,7 @@ _AFTER_A_MAP = {"Activation", "ReLU", "Add", "Concatenate", "Multiply", "TFOpLam
 _MAKES_NEW = ("Conv2D", "Dense", "Flatten", "SeparableConv2D", "Conv2DTranspose")
 RESIZING = ("Resizing", "CenterCrop")
 _FIRST_OF_A_NETWORK = ("ZeroPadding2D", "Conv2D")
-#: What Keras's Normalization divides by at least.
+#: The smallest number that Keras's Normalization divides by.
 _LEAST_STD = 1e-7
 
 
@@ -29,7 +29,7 @@ def stated_preprocessing(listing: Listing) -> dict[str, Any] | None:
 
 
 def preprocessing(listing: Listing) -> dict[str, Any] | None:
-    """The `preprocess` setting that equals its first layers, if they only scale and shift pixels of 0..255."""
+    """Express the model's first layers as a `preprocess` setting, if they only scale and shift pixels of 0..255."""
     mean, std = np.zeros(3), np.ones(3)
     for node in main_path(listing.config)[1:]:
         if node.kind in _FIRST_OF_A_NETWORK:
@@ -41,7 +41,7 @@ def preprocessing(listing: Listing) -> dict[str, Any] | None:
             return None
         mean, std = mean + step[0] * std, std * step[1]
     is_idle = not mean.any() and (std == 1).all()
-    # Layers that enlarge their input were not given pixels of 0..255.
+    # Layers that scale their input up cannot have been meant for pixels of 0..255.
     if is_idle or not np.isfinite([mean, std]).all() or std.min() < 1:
         return None
     return {"channels": "rgb", "mean": (mean.round(9) + 0.0).tolist(), "std": std.round(9).tolist()}
@@ -65,7 +65,7 @@ def _mean_and_std(node: ConfigNode, listing: Listing) -> tuple[Array, Array] | N
 
 
 def _per_channel(value: Any) -> Array:
-    if isinstance(value, dict):  # an array or a tuple, as Keras spells them
+    if isinstance(value, dict):  # an array or a tuple, as Keras stores them
         value = value["items"] if "items" in value else value["config"]["value"]
     return np.broadcast_to(np.asarray(value, np.float64).reshape(-1), 3)
 
@@ -79,7 +79,7 @@ def final_activation(stored: Mapping[str, Any]) -> str:
 def tails(
     stored: Mapping[str, Any], built: Mapping[str, Any], layers: Mapping[str, str]
 ) -> tuple[list[ConfigNode], ...]:
-    """The layers with which each model goes on, from where the two part after their last shared weights."""
+    """Return each model's remaining layers, from where the two diverge after their last shared weights."""
     theirs, ours = _after(main_path(stored), set(layers.values())), _after(main_path(built), layers)
     while theirs and ours and theirs[0].kind == ours[0].kind:
         theirs, ours = theirs[1:], ours[1:]
@@ -92,7 +92,7 @@ def _after(path: Sequence[ConfigNode], weighted: Collection[str]) -> list[Config
 
 
 def kinds_after_last(stored: Mapping[str, Any], is_own: Callable[[str], bool]) -> list[str] | None:
-    """The classes of the layers after the last of a network's own, up to the next that may have weights."""
+    """List the classes of the layers that follow the backbone's last, up to the next that may have weights."""
     try:
         path = main_path(stored)
     except (LookupError, TypeError, AttributeError, ValueError):
@@ -104,7 +104,7 @@ def kinds_after_last(stored: Mapping[str, Any], is_own: Callable[[str], bool]) -
 
 
 def has_other_steps(stored: Mapping[str, Any], *, has_top: bool, may_pool_otherwise: bool) -> bool:
-    """Whether a model with no weights but a known network's does anything around it that a plugin's port would lack."""
+    """Whether the model has weightless layers before or after its backbone that a plugin's port would lack."""
     try:
         kinds = [node.kind for node in main_path(stored)[1:]]
     except (LookupError, TypeError, AttributeError, ValueError):

@@ -11,7 +11,7 @@ Layer = Any
 
 
 def library_of(layer: Layer) -> ModuleType:
-    """keras or tf_keras."""
+    """Return the module that the layer comes from: keras or tf_keras."""
     base = next(kind for kind in type(layer).__mro__ if kind.__name__ == "Layer")
     return sys.modules[base.__module__.partition(".")[0]]
 
@@ -27,14 +27,14 @@ def class_names(value: object) -> list[str]:
 
 
 def walk(model: Layer, scope: str = "") -> Iterator[tuple[str, Layer]]:
-    """Every layer, under its path from the model."""
+    """Yield every nested layer with its path from the model."""
     for layer in children(model):
         yield scope + layer.name, layer
         yield from walk(layer, f"{scope}{layer.name}/")
 
 
 def variables(model: Layer, name: str = "") -> dict[str, Any]:
-    """Its own and its layers', as `LAYER/ROLE`. A shared one is listed once."""
+    """Return the variables of a model and its layers, named `LAYER/ROLE`. A shared one is listed once."""
     found: dict[int, tuple[str, Any]] = {}
     for path, layer in [(name, model), *walk(model, f"{name}/" if name else "")]:
         inherited = {id(variable) for child in children(layer) for variable in child.weights}
@@ -47,7 +47,7 @@ def variables(model: Layer, name: str = "") -> dict[str, Any]:
 
 @contextmanager
 def replaced(layer: Layer, attribute: str, value: object) -> Iterator[None]:
-    """Past Keras's own tracking of attributes, and undone afterwards."""
+    """Set an attribute for the duration of the block, bypassing Keras's attribute tracking."""
     own = layer.__dict__
     before = {attribute: own[attribute]} if attribute in own else {}
     own[attribute] = value

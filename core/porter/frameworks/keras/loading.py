@@ -1,4 +1,4 @@
-"""Have Keras read a file as it would anywhere, and in float32."""
+"""Helpers that make Keras load a file the same way on every machine, and in float32."""
 
 import json
 import re
@@ -22,7 +22,7 @@ _NARROW = re.compile(r"(mixed_)?b?float16")
 
 @contextmanager
 def usual_settings(library: ModuleType) -> Iterator[None]:
-    """Whatever a file leaves unsaid would otherwise come from the user's keras.json."""
+    """Use Keras's default settings, so that the user's keras.json cannot fill in what a file leaves out."""
     backend, precision = library.backend, library.mixed_precision
     with ExitStack() as undo:
         undo.callback(precision.set_global_policy, precision.global_policy())
@@ -37,7 +37,7 @@ def usual_settings(library: ModuleType) -> Iterator[None]:
 
 @contextmanager
 def ending_in(ending: str, path: Path) -> Iterator[str]:
-    """Keras tells formats by their names, and porter by their content."""
+    """Yield a path to the file that has this extension, since Keras picks the format by the file's name."""
     if not ending or "".join(path.suffixes) == ending:
         yield str(path.absolute())
         return
@@ -67,7 +67,7 @@ def load_weights(model: Layer, path: Path, library: ModuleType) -> None:
 
 
 def restore_masks(model: Layer, version: str) -> bool:
-    """Keras 3.16 stopped passing masks on from recurrent layers. Gives whether that would have changed this model."""
+    """Make recurrent layers pass masks on, as they did before Keras 3.16. Return whether that affects the model."""
     layers = [layer for _, layer in walk(model)]
     if not version.startswith("3.") or int(re.split(r"\D", version)[1]) >= _FIRST_WITHOUT_MASKS:
         return False
@@ -80,7 +80,7 @@ def restore_masks(model: Layer, version: str) -> bool:
 
 
 def widened(model: Layer, library: ModuleType) -> Layer:
-    """The noise of 16 bits would hide real faults."""
+    """Rebuild a 16-bit model in float32, since its rounding noise would hide real faults."""
     if not any(_NARROW.fullmatch(str(layer.compute_dtype)) for _, layer in walk(model)):
         return model
     wide = library.models.model_from_json(json.dumps(_in_float32(json.loads(model.to_json()))))

@@ -1,4 +1,4 @@
-"""Say in Keras 2's words what older configs meant. No library loads some of them any more."""
+"""Upgrade old configs to Keras 2's format, since no library loads some of them any more."""
 
 from typing import Any
 
@@ -73,7 +73,7 @@ def _from_keras_1(entry: dict[str, Any]) -> None:
 
 
 def _drop_usual_window(nodes: object) -> None:
-    """Keras writes a function's name for such an argument, and cannot read that. This one is the default."""
+    """Remove `window_fn="hann_window"`. It is the default, and Keras cannot read back the name that it wrote."""
     if isinstance(nodes, dict) and nodes.get("window_fn") == "hann_window":
         del nodes["window_fn"]
     for item in nodes if isinstance(nodes, list) else ():
@@ -81,7 +81,7 @@ def _drop_usual_window(nodes: object) -> None:
 
 
 def upgrade(config: dict[str, Any], *, from_keras_1: bool) -> bool:
-    """Changes the config. Gives whether some layer is now another class than the one that was saved."""
+    """Upgrade the config in place. Return whether any layer now has a different class than it was saved with."""
     is_rebuilt = from_keras_1
     for entry in entries(config):
         if not isinstance(entry.get("config"), dict):

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
-#: Each one's module, and its arguments. A user's class of the same name is told by those.
+#: Each layer's module and argument names, which tell it from a user's class of the same name.
 _LAYERS = {
     "LayerScale": ("convnext", {"init_values", "projection_dim"}),
     "StochasticDepth": ("convnext", {"drop_path_rate"}),

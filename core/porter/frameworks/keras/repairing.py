@@ -27,7 +27,7 @@ from porter.support.errors import PorterError
 
 @dataclass
 class Repairs:
-    """What was done to a model on its way out of its file."""
+    """What porter had to change or assume to load a model."""
 
     rebuilt: str = ""
     assumptions: list[str] = field(default_factory=list)
@@ -76,7 +76,7 @@ def open_model(path: Path, saved: Saved, opening: Opening, library: ModuleType) 
 def _from_copy(
     path: Path, ending: str, config: Mapping[str, Any], objects: Mapping[str, object], library: ModuleType
 ) -> Layer:
-    """Keras loads the weights of each version by its own rules, but only with the config that lies beside them."""
+    """Load a copy of the file with the edited config, since Keras reads the config and the weights together."""
     with tempfile.TemporaryDirectory(prefix="porter-") as folder:
         duplicate = Path(folder, f"model{ending or '.keras'}")
         if ending == ".h5":
@@ -110,7 +110,7 @@ def _write_archive(original: Path | zipfile.Path, duplicate: Path, config: Mappi
 
 
 def from_checkpoint(config: dict[str, Any], prefix: Path) -> Layer:
-    """The Keras 2 model inside a SavedModel, without any of its functions."""
+    """Rebuild the Keras 2 model in a SavedModel from its config and checkpoint, without loading its functions."""
     library = importlib.import_module("tf_keras")
     past = Repairs(left_behind=training_only.strip(config))
     objects = substituting.substitute(config, {}, library, prefix)

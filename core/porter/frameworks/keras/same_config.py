@@ -1,6 +1,6 @@
-"""Whether a stored config is the built model's own, so that loading the file could show nothing more.
+"""Decide whether a stored config equals the built model's, in which case loading the file would prove no more.
 
-Any doubt is a no, which costs only the time to load it.
+In doubt the answer is no, which costs only the time to load it.
 """
 
 import re
@@ -10,12 +10,15 @@ from typing import Any
 #: Arguments that inference does not read.
 _IDLE = re.compile(r"name|trainable|momentum|.*_(initializer|regularizer|constraint)")
 _STOCK_MODULES = (None, "keras.layers")
-#: Applied to a model's logits, these leave the choice to the user.
+#: Final activations that a stored model may apply where the port returns logits.
 VIEWS = ("softmax", "sigmoid")
 
 
 def identical(stored: Mapping[str, Any], built: Mapping[str, Any], layers: Mapping[str, str]) -> bool:
-    """But for names, the input's size and a final one of `VIEWS`. `layers` gives the stored names of weighted ones."""
+    """Whether the configs are equal except for names, the input size and a final activation in `VIEWS`.
+
+    `layers` maps each built layer with weights to its stored name.
+    """
     if stored["class_name"] != built["class_name"] or "output_layers" not in built["config"]:
         return False
     theirs, ours = stored["config"]["layers"], built["config"]["layers"]
@@ -51,7 +54,7 @@ def _flat(value: object) -> list[object]:
 
 
 def _wiring(value: Any, names: Mapping[str, str]) -> Any:
-    """A call's arguments, with each tensor as the layer that it comes from."""
+    """Normalise a call's arguments, replacing each tensor with the layer that produces it."""
     if isinstance(value, dict) and value.get("class_name") == "__keras_tensor__":
         return _wiring(value["config"]["keras_history"], names)
     if isinstance(value, dict):

@@ -1,4 +1,4 @@
-"""What a saved Keras model says about itself, read without Keras."""
+"""Read a saved Keras model's config and version without importing Keras."""
 
 import json
 import mmap
@@ -12,7 +12,7 @@ from porter.formats.detect import head_of, read_file
 from porter.formats.faults import check_header_size, reading
 from porter.support.errors import PorterError
 
-#: In a `.keras` archive, and in the folder that Keras writes in its place.
+#: The files in a `.keras` archive, or in the folder that Keras can write instead.
 CONFIG, METADATA, WEIGHTS = "config.json", "metadata.json", "model.weights.h5"
 ARCHITECTURE_ONLY = ".json"
 
@@ -20,21 +20,21 @@ ARCHITECTURE_ONLY = ".json"
 @dataclass(frozen=True)
 class Saved:
     config: dict[str, Any]
-    #: Of the Keras that wrote it.
+    #: The version of Keras that wrote the file.
     version: str
-    #: The ending by which Keras knows this kind of file. Empty for a folder.
+    #: The extension that Keras expects for this kind of file. Empty for a folder.
     ending: str
 
     @property
     def library(self) -> str:
-        """Keras 3 refuses most older files, and changes the meaning of others."""
+        """The Keras to load it with. Keras 3 refuses most older files, and changes the meaning of others."""
         if self.version:
             return "tf_keras" if self.version.startswith(("0.", "1.", "2.")) else "keras"
         return "keras" if "module" in self.config else "tf_keras"
 
 
 def read(path: Path) -> Saved | None:
-    """None for anything but a whole model or an architecture. Its weights are checked to lie inside the file."""
+    """Return None unless `path` is a whole model or an architecture. Weights must lie inside the file."""
     with reading(path):
         if path.is_dir():
             return _in_folder(path)
@@ -64,7 +64,7 @@ def _document(path: Path) -> dict[str, Any]:
 
 
 def _in_hdf5(path: Path) -> Saved | None:
-    # Listing an HDF5 file takes a process, which a file of weights alone can be spared.
+    # Listing an HDF5 file starts a process, so first rule out files that hold only weights.
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
         if content.find(b"model_config") < 0:
             return None
@@ -74,7 +74,7 @@ def _in_hdf5(path: Path) -> Saved | None:
 
 def _in_archive(path: Path) -> Saved | None:
     checkpoint = read_file(path, [keras_files.ARCHIVE])
-    # With Keras's own zip reader, so that the config that is screened is the one that it will load.
+    # Use the same zip reader as Keras, so that the config that is checked is the one that Keras will load.
     with zipfile.ZipFile(path) as archive:
         names = archive.namelist()
         if len(set(names)) < len(names):

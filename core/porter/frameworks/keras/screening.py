@@ -37,7 +37,7 @@ _MODULE = re.compile(
     rf"(tf_)?keras(\.src)?(\.({'|'.join(_CLASS_HOMES)}|activations|models|engine|ops|dtype_policies|mixed_precision)"
     r"(\.\w+)*)?"
 )
-#: What Keras 2 may call in TensorFlow, for an operation between layers.
+#: The TensorFlow functions that a Keras 2 config may call between layers.
 _TF_FUNCTION = re.compile(
     r"(compat\.v1\.)?((math|nn|linalg|signal|__operators__)\.\w+|image\.(resize\w*|rgb_to_\w+|flip_\w+|central_crop"
     r"|per_image_standardization|extract_patches|convert_image_dtype)|broadcast_to|cast|clip_by_value|concat"
@@ -48,12 +48,12 @@ _TF_FUNCTION = re.compile(
 
 
 def hazard(config: Mapping[str, Any], library: ModuleType) -> str | None:
-    """The first, in words. The model's own `compile_config` is never loaded, so it may name anything."""
+    """Describe the first unsafe entry, if any. `compile_config` is never loaded, so it is not checked."""
     return next((reason for _, reason in hazards({**config, "compile_config": None}, library)), None)
 
 
 def hazards(value: object, library: ModuleType, given: Collection[str] = ()) -> Iterator[tuple[dict[str, Any], str]]:
-    """Each outermost entry that is one, and why. `given` are the names of the user's own objects."""
+    """Yield each outermost unsafe entry with the reason. `given` names the user's own objects, which are allowed."""
     if isinstance(value, dict) and "class_name" in value:
         name = value.get("config") if value["class_name"] == "function" else value["class_name"]
         is_given = str(name) in given and value.get("module") is None
@@ -66,7 +66,7 @@ def hazards(value: object, library: ModuleType, given: Collection[str] = ()) -> 
 
 
 def entries(value: object) -> Iterator[dict[str, Any]]:
-    """Every object in a config. One may be changed before those inside it are reached."""
+    """Yield every object in a config, outermost first. The caller may edit each before its children are visited."""
     if isinstance(value, dict) and "class_name" in value:
         yield value
     if isinstance(value, dict | list):

@@ -1,4 +1,4 @@
-"""A Keras model's input and layers, in words."""
+"""Summarise a Keras model's input shape and layers."""
 
 from porter.frameworks.framework import Sketch
 from porter.frameworks.keras.ends import RESIZING

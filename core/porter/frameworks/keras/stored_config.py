@@ -20,7 +20,7 @@ class ConfigNode:
     kind: str
     settings: Mapping[str, object]
     parents: tuple["ConfigNode", ...]
-    #: All its arguments.
+    #: All the layer's arguments. `settings` has only those that are compared.
     config: Mapping[str, Any] = field(default_factory=dict)
 
 
@@ -29,7 +29,7 @@ def is_idle(kind: str) -> bool:
 
 
 def _names_in(value: object) -> Iterator[str]:
-    """The layers that a call reads, in the spelling of Keras 2 or 3."""
+    """Yield the names of the layers that a call reads, from a config of Keras 2 or 3."""
     if isinstance(value, list) and len(value) in (3, 4) and isinstance(value[0], str) and isinstance(value[1], int):
         yield value[0]
     elif isinstance(value, list | dict):
@@ -62,7 +62,7 @@ def _node(layer: Mapping[str, Any], parents: tuple[ConfigNode, ...]) -> ConfigNo
 def _graph(
     model: Mapping[str, Any], fed: tuple[ConfigNode, ...], everything: dict[str, list[ConfigNode]]
 ) -> ConfigNode:
-    """Adds each layer to `everything`, nested models' too, and gives the last."""
+    """Add each layer to `everything`, including those of nested models, and return the last."""
     config = model["config"]
     own: dict[str, ConfigNode] = {}
     last = fed
@@ -82,7 +82,7 @@ def _graph(
 
 
 def main_path(model: Mapping[str, Any]) -> list[ConfigNode]:
-    """From the input to the last layer, by way of each layer's first argument."""
+    """List the layers from the input to the output, following each layer's first argument."""
     path = [_graph(model, (ConfigNode("input", "InputLayer", {}, ()),), {})]
     while path[-1].parents:
         path.append(path[-1].parents[0])
@@ -92,7 +92,7 @@ def main_path(model: Mapping[str, Any]) -> list[ConfigNode]:
 def compare(
     stored: Mapping[str, Any], built: Mapping[str, Any], layers: Mapping[str, str]
 ) -> tuple[str | None, list[str]]:
-    """The first difference, and the kinds of layer that the stored model runs before the network.
+    """Return the first difference, and the kinds of layer that the stored model runs before the network.
 
     `layers` gives the stored name for each layer of the built model that has weights.
     """
@@ -140,7 +140,7 @@ def compare(
 
 
 def weighted_difference(stored: Mapping[str, Any], built: Mapping[str, Any], paths: Mapping[str, str]) -> str | None:
-    """In the arguments of a layer with weights. `paths` gives the stored model's for each of the built one's."""
+    """Describe the first differing argument of a layer with weights. `paths` maps built names to stored paths."""
     stored_nodes: dict[str, list[ConfigNode]] = {}
     built_nodes: dict[str, list[ConfigNode]] = {}
     _graph(stored, (), stored_nodes)
@@ -160,7 +160,7 @@ def weighted_difference(stored: Mapping[str, Any], built: Mapping[str, Any], pat
 
 
 def _plainly(value: object) -> object:
-    """Keras's versions differ in how they write a number, and in what they call SiLU."""
+    """Normalise a setting, since versions of Keras differ in how they write numbers and in what they call SiLU."""
     if isinstance(value, dict) and value.get("class_name") == "function":
         value = value["config"]
     return f"{value:.6g}" if isinstance(value, float) else "silu" if value == "swish" else value

@@ -1,4 +1,4 @@
-"""Put the user's own functions and classes in place of what a file stores of them, which is never run."""
+"""Replace the custom functions and classes in a config with the user's own. The file's code is never run."""
 
 import collections
 import inspect
@@ -14,7 +14,7 @@ from porter.frameworks.opening import NeedsLayers
 from porter.support.errors import PorterError, unknown
 
 _ACTIVATIONS = ("activation", "recurrent_activation")
-#: The first MobileNets had it as a custom object.
+#: The first MobileNets stored relu6 as a custom object.
 _WELL_KNOWN = {"relu6": tf.nn.relu6}
 _KEPT = ("name", "batch_input_shape", "arguments")
 _ON_TEXT = ("StringLookup", "IntegerLookup", "TextVectorization", "Hashing", "HashedCrossing")
@@ -22,7 +22,7 @@ _REPLACEABLE = ("Lambda", "function")
 
 
 def _maker(given: Any, library: ModuleType) -> type:
-    """What Keras takes for a class, and makes a Lambda layer with."""
+    """Wrap the user's function or class in a class whose `from_config` builds the replacement for a Lambda layer."""
 
     def from_config(config: dict[str, Any]) -> Any:
         arguments = config.pop("arguments", None) or {}
@@ -36,7 +36,7 @@ def _maker(given: Any, library: ModuleType) -> type:
 
 
 def _drop_unwanted(settings: dict[str, Any], kind: type) -> None:
-    """Keras saves these for every layer, though many a class was written not to take them."""
+    """Remove the arguments that Keras saves for every layer, if this class does not accept them."""
     parameters = inspect.signature(kind).parameters
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         for name in {"name", "trainable", "dtype"} - set(parameters):
@@ -53,7 +53,7 @@ def _check_arguments(name: str, given: Any, arguments: Mapping[str, object]) -> 
 
 
 def _short(name: object) -> str:
-    """Keras writes a registered object as `package>name`."""
+    """Strip the package from a registered object's name, which Keras writes as `package>name`."""
     return str(name).rpartition(">")[2]
 
 
@@ -65,7 +65,7 @@ def _name_of(entry: Mapping[str, Any]) -> str:
 def substitute(
     config: dict[str, Any], given: Mapping[str, object], library: ModuleType, path: Path
 ) -> dict[str, object]:
-    """Changes the config, and gives its custom objects. Refuses all that is still missing at once."""
+    """Edit the config in place and return its custom objects. Raise one error that lists all that is missing."""
     objects: dict[str, object] = {}
     seen: set[str] = set()
     used: set[str] = set()
@@ -132,7 +132,7 @@ def _refuse_missing(
     ]
     for entry, reason in hazards:
         kind, name = entry["class_name"], _name_of(entry)
-        # One class stands for all its layers.
+        # Ask once for a class that several layers use.
         name = _short(kind) if instances[kind] > 1 and kind not in _REPLACEABLE else name
         if name:
             missing[name] = f"{missing[name]}; {reason}" if name in missing and reason not in missing[name] else reason

@@ -1,4 +1,4 @@
-"""Theano convolved with flipped kernels, and padded "same" in its own way."""
+"""Adapt models that were trained with Theano, which flipped its kernels and padded "same" differently."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,7 +11,7 @@ from porter.support.errors import PorterError
 
 
 def evidence(weights: Path, config: Mapping[str, Any], *, is_keras_1: bool) -> str | None:
-    """None for any other backend, empty if the file says so, and else why porter takes it to be Theano's."""
+    """Return why the weights seem to be Theano's: "" if the file says so, or None if they are not."""
     import h5py
 
     if not h5py.is_hdf5(weights):
@@ -32,7 +32,7 @@ def evidence(weights: Path, config: Mapping[str, Any], *, is_keras_1: bool) -> s
 
 
 def flip_kernels(model: Layer) -> bool:
-    """Gives whether there were any."""
+    """Flip every convolution kernel in place. Return whether there were any."""
     layers = {
         id(layer): layer for _, layer in walk(model) if getattr(layer, "padding", None) in ("valid", "same", "causal")
     }

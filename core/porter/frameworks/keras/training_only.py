@@ -1,4 +1,4 @@
-"""What only training uses. It must not stop a file from loading, and the user must hear that it is gone."""
+"""Find what only training uses, so that it cannot stop a file from loading and can be reported as left out."""
 
 from collections.abc import Collection
 from typing import Any
@@ -14,7 +14,7 @@ def _word(key: str) -> str | None:
 
 
 def strip(config: dict[str, Any]) -> dict[str, list[str]]:
-    """Changes the config. Gives what was removed, with the layers that had it."""
+    """Remove regularisers, constraints and initialisers in place. Return the layers that had the first two."""
     removed: dict[str, list[str]] = {}
     config.pop("compile_config", None)
     for entry in entries(config):
@@ -22,7 +22,7 @@ def strip(config: dict[str, Any]) -> dict[str, list[str]]:
         if isinstance(settings, dict):
             entry.pop("compile_config", None)
             for key, value in settings.items():
-                # The weights are loaded, so zeros do, and are the quickest to make.
+                # The weights are loaded afterwards, so use the cheapest initialiser.
                 if key.endswith("initializer") and value:
                     settings[key] = "zeros"
                 elif (word := _word(key)) and value:
@@ -32,7 +32,10 @@ def strip(config: dict[str, Any]) -> dict[str, list[str]]:
 
 
 def of_layers(model: Layer, changing: Collection[Layer]) -> dict[str, list[str]]:
-    """`changing` are the layers that compute otherwise in training, and were translated as they run in inference."""
+    """Map each training-only feature that a translation loses to the layers that have it.
+
+    `changing` are the layers that behave differently in training, and were translated as they run in inference.
+    """
     found: dict[str, list[str]] = {}
     for _, layer in [("", model), *walk(model)]:
         kind = type(layer).__name__

@@ -1,4 +1,4 @@
-"""The tensors that a model keeps in other files."""
+"""Find the tensors that an ONNX model keeps in external data files."""
 
 import os
 from collections.abc import Iterator
@@ -29,9 +29,9 @@ def tensors(model: Any) -> Iterator[Any]:
 
 
 def follow_links(model: Any, path: Path) -> tuple[Path, list[Path]]:
-    """Make the model name its real data files, since onnx and its runtime refuse links, as in the hub's cache.
+    """Resolve symlinks to the model's data files, as in the hub's cache, since onnx and its runtime refuse them.
 
-    Gives the folder that the names are now relative to, and the files.
+    Return the folder that the names are now relative to, and the files.
     """
     entries = [entry for tensor in tensors(model) for entry in tensor.external_data if entry.key == "location"]
     with reading(path):

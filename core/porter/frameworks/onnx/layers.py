@@ -43,13 +43,13 @@ def attributes(node: onnx.NodeProto) -> dict[str, Any]:
 @dataclass(frozen=True)
 class OnnxLayer:
     kind: str
-    #: One, or a product and the sum that adds its bias.
+    #: One node, or a MatMul and the Add of its bias.
     nodes: list[onnx.NodeProto]
     #: The initializer behind each of its weights.
     initializers: dict[str, str]
 
     def call(self, session: Session) -> Call:
-        """Without its inputs and outputs."""
+        """Describe the layer as a `Call`, leaving its inputs and outputs for the caller to fill in."""
         node = self.nodes[0]
         call, settings = Call(name_of(node), self.kind, node.op_type, CONVENTIONS, handle=self), attributes(node)
         call.weights = {key: copied(session.initializer(name)) for key, name in self.initializers.items()}
@@ -63,7 +63,7 @@ class OnnxLayer:
         return call
 
     def rerun(self, session: Session, fed: Array, weights: Weights, epsilon: float | None) -> list[Array]:
-        """For inference."""
+        """Run the layer alone in inference mode, with these weights and this epsilon."""
         nodes = [onnx.NodeProto.FromString(node.SerializeToString()) for node in self.nodes]
         for attribute in nodes[0].attribute:
             if attribute.name == "epsilon" and epsilon is not None:

@@ -32,7 +32,7 @@ _SWITCHES = (
 
 @dataclass(frozen=True)
 class Ends:
-    #: The tensor behind each name, in order.
+    #: Each maps a name to its tensor, in order.
     inputs: Mapping[str, str]
     outputs: Mapping[str, str]
     #: Whether the outputs are told apart by their names, and not by their order.
@@ -40,7 +40,7 @@ class Ends:
 
 
 def cut(nodes: dict[str, Node], signature: Any, opening: Opening, *, frozen: bool) -> Ends:
-    """Changes the nodes: each start becomes a placeholder, and each switch a constant."""
+    """Choose the inputs and outputs. In `nodes`, each start becomes a placeholder and each training flag a constant."""
     declared_inputs = _declared(signature.inputs) if signature else {}
     declared_outputs = _declared(signature.outputs) if signature else {}
     starts: dict[str, str] = {}
@@ -105,7 +105,7 @@ def _rank(node: Node) -> int | None:
 
 
 def _replace(nodes: dict[str, Node], tensor: str, new: Node) -> str:
-    """Put a node without inputs in a tensor's place. Gives its output."""
+    """Replace a tensor with a node that has no inputs, and return that node's output."""
     name, index = split(tensor)
     if len(graphs.output_types(nodes[name])) == 1:
         new.name = name
@@ -140,7 +140,7 @@ def _fix(nodes: dict[str, Node], tensor: str, value: float) -> None:
 
 
 def _set_switches(nodes: dict[str, Node], keys: Mapping[str, str], starts: set[str]) -> None:
-    """`keys` are a signature's names for its tensors."""
+    """Fix the training flags and dropout rates to their inference values. `keys` maps tensors to signature names."""
     for name, node in list(nodes.items()):
         tensor = f"{name}:0"
         if node.op not in (*_PLACEHOLDERS, "PlaceholderWithDefault") or _rank(node) or tensor in starts:
@@ -152,7 +152,7 @@ def _set_switches(nodes: dict[str, Node], keys: Mapping[str, str], starts: set[s
 
 
 def _placeholders(nodes: Nodes, among: Sequence[str]) -> list[str]:
-    """Those with a default count only where there are no others."""
+    """List the placeholders' tensors. Those with a default value count only if there are no others."""
     found = [name for name in among if nodes[name].op in _PLACEHOLDERS]
     found = found or [name for name in among if nodes[name].op == "PlaceholderWithDefault" and _rank(nodes[name]) != 0]
     return [f"{name}:0" for name in found]
@@ -164,7 +164,7 @@ def _pipelines(nodes: Nodes, among: Sequence[str]) -> list[str]:
 
 
 def _last_tensors(nodes: Nodes, starts: Sequence[str], frozen: bool) -> dict[str, str]:
-    """Freezing keeps only what the outputs need. Any other graph has losses, metrics and leftovers too."""
+    """Guess the outputs. A frozen graph ends in them, but any other also has losses, metrics and leftovers."""
     starts = starts or [*_placeholders(nodes, list(nodes)), *_pipelines(nodes, list(nodes))]
     reached, readers = graphs.downstream(nodes, starts), graphs.consumers(nodes)
     awaited = {node_of(tensor) for node in nodes.values() for tensor in node.input if tensor.startswith("^")}
@@ -181,7 +181,7 @@ def _last_tensors(nodes: Nodes, starts: Sequence[str], frozen: bool) -> dict[str
         return {short_name(tensor): tensor for name in last for tensor in _results(nodes[name])}
     if not starts:
         raise GraphError("it has no placeholder. Name its inputs with --start, and its outputs with --end.")
-    # What the first input alone decides ends where the labels come in.
+    # Suggest the last tensors that depend on the first input alone, before the labels come in.
     first = graphs.downstream(nodes, starts[:1]) & forward - graphs.downstream(nodes, starts[1:])
     before_labels = [name for name in nodes if name in first and not first & {*readers[name]}]
     layers = [name for name in nodes if name in first and nodes[name].op in _USUAL_ENDS]

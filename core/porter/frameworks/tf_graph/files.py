@@ -25,7 +25,7 @@ class StoredGraph:
     kind: Kind
     file: Path
     is_text: bool = False
-    #: Of the checkpoint with its variables.
+    #: The path prefix of the checkpoint that holds its variables.
     prefix: Path | None = None
 
 
@@ -49,7 +49,7 @@ def _graph(file: Path) -> StoredGraph | None:
     head = head_of(file)
     if _TEXT_GRAPH.match(head):
         return StoredGraph(Kind.GRAPH, file, is_text=True)
-    # Without the name, by which that format takes a SavedModel too.
+    # Pass no file name, or the format would also accept a saved_model.pb by its name.
     return StoredGraph(Kind.GRAPH, file) if tf_graph.FORMAT.detect(Path(), head) else None
 
 

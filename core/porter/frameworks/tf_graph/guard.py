@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from porter.frameworks.tf_graph.nodes import GraphError, Node, attribute, definition
 
-# TensorFlow marks most of what reaches outside as stateful. Of those, only these keep to the session's memory.
+# TensorFlow marks most operations with outside effects as stateful. These stateful ones touch only the session.
 _HARMLESS_STATE = re.compile(
     r"""Variable(V2|Shape)? | VarHandleOp | VarIsInitializedOp | ReadVariableOp | Assign(Add|Sub)?VariableOp
     | DisableCopyOnRead | Resource(Gather|Scatter|StridedSlice)\w* | TemporaryVariable
@@ -19,7 +19,7 @@ _HARMLESS_STATE = re.compile(
     | (Anonymous)?(Mutable)?(Dense)?HashTable\w* | LookupTable\w+ | InitializeTableV2""",
     re.VERBOSE,
 )
-# These are not all marked.
+# These have outside effects, but are not all marked as stateful.
 _REACHING = {
     "runs Python code": re.compile(r"PyFunc"),
     "reads an input pipeline": re.compile(r"Dataset|Iterator|Queue|Reader|Barrier"),
@@ -36,7 +36,7 @@ _CONSOLE = (b"stdout", b"stderr", b"log(info)", b"log(warning)", b"log(error)")
 
 
 def objection(node: Node) -> str | None:
-    """Why an operation must not run."""
+    """Return why an operation must not run, or None if it is safe."""
     for reason, pattern in _REACHING.items():
         if pattern.search(node.op):
             return reason
@@ -51,7 +51,7 @@ def objection(node: Node) -> str | None:
 
 
 def only_computes(operation: str) -> bool:
-    """Whether it has no state, and calls no function."""
+    """Whether an operation is safe, has no state and calls no function."""
     known = definition(operation)
     if known is None or known.is_stateful or any("func" in attribute.type for attribute in known.attr):
         return False
@@ -59,7 +59,7 @@ def only_computes(operation: str) -> bool:
 
 
 def vetted(nodes: Iterable[Node], functions: Mapping[str, Any], advice: str) -> dict[str, Any]:
-    """Check the nodes and every function that they could call. Gives those functions."""
+    """Refuse any unsafe operation in the nodes or in the functions that they can call. Return those functions."""
     used: dict[str, Any] = {}
     pending = list(nodes)
     for node in pending:

@@ -13,7 +13,7 @@ _MOST_NODES, _DEEPEST = 1_000_000, 100
 
 
 def inlined(graph: Any) -> dict[str, Node]:
-    """The nodes by name. The bodies of loops and branches stay in the library."""
+    """Return the nodes by name, with calls inlined. The bodies of loops and branches stay in the library."""
     return expanded(graph.node, {function.signature.name: function for function in graph.library.function})
 
 
@@ -55,13 +55,13 @@ def _has_effects(function: Any, functions: Mapping[str, Any]) -> bool:
 
 
 def _body(call: Node, function: Any, functions: Mapping[str, Any]) -> list[Node]:
-    """The function's nodes under the call's name, and last, one that stands for the call."""
+    """Copy the function's nodes under the call's name, and add a last node that stands for the call's results."""
     scope, signature = f"{call.name}/", function.signature
     given = [tensor for tensor in call.input if not tensor.startswith("^")]
     waits_for = [tensor for tensor in call.input if tensor.startswith("^")]
     arguments: dict[str, str] = dict(zip((argument.name for argument in signature.input_arg), given, strict=True))
     members = {node.name: node for node in function.node_def}
-    # Where nothing is written, the order does not matter, and its edges would get in the way of a cut.
+    # Without side effects, control edges are not needed, and would get in the way of a cut.
     ordered = _has_effects(function, functions)
 
     def outside(tensor: str) -> str:
@@ -93,7 +93,7 @@ def _body(call: Node, function: Any, functions: Mapping[str, Any]) -> list[Node]
 
 
 def _first_of(node: Node, group: str, functions: Mapping[str, Any]) -> int:
-    """Inside a function, outputs are counted within each argument; in a graph, across them all."""
+    """Return the index of an output argument's first tensor. Functions count within arguments, graphs across them."""
     signature = definition(node.op) or (functions[node.op].signature if node.op in functions else None)
     if signature is None:
         return 0  # it is refused if it is needed

@@ -7,7 +7,7 @@ from tensorflow.python.framework import op_def_registry
 
 from porter.support.ordering import sources_first
 
-#: A NodeDef.
+#: A NodeDef protobuf message.
 Node = Any
 Nodes = Mapping[str, Node]
 
@@ -17,11 +17,11 @@ NO_DATAFLOW = ("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike")
 
 
 class GraphError(Exception):
-    """A reason and a next step. Whoever opened the file adds its name."""
+    """A problem with a graph, and what to do about it. The code that opened the file adds the file's name."""
 
 
 def split(tensor: str) -> tuple[str, int]:
-    """The node behind `name`, `name:1` or `^name`, and which of its outputs."""
+    """Split `name`, `name:1` or `^name` into the node's name and the output's index."""
     name, _, index = tensor.removeprefix("^").partition(":")
     return name, int(index or 0)
 
@@ -43,19 +43,19 @@ def data_inputs(node: Node) -> list[str]:
 
 
 def definition(operation: str) -> Any:
-    """Its OpDef, or None if TensorFlow has no such operation."""
+    """Return an operation's OpDef, or None if TensorFlow has no such operation."""
     return op_def_registry.get(operation)
 
 
 def attribute(node: Node, name: str) -> Any:
-    """Files leave out the attributes that have their default values."""
+    """Return an attribute or its default, since files leave out those that have their default values."""
     if name in node.attr:
         return node.attr[name]
     return next(declared.default_value for declared in definition(node.op).attr if declared.name == name)
 
 
 def output_groups(node: Node, signature: Any) -> Iterator[tuple[str, list[int]]]:
-    """Each output argument's name, and the types of its tensors."""
+    """Yield each output argument's name, and the types of its tensors."""
     for argument in signature.output_arg:
         if argument.type_list_attr:
             yield argument.name, list(attribute(node, argument.type_list_attr).list.type)
@@ -65,13 +65,13 @@ def output_groups(node: Node, signature: Any) -> Iterator[tuple[str, list[int]]]
 
 
 def output_types(node: Node) -> list[int]:
-    """Empty for an operation that TensorFlow does not know."""
+    """List the types of a node's outputs. The list is empty if TensorFlow does not know the operation."""
     signature = definition(node.op)
     return [dtype for _, types in output_groups(node, signature) for dtype in types] if signature else []
 
 
 def upstream(nodes: Nodes, ends: Iterable[str], inputs: Callable[[Node], Iterable[str]] | None = None) -> list[str]:
-    """The nodes that must run for these, each after its inputs except in a loop."""
+    """List the nodes that `ends` depend on, each after its inputs except in a loop."""
 
     def before(name: str) -> Iterable[str]:
         return map(node_of, inputs(nodes[name]) if inputs else nodes[name].input)
@@ -88,7 +88,7 @@ def consumers(nodes: Nodes) -> dict[str, list[str]]:
 
 
 def downstream(nodes: Nodes, starts: Iterable[str]) -> set[str]:
-    """The nodes whose values depend on these, which are among them."""
+    """Return the starts, and every node whose values depend on them."""
     readers = consumers(nodes)
     found = set(map(node_of, starts))
     pending = list(found)
@@ -101,9 +101,9 @@ def downstream(nodes: Nodes, starts: Iterable[str]) -> set[str]:
 
 
 def origin(nodes: Nodes, tensor: str, through: Iterable[str] = ()) -> str:
-    """The tensor that this one is a copy of. It also looks `through` these operations, to their first input."""
+    """Follow identities, and the operations in `through`, back to the tensor that this one is a copy of."""
     passed = {"Identity", "IdentityN", *through}
-    for _ in nodes:  # a damaged graph may hold a ring
+    for _ in nodes:  # a damaged graph may have a cycle
         name, index = split(tensor)
         if nodes[name].op not in passed:
             break

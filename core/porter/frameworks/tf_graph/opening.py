@@ -1,4 +1,4 @@
-"""From a file to a `SavedGraph`. TensorFlow gets only the nodes that are needed, and only once they are vetted."""
+"""Load a file as a `SavedGraph`. TensorFlow gets only the nodes that are needed, after a safety check."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -100,7 +100,7 @@ def _open(stored: StoredGraph, opening: Opening) -> SavedGraph:
     model = SavedGraph(stored.file, graph, forward, chosen, meta.object_graph_def)
     weights = opening.weights or stored.prefix
     if setters and weights:
-        # porter's own reader has the better words for a missing or damaged file.
+        # porter's own reader gives clearer errors for a missing or damaged file.
         prefix = files.prefix_of(locate.read(weights, builtin.FORMATS).path)
         feed = {filename: str(prefix.absolute())} if node_of(filename) in restoring else {}
         model.session.run([model.graph.get_operation_by_name(name) for name in setters], feed)
@@ -150,7 +150,7 @@ def _signature(meta: Any, opening: Opening) -> Any:
 
 
 def _initialisers(meta: Any, nodes: Nodes, forward: Nodes) -> list[str]:
-    """What TensorFlow's loader would run after restoring: it fills lookup tables."""
+    """List the operations that TensorFlow's loader runs after restoring, which fill lookup tables."""
 
     def collected(key: str) -> list[str]:
         return [node_of(name) for name in meta.collection_def[key].node_list.value]
@@ -164,13 +164,13 @@ def _initialisers(meta: Any, nodes: Nodes, forward: Nodes) -> list[str]:
 
 
 def _target(nodes: Nodes, name: str) -> str:
-    """The variable or table that a node writes to."""
+    """Return the variable or table that a node writes to."""
     inputs = data_inputs(nodes[name])
     return node_of(origin(nodes, inputs[0])) if inputs else ""
 
 
 def _setters(meta: Any, nodes: Nodes, needed: Nodes) -> list[str]:
-    """The part of the file's own restore that fills what is needed: no optimiser and no input pipeline."""
+    """List the restore operations that fill the `needed` nodes, leaving out the optimiser and the input pipeline."""
     if not meta.saver_def.restore_op_name:
         return []
     every = upstream(nodes, [meta.saver_def.restore_op_name])
@@ -178,7 +178,7 @@ def _setters(meta: Any, nodes: Nodes, needed: Nodes) -> list[str]:
 
 
 def _is_own_restore(node: Node, nodes: Nodes, filename: str) -> bool:
-    """Whether it reads the file that porter names, and no other."""
+    """Whether a node restores from the checkpoint that porter passes in, and from no other file."""
     if node.op not in _RESTORES:
         return False
     tensor = full_name(node.input[0])

@@ -1,4 +1,4 @@
-"""A graph's nodes as single operations."""
+"""List a graph's nodes as single operations, for an operation-level trace."""
 
 from collections.abc import Iterator
 
@@ -9,7 +9,7 @@ _NO_MEANING = ("data_format", "use_cudnn_on_gpu", "dtype", "batch_dims", "valida
 
 
 def is_setting(name: str, value: object) -> bool:
-    """Attributes in capitals are types and counts, which follow from the inputs."""
+    """Whether an attribute is worth reporting. Those in capitals are types and counts, which the inputs imply."""
     return name[0].islower() and name not in _NO_MEANING and value not in (None, False, [], ())
 
 

@@ -74,7 +74,7 @@ class Grouping:
         return weight if weight and len(self._shape(weight)) == 1 else None
 
     def _added_to(self, node: Node) -> tuple[Node, str] | None:
-        """If only a sum reads this node: that sum, and its other term."""
+        """If only an addition reads this node, return that addition and its other operand."""
         readers = [self._nodes[name] for name in self._readers[node.name] if name in self._live]
         if len(readers) != 1 or readers[0].op not in _ADDS or node.name in self._outputs:
             return None
@@ -86,7 +86,7 @@ class Grouping:
         return NodeGroup(node.name, kind, node.op, self._fed(node), [f"{last.name}:0"], weights, slots, config)
 
     def _linear(self, node: Node) -> NodeGroup | None:
-        """A convolution or a product with a weight, and its bias."""
+        """Group a convolution or a matmul by a weight with its bias."""
         is_dense = node.op in ("MatMul", "BatchMatMulV2")
         if not is_dense and node.op not in ("Conv2D", "Conv3D", "DepthwiseConv2dNative"):
             return None
@@ -125,7 +125,10 @@ class Grouping:
         return self._step(node, "batch_norm", node, slots, config)
 
     def _spelled_norm(self, node: Node) -> NodeGroup | None:
-        """`x * scale + (beta - mean * scale)`, where `scale = rsqrt(variance + epsilon) * gamma`."""
+        """Recognise a batch norm written as `x * scale + (beta - mean * scale)`.
+
+        Here `scale = rsqrt(variance + epsilon) * gamma`.
+        """
         added = self._added_to(node) if node.op == "Mul" else None
         if added is None:
             return None

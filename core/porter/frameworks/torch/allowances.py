@@ -15,7 +15,7 @@ _DECLARED = "_keys_to_ignore_on_load_unexpected"
 _MOVED = ("inv_freq", "position_ids")
 #: The number that attention once filled its mask with.
 _MASK_FILLER = re.compile(r"(^|\.)masked_bias$")
-#: Before version 0.4, a module's name could have a dot: `norm.1`.
+#: Before torch 0.4, a module's name could have a dot: `norm.1`.
 _ONCE_DOTTED = re.compile(r"(?<![^.])(norm|conv)([0-9])\.$")
 #: For each norm: what its hook adds to a tensor's name, and what its parametrization calls the same tensor.
 _NORMS = {
@@ -52,7 +52,7 @@ def _values(buffer: torch.Tensor) -> Array | None:
 
 
 def _norms(scope: str, module: nn.Module) -> Iterator[Alias]:
-    """Both ways: the model may have the hook or the parametrization."""
+    """Yield aliases between the hook's and the parametrization's names for weight and spectral norm, both ways."""
     # A scripted module has no hooks to ask for.
     hooks = vars(module).get("_forward_pre_hooks", {}).values()
     found = [(hook, getattr(hook, "name", "")) for hook in hooks]
@@ -81,6 +81,6 @@ def _declared(scope: str, module: nn.Module) -> Iterator[Ignored]:
         return
     yield Ignored(scope, _MASK_FILLER, "constants of old attention masks")
     for pattern in sorted(getattr(module, _DECLARED) or ()):
-        # From the start of a segment only: `attn.bias` is a mask, but `c_attn.bias` is a weight.
+        # Match only from the start of a name's segment: `attn.bias` is a mask, but `c_attn.bias` is a weight.
         anchored = re.compile(rf"(?:(?<![^.])|(?=\.))(?:{pattern})")
         yield Ignored(scope, anchored, f"tensors that {type(module).__name__} declares unneeded")

@@ -20,7 +20,7 @@ _INLINE_BYTES = 1_900_000_000
 
 
 class _Tapped(torch.nn.Module):
-    """Returns the probes as outputs, which is the one way to keep them through every optimisation."""
+    """Wraps a model to return its probes as outputs, which is the only way to keep them through optimisation."""
 
     def __init__(self, model: torch.nn.Module, taps: Sequence[Tap], names: Sequence[str]) -> None:
         """`names` are those of the model's inputs, if it has several."""
@@ -75,7 +75,7 @@ def _exported(tapped: _Tapped, example: Example, path: Path, opset: int) -> ir.M
 def export(
     model: torch.nn.Module, examples: Sequence[Example], taps: Sequence[Tap], path: Path, opset: int, note: str
 ) -> None:
-    """The first example that the model runs on is traced."""
+    """Export the model, tracing it on the first example that it accepts."""
     taps = sorted(taps, key=lambda tap: tap.output is None)
     inputs = examples[0].inputs
     tapped = _Tapped(model, taps, list(inputs) if isinstance(inputs, Mapping) else []).eval()

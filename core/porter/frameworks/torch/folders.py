@@ -1,4 +1,4 @@
-"""A folder that timm or transformers saved, read without either."""
+"""Read a folder that timm or transformers saved, without importing either."""
 
 import json
 import re
@@ -24,7 +24,7 @@ class HubFolder:
     path: Path
     config: Mapping[str, Any]
     library: str
-    #: The files that may be meant, the preferred first.
+    #: The candidate weight files, the preferred first.
     choices: list[Path]
 
     @property
@@ -41,7 +41,7 @@ def variant_of(weights: Path) -> str | None:
 
 
 def read(path: Path) -> HubFolder | None:
-    """`path` is the folder, or a file of weights in it."""
+    """Read a model's folder, given the folder or a weight file in it. Return None if it is not such a folder."""
     folder = path if path.is_dir() else path.parent
     try:
         files = sorted(folder.iterdir()) if path.is_dir() else [path]
@@ -62,7 +62,7 @@ def _is_weights(file: Path) -> bool:
 
 
 def hazard(folder: HubFolder) -> str | None:
-    """What would make its library run code from elsewhere, or load other weights than these."""
+    """Describe anything that would make the library run outside code or load other weights."""
     if (folder.path / "adapter_config.json").exists():
         return "its adapter_config.json names another model to load"
     for key, value in _fields(folder.config):
@@ -82,7 +82,7 @@ def hazard(folder: HubFolder) -> str | None:
 
 
 def _fields(value: object) -> Iterator[tuple[str, object]]:
-    """Those of nested configs too."""
+    """Yield every key and value of a config, including those of nested configs."""
     if isinstance(value, dict):
         for key, item in value.items():
             yield key, item

@@ -38,7 +38,7 @@ def open_model(path: Path, opening: Opening) -> Any:
 
 @contextmanager
 def _offline() -> Iterator[None]:
-    """A config can name a backbone on the hub."""
+    """Block access to the hub, since a config can name a backbone there."""
     from huggingface_hub import constants
 
     before, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
@@ -101,7 +101,7 @@ def _with_transformers(folder: HubFolder) -> Any:
 
 
 def _pretrained(kind: Any, folder: HubFolder, **arguments: object) -> tuple[Any, list[str]]:
-    """The model, and the weights that transformers made up."""
+    """Return the model, and the names of the weights that transformers initialised instead of loading."""
     from transformers.utils import logging
 
     with ExitStack() as stack:

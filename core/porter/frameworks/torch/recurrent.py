@@ -1,4 +1,4 @@
-"""Keras has a layer for each level of a recurrent stack, so torch's one module is recorded level by level too."""
+"""Trace a stacked torch RNN one level at a time, since Keras has a separate layer for each level."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,7 +13,7 @@ from porter.support.arrays import copied
 
 @dataclass(frozen=True)
 class Handle:
-    """What it takes to run a module again."""
+    """A module and the arguments of its call, kept so that it can be run again."""
 
     module: nn.Module
     name: str
@@ -22,7 +22,7 @@ class Handle:
 
 
 def run_level(module: nn.RNNBase, level: int, sequence: torch.Tensor, state: Any = None) -> list[torch.Tensor]:
-    """The level's outputs at every step, and its last state. `state` is the first state of all the levels."""
+    """Run one level, and return its outputs and final state. `state` is the initial state of all the levels."""
     size = module.hidden_size * _directions(module) if level else module.input_size
     options = {"bias": module.bias, "batch_first": module.batch_first, "bidirectional": module.bidirectional}
     if isinstance(module, nn.RNN):
@@ -69,7 +69,7 @@ def record_levels(recorder: Recorder, whole: Call, result: Any) -> None:
             config=whole.config | {"level": level},
             handle=replace(handle, positional=(sequence, state), named={}),
         )
-        # The top level gives what the module really gave, with any dropout between the levels.
+        # For the top level, record the module's real output, which includes any dropout between the levels.
         is_top = level == module.num_layers - 1
         outputs = _top_level(module, result) if is_top else run_level(module, level, sequence, state)
         recorder.end(call, outputs)

@@ -1,4 +1,4 @@
-"""Sort the units of two graphs into classes that cannot be told apart by structure."""
+"""Sort the weight units of two graphs into groups that structure cannot tell apart (colour refinement)."""
 
 import itertools
 import operator
@@ -41,7 +41,7 @@ def by(feature: Feature, group: Group) -> list[Group]:
 
 
 def split(feature: Feature, group: Group) -> list[Group]:
-    """Only the parts with as many units on each side come off, since the graphs may differ in places."""
+    """Split off only the parts with as many units on each side, since the graphs may differ in places."""
     if group.settled:
         return [group]
     even = [part for part in by(feature, group) if len(part.source) == len(part.target)]
@@ -54,7 +54,7 @@ def split(feature: Feature, group: Group) -> list[Group]:
 
 
 def refined(groups: list[Group], extras: tuple[Feature, ...] = ()) -> list[Group]:
-    """Split by the classes of parents and children until nothing changes. Then try each extra feature."""
+    """Split by the groups of parents and children until nothing changes. Then try each extra feature."""
     colours: dict[WeightUnit, int] = {}
 
     def parents(unit: WeightUnit) -> Hashable:
@@ -78,7 +78,7 @@ def refined(groups: list[Group], extras: tuple[Feature, ...] = ()) -> list[Group
 
 
 def structural_features(source: Trace, target: Trace) -> tuple[Feature, ...]:
-    """What the steps without weights around a unit say about it."""
+    """Return features that tell units apart by the weightless steps around them."""
     consumers = source.consumers() | target.consumers()
     inputs: dict[Call, int] = {}
     outputs: dict[Call, int] = {}
@@ -108,7 +108,7 @@ def structural_features(source: Trace, target: Trace) -> tuple[Feature, ...]:
 
 
 def initial(source: list[WeightUnit], target: list[WeightUnit]) -> list[Group]:
-    """Like units that follow one another are paired in that order at once; refining would take a round for each."""
+    """Group units by kind and shape. Those in series are paired in order, which saves a refining round for each."""
     groups: list[Group] = []
     for group in by(WeightUnit.colour, Group(tuple(source), tuple(target))):
         theirs, ours = _in_series(group.source), _in_series(group.target)
@@ -120,7 +120,7 @@ def initial(source: list[WeightUnit], target: list[WeightUnit]) -> list[Group]:
 
 
 def _in_series(units: tuple[WeightUnit, ...]) -> list[tuple[WeightUnit, ...]]:
-    """Cut wherever all the later units depend on all the earlier ones."""
+    """Split the units into stages, wherever all the later units depend on all the earlier ones."""
     common = list(itertools.accumulate((unit.upstream for unit in reversed(units)), operator.and_))[::-1]
     stages: list[list[WeightUnit]] = []
     earlier = 0

@@ -1,4 +1,4 @@
-"""Which of the usual folds makes up for a tensor that a layer lacks."""
+"""Choose the fold that makes up for a tensor that a layer lacks, such as a bias before a batch norm."""
 
 from collections.abc import Collection
 from typing import NamedTuple
@@ -15,7 +15,7 @@ class Choice(NamedTuple):
 
 
 def norm_after(unit: WeightUnit) -> WeightUnit | None:
-    """The batch norm that alone reads the unit, with nothing between them."""
+    """Return the batch norm that directly follows the unit, if nothing else reads the unit."""
     if len(unit.children) != 1 or unit.readers != 1:
         return None
     (child,) = unit.children
@@ -23,7 +23,7 @@ def norm_after(unit: WeightUnit) -> WeightUnit | None:
 
 
 def choose_fold(lacking: str, kind: str, held: Collection[str]) -> Choice | None:
-    """For a layer of this kind that holds these roles, counting those of the batch norm after it."""
+    """Choose a fold for the role `lacking`. `held` has the roles of the layer and of the batch norm after it."""
     # A GRU's reset gate comes between its two biases.
     if "bias_hh" in lacking and kind != "gru":
         into = lacking.replace("_hh", "_ih")

@@ -19,15 +19,15 @@ _RESHAPING = re.compile(r"(?i)view|reshape|flatten|permute|transpose|contiguous|
 
 
 class FusedCut(NamedTuple):
-    """How the parts lie in a fused layer's outputs."""
+    """How the parts are arranged in a fused layer's outputs."""
 
     order: tuple[int, ...]
-    #: Into how many runs each part is dealt, as when each head has its own q, k and v side by side.
+    #: How many times the parts alternate. It is the number of heads if each has its q, k and v side by side.
     runs: int = 1
 
 
 def siblings(units: Iterable[WeightUnit]) -> list[list[WeightUnit]]:
-    """The sets of layers that could be fused: of one kind, and reading the same units."""
+    """Group the layers that could be fused: those of one kind that read the same units."""
     found = collections.defaultdict(list)
     for unit in units:
         if unit.kind in ("dense", "conv") and all(slot.roles != ("direction",) for slot in unit.slots):
@@ -44,7 +44,7 @@ def _total(family: Sequence[WeightUnit]) -> Hashable:
 
 
 def _seen_parts(unit: WeightUnit, consumers: Mapping[Call, list[Call]]) -> list[int]:
-    """The sizes into which the model itself splits the layer's outputs, perhaps after reshaping them."""
+    """Return the sizes into which the model itself splits the layer's outputs, perhaps after reshaping them."""
     size, total = unit.shape[0], unit.call.outputs[0].size
     after = consumers[unit.call]
     while len(after) == 1 and len(after[0].outputs) == 1 and _RESHAPING.search(after[0].label):
@@ -55,7 +55,7 @@ def _seen_parts(unit: WeightUnit, consumers: Mapping[Call, list[Call]]) -> list[
 
 
 def _cut_as_seen(theirs: list[WeightUnit], ours: list[WeightUnit], consumers: Mapping[Call, list[Call]]) -> bool:
-    """If that gives both sides the same parts."""
+    """Cut the layers where the models split them, if that gives both sides the same parts. Return whether it did."""
     seen = {unit: _seen_parts(unit, consumers) for unit in (*theirs, *ours)}
     one, other = (sorted(size for unit in family for size in seen[unit]) for family in (theirs, ours))
     if one != other:
@@ -90,7 +90,7 @@ def _cut(unit: WeightUnit, sizes: Sequence[int]) -> None:
 
 
 def cut_fused(source: list[WeightUnit], target: list[WeightUnit], consumers: Mapping[Call, list[Call]]) -> None:
-    """Gives each fused unit its parts. Where both models fuse alike, both are cut, as their orders may differ."""
+    """Set the `parts` of each fused unit. If both models fuse a layer, both are cut, as their orders may differ."""
     waiting = collections.defaultdict[Hashable, list[list[WeightUnit]]](list)
     for family in siblings(source):
         waiting[_total(family)].append(family)
@@ -113,7 +113,7 @@ def arrange(whole: WeightUnit, cut: FusedCut) -> None:
 
 
 def orders(whole: WeightUnit) -> Iterator[tuple[int, ...]]:
-    """Parts of one size keep their order, since exchanging them is a matter of pairing."""
+    """Yield the orders of the parts. Parts of equal size keep their order, since pairing decides between them."""
     sizes, seen = _sizes(whole.parts), set()
     for order in itertools.islice(itertools.permutations(range(len(sizes))), math.factorial(6)):
         if (key := tuple(sizes[number] for number in order)) not in seen:

@@ -1,4 +1,4 @@
-"""Two models' dataflow graphs over their weighted layers, in units that can be paired one to one."""
+"""Build each model's dataflow graph over its weighted layers, in units that can be paired one to one."""
 
 import collections
 from collections.abc import Hashable, Iterable
@@ -12,7 +12,7 @@ from porter.running.trace import Call, Trace
 class Graph:
     def __init__(self, trace: Trace, *, split_attention: bool) -> None:
         self._trace = trace
-        #: By the first call of each layer. A layer that runs twice is still one unit.
+        #: The units of each layer, by its first call. A layer that runs twice is still one unit.
         self.made: dict[Call, list[WeightUnit]] = {}
         self._first: dict[Call, Call] = {}
         #: The constants that the other model has no place for.
@@ -39,7 +39,7 @@ class Graph:
             self.made[unit.call].remove(unit)
 
     def connect(self) -> None:
-        """A unit's parents are the latest units before it. Along a residual stream, that leaves out all but one."""
+        """Link each unit to its nearest upstream units. On a residual stream, only the latest is a parent."""
         consumers = self._trace.consumers()
         for number, unit in enumerate(self.units):
             unit.bit, unit.upstream, unit.parents, unit.children = 1 << number, 0, [], []
@@ -73,13 +73,13 @@ def _link(parents: list[WeightUnit], unit: WeightUnit, *, is_first: bool) -> Non
 
 
 def _unanswered(graph: Graph, other: Graph) -> list[WeightUnit]:
-    """Its lone tensors of the shapes that the other model has another number of."""
+    """List the graph's loose tensors of each shape of which the other model has a different number."""
     ours, theirs = graph.colours(), other.colours()
     return [unit for unit in graph.units if unit.kind == "tensor" and ours[unit.colour()] != theirs[unit.colour()]]
 
 
 def _recognise(source: Graph, target: Graph) -> None:
-    """A layer of an unknown class stays a set of tensors if the other model has those too."""
+    """Recognise custom layers as dense layers or norms, unless the other model has the same loose tensors."""
     for graph, unanswered in ((source, _unanswered(source, target)), (target, _unanswered(target, source))):
         for call in dict.fromkeys(unit.call for unit in unanswered if not unit.is_constant):
             if known := unit_kinds.as_dense(call) or unit_kinds.as_norm(call):
@@ -97,7 +97,7 @@ def _own_norms(graph: Graph) -> list[WeightUnit]:
 
 
 def _position_tables(graph: Graph, other: Graph) -> list[WeightUnit]:
-    """Its tables that the other model lacks, of those whose rows the input does not choose."""
+    """List the graph's position tables that the other model lacks: tables whose rows the input does not choose."""
     spare = graph.colours() - other.colours()
     lone = [own[0] for own in graph.made.values() if len(own) == 1 and own[0].colour() in spare and own[0].slots]
     fixed = [unit for unit in lone if unit.kind == "embedding" and not unit.call.parents]
@@ -106,7 +106,7 @@ def _position_tables(graph: Graph, other: Graph) -> list[WeightUnit]:
 
 
 def _shorten_table(source: Graph, target: Graph) -> None:
-    """A target that is made for shorter sequences takes the first positions."""
+    """If the target's position table is shorter than the source's, take only the source's first rows."""
     theirs, ours = _position_tables(source, target), _position_tables(target, source)
     if len(theirs) == len(ours) == 1:
         (their_rows, their_width), (rows, width) = theirs[0].shape, ours[0].shape
@@ -117,7 +117,7 @@ def _shorten_table(source: Graph, target: Graph) -> None:
 
 
 def _take_apart(graph: Graph, other: Graph) -> None:
-    """A known layer becomes its tensors where the other model has only those, as for a table that it slices."""
+    """Split a known layer into loose tensors if the other model has only those, as for a table that it slices."""
     spare, wanted = graph.colours() - other.colours(), other.colours() - graph.colours()
     apart = {
         own[0].colour()
@@ -132,7 +132,10 @@ def _take_apart(graph: Graph, other: Graph) -> None:
 
 
 def _leave_out(graph: Graph, other: Graph) -> None:
-    """Constants that the other model may have in its code, and second uses of a layer's tensor. The proof decides."""
+    """Drop the constants that the other model may have in its code, and second uses of a layer's tensor.
+
+    The proof shows whether that was right.
+    """
     held = {slot.name for unit in graph.units if unit.kind != "tensor" for slot in unit.slots}
     unanswered = _unanswered(graph, other)
     graph.left += [unit.name for unit in unanswered if unit.is_constant and unit.name not in held]
@@ -144,7 +147,7 @@ def _attention_count(trace: Trace) -> int:
 
 
 def build(source: Trace, target: Trace) -> tuple[Graph, Graph]:
-    """Attention is taken apart into its projections unless both models have it in one layer."""
+    """Build both graphs. Attention is split into its projections unless both models have it as one layer."""
     split = _attention_count(source) != _attention_count(target)
     theirs, ours = Graph(source, split_attention=split), Graph(target, split_attention=split)
     _recognise(theirs, ours)

@@ -1,4 +1,4 @@
-"""From paired units to the target's tensors, with the fills and folds that this takes."""
+"""Compute the target's tensors from paired units, filling and folding tensors where the layers differ."""
 
 import re
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ from porter.running.slots import Slot
 from porter.running.trace import Call
 from porter.support.arrays import Array
 
-#: For each of the target's units, the source's.
+#: Maps each unit of the target to its partner in the source.
 Pairs = Mapping[WeightUnit, WeightUnit]
 RolesByUnit = dict[WeightUnit, dict[str, Array]]
 #: The roles of a weight under weight norm.
@@ -33,7 +33,7 @@ class Placement:
 
 
 def flattened(slot: Slot, flattening: Flattening) -> Slot:
-    """The source's dense weight, read with its inputs in the order in which the target flattens."""
+    """Change a source dense layer's slot so that its inputs are in the order in which the target flattens."""
     axes = [f"f{axis}" for axis in range(len(flattening.shape))]
     reordered = [axes[axis] for axis in flattening.order]
     canonical, stored = (slot.layout or "o i -> o i").split(" -> ")
@@ -50,7 +50,7 @@ def _slot_of(unit: WeightUnit, role: str) -> str:
 
 
 def _slots_of(unit: WeightUnit, role: str) -> list[str]:
-    """One, unless weight norm on one side only makes a weight of two tensors."""
+    """Name the tensors that hold a role. There are two if only this side keeps the weight under weight norm."""
     for wanted in ({unit.prefix + role}, _NORMED if role == "weight" else {unit.prefix + "weight"}):
         if names := [slot.name for slot in unit.slots if wanted.intersection(slot.roles)]:
             break
@@ -58,13 +58,13 @@ def _slots_of(unit: WeightUnit, role: str) -> list[str]:
 
 
 def _length(direction: Array, like: Array) -> Array:
-    """Over the axes along which `like` is shared."""
+    """Compute the L2 norm over the axes on which `like` has size 1."""
     axes = tuple(axis for axis in range(direction.ndim) if not like.ndim or like.shape[axis] == 1)
     return np.asarray(np.sqrt(np.square(direction, dtype=np.float64).sum(axes, keepdims=True)), direction.dtype)
 
 
 def _given(ours: WeightUnit, theirs: WeightUnit, own: Mapping[str, Array]) -> dict[str, Array]:
-    """The source's tensors, in the form that the target's unit keeps them in."""
+    """Return the source's tensors in the form that the target's unit stores them in."""
     roles = theirs.roles()
     if "length" in roles and ("length" not in own or own["length"].shape != roles["length"].shape or ours.change):
         length, direction = roles.pop("length"), roles.pop("direction")
@@ -80,7 +80,7 @@ def _given(ours: WeightUnit, theirs: WeightUnit, own: Mapping[str, Array]) -> di
 
 
 def _fold_depthwise_bias(unit: WeightUnit, given: RolesByUnit, own: RolesByUnit) -> str | None:
-    """Into the bias of the pointwise convolution, as a separable layer has only that."""
+    """Fold a depthwise bias into the pointwise convolution's, which is the only bias of a separable layer."""
     after = unit.children[0] if unit.prefix == "depthwise_" else None
     if after is None or after not in given or "bias" not in own[after]:
         return None
@@ -90,7 +90,7 @@ def _fold_depthwise_bias(unit: WeightUnit, given: RolesByUnit, own: RolesByUnit)
 
 
 def _layer_and_norm(unit: WeightUnit) -> list[WeightUnit]:
-    """The units that a fold may run between, this one among them."""
+    """Return the unit together with the batch norm after it, or the layer before it: a fold may involve both."""
     if unit.kind == "batch_norm":
         before = [parent for parent in unit.parents if norm_after(parent) is unit]
         return [*before[:1], unit]
@@ -99,7 +99,7 @@ def _layer_and_norm(unit: WeightUnit) -> list[WeightUnit]:
 
 
 def _fold(unit: WeightUnit, lacking: str, given: RolesByUnit, own: RolesByUnit) -> str | None:
-    """Move a role that the unit lacks into others. Gives the tensor that took it."""
+    """Fold a role that the unit lacks into its other tensors. Return the name of the tensor that took it."""
     members = [member for member in _layer_and_norm(unit) if member in given]
     owners = {role: member for member in members for role in own[member] if role in given[member]}
     choice = choose_fold(lacking, members[0].kind, owners)
@@ -120,7 +120,7 @@ def _in_shape(values: Array, shape: tuple[int, ...]) -> Array:
 
 def place(pairs: Pairs) -> Placement:
     placement = Placement()
-    # Both are by the target's units: the source's tensors, and the target's own.
+    # Both are keyed by the target's units. `own` has the target's tensors, and `given` the source's.
     own = {unit: unit.roles() for unit in pairs if unit.slots}
     given = {unit: _given(unit, pairs[unit], roles) for unit, roles in own.items()}
 

@@ -1,4 +1,4 @@
-"""The places where structure leaves a choice, and the ways to make it."""
+"""Find the places where structure alone cannot decide the pairing, and list the options at each."""
 
 import collections
 import itertools
@@ -14,20 +14,20 @@ from porter.jobs.match.unit import Power, RowOrder, WeightUnit
 from porter.running.slots import NORMS
 
 _MOST_PAIRINGS = 120
-# How many of the nearest orders are tried with every change of rows.
+# How many of the best orders are tried with every reordering of rows.
 _MOST_COMBINED = 12
-# How far past a unit the search for the meeting point of its branch goes.
+# How many units ahead to look for the point where parallel branches meet.
 _REACH = 40
 _POWERS = (0.5, 2.0, -0.5, -1.0, -2.0)
 _NARROWEST_HEAD = 4
 
 
 class Option(NamedTuple):
-    """By positions, so that it can be carried from one site to a like one."""
+    """One way to settle an open choice. It holds only positions, so it also applies to the same choice elsewhere."""
 
     #: For each group, the order of its source's units.
     pairing: tuple[tuple[int, ...], ...]
-    #: For each fused layer.
+    #: How each fused layer is cut.
     cuts: tuple[FusedCut, ...]
     change: RowOrder | Power | None = None
     #: The positions of the target's units that the change is for.
@@ -36,7 +36,7 @@ class Option(NamedTuple):
 
 @dataclass(eq=False)
 class OpenChoice:
-    """Branches that run side by side, up to the unit in which they meet."""
+    """Parallel branches whose pairing is undecided, such as q, k and v, up to the unit where they meet."""
 
     groups: list[Group]
     #: The target's unit where they meet, and the source's that may be its partner.
@@ -52,7 +52,7 @@ class OpenChoice:
         return list(dict.fromkeys(unit.whole for group in self.groups for unit in group.units if unit.whole))
 
     def likeness(self) -> Hashable:
-        """Equal for the same site in another block."""
+        """Return a key that is equal for the same choice in another block."""
         return tuple(
             (unit.colour(), len(group.target), unit.whole and unit.whole.parts.index(unit))
             for group in self.groups
@@ -68,13 +68,16 @@ class OpenChoice:
         return dict(zip(self.units, (group.source[number] for group, order in orders for number in order), strict=True))
 
     def plain_options(self) -> list[Option]:
-        """The first is the order in which both models list things."""
+        """List every pairing with every order of fused parts. The first keeps the order of both models."""
         pairings = itertools.product(*(itertools.permutations(range(len(group.source))) for group in self.groups))
         cuts = itertools.product(*(map(FusedCut, fused_layers.orders(whole)) for whole in self.fused))
         return list(itertools.starmap(Option, itertools.product(pairings, cuts)))
 
     def further_options(self, errors: Mapping[Option, float]) -> Iterator[Option]:
-        """The likeliest first. `errors` has the plain options, and gains each further one as it is tried."""
+        """Yield options that also interleave or transform the weights, the likeliest first.
+
+        `errors` holds the errors of the plain options. The caller adds each further one as it is tried.
+        """
         plain = sorted(errors, key=errors.__getitem__)
         changes, dealt = list(self._changes()), list(self._dealt(plain))
         whole_heads = [(one, changed) for one, changed in changes if isinstance(one, Power) or one.turned == one.head]
@@ -108,7 +111,7 @@ class OpenChoice:
                     yield RowOrder(head, turned, to_pairs), changed
 
     def _head_widths(self) -> list[tuple[int, int]]:
-        """With how much of each is turned, from the widths of the values between the projections and the end."""
+        """Guess (head size, rotary size) pairs from the shapes between the projections and the meeting point."""
         starts = {unit.call for group in self.groups for unit in group.units}
         shapes: list[tuple[int, ...]] = []
         for end in (self.end, *self.source_ends):
@@ -131,7 +134,10 @@ def _changed(
 def _meeting(
     units: Sequence[WeightUnit], order: Sequence[WeightUnit], group_of: Mapping[WeightUnit, Group]
 ) -> WeightUnit | None:
-    """The first unit that depends on all of these, in both models. What reads one part of a fused layer seems to."""
+    """Find the first unit that depends on all of these in both models.
+
+    One model is not enough, since a reader of one part of a fused layer seems to depend on all its parts.
+    """
     bits = sum(unit.bit for unit in units)
     their_bits = sum({other.bit for unit in units for other in group_of[unit].source})
     for unit in order[bits.bit_length() : bits.bit_length() + _REACH]:
@@ -176,7 +182,7 @@ def _seeds(order: Sequence[WeightUnit], group_of: Mapping[WeightUnit, Group]) ->
 
 
 def find(order: Sequence[WeightUnit], groups: Sequence[Group]) -> list[OpenChoice]:
-    """`order` is the target's units. No two sites share one."""
+    """Find the open choices. `order` lists the target's units, and no two choices share a unit."""
     group_of = {unit: group for group in groups for unit in group.target}
     found: list[OpenChoice] = []
     taken: set[WeightUnit] = set()

@@ -1,4 +1,7 @@
-"""Settle sites by trying their options in the target: one site in short runs, then its like in one whole run."""
+"""Settle open choices by trying their options in the target.
+
+One choice is searched with partial runs. Its answer is then checked on all similar choices in one full run.
+"""
 
 import itertools
 import math
@@ -17,7 +20,7 @@ from porter.support import progress
 from porter.support.arrays import Inputs
 
 _MOST_TRIALS = 600
-# Where no option agrees, as in a port with a fault, one is chosen only if its error is this share of its rivals'.
+# If no option agrees, as in a faulty port, the best is chosen only if its error is below this share of the others'.
 _CLEARLY = 0.5
 
 
@@ -29,7 +32,7 @@ class _Answer(NamedTuple):
 
 
 class Trials:
-    """It writes to the target's weights. The caller puts them back."""
+    """Tries pairings by overwriting the target's weights. The caller must restore them."""
 
     def __init__(self, runner: Runner, inputs: Inputs, tolerance: float) -> None:
         self._runner = runner
@@ -42,7 +45,7 @@ class Trials:
         self._runner.assign(place(pairs).weights)
 
     def settle(self, sites: Sequence[OpenChoice]) -> Pairs:
-        """In the order of the run. What comes before them must be loaded. Gives the pairs that are certain."""
+        """Settle the choices in execution order, and return the pairs that are certain. Call `load` first."""
         certain: dict[WeightUnit, WeightUnit] = {}
         likeness = {site: site.likeness() for site in sites}
         answers: dict[OpenChoice, _Answer] = {}
@@ -71,7 +74,7 @@ class Trials:
         self._runner.assign(place(pairs | {norm: self._pairs[norm] for norm in norms}).weights)
 
     def _run(self, until: Call | None) -> Callable[[OpenChoice], float]:
-        """Gives how far each site's end is from the source's."""
+        """Run the target as far as `until`. Return a function that gives the error at a choice's meeting point."""
         first: dict[tuple[str, ...], Call] = {}
         for call in recorder.calls_until(until, lambda: self._runner.trace(self._inputs)):
             first.setdefault(call.identity, call)
@@ -112,7 +115,7 @@ def _stands_out(best: Option, errors: Mapping[Option, float]) -> bool:
 
 
 def _error(theirs: Call, ours: Call) -> float:
-    """By what they get. A unit inside a layer, as attention's last projection is, shows only what it gives."""
+    """Compare two calls by their inputs, or by their outputs if the unit is inside a larger layer such as attention."""
     after = views.closest(theirs.outputs[:1], ours.outputs[:1]).error
     if {"attention", "op"} & {theirs.kind, ours.kind}:
         return after

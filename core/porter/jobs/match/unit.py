@@ -1,4 +1,4 @@
-"""What `match` pairs, and the changes that a source's values may need on their way."""
+"""The units of weights that `match` pairs, and the transforms that the source's values may need."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -12,10 +12,10 @@ from porter.support.arrays import Array
 
 
 class RowOrder(NamedTuple):
-    """The order of each head's rows, between rotary positions that turn halves and those that turn pairs."""
+    """A reordering of each head's rows, between RoPE that rotates halves and RoPE that rotates interleaved pairs."""
 
     head: int
-    #: How many of a head's rows are turned.
+    #: How many of a head's rows are rotated.
     turned: int
     to_pairs: bool
 
@@ -30,7 +30,7 @@ class RowOrder(NamedTuple):
 
 
 class Power(NamedTuple):
-    """Between a variance, a standard deviation and their reciprocals."""
+    """A power that converts between a variance, a standard deviation and their reciprocals."""
 
     exponent: float
 
@@ -51,14 +51,14 @@ class WeightUnit:
     call: Call
     #: Its share of the call's stored tensors. The units of a fused tensor have the same slot.
     slots: list[Slot]
-    #: What its roles begin with in those slots.
+    #: The prefix of its roles in those slots, such as `q_`.
     prefix: str = ""
     parents: list["WeightUnit"] = field(default_factory=list)
     children: list["WeightUnit"] = field(default_factory=list)
     #: For a part of a fused layer: that layer, and which of its outputs are this part's.
     whole: "WeightUnit | None" = None
     rows: Array | None = None
-    #: For a fused layer: its parts, and into how many runs each is dealt.
+    #: For a fused layer: its parts, and how many times they alternate in its rows.
     parts: list["WeightUnit"] = field(default_factory=list)
     runs: int = 1
     #: For a unit of the target: what is done to the source's values.
@@ -67,7 +67,7 @@ class WeightUnit:
     offset: float = 0
     #: For a table of the source: how many of its rows the target has room for, if not all.
     first_rows: int | None = None
-    #: Its own bit, and those of all the units upstream.
+    #: Bit masks: this unit's own bit, and the bits of all the units upstream.
     bit: int = 0
     upstream: int = 0
     #: How many calls read its call's outputs.
@@ -89,7 +89,7 @@ class WeightUnit:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of its main tensor, in no framework's layout."""
+        """The shape of its main tensor, in the canonical layout."""
         if self.whole and self.rows is not None:
             return len(self.rows), *self.whole.shape[1:]
         roles = self.roles()
@@ -101,7 +101,7 @@ class WeightUnit:
         return self.kind == "tensor" and self.slots[0].name in self.call.config.get("constants", ())
 
     def colour(self) -> Hashable:
-        """Its kind and its shape, in no framework's layout."""
+        """Return its kind and canonical shape. Only units of the same colour can be paired."""
         if not self.slots:
             return self.kind
         if self.kind in NORMS:

@@ -1,4 +1,4 @@
-"""Which units a call's weights make. A layer of an unknown class is recognised by what it computes."""
+"""Split a call's weights into units. A layer of an unknown class is recognised by what it computes."""
 
 import itertools
 from collections.abc import Iterator
@@ -14,16 +14,16 @@ from porter.support.arrays import Array
 from porter.verdict.measure import relative_error
 
 PROJECTIONS = ("q_", "k_", "v_")
-#: The units that read the other units of their own call.
+#: The prefixes of units that read the other units of their own call.
 SECOND_STAGES = ("out_", "pointwise_")
-# Wide enough for 16 bits, and for a norm's epsilon.
+# A tolerance that is wide enough for 16-bit rounding and for a norm's epsilon.
 _ROUGHLY = 0.1
 # A few rows tell what a layer computes.
 _ROWS = 8
 
 
 def _tensor_slot(call: Call, name: str) -> Slot:
-    """Without its axes of size one, and with the channels of a map first."""
+    """Make a slot for a loose tensor, without its axes of size 1 and with a feature map's channels first."""
     axes = [f"a{axis}" if size > 1 else "1" for axis, size in enumerate(call.weights[name].shape)]
     real = [axis for axis in axes if axis != "1"]
     if call.conventions.channels_last and len(real) > 2:
@@ -49,7 +49,7 @@ def _weight_normed(call: Call) -> list[WeightUnit]:
 
 
 def declared(call: Call, *, split_attention: bool) -> list[WeightUnit]:
-    """By what the framework says of the layer."""
+    """Return the call's units, going by the kind of layer that the framework reports."""
     roles = weight_roles.canonical(call)
     if not roles:
         return _weight_normed(call) or tensors(call)
@@ -66,7 +66,7 @@ def _rows(values: Array, axis: int = -1) -> Array:
 
 
 def as_dense(call: Call) -> WeightUnit | None:
-    """If it multiplies by a matrix, stored either way round, and perhaps adds a vector."""
+    """Return a dense unit if the call multiplies by a matrix, stored either way round, and perhaps adds a bias."""
     names = sorted(call.weights, key=lambda name: -call.weights[name].ndim)
     if [call.weights[name].ndim for name in names] not in ([2], [2, 1]) or not _has_rows(call):
         return None
@@ -83,7 +83,7 @@ def as_dense(call: Call) -> WeightUnit | None:
 
 
 def as_norm(call: Call) -> WeightUnit | None:
-    """If it normalises over the channels, centred or not, scales by its weight or by 1 + weight, and perhaps shifts."""
+    """Return a norm unit if the call is a layer or RMS norm over the channels, with `weight` or `1 + weight`."""
     if len(call.weights) > 2 or not _has_rows(call) or call.inputs[0].shape != call.outputs[0].shape:
         return None
     fits = []

@@ -20,9 +20,9 @@ _ARITHMETIC = {
 
 
 def complete_shapes(draft: EditedGraph) -> dict[ir.Value, Array]:
-    """Work out the arithmetic on sizes, node by node, and infer again with its results. The graph stays as it is.
+    """Fill in shapes by evaluating the graph's arithmetic on sizes, node by node. The nodes stay as they are.
 
-    Gives those results.
+    Return the values that were computed.
     """
     known: dict[ir.Value, Array] = {}
     has_gaps = not all(_is_static(value) for node in draft.graph for value in node.outputs if value.name)
@@ -62,7 +62,7 @@ def _complete(draft: EditedGraph, graph: ir.Graph, known: dict[ir.Value, Array])
             part = slice(node.attributes.get_int("start"), node.attributes.get_int("end"))
             known[result] = np.array(list(inputs[0].shape or ()), np.int64)[part]
         elif node.op_type in _ARITHMETIC and _is_short(result) and all(value.name in given for value in inputs):
-            # The reference lacks some old opsets' operators, and the shapes behind those stay unknown.
+            # ONNX's reference evaluator lacks some old operators, and the shapes after those stay unknown.
             with contextlib.suppress(RuntimeError, TypeError, ValueError, IndexError):
                 known[result] = _evaluate(draft, node, given)
 
@@ -105,6 +105,6 @@ def _evaluate(draft: EditedGraph, node: ir.Node, given: dict[str, Array]) -> Arr
 
 
 def _alone(node: ir.Node, inputs: list[str]) -> onnx.GraphProto:
-    """A lone node would be run by the newest opset's rules."""
+    """Wrap a node in a graph, since the evaluator would run a bare node by the newest opset's rules."""
     fed, results = ([onnx.ValueInfoProto(name=name) for name in names] for names in (inputs, [node.outputs[0].name]))
     return onnx.helper.make_graph([ir.serde.serialize_node(node)], "alone", fed, results)

@@ -1,4 +1,4 @@
-"""Append runs of other files' bytes to a file, as fast as the system copies."""
+"""Append byte ranges of other files to a file, as fast as the system can copy."""
 
 import contextlib
 import io
@@ -15,7 +15,7 @@ class Copier:
         self._end = self._drained = 0
 
     def append(self, span: Span, alignment: int) -> int:
-        """Gives the offset at which the bytes were put."""
+        """Append the span's bytes at the next aligned offset, and return that offset."""
         offset = self._end + -self._end % alignment
         self._file.seek(offset)
         done = self._in_kernel(span)
@@ -30,7 +30,10 @@ class Copier:
         return offset
 
     def _in_kernel(self, span: Span) -> int:
-        """Gives the bytes copied. Where the system refuses, plain writes go on, and meet any real fault again."""
+        """Copy with `copy_file_range`, and return the number of bytes copied.
+
+        Errors are ignored: the caller writes the rest, and meets any real fault again.
+        """
         done = 0
         if hasattr(os, "copy_file_range"):
             with span.file.open() as source, contextlib.suppress(OSError):

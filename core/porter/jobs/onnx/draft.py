@@ -1,4 +1,4 @@
-"""A model being edited: how to find things in it, and what the proof must know about the edits."""
+"""An ONNX graph that is being edited, with lookups by name and a record of the edits for the proof."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ class Place:
     """Where a tensor has its batch. An axis may hold more, as (steps × batch) or (batch × heads) do."""
 
     axis: int
-    #: How many blocks of that axis have a batch each: the steps, in (steps × batch).
+    #: The size of what comes before the batch within that axis: `steps`, in (steps × batch).
     outer: int = 1
 
     def shifted(self, by: int) -> "Place":
@@ -24,7 +24,7 @@ class Place:
 
 
 def small_constant(value: ir.Value | None) -> Array | None:
-    """Its values, if it is a constant that is not in an external file."""
+    """Return a constant's values, or None if it is not a constant or is in an external file."""
     tensor = ir.convenience.get_const_tensor(value) if value is not None else None
     return None if tensor is None or isinstance(tensor, ir.ExternalTensor) else tensor.numpy()
 
@@ -46,7 +46,7 @@ def _with_bodies(node: ir.Node) -> list[ir.Node]:
 
 
 def reads(node: ir.Node) -> Iterator[ir.Value]:
-    """Its inputs, and what its bodies read or return."""
+    """Yield the node's inputs, and what its bodies read or return."""
     for one in _with_bodies(node):
         yield from filter(None, one.inputs)
         yield from (value for body in bodies(one) for value in body.outputs)
@@ -60,13 +60,13 @@ class EditedGraph:
     def __init__(self, model: ir.Model) -> None:
         self.model, self.graph = model, model.graph
         self.graph.sort()
-        #: For each tensor that stands for one of the original's, that one's name.
+        #: The original name of each tensor that comes from the original model.
         self.origins = {value: value.name or "" for value in values_of(self.graph)}
-        #: For each input or output that took over a public name, the original's tensor that had it.
+        #: For each new input or output that took over a public name, the original tensor that had the name.
         self.stand_ins: dict[ir.Value, str] = {}
         #: The tensors that an edit changed on purpose.
         self.changed: set[ir.Value] = set()
-        #: For each of the original's inputs, what turns the new input into it, outermost first.
+        #: For each original input, the functions that compute it from the new input, outermost first.
         self.preprocessing: dict[str, list[Callable[[Array], Array]]] = {}
         self.rebatched = False
         #: The original's fixed batch size, if an edit changed it, and where its tensors have their batch.
@@ -85,18 +85,18 @@ class EditedGraph:
         return self.model.opset_imports.get("", self.model.opset_imports.get("ai.onnx", 0))
 
     def inputs(self) -> list[ir.Value]:
-        """The real ones. Old models list their initializers as inputs too."""
+        """List the real inputs, without the initializers that old models also list as inputs."""
         return [value for value in self.graph.inputs if not value.is_initializer()]
 
     def values(self) -> list[ir.Value]:
         return [value for graph in self.model.graphs() for value in values_of(graph)]
 
     def origin(self, value: ir.Value) -> str:
-        """The name of the original's tensor that it stands for, if any."""
+        """Return the name of the original tensor that this one stands for, or ""."""
         return self.stand_ins.get(value) or self.origins.get(value, "")
 
     def _index(self) -> None:
-        """So that an edit does not search the graph. An entry may be stale, and is checked when it is read."""
+        """Index the tensors and nodes by name. An entry may go stale, so it is checked when it is read."""
         self._values: dict[str, dict[ir.Value, None]] = {}
         self._nodes: dict[str, dict[ir.Node, None]] = {}
         self._gone: set[ir.Value] = set()
@@ -106,7 +106,7 @@ class EditedGraph:
             self._nodes.setdefault(node.name or "", {})[node] = None
 
     def set_name(self, named: ir.Value | ir.Node, name: str | None) -> None:
-        """Every edit names things through this, which keeps the index whole."""
+        """Rename a tensor or a node. Every edit must use this, to keep the index complete."""
         named.name = name
         if isinstance(named, ir.Node):
             self._nodes.setdefault(name or "", {})[named] = None
@@ -161,7 +161,7 @@ class EditedGraph:
     def add(
         self, graph: ir.Graph, op: str, inputs: list[ir.Value | None], name: str, attributes: Any = None
     ) -> ir.Value:
-        """The graph is sorted again before its order is needed, so the node's place does not matter."""
+        """Append a node and return its output. The graph is sorted again before its order is needed."""
         result = ir.val(self.fresh(name))
         self.set_name(result, result.name)
         node = ir.node(op, inputs, attributes, outputs=[result])
@@ -176,7 +176,7 @@ class EditedGraph:
             self._is_sorted = True
 
     def moving(self) -> set[str]:
-        """The names of the tensors whose values or shapes the edits may have changed."""
+        """Return the names of the tensors whose values or shapes the edits may have changed."""
         moving = self.downstream(self.changed) | {value for value in self.graph.outputs if value in self.stand_ins}
         return {value.name or "" for value in moving}
 
@@ -218,7 +218,7 @@ class EditedGraph:
                 node.graph.remove(node)
 
     def _drop(self, graph: ir.Graph, value: ir.Value) -> None:
-        """An initializer or an input that nothing reads any more. A body's inputs are fixed by its operator."""
+        """Remove an initializer or input that is no longer read. A body's inputs stay, as its operator fixes them."""
         if value in self._unread_before:
             return
         if value.is_initializer():
@@ -234,7 +234,7 @@ class EditedGraph:
         self.set_name(new, old.name)
 
     def prune(self) -> None:
-        """Remove what the edits left dead. What was dead before stays, if what it reads does."""
+        """Remove what the edits left unused. Nodes that were unused before stay, if their inputs do."""
         self._sort()
         kept = self._live()
         for graph in self.model.graphs():

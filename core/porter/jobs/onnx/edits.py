@@ -45,7 +45,7 @@ class Remove(_Edit):
     """Take a node out, and feed its readers what it was fed."""
 
     kind: Literal["remove"] = "remove"
-    #: Its name, or that of an output.
+    #: The node's name, or the name of one of its outputs.
     node: Name
     #: The input to bridge from, if more than one is not a constant.
     keep: Name | None = None
@@ -126,7 +126,7 @@ class Preprocess(_Edit):
 
 
 class PreprocessByFlags(Preprocess):
-    """The command's flags ask which input is meant, where a recipe takes the only image."""
+    """Preprocessing from command-line flags. Unlike a recipe, it never picks among several float inputs."""
 
 
 Edit = Rename | Remove | Insert | SetAttribute | Cut | Batch | Preprocess

@@ -24,7 +24,7 @@ def _schema(draft: EditedGraph, op: str) -> Any:
 
 
 def _attribute(schema: Any, name: str, value: Any) -> ir.Attr:
-    """In the type that the operator wants, since TOML's `1` may mean 1.0."""
+    """Make an attribute of the type that the operator wants, since TOML's `1` may mean 1.0."""
     if name not in schema.attributes:
         raise unknown(f"attribute of {schema.name}:", name, sorted(schema.attributes))
     kind = _TYPES(int(schema.attributes[name].type))
@@ -52,7 +52,7 @@ def set_attribute(draft: EditedGraph, edit: edits.SetAttribute) -> None:
 
 
 def _constant(schema: Any, position: int, tensor_position: int, value: Any, dtype: ir.DataType | None) -> Any:
-    """In the tensor's own type where the operator asks for that, else in the first that it allows."""
+    """Cast a constant to the tensor's dtype if the operator requires that, or else to the first dtype it allows."""
     formal, own = (schema.inputs[min(at, len(schema.inputs) - 1)] for at in (position, tensor_position))
     values = np.asarray(value)
     if values.dtype.kind not in "biuf":

@@ -8,7 +8,7 @@ from porter.jobs.onnx.draft import EditedGraph
 from porter.support.arrays import Array
 from porter.support.errors import PorterError, some, unknown
 
-# Before this, operators did not broadcast.
+# Before this opset, operators did not broadcast.
 _OLDEST_OPSET = 7
 
 
@@ -40,7 +40,7 @@ def _input(draft: EditedGraph, edit: edits.Preprocess) -> ir.Value:
 
 
 def _channel_axis(value: ir.Value, edit: edits.Preprocess) -> int | None:
-    """In the model's own layout. None if nothing is done by channel."""
+    """Return the channel axis in the model's own layout, or None if the edit does nothing per channel."""
     counts = {len(numbers) for numbers in (edit.mean, edit.std) if numbers and len(numbers) > 1}
     if not counts and not edit.swap_rb and not edit.input_layout:
         return None
@@ -99,7 +99,7 @@ def preprocess(draft: EditedGraph, edit: edits.Preprocess) -> None:
     origin = draft.stand_ins[raw] = draft.stand_ins.get(old) or draft.origins[old]
 
     def by_hand(values: Array) -> Array:
-        """The same in numpy, for the proof."""
+        """Do the same preprocessing in numpy, for the proof."""
         values = values.astype(dtype)
         values = np.moveaxis(values, 3, 1) if edit.input_layout else values
         values = np.take(values, order, axis) if edit.swap_rb else values

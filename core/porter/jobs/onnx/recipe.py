@@ -1,4 +1,4 @@
-"""A list of edits in a TOML file."""
+"""Read a recipe: a list of edits in a TOML file."""
 
 import os
 from collections.abc import Mapping

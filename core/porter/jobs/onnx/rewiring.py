@@ -1,4 +1,4 @@
-"""Rename, remove and cut."""
+"""The edits that rename a tensor, remove a node and cut the graph."""
 
 import onnx_ir as ir
 
@@ -12,7 +12,7 @@ def rename(draft: EditedGraph, edit: edits.Rename) -> None:
     for other in [one for one in draft.tensors_named(edit.to) if one is not value]:
         if other.graph in (draft.graph, value.graph):
             raise PorterError(f"cannot rename {edit.tensor}: there already is a tensor {edit.to}. Choose another name.")
-        # A body's names are its own business, but this one would capture the renamed tensor.
+        # A body's tensor of that name would shadow the renamed one, so rename it too.
         draft.set_name(other, draft.fresh(edit.to))
     draft.set_name(value, edit.to)
 

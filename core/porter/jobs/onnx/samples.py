@@ -1,4 +1,4 @@
-"""Inputs for a graph that porter knows nothing about."""
+"""Make test inputs for a graph that porter knows nothing about."""
 
 from collections.abc import Iterator, Mapping
 
@@ -15,7 +15,7 @@ _GUESSES = ((64, 12, (-1.0, 1.0), 100), (224, 16, (0.05, 1.0), 2), (320, 1, (0.0
 def guesses(
     inputs: list[ir.Value], batch: int, pixels: set[ir.Value], batch_axes: Mapping[ir.Value, int]
 ) -> Iterator[list[dict[str, Array]]]:
-    """Two sets of values for each guess at what the model accepts. `pixels` are inputs of 0..255."""
+    """Yield two sets of inputs for each guess at what the model accepts. `pixels` are inputs of 0..255."""
     for guess in _GUESSES:
         randoms = [np.random.default_rng(seed) for seed in (0, 1)]
         yield [
@@ -68,7 +68,7 @@ def fit(inputs: list[ir.Value], feed: Mapping[str, Array]) -> bool:
 
 
 def grown(feed: Mapping[str, Array], batch_axes: Mapping[str, int], count: int) -> dict[str, Array]:
-    """With more samples, which are the given ones with their values moved along."""
+    """Grow the batch to `count` samples, by adding rolled copies of the given ones."""
     larger = dict(feed)
     for name, axis in batch_axes.items():
         own = np.moveaxis(feed[name], axis, 0)
@@ -78,7 +78,7 @@ def grown(feed: Mapping[str, Array], batch_axes: Mapping[str, int], count: int) 
 
 
 def given(inputs: list[ir.Value], given: Inputs, label: str) -> list[dict[str, Array]]:
-    """The user's own, by name or by position, and the same reversed."""
+    """Return two feeds: the user's arrays, matched by name or position, and a flipped copy of them."""
     names = [value.name or "" for value in inputs]
     arrays = given if isinstance(given, Mapping) else dict(zip(names, listed(given), strict=False))
     if absent := [name for name in names if name not in arrays]:

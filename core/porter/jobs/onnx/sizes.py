@@ -1,4 +1,4 @@
-"""The sizes that a graph tells without a run."""
+"""Read the sizes that a graph states without running it."""
 
 import math
 
@@ -14,7 +14,7 @@ def sizes_of(value: ir.Value | None) -> list[int | str | None] | None:
 
 
 def entries_of(target: ir.Value | None) -> list[int | None] | None:
-    """A list of sizes, with None for each that is computed."""
+    """Read a shape tensor as a list of sizes, with None for each that is computed at run time."""
     values = small_constant(target)
     if values is not None:
         return [int(size) for size in values.ravel()]
@@ -30,7 +30,7 @@ def entries_of(target: ir.Value | None) -> list[int | None] | None:
 
 
 def measured_for(value: ir.Value | None) -> list[ir.Value]:
-    """The tensors from whose shapes it is computed."""
+    """List the tensors from whose shapes this value is computed."""
     seen, pending, measured = set[ir.Node](), [value] if value else [], list[ir.Value]()
     while pending:
         node = pending.pop().producer()

@@ -23,7 +23,7 @@ _ALIGNMENT = 1 << 16
 
 
 class _DataFiles:
-    """Each is looked up once, however many tensors it holds."""
+    """A model's external data files. Each is looked up once, however many tensors it holds."""
 
     def __init__(self, owner: Path) -> None:
         self._file = cache(lambda location: File(companion(owner, location, "its external data file")))
@@ -64,7 +64,7 @@ def load(path: Path) -> ir.Model:
 
 
 def with_fresh_shapes(model: ir.Model, changed: set[str], *, rebatched: bool) -> Any:
-    """Nothing stale survives. Where inference cannot tell an output's size, its old name for it is kept."""
+    """Serialise the model with all shapes inferred anew. An output size that cannot be inferred keeps its old value."""
     proto = ir.serde.serialize_model(model)
     before = [onnx.ValueInfoProto.FromString(output.SerializeToString()) for output in proto.graph.output]
     bodies = list(external.graphs(proto.graph))[1:] if changed or rebatched else []
@@ -93,7 +93,7 @@ def with_fresh_shapes(model: ir.Model, changed: set[str], *, rebatched: bool) ->
 
 
 def refresh_shapes(model: ir.Model, changed: set[str], *, rebatched: bool) -> None:
-    """For an edit that reads the main graph's shapes after others have changed them."""
+    """Update the main graph's shapes in place, for an edit that reads them after earlier edits."""
     graph = with_fresh_shapes(model, changed, rebatched=rebatched).graph
     known = {info.name: info.type for info in [*graph.value_info, *graph.output]}
     for value in (value for node in model.graph for value in node.outputs):
@@ -113,7 +113,7 @@ def _complete(output: Any, old: Any, *, trusted: bool) -> None:
 
 
 def write(proto: Any, source: Path, path: Path, measure: Callable[[str], Any]) -> None:
-    """`measure` gives an output's values, for when nothing else tells its rank."""
+    """Write and check the model. `measure` runs it to get an output whose rank cannot be inferred."""
     stored, files = list(external.tensors(proto)), _DataFiles(source)
     if stored:
         with path.with_name(f"{path.name}.data").open("wb", buffering=0) as data, reading(source, os_errors=False):

@@ -1,4 +1,4 @@
-"""The classes of a translation: their attributes, their tensors and their text."""
+"""The generated nn.Module classes: their attributes, their tensors and their source text."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -21,26 +21,26 @@ class Member:
     key: object
     hint: str
     constructor: str = ""
-    #: By their paths inside it. A parameter's or buffer's own is "".
+    #: Its tensors, by their paths inside it. A parameter or buffer has the single path "".
     tensors: Mapping[str, Array] = field(default_factory=dict)
-    #: The parameters that stand for something that the source does not have.
+    #: The parameters that torch needs but the source lacks. They must not be trained.
     fixed: Sequence[str] = ()
     frozen: bool = False
-    #: It stays in inference mode.
+    #: Whether it stays in inference mode.
     never_trains: bool = False
     #: The source's names for its weights.
     sources: Sequence[str] = ()
     nested: "Class | None" = None
-    #: A library's class. Its tensors come from a plugin's plan, which may have folded some.
+    #: Whether it is a library's class. Its tensors then come from a plugin's plan, which may have folded some.
     is_borrowed: bool = False
-    #: Set once a method uses it.
+    #: Its attribute name, which is set when a method first uses it.
     name: str = ""
 
 
 class Class:
     def __init__(self, hint: str) -> None:
         self.hint = hint
-        #: Those in use, in order.
+        #: The members that the methods use, in order.
         self.members: list[Member] = []
         self._names = Names(MODULE_ATTRIBUTES)
         self._methods: dict[str, str] = {}
@@ -52,7 +52,7 @@ class Class:
         return member.name
 
     def method(self, text: str) -> str:
-        """`text` begins after the method's name. A model that is called in two ways gets two methods."""
+        """Add a method and return its name. `text` is its source after the name; equal texts share one method."""
         if text not in self._methods:
             self._methods[text] = self._names.new("forward") if self._methods else "forward"
         return self._methods[text]
@@ -64,13 +64,13 @@ class Class:
                 yield from member.nested.walk(f"{prefix}{member.name}.")
 
     def tensors(self) -> Iterator[tuple[str, Member, str]]:
-        """Each name in the state dict, with its member and its path there."""
+        """Yield each name in the state dict, with its member and its path inside that member."""
         for path, member in self.walk():
             for inner in member.tensors:
                 yield f"{path}.{inner}" if inner else path, member, inner
 
     def ties(self) -> Iterator[str]:
-        """For what the source shares between nested models."""
+        """Yield the assignments that tie the layers and weights that nested models share."""
         first: dict[object, str] = {}
         for path, member in self.walk():
             if member.role is not Role.BUFFER and member.tensors and first.setdefault(member.key, path) != path:
@@ -136,7 +136,7 @@ def _indented(lines: Sequence[str]) -> str:
 
 
 def definitions(root: Class, names: Names, docstring: str) -> tuple[list[str], str]:
-    """Each class's text, with equal ones written once, and the root's name."""
+    """Return the source of each class, with equal ones written once, and the root class's name."""
     root_name = names.new(class_identifier(root.hint))
     constructors: dict[Class, str] = {}
     by_body: dict[str, str] = {}

@@ -1,4 +1,4 @@
-"""What a translator writes with: one method in the making."""
+"""The builder with which translators write the body of one method."""
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
@@ -16,7 +16,7 @@ from porter.support.arrays import Array
 
 
 def code_to_reorder(value: Value, order: Order) -> str:
-    """Axes of length 1 are dropped and added again, so that they never cause a permute."""
+    """Write code that puts a value's axes in `order`. Axes of length 1 never cause a permute."""
     long = [axis for axis in value.order if value.shape[axis] != 1]
     stays_in_order = long == [axis for axis in order if axis in long]
     sizes = [value.shape[axis] for axis in order]
@@ -51,22 +51,22 @@ _CONSTANT_NAMES = {
 
 @dataclass
 class Attempt:
-    """What all the methods of one pass over a network share."""
+    """The state that all methods share during one pass over a network."""
 
     translator_for: Callable[[Step], Translator | None]
-    #: The flattens whose order cannot go into the next weights. A pass that adds any is repeated.
+    #: The flattens that must keep the source's order, as no weights can absorb another. Adding one repeats the pass.
     unshuffled: set[Step]
     read: Callable[[Edge], Array]
-    #: Of each step that could not be written, why.
+    #: Why each step that could not be translated was refused.
     refused: dict[Step, str] = field(default_factory=dict)
     #: The tensors whose shapes are not known, since a step before them could not be read.
     vague: set[Edge] = field(default_factory=set)
     left_behind: dict[str, list[str]] = field(default_factory=dict)
     assumptions: list[str] = field(default_factory=list)
     shuffled: set[Step] = field(default_factory=set)
-    #: The code that builds a library's class, which stands before the translation's own.
+    #: Code that builds a library's class, which goes before the generated classes.
     preamble: list[str] = field(default_factory=list)
-    #: How often a spatial layer found its input's axes in another order.
+    #: How many spatial layers needed their input permuted.
     moves: int = 0
     members: dict[str, Member] = field(default_factory=dict)
     handles: dict[tuple[Class, object], str] = field(default_factory=dict)
@@ -79,11 +79,11 @@ class Code:
         self.attempt = attempt
         self.owner = owner
         self.lines: list[Line] = []
-        #: The one being written.
+        #: The step that is being translated.
         self.step = Step("", "inputs", [], [])
         #: The tensors that the current layer is given by name.
         self.extras: dict[str, Value] = {}
-        #: On which device to make new tensors.
+        #: The code for the device on which to make new tensors.
         self.device = Expression("None")
         self._arranged: dict[tuple[str, Order, int], str] = {}
 
@@ -93,37 +93,37 @@ class Code:
         return f"_v{next(self.attempt.numbers)}"
 
     def let(self, expression: str, *, leads: bool = False) -> str:
-        """A variable that holds the expression."""
+        """Assign the expression to a new variable, and return the variable."""
         return self.unpack("{}", expression, leads=leads)[0]
 
     def unpack(self, pattern: str, expression: str, *, leads: bool = False) -> list[str]:
-        """A variable for each {} in the pattern."""
+        """Unpack the expression into a new variable for each {} in the pattern, and return the variables."""
         names = [self.variable() for _ in range(pattern.count("{}"))]
         self.lines.append(Line(pattern.format(*names), expression, self.step.name, self.step, leads))
         return names
 
     def result(self, expression: str, order: Order | None = None, *, place: int = 0, leads: bool = False) -> Value:
-        """One of the current step's outputs, with its axes in the source's order unless another is given."""
+        """Make the expression an output of the current step, with its axes in `order` or else the source's."""
         edge = self.step.outputs[place]
         order = plain(len(edge.shape)) if order is None else order
         is_variable = expression.startswith("_v") and expression.isidentifier()
         return Value(expression if is_variable else self.let(expression, leads=leads), edge.shape, edge.dtype, order)
 
     def like(self, value: Value, expression: str, *, place: int = 0, leads: bool = False) -> Value:
-        """One of the current step's outputs, laid out as `value` is."""
+        """Make the expression an output of the current step, with the same layout as `value`."""
         result = self.result(expression, value.order, place=place, leads=leads)
         return replace(result, channels=value.channels, shuffle=value.shuffle)
 
     # Attributes
 
     def weights(self) -> dict[str, Array]:
-        """The current layer's, by role."""
+        """Return the current layer's weights by role."""
         return {role: storable(self.attempt.read(edge)) for role, edge in self.step.weights.items()}
 
     def module(
         self, constructor: str, tensors: Mapping[str, Array] | None = None, *, fixed: Sequence[str] = (), part: str = ""
     ) -> str:
-        """An attribute for the current layer, or for a `part` of it. `tensors` is its state dict."""
+        """Add a submodule for the current layer or a `part` of it, and return its code. `tensors` is its state dict."""
         step, weights = self.step, self.step.weights.values()
         key = (step.key, part, constructor)
         member = Member(
@@ -133,7 +133,7 @@ class Code:
         member.never_trains, member.sources = step.never_trains, [edge.name for edge in weights]
         first = self.attempt.first_tensors.setdefault(key, member.tensors)
         if first is not member.tensors and not all(np.array_equal(first[name], member.tensors[name]) for name in first):
-            # One layer is given features in two orders.
+            # A shared layer gets its features in two orders, so its weights cannot absorb either.
             self.attempt.unshuffled |= self.attempt.shuffled
         handle = self.handle(member)
         if self.attempt.members[handle].never_trains != member.never_trains:
@@ -147,7 +147,7 @@ class Code:
         return handle
 
     def leave_behind(self, what: str) -> None:
-        """Something that the current layer does only in training."""
+        """Report something that the current layer does only in training, and that the translation lacks."""
         self.attempt.left_behind.setdefault(what, []).append(self.step.name)
 
     # Constants and lengths
@@ -162,7 +162,7 @@ class Code:
         return Value(self.handle(member), edge.shape, edge.dtype, plain(len(edge.shape)))
 
     def constant(self, values: Array, hint: str = "", order: Order | None = None) -> Value:
-        """A number, or else a buffer that is stored in the order in which it is used."""
+        """Return a constant as a Python number, or else as a buffer in the layout in which it is used."""
         if order is None:
             order = tuple(axis for axis, size in enumerate(values.shape) if size != 1)
         if not order and values.dtype.kind in "biuf":
@@ -177,7 +177,7 @@ class Code:
         return Value(handle, values.shape, values.dtype.name, order, known=values)
 
     def lengths(self, items: Array, dtype: str) -> Value:
-        """Arithmetic on shapes stays in Python's integers."""
+        """Make a value from sizes. Arithmetic on shapes stays in Python's integers."""
         if not any(isinstance(item, Expression) for item in items.flat):
             return self.constant(items.astype(dtype))
         if not items.ndim:
@@ -186,7 +186,7 @@ class Code:
         return Value(text, items.shape, dtype, plain(items.ndim), known=items)
 
     def integers(self, value: Value) -> list[Length]:
-        """A shape, or other integers that torch takes as Python's own."""
+        """Return a shape or other small tensor as a list of Python integers, or of code that gives them."""
         if value.known is not None:
             return [item if isinstance(item, Expression) else int(item) for item in value.known.flat]
         if None in value.shape:
@@ -215,7 +215,7 @@ class Code:
         return replace(value, code=f"torch.tensor({value}, device={self.device})", is_number=False)
 
     def arranged(self, value: Value, order: Order | None = None) -> Value:
-        """As a tensor with these axes, by default the source's."""
+        """Return the value as a tensor with its axes in `order`, by default the source's."""
         order = plain(value.rank) if order is None else order
         value = self.tensor(self.unshuffled(value))
         if value.order == order:
@@ -232,17 +232,17 @@ class Code:
         return member.hint if member else ""
 
     def whole(self, value: Value) -> Value:
-        """With all of its axes, in any order."""
+        """Return the value with all its axes present, including those of length 1, in any order."""
         return self.arranged(value, completed(value.order, set(range(value.rank))))
 
     def channels_first(self, value: Value, channels: int) -> Value:
-        """For a spatial layer."""
+        """Move the channels to axis 1, as torch's convolutions and pools need."""
         order = second(value.rank, value.axis(channels))
         self.attempt.moves += value.order != tuple(axis for axis in order if axis in value.order)
         return replace(self.arranged(value, order), channels=value.axis(channels))
 
     def broadcast(self, values: Sequence[Value]) -> tuple[list[Value], Value]:
-        """Operands that broadcast as the source's do, and one that is laid out as the result will be."""
+        """Arrange operands to broadcast as the source's do. Also return a value with the result's layout."""
         rank = max(value.rank for value in values)
         lifted = [value.lifted(rank) for value in values]
         lead = max(lifted, key=lambda value: (value.known is None, len(value.order), value.channels is not None))
@@ -256,14 +256,14 @@ class Code:
         return operands, replace(lead, order=order, shuffle=None)
 
     def alike(self, values: Sequence[Value]) -> list[Value]:
-        """Tensors of one rank, whole and in one order."""
+        """Give tensors of equal rank the same order of axes, with all axes present."""
         lead = max(values, key=lambda value: (value.known is None, value.channels is not None, len(value.order)))
         lead = self.whole(lead)
         return [replace(self.arranged(value, lead.order), channels=lead.channels) for value in values]
 
 
 def storable(values: Array) -> Array:
-    """Floats are float32, and integers are those that torch indexes with."""
+    """Cast floats to float32, and integers other than uint8 to int64."""
     if "float" in values.dtype.name:
         return values.astype(np.float32, copy=False)
     return values.astype(np.int64) if values.dtype.kind in "iu" and values.dtype != np.uint8 else values

@@ -40,12 +40,12 @@ class Draft:
         return {name: member.tensors[path] for name, member, path in self.root.tensors()}
 
     def signature(self) -> tuple[list[str], list[str]]:
-        """Of each input and each output, its shape in the new model."""
+        """Describe the shape of each input and each output of the generated model."""
         inputs = [f"{name}: {_shape(value)}" for name, value in zip(self.arguments, self.inputs, strict=True)]
         return inputs, [_shape(value) for value in self.outputs]
 
     def text(self, weights: str) -> tuple[str, str]:
-        """The file, and the name of its class."""
+        """Return the generated file's text, and the name of its model class."""
         inputs, outputs = self.signature()
         lines = ["Args:", *(f"    {line}" for line in inputs), "", "Returns:", *(f"    {line}" for line in outputs)]
         docstring = "\n" + "\n".join(lines) + "\n"
@@ -81,7 +81,7 @@ class Drafter:
         self._unshuffled: set[Step] = set()
 
     def _layouts(self, edge: Edge) -> list[Order]:
-        """For a source with channels last, for one with frames of such, and for one with channels first."""
+        """List an input's candidate layouts: for channels-last images, channels-last video and channels first."""
         rank = len(edge.shape)
         if self._keep_layout or rank < _IMAGE_RANK:
             return [plain(rank)]
@@ -89,7 +89,7 @@ class Drafter:
         return [second(rank, rank - 1), *frames, plain(rank)]
 
     def draft(self) -> Draft:
-        """Each image comes in the layout that its first spatial layers take."""
+        """Translate the network, choosing for each image input the layout that needs the fewest permutes."""
         best = self._settled()
         for place, edge in enumerate(self._network.inputs):
             for order in self._layouts(edge)[1:] if best.attempt.moves else ():
@@ -103,7 +103,10 @@ class Drafter:
         return best
 
     def rearranged(self, others: Mapping[str, Array]) -> dict[str, Array]:
-        """What becomes of other values in the weights' places, such as their gradients. Absent ones are zeros."""
+        """Convert arrays that are shaped like the source's weights, such as gradients, to the new state dict's layout.
+
+        Missing ones count as zeros.
+        """
 
         def read(edge: Edge) -> Array:
             return others.get(edge.name, np.broadcast_to(np.float32(0), _values_of(edge).shape))

@@ -1,4 +1,4 @@
-"""The helpers that a translation may use. They are read as text, so that writing one needs no torch."""
+"""The helper functions that generated code may use. They are read as text, so translating needs no torch."""
 
 import ast
 import re
@@ -25,7 +25,7 @@ def names() -> frozenset[str]:
 
 def used_by(code: str) -> list[str]:
     found: list[str] = []
-    # Each helper stands after those that it needs.
+    # Each helper is defined after those that it needs.
     for name, text in reversed(_helpers()[1].items()):
         if re.search(rf'(?<![\w."]){name}\b', "\n".join([code, *found])):
             found.insert(0, text)

@@ -1,4 +1,4 @@
-"""How a file's names and numbers appear in code. Nothing else from a file gets there."""
+"""Turn a file's names and numbers into safe identifiers and literals. Nothing else from a file gets into code."""
 
 import builtins
 import keyword
@@ -12,7 +12,7 @@ import numpy as np
 from porter.support import tidying
 
 _LONGEST = 48
-#: What an `nn.Module` has already.
+#: The attributes that an `nn.Module` already has.
 MODULE_ATTRIBUTES = frozenset((
     "T_destination", "add_module", "apply", "bfloat16", "buffers", "call_super_init", "children", "compile", "cpu",
     "cuda", "double", "dump_patches", "eval", "extra_repr", "float", "forward", "get_buffer", "get_extra_state",
@@ -21,12 +21,12 @@ MODULE_ATTRIBUTES = frozenset((
     "set_submodule", "share_memory", "state_dict", "to", "to_empty", "train", "training", "type", "xpu", "zero_grad",
     "register_buffer", "register_module", "register_parameter",
 ))  # fmt: skip
-#: What a variable or a class would hide. ruff refuses l, I and O.
+#: Names that a variable or a class must not shadow. ruff refuses l, I and O.
 GLOBALS = frozenset((*dir(builtins), "torch", "nn", "F", "Tensor", "Path", "WEIGHTS", "load", "self", "l", "I", "O"))
 
 
 class Expression(str):
-    """Code that porter wrote, where a plain string would be quoted."""
+    """A string that is code, so `literal` does not quote it."""
 
 
 def literal(value: object) -> str:
@@ -48,13 +48,13 @@ def literal(value: object) -> str:
 
 
 def call(function: str, *positional: object, **named: object) -> Expression:
-    """Named arguments that are None are left out."""
+    """Write a function call. Keyword arguments that are None are left out."""
     keywords = (f"{name}={literal(value)}" for name, value in named.items() if value is not None)
     return Expression(f"{function}({', '.join([*map(literal, positional), *keywords])})")
 
 
 def unless(value: object, default: object) -> object:
-    """For `call`: an argument that is not worth stating."""
+    """Return None if the value is the default, so that `call` leaves the argument out."""
     return None if value == default else value
 
 
@@ -75,7 +75,7 @@ def class_identifier(name: str) -> str:
 
 
 class Names:
-    """Gives each name out once."""
+    """Hands out unique names."""
 
     def __init__(self, reserved: Collection[str], separator: str = "_") -> None:
         self._taken = {*reserved, *keyword.kwlist}

@@ -1,4 +1,4 @@
-"""From one statement for each step to a method that a person would write."""
+"""Tidy the statements, one for each step, into a method that a person would write."""
 
 import ast
 import collections
@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from porter.jobs.translate.identifiers import Names, identifier
 
-#: Stand-ins for variables and for attributes. No name from a file starts with an underscore.
+#: Placeholders for variables and attributes. No name from a file starts with an underscore.
 VARIABLE, MEMBER = re.compile(r"\b_v\d+\b"), re.compile(r"\b_m\d+\b")
 _WIDTH, _SHORT = 84, 24
 _USUAL = "x"
@@ -19,11 +19,11 @@ class Line:
     #: A variable, or a pattern of them to unpack into.
     target: str
     expression: str
-    #: What to call its variables if they live long.
+    #: The name for its variables, if they are needed beyond the next line.
     hint: str
-    #: Lines of one step are joined first.
+    #: The step that it comes from. Lines of one step are joined first.
     step: object
-    #: It calls a layer that should not be buried in the line before.
+    #: Whether it calls a main layer, which should not share a line with the layer call before it.
     leads: bool = False
 
     @property
@@ -40,7 +40,7 @@ class Line:
 
 
 def live(lines: Sequence[Line], result: str) -> list[Line]:
-    """Those that the result needs, and last, one that returns it."""
+    """Keep the lines that the result needs, and add a last line that returns it."""
     kept = [Line("", result, "", None)]
     wanted = set(kept[0].reads)
     for line in reversed(lines):
@@ -51,7 +51,7 @@ def live(lines: Sequence[Line], result: str) -> list[Line]:
 
 
 def with_members(lines: Sequence[Line], name_of: Callable[[str], str]) -> Callable[[str], str]:
-    """Name the attributes in the order of their use. Gives what writes them into a text."""
+    """Name the attributes in order of use. Return a function that puts those names into a piece of code."""
     names = {key: f"self.{name_of(key)}" for line in lines for key in MEMBER.findall(line.expression)}
     return lambda text: MEMBER.sub(lambda found: names[found[0]], text)
 
@@ -65,7 +65,7 @@ def _substituted(expression: str, name: str, text: str) -> str:
 
 
 def joined(lines: Sequence[Line], spelled: Callable[[str], str], *, across_steps: bool) -> list[Line]:
-    """Write a value that is used once in the place of its use, where the line stays short."""
+    """Inline each value that is used only once, where the line stays short."""
     uses = collections.Counter(name for line in lines for name in line.reads)
     done: dict[str, Line] = {}
     for line in lines:
@@ -89,7 +89,7 @@ def joined(lines: Sequence[Line], spelled: Callable[[str], str], *, across_steps
 def written(
     lines: Sequence[Line], arguments: dict[str, str], spelled: Callable[[str], str], reserved: Collection[str]
 ) -> tuple[list[str], list[str]]:
-    """The names of the arguments, and the statements. A value that only the next line needs is called x."""
+    """Return the arguments' names and the final statements. A value that only the next line needs is called x."""
     last_use = {name: number for number, line in enumerate(lines) for name in line.reads}
     names = Names({*reserved, _USUAL})
     chosen: dict[str, str] = {}

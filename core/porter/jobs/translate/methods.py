@@ -10,7 +10,7 @@ from porter.jobs.translate.identifiers import GLOBALS, Expression
 from porter.jobs.translate.values import Untranslatable, Value
 from porter.network.steps import Edge, Network, Step
 
-#: Puts an output in the form in which it is returned.
+#: A function that puts an output in the layout in which it is returned.
 Ending = Callable[[Code, Value], Value]
 _CONTROL_FLOW = ("tf.If", "tf.StatelessIf", "tf.Switch", "tf.While", "tf.StatelessWhile", "tf.Exit")
 
@@ -18,7 +18,7 @@ _CONTROL_FLOW = ("tf.If", "tf.StatelessIf", "tf.Switch", "tf.While", "tf.Statele
 def method(
     attempt: Attempt, owner: Class, network: Network, given: Sequence[Value], ending: Ending
 ) -> tuple[str, list[str], list[Value]]:
-    """The method's name, the names of its arguments, and the layouts of its results."""
+    """Write a network as a method of `owner`. Return its name, its arguments' names and its results."""
     code = Code(attempt, owner)
     arguments = [replace(value, code=code.variable(), known=None) for value in given]
     if arguments:
@@ -46,7 +46,7 @@ def method(
 
 
 def _written(code: Code, step: Step, inputs: list[Value]) -> Sequence[Value]:
-    """A step that cannot be written gives stand-ins, so that all such steps are found in one pass."""
+    """Translate one step. If that fails, return placeholders, so that one pass finds all such steps."""
     try:
         translator, vague = code.attempt.translator_for(step), code.attempt.vague
         follows_vague = not step.body and not vague.isdisjoint(step.sources)
@@ -74,7 +74,7 @@ def _stand_ins(code: Code, step: Step) -> list[Value]:
 
 
 def submodule(code: Code, step: Step, given: Sequence[Value], ending: Ending) -> tuple[str, list[Value]]:
-    """A class for the step's body. Gives what to call, and the layouts of the results."""
+    """Write a class for the step's body. Return the code that calls it, and its results."""
     assert step.body
     handle = code.handle(Member(Role.MODULE, step.key, step.name, nested=Class(step.body.name)))
     owner = code.attempt.members[handle].nested

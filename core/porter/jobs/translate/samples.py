@@ -1,4 +1,4 @@
-"""Inputs for the proof: seeded ones that wake masks and stay inside tables, or the user's own."""
+"""Inputs for the proof: the user's own, or seeded ones that exercise masks and keep indices in range."""
 
 import itertools
 import math
@@ -14,9 +14,9 @@ from porter.network.steps import MERGE_TIME, Edge, Network, Reading, Sizes, Step
 from porter.support.arrays import Array, Inputs, listed
 from porter.support.errors import PorterError, some
 
-#: One fewer where a sample has more values than `_LARGE`.
+#: The batch size, which is one less if a sample has more than `_LARGE` values.
 _SAMPLES, _LARGE = 3, 100_000
-#: For axes of any length. Each is tried until the source runs.
+#: Sizes for dynamic axes. Each is tried until the source runs.
 _IMAGE_SIZES = ((64, 96), (128, 128), (224, 224), (256, 256), (299, 299), (512, 512))
 _LENGTHS = ((12, 9), (128, 128), (1024, 64), (16000, 64))
 _PASS_VALUES_ON = (
@@ -65,7 +65,7 @@ def _drawn(generator: np.random.Generator, shape: Sequence[int], edge: Edge, use
     is_image = len(shape) > 3
     if use.rows:
         values: Array = generator.integers(0, use.rows, shape)
-        # Features beside the indices must be floats. The fraction keeps a nudge from changing an index.
+        # An input that mixes indices with features must be float. The 0.25 keeps a perturbation from changing an index.
         return (values + 0.25).astype(np.float32) if use.is_arithmetic and "float" in edge.dtype else values
     if edge.dtype == "bool":
         return np.ones(shape, bool)
@@ -80,14 +80,14 @@ def _drawn(generator: np.random.Generator, shape: Sequence[int], edge: Edge, use
     # A file does not say on which scale it was trained.
     if is_image and len(values) > 1:
         values[1] = generator.uniform(0, 255, shape[1:])
-        # Noise looks alike to a trained model wherever it is, and large shapes do not.
+        # A trained model responds alike to all white noise, so give one sample large stripes.
         ramp = np.indices(shape[1:]).sum(0)
         values[0] = 0.45 + 0.4 * np.sign(np.sin(ramp * 12 / ramp.max(initial=1))) + values[0] / 10
     return values
 
 
 def _with_masked_steps(values: Array, marker: float) -> Array:
-    """At the end of the first sample, and at the start and in the middle of the second."""
+    """Mask the end of the first sample, and the start and the middle of the second."""
     if values.ndim > 1 and values.shape[1] > 2:
         length = values.shape[1]
         values[0, -max(length // 3, 1) :] = marker
@@ -98,7 +98,7 @@ def _with_masked_steps(values: Array, marker: float) -> Array:
 def _filled(shape: Sizes, count: int, sizes: Sequence[int]) -> list[int]:
     free = [axis for axis, size in enumerate(shape) if size is None and axis]
     chosen = {axis: sizes[min(number, len(sizes) - 1)] for number, axis in enumerate(free)}
-    # The frames of a film are few.
+    # Keep the number of frames in a video small.
     if len(shape) > 4 and 1 in chosen and len(free) != 3:
         chosen[1] = 4
     elif len(shape) > 4:
@@ -107,7 +107,7 @@ def _filled(shape: Sizes, count: int, sizes: Sequence[int]) -> list[int]:
 
 
 def candidates(reading: Reading, *, mild: bool) -> Iterator[list[Array]]:
-    """The smallest first. Mild values are small and positive."""
+    """Yield sets of inputs to try, the smallest first. With `mild`, floats are small and positive."""
     network, readers = reading.network, users(reading.network.steps)
     uses = [_use_of(edge, readers) for edge in network.inputs]
     stated = next((shape[0] for shape in reading.shapes if shape and shape[0]), None)
@@ -133,7 +133,7 @@ def for_source(reading: Reading, arrays: Sequence[Array]) -> Inputs:
 
 
 def example(given: object) -> Mapping[str, Array] | Sequence[Array]:
-    """The first of the user's samples, before it is known what the model takes."""
+    """Return the first of the user's samples, for use before the model's inputs are known."""
     inputs = next(given_inputs.read(given)).inputs
     if isinstance(inputs, Mapping) and (by_number := numbered(inputs, "input")):
         return by_number
@@ -141,13 +141,13 @@ def example(given: object) -> Mapping[str, Array] | Sequence[Array]:
 
 
 def numbered(arrays: Mapping[str, Array], word: str) -> list[Array]:
-    """Those called `input`, or `input0`, `input1` and so on."""
+    """Return the arrays named `word`, or `word0`, `word1` and so on, in order."""
     places = {name: int(found[1] or 0) for name in arrays if (found := re.fullmatch(rf"{word}[_ ]?(\d*)", name))}
     return [arrays[name] for name in sorted(places, key=places.__getitem__)]
 
 
 def picked(arrays: Mapping[str, Array], names: Sequence[str], word: str, label: object) -> list[Array]:
-    """By the source's names, or else by number."""
+    """Pick an array for each of `names`: by those names if all are present, or else by number."""
     own = {name.removesuffix(":0"): name for name in arrays}
     if all(name in own for name in names):
         return [arrays[own[name]] for name in names]

@@ -1,4 +1,4 @@
-"""A tensor of the source, as the new code holds it."""
+"""A tensor of the source, as the generated code holds it."""
 
 from dataclasses import dataclass, replace
 
@@ -9,29 +9,29 @@ from porter.network.steps import Sizes, Step
 from porter.support.arrays import Array
 
 Order = tuple[int, ...]
-#: A length that is known now, or code that gives it.
+#: A size that is known now, or code that computes it.
 Length = int | Expression
 
 
 class Untranslatable(Exception):
-    """Why a translator cannot write this step."""
+    """Raised by a translator that cannot write a step, with the reason."""
 
 
 @dataclass(frozen=True, eq=False)
 class Shuffle:
     """Features that were flattened channels first. The next weights must take them in that order."""
 
-    #: For each feature, its place in the source.
+    #: For each feature, its position in the source's order.
     places: Array
     origins: frozenset[Step]
 
 
 @dataclass(frozen=True, eq=False)
 class Value:
-    """Axes are moved, added and removed only when a step needs that, so most such moves cancel out."""
+    """A tensor in generated code. Axes are moved, added and removed only on demand, so most moves cancel out."""
 
     code: str
-    #: In the source's order.
+    #: The shape in the source's order of axes.
     shape: Sizes
     dtype: str
     #: For each axis in torch, the source's axis. An axis of length 1 may be missing.
@@ -41,7 +41,7 @@ class Value:
     shuffle: Shuffle | None = None
     #: A constant's values, or an array of `Length`s, in the source's shape.
     known: Array | None = None
-    #: The code gives a Python number, not a tensor.
+    #: Whether the code gives a Python number instead of a tensor.
     is_number: bool = False
 
     def __str__(self) -> str:
@@ -63,7 +63,7 @@ class Value:
         return int(axis) % self.rank
 
     def dim(self, axis: int) -> int:
-        """Where torch has one of the source's axes."""
+        """Return the torch dimension that holds one of the source's axes."""
         return self.order.index(self.axis(axis))
 
     def length(self, axis: int) -> Length:
@@ -71,13 +71,13 @@ class Value:
         return Expression(f"{self}.shape[{self.dim(axis)}]") if size is None else size
 
     def renumbered(self, places: dict[int, int], shape: Sizes) -> "Value":
-        """The same torch tensor, as another of the source's. `places` gives each axis its new number."""
+        """View the same torch tensor as a source tensor of another shape. `places` maps old axes to new ones."""
         channels = None if self.channels is None else places.get(self.channels)
         order = tuple(places[axis] for axis in self.order)
         return replace(self, shape=shape, order=order, channels=channels, known=None)
 
     def lifted(self, rank: int) -> "Value":
-        """As broadcasting sees it."""
+        """Add leading axes of length 1 up to `rank`, as broadcasting does."""
         added = rank - self.rank
         shape = (1,) * added + self.shape
         known = None if self.known is None else np.expand_dims(self.known, tuple(range(added)))
@@ -89,16 +89,16 @@ def plain(rank: int) -> Order:
 
 
 def second(rank: int, axis: int) -> Order:
-    """With one axis moved to just after the batch."""
+    """Return the order that moves `axis` to just after the batch."""
     return (0, axis, *(other for other in range(1, rank) if other != axis)) if axis else plain(rank)
 
 
 def completed(order: Order, axes: set[int]) -> Order:
-    """With some further axes, where they are least likely to have to move again."""
+    """Add `axes` to an order, where they are least likely to have to move again."""
     added = sorted(axes - set(order))
     return tuple(sorted([*order, *added])) if list(order) == sorted(order) else (*order, *added)
 
 
 def without(order: Order, removed: set[int]) -> Order:
-    """Once the source has dropped some axes, and numbered the rest anew."""
+    """Remove axes from an order, and renumber the rest."""
     return tuple(axis - sum(gone < axis for gone in removed) for axis in order if axis not in removed)

@@ -1,1 +1,1 @@
-"""From a Keras model to a network that can be translated."""
+"""Convert a Keras model to a network that can be translated."""

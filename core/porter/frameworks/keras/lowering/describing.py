@@ -1,4 +1,4 @@
-"""A call of a Keras layer as a step, with settings that mean the same in Keras 2 and 3."""
+"""Describe a call of a Keras layer as a step, with settings that mean the same in Keras 2 and 3."""
 
 import re
 from collections.abc import Mapping
@@ -21,7 +21,7 @@ _TRAINS_OTHERWISE = re.compile(r"BatchNormalization|\w*Dropout\w*|GaussianNoise|
 
 
 def _function_name(function: object) -> str | None:
-    """None for the user's own."""
+    """Return the name of a Keras or TensorFlow function, or None for one of the user's."""
     home, name = str(getattr(function, "__module__", "")).partition(".")[0], getattr(function, "__name__", None)
     if (home, name) == ("tf_keras", "hard_sigmoid"):
         return "keras_2_hard_sigmoid"
@@ -55,7 +55,10 @@ def _weights(layer: Layer, edges: Mapping[int, Edge]) -> dict[str, Edge]:
 
 
 def layer_call(call: WatchedCall, edges: Mapping[int, Edge]) -> LayerCall | None:
-    """`edges` has each weight, by the id of its variable. None for a call that only its operations describe."""
+    """Describe the call as one step, or return None if it must be translated operation by operation.
+
+    `edges` maps the id of each variable to its edge.
+    """
     layer, (first, *others) = call.layer, call.arguments.items()
     inputs = [tensor for tensor in tf.nest.flatten(first[1]) if tf.is_tensor(tensor)]
     extras: dict[str, Any] = {}

@@ -1,4 +1,4 @@
-"""What a Keras model takes. A subclassed model says little, so it may be tried in several ways."""
+"""Work out a Keras model's inputs. A subclassed model declares none, so several shapes may be tried."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -47,7 +47,7 @@ def _is_stateful(model: Layer) -> bool:
 
 
 def _remembered(model: Layer) -> dict[str, tuple[Sizes, Any]] | list[tuple[Sizes, Any]]:
-    """From its first call."""
+    """Return the input shapes and dtypes that Keras recorded at the model's first call."""
     if specs := getattr(model, "_saved_model_inputs_spec", None):
         found = specs[0][0] if isinstance(specs, tuple) and isinstance(specs[-1], dict) else specs
     else:
@@ -88,7 +88,7 @@ def _with_shape(edge: Edge, shape: Sizes) -> Edge:
 
 
 def alternatives(model: Layer, example: Example) -> Iterator[tuple[list[Edge], list[Sizes], bool]]:
-    """The inputs to trace with, the shapes to feed, and whether they go by name. The most general comes first."""
+    """Yield (inputs to trace with, shapes to feed, whether inputs go by name), the most general first."""
     declared = _declared(model)
     edges, named = declared or _seen(model, example)
     layers = [layer for _, layer in walk(model)]

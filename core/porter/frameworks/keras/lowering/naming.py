@@ -1,4 +1,4 @@
-"""What each call of a layer is called in the new code, and which nested model it is in."""
+"""Choose the name of each layer call in the generated code, and find the nested models that contain it."""
 
 import re
 from functools import cache
@@ -15,7 +15,7 @@ def _is_automatic(layer: Layer) -> bool:
 
 
 def class_name(layer: Layer) -> str:
-    """Empty where the author gave none."""
+    """Return the name for a layer's generated class, or "" if the author gave it none."""
     if not is_stock(type(layer)) or "Model" not in class_names(layer):
         return type(layer).__name__
     return "" if _GENERIC.fullmatch(layer.name) else str(layer.name)
@@ -29,7 +29,7 @@ def _is_class(call: WatchedCall) -> bool:
 
 
 def _own_name(call: WatchedCall) -> str:
-    """An author who did not name a layer still named the attribute that holds it."""
+    """Name a call after its layer or, if Keras named the layer, after the attribute that holds it."""
     layer, parent = call.layer, call.parent.layer if call.parent else None
     if parent is None or parent is layer or (is_stock(type(parent)) and "Model" in class_names(parent)):
         return str(layer.name)
@@ -46,7 +46,7 @@ class Naming:
         self.owners = cache(self._owners)
 
     def _owners(self, call: WatchedCall) -> tuple[Owner, ...]:
-        """Those of the operations that the call itself runs."""
+        """Return the nested models that contain the operations that this call runs directly."""
         if call.parent is None:
             return ()
         outer = self.owners(call.parent)
@@ -61,7 +61,7 @@ class Naming:
 
 
 def weight_label(layer: Layer, variable: object, role: str) -> str:
-    """For a weight that operations use by themselves."""
+    """Name a weight that is used by plain operations, not by a translated layer."""
     attribute = next((name for name, value in vars(layer).items() if value is variable), role)
     if is_stock(type(layer)):
         return f"{layer.name}_{role}"

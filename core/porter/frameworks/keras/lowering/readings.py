@@ -70,10 +70,10 @@ def _backend_variable(variable: Any) -> Any:
 
 
 def _weights(model: Layer) -> dict[int, Edge]:
-    """By the ids of their variables."""
+    """Return an edge for each weight, by the id of its variable."""
     trainable = {id(variable) for variable in model.trainable_weights}
     edges = {}
-    # Inner layers come last, and have the last word on their own weights.
+    # Inner layers come last, so a weight is named after the innermost layer that has it.
     for path, layer in [("", model), *walk(model)]:
         for variable in [
             *getattr(layer, "_trainable_variables", ()),
@@ -92,7 +92,7 @@ def _weights(model: Layer) -> dict[int, Edge]:
 
 
 def _captured(model: Layer, graph: Any, weights: Mapping[int, Edge]) -> dict[str, Edge]:
-    """The weights and constants that the graph takes from outside, by their placeholders."""
+    """Return the weights and constants that the graph captures, by the names of their placeholders."""
     by_handle = {id(_backend_variable(variable).handle): weights[id(variable)] for variable in model.weights}
     for variable in graph.variables:
         if id(variable.handle) not in by_handle:
@@ -166,7 +166,7 @@ def _reading(
 
 
 def _changing(traced: _Traced, translated: Collection[object], in_training: Callable[[], _Traced]) -> list[Layer]:
-    """The layers that were read as operations, and run other ones in training."""
+    """Find the layers that were read as plain operations and that run different operations in training."""
     suspects = {}
     for call in traced.watcher.calls:
         is_inside = any(id(outer.layer) in translated for outer in call.lineage())
@@ -190,7 +190,7 @@ def _output_names(model: Layer, result: object, paths: Mapping[int, str]) -> lis
 
 
 def _shared_weights(network: Network) -> set[Edge]:
-    """Those of a layer that something else uses too, as a head may use an embedding's table."""
+    """Find the layer weights that are also used elsewhere, as when a head reuses an embedding's table."""
 
     def is_shared(edge: Edge, steps: Sequence[Step]) -> bool:
         return any(edge in step.weights.values() for step in steps) and len({step.key for step in steps}) > 1

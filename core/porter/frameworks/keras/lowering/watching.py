@@ -30,13 +30,13 @@ _FOR_ANY_RANK = ("Dense", "Activation")
 class WatchedCall:
     layer: Layer
     parent: "WatchedCall | None"
-    #: The kind of step that it could be.
+    #: The kind of step that the call becomes, if a translator accepts it.
     kind: str
-    #: By name, with the inputs first.
+    #: The call's arguments by name, with the inputs first.
     arguments: dict[str, Any] = field(default_factory=dict)
-    #: Empty unless it could be a step.
+    #: The output tensors. Empty if no translator handles this kind.
     results: list[Any] = field(default_factory=list)
-    #: Of an activation that is part of a layer.
+    #: The function, if this call is the activation that was split off a layer.
     function: Callable[..., Any] | None = None
 
     def lineage(self) -> list["WatchedCall"]:
@@ -48,7 +48,7 @@ def is_stock(value: object) -> bool:
 
 
 def kind_of(layer: Layer) -> str:
-    """A class of the user's never passes for one of Keras's by its name alone."""
+    """Return the layer's kind of step. A user's subclass with the name of a Keras class gets a kind of its own."""
     name, cell = type(layer).__name__, type(getattr(layer, "cell", None))
     if name == "RNN" and is_stock(cell) and cell.__name__ in _CELLS:
         return cell.__name__.removesuffix("Cell")
@@ -66,16 +66,16 @@ class Watcher:
     def watch(self, model: Layer, stack: ExitStack) -> None:
         for layer in {id(layer): layer for _, layer in [("", model), *walk(model)]}.values():
             stack.enter_context(intercepted(layer, partial(self._around, layer)))
-            # A graph takes fewer letters in a name than Keras does.
+            # TensorFlow allows fewer characters in a name than Keras does.
             if not _NODE_NAME.fullmatch(layer.name):
                 stack.enter_context(replaced(layer, "name" if "name" in vars(layer) else "_name", "layer"))
 
     def call_behind(self, node: str) -> WatchedCall:
-        """The innermost call that made a node."""
+        """Return the innermost call that made a node."""
         return self.calls[int(["0", *_SCOPE.findall(node)][-1])]
 
     def operations(self) -> dict[int, collections.Counter[str]]:
-        """By the id of each layer that was called, the kinds of operation that it ran itself."""
+        """Count the operations that each layer ran directly, by the layer's id and the operation's type."""
         found = {id(call.layer): collections.Counter[str]() for call in self.calls}
         for operation in self.graph.get_operations():
             if _SCOPE.search(operation.name) and operation.type not in ("Identity", "Const"):
@@ -120,7 +120,7 @@ class Watcher:
             self._open = call.parent
 
     def _over_time(self, call: WatchedCall, inputs: Any, training: object = None, mask: Any = None) -> Any:
-        """All frames as one batch, whichever way this Keras would do it."""
+        """Run a TimeDistributed layer on all frames as one batch, whatever this version of Keras would do."""
         inner, first = call.layer.layer, tf.nest.flatten(inputs)[0]
         if kind_of(inner) in _FOR_ANY_RANK and is_stock(inner):
             return inner(inputs)
@@ -146,7 +146,7 @@ class Watcher:
 
 
 def _copy(tensor: Any) -> Any:
-    """A tensor that no other call gives, since a layer may return its input."""
+    """Copy a call's output, so that it is a distinct tensor even if the layer returned its input."""
     if not tf.is_tensor(tensor):
         return tensor
     copy = tf.identity(tensor)

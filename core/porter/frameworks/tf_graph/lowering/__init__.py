@@ -1,1 +1,1 @@
-"""From a TensorFlow graph to a network that can be translated."""
+"""Convert a TensorFlow graph to a network that can be translated."""

@@ -1,4 +1,4 @@
-"""Find the recurrent layers among a graph's loops, by running one step beside each known cell."""
+"""Recognise the recurrent layers among a graph's loops, by comparing one step with each known cell."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -26,7 +26,7 @@ _MOST_WEIGHTS, _MOST_PARTS = 4, 400
 
 @dataclass(frozen=True)
 class _Cell:
-    """In Keras's layout."""
+    """A recurrent cell in numpy, with its weights in Keras's layout."""
 
     kind: str
     weights: Sequence[Array]
@@ -58,7 +58,7 @@ def _in_order(values: Array, order: Sequence[int]) -> Array:
 
 
 def _layouts(kind: str, arrays: Sequence[Array], features: int, units: int) -> Iterator[Sequence[Array]]:
-    """As Keras stores a cell, and as TensorFlow 1 does: with one kernel for the input and the state."""
+    """Yield each way to read the arrays as Keras's weights. TensorFlow 1 has one kernel for input and state."""
     shapes, width = [values.shape for values in arrays], _GATES[kind] * units
     if shapes[:2] == [(features, width), (units, width)] and shapes[2:] in ([], [(width,)], [(2, width)]):
         yield arrays
@@ -70,7 +70,7 @@ def _layouts(kind: str, arrays: Sequence[Array], features: int, units: int) -> I
         kernel, bias = (_in_order(values, (0, 2, 1, 3) if kind == "LSTM" else (0,)) for values in arrays)
         yield kernel[:features], kernel[features:], bias
         if kind == "LSTM":
-            # It adds 1 to the forget gate at each step.
+            # TensorFlow 1 adds 1 to the forget gate at each step.
             yield kernel[:features], kernel[features:], bias + np.repeat(np.array([0, 1, 0, 0], bias.dtype), units)
 
 
@@ -137,7 +137,7 @@ def _swapped(name: str, edge: Edge, result: Edge) -> Step:
 
 
 def _replace(graph: Rewriter, loop: Step, cell: _Cell, order: Sequence[int], named: Edge) -> None:
-    """The loop runs with time first, and the layer with the batch first."""
+    """Replace the loop, which is time-major, with a batch-major recurrent layer between transposes."""
     sequence, count = loop.inputs[0], len(order)
     initial, finals = [loop.inputs[1 + place] for place in order], [loop.outputs[place] for place in order]
     x = Edge((sequence.shape[1], sequence.shape[0], sequence.shape[2]), sequence.dtype)

@@ -1,4 +1,4 @@
-"""Take TensorFlow's gradients without meeting a crash in its CPU kernels."""
+"""Work around a crash in TensorFlow's CPU kernels for gradients."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.ops import gen_nn_ops
 
-#: How TensorFlow says that it has no gradient for something.
+#: The errors that TensorFlow raises when an operation has no gradient.
 NO_GRADIENT = (LookupError, NotImplementedError, tf.errors.OpError)
 
 
@@ -28,7 +28,7 @@ def _unstrided(original: Callable[..., Any], x: Any, sizes: Any, slopes: Any, *p
 
 @contextmanager
 def safely() -> Iterator[None]:
-    """oneDNN can end the process on the gradient of a strided 1x1 kernel. Skipping the pixels first is the same."""
+    """Avoid oneDNN's crash on the gradient of a strided 1x1 convolution, by subsampling the input instead."""
     with ExitStack() as undo:
         for name in ("conv2d_backprop_filter", "conv3d_backprop_filter_v2"):
             original = getattr(gen_nn_ops, name)

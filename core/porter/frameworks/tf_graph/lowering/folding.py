@@ -1,4 +1,4 @@
-"""What is known of a step before the model runs: constants, the fixed parts of shapes, and dropout that keeps all."""
+"""Fold what is known before the model runs: constants, the fixed parts of shapes, and dropout with a rate of 0."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ from porter.network.steps import Edge
 from porter.support.arrays import Array
 
 _UNKNOWN = -(2**30)
-#: They move the elements of these inputs, and compute nothing from them.
+#: Operations that only rearrange values, with the number of leading inputs that hold those (None for all).
 _MOVES = {"StridedSlice": 1, "Slice": 1, "GatherV2": 1, "Unpack": 1, "Reshape": 1, "Pack": None, "ConcatV2": None}
 _NEUTRAL = {"Mul": 1, "RealDiv": 1, "Add": 0, "AddV2": 0, "Sub": 0}
 _COMMUTING = ("Mul", "Add", "AddV2")
@@ -22,15 +22,15 @@ def _is(edge: Edge, number: float) -> bool:
 
 class ConstantFolder:
     def __init__(self) -> None:
-        #: Shapes, and pieces of them, with a mark for each length that is not fixed.
+        #: Shapes and slices of shapes, with `_UNKNOWN` for each size that is not fixed.
         self._partial: dict[Edge, Array] = {}
-        #: Random numbers, by the least value that they take. They are less than 1 above it.
+        #: The lower bound of each tensor of uniform random numbers. Its upper bound is 1 more.
         self._uniform: dict[Edge, float] = {}
 
         self._at_least: dict[Edge, list[Edge]] = {}
 
     def fold(self, operation: Operation, inputs: Sequence[Edge], outputs: Sequence[Edge]) -> list[Edge] | None:
-        """Other edges in place of the outputs, if no step is needed for them."""
+        """Return edges that replace the operation's outputs, or None if it has to run."""
         kind = operation.type
         if same := self._unchanged(kind, inputs) or self._certain(kind, inputs, outputs[0]):
             return [same]
@@ -73,14 +73,14 @@ class ConstantFolder:
         return None
 
     def _pinned(self, inputs: Sequence[Edge]) -> Edge | None:
-        """Of a number that is clipped to one value."""
+        """Return the constant of `minimum(maximum(x, c), c)`, or None for any other minimum."""
         floors = [floor.values for edge in inputs for floor in self._at_least.get(edge, ())]
         return next(
             (edge for edge in inputs if edge.is_constant and any(floor == edge.values for floor in floors)), None
         )
 
     def _certain(self, kind: str, inputs: Sequence[Edge], output: Edge) -> Edge | None:
-        """A constant in place of a result that cannot vary, such as the mask of a dropout whose rate is 0."""
+        """Return a constant for a result that cannot vary, such as the mask of a dropout whose rate is 0."""
         lowest = next((self._uniform[edge] for edge in inputs if edge in self._uniform), None)
         if kind == "RandomUniform":
             self._uniform[output] = 0

@@ -1,4 +1,4 @@
-"""The shapes of a graph's inputs. A placeholder may have none, and a cut never has."""
+"""Work out the shapes of a graph's inputs. A placeholder may declare none, and a cut never does."""
 
 from collections.abc import Mapping, Sequence
 
@@ -28,7 +28,7 @@ def _stored_shape(node: Node) -> list[int]:
 
 
 def _implied(nodes: Nodes, name: str) -> tuple[Sizes, bool] | None:
-    """What the first weights take. Also whether that is the shape only after a reshape, which takes any."""
+    """Infer an input's shape from the first weights or reshape that read it. Also return whether it was a reshape."""
     readers, pending = consumers(nodes), [name]
     for current in pending:
         for node in (nodes[reader] for reader in readers[current]):
@@ -50,7 +50,7 @@ def _implied(nodes: Nodes, name: str) -> tuple[Sizes, bool] | None:
 
 
 def shapes(model: SavedGraph, example: Mapping[str, Array] | Sequence[Array] | None) -> list[tuple[Sizes, Sizes]]:
-    """For each input, what the network takes, and what to feed it."""
+    """Return two shapes for each input: the one that the network accepts, and the one to feed it."""
     found = []
     for place, (name, tensor) in enumerate(model.ends.inputs.items()):
         declared = model.tensor(tensor).shape
@@ -59,7 +59,7 @@ def shapes(model: SavedGraph, example: Mapping[str, Array] | Sequence[Array] | N
         else:
             given = example[place] if example and place < len(example) else None
         implied, is_reshaped = _implied(model.nodes, node_of(tensor)) or (None, False)
-        # The first graphs wrote an unknown shape as an empty one.
+        # Early versions of TensorFlow wrote an unknown shape as an empty one.
         if declared.rank:
             shape = tuple(declared.as_list())
             if implied and not is_reshaped and len(implied) == len(shape):

@@ -17,7 +17,7 @@ from porter.support.errors import PorterError
 
 
 def _config(model: SavedGraph) -> dict[str, Any] | None:
-    """Since TensorFlow 2.5 it is in a file of its own."""
+    """Return the Keras config, if there is one. Since TensorFlow 2.5 it is in a file of its own."""
     texts = [node.user_object.metadata for node in model.objects.nodes[:1]]
     if (beside := model.path.with_name("keras_metadata.pb")).is_file():
         from tf_keras.protobuf.saved_metadata_pb2 import SavedMetadata
@@ -30,7 +30,10 @@ def _config(model: SavedGraph) -> dict[str, Any] | None:
 
 
 def readings(model: SavedGraph, needs: Needs) -> Iterator[Reading]:
-    """Nothing where there is no config, or it needs the author's code. The signature stays the oracle."""
+    """Yield a reading from the config, unless there is none or it needs the author's code.
+
+    The translation is still checked against the SavedModel's signature.
+    """
     if not model.objects.nodes or not requirements.is_installed("tf_keras"):
         return
     try:
@@ -48,7 +51,7 @@ def readings(model: SavedGraph, needs: Needs) -> Iterator[Reading]:
 
 
 def _reordered(reading: Reading, inputs: Sequence[int], outputs: Sequence[int]) -> Reading:
-    """Into the signature's order."""
+    """Put a reading's inputs and outputs in the signature's order."""
 
     def gradients(arrays: Sequence[Array], slopes: Sequence[Array]) -> Mapping[str, Array] | None:
         return reading.gradients(

@@ -1,4 +1,4 @@
-"""The lists through which a loop reads and writes its sequences: TensorFlow 1's arrays, and TensorFlow 2's lists."""
+"""Read the lists that hold a loop's sequences: TensorFlow 1's TensorArray and TensorFlow 2's TensorList."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ class Listed:
     written: Edge | None = None
 
 
-# For each operation, the places of the inputs that matter.
+# For each operation, the positions of the inputs that matter.
 _NEW: dict[str, tuple[int, ...]] = {
     "TensorArrayV3": (),
     "TensorListReserve": (),
@@ -38,7 +38,7 @@ def needs(node: Node) -> list[str]:
 
 
 def results(reader: "Reader", node: Node, items: Sequence["Item"]) -> Sequence["Item"]:
-    """A list is taken to be read and written in order. The proof shows whether it is."""
+    """Read a list operation, assuming that lists are read and written in order. The proof checks that."""
     if node.op in _NEW:
         return [Listed(), Listed()]
     first, last = items[0], items[-1]

@@ -19,7 +19,7 @@ ENDS = ("Exit", "RefExit", "While", "StatelessWhile")
 
 @dataclass(frozen=True, eq=False)
 class _Variable:
-    """Its tensors: before the loop, in the body, for the next step, and after the loop."""
+    """A loop variable's tensors: before the loop, in the body, for the next step, and after the loop."""
 
     initial: str
     inside: Sequence[str]
@@ -28,7 +28,7 @@ class _Variable:
 
 
 def _of_frame(nodes: Nodes, end: Node) -> tuple[list[_Variable], str]:
-    """Also gives the condition."""
+    """Return the variables and the condition of a TensorFlow 1 loop."""
     readers = consumers(nodes)
     condition = node_of(nodes[node_of(end.input[0])].input[1])
     variables = []
@@ -74,7 +74,7 @@ def _counts_steps(outer: "Reader", variable: _Variable) -> bool:
 
 
 def _limits(inner: "Reader", condition: str) -> list[Edge | None]:
-    """What the counter stays below. None stands for any other test."""
+    """Return the upper bounds that the condition puts on the counter, with None for any other test."""
     nodes = inner.source.nodes
     test = nodes[node_of(origin(nodes, condition))]
     if test.op == "LogicalAnd":
@@ -97,7 +97,7 @@ def _length(outer: "Reader", node: Node, sequence: Edge, axis: int = 0) -> Edge:
 
 
 def _first_state(outer: "Reader", node: Node, initial: Edge, state: Edge, sequence: Edge) -> Edge:
-    """One that was made for a single sample is given to each."""
+    """Broadcast an initial state that was made for one sample to the whole batch."""
     if initial.shape == state.shape or len(sequence.shape) < 2:
         return initial
     sizes = [_length(outer, node, sequence, 1), *(scratch.constant(size or -1) for size in state.shape[1:])]
@@ -106,7 +106,7 @@ def _first_state(outer: "Reader", node: Node, initial: Edge, state: Edge, sequen
 
 
 def read(outer: "Reader", node: Node) -> dict[str, "Item"]:
-    """Gives the loop's results. It is taken to run once for each element, and the proof shows whether it does."""
+    """Add a loop step and return its results. It is assumed to run once per element, which the proof checks."""
     nodes = outer.source.nodes
     variables, condition = _of_frame(nodes, node) if "Exit" in node.op else _of_functions(outer, node)
     inner = type(outer)(outer.source, {}, outer)

@@ -29,7 +29,7 @@ _CHOICE = "which branch it takes depends on the input"
 
 @dataclass(frozen=True)
 class LayerCall:
-    """Nodes that stand for one step. The step's own inputs only show the shapes."""
+    """A group of nodes that is read as one layer. The inputs of `step` are there only for their shapes."""
 
     step: Step
     inputs: Sequence[str]
@@ -39,15 +39,15 @@ class LayerCall:
 
 @dataclass
 class GraphSource:
-    """What all readers of one graph share."""
+    """The state that all readers of one graph share."""
 
     nodes: dict[str, Node]
     functions: Mapping[str, Any]
-    #: For a node, what to call its step, and the nested models that it is in.
+    #: Returns the name for a node's step, and the nested models that contain it.
     place: Callable[[str], tuple[str, tuple[Owner, ...]]]
-    #: By the tensors that they give.
+    #: The layer calls, by the names of their output tensors.
     layers: Mapping[str, LayerCall] = field(default_factory=dict)
-    #: The graph was saved for one sample, and is read as if for any number.
+    #: Whether to read a graph that was saved for one sample as if it took any batch size.
     frees_batch: bool = False
     scratch: Scratch = field(default_factory=Scratch)
     folder: ConstantFolder = field(default_factory=ConstantFolder)
@@ -94,7 +94,7 @@ class Reader:
         return [*(inputs[:1] if node.op in (*_COPIES, *_BRANCHES) else inputs), *self._pivots(node)]
 
     def _pivots(self, node: Node) -> list[str]:
-        """A node in a branch of TensorFlow 1 waits for one of these."""
+        """Return the control inputs that tie a node to one branch of a TensorFlow 1 conditional."""
         nodes = self.source.nodes
         awaited = [nodes.get(node_of(name)) for name in node.input if name.startswith("^")]
         copies = [other for other in awaited if other and other.op == "Identity"]
@@ -156,7 +156,7 @@ class Reader:
         return [self.read(f"{call}:{index}") for index in range(len(output_types(node)))]
 
     def inline(self, name: str, function: str, arguments: Sequence[str]) -> str:
-        """Add a call of a function to the nodes."""
+        """Add the inlined body of a function call to the nodes."""
         call = tf.compat.v1.NodeDef(name=name, op="PartitionedCall", input=arguments)
         call.attr["f"].func.name = function
         self.source.nodes.update(inlining.expanded([call], self.source.functions))
@@ -200,7 +200,7 @@ class Reader:
 
 
 def _for_any_batch(x: Edge, shape: Edge) -> Edge:
-    """A reshape's sizes, with the batch of 1 left open."""
+    """Rewrite a reshape's target so that its batch size of 1 becomes -1."""
     if shape.values is None or not shape.values.size or shape.values[0] != 1 or x.shape[:1] != (None,):
         return shape
     sizes = shape.values.copy()

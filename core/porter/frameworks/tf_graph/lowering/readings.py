@@ -32,13 +32,13 @@ def readings(model: SavedGraph, needs: Needs) -> Iterator[Reading]:
 
 
 def _was_variable(name: str, readers: Sequence[str]) -> bool:
-    """TensorFlow names a plain constant `Const`, or after the operation that it was made for."""
+    """Guess whether a constant is a frozen variable. Others are named `Const`, or after their operation."""
     is_argument = any(name.rpartition("/")[0] == reader for reader in readers)
     return any(map(_READ.search, readers)) or not (is_argument or _CONSTANT.search(name))
 
 
 def _weights(model: SavedGraph) -> dict[str, Edge]:
-    """The variables, and the constants that were variables until the graph was frozen."""
+    """Return the variables, and the constants that were variables until the graph was frozen."""
     readers = consumers(model.nodes)
     variables = set(model.variable_names)
     constants = [name for name in model.weight_names if name not in variables]
@@ -88,7 +88,7 @@ def _reading(model: SavedGraph, shapes: Sequence[tuple[Sizes, Sizes]], *, frees_
 
 
 def _shorten_names(network: Network) -> None:
-    """Without the scopes that all layers share."""
+    """Remove the scopes that all layers share from their names."""
     layers = [step for step in network.steps if step.weights]
     levels = zip(*(step.name.split("/")[:-1] for step in layers), strict=False)
     shared = [names[0] for names in itertools.takewhile(lambda names: len(set(names)) == 1, levels)]

@@ -1,4 +1,4 @@
-"""Find the layers in a graph: a convolution or a product with its bias, a fused norm, a table."""
+"""Recognise the layers in a graph: convolutions and matmuls with their biases, fused norms and embeddings."""
 
 import numpy as np
 
@@ -55,7 +55,7 @@ def _as_layer(graph: Rewriter, step: Step) -> bool:
 
 
 def _on_any_rank(graph: Rewriter, step: Step) -> None:
-    """A dense layer on a sequence is a product between two reshapes."""
+    """Absorb the reshapes around a matmul, which is how a graph applies a dense layer to a sequence."""
     before, after = graph.maker(step.inputs[0], "tf.Reshape"), graph.only_user(step.outputs[0], "tf.Reshape")
     if not before or not after or not graph.can_absorb(step, after):
         return
@@ -86,7 +86,7 @@ def _in_one_dimension(graph: Rewriter, step: Step) -> None:
 
 
 def _dilated(graph: Rewriter, step: Step) -> None:
-    """TensorFlow dilates a kernel by dealing the pixels out to several samples."""
+    """Absorb SpaceToBatchND and BatchToSpaceND, with which TensorFlow implements a dilated convolution."""
     before, after = (
         graph.maker(step.inputs[0], "tf.SpaceToBatchND"),
         graph.only_user(step.outputs[0], "tf.BatchToSpaceND"),

@@ -1,4 +1,4 @@
-"""A network whose operations are being replaced by the layers that they came from."""
+"""Edit a network to replace operations with the layers that they came from."""
 
 import re
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ def scopes(name: str) -> list[str]:
 
 
 def layer_name(weight: Edge, otherwise: str) -> str:
-    """The scope of its weight, where the author gave it one."""
+    """Name a layer after the scope of its weight, if the author gave it one."""
     *scope, last = scopes(weight.label or weight.name)
     if scope:
         return "/".join(scope)
@@ -25,9 +25,9 @@ def layer_name(weight: Edge, otherwise: str) -> str:
 
 class Rewriter:
     def __init__(self, network: Network, scratch: Scratch, *, is_frozen: bool, keeps_state: bool) -> None:
-        """In a frozen graph, the constants that turn out to be a layer's weights were once trained."""
+        """With `is_frozen`, the constants that turn out to be a layer's weights are marked as trainable."""
         self.network, self.scratch, self._is_frozen = network, scratch, is_frozen
-        #: The graph writes to its own variables.
+        #: Whether the graph writes to its own variables.
         self.keeps_state = keeps_state
         self.refresh()
 
@@ -45,7 +45,7 @@ class Rewriter:
         return found[0] if len(found) == 1 and found[0].kind in kinds and edge not in self.network.outputs else None
 
     def weight(self, edge: Edge, *, may_be_shared: bool = False) -> Edge | None:
-        """A stored tensor that nothing else uses, perhaps after it was rearranged."""
+        """Return the edge as a weight if it is a stored tensor, perhaps reshaped or cast, that nothing else uses."""
         if step := self.maker(edge, *_REARRANGING):
             inner = self.weight(step.inputs[0])
             if inner is None or len(self.users[edge]) > 1 or not all(other.is_constant for other in step.inputs[1:]):
@@ -73,7 +73,7 @@ class Rewriter:
         step.is_frozen = not any(edge.trainable for edge in step.weights.values())
 
     def absorb(self, step: Step, following: Step) -> None:
-        """The step now gives what the following one gave."""
+        """Merge `following` into `step`, which takes over its outputs."""
         for other in self.users[step.outputs[0]]:
             if other is not following and step.outputs[0].shape == following.outputs[0].shape:
                 other.inputs = [following.outputs[0] if edge is step.outputs[0] else edge for edge in other.inputs]

@@ -40,7 +40,7 @@ def run(operation: Operation, inputs: Sequence[Array]) -> list[Array]:
 
 
 class Scratch:
-    """A graph that is never run. It holds each step again, with placeholders for the weights."""
+    """A graph for shape inference, which is never run. It mirrors each step, with placeholders for the weights."""
 
     def __init__(self) -> None:
         self._graph = tf.Graph()
@@ -57,7 +57,7 @@ class Scratch:
         return self._tensors[edge]
 
     def operation(self, kind: str, attributes: Mapping[str, Any], inputs: Sequence[Edge]) -> Operation:
-        """Raises ValueError if the shapes do not fit."""
+        """Add an operation to the graph. Raises ValueError if the shapes do not fit."""
         own = {name: value for name, value in attributes.items() if not name.startswith("_")}
         return self._graph.create_op(kind, [self._tensor(edge) for edge in inputs], attrs=own)
 
@@ -66,7 +66,10 @@ class Scratch:
             self._tensors[edge], self._made[edge] = tensor, (step, operation)
 
     def behind(self, edges: Sequence[Edge], stops: Sequence[Edge], most: int) -> list[Edge] | None:
-        """These tensors and all that they come from, back to `stops`. None if they are too many or need more."""
+        """List these tensors and their ancestors, back to `stops`.
+
+        Return None if there are more than `most`, or if they depend on any other input.
+        """
         found = list(dict.fromkeys(edges))
         for edge in found:
             if edge in self._made and edge not in stops:
@@ -81,7 +84,7 @@ class Scratch:
         return self._made[edge][0] if edge in self._made else None
 
     def evaluate(self, edge: Edge, given: dict[Edge, Array]) -> Array:
-        """Of a tensor that `behind` can follow. What is computed on the way is added to `given`."""
+        """Compute a tensor that `behind` can follow. Intermediate results are added to `given`."""
         if edge not in given and edge.values is not None:
             return edge.values
         if edge not in given:

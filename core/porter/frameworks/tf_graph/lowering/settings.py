@@ -1,4 +1,4 @@
-"""An operation's attributes as plain values. A window also gets the settings that a Keras layer would have."""
+"""Convert an operation's attributes to plain values. Convolutions and pools also get Keras's settings."""
 
 from typing import Any
 
@@ -45,7 +45,7 @@ def settings_of(operation: Operation, inputs: list[Edge], outputs: list[Edge]) -
 
 
 def _output_padding(settings: dict[str, Any], before: Any, after: Any, kernel: Edge) -> list[int] | None:
-    """As Keras counts it. None for the usual size, which is all that can be assumed of one that is computed."""
+    """Return a transposed convolution's `output_padding` as Keras defines it, or None if a size is not fixed."""
     if None in (*before, *after):
         return None
     extra = []

@@ -1,4 +1,4 @@
-"""Find the norms and PReLUs that a graph spells out in arithmetic. Each guess is tried on numbers."""
+"""Recognise the norms and PReLUs that a graph writes as plain arithmetic. Each guess is checked numerically."""
 
 import itertools
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from porter.network.steps import Edge, Step
 from porter.support.arrays import Array
 
 _SUMS = ("tf.Add", "tf.AddV2")
-# More tensors than this are no norm.
+# A norm is made of at most this many tensors.
 _MOST_PARTS, _DEEPEST = 40, 3
 
 
@@ -28,7 +28,7 @@ def recover(graph: Rewriter) -> None:
 
 
 def _parts(graph: Rewriter, result: Edge, x: Edge) -> tuple[list[Edge], list[Step]] | None:
-    """The stored vectors and the steps between x and the result."""
+    """Return the stored vectors and the steps between x and the result, if nothing else uses them."""
     edges = graph.scratch.behind([result], [x], _MOST_PARTS)
     if edges is None or len(x.shape) < 2 or x.shape != result.shape:
         return None
@@ -50,7 +50,7 @@ def _parts(graph: Rewriter, result: Edge, x: Edge) -> tuple[list[Edge], list[Ste
 
 
 def _trial(graph: Rewriter, result: Edge, x: Edge, vectors: list[Edge]) -> tuple[dict[Edge, Array], Array]:
-    """Random values for x and for the weights, and what the graph makes of them."""
+    """Draw random values for x and the weights, and return them with the graph's result."""
     generator = np.random.default_rng(0)
     given = {edge: generator.uniform(0.5, 2, np.array(edge.shape)).astype(edge.dtype) for edge in vectors}
     given[x] = generator.standard_normal([size or 2 for size in x.shape]).astype(x.dtype)

@@ -1,4 +1,4 @@
-"""A factory's file and the author's modules that it imports, as one module with only what the factory uses."""
+"""Bundle a factory's file and the author's modules that it imports into one module, without unused code."""
 
 import ast
 import importlib.util
@@ -9,7 +9,7 @@ from pathlib import Path
 
 from porter.support.modules import split_factory
 
-#: What a plugin's model module, and the loaders that it is copied into, define themselves.
+#: Names that a plugin's model module already defines, or the loaders that it is copied into.
 _RESERVED = ("build", "load", "preprocess", "SETTINGS", "from_config", "_fill", "_read", "settings", "model")
 _LOADERS_IMPORTS = {"np": "import numpy", "Path": "from pathlib import Path", "Any": "from typing import Any"}
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
@@ -24,7 +24,7 @@ def is_installed(path: Path) -> bool:
 
 
 def _own_place(module: str) -> Path | None:
-    """The file of one of the author's modules that has been imported, or its folder if it has no file."""
+    """Return the file of an imported module, or its folder if it has none. Return None unless it is the author's."""
     attributes = getattr(sys.modules.get(module), "__dict__", {})
     file = attributes.get("__file__") or next(iter(attributes.get("__path__", ())), None)
     if not file or is_installed(Path(file)):
@@ -35,7 +35,7 @@ def _own_place(module: str) -> Path | None:
 
 
 def bound(nodes: Iterable[ast.AST]) -> Iterator[str]:
-    """The names that these nodes bind in their own scope."""
+    """Yield the names that these nodes bind in their own scope."""
     for node in nodes:
         if isinstance(node, Definition):
             yield node.name
@@ -56,7 +56,7 @@ def _origin(node: ast.Import | ast.ImportFrom, alias: ast.alias) -> str:
 
 
 class Bundle:
-    """The factory must have been run, so that its modules are imported."""
+    """A factory's code and the author's modules. Run the factory first, so that those are imported."""
 
     def __init__(self, factory: str) -> None:
         self.statements: list[ast.stmt] = []
@@ -88,7 +88,7 @@ class Bundle:
         return self._modules[name]
 
     def claim(self, name: str, owner: str) -> str:
-        """The name itself, unless it means something else in the bundle."""
+        """Reserve a name for `owner`, renaming it if it already means something else in the bundle."""
         chosen, number = name, 1
         while self._owners.setdefault(chosen, owner) != owner:
             chosen = f"own_{name}" if number == 1 else f"own_{name}_{number}"
@@ -97,7 +97,7 @@ class Bundle:
 
 
 class _Module(ast.NodeTransformer):
-    """Rewrites one module's code in the bundle's names."""
+    """Rewrites one module's code to use the bundle's names."""
 
     def __init__(self, bundle: Bundle, name: str, path: Path) -> None:
         self.bundle, self.name, self.path = bundle, name, path
@@ -204,7 +204,7 @@ class _Module(ast.NodeTransformer):
 
 
 def _root(node: ast.AST) -> Iterator[str]:
-    """The `a` of `a.b[c](d)`."""
+    """Yield the name at the root of an expression: the `a` of `a.b[c](d)`."""
     while isinstance(node, ast.Attribute | ast.Subscript | ast.Call):
         node = node.func if isinstance(node, ast.Call) else node.value
     if isinstance(node, ast.Name):
@@ -212,7 +212,7 @@ def _root(node: ast.AST) -> Iterator[str]:
 
 
 def _changed(statement: ast.stmt) -> Iterator[str]:
-    """The names whose objects a statement may change."""
+    """Yield the names whose objects a statement may change."""
     for node in ast.walk(statement):
         if isinstance(node, ast.Expr):
             yield from _root(node.value)
@@ -229,13 +229,13 @@ def _affected(statement: ast.stmt, functions: dict[str, ast.FunctionDef], variab
         names = {*bound([statement]), *(called - functions.keys())}
         if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call) and called & functions.keys():
             names |= {name for argument in statement.value.args for name in _root(argument)} & variables
-    # As when a class enters itself in a registry.
+    # A called function may change a variable, as when a decorator adds a class to a registry.
     indirect = {name for function in called & functions.keys() for name in _changed(functions[function])}
     return names | ((indirect | called) & variables)
 
 
 def used_by(statements: list[ast.stmt], wanted: Iterable[str]) -> list[ast.stmt]:
-    """The statements that these names depend on, with the imports left for ruff to thin out."""
+    """Keep the statements that these names depend on. Unused imports are left for ruff to remove."""
     functions = {node.name: node for node in statements if isinstance(node, ast.FunctionDef)}
     variables = set(bound(node for node in statements if isinstance(node, ast.Assign | ast.AnnAssign)))
     waiting = {node: _affected(node, functions, variables) for node in statements}

@@ -1,4 +1,4 @@
-"""Take the reading of files out of a factory's code: settings become literals, and the loading of weights goes.
+"""Remove file reads from a factory's code: settings become literals, and the loading of weights is deleted.
 
 The code is run once with every expression watched, so no library's way of loading has to be known.
 """
@@ -23,7 +23,7 @@ from porter.support.arrays import Array
 from porter.support.modules import EXECUTED
 
 _WATCHED = f"{EXECUTED}watched"
-#: Beyond these, data is not taken for settings: it could be weights.
+#: Larger data is not treated as a setting, since it could be weights.
 _MOST_LISTED_FLOATS, _LONGEST_TEXT = 64, 200
 _Watchable = ast.Call | ast.Name | ast.Attribute | ast.Subscript | ast.BinOp | ast.JoinedStr | ast.Constant
 
@@ -47,7 +47,7 @@ def _listed_floats(value: Any, in_list: bool = False) -> Iterator[float]:
 
 
 def _stand_in(value: Any) -> str | None:
-    """For an array, code that makes one of its shape and type with the library that it comes from."""
+    """If the value is an array, return code that makes ones of its shape and dtype in the same library."""
     library = type(value).__module__
     if "." in library or not hasattr(value, "shape") or not hasattr(sys.modules.get(library), "ones"):
         return None
@@ -55,11 +55,11 @@ def _stand_in(value: Any) -> str | None:
 
 
 def _file(value: object) -> Path | None:
-    """The author's file, checkpoint or saved folder that a value names."""
+    """Return the author's file, checkpoint or saved folder that a value names, if any."""
     if not isinstance(value, str | Path) or not str(value):
         return None
     text = str(value)
-    # Unlike Path's, these take any text. A bare word is more likely a layer's name than a file's.
+    # Unlike Path, os.path accepts any text. A bare word is more likely a layer's name than a file's.
     is_file = os.path.isfile(text) and not text.isidentifier()  # noqa: PTH113
     parts = (".index", "/config.json", "/saved_model.pb")
     is_saved = any(os.path.isfile(text + part) for part in parts)  # noqa: PTH113
@@ -86,7 +86,7 @@ class _Watching(ast.NodeTransformer):
 
 
 class Reads:
-    """What each expression of some code gave when it ran."""
+    """Records the value of each expression in some code as it runs, to find those that read files."""
 
     def __init__(self, statements: list[ast.stmt], weights: Iterable[Array]) -> None:
         small = (values for values in weights if values.size <= _MOST_LISTED_FLOATS)
@@ -95,7 +95,7 @@ class Reads:
         for number, node in enumerate(ast.walk(self._tree)):
             if isinstance(node, ast.expr):
                 node.__dict__["number"] = number
-        #: None where it was not plain data, or not always the same.
+        #: Each expression's value as code. None if it was not plain data, or not always the same.
         self.literals: dict[int, str | None] = {}
         self.stand_ins: dict[int, str | None] = {}
         self.identities: dict[int, int] = {}
@@ -133,7 +133,7 @@ class Reads:
             use(eval(factory, vars(module))())
 
     def file_read_by(self, node: ast.AST) -> Path | None:
-        """A library's function reads a file if it is given its path, and gives back something other than a path."""
+        """Return the file that a call reads: one whose path it passes to a library without getting a path back."""
         if not isinstance(node, ast.Call) or _number(node) in self._paths or _number(node.func) in self._own_code:
             return None
         given = [*node.args, *(keyword.value for keyword in node.keywords)]
@@ -145,7 +145,7 @@ class Reads:
         return list(dict.fromkeys(filter(None, map(self.file_read_by, ast.walk(self._tree)))))
 
     def removed(self, *, stand_ins: bool = False) -> list[ast.stmt]:
-        """The code without its reads. What cannot do without them is left undefined.
+        """Return the code without its file reads. Names that depend on them are left undefined.
 
         With `stand_ins`, arrays of ones take the place of those that were read, for a model that is built around them.
         """
@@ -161,7 +161,7 @@ class Reads:
 class _Removal(ast.NodeTransformer):
     def __init__(self, reads: Reads, lost: set[str], stand_ins: dict[int, str | None]) -> None:
         self._stand_ins = stand_ins
-        #: Those that the stand-ins come from.
+        #: The libraries that the stand-ins need imported.
         self.libraries: set[str] = set()
         self.reads = reads
         #: The names in scope whose values came from a file.
@@ -176,7 +176,7 @@ class _Removal(ast.NodeTransformer):
         )
 
     def visit(self, node: ast.AST) -> ast.AST:
-        """Put in the outermost values that are plain data."""
+        """Replace the outermost expressions that depend on a file with their values, where those are plain data."""
         if not self._needs_file(node):
             return node
         literal = self.reads.literals.get(_number(node))
@@ -187,7 +187,7 @@ class _Removal(ast.NodeTransformer):
             return ast.parse(stand_in, mode="eval").body
         self.generic_visit(node)
         if isinstance(node, ast.Call) and self._needs_file(node):
-            # Such as fill(model, weights), which gives the model back.
+            # Replace a call that returns its argument, such as fill(model, weights), with that argument.
             for part in [*node.args, getattr(node.func, "value", node)]:
                 same = self.reads.identities.get(_number(part), 0) == self.reads.identities.get(_number(node))
                 if same and literal is None and not self._needs_file(part):

@@ -1,4 +1,4 @@
-"""Parts of fused layers and reordered rows, restated as the stacks and layouts that a plugin's rules have."""
+"""Express fused layers and reordered rows as the stacks and layouts of a plugin's rules."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,10 @@ Pair = tuple[WeightUnit, WeightUnit]
 
 
 def _with_layout(unit: WeightUnit, slot: Slot, before: tuple[str, ...], after: tuple[str, ...], stack: bool) -> Slot:
-    """The slot with the axis of its rows split in these two ways, and perhaps a stack cut out of it."""
+    """Split the slot's row axis into `before` in the canonical layout and `after` in the stored one.
+
+    With `stack`, the canonical tensor also gets a leading axis of pieces.
+    """
     layout = parse(slot.layout, unit.call.weights[slot.name].ndim)
     if len(slot.roles) > 1 or not layout.canonical[0]:
         return slot
@@ -36,7 +39,7 @@ def _turned(unit: WeightUnit, turn: RowOrder, *, to_pairs: bool) -> WeightUnit:
 
 
 def with_turn(theirs: WeightUnit, ours: WeightUnit) -> Pair:
-    """The order of rotary rows, as the layout of a side that is not fused."""
+    """Express a RoPE reordering of rows as a layout, on a side that is not fused."""
     turn = ours.change
     if not isinstance(turn, RowOrder) or turn.turned != turn.head:
         return theirs, ours
@@ -46,7 +49,7 @@ def with_turn(theirs: WeightUnit, ours: WeightUnit) -> Pair:
 
 
 def _piece_size(pairs: Sequence[Pair]) -> int:
-    """The most rows that every part is made of whole runs of."""
+    """Return the largest number of rows that divides every contiguous run of every part."""
     edges = []
     for rows in (unit.rows for pair in pairs for unit in pair if unit.rows is not None):
         edges += [len(rows), rows[0], *rows[1:][np.diff(rows) != 1], *(np.flatnonzero(np.diff(rows) != 1) + 1)]
@@ -54,7 +57,7 @@ def _piece_size(pairs: Sequence[Pair]) -> int:
 
 
 def _stacked(unit: WeightUnit, pieces: Mapping[str, Sequence[str]]) -> WeightUnit:
-    """`pieces` gives the new prefixes for each of the old ones that its roles have."""
+    """Make the unit's slots stacks of pieces. `pieces` maps each prefix of its roles to the pieces' prefixes."""
     slots = []
     for slot in unit.slots:
         prefixes = {role: max((old for old in pieces if role.startswith(old)), key=len) for role in slot.roles}
@@ -78,7 +81,7 @@ def _side(units: Sequence[WeightUnit], names: Sequence[list[str]], size: int) ->
 
 
 def in_pieces(pairs: Sequence[Pair]) -> tuple[list[WeightUnit], list[WeightUnit]]:
-    """Each side's layers as stacks of equal pieces, so that parts of unequal size can be fused."""
+    """Express each side's layers as stacks of equal pieces, so that parts of unequal size can be fused."""
     size = _piece_size(pairs)
     names = []
     for number, (theirs, ours) in enumerate(pairs):

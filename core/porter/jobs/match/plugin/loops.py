@@ -5,19 +5,19 @@ from collections.abc import Iterator
 
 _NUMBER = re.compile(r"(?<!\d)(0|[1-9]\d*)(?!\d)", re.ASCII)
 _LONGEST_BLOCK = 32
-#: A line, split so that its numbers are at the odd positions.
+#: A line of code, split so that its numbers are at the odd positions.
 Row = list[str]
 
 
 def _steps(row: Row, following: Row) -> list[int] | None:
-    """How far each number moves. None if the text around them differs."""
+    """Return how much each number changes between two lines, or None if the text around the numbers differs."""
     if row[::2] != following[::2]:
         return None
     return [int(later) - int(earlier) for earlier, later in zip(row[1::2], following[1::2], strict=True)]
 
 
 def _repeats(rows: list[Row], start: int, period: int) -> int:
-    """How many times the block at `start` occurs, each number moving by its own constant step."""
+    """Count the repeats of the block at `start`, in which each number changes by its own constant step."""
     count = 1
     first_steps = None
     while start + (count + 1) * period <= len(rows):
@@ -27,7 +27,7 @@ def _repeats(rows: list[Row], start: int, period: int) -> int:
         if None in steps or steps != first_steps:
             break
         count += 1
-    # Any two blocks lie on a line, so two show a pattern only if they count.
+    # Any two blocks have constant steps, so accept two only if their numbers count up by one.
     if count == 2 and any(step not in (0, 1) for line in first_steps or () for step in line or ()):
         return 1
     return count
@@ -49,12 +49,12 @@ def _in_terms_of_i(row: Row, following: Row) -> str:
 
 
 def _lines_saved(period: int, count: int) -> int:
-    """Two lines are not worth a loop."""
+    """Count the lines that a loop would save. Two lines are not worth a loop."""
     return period * (count - 1) if period * count > 2 else 0
 
 
 def folded(lines: list[str]) -> Iterator[str]:
-    """Strings in the lines must be in double quotes. A line with braces or escapes in them is left as it is."""
+    """Yield the lines with repeats as loops. Strings must be double-quoted; lines with braces or escapes stay."""
     rows = [[line] if re.search(r"[{}\\]", line) else _NUMBER.split(line) for line in lines]
     start = 0
     while start < len(rows):

@@ -1,4 +1,4 @@
-"""A plugin's module for one model: code that builds it with no file at hand."""
+"""Write a plugin's module for one model: code that builds the model without reading any file."""
 
 import ast
 import re
@@ -14,7 +14,7 @@ from porter.running.runner import Runner
 from porter.support import tidying
 from porter.support.arrays import Inputs
 
-#: Set by the library for each model anew, or of use only in training.
+#: Config keys that differ for each saved model, or that only training uses.
 _NOT_STRUCTURE = ("compile_config", "date_saved")
 
 
@@ -37,14 +37,14 @@ class ModelModule:
         reads = Reads(bundle.statements, self.runner.weights().values())
         if bundle.files:
             self.framework.forget_names()
-            # Some code cannot be watched, as when it asks for its own source. The trial still judges it.
+            # Some code cannot be watched, as when it reads its own source. The written plugin is tested anyway.
             with suppress(Exception, SystemExit):
                 reads.watch(bundle.factory, lambda model: self.framework.runner(model).trace(self.fed, inner=False))
         self.reads, self._statements = reads.files(), reads.removed()
         self._with_stand_ins = reads.removed(stand_ins=True)
 
     def versions(self) -> Iterator[str]:
-        """The module's text in each way that may work, the most readable first."""
+        """Yield each version of the module's text that may work, the most readable first."""
         root = self._factory.partition(".")[0]
         whole = [code for code in (self._statements, self._with_stand_ins) if root in set(bound(code))]
         yield from dict.fromkeys(self._module(code, {root}, "", self._factory) for code in whole)

@@ -1,4 +1,4 @@
-"""Fused parts and reordered rows as slots with named axes, which is all that a plugin's rules can say."""
+"""Express fused parts and reordered rows as slots with named axes, the only form that a plugin's rules have."""
 
 import collections
 import math
@@ -22,7 +22,7 @@ def _refusal(unit: WeightUnit, reason: str) -> PorterError:
 
 
 def _bundles(pairs: Pairs) -> list[list[Pair]]:
-    """Pairs are in one bundle if they share a fused layer."""
+    """Group the pairs that share a fused layer."""
     found: list[list[Pair]] = []
     holding: dict[WeightUnit, list[Pair]] = {}
     for pair in pairs.items():
@@ -44,7 +44,7 @@ def _is_copied_whole(bundle: Sequence[Pair]) -> bool:
 
 
 def _stacked(slot: Slot, rank: int, prefixes: Sequence[str], runs: int, turn: RowOrder | None) -> Slot:
-    """The slot with its rows as one block for each prefix. `turn` leads from the canonical rows to the stored."""
+    """Split the slot's rows into one block for each prefix. `turn` reorders the canonical rows into the stored."""
     if slot.layout:
         layout = parse(slot.layout)
     else:
@@ -82,7 +82,7 @@ def _restacked(unit: WeightUnit, prefixes: Sequence[str], runs: int, turn: RowOr
 
 
 def _turns(ours: WeightUnit, theirs: WeightUnit) -> dict[WeightUnit, RowOrder]:
-    """A layout holds for all of a tensor, so rows are reordered on the side that is not fused."""
+    """Choose the side on which to reorder rows: the one that is not fused, since a layout covers a whole tensor."""
     change = ours.change
     if change is None:
         return {}
@@ -94,7 +94,7 @@ def _turns(ours: WeightUnit, theirs: WeightUnit) -> dict[WeightUnit, RowOrder]:
 
 
 def _in_blocks(bundle: Sequence[Pair]) -> dict[WeightUnit, WeightUnit]:
-    """Stacked tensors have one shape, so parts of several sizes are cut into blocks of their common divisor."""
+    """Cut the parts into blocks of their greatest common size, since stacked tensors must have one shape."""
     size = math.gcd(*(ours.shape[0] for ours, _ in bundle))
     runs, *others = {unit.whole.runs for pair in bundle for unit in pair if unit.whole} or {1}
     if others:
@@ -120,7 +120,7 @@ def _in_blocks(bundle: Sequence[Pair]) -> dict[WeightUnit, WeightUnit]:
 
 
 def spelled(pairs: Pairs) -> dict[WeightUnit, WeightUnit]:
-    """The same placement, by slots alone."""
+    """Restate the pairs using only slots. Raise an error for a pairing that a plugin's rules cannot express."""
     found: dict[WeightUnit, WeightUnit] = {}
     for bundle in _bundles(pairs):
         for ours, theirs in bundle:

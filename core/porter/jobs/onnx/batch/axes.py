@@ -1,4 +1,4 @@
-"""Where each operator puts the batch, given where its inputs have it."""
+"""Rules that find the batch axis of each operator's outputs from that of its inputs."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +15,7 @@ def _product(sizes: Sequence[int | str | None]) -> tuple[int, list[str]]:
 
 
 def _landings(at: Arrival, after: Sequence[int | str | None]) -> Iterator[Place]:
-    """A reshape keeps the number of blocks that lie ahead of the batch in memory."""
+    """Yield the axes that can hold the batch after a reshape, which keeps the number of blocks ahead of it."""
     place = at.only()
     if place.axis and at.shape(0) is None:
         raise RankUnknown
@@ -28,7 +28,7 @@ def _landings(at: Arrival, after: Sequence[int | str | None]) -> Iterator[Place]
 
 
 def _reshaped(at: Arrival) -> list[BatchStep]:
-    """A batch of one fits several axes. The likeliest comes first, and the nodes that follow decide."""
+    """Follow the batch through a reshape. A batch of one fits several axes, so list them, the likeliest first."""
     entries = entries_of(at.given(1)) or []
     after = sizes_of(at.node.outputs[0]) or [size if size and size > 0 else None for size in entries]
     if at.node.op_type == "Flatten":
@@ -50,7 +50,7 @@ def _reshaped(at: Arrival) -> list[BatchStep]:
 
 
 def _aligned(at: Arrival, positions: Sequence[int], rank: int, inner: int = 0) -> list[BatchStep]:
-    """Broadcast from the right. The last `inner` axes take no part."""
+    """Follow the batch through broadcasting. The last `inner` axes are not broadcast."""
     moved = [at.places[n].shifted(rank - at.rank(n)) for n in positions if n in at.places]
     place = at.agreed(moved)
     own = next(at.shape(n) or [] for n in positions if n in at.places)
@@ -252,7 +252,7 @@ def _recurrent(at: Arrival) -> list[BatchStep]:
 
 
 def _by_shapes(at: Arrival) -> list[BatchStep]:
-    """For any other operator: the batch stays on its axis if that keeps its size."""
+    """The rule for any other operator: the batch stays on its axis if that axis keeps its size."""
     position, place = next(iter(at.places.items()))
     before = at.shape(position)
     places: list[Place | None] = []
@@ -311,7 +311,7 @@ _RULES = {op: rule for family, rule in _FAMILIES.items() for op in family.split(
 
 
 def steps(at: Arrival) -> list[BatchStep]:
-    """The ways through the node, the likeliest first. Raises `Blocked` if there is none."""
+    """List the ways for the batch to pass through the node, the likeliest first. Raises `Blocked` if there is none."""
     rule = _RULES.get(at.node.op_type, _by_shapes) if at.node.domain in ("", "ai.onnx") else _by_shapes
     try:
         return rule(at)

@@ -9,22 +9,22 @@ from porter.jobs.onnx.draft import Place, bodies
 from porter.jobs.onnx.sizes import measured_for, sizes_of
 from porter.support.arrays import Array
 
-#: A tensor without the batch is absent, and one in which it was lost has None.
+#: Where each tensor has its batch. One with no batch is absent, and one whose batch axis is unknown has None.
 Places = Mapping[ir.Value, Place | None]
 
 
 def followed(node: ir.Node, known: Mapping[ir.Value, Array]) -> list[ir.Graph]:
-    """The bodies that can run. `known` are the values that follow from constants and sizes."""
+    """List the node's bodies that can run. `known` holds the values that follow from constants and shapes."""
     if node.domain not in ("", "ai.onnx") or node.op_type not in ("If", "Loop", "Scan"):
         return []
     if node.op_type == "If" and (condition := node.inputs[0]) is not None and condition in known:
         return [node.attributes["then_branch" if known[condition].all() else "else_branch"].as_graph()]
-    # The first Scan had a batch axis of its own, and one more input for it.
+    # Before opset 9, Scan had a batch axis of its own, and one more input for it.
     return [body for body in bodies(node) if node.op_type != "Scan" or len(body.inputs) == len(node.inputs)]
 
 
 def _states(loop: ir.Node) -> range:
-    """The positions of the inputs that are carried from turn to turn. The body has them at the same ones."""
+    """Return the positions of the loop-carried inputs, which are the same in the body."""
     if loop.op_type == "Loop":
         return range(2, len(loop.inputs))
     return range(len(loop.inputs) - loop.attributes["num_scan_inputs"].as_int())
@@ -37,12 +37,12 @@ def _scan_axis(loop: ir.Node, attribute: str, number: int, whole: ir.Value) -> i
 
 
 def entering(loop: ir.Node, position: int, places: Places, size: int) -> list[BatchStep | None]:
-    """The ways for one of the body's inputs to have the batch, the likeliest first."""
+    """List the ways for one of the body's inputs to have the batch, the likeliest first."""
     given, states = loop.inputs[position], _states(loop)
     if given is None or position < states.start:
         return [None]
     if given not in places:
-        # A constant state may take the batch on in the first turn.
+        # A constant initial state may gain the batch in the first iteration.
         axes = [axis for axis, length in enumerate(sizes_of(given) or []) if length == size and position in states]
         return [None, *(BatchStep([Place(axis)]) for axis in axes)]
     place = places[given]

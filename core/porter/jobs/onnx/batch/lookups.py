@@ -1,4 +1,4 @@
-"""Where the operators that take indices put the batch. `x[arange(batch), i]` is exported with a constant arange."""
+"""Batch rules for the operators that take indices. `x[arange(batch), i]` is exported with a constant arange."""
 
 from porter.jobs.onnx.batch.steps import Arrival, BatchStep, Blocked, Lookup, RankUnknown
 from porter.jobs.onnx.draft import Place
@@ -13,7 +13,7 @@ def _axis(at: Arrival) -> int:
 
 
 def _lookups(at: Arrival, place: Place, coordinates: int = 0) -> list[Lookup]:
-    """For indices that point along the data's batch: each axis of theirs that could take it on."""
+    """For indices into the data's batch axis, list each axis of the indices that could become the batch."""
     length, shape = (at.shape(0) or [None] * (place.axis + 1))[place.axis], at.shape(1) or []
     axes = [axis for axis, size in enumerate(shape[:-1] if coordinates else shape) if size == 1]
     if 1 in at.places:
@@ -73,7 +73,7 @@ def gather_nd(at: Arrival) -> list[BatchStep]:
 
 def scatter_nd(at: Arrival) -> list[BatchStep]:
     coordinates = _coordinates(at)
-    # The updates have the indices' axes but the last, and then the data's that no coordinate names.
+    # The updates' axes are those of the indices except the last, then the data's axes that are not indexed.
     shift = at.rank(1) - 1 - coordinates
     updates = at.places.get(2)
     place = at.places.get(0) or (updates.shifted(-shift) if updates and updates.axis >= at.rank(1) - 1 else Place(0))

@@ -1,4 +1,4 @@
-"""Give a model another batch size, in its inputs and wherever the exporter wrote the old one down."""
+"""Give a model another batch size, in its inputs and wherever the exporter hard-coded the old one."""
 
 import onnx_ir as ir
 
@@ -52,7 +52,7 @@ def _resized(size: int | str | None, old: int, new: int | str) -> int | str | No
 
 
 def _has_size(draft: EditedGraph, size: int | str) -> bool:
-    """Such a model needs no search, which might refuse it. A sequence's first axis may be its steps, though."""
+    """Whether the model has this batch size already. Say no if an input's first axis may be time instead."""
     if isinstance(size, str) or any(node.op_type in axes.RECURRENT for node in draft.graph):
         return False
     if any(map(search.may_be_time_major, draft.inputs())):
@@ -61,7 +61,7 @@ def _has_size(draft: EditedGraph, size: int | str) -> bool:
 
 
 def _free_axes(draft: EditedGraph) -> dict[ir.Value, Place]:
-    """Where the batch is dynamic already, its name tells the axes. Empty if it is fixed."""
+    """Find the batch axes of a model whose batch is already dynamic, by their name. Empty if the batch is fixed."""
     shapes = {value: shape for value in [*draft.inputs(), *draft.graph.outputs] if (shape := sizes_of(value))}
     inputs = sorted((value for value in draft.inputs() if value in shapes), key=lambda value: -len(shapes[value]))
     lead, axis = inputs[0], 0
@@ -95,7 +95,7 @@ def _is_shared(size: int | str | None, shape: list[int | str | None]) -> bool:
 
 
 def _lost_outputs(draft: EditedGraph, flow: Flow) -> dict[ir.Value, Place]:
-    """Behind operators that have no rule, the batch is taken to come first. The proof tests that."""
+    """Assume that the batch is the first axis of the outputs where it could not be followed. The proof checks that."""
     places = {}
     for value in draft.graph.outputs:
         if value in flow.places and flow.places[value] is None:

@@ -1,4 +1,4 @@
-"""Change each place where the exporter wrote the old batch size down."""
+"""Rewrite each place where the exporter hard-coded the old batch size."""
 
 from functools import cached_property, partial
 from typing import Any
@@ -29,7 +29,7 @@ class BatchRewriter:
                 self._resize(node, SIZES_AT[node.op_type], place)
 
     def _add(self, op: str, inputs: list[Any], attributes: Any = None, graph: ir.Graph | None = None) -> ir.Value:
-        """Lists among the inputs become constants. What reads a body's tensors must be put in that `graph`."""
+        """Add a node, turning lists into constants. A node that reads a body's tensors must go in that `graph`."""
         values: list[ir.Value | None] = [
             self._draft.constant("batch/sizes", np.array(given, np.int64)) if isinstance(given, list) else given
             for given in inputs
@@ -44,7 +44,7 @@ class BatchRewriter:
         return self._add("Gather", [self._add("Shape", [self._flow.lead]), [self._flow.axis]])
 
     def _sizes(self, sizes: list[int], axis: int, each: int) -> ir.Value:
-        """These sizes, with `each` for every sample on one axis."""
+        """Return `sizes` as a tensor, with `each` times the new batch size on `axis`."""
         if isinstance(self._size, int):
             sizes = [*sizes[:axis], each * self._size, *sizes[axis + 1 :]]
             return self._draft.constant("batch/sizes", np.array(sizes, np.int64))
@@ -53,7 +53,7 @@ class BatchRewriter:
         return self._add("Concat", [part for part in parts if part is count or part], {"axis": 0})
 
     def _repeat(self, node: ir.Node, position: int, place: Place) -> None:
-        """The first sample's share of a constant, such as a zero state, once for each sample."""
+        """Repeat the first sample of a constant input, such as a zero state, for each sample of the new batch."""
         value, old = node.inputs[position], self._flow.size
         shape = sizes_of(value)
         size = shape[place.axis] if shape else old
@@ -65,7 +65,7 @@ class BatchRewriter:
         node.replace_input_with(position, self._add("Gather", [value, indices], {"axis": place.axis}, node.graph))
 
     def _spread(self, node: ir.Node, lookup: Lookup) -> None:
-        """Make the indices point into each sample. They may be negative, or have followed the batch already."""
+        """Offset the indices so that they point into each sample. They may be negative, or be offset already."""
         add = partial(self._add, graph=node.graph)
         zero, length = (self._draft.constant("batch/index", np.int64(number)) for number in (0, lookup.length))
         end = add("Mul", [add("Gather", [self._count, zero]), length])
@@ -114,7 +114,7 @@ class BatchRewriter:
         node.replace_input_with(position, new)
 
     def _free(self, reshape: ir.Node, sizes: list[int], axis: int) -> int | None:
-        """Reshape's own ways to leave a size open: -1 for what is left, and 0 for as the input has it."""
+        """Return a Reshape size that leaves the axis open, if one works: 0 copies the input's, and -1 infers it."""
         data = reshape.inputs[0]
         before, source = sizes_of(data), self._flow.places.get(data) if data else None
         if 0 in sizes and reshape.attributes.get_int("allowzero"):

@@ -1,4 +1,4 @@
-"""Follow the batch from the inputs to the outputs, going back where a choice leads nowhere."""
+"""Follow the batch axis from the inputs to the outputs, backtracking where a choice leads nowhere."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -13,16 +13,16 @@ from porter.jobs.onnx.sizes import entries_of, sizes_of
 from porter.support.arrays import Array
 from porter.support.errors import PorterError
 
-# Going back takes exponential time on a graph that has no answer.
+# Backtracking takes exponential time on a graph that has no answer.
 _VISITS_PER_NODE = 40
 _SPARE_VISITS = 5000
-#: For the operators that are told their result's sizes, the input that tells.
+#: For each operator that takes its output's shape as an input, the position of that input.
 SIZES_AT = {"Reshape": 1, "Expand": 1, "Resize": 3}
 
 
 @dataclass
 class Flow:
-    """Where the batch is. A tensor without it is absent from `places`, and one in which it was lost has None."""
+    """Where the batch is. A tensor with none is absent from `places`, and one whose axis is unknown has None."""
 
     lead: ir.Value
     axis: int
@@ -36,7 +36,7 @@ class _BatchSearch:
         self._opset, self._flow, self._known = draft.opset, flow, known
         self._fed = _values_from(draft)
         self._measured = draft.downstream({node.outputs[0] for node in draft.graph if _measures(node)})
-        # An input's axis is chosen just before its first use, so that going back to it is short.
+        # An input's axis is chosen just before its first use, which keeps backtracking short.
         waiting = dict.fromkeys(draft.inputs())
         self._order: list[ir.Value | ir.Node] = []
         #: For each input of a body, its node and its position.
@@ -59,7 +59,7 @@ class _BatchSearch:
         self._order.append(node)
 
     def run(self) -> Blocked | None:
-        """Fills the flow in. Gives the furthest obstacle if there is no way."""
+        """Fill in the flow. If that is impossible, return the obstacle that the search got furthest to."""
         untried: list[list[BatchStep | None]] = []
         furthest: tuple[int, Blocked] | None = None
         visits = _VISITS_PER_NODE * len(self._order) + _SPARE_VISITS
@@ -143,7 +143,7 @@ class _BatchSearch:
                 raise Blocked(node, "has fixed sizes, and the shapes before it do not tell which is the batch")
 
     def _check_output(self, node: ir.Node, shape: list[int | str | None], place: Place) -> None:
-        """A user reads (1, 6) as a batch of one. As (1, 6 × batch) it would hold the right values, and mislead."""
+        """Refuse to turn an output of (1, 6) into (1, 6 × batch). The values would be right, but the shape wrong."""
         size = shape[place.axis] if 0 < place.axis < len(shape) else None
         if isinstance(size, int) and size != self._flow.size == shape[0]:
             raise Blocked(node, f"would merge the samples into axis {place.axis}, and leave the first axis as it is")
@@ -165,7 +165,7 @@ def _measures(node: ir.Node) -> bool:
 
 
 def _values_from(draft: EditedGraph) -> set[ir.Value]:
-    """What depends on the inputs' values, not only on their shapes."""
+    """Return the tensors that depend on the inputs' values, not only on their shapes."""
     reached = set(draft.inputs())
     for node in draft.graph.all_nodes():
         if not _measures(node) and any(value in reached for value in reads(node)):
@@ -179,7 +179,7 @@ def may_be_time_major(value: ir.Value) -> bool:
 
 
 def _starts(draft: EditedGraph) -> list[Flow]:
-    """Guesses at an input and an axis that have the batch, the likeliest first."""
+    """Guess which input and axis have the batch, the likeliest first."""
     shapes = {value: shape for value in draft.inputs() if (shape := sizes_of(value))}
     by_rank = sorted(shapes, key=lambda value: -len(shapes[value]))
     first = next((value for value in by_rank if len(shapes[value]) > 1 and shapes[value][0] == 1), by_rank[0])
@@ -193,7 +193,7 @@ def _starts(draft: EditedGraph) -> list[Flow]:
 
 
 def follow(draft: EditedGraph, known: Mapping[ir.Value, Array]) -> Flow | None:
-    """None if no input has a fixed batch."""
+    """Find where the batch is in every tensor. Return None if no input has a fixed batch size."""
     obstacles = []
     for flow in _starts(draft):
         obstacle = _BatchSearch(draft, flow, known).run()

@@ -1,4 +1,4 @@
-"""What a rule for the batch is told about a node, and what it answers."""
+"""The arguments and results of the rules that follow the batch through a node."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ from porter.jobs.onnx.sizes import sizes_of
 
 
 class Blocked(Exception):
-    """The samples do not stay apart in this node."""
+    """The batch size cannot change, because this node mixes the samples."""
 
     def __init__(self, node: ir.Node, reason: str) -> None:
         super().__init__(f"{label(node)} {reason}")
@@ -18,7 +18,7 @@ class Blocked(Exception):
 
 @dataclass(frozen=True)
 class Lookup:
-    """Indices that point into the only sample, and must point into each."""
+    """Indices that point into a batch of one, and must be made to point into each sample."""
 
     #: The axis of the indices that gets the batch.
     axis: int
@@ -32,9 +32,9 @@ class Lookup:
 class BatchStep:
     """One way for the batch to pass through a node."""
 
-    #: For each output. None where the shapes do not tell.
+    #: Where each output has the batch. None where the shapes do not tell.
     places: Sequence[Place | None]
-    #: The inputs that are the same for every sample, and must be repeated for each: by position.
+    #: The inputs that must be repeated for each sample, by position.
     repeated: Mapping[int, Place] = field(default_factory=dict)
     #: The positions of the outputs that have no batch.
     unbatched: Collection[int] = ()
@@ -46,7 +46,7 @@ class Arrival:
     """A node that the batch has reached."""
 
     node: ir.Node
-    #: By the input's position.
+    #: Where each input has the batch, by the input's position.
     places: Mapping[int, Place]
     size: int
     opset: int
@@ -64,7 +64,7 @@ class Arrival:
         return self.node.inputs[position] if position < len(self.node.inputs) else None
 
     def axes(self, position: int) -> list[int] | None:
-        """From the attribute or, in later opsets, from the input."""
+        """Return the node's axes, from its attribute or, in later opsets, from the input at `position`."""
         if "axes" in self.node.attributes:
             return list(self.node.attributes["axes"].as_ints())
         if self.given(position) is None:
@@ -88,13 +88,13 @@ class Arrival:
         return places[0]
 
     def spare(self, place: Place, axes: Sequence[int]) -> None:
-        """Refuse if the node works along the batch."""
+        """Raise `Blocked` if the batch axis is among `axes`."""
         for axis in axes:
             if place.axis == (axis if axis >= 0 else axis + self.rank(0)):
                 raise Blocked(self.node, "works along the batch axis")
 
     def to(self, place: Place | None, repeated: Mapping[int, int] | None = None) -> list[BatchStep]:
-        """`repeated` gives the axis along which to repeat an input, by its position."""
+        """Put the batch at `place` in every output. `repeated` maps an input's position to the axis to repeat it on."""
         repeats = {position: Place(axis, place.outer if place else 1) for position, axis in (repeated or {}).items()}
         return [BatchStep([place] * len(self.node.outputs), repeats)]
 

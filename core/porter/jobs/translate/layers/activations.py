@@ -1,4 +1,4 @@
-"""Activations. Those not listed here are translated by their operations."""
+"""Translators for activations. Those not listed here are translated operation by operation."""
 
 from porter.jobs.translate.code import Code
 from porter.jobs.translate.identifiers import call
@@ -34,7 +34,7 @@ def _is_listed(step: Step) -> bool:
 
 
 def _own_slopes(step: Step) -> list[int]:
-    """The input's axes along which the slope varies."""
+    """List the input's axes along which the slope varies."""
     shape = step.weights["alpha"].shape
     return [axis for axis, size in enumerate(shape, len(step.inputs[0].shape) - len(shape)) if size != 1]
 

@@ -18,7 +18,7 @@ def _nested(code: Code, step: Step, *inputs: Value) -> list[Value]:
 
 
 def _library_class(code: Code, step: Step, images: Value) -> Value:
-    """Its settings hold the `code` that defines `_backbone` and `_features`, and the `tensors` to fill it with."""
+    """Call a library's backbone. The settings hold `code` that defines `_backbone` and `_features`, and `tensors`."""
     images = code.channels_first(images, -1)
     code.attempt.preamble.append(step.settings["code"])
     layer = code.module("_backbone()", step.settings["tensors"])
@@ -39,7 +39,7 @@ def _element(sequence: Value) -> Value:
 
 
 def _loop(code: Code, step: Step, *inputs: Value) -> list[Value]:
-    """Its inputs are the sequences, the first states, and whatever else the body reads."""
+    """Translate a loop. Its inputs are the sequences, the initial states, and whatever else the body reads."""
     count, state_count = step.settings["sequences"], step.settings["states"]
     if step.settings["may_end_early"]:
         code.attempt.assumptions.append(

@@ -20,7 +20,7 @@ def _tensors(kernel: Array, bias: Array | None) -> dict[str, Array]:
 
 
 def _weights(code: Code) -> dict[str, Array]:
-    """A graph convolves a sequence as an image of one row."""
+    """Return the layer's weights, without the axis of length 1 that a graph adds to a 1D convolution's kernel."""
     weights = code.weights()
     return weights | {"kernel": weights["kernel"][0]} if code.step.settings.get("is_flat") else weights
 
@@ -76,11 +76,11 @@ def _separable(code: Code, step: Step, x: Value) -> Value:
 
 
 def crops(window: Window, settings: Mapping[str, Any]) -> tuple[list[int], list[int], str]:
-    """torch's padding and output padding for a transposed convolution, and the index that cuts what is left over."""
+    """Return torch's padding and output padding for a transposed convolution, and an index that crops any excess."""
     given = settings.get("output_padding")
     paddings, extensions, cuts = [], [], []
     for axis, (reach, stride) in enumerate(zip(window.reach, window.stride, strict=True)):
-        # By how much the result is shorter than all that the window touches.
+        # How much shorter the result is than the full, uncropped output.
         if given is None:
             short = reach - stride if window.padding == "same" else min(reach - stride, 0)
         else:
@@ -115,7 +115,7 @@ def _transposed(code: Code, step: Step, x: Value) -> Value:
 
 
 def _is_plain(step: Step) -> bool:
-    """Not quantized, and with no adapter."""
+    """Whether the layer has only its usual weights: it is not quantized and has no adapter."""
     return set(step.weights) <= {"kernel", "bias", "depthwise_kernel", "pointwise_kernel"}
 
 

@@ -30,7 +30,7 @@ def _dense(code: Code, _: Step, x: Value) -> Value:
 
 
 def _summed_axes(step: Step) -> int:
-    """How many of the input's last axes an EinsumDense sums over. 0 if it is not a plain product."""
+    """Count the input's last axes that an EinsumDense sums over. Return 0 if it is not a plain matrix product."""
     found = re.fullmatch(r"([\w.]+),(\w+)->([\w.]+)", step.settings["equation"])
     if not found:
         return 0
@@ -59,7 +59,7 @@ def _embedding(code: Code, _: Step, ids: Value) -> Value:
 
 
 def _is_torch_attention(step: Step) -> bool:
-    """torch gives NaN for a query whose keys are all masked, and takes only projections that keep the width."""
+    """Whether nn.MultiheadAttention fits. It gives NaN for a fully masked query, and needs equal widths."""
     settings, query = step.settings, step.inputs[0]
     has_masks = settings.get("is_masked") or settings.get("use_causal_mask") or set(step.extras) - {"key", "value"}
     if has_masks or len(step.weights) not in (4, 8) or settings.get("sliding_window"):

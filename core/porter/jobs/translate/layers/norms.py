@@ -17,7 +17,7 @@ def _axes(step: Step) -> list[int]:
 
 
 def _affine(weights: dict[str, Array], shape: tuple[int, ...]) -> tuple[dict[str, Array], list[str]]:
-    """torch has both a scale and an offset, or neither. Gives the tensors, and those that only stand in."""
+    """Return a norm's weight and bias, and the names of those filled in because torch needs both or neither."""
     roles = {"weight": ("gamma", 1), "bias": ("beta", 0)}
     missing = [name for name, (role, _) in roles.items() if role not in weights]
     if len(missing) == len(roles):

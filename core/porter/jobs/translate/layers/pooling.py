@@ -54,7 +54,7 @@ def _center_crop(code: Code, step: Step, x: Value) -> Value:
 
 
 def _has_free_size(step: Step) -> bool:
-    """Otherwise it is a plain slice."""
+    """Whether the image size is dynamic. A crop of a fixed size is translated as a plain slice."""
     return len(step.inputs[0].shape) == 4 and None in step.inputs[0].shape[1:]
 
 

@@ -18,7 +18,7 @@ from porter.support.arrays import Array
 @dataclass(frozen=True)
 class _Kind:
     name: str
-    #: Where Keras has each of torch's gates.
+    #: For each of torch's gates, its position in Keras's weights.
     gates: tuple[int, ...]
     states: int
 
@@ -35,7 +35,10 @@ def _has_torch_cell(settings: Mapping[str, Any]) -> bool:
 
 
 def _tensors(kind: _Kind, weights: Mapping[str, Array], prefix: str, ending: str) -> tuple[dict[str, Array], list[str]]:
-    """Also the second bias, where Keras has none: were it trained, each step would be twice as long."""
+    """Return torch's weights, and the names of those to freeze.
+
+    Where Keras has one bias, torch's second is frozen at zero. Training both would double the bias's updates.
+    """
 
     def reordered(values: Array) -> Array:
         parts = np.split(values, len(kind.gates), axis=-1)
@@ -139,7 +142,7 @@ def _bidirectional(code: Code, step: Step, x: Value) -> str:
 
 
 def _is_torch_bidirectional(step: Step) -> bool:
-    """Any other is translated as its two layers."""
+    """Whether torch's `bidirectional=True` fits. If not, the two directions are translated as separate layers."""
     if step.settings["kind"] not in _KINDS or step.extras or len(step.inputs) > 1 or len(step.outputs) > 1:
         return False
     forward, backward = step.settings["forward"], step.settings["backward"]

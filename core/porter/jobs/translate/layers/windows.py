@@ -17,7 +17,7 @@ def channel_axis(settings: Mapping[str, Any]) -> int:
 
 
 def padded(x: object, pads: Sequence[Sequence[Length]], value: object = None) -> str:
-    """`pads` are for the last axes."""
+    """Write an `F.pad` call. `pads` has a (before, after) pair for each of the last axes."""
     flat = [side for pair in reversed(pads) for side in pair]
     while flat[-2:] == [0, 0]:
         del flat[-2:]
@@ -46,7 +46,7 @@ class Window:
 
     @property
     def pads(self) -> Pads | None:
-        """None if they depend on the input's size."""
+        """The padding before and after each axis, or None if it depends on the input's size."""
         if self.padding == "valid":
             return [(0, 0)] * len(self.size)
         if self.padding == "causal":
@@ -59,7 +59,7 @@ class Window:
 
     @property
     def even_pads(self) -> tuple[int, ...] | None:
-        """As torch's `padding`, if that can say it."""
+        """The value for torch's `padding` argument, or None unless the padding is fixed and symmetric."""
         pads = self.pads
         return tuple(before for before, _ in pads) if pads and all(before == after for before, after in pads) else None
 

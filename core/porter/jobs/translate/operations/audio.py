@@ -13,7 +13,7 @@ _LEAST_ENERGY = 1e-12
 
 
 def _spectrogram(code: Code, step: Step, wave: Value) -> Value:
-    """From (samples, channels) to (channels, frames, frequencies)."""
+    """Compute a spectrogram of (channels, frames, frequencies) from a wave of (samples, channels)."""
     size, wave = step.settings["window_size"], code.arranged(wave, (1, 0))
     frames = code.let(call(f"{wave}.unfold", 1, size, step.settings["stride"]))
     windowed = Expression(f"{frames} * {call('torch.hann_window', size, device=code.device)}")
@@ -26,7 +26,7 @@ def _mel(hertz: Array | float) -> Array:
 
 
 def _filters(bins: int, rate: float, lowest: float, highest: float, count: int) -> Array:
-    """Triangles on the mel scale, for each frequency."""
+    """Return the triangular mel filters, as (frequencies, filters)."""
     width, numbers = rate / 2 / (bins - 1), np.arange(bins)
     centres, spacing = np.linspace(_mel(lowest), _mel(highest), count + 2, retstep=True)
     triangles = np.maximum(1 - np.abs(_mel(numbers * width)[:, None] - centres[1:-1]) / spacing, 0)

@@ -20,7 +20,7 @@ def _pool(code: Code, step: Step, x: Value) -> Value:
 
 
 def _convolution(code: Code, step: Step, *inputs: Value) -> Value:
-    """With a kernel that is computed, or that is not only this operation's."""
+    """Translate a convolution whose kernel is computed, or is shared with other operations."""
     is_transposed = "Backprop" in step.kind
     x, kernel = (inputs[2], inputs[1]) if is_transposed else inputs
     x, rank = code.channels_first(x, channel_axis(step.settings)), kernel.rank
@@ -41,7 +41,7 @@ def _convolution(code: Code, step: Step, *inputs: Value) -> Value:
 
 
 def _batch_norm(code: Code, step: Step, x: Value, *others: Value) -> list[Value]:
-    """Keras 2 computes a layer norm so, and some graphs an instance norm."""
+    """Translate a fused batch norm, which Keras 2 also uses for layer norm, and some graphs for instance norm."""
     x = code.channels_first(x, channel_axis(step.settings))
     scale, offset, mean, variance = (Expression(code.arranged(value)) for value in others)
     statistics = (None, None) if step.settings["is_training"] else (mean, variance)

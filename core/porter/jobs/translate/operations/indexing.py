@@ -13,7 +13,7 @@ from porter.jobs.translate.values import Length, Untranslatable, Value
 from porter.network.steps import Step
 from porter.network.translator import Translator
 
-#: For one axis: an element, or a start, a stop and a stride.
+#: The index for one axis: an element, or a start, a stop and a stride.
 _Index = Length | tuple[Length | None, Length | None, int]
 _WHOLE: _Index = (None, None, 1)
 
@@ -26,7 +26,7 @@ def _spelled(index: _Index) -> str:
 
 
 def _forwards(index: _Index) -> _Index:
-    """torch takes no negative stride. This is the same slice of the flipped axis."""
+    """Convert a slice with a negative stride, which torch refuses, to the same slice of the flipped axis."""
     if not isinstance(index, tuple) or index[2] > 0:
         return index
     start, stop = (None if end is None else lengths.combined("tf.Sub", -1, end) for end in index[:2])
@@ -34,7 +34,7 @@ def _forwards(index: _Index) -> _Index:
 
 
 def _indexed(code: Code, x: Value, indices: Sequence[_Index], places: dict[int, int]) -> Value:
-    """`places` gives the axes that remain their numbers in the result."""
+    """Write an indexing of x. `places` maps each axis that remains to its number in the result."""
     parts = [part for index in indices for part in (index if isinstance(index, tuple) else [index])]
     if lengths.are_lengths([x]) and not any(isinstance(part, Expression) for part in parts):
         key: Any = (*(slice(*index) if isinstance(index, tuple) else index for index in indices), ...)

@@ -123,7 +123,7 @@ def _range(code: Code, _: Step, start: Value, stop: Value, stride: Value) -> str
 
 
 def _one_hot(code: Code, step: Step, ids: Value, depth: Value, on: Value, off: Value) -> Value:
-    """An index out of range gives a row that is all off."""
+    """Compare with a range, since an index out of range must give a row of `off` values, not an error."""
     if step.settings["axis"] not in (-1, ids.rank):
         raise Untranslatable("its new axis is not the last")
     classes = f"torch.arange({literal(code.integers(depth)[0])}, device={code.device})"

@@ -1,4 +1,4 @@
-"""Arithmetic on shapes, which the new code does on Python's integers."""
+"""Arithmetic on shapes, which the generated code does with Python's integers."""
 
 import functools
 import operator
@@ -33,7 +33,7 @@ def items(value: Value) -> Array:
 
 
 def moved(code: Code, result: object) -> Value:
-    """What numpy made of some `items`."""
+    """Wrap the result of a numpy operation on `items` as the current step's output."""
     array = np.empty((), object)
     array[()] = result
     return code.lengths(result if isinstance(result, np.ndarray) else array, code.step.outputs[0].dtype)

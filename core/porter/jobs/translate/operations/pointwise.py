@@ -98,7 +98,7 @@ def _clip(code: Code, _: Step, *inputs: Value) -> Value:
 
 def _select(code: Code, step: Step, condition: Value, *choices: Value) -> Value:
     if step.kind == "tf.Select" and condition.rank == 1 and choices[0].rank > 1:
-        # The old operation chooses whole rows.
+        # Unlike SelectV2, Select takes a vector that chooses whole rows.
         condition = code.arranged(condition).renumbered({0: 0}, (*condition.shape, *[1] * (choices[0].rank - 1)))
     (condition, *operands), layout = code.broadcast([condition, *choices])
     return code.like(layout, "torch.where({}, {}, {})".format(code.tensor(condition), *operands))

@@ -52,7 +52,7 @@ def _running(code: Code, step: Step, x: Value, axis: Value) -> Value:
 
 
 def _top(code: Code, _: Step, x: Value, count: Value) -> list[str]:
-    """Sorted stably, since TensorFlow puts the first of equal values first."""
+    """Use a stable sort instead of topk, since TensorFlow keeps equal values in their order."""
     values, indices = code.unpack("{}, {}", call("torch.sort", Expression(x), descending=True, stable=True))
     return [f"{result}[..., :{code.integers(count)[0]}]" for result in (values, indices)]
 

@@ -20,11 +20,11 @@ def _long_axes(shape: Sizes) -> list[int]:
 
 
 def with_other_ones(code: Code, x: Value, shape: Sizes) -> Value:
-    """`shape` is the value's own, but for axes of length 1."""
+    """Reshape x to a `shape` that differs from its own only in axes of length 1."""
     if lengths.are_lengths([x]) and None not in shape:
         return lengths.moved(code, lengths.items(x).reshape([size or 0 for size in shape]))
     places = dict(zip(_long_axes(x.shape), _long_axes(shape), strict=True))
-    # torch keeps those of its axes of length 1 for which the result has a place.
+    # Keep each existing axis of length 1 that has a counterpart in the result.
     spare = [axis for axis, size in enumerate(shape) if size == 1]
     for axis in sorted(set(x.order) - set(places)):
         before = sum(other < axis for other in _long_axes(x.shape))
@@ -54,7 +54,7 @@ def _transpose(code: Code, step: Step, x: Value, order: Value) -> Value:
 
 
 def _flattened(code: Code, step: Step, x: Value) -> Value:
-    """Channels first, if the next weights can take that order."""
+    """Flatten in torch's order of axes if the next weights can be reordered to match, or else in the source's."""
     inner = [axis for axis in x.order if axis]
     long = [axis for axis in inner if x.shape[axis] != 1]
     if long == sorted(long):
@@ -82,7 +82,7 @@ def _reshape(code: Code, step: Step, x: Value, target: Value) -> Value:
         return with_other_ones(code, x, shape)
     if len(shape) == 2 and x.rank > 2 and _keeps_batch(x, shape, sizes):
         return _flattened(code, step, x)
-    # One channel is as well first as last.
+    # With one channel, channels first and last are the same, so leave that axis out for now.
     count = len(shape) - (len(shape) == _IMAGE_RANK and shape[-1] == 1)
     long = [axis for axis in x.order if x.shape[axis] != 1]
     x = code.arranged(x, x.order if long == sorted(long) else None)
