@@ -58,7 +58,13 @@ def job_for(registry: Registry, entry: Entry, target: str, limits: Limits) -> Jo
     plugins = tuple(path.absolute().as_posix() for path in registry.files)
     baseline = entry.fields.baselines.get(target)
     return Job(
-        replace(entry, path=entry.path.absolute()), target, reference, baseline, plugins, limits.timeout, limits.memory
+        replace(entry, path=entry.path.absolute()),
+        target,
+        reference,
+        baseline,
+        plugin_files=plugins,
+        timeout=limits.timeout,
+        memory=limits.memory,
     )
 
 

@@ -39,7 +39,7 @@ def regress(
         history = stack.enter_context(histories.opened(history_file))
         run = ParityRun(history.started, left_out=left_out)
         for result in settled:
-            _keep(run, history, result, None)
+            _record(run, history, result, None)
         ready: Iterable[Job] = (_with_baseline(history, job) for job in planned)
         if scheduler:
             ready = (jobs.with_weights(registry, job) for job in ready)
@@ -49,7 +49,7 @@ def regress(
             finished = cluster.results(client, ready) if client else one_by_one(ready)
             for job, result in finished:
                 result.weights_sha256, result.reference_sha256 = _hashes(job)
-                _keep(run, history, result, job)
+                _record(run, history, result, job)
                 progress.say(f"{len(run.outcomes)} of {total} done; {result.status}: {result.name}")
         except KeyboardInterrupt:
             run.interrupted = True
@@ -98,7 +98,7 @@ def _with_baseline(history: History, job: Job) -> Job:
     return replace(job, baseline=trends.last_pass(past, reference, job.baseline))
 
 
-def _keep(run: ParityRun, history: History, result: Result, job: Job | None) -> None:
+def _record(run: ParityRun, history: History, result: Result, job: Job | None) -> None:
     past = history.before(result.entry, result.target, result.weights_sha256)
     history.add(result)
     run.outcomes.append(trends.assessed(result, past, job.baseline if job else None))

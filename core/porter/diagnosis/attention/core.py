@@ -69,7 +69,7 @@ def _by_head(values: Array, lead: tuple[int, ...], length: int) -> Iterator[Arra
                 )
 
 
-def _is_product(call: Call) -> bool:
+def _is_batched_matmul(call: Call) -> bool:
     return common_name(call) == "matmul" and len(call.inputs) > 1 and call.outputs[0].ndim > 2
 
 
@@ -89,19 +89,21 @@ def _queries_and_keys(product: Call) -> tuple[Operand, Operand] | None:
     return best
 
 
-def _values(mix: Call, shares: Array, lead: tuple[int, ...]) -> Operand | None:
+def _value_operand(mix: Call, shares: Array, lead: tuple[int, ...]) -> Operand | None:
     for operand in mix.inputs:
-        for heads in _by_head(operand, lead, shares.shape[2]) if not views.same_values(operand, shares) else ():
+        if views.same_values(operand, shares):
+            continue
+        for heads in _by_head(operand, lead, shares.shape[2]):
             if views.same_values(shares @ heads, mix.outputs[0], views.ROUNDING):
                 return Operand(maker(mix, operand), heads)
     return None
 
 
-def _core(side: Stretch, softmax: Call) -> Core | None:
+def _attention_around(side: Stretch, softmax: Call) -> Core | None:
     scores = softmax.inputs[0]
-    before = softmax.ancestors(lambda step: not _is_product(step))
-    product = next((step for step in before if _is_product(step) and step.outputs[0].size == scores.size), None)
-    mix = next(filter(_is_product, side.following(softmax)), None)
+    before = softmax.ancestors(lambda step: not _is_batched_matmul(step))
+    product = next((step for step in before if _is_batched_matmul(step) and step.outputs[0].size == scores.size), None)
+    mix = next(filter(_is_batched_matmul, side.following(softmax)), None)
     if scores.ndim < 3 or not product or not mix or not (operands := _queries_and_keys(product)):
         return None
     shape = (-1, *product.outputs[0].shape[-2:])
@@ -109,7 +111,7 @@ def _core(side: Stretch, softmax: Call) -> Core | None:
     if not np.allclose(shares.sum(-1)[shares.any(-1)], 1, atol=1e-3):
         return None
     for lead in (mix.outputs[0].shape[:-2], product.outputs[0].shape[:-2]):
-        if np.prod(lead) == len(shares) and (values := _values(mix, shares, lead)):
+        if np.prod(lead) == len(shares) and (values := _value_operand(mix, shares, lead)):
             return Core(softmax, mix, *operands, values, scores.reshape(shape).astype(np.float64), shares)
     return None
 
@@ -121,4 +123,4 @@ def before_end(side: Stretch) -> Core | None:
         return not (call.weights and side.has_twin(call))
 
     softmaxes = [call for call in side.end.ancestors(goes_on) if common_name(call) == "softmax"]
-    return next(filter(None, (_core(side, softmax) for softmax in side.in_order(softmaxes))), None)
+    return next(filter(None, (_attention_around(side, softmax) for softmax in side.in_order(softmaxes))), None)

@@ -47,7 +47,7 @@ def as_complex(head: Array, form: str, turned: int) -> Array:
     return np.asarray(real + 1j * imaginary)
 
 
-def _fitted(origin: Call, before: Array, after: Array) -> Turn | None:
+def _fit_rotation(origin: Call, before: Array, after: Array) -> Turn | None:
     scale, error = factor(np.linalg.norm(before, axis=1), np.linalg.norm(after, axis=1))
     if error > _CLOSE:
         return None
@@ -77,7 +77,7 @@ def turn_of(operand: Operand) -> Turn | None:
     found = None
     for call in [operand.call, *operand.call.ancestors(lambda step: not _is_projection(step))]:
         heads = (head for values in call.outputs for head in _first_heads(values, *after.shape))
-        turn = next(filter(None, (_fitted(call, head, after) for head in heads)), None)
+        turn = next(filter(None, (_fit_rotation(call, head, after) for head in heads)), None)
         if turn and (not found or not found.form or turn.form):
             found = turn
     return found

@@ -117,7 +117,7 @@ def explain(site: Site) -> Finding | None:
             return contrast(
                 "activation", f"applies {their_name}", f"applies {our_name}, {where}", f"Apply {their_name}.", at
             )
-    return _of_output(site)
+    return _final_activation(site)
 
 
 def _pools_only(steps: list[Call]) -> bool:
@@ -126,7 +126,7 @@ def _pools_only(steps: list[Call]) -> bool:
     )
 
 
-def _of_output(site: Site) -> Finding | None:
+def _final_activation(site: Site) -> Finding | None:
     """Check whether one model's output is an activation of the other's. This needs no inner layers."""
     if site.target.kind != "output":
         return None

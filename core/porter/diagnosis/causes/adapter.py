@@ -13,7 +13,7 @@ from porter.verdict.measure import relative_error
 _FITS = 1e-3
 
 
-def _added_to(site: Site, base: Call) -> Iterator[Call]:
+def _branches_added_to(site: Site, base: Call) -> Iterator[Call]:
     for total in site.pairing.consumers[base]:
         for branch in total.parents:
             if branch is not base and branch.outputs[0].shape == base.outputs[0].shape:
@@ -27,7 +27,7 @@ def explain(site: Site) -> Finding | None:
     _, expected, actual = views.closest(base.outputs, merged.outputs)
     if expected is None or actual is None or not merged.weights:
         return None
-    for branch in _added_to(site, base):
+    for branch in _branches_added_to(site, base):
         layer = next((call for call in [branch, *branch.ancestors()] if call.weights), branch)
         scale, error = factor(layer.outputs[0], branch.outputs[0])
         for view in views.layouts(layer.outputs[0].astype(np.float64), actual.shape):

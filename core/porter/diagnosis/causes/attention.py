@@ -12,12 +12,12 @@ from porter.support.arrays import Array, sample_count
 from porter.verdict.measure import relative_error
 
 
-def _padding(hidden: Array) -> Array:
+def _padded_keys(hidden: Array) -> Array:
     """Return the keys that are masked for every query of a sample."""
     return np.asarray(hidden.all(1, keepdims=True))
 
 
-def _reach(hidden: Array) -> str | None:
+def _describe_window(hidden: Array) -> str | None:
     """Describe a mask that depends only on the distance between query and key. Return None for any other."""
     rows, columns = hidden.shape[1:]
     back = np.arange(columns - rows, columns)[:, None] - np.arange(columns)
@@ -37,13 +37,13 @@ def _reach(hidden: Array) -> str | None:
 
 def describe_masks(theirs: Array, ours: Array) -> tuple[str, str]:
     """Describe how two masks differ. Both are (samples × heads, queries, keys)."""
-    their_padding, our_padding = _padding(theirs), _padding(ours)
+    their_padding, our_padding = _padded_keys(theirs), _padded_keys(ours)
     if np.array_equal(their_padding, ~our_padding):
         return "masks some keys", "masks just the others: its mask is inverted"
     if their_padding.any() != our_padding.any() and np.array_equal(theirs | our_padding, ours | their_padding):
         masks, lacks = "masks the padded keys", "has no padding mask"
         return (masks, lacks) if their_padding.any() else (lacks, masks)
-    source, target = _reach(theirs), _reach(ours)
+    source, target = _describe_window(theirs), _describe_window(ours)
     if source and target and source != target:
         return source, target
     if not theirs.any() or not ours.any():
@@ -72,7 +72,7 @@ def _centred(scores: Array, seen: Array) -> Array:
     return np.asarray((scores - scores.sum(-1, keepdims=True) / np.maximum(seen.sum(-1, keepdims=True), 1))[seen])
 
 
-def _sharing(heads: Array) -> str:
+def _describe_head_sharing(heads: Array) -> str:
     """Describe how the first sample's key or value heads are repeated for the query heads."""
     first_equal = [next(place for place, other in enumerate(heads) if np.array_equal(other, head)) for head in heads]
     distinct = len(set(first_equal))
@@ -83,7 +83,7 @@ def _sharing(heads: Array) -> str:
     return f"takes the grouped heads in the order {first_equal}"
 
 
-def _unit(values: Array) -> Array:
+def _normalised(values: Array) -> Array:
     return np.asarray(values / np.linalg.norm(values))
 
 
@@ -97,7 +97,7 @@ class _Comparison:
         self._unexplained = sides.target.unexplained(ours.mix) or [ours.softmax]
         self._at = site.place_of(self._unexplained[0])
 
-    def _found(self, source: str, target: str, change: str, by: tuple[str, ...] = ()) -> Finding:
+    def _finding_at(self, source: str, target: str, change: str, by: tuple[str, ...] = ()) -> Finding:
         """Make a finding, located at the first unexplained operation that is named in `by`, if there is one."""
         doing = [call for call in self._unexplained if common_name(call) in by]
         return contrast("attention", source, target, change, self._site.place_of(doing[0]) if doing else self._at)
@@ -108,40 +108,40 @@ class _Comparison:
     def finding(self) -> Finding | None:
         theirs, ours = self._theirs, self._ours
         if theirs.shares.shape != ours.shares.shape:
-            return self._of_shape()
+            return self._check_head_shape()
         if self._agree(theirs.shares, ours.shares):
             if self._agree(theirs.result, ours.result):
-                return self._of_merging()
-            return self._of_heads(theirs.values, ours.values)
+                return self._check_head_merging()
+            return self._check_head_split(theirs.values, ours.values)
         everywhere = np.ones(ours.shares.shape, bool)
         if (
             factor(_centred(theirs.products, everywhere), _centred(ours.products, everywhere))[1]
             <= self._site.tolerance
         ):
-            return self._of_mask() or self._of_scores()
+            return self._check_mask() or self._check_scores()
         return (
-            self._of_grouping(theirs.keys.heads, ours.keys.heads)
+            self._check_grouping(theirs.keys.heads, ours.keys.heads)
             or positions.of_rotation(self._site, theirs, ours, self._at)
-            or self._of_heads(theirs.queries, ours.queries)
-            or self._of_heads(theirs.keys, ours.keys)
+            or self._check_head_split(theirs.queries, ours.queries)
+            or self._check_head_split(theirs.keys, ours.keys)
         )
 
-    def _of_shape(self) -> Finding | None:
+    def _check_head_shape(self) -> Finding | None:
         theirs, ours = self._theirs.values.heads, self._ours.values.heads
         if not views.same_values(theirs, ours, self._site.tolerance):
             return None
         if theirs.shape[1] == ours.shape[1]:
             source, target = (f"has {len(side) // self._samples} heads of {side.shape[2]}" for side in (theirs, ours))
-            return self._found(source, target, f"Give it {len(theirs) // self._samples} heads.")
+            return self._finding_at(source, target, f"Give it {len(theirs) // self._samples} heads.")
         if ours.shape[1] == self._samples and theirs.shape[2] == ours.shape[2]:
             source, target = f"attends over {theirs.shape[1]} positions", f"attends across the {self._samples} samples"
-            return self._found(source, target, "Exchange the two axes, or set batch_first.")
+            return self._finding_at(source, target, "Exchange the two axes, or set batch_first.")
         source, target = (
             f"attends within {side.shape[1]} positions, by heads of {side.shape[2]}" for side in (theirs, ours)
         )
-        return self._found(source, target, "Split the positions and the heads as the source does.")
+        return self._finding_at(source, target, "Split the positions and the heads as the source does.")
 
-    def _of_merging(self) -> Finding | None:
+    def _check_head_merging(self) -> Finding | None:
         """Detect that both sides compute the same heads, but merge them in different orders."""
         side = self._sides.target
         for call in side.following(self._ours.mix):
@@ -165,16 +165,20 @@ class _Comparison:
             "attention", "merges the heads position by position", "merges them in another order", change, at
         )
 
-    def _of_grouping(self, theirs: Array, ours: Array) -> Finding | None:
+    def _check_grouping(self, theirs: Array, ours: Array) -> Finding | None:
         count = max(len(ours) // self._samples, 1)
-        theirs, ours = _unit(theirs)[:count], _unit(ours)[:count]
+        theirs, ours = _normalised(theirs)[:count], _normalised(ours)[:count]
         is_reordered = all(any(self._agree(other, head) for other in theirs) for head in ours)
-        if not is_reordered or _sharing(theirs) == _sharing(ours):
+        if not is_reordered or _describe_head_sharing(theirs) == _describe_head_sharing(ours):
             return None
-        return self._found(_sharing(theirs), _sharing(ours), "Repeat the keys and values as the source does.")
+        return self._finding_at(
+            _describe_head_sharing(theirs),
+            _describe_head_sharing(ours),
+            "Repeat the keys and values as the source does.",
+        )
 
-    def _of_heads(self, theirs: core.Operand, ours: core.Operand) -> Finding | None:
-        if finding := self._of_grouping(theirs.heads, ours.heads):
+    def _check_head_split(self, theirs: core.Operand, ours: core.Operand) -> Finding | None:
+        if finding := self._check_grouping(theirs.heads, ours.heads):
             return finding
         turns = rotation.turn_of(theirs), rotation.turn_of(ours)
         if not turns[0] or not turns[1] or factor(theirs.heads, ours.heads)[1] <= self._site.tolerance:
@@ -186,9 +190,11 @@ class _Comparison:
         if factor(turns[0].before, turns[1].before)[1] <= self._site.tolerance and turns[0].form:
             return None
         change = "Split the projections into heads as the source does."
-        return self._found("takes each head from some channels", "takes it from others, of the same projection", change)
+        return self._finding_at(
+            "takes each head from some channels", "takes it from others, of the same projection", change
+        )
 
-    def _of_mask(self) -> Finding | None:
+    def _check_mask(self) -> Finding | None:
         theirs, ours = self._theirs, self._ours
         # A masked score matters only if the other side gives that key some attention.
         matters = (ours.shares[theirs.hidden] > 0).any() or (theirs.shares[ours.hidden] > 0).any()
@@ -198,7 +204,7 @@ class _Comparison:
             answered = ~ours.hidden.all(-1)
             if not self._agree(theirs.shares[answered], ours.shares[answered]):
                 return None
-            return self._found(
+            return self._finding_at(
                 "treats a query whose keys are all masked in one way", "in another", "Use its mask value."
             )
         source, target = describe_masks(theirs.hidden, ours.hidden)
@@ -208,19 +214,21 @@ class _Comparison:
             gap = float(added[theirs.hidden].mean() - added[seen].mean())
             if abs(gap) > _FITS and np.ptp(added[theirs.hidden]) < _FITS:
                 target = f"only adds {gap:.3g} to the masked scores"
-        return self._found(source, target, "Give it the source's mask.", ("where", "add", "softmax"))
+        return self._finding_at(source, target, "Give it the source's mask.", ("where", "add", "softmax"))
 
-    def _of_scores(self) -> Finding | None:
+    def _check_scores(self) -> Finding | None:
         theirs, ours = self._theirs, self._ours
         seen = ~(theirs.hidden | ours.hidden)
         gap = np.where(seen, ours.scores, 0) - np.where(seen, theirs.scores, 0)
         extra, error = factor(_centred(theirs.products, seen), _centred(gap, seen))
         if error > _FITS and (masked := np.abs(gap) > _AS_GOOD_AS_HIDDEN).any() and np.abs(gap[~masked]).max() < _FITS:
-            return self._found(*describe_masks(masked & (gap > 0), masked & (gap < 0)), "Give it the source's mask.")
+            return self._finding_at(
+                *describe_masks(masked & (gap > 0), masked & (gap < 0)), "Give it the source's mask."
+            )
         if error > _FITS:
             return positions.of_bias(gap, seen, self._samples, self._at)
         own, _ = factor(_centred(theirs.products, seen), _centred(theirs.scores, seen))
         turns = rotation.turn_of(theirs.queries), rotation.turn_of(theirs.keys)
         earlier = turns[0].scale * turns[1].scale if turns[0] and turns[1] else 1
         source, target = (f"scales the scores by {scale * earlier:.4g}" for scale in (own, own + extra))
-        return self._found(source, target, f"Scale them by {own * earlier:.4g}.", ("mul", "div"))
+        return self._finding_at(source, target, f"Scale them by {own * earlier:.4g}.", ("mul", "div"))

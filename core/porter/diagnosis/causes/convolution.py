@@ -18,7 +18,7 @@ _MODES: dict[windows.PadMode, str] = {
 }
 
 
-def _spread(x: Array, steps: tuple[int, ...]) -> Array:
+def _zero_stuffed(x: Array, steps: tuple[int, ...]) -> Array:
     """Insert zeros between the values of x, as a transposed convolution's stride does."""
     sizes = [(size - 1) * step + 1 for size, step in zip(x.shape[1:], steps, strict=True)]
     spread = np.zeros((len(x), *sizes))
@@ -30,7 +30,7 @@ def _stride(call: Call) -> tuple[int, ...]:
     return tuple(call.config.get("stride", (1,) * (call.outputs[0].ndim - 2)))
 
 
-def _readings(call: Call, fed: Array) -> list[windows.WindowPlacement]:
+def _fitting_windows(call: Call, fed: Array) -> list[windows.WindowPlacement]:
     """Find the strides and paddings that reproduce a few channels of the layer's output for the first sample."""
     roles = weight_roles.canonical(call)
     output = views.channels_first(call.outputs[0], call)[0]
@@ -41,7 +41,7 @@ def _readings(call: Call, fed: Array) -> list[windows.WindowPlacement]:
     max_stride = 8
     if call.kind == "conv_transpose":
         # The same as a plain convolution, flipped, over an input spread out by the stride.
-        x = _spread(x, _stride(call))
+        x = _zero_stuffed(x, _stride(call))
         kernel = np.flip(kernel.swapaxes(0, 1), tuple(range(2, kernel.ndim)))
         max_stride = 1
     if len(x) % kernel.shape[1]:
@@ -61,12 +61,12 @@ def _readings(call: Call, fed: Array) -> list[windows.WindowPlacement]:
             full = full + np.tensordot(np.moveaxis(kernel, (0, 1), (-2, -1))[place], seen, 1)
         if found := list(windows.locate(np.asarray(full), margins, output[:count], word, max_stride)):
             if call.kind == "conv_transpose":
-                return [_transposed(window, call, kernel.shape[2:], dilation) for window in found]
+                return [_as_transposed(window, call, kernel.shape[2:], dilation) for window in found]
             return [window._replace(dilation=dilation) for window in found]
     return []
 
 
-def _transposed(
+def _as_transposed(
     window: windows.WindowPlacement, call: Call, kernel: tuple[int, ...], dilation: tuple[int, ...]
 ) -> windows.WindowPlacement:
     """Restate a window as a transposed convolution's, whose padding crops the output."""
@@ -98,6 +98,6 @@ def explain(site: Site) -> Finding | None:
         if start.ndim < 3:
             continue
         for fed in (start, np.moveaxis(start, -1, 1)):
-            if finding := _finding(target, _readings(source, fed), _readings(target, fed)):
+            if finding := _finding(target, _fitting_windows(source, fed), _fitting_windows(target, fed)):
                 return finding
     return None

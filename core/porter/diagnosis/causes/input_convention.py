@@ -25,7 +25,7 @@ _USUAL: dict[str, Callable[[Array], Array]] = {
 }
 
 
-def _prepared(site: Site, call: Call) -> Array | None:
+def _first_layer_input(site: Site, call: Call) -> Array | None:
     """Return the preprocessed input that `call` receives, or None if it is not the first layer."""
     upstream = list(call.ancestors())
     roots = [step for step in upstream if step.kind == "input"]
@@ -35,24 +35,24 @@ def _prepared(site: Site, call: Call) -> Array | None:
     return next((step.outputs[0] for step in upstream if step.outputs[0].size == size), None)
 
 
-def _numbers(values: Array) -> str:
+def _format_numbers(values: Array) -> str:
     if np.allclose(values, values[0], 1e-4, 1e-6):
         values = values[:1]
     return ", ".join(f"{number:.4g}" for number in values)
 
 
-def _described(order: tuple[int, ...], fit: views.AffineFit, wanted: Array) -> str:
+def _describe_fit(order: tuple[int, ...], fit: views.AffineFit, wanted: Array) -> str:
     steps = []
     if list(order) != sorted(order):
         steps.append(f"its channels in the order {order} (RGB against BGR?)")
     if not np.allclose(fit.scale, 1, 1e-5):
-        steps.append(f"a scale of {_numbers(fit.scale)}")
+        steps.append(f"a scale of {_format_numbers(fit.scale)}")
     if np.abs(fit.shift).max() > 1e-5 * np.abs(wanted).max():
-        steps.append(f"a shift of {_numbers(fit.shift)}")
+        steps.append(f"a shift of {_format_numbers(fit.shift)}")
     return ", then ".join(steps)
 
 
-def _fitted(theirs: Array, ours: Array) -> Iterator[str]:
+def _fitting_conversions(theirs: Array, ours: Array) -> Iterator[str]:
     for view in views.layouts(theirs, ours.shape):
         axes = [axis for axis in (1, -1) if ours.ndim > 2 and ours.shape[axis] <= 4]
         rows = [(views.by_channel(ours, axis), views.by_channel(view, axis)) for axis in axes]
@@ -60,14 +60,14 @@ def _fitted(theirs: Array, ours: Array) -> Iterator[str]:
             for order in itertools.permutations(range(len(x))):
                 fit = views.affine_fit(x[list(order)], y)
                 if fit.error <= views.ROUNDING and x.shape[1] > 2:
-                    yield _described(order, fit, y)
+                    yield _describe_fit(order, fit, y)
 
 
 def explain(site: Site) -> Finding | None:
-    theirs, ours = _prepared(site, site.source), _prepared(site, site.target)
+    theirs, ours = _first_layer_input(site, site.source), _first_layer_input(site, site.target)
     if theirs is None or ours is None or site.target.kind == "output":
         return None
-    steps = next(_fitted(theirs, ours), None)
+    steps = next(_fitting_conversions(theirs, ours), None)
     if steps is None and views.same_values(theirs, ours, views.ROUNDING) and ours.ndim > 3:
         steps = "its axes in another order"
     if not steps:

@@ -7,7 +7,7 @@ from porter.proof import views
 from porter.running.trace import Call
 
 
-def _broken(call: Call) -> bool:
+def _is_non_finite(call: Call) -> bool:
     return not all(np.isfinite(values).all() for values in call.outputs)
 
 
@@ -26,10 +26,10 @@ def explain(site: Site) -> Finding | None:
         ("target", site.target, site.pairing.target),
         ("source", site.source, site.pairing.source),
     ):
-        if not _broken(call):
+        if not _is_non_finite(call):
             continue
         # Go back only while the values are non-finite, since an attention mask holds harmless infinities.
-        trail = set(filter(_broken, call.ancestors(_broken)))
+        trail = set(filter(_is_non_finite, call.ancestors(_is_non_finite)))
         first = next((step for step in trace.calls if step in trail), call)
         message = f"the {side}'s first NaN or infinity arises in {first.name} ({first.label}).{_advice(first)}"
         return Finding("non-finite", message, site.module_of(first) if side == "target" else None)

@@ -66,7 +66,7 @@ def _divisors(x: Array, y: Array, gain: Array, *, centred: bool) -> tuple[Array,
     return np.square(x).mean(1)[lively], 1 / ratios[lively]
 
 
-def _roots(variance: Array, divisor: Array, count: int) -> Iterator[tuple[bool, bool, float]]:
+def _fitting_denominators(variance: Array, divisor: Array, count: int) -> Iterator[tuple[bool, bool, float]]:
     for unbiased, outside in itertools.product((False, True), repeat=2):
         spread = variance * count / (count - 1) if unbiased else variance
         measured = float(np.median(divisor - np.sqrt(spread) if outside else divisor**2 - spread))
@@ -76,7 +76,7 @@ def _roots(variance: Array, divisor: Array, count: int) -> Iterator[tuple[bool, 
                 yield unbiased, outside, epsilon
 
 
-def _forms(x: Array, y: Array, weights: list[Array]) -> Iterator[tuple[_Form, Array | None]]:
+def _fitting_forms(x: Array, y: Array, weights: list[Array]) -> Iterator[tuple[_Form, Array | None]]:
     """Yield each formula that maps x to y, with the gain that it uses."""
     for axis in dict.fromkeys((x.ndim - 1, 1)):
         fed, given = (np.moveaxis(values[:2], axis, 1).astype(np.float64) for values in (x, y))
@@ -96,11 +96,11 @@ def _forms(x: Array, y: Array, weights: list[Array]) -> Iterator[tuple[_Form, Ar
                 if first[0].size < 2 or (first[0].any() and not _divisors(*first, centred=centred)):
                     continue
                 if found := _divisors(*(_rows(values, groups) for values in arrays), centred=centred):
-                    for root in _roots(*found, first[0].size):
+                    for root in _fitting_denominators(*found, first[0].size):
                         yield _Form(over, centred, one_plus, *root), None if weight is None else gain[0, :, 0]
 
 
-def _readings(side: Stretch, x: Array) -> tuple[Call | None, dict[_Form, Array | None]]:
+def _find_norm(side: Stretch, x: Array) -> tuple[Call | None, dict[_Form, Array | None]]:
     """Find the last step that normalises x, and the formulas that fit it."""
     steps = side.steps
     for call in [call for call in steps if call.outputs[0].size == x.size][: -2 * _MOST_TRIED : -1]:
@@ -108,7 +108,7 @@ def _readings(side: Stretch, x: Array) -> tuple[Call | None, dict[_Form, Array |
         weights = {name: values for step in used if step in steps for name, values in step.weights.items()}
         vectors = [values for values in weights.values() if values.size in x.shape][:3]
         for y in views.layouts(call.outputs[0], x.shape):
-            if forms := dict(_forms(x, y, vectors)):
+            if forms := dict(_fitting_forms(x, y, vectors)):
                 return call, forms
     return None, {}
 
@@ -124,8 +124,8 @@ def explain(site: Site) -> Finding | None:
     fed = [call.outputs[0] for call in sides.target.in_order(list(set(near))) if sides.target.has_twin(call)]
     # A norm's statistics agree too, and are smaller than its input.
     for x in sorted((x for x in fed if x.ndim > 1 and x.dtype.kind == "f"), key=lambda x: -x.size)[: 2 * _MOST_TRIED]:
-        call, ours = _readings(sides.target, x)
-        _, theirs = _readings(sides.source, x) if call else (None, {})
+        call, ours = _find_norm(sides.target, x)
+        _, theirs = _find_norm(sides.source, x) if call else (None, {})
         if call and (finding := _finding(theirs, ours, site.place_of(call))):
             return finding
     return None

@@ -31,7 +31,7 @@ _MAY_OVERFLOW = ("pow", "mul", "exp", "square", "matmul", "sum", "add", "tocopy"
 
 def explain(site: Site) -> Finding | None:
     sides = site.operations
-    return _between(site, sides, sides.source.end, sides.target.end) if sides else None
+    return _compare_up_to(site, sides, sides.source.end, sides.target.end) if sides else None
 
 
 def explain_drowned(site: Site) -> Finding | None:
@@ -43,11 +43,11 @@ def explain_drowned(site: Site) -> Finding | None:
         return None
     for expected, actual in zip(theirs.inputs, ours.inputs, strict=False):
         if site.tolerance < views.closest([expected], [actual]).error < np.inf:
-            return _between(site, sides, maker(theirs, expected), maker(ours, actual))
+            return _compare_up_to(site, sides, maker(theirs, expected), maker(ours, actual))
     return None
 
 
-def _between(site: Site, sides: Stretches, their_end: Call, our_end: Call) -> Finding | None:
+def _compare_up_to(site: Site, sides: Stretches, their_end: Call, our_end: Call) -> Finding | None:
     theirs, ours = sides.source.unexplained(their_end), sides.target.unexplained(our_end)
     if not theirs and not ours:
         return _other_operand(site, sides, their_end, our_end)
@@ -65,26 +65,26 @@ def _between(site: Site, sides: Stretches, their_end: Call, our_end: Call) -> Fi
     while theirs and ours and common_name(theirs[-1]) == common_name(ours[-1]):
         theirs, ours = theirs[:-1], ours[:-1]
     if not ours:
-        return contrast("operation", f"computes {_listed(theirs)}", "does not", "Add that step.", at)
+        return contrast("operation", f"computes {_format_calls(theirs)}", "does not", "Add that step.", at)
     if not theirs:
-        return contrast("operation", "has no such step", f"computes {_listed(ours)}", "Remove that step.", at)
+        return contrast("operation", "has no such step", f"computes {_format_calls(ours)}", "Remove that step.", at)
     # A layer that the two sides implement differently may differ in its weights instead.
     if _weights_differ(theirs, ours):
         return None
     change = "Compute it as the source does."
-    return contrast("operation", f"computes {_listed(theirs)}", f"computes {_listed(ours)}", change, at)
+    return contrast("operation", f"computes {_format_calls(theirs)}", f"computes {_format_calls(ours)}", change, at)
 
 
 def _weights_differ(theirs: list[Call], ours: list[Call]) -> bool:
     expected, actual = ([values for call in calls for values in call.weights.values()] for calls in (theirs, ours))
-    return bool(expected) and any(not _among(values, expected) for values in actual)
+    return bool(expected) and any(not _is_among(values, expected) for values in actual)
 
 
-def _among(values: Array, others: Sequence[Array], tolerance: float = views.ROUNDING) -> bool:
+def _is_among(values: Array, others: Sequence[Array], tolerance: float = views.ROUNDING) -> bool:
     return any(views.same_values(other, values, tolerance) for other in others)
 
 
-def _spelled(call: Call, shown: Collection[str] | None = None) -> str:
+def _format_call(call: Call, shown: Collection[str] | None = None) -> str:
     chosen = {name: value for name, value in call.arguments.items() if shown is None or name in shown}
     words = [f"{value}" if _UNNAMED.fullmatch(name) else f"{name}={value}" for name, value in chosen.items()]
     return f"{call.label}({', '.join(words[:_SHOWN])})" if words else call.label
@@ -94,9 +94,9 @@ def _where(call: Call) -> str:
     return f" at {call.line}" if call.line else f" in {call.name}" if call.name else ""
 
 
-def _listed(calls: list[Call]) -> str:
+def _format_calls(calls: list[Call]) -> str:
     more = ", …" if len(calls) > _SHOWN else ""
-    return f"{', '.join(map(_spelled, calls[:_SHOWN]))}{more}{_where(calls[0])}"
+    return f"{', '.join(map(_format_call, calls[:_SHOWN]))}{more}{_where(calls[0])}"
 
 
 def _overflow(site: Site, theirs: list[Call], ours: list[Call]) -> Finding | None:
@@ -106,7 +106,7 @@ def _overflow(site: Site, theirs: list[Call], ours: list[Call]) -> Finding | Non
     for call in ours:
         was_finite = all(np.isfinite(values).all() for values in [*call.inputs, *call.constants])
         if was_finite and common_name(call) in _MAY_OVERFLOW and np.isposinf(call.outputs[0]).any():
-            overflows = f"overflows in {_listed([call])}"
+            overflows = f"overflows in {_format_calls([call])}"
             return contrast("non-finite", "stays finite", overflows, "Compute it in float32.", site.place_of(call))
     return None
 
@@ -131,9 +131,9 @@ def _other_dilation(site: Site, theirs: list[Call], ours: list[Call]) -> Finding
 
 def _same_operation(site: Site, sides: Stretches, theirs: Call, ours: Call, has_same_steps: bool) -> Finding | None:
     """Both sides first differ at the same kind of operation: find which operand, argument or constant differs."""
-    strays = [values for values in ours.inputs if not _among(values, theirs.inputs, site.tolerance)]
+    strays = [values for values in ours.inputs if not _is_among(values, theirs.inputs, site.tolerance)]
     if strays or len(ours.inputs) != len(theirs.inputs):
-        missed = [values for values in theirs.inputs if not _among(values, ours.inputs, site.tolerance)]
+        missed = [values for values in theirs.inputs if not _is_among(values, ours.inputs, site.tolerance)]
         if strays and missed and has_same_steps:
             return _other_operand(site, sides, maker(theirs, missed[0]), maker(ours, strays[0]), ours)
         return None
@@ -163,7 +163,7 @@ def _other_arguments(site: Site, theirs: Call, ours: Call) -> Finding | None:
     # An axis means something else in another shape.
     on = [f" on {shape}" if shapes[0] != shapes[1] else "" for shape in shapes]
     source, target = (
-        f"computes {_spelled(call, differing or None)}{shape}{_where(call)}"
+        f"computes {_format_call(call, differing or None)}{shape}{_where(call)}"
         for call, shape in zip((theirs, ours), on, strict=True)
     )
     return contrast(kind, source, target, "Make it compute what the source's does.", site.place_of(ours))
@@ -175,7 +175,7 @@ def _is_same_constant(theirs: Call, ours: Call, expected: Array, actual: Array) 
     is_table = common_name(ours) in ("add", "mul") and actual.ndim <= 2 and len(ours.constants) == 1
     if expected.shape == actual.shape and (is_table or theirs.conventions.name == ours.conventions.name):
         return relative_error(expected, actual) <= views.ROUNDING
-    return _among(actual, theirs.constants)
+    return _is_among(actual, theirs.constants)
 
 
 def _other_constants(site: Site, theirs: Call, ours: Call) -> Finding | None:
@@ -225,7 +225,7 @@ def _origin(call: Call) -> Call:
     return call
 
 
-def _value_of(call: Call) -> str:
+def _describe_value(call: Call) -> str:
     call = _origin(call)
     if call.kind == "input":
         return "the input" if call.name == "input" else f"the input {call.name}"
@@ -239,29 +239,34 @@ def _other_operand(
     if views.closest(theirs.outputs, ours.outputs).error <= site.tolerance:
         return None
     if views.same_values(theirs.outputs[0], ours.outputs[0], site.tolerance):
-        their_moves, our_moves = _moves(sides.source, theirs), _moves(sides.target, ours)
+        their_moves, our_moves = _rearranging_steps(sides.source, theirs), _rearranging_steps(sides.target, ours)
         at = site.place_of(our_moves[0]) if our_moves else site.place_of(reader) if reader else site.target.name
-        while min(len(their_moves), len(our_moves)) > 1 and _spelled(their_moves[-1]) == _spelled(our_moves[-1]):
+        while min(len(their_moves), len(our_moves)) > 1 and _format_call(their_moves[-1]) == _format_call(
+            our_moves[-1]
+        ):
             their_moves, our_moves = their_moves[:-1], our_moves[:-1]
         change = "The values are the same, in another order. Arrange them as the source does."
-        return contrast("operation", _arranges(their_moves), _arranges(our_moves), change, at)
+        return contrast("operation", _describe_arrangement(their_moves), _describe_arrangement(our_moves), change, at)
     if not reader and site.fed_alike:
         return None
     at = site.place_of(reader) if reader else site.target.name
     passes = f"passes {reader.label if reader else at}"
-    source, target = f"{passes} {_value_of(theirs)}", f"{passes} {_value_of(ours)}{_where(reader) if reader else ''}"
+    source, target = (
+        f"{passes} {_describe_value(theirs)}",
+        f"{passes} {_describe_value(ours)}{_where(reader) if reader else ''}",
+    )
     if _origin(ours).in_place:
         overwritten = f"{passes} a tensor that {_origin(ours).label} has overwritten in place{_where(_origin(ours))}"
         return contrast("operation", source, overwritten, "Do not work in place there.", at)
     return contrast("operation", source, target, "Pass it the value that the source does.", at)
 
 
-def _moves(side: Stretch, end: Call) -> list[Call]:
+def _rearranging_steps(side: Stretch, end: Call) -> list[Call]:
     steps = side.steps_before(end) or [end]
     return [call for call in steps if not call.weights and call.parents and common_name(call) != "clone"]
 
 
-def _arranges(moves: list[Call]) -> str:
+def _describe_arrangement(moves: list[Call]) -> str:
     if join := next((call for call in moves if len(call.parents) > 1), None):
-        return f"joins {', then '.join(map(_value_of, join.parents[:_SHOWN]))}"
-    return f"arranges them by {_listed(moves)}" if moves else "leaves them in their order"
+        return f"joins {', then '.join(map(_describe_value, join.parents[:_SHOWN]))}"
+    return f"arranges them by {_format_calls(moves)}" if moves else "leaves them in their order"

@@ -53,7 +53,7 @@ def _pools_between(x: Array, y: Array) -> Readings:
     return found
 
 
-def _readings(start: Array, steps: list[Call]) -> tuple[Call | None, Readings]:
+def _find_pool(start: Array, steps: list[Call]) -> tuple[Call | None, Readings]:
     """Find the last step that pools `start`, and the pools that could explain it."""
     pools = [call for call in steps if "pool" in call.label.lower() and call.outputs[0].ndim == start.ndim]
     # A later step of the same shape may correct the pool's count.
@@ -77,8 +77,8 @@ def explain(site: Site) -> Finding | None:
     for start in site.agreed_values(ours.starts):
         if start.ndim < 3:
             continue
-        _, wanted = _readings(start, their_steps)
-        call, found = _readings(start, ours.steps)
+        _, wanted = _find_pool(start, their_steps)
+        call, found = _find_pool(start, ours.steps)
         if not wanted or call is None:
             continue
         at = site.module_of(call)

@@ -26,12 +26,12 @@ def of_rotation(site: Site, theirs: Core, ours: Core, at: str) -> Finding | None
         if source is None or target is None:
             return None
         turns[part] = (source, target)
-    if finding := _of_form(site, turns, at):
+    if finding := _check_pairing(site, turns, at):
         return finding
     if not all(_same_channels(site, *both) for both in turns.values()):
         return None
     for part, both in turns.items():
-        if words := _of_angles(part, *both):
+        if words := _check_angles(part, *both):
             return contrast(_KIND, *words, at)
     # The first sample may be the one that has no padding.
     lengths = (np.linalg.norm(side.queries.heads, axis=2) for side in (theirs, ours))
@@ -56,7 +56,7 @@ def _same_channels(site: Site, theirs: Turn, ours: Turn) -> bool:
     )
 
 
-def _of_form(site: Site, turns: dict[str, tuple[Turn, Turn]], at: str) -> Finding | None:
+def _check_pairing(site: Site, turns: dict[str, tuple[Turn, Turn]], at: str) -> Finding | None:
     theirs, ours = turns["queries"]
     if not theirs.form or not ours.form or theirs.form == ours.form:
         return None
@@ -71,7 +71,7 @@ def _of_form(site: Site, turns: dict[str, tuple[Turn, Turn]], at: str) -> Findin
     return None
 
 
-def _of_angles(part: str, theirs: Turn, ours: Turn) -> tuple[str, str, str] | None:
+def _check_angles(part: str, theirs: Turn, ours: Turn) -> tuple[str, str, str] | None:
     if theirs.angles is None or ours.angles is None:
         if theirs.angles is ours.angles:
             return None
@@ -144,12 +144,12 @@ def _lookups(side: Stretch) -> Iterator[_Lookup]:
                     yield _Lookup(table, rows, call, name)
 
 
-def _counts(rows: Array) -> bool:
+def _counts_up(rows: Array) -> bool:
     """Whether the indices mostly count up, as positions do and tokens do not."""
     return rows.shape[-1] > 1 and float((np.diff(rows) == 1).mean()) >= 0.5
 
 
-def _shown(rows: Array) -> str:
+def _format_rows(rows: Array) -> str:
     return f"{', '.join(map(str, rows[:5]))}{', …' if len(rows) > 5 else ''}"
 
 
@@ -163,7 +163,10 @@ def _other_rows(table: str, theirs: Array, ours: Array, at: str) -> Finding | No
     row, start = differing[0]
     shifts = np.unique(theirs - ours)
     change = f"Add {shifts[0]} to the positions." if len(shifts) == 1 else "Compute the positions as the source does."
-    source, target = f"looks up rows {_shown(theirs[row, start:])} of {table}", f"rows {_shown(ours[row, start:])}"
+    source, target = (
+        f"looks up rows {_format_rows(theirs[row, start:])} of {table}",
+        f"rows {_format_rows(ours[row, start:])}",
+    )
     return contrast(_KIND, source, f"looks up {target}", change, at)
 
 
@@ -173,7 +176,7 @@ def of_embedding(site: Site) -> Finding | None:
     if source.kind == target.kind == "embedding" and source.inputs and target.inputs:
         tables = [next(iter(call.weights.values())) for call in (source, target)]
         theirs, ours = source.inputs[0], target.inputs[0]
-        are_positions = not source.parents or not target.parents or _counts(theirs) or _counts(ours)
+        are_positions = not source.parents or not target.parents or _counts_up(theirs) or _counts_up(ours)
         if are_positions and theirs.ndim and relative_error(*tables) <= views.ROUNDING:
             return _other_rows(target.name, theirs, ours, target.name)
     return None
@@ -185,7 +188,12 @@ def of_lookups(site: Site) -> Finding | None:
     for wanted in _lookups(sides.source):
         for found in _lookups(sides.target):
             is_same_table = relative_error(np.squeeze(wanted.table), np.squeeze(found.table)) <= views.ROUNDING
-            if is_same_table and wanted.rows.ndim and found.rows.ndim and (_counts(wanted.rows) or _counts(found.rows)):
+            if (
+                is_same_table
+                and wanted.rows.ndim
+                and found.rows.ndim
+                and (_counts_up(wanted.rows) or _counts_up(found.rows))
+            ):
                 return _other_rows(found.name, wanted.rows, found.rows, site.place_of(found.call))
     return None
 

@@ -77,7 +77,7 @@ def _matrix(resize: _Resize, size: int, count: int, *, repeats_edge: bool) -> Ar
     return np.asarray(weights / weights.sum(1, keepdims=True))
 
 
-def _resizes(x: Array, y: Array) -> Iterator[_Resize]:
+def _fitting_resizes(x: Array, y: Array) -> Iterator[_Resize]:
     """Yield each way of resizing that maps x to y. Both are (channels, *space)."""
     for choice in itertools.product([*_ROUNDINGS, *_KERNELS, _AREA], _GRIDS, (False, True)):
         for repeats_edge in (True, False):
@@ -90,15 +90,15 @@ def _resizes(x: Array, y: Array) -> Iterator[_Resize]:
                 break
 
 
-def _readings(x: Array, steps: list[Call]) -> tuple[Call | None, list[_Resize]]:
+def _find_resize(x: Array, steps: list[Call]) -> tuple[Call | None, list[_Resize]]:
     labelled = [call for call in steps if _RESIZING.search(call.label)]
     for call in labelled or steps[::-1][:4]:
         y = call.outputs[0]
-        for fed, given in itertools.product(
-            (x, np.moveaxis(x, -1, 1)), (y, np.moveaxis(y, -1, 1)) if y.ndim == x.ndim else ()
-        ):
+        if y.ndim != x.ndim:
+            continue
+        for fed, given in itertools.product((x, np.moveaxis(x, -1, 1)), (y, np.moveaxis(y, -1, 1))):
             is_resized = fed.shape[:2] == given.shape[:2] and fed.shape != given.shape
-            if is_resized and (found := list(_resizes(fed[0, :_CHANNELS], given[0, :_CHANNELS]))):
+            if is_resized and (found := list(_fitting_resizes(fed[0, :_CHANNELS], given[0, :_CHANNELS]))):
                 return call, found
     return None, []
 
@@ -108,7 +108,7 @@ def explain(site: Site) -> Finding | None:
     if sides is None or not any(_RESIZING.search(call.label) for side in sides for call in side.steps):
         return None
     for x in [call.outputs[0] for call in sides.target.starts if call.outputs[0].ndim > 2]:
-        (_, theirs), (call, ours) = (_readings(x, side.steps) for side in sides)
+        (_, theirs), (call, ours) = (_find_resize(x, side.steps) for side in sides)
         if call and (found := readings.difference(theirs, ours, _words)):
             source, target = f"resizes with {found.source}", f"with {found.target}"
             return contrast("resize", source, target, "Resize as the source does.", site.place_of(call))

@@ -17,7 +17,7 @@ def _differ(first: Array, second: Array, tolerance: float) -> bool:
     return not np.array_equal(first, second, equal_nan=True) and relative_error(first, second) > tolerance
 
 
-def _first_unsteady(site: Site, call: Call, trace: Trace, again: Trace) -> Call | None:
+def _first_random_step(site: Site, call: Call, trace: Trace, again: Trace) -> Call | None:
     """Find the first step, up to `call`, whose output changes in a second run."""
     upstream = {call, *call.ancestors()}
     for step in trace.calls:
@@ -30,7 +30,7 @@ def _first_unsteady(site: Site, call: Call, trace: Trace, again: Trace) -> Call 
     return None
 
 
-def _with_other_numbers(runner: Runner, inputs: Inputs) -> Trace:
+def _second_trace(runner: Runner, inputs: Inputs) -> Trace:
     """Trace twice and keep the second, since the first run may draw the same random numbers as the proof."""
     runner.trace(inputs, inner=False)
     return runner.trace(inputs)
@@ -41,7 +41,7 @@ def explain(site: Site) -> Finding | None:
         ("source", site.source, site.pairing.source, site.source_runner, site.source_inputs),
         ("target", site.target, site.pairing.target, site.target_runner, site.target_inputs),
     ):
-        if step := _first_unsteady(site, call, trace, _with_other_numbers(runner, inputs)):
+        if step := _first_random_step(site, call, trace, _second_trace(runner, inputs)):
             message = f"the {side}'s {step.name} ({step.label}) gives other values on each run. {_FIX}"
             return Finding("training-mode", message, site.module_of(step) if side == "target" else None)
     if site.target.kind != "batch_norm":

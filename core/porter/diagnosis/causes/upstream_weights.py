@@ -95,7 +95,7 @@ def _from_source(site: Site, call: Call) -> Iterator[WeightChange]:
             yield WeightChange(expected, Finding(kind, f"{message} With the source's values, it agrees.", call.name))
 
 
-def _has_namesake(site: Site, call: Call) -> bool:
+def _agrees_with_namesake(site: Site, call: Call) -> bool:
     """Whether the layer agrees with the source's layer of the same name, which shows that its weights are right."""
     words = re.split(r"[./]", call.name.strip("/"))
     twins = (re.split(r"[./]", twin.name) for twin in site.pairing.twins.get(call, ()) if twin.weights)
@@ -127,7 +127,7 @@ def explain(site: Site) -> Finding | None:
     siblings = sorted({*upstream, *_nearest_layers(site.target)}, key=site.position)
     dense = [call for call in unpaired if call.kind == "dense"]
     trials = itertools.chain(
-        _exchanges([call for call in siblings if not _has_namesake(site, call)]),
+        _exchanges([call for call in siblings if not _agrees_with_namesake(site, call)]),
         *map(_transposes, unpaired),
         *map(_regroupings, dense),
         *(_from_source(site, call) for call in unpaired),

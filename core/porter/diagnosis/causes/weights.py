@@ -45,11 +45,11 @@ def explain(site: Site) -> Finding | None:
     filled = weight_roles.fill(target, roles) if roles else None
     candidates = [filled.weights] if filled else _by_shape(source, target)
     for expected in candidates:
-        wrong = _wrong(target, expected)
+        wrong = _wrong_tensors(target, expected)
         if wrong and _restores(site, expected):
-            kind, message = relation.classify(wrong, expected, target.weights, _elsewhere(site, expected))
+            kind, message = relation.classify(wrong, expected, target.weights, _other_tensors(site, expected))
             return _confirmed(site, expected, kind, message)
-    if filled and filled.leftover and not _wrong(target, filled.weights) and _lacks_only(site, filled.leftover):
+    if filled and filled.leftover and not _wrong_tensors(target, filled.weights) and _lacks_only(site, filled.leftover):
         role = next(iter(filled.leftover))
         return Finding(
             "weights-differ",
@@ -66,7 +66,7 @@ def _confirmed(site: Site, expected: dict[str, Array], kind: str, message: str) 
     for ours, theirs in site.pairing.partners.items():
         filled = None if ours in site.pairing.agreed else weight_roles.fill(ours, weight_roles.canonical(theirs) or {})
         if filled and ours is not site.target and ours not in site.pairing.excused:
-            every |= {name: filled.weights[name] for name in _wrong(ours, filled.weights)}
+            every |= {name: filled.weights[name] for name in _wrong_tensors(ours, filled.weights)}
     if len(every) > len(expected) and site.outputs_restored_by(every):
         others = f"{len(every) - len(expected)} more tensors differ."
         return Finding(kind, f"{message}\n{others} With the source's values in all, the outputs agree.")
@@ -75,7 +75,7 @@ def _confirmed(site: Site, expected: dict[str, Array], kind: str, message: str) 
     return Finding(kind, f"{message}\nWith the source's values this layer agrees, but the next does not.", partial=True)
 
 
-def _wrong(target: Call, expected: dict[str, Array]) -> list[str]:
+def _wrong_tensors(target: Call, expected: dict[str, Array]) -> list[str]:
     wrong = relation.differing(expected, target.weights)
     biases = [name for name in wrong if "bias" in name]
     if target.kind in ("lstm", "rnn") and biases:
@@ -109,7 +109,7 @@ def _lacks_only(site: Site, leftover: dict[str, Array], expected: dict[str, Arra
     return views.closest(theirs, ours).error <= site.tolerance
 
 
-def _elsewhere(site: Site, expected: dict[str, Array]) -> dict[str, Array]:
+def _other_tensors(site: Site, expected: dict[str, Array]) -> dict[str, Array]:
     """Collect the tensors that may have been loaded by mistake: this layer's others, and other source layers'."""
     names = {theirs: ours.name for ours, theirs in site.pairing.partners.items()}
     others = {name: expected[name] for name in relation.differing(expected, site.target.weights)}

@@ -80,13 +80,16 @@ def tails(
     stored: Mapping[str, Any], built: Mapping[str, Any], layers: Mapping[str, str]
 ) -> tuple[list[ConfigNode], ...]:
     """Return each model's remaining layers, from where the two diverge after their last shared weights."""
-    theirs, ours = _after(main_path(stored), set(layers.values())), _after(main_path(built), layers)
+    theirs, ours = (
+        _after_last_weights(main_path(stored), set(layers.values())),
+        _after_last_weights(main_path(built), layers),
+    )
     while theirs and ours and theirs[0].kind == ours[0].kind:
         theirs, ours = theirs[1:], ours[1:]
     return theirs, ours
 
 
-def _after(path: Sequence[ConfigNode], weighted: Collection[str]) -> list[ConfigNode]:
+def _after_last_weights(path: Sequence[ConfigNode], weighted: Collection[str]) -> list[ConfigNode]:
     last = max(position for position, node in enumerate(path) if node.name in weighted)
     return list(path[last + 1 :])
 

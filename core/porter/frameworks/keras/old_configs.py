@@ -36,7 +36,7 @@ def is_keras_1(config: dict[str, Any], version: str) -> bool:
     return any(isinstance(entry.get("config"), dict) and _MARKS & set(entry["config"]) for entry in entries(config))
 
 
-def _merge(entry: dict[str, Any]) -> None:
+def _upgrade_merge(entry: dict[str, Any]) -> None:
     settings = entry["config"]
     mode = settings.get("mode")
     if isinstance(mode, str) and mode in _MERGES:
@@ -76,8 +76,9 @@ def _drop_usual_window(nodes: object) -> None:
     """Remove `window_fn="hann_window"`. It is the default, and Keras cannot read back the name that it wrote."""
     if isinstance(nodes, dict) and nodes.get("window_fn") == "hann_window":
         del nodes["window_fn"]
-    for item in nodes if isinstance(nodes, list) else ():
-        _drop_usual_window(item)
+    if isinstance(nodes, list):
+        for item in nodes:
+            _drop_usual_window(item)
 
 
 def upgrade(config: dict[str, Any], *, from_keras_1: bool) -> bool:
@@ -87,7 +88,7 @@ def upgrade(config: dict[str, Any], *, from_keras_1: bool) -> bool:
         if not isinstance(entry.get("config"), dict):
             continue
         if entry["class_name"] == "Merge":
-            _merge(entry)
+            _upgrade_merge(entry)
             is_rebuilt = True
         elif from_keras_1:
             _from_keras_1(entry)

@@ -45,7 +45,7 @@ def read(path: Path) -> Saved | None:
             return _in_hdf5(path)
         if keras_files.ARCHIVE.detect(path, head):
             return _in_archive(path)
-        config = _document(path) if head.lstrip().startswith(b"{") else {}
+        config = _read_json(path) if head.lstrip().startswith(b"{") else {}
         return _saved(config, config.get("keras_version"), ARCHITECTURE_ONLY)
 
 
@@ -55,7 +55,7 @@ def _saved(config: object, version: object, ending: str) -> Saved | None:
     return None
 
 
-def _document(path: Path) -> dict[str, Any]:
+def _read_json(path: Path) -> dict[str, Any]:
     try:
         check_header_size(path.stat().st_size, path.name)
         return dict(json.loads(path.read_bytes()))
@@ -87,7 +87,7 @@ def _in_archive(path: Path) -> Saved | None:
 
 
 def _in_folder(folder: Path) -> Saved | None:
-    saved = _saved(_document(folder / CONFIG), _document(folder / METADATA).get("keras_version"), "")
+    saved = _saved(_read_json(folder / CONFIG), _read_json(folder / METADATA).get("keras_version"), "")
     if not saved or not (folder / WEIGHTS).is_file():
         return None
     read_file(folder / WEIGHTS, [keras_files.HDF5])

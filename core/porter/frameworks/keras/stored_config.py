@@ -59,7 +59,7 @@ def _node(layer: Mapping[str, Any], parents: tuple[ConfigNode, ...]) -> ConfigNo
     return ConfigNode(name, kind, settings, parents, config)
 
 
-def _graph(
+def _add_layers(
     model: Mapping[str, Any], fed: tuple[ConfigNode, ...], everything: dict[str, list[ConfigNode]]
 ) -> ConfigNode:
     """Add each layer to `everything`, including those of nested models, and return the last."""
@@ -72,7 +72,7 @@ def _graph(
         if layer["class_name"] == "InputLayer":
             node = fed[0] if fed else ConfigNode("input", "InputLayer", {}, ())
         elif isinstance(layer["config"], list) or "layers" in layer["config"]:
-            node = _graph(layer, parents, everything)
+            node = _add_layers(layer, parents, everything)
         else:
             node = _node(layer, parents)
             everything.setdefault(node.name, []).append(node)
@@ -83,7 +83,7 @@ def _graph(
 
 def main_path(model: Mapping[str, Any]) -> list[ConfigNode]:
     """List the layers from the input to the output, following each layer's first argument."""
-    path = [_graph(model, (ConfigNode("input", "InputLayer", {}, ()),), {})]
+    path = [_add_layers(model, (ConfigNode("input", "InputLayer", {}, ()),), {})]
     while path[-1].parents:
         path.append(path[-1].parents[0])
     return path[::-1]
@@ -98,8 +98,8 @@ def compare(
     """
     stored_nodes: dict[str, list[ConfigNode]] = {}
     built_nodes: dict[str, list[ConfigNode]] = {}
-    _graph(stored, (), stored_nodes)
-    output = _graph(built, (), built_nodes)
+    _add_layers(stored, (), stored_nodes)
+    output = _add_layers(built, (), built_nodes)
     compared: set[tuple[ConfigNode, ConfigNode]] = set()
     preprocessing: list[ConfigNode] = []
 
@@ -143,8 +143,8 @@ def weighted_difference(stored: Mapping[str, Any], built: Mapping[str, Any], pat
     """Describe the first differing argument of a layer with weights. `paths` maps built names to stored paths."""
     stored_nodes: dict[str, list[ConfigNode]] = {}
     built_nodes: dict[str, list[ConfigNode]] = {}
-    _graph(stored, (), stored_nodes)
-    _graph(built, (), built_nodes)
+    _add_layers(stored, (), stored_nodes)
+    _add_layers(built, (), built_nodes)
     last = [name for name in built_nodes if name in paths][-1]
     for name, path in paths.items():
         # Keras 2 has slashes in some layers' own names.
@@ -154,12 +154,12 @@ def weighted_difference(stored: Mapping[str, Any], built: Mapping[str, Any], pat
         for theirs, ours in zip(found, built_nodes.get(name, []), strict=False):
             unseen = {"padding", "activation"} if name == last else {"padding"}
             for key in sorted((theirs.settings.keys() & ours.settings.keys()) - unseen):
-                if _plainly(theirs.settings[key]) != _plainly(ours.settings[key]):
+                if _normalised(theirs.settings[key]) != _normalised(ours.settings[key]):
                     return f"{theirs.name} has {key}={theirs.settings[key]}, where the flavour has {ours.settings[key]}"
     return None
 
 
-def _plainly(value: object) -> object:
+def _normalised(value: object) -> object:
     """Normalise a setting, since versions of Keras differ in how they write numbers and in what they call SiLU."""
     if isinstance(value, dict) and value.get("class_name") == "function":
         value = value["config"]

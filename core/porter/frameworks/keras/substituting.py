@@ -21,7 +21,7 @@ _ON_TEXT = ("StringLookup", "IntegerLookup", "TextVectorization", "Hashing", "Ha
 _REPLACEABLE = ("Lambda", "function")
 
 
-def _maker(given: Any, library: ModuleType) -> type:
+def _lambda_factory(given: Any, library: ModuleType) -> type:
     """Wrap the user's function or class in a class whose `from_config` builds the replacement for a Lambda layer."""
 
     def from_config(config: dict[str, Any]) -> Any:
@@ -52,14 +52,14 @@ def _check_arguments(name: str, given: Any, arguments: Mapping[str, object]) -> 
         raise PorterError(f"the function for --layer {name} does not fit ({error}). It must take ({wanted}).") from None
 
 
-def _short(name: object) -> str:
+def _without_package(name: object) -> str:
     """Strip the package from a registered object's name, which Keras writes as `package>name`."""
     return str(name).rpartition(">")[2]
 
 
 def _name_of(entry: Mapping[str, Any]) -> str:
     settings = entry.get("config")
-    return str(settings.get("name", "")) if isinstance(settings, dict) else _short(settings)
+    return str(settings.get("name", "")) if isinstance(settings, dict) else _without_package(settings)
 
 
 def substitute(
@@ -72,13 +72,15 @@ def substitute(
     missing: dict[str, str] = {}
     for entry in screening.entries(config):
         kind, settings = entry["class_name"], entry.get("config")
-        names = [_name_of(entry), _short(kind)]
+        names = [_name_of(entry), _without_package(kind)]
         if kind == "function" or (isinstance(settings, dict) and "name" in settings and "Policy" not in kind):
             seen.update(names)
         if name := next((name for name in names if name in given), None):
             used.add(name)
             _replace(entry, name, given[name], objects, library)
-        for key in _ACTIVATIONS if isinstance(settings, dict) else ():
+        if not isinstance(settings, dict):
+            continue
+        for key in _ACTIVATIONS:
             value = entry["config"].get(key)
             if (
                 isinstance(value, dict)
@@ -88,13 +90,15 @@ def substitute(
             ):
                 value = entry["config"][key] = _name_of(value)
             if isinstance(value, str) and (
-                _short(value) in given or not hasattr(library.activations, value.removesuffix("_v2"))
+                _without_package(value) in given or not hasattr(library.activations, value.removesuffix("_v2"))
             ):
-                seen.add(_short(value))
-                if function := {**_WELL_KNOWN, **given}.get(_short(value)):
+                seen.add(_without_package(value))
+                if function := {**_WELL_KNOWN, **given}.get(_without_package(value)):
                     objects[value] = function
                 elif not hasattr(library.layers, value):
-                    missing[_short(value)] = f"{_short(value)}: an activation that {library.__name__} does not have"
+                    missing[_without_package(value)] = (
+                        f"{_without_package(value)}: an activation that {library.__name__} does not have"
+                    )
     if unused := [name for name in given if name not in seen | used]:
         raise unknown(f"layer in {path}:", unused[0], sorted(filter(None, seen)))
     _refuse_missing(config, objects, missing, library, path)
@@ -114,7 +118,7 @@ def _replace(entry: dict[str, Any], name: str, given: object, objects: dict[str,
         _drop_unwanted(entry["config"], given)
     else:
         entry["config"] = {name: entry["config"][name] for name in _KEPT if entry["config"].get(name)}
-        entry["class_name"], objects[key] = key, _maker(given, library)
+        entry["class_name"], objects[key] = key, _lambda_factory(given, library)
         _check_arguments(name, given, entry["config"].get("arguments", {}))
     if "module" in entry:
         entry["module"], entry["registered_name"] = None, key
@@ -133,7 +137,7 @@ def _refuse_missing(
     for entry, reason in hazards:
         kind, name = entry["class_name"], _name_of(entry)
         # Ask once for a class that several layers use.
-        name = _short(kind) if instances[kind] > 1 and kind not in _REPLACEABLE else name
+        name = _without_package(kind) if instances[kind] > 1 and kind not in _REPLACEABLE else name
         if name:
             missing[name] = f"{missing[name]}; {reason}" if name in missing and reason not in missing[name] else reason
         else:

@@ -9,7 +9,7 @@ from porter.frameworks.keras.screening import entries
 _ENDINGS = {"regularizer": "regularisers", "constraint": "constraints"}
 
 
-def _word(key: str) -> str | None:
+def _feature_name(key: str) -> str | None:
     return next((word for ending, word in _ENDINGS.items() if key.endswith(ending)), None)
 
 
@@ -25,7 +25,7 @@ def strip(config: dict[str, Any]) -> dict[str, list[str]]:
                 # The weights are loaded afterwards, so use the cheapest initialiser.
                 if key.endswith("initializer") and value:
                     settings[key] = "zeros"
-                elif (word := _word(key)) and value:
+                elif (word := _feature_name(key)) and value:
                     settings[key] = None
                     removed.setdefault(word, []).append(str(settings.get("name", entry["class_name"])))
     return removed
@@ -39,7 +39,7 @@ def of_layers(model: Layer, changing: Collection[Layer]) -> dict[str, list[str]]
     found: dict[str, list[str]] = {}
     for _, layer in [("", model), *walk(model)]:
         kind = type(layer).__name__
-        words = {_word(key) for key, value in vars(layer).items() if callable(value)}
+        words = {_feature_name(key) for key, value in vars(layer).items() if callable(value)}
         if getattr(layer, "renorm", False) or getattr(layer, "virtual_batch_size", None):
             words.add("renormalisation, or virtual batches")
         # Some of these hold both paths in one graph, which is then the same in training.

@@ -13,17 +13,17 @@ from porter.formats.faults import reading
 
 def graphs(graph: Any) -> Iterator[Any]:
     yield graph
-    for attribute in (one for node in graph.node for one in node.attribute):
+    for attribute in (attribute for node in graph.node for attribute in node.attribute):
         for body in [*([attribute.g] if attribute.HasField("g") else []), *attribute.graphs]:
             yield from graphs(body)
 
 
 def tensors(model: Any) -> Iterator[Any]:
     for graph in (inner for top in [model.graph, *model.functions] for inner in graphs(top)):
-        attributes = [one for node in graph.node for one in node.attribute]
+        attributes = [attribute for node in graph.node for attribute in node.attribute]
         stored = [
             *getattr(graph, "initializer", ()),
-            *(tensor for one in attributes for tensor in [one.t, *one.tensors]),
+            *(tensor for attribute in attributes for tensor in [attribute.t, *attribute.tensors]),
         ]
         yield from (tensor for tensor in stored if tensor.data_location == onnx.TensorProto.EXTERNAL)
 

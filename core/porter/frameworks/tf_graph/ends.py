@@ -47,13 +47,13 @@ def cut(nodes: dict[str, Node], signature: Any, opening: Opening, *, frozen: boo
     for name, _, value in (start.partition("=") for start in opening.start):
         tensor = _tensor(nodes, declared_inputs.get(name, name))
         if value:
-            _fix(nodes, tensor, _parsed(name, value))
+            _set_constant(nodes, tensor, _parsed(name, value))
         else:
             starts[short_name(name)] = _as_placeholder(nodes, tensor)
     _set_switches(nodes, {tensor: name for name, tensor in declared_inputs.items()}, set(starts.values()))
 
     outputs = {short_name(name): _tensor(nodes, declared_outputs.get(name, name)) for name in opening.end}
-    outputs = outputs or declared_outputs or _last_tensors(nodes, list(starts.values()), frozen)
+    outputs = outputs or declared_outputs or _guess_outputs(nodes, list(starts.values()), frozen)
     numbers = {name: int(found[1] or 0) for name in outputs if (found := _NUMBERED.fullmatch(name))}
     is_tuple = not opening.end and len(numbers) == len(outputs)
     if is_tuple:
@@ -132,7 +132,7 @@ def _parsed(name: str, value: str) -> float:
         raise GraphError(f"--start {name}={value} gives no number. Give one, or true or false.") from None
 
 
-def _fix(nodes: dict[str, Node], tensor: str, value: float) -> None:
+def _set_constant(nodes: dict[str, Node], tensor: str, value: float) -> None:
     dtype, node = _dtype(nodes, tensor), NodeDef(op="Const")
     node.attr["dtype"].type = dtype.as_datatype_enum
     node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(dtype.as_numpy_dtype(value), dtype))
@@ -148,7 +148,7 @@ def _set_switches(nodes: dict[str, Node], keys: Mapping[str, str], starts: set[s
         word = re.sub(r"(_(ph|pl|placeholder))?(_\d+)?$", "", keys.get(tensor, name).rpartition("/")[2].lower())
         for kind, pattern, value in _SWITCHES:
             if _dtype(nodes, tensor).name.startswith(kind) and pattern.fullmatch(word):
-                _fix(nodes, tensor, value)
+                _set_constant(nodes, tensor, value)
 
 
 def _placeholders(nodes: Nodes, among: Sequence[str]) -> list[str]:
@@ -163,7 +163,7 @@ def _pipelines(nodes: Nodes, among: Sequence[str]) -> list[str]:
     return [f"{node.name}:{index}" for node in ends for index in range(len(graphs.output_types(node)))]
 
 
-def _last_tensors(nodes: Nodes, starts: Sequence[str], frozen: bool) -> dict[str, str]:
+def _guess_outputs(nodes: Nodes, starts: Sequence[str], frozen: bool) -> dict[str, str]:
     """Guess the outputs. A frozen graph ends in them, but any other also has losses, metrics and leftovers."""
     starts = starts or [*_placeholders(nodes, list(nodes)), *_pipelines(nodes, list(nodes))]
     reached, readers = graphs.downstream(nodes, starts), graphs.consumers(nodes)

@@ -24,14 +24,14 @@ def expanded(given: Sequence[Node], functions: Mapping[str, Any]) -> dict[str, N
         node, depth = pending.pop()
         if depth > _DEEPEST or len(nodes) + len(pending) > _MOST_NODES:
             raise GraphError("its functions call one another without end. Export the model again.")
-        if function := _called(node, functions):
+        if function := _called_function(node, functions):
             pending += [(inner, depth + 1) for inner in reversed(_body(node, function, functions))]
         elif nodes.setdefault(node.name, node) is not node:
             raise GraphError(f"it has two nodes named {node.name}. Export the model again.")
     return nodes
 
 
-def _called(node: Node, functions: Mapping[str, Any]) -> Any:
+def _called_function(node: Node, functions: Mapping[str, Any]) -> Any:
     if node.op in _CALLS:
         function = functions.get(node.attr["f"].func.name)
     else:
@@ -45,7 +45,7 @@ def _has_effects(function: Any, functions: Mapping[str, Any]) -> bool:
     while pending:
         for node in pending.pop().node_def:
             known = definition(node.op)
-            if inner := _called(node, functions):
+            if inner := _called_function(node, functions):
                 if inner.signature.name not in seen:
                     seen.add(inner.signature.name)
                     pending.append(inner)
@@ -71,7 +71,7 @@ def _body(call: Node, function: Any, functions: Mapping[str, Any]) -> list[Node]
         if tensor in arguments:
             return arguments[tensor]
         name, group, index = tensor.split(":")
-        return f"{scope}{name}:{_first_of(members[name], group, functions) + int(index)}"
+        return f"{scope}{name}:{_first_output_index(members[name], group, functions) + int(index)}"
 
     body = []
     for member in function.node_def:
@@ -92,7 +92,7 @@ def _body(call: Node, function: Any, functions: Mapping[str, Any]) -> list[Node]
     return [*body, result]
 
 
-def _first_of(node: Node, group: str, functions: Mapping[str, Any]) -> int:
+def _first_output_index(node: Node, group: str, functions: Mapping[str, Any]) -> int:
     """Return the index of an output argument's first tensor. Functions count within arguments, graphs across them."""
     signature = definition(node.op) or (functions[node.op].signature if node.op in functions else None)
     if signature is None:

@@ -82,8 +82,9 @@ def _open(stored: StoredGraph, opening: Opening) -> SavedGraph:
     uncut = dict(nodes)
     chosen = ends.cut(nodes, _signature(meta, opening), opening, frozen=frozen)
     # A translation needs the shapes. A comparison takes whatever runs.
-    for tensor in chosen.inputs.values() if opening.layers is not None else ():
-        restore_shape(nodes, uncut, tensor)
+    if opening.layers is not None:
+        for tensor in chosen.inputs.values():
+            restore_shape(nodes, uncut, tensor)
     forward = {name: nodes[name] for name in upstream(nodes, [*chosen.inputs.values(), *chosen.outputs.values()])}
     used = guard.vetted(forward.values(), functions, _CUT_IT)
 
@@ -160,10 +161,12 @@ def _initialisers(meta: Any, nodes: Nodes, forward: Nodes) -> list[str]:
     if main := [name for key in _INIT_COLLECTIONS for name in collected(key)]:
         return main
     # A training graph also has the tables of its input pipeline.
-    return [name for name in collected("table_initializer") if name in nodes and _target(nodes, name) in forward]
+    return [
+        name for name in collected("table_initializer") if name in nodes and _written_variable(nodes, name) in forward
+    ]
 
 
-def _target(nodes: Nodes, name: str) -> str:
+def _written_variable(nodes: Nodes, name: str) -> str:
     """Return the variable or table that a node writes to."""
     inputs = data_inputs(nodes[name])
     return node_of(origin(nodes, inputs[0])) if inputs else ""
@@ -174,7 +177,7 @@ def _setters(meta: Any, nodes: Nodes, needed: Nodes) -> list[str]:
     if not meta.saver_def.restore_op_name:
         return []
     every = upstream(nodes, [meta.saver_def.restore_op_name])
-    return [name for name in every if nodes[name].op in _SETTERS and _target(nodes, name) in needed]
+    return [name for name in every if nodes[name].op in _SETTERS and _written_variable(nodes, name) in needed]
 
 
 def _is_own_restore(node: Node, nodes: Nodes, filename: str) -> bool:

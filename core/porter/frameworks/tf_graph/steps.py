@@ -48,20 +48,20 @@ class Grouping:
         for name, node in self._nodes.items():
             if name not in self._live or name in taken or node.op in ("Identity", "IdentityN"):
                 continue
-            step = self._linear(node) or self._fused_norm(node) or self._spelled_norm(node) or self._plain(node)
+            step = self._linear(node) or self._fused_norm(node) or self._arithmetic_norm(node) or self._plain(node)
             taken.update(map(node_of, step.outputs))
             steps.append(step)
         return steps
 
-    def _fed(self, node: Node) -> list[str]:
+    def _live_inputs(self, node: Node) -> list[str]:
         tensors = (graphs.origin(self._nodes, tensor) for tensor in data_inputs(node))
         return [tensor for tensor in tensors if node_of(tensor) in self._live]
 
-    def _behind(self, tensor: str, through: Sequence[str] = ()) -> Node:
+    def _source_node(self, tensor: str, through: Sequence[str] = ()) -> Node:
         return self._nodes[node_of(graphs.origin(self._nodes, tensor, (*_READS, *through)))]
 
     def _weight(self, tensor: str, through: Sequence[str] = ()) -> str | None:
-        name: str = self._behind(tensor, through).name
+        name: str = self._source_node(tensor, through).name
         return name if name in self._weights else None
 
     def _shape(self, weight: str) -> list[int]:
@@ -83,7 +83,7 @@ class Grouping:
 
     def _step(self, node: Node, kind: str, last: Node, slots: list[Slot], config: dict[str, Any]) -> NodeGroup:
         weights = [slot.name for slot in slots]
-        return NodeGroup(node.name, kind, node.op, self._fed(node), [f"{last.name}:0"], weights, slots, config)
+        return NodeGroup(node.name, kind, node.op, self._live_inputs(node), [f"{last.name}:0"], weights, slots, config)
 
     def _linear(self, node: Node) -> NodeGroup | None:
         """Group a convolution or a matmul by a weight with its bias."""
@@ -124,7 +124,7 @@ class Grouping:
         slots = [Slot(name, (role,)) for role, name in found.items() if name]
         return self._step(node, "batch_norm", node, slots, config)
 
-    def _spelled_norm(self, node: Node) -> NodeGroup | None:
+    def _arithmetic_norm(self, node: Node) -> NodeGroup | None:
         """Recognise a batch norm written as `x * scale + (beta - mean * scale)`.
 
         Here `scale = rsqrt(variance + epsilon) * gamma`.
@@ -133,16 +133,16 @@ class Grouping:
         if added is None:
             return None
         found: dict[str, str | None] = {}
-        scale = root = self._behind(node.input[1])
+        scale = root = self._source_node(node.input[1])
         if scale.op == "Mul":
-            root, found["gamma"] = self._behind(scale.input[0]), self._vector(scale.input[1])
-        shift = product = self._behind(added[1])
+            root, found["gamma"] = self._source_node(scale.input[0]), self._vector(scale.input[1])
+        shift = product = self._source_node(added[1])
         if shift.op == "Sub":
-            product, found["beta"] = self._behind(shift.input[1]), self._vector(shift.input[0])
-        if root.op != "Rsqrt" or product.op != "Mul" or self._behind(product.input[1]) is not scale:
+            product, found["beta"] = self._source_node(shift.input[1]), self._vector(shift.input[0])
+        if root.op != "Rsqrt" or product.op != "Mul" or self._source_node(product.input[1]) is not scale:
             return None
-        total = self._behind(root.input[0])
-        if total.op not in _ADDS or (epsilon := self._behind(total.input[1])).op != "Const":
+        total = self._source_node(root.input[0])
+        if total.op not in _ADDS or (epsilon := self._source_node(total.input[1])).op != "Const":
             return None
         # Without beta, the shift is `-mean * scale`.
         mean = graphs.origin(self._nodes, product.input[0], () if "beta" in found else ("Neg",))
@@ -163,7 +163,7 @@ class Grouping:
         types = graphs.output_types(node)[: 1 if node.op.startswith("FusedBatchNorm") else None]
         outputs = [f"{node.name}:{index}" for index, dtype in enumerate(types) if is_number(tf.as_dtype(dtype))]
         weights = [name for name in before if name in self._weights]
-        return NodeGroup(node.name, "op", node.op, self._fed(node), outputs, weights)
+        return NodeGroup(node.name, "op", node.op, self._live_inputs(node), outputs, weights)
 
 
 def is_number(dtype: Any) -> bool:

@@ -31,9 +31,9 @@ def allowances(model: nn.Module) -> Allowances:
     ignored: list[Ignored] = []
     for path, module in model.named_modules(remove_duplicate=False):
         scope = f"{path}." if path else ""
-        norms += _norms(scope, module)
+        norms += _norm_aliases(scope, module)
         others += _older_names(scope, module)
-        ignored += _declared(scope, module)
+        ignored += _declared_unneeded(scope, module)
     unsaved = {name: buffer for name, buffer in model.named_buffers(remove_duplicate=False) if name not in saved}
     for table in _MOVED:
         if any(name.rpartition(".")[2] == table for name in unsaved):
@@ -51,7 +51,7 @@ def _values(buffer: torch.Tensor) -> Array | None:
     return None if buffer.is_meta or buffer.layout != torch.strided else copied(buffer)
 
 
-def _norms(scope: str, module: nn.Module) -> Iterator[Alias]:
+def _norm_aliases(scope: str, module: nn.Module) -> Iterator[Alias]:
     """Yield aliases between the hook's and the parametrization's names for weight and spectral norm, both ways."""
     # A scripted module has no hooks to ask for.
     hooks = vars(module).get("_forward_pre_hooks", {}).values()
@@ -76,7 +76,7 @@ def _older_names(scope: str, module: nn.Module) -> Iterator[Alias]:
             yield Alias(scope + name, dotted + name, "numbered layers")
 
 
-def _declared(scope: str, module: nn.Module) -> Iterator[Ignored]:
+def _declared_unneeded(scope: str, module: nn.Module) -> Iterator[Ignored]:
     if not hasattr(module, _DECLARED):
         return
     yield Ignored(scope, _MASK_FILLER, "constants of old attention masks")

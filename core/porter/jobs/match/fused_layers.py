@@ -43,7 +43,7 @@ def _total(family: Sequence[WeightUnit]) -> Hashable:
     return family[0].kind, family[0].shape[1:], sum(_sizes(family))
 
 
-def _seen_parts(unit: WeightUnit, consumers: Mapping[Call, list[Call]]) -> list[int]:
+def _split_sizes(unit: WeightUnit, consumers: Mapping[Call, list[Call]]) -> list[int]:
     """Return the sizes into which the model itself splits the layer's outputs, perhaps after reshaping them."""
     size, total = unit.shape[0], unit.call.outputs[0].size
     after = consumers[unit.call]
@@ -54,11 +54,11 @@ def _seen_parts(unit: WeightUnit, consumers: Mapping[Call, list[Call]]) -> list[
     return seen if is_split and unit.kind == "dense" and not unit.prefix else [size]
 
 
-def _cut_as_seen(theirs: list[WeightUnit], ours: list[WeightUnit], consumers: Mapping[Call, list[Call]]) -> bool:
+def _cut_at_splits(theirs: list[WeightUnit], ours: list[WeightUnit], consumers: Mapping[Call, list[Call]]) -> bool:
     """Cut the layers where the models split them, if that gives both sides the same parts. Return whether it did."""
-    seen = {unit: _seen_parts(unit, consumers) for unit in (*theirs, *ours)}
-    one, other = (sorted(size for unit in family for size in seen[unit]) for family in (theirs, ours))
-    if one != other:
+    seen = {unit: _split_sizes(unit, consumers) for unit in (*theirs, *ours)}
+    their_sizes, our_sizes = (sorted(size for unit in family for size in seen[unit]) for family in (theirs, ours))
+    if their_sizes != our_sizes:
         return False
     for unit, sizes in seen.items():
         if len(sizes) > 1:
@@ -98,7 +98,7 @@ def cut_fused(source: list[WeightUnit], target: list[WeightUnit], consumers: Map
         if not waiting[_total(ours)]:
             continue
         theirs = waiting[_total(ours)].pop(0)
-        if not _cut_as_seen(theirs, ours, consumers):
+        if not _cut_at_splits(theirs, ours, consumers):
             _cut_to_fit(ours, _sizes(theirs))
             _cut_to_fit(theirs, _sizes(ours))
 

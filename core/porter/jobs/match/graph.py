@@ -72,26 +72,29 @@ def _link(parents: list[WeightUnit], unit: WeightUnit, *, is_first: bool) -> Non
             parent.children.append(unit)
 
 
-def _unanswered(graph: Graph, other: Graph) -> list[WeightUnit]:
+def _unmatched_tensors(graph: Graph, other: Graph) -> list[WeightUnit]:
     """List the graph's loose tensors of each shape of which the other model has a different number."""
     ours, theirs = graph.colours(), other.colours()
     return [unit for unit in graph.units if unit.kind == "tensor" and ours[unit.colour()] != theirs[unit.colour()]]
 
 
-def _recognise(source: Graph, target: Graph) -> None:
+def _recognise_layers(source: Graph, target: Graph) -> None:
     """Recognise custom layers as dense layers or norms, unless the other model has the same loose tensors."""
-    for graph, unanswered in ((source, _unanswered(source, target)), (target, _unanswered(target, source))):
-        for call in dict.fromkeys(unit.call for unit in unanswered if not unit.is_constant):
+    for graph, unmatched in (
+        (source, _unmatched_tensors(source, target)),
+        (target, _unmatched_tensors(target, source)),
+    ):
+        for call in dict.fromkeys(unit.call for unit in unmatched if not unit.is_constant):
             if known := unit_kinds.as_dense(call) or unit_kinds.as_norm(call):
                 graph.made[call] = [known]
     # Two norms written by hand have the same tensors, even if only one of them scales by 1 + weight.
-    theirs, ours = _own_norms(source), _own_norms(target)
+    theirs, ours = _custom_norms(source), _custom_norms(target)
     if len(theirs) == len(ours) and sum(norm.offset for norm in theirs) != sum(norm.offset for norm in ours):
         for graph, norms in ((source, theirs), (target, ours)):
             graph.made |= {norm.call: [norm] for norm in norms}
 
 
-def _own_norms(graph: Graph) -> list[WeightUnit]:
+def _custom_norms(graph: Graph) -> list[WeightUnit]:
     calls = dict.fromkeys(unit.call for unit in graph.units if unit.kind == "tensor")
     return [norm for call in calls if (norm := unit_kinds.as_norm(call))]
 
@@ -125,7 +128,9 @@ def _take_apart(graph: Graph, other: Graph) -> None:
         if len(own) == 1 and own[0].colour() in spare and own[0].kind != "tensor" and own[0].slots
         if all(unit.colour() in wanted for unit in unit_kinds.tensors(call))
     }
-    for side in (graph, other) if apart else ():
+    if not apart:
+        return
+    for side in (graph, other):
         for call, own in side.made.items():
             if len(own) == 1 and own[0].colour() in apart and own[0].kind != "tensor":
                 side.made[call] = unit_kinds.tensors(call)
@@ -137,9 +142,9 @@ def _leave_out(graph: Graph, other: Graph) -> None:
     The proof shows whether that was right.
     """
     held = {slot.name for unit in graph.units if unit.kind != "tensor" for slot in unit.slots}
-    unanswered = _unanswered(graph, other)
-    graph.left += [unit.name for unit in unanswered if unit.is_constant and unit.name not in held]
-    graph.remove(unit for unit in unanswered if unit.is_constant or unit.name in held)
+    unmatched = _unmatched_tensors(graph, other)
+    graph.left += [unit.name for unit in unmatched if unit.is_constant and unit.name not in held]
+    graph.remove(unit for unit in unmatched if unit.is_constant or unit.name in held)
 
 
 def _attention_count(trace: Trace) -> int:
@@ -150,7 +155,7 @@ def build(source: Trace, target: Trace) -> tuple[Graph, Graph]:
     """Build both graphs. Attention is split into its projections unless both models have it as one layer."""
     split = _attention_count(source) != _attention_count(target)
     theirs, ours = Graph(source, split_attention=split), Graph(target, split_attention=split)
-    _recognise(theirs, ours)
+    _recognise_layers(theirs, ours)
     _shorten_table(theirs, ours)
     for step in (_take_apart, _leave_out):
         step(theirs, ours)

@@ -63,7 +63,7 @@ def _length(direction: Array, like: Array) -> Array:
     return np.asarray(np.sqrt(np.square(direction, dtype=np.float64).sum(axes, keepdims=True)), direction.dtype)
 
 
-def _given(ours: WeightUnit, theirs: WeightUnit, own: Mapping[str, Array]) -> dict[str, Array]:
+def _source_tensors(ours: WeightUnit, theirs: WeightUnit, own: Mapping[str, Array]) -> dict[str, Array]:
     """Return the source's tensors in the form that the target's unit stores them in."""
     roles = theirs.roles()
     if "length" in roles and ("length" not in own or own["length"].shape != roles["length"].shape or ours.change):
@@ -122,7 +122,7 @@ def place(pairs: Pairs) -> Placement:
     placement = Placement()
     # Both are keyed by the target's units. `own` has the target's tensors, and `given` the source's.
     own = {unit: unit.roles() for unit in pairs if unit.slots}
-    given = {unit: _given(unit, pairs[unit], roles) for unit, roles in own.items()}
+    given = {unit: _source_tensors(unit, pairs[unit], roles) for unit, roles in own.items()}
 
     for unit, roles in given.items():
         for role in [role for role in roles if role not in own[unit]]:

@@ -79,14 +79,18 @@ class OpenChoice:
         `errors` holds the errors of the plain options. The caller adds each further one as it is tried.
         """
         plain = sorted(errors, key=errors.__getitem__)
-        changes, dealt = list(self._changes()), list(self._dealt(plain))
-        whole_heads = [(one, changed) for one, changed in changes if isinstance(one, Power) or one.turned == one.head]
-        yield from _changed(plain[:_MOST_COMBINED], whole_heads)
-        yield from dealt
-        nearest = sorted([*plain, *dealt], key=errors.__getitem__)[:_MOST_COMBINED]
-        yield from (option for option in _changed(nearest, changes) if option not in errors)
+        changes, interleaved = list(self._changes()), list(self._interleaved(plain))
+        whole_heads = [
+            (change, changed)
+            for change, changed in changes
+            if isinstance(change, Power) or change.turned == change.head
+        ]
+        yield from _with_changes(plain[:_MOST_COMBINED], whole_heads)
+        yield from interleaved
+        nearest = sorted([*plain, *interleaved], key=errors.__getitem__)[:_MOST_COMBINED]
+        yield from (option for option in _with_changes(nearest, changes) if option not in errors)
 
-    def _dealt(self, plain: Sequence[Option]) -> Iterator[Option]:
+    def _interleaved(self, plain: Sequence[Option]) -> Iterator[Option]:
         for position, whole in enumerate(self.fused):
             for runs, option in itertools.product(fused_layers.run_counts(whole), plain):
                 cuts = list(option.cuts)
@@ -124,14 +128,14 @@ class OpenChoice:
         return [(head, head) for head in even] + partly
 
 
-def _changed(
+def _with_changes(
     options: Sequence[Option], changes: Sequence[tuple[RowOrder | Power, tuple[int, ...]]]
 ) -> Iterator[Option]:
     for option, (change, changed) in itertools.product(options, changes):
         yield option._replace(change=change, changed=changed)
 
 
-def _meeting(
+def _meeting_point(
     units: Sequence[WeightUnit], order: Sequence[WeightUnit], group_of: Mapping[WeightUnit, Group]
 ) -> WeightUnit | None:
     """Find the first unit that depends on all of these in both models.
@@ -147,24 +151,24 @@ def _meeting(
     return None
 
 
-def _site(
+def _choice_at(
     seeds: Sequence[WeightUnit], order: Sequence[WeightUnit], group_of: Mapping[WeightUnit, Group]
 ) -> OpenChoice | None:
     members = list(dict.fromkeys(unit for seed in seeds for unit in group_of[seed].target))
-    end = _meeting(members, order, group_of)
+    end = _meeting_point(members, order, group_of)
     if end is None:
         return None
     bits = sum(unit.bit for unit in members)
     between = order[min(unit.bit for unit in members).bit_length() - 1 : end.bit.bit_length() - 1]
     inside = [unit for unit in between if (unit.upstream | unit.bit) & bits and unit.bit & end.upstream]
     groups = list(dict.fromkeys(group_of[unit] for unit in inside))
-    site = OpenChoice(groups, end, group_of[end].source)
-    if not all(group.settled or group.open for group in groups) or end in site.units:
+    choice = OpenChoice(groups, end, group_of[end].source)
+    if not all(group.settled or group.open for group in groups) or end in choice.units:
         return None
     held = {unit for group in groups for unit in group.units}
-    if not all(held.issuperset(whole.parts) for whole in site.fused):
+    if not all(held.issuperset(whole.parts) for whole in choice.fused):
         return None
-    return site if math.prod(math.factorial(len(group.target)) for group in groups) <= _MOST_PAIRINGS else None
+    return choice if math.prod(math.factorial(len(group.target)) for group in groups) <= _MOST_PAIRINGS else None
 
 
 def _seeds(order: Sequence[WeightUnit], group_of: Mapping[WeightUnit, Group]) -> Iterator[list[WeightUnit]]:
@@ -187,7 +191,7 @@ def find(order: Sequence[WeightUnit], groups: Sequence[Group]) -> list[OpenChoic
     found: list[OpenChoice] = []
     taken: set[WeightUnit] = set()
     for seeds in sorted(_seeds(order, group_of), key=lambda seeds: seeds[0].bit):
-        if (site := _site(seeds, order, group_of)) and taken.isdisjoint(site.units):
-            found.append(site)
-            taken.update(site.units)
+        if (choice := _choice_at(seeds, order, group_of)) and taken.isdisjoint(choice.units):
+            found.append(choice)
+            taken.update(choice.units)
     return found

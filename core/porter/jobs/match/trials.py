@@ -44,30 +44,30 @@ class Trials:
         self._pairs = dict(pairs)
         self._runner.assign(place(pairs).weights)
 
-    def settle(self, sites: Sequence[OpenChoice]) -> Pairs:
+    def settle(self, choices: Sequence[OpenChoice]) -> Pairs:
         """Settle the choices in execution order, and return the pairs that are certain. Call `load` first."""
         certain: dict[WeightUnit, WeightUnit] = {}
-        likeness = {site: site.likeness() for site in sites}
+        likeness = {choice: choice.likeness() for choice in choices}
         answers: dict[OpenChoice, _Answer] = {}
         errors: Callable[[OpenChoice], float] | None = None
-        for number, site in enumerate(sites):
-            answer = answers.get(site)
+        for number, choice in enumerate(choices):
+            answer = answers.get(choice)
             if answer and answer.agrees:
                 errors = errors or self._run(None)
-                answer = answer if errors(site) <= self._tolerance else None
+                answer = answer if errors(choice) <= self._tolerance else None
             if answer is None:
-                progress.say("Telling look-alike layers apart", site.units[0].name)
-                answer, errors = self._search(site, answers.get(site)), None
-                for other in sites[number:]:
-                    if likeness[other] == likeness[site]:
+                progress.say("Telling look-alike layers apart", choice.units[0].name)
+                answer, errors = self._search(choice, answers.get(choice)), None
+                for other in choices[number:]:
+                    if likeness[other] == likeness[choice]:
                         answers[other] = answer
-                        self._put(other, answer.option)
+                        self._load_option(other, answer.option)
             if answer.is_clear:
-                certain |= site.apply(answer.option)
+                certain |= choice.apply(answer.option)
         return certain
 
-    def _put(self, site: OpenChoice, option: Option) -> None:
-        pairs = site.apply(option)
+    def _load_option(self, choice: OpenChoice, option: Option) -> None:
+        pairs = choice.apply(option)
         self._pairs |= pairs
         # A bias may be folded into the norm that follows.
         norms = [norm for unit in pairs if (norm := norm_after(unit)) and norm in self._pairs]
@@ -79,34 +79,34 @@ class Trials:
         for call in recorder.calls_until(until, lambda: self._runner.trace(self._inputs)):
             first.setdefault(call.identity, call)
 
-        def error(site: OpenChoice) -> float:
-            ours = first.get(site.end.call.identity)
-            return min((_error(unit.call, ours) for unit in site.source_ends if ours), default=math.inf)
+        def error(choice: OpenChoice) -> float:
+            ours = first.get(choice.end.call.identity)
+            return min((_error(unit.call, ours) for unit in choice.source_ends if ours), default=math.inf)
 
         return error
 
-    def _try(self, site: OpenChoice, option: Option) -> float:
-        self._put(site, option)
-        return self._run(site.end.call)(site)
+    def _try(self, choice: OpenChoice, option: Option) -> float:
+        self._load_option(choice, option)
+        return self._run(choice.end.call)(choice)
 
-    def _search(self, site: OpenChoice, carried: _Answer | None) -> _Answer:
-        plain = site.plain_options()[:_MOST_TRIALS]
-        errors = {option: self._try(site, option) for option in plain}
-        for option in itertools.islice(site.further_options(errors), _MOST_TRIALS):
+    def _search(self, choice: OpenChoice, carried: _Answer | None) -> _Answer:
+        plain = choice.plain_options()[:_MOST_TRIALS]
+        errors = {option: self._try(choice, option) for option in plain}
+        for option in itertools.islice(choice.further_options(errors), _MOST_TRIALS):
             if min(errors.values()) <= min(views.ROUNDING, self._tolerance):
                 break
-            errors[option] = self._try(site, option)
+            errors[option] = self._try(choice, option)
         best = min(errors, key=errors.__getitem__)
         if errors[best] <= self._tolerance:
-            return _Answer(best, True, bool(site.fused) or _stands_out(best, errors))
+            return _Answer(best, agrees=True, is_clear=bool(choice.fused) or _stands_out(best, errors))
         # The target has a fault here or upstream. The nearest plain option lets the proof show where.
         if carried:
             return carried._replace(agrees=False)
         nearest = min(plain, key=errors.__getitem__)
-        if all(unit.whole for group in site.groups for unit in group.units):
+        if all(unit.whole for group in choice.groups for unit in group.units):
             nearest = plain[0]
         best = best if errors[best] < _CLEARLY * errors[nearest] else nearest
-        return _Answer(best, False, bool(site.fused) or _stands_out(best, errors))
+        return _Answer(best, agrees=False, is_clear=bool(choice.fused) or _stands_out(best, errors))
 
 
 def _stands_out(best: Option, errors: Mapping[Option, float]) -> bool:

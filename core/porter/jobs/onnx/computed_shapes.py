@@ -100,11 +100,11 @@ def _fixed_sizes(shape: ir.Shape) -> int:
 def _evaluate(draft: EditedGraph, node: ir.Node, given: dict[str, Array]) -> Array:
     from onnx.reference import ReferenceEvaluator
 
-    evaluator = ReferenceEvaluator(_alone(node, list(given)), opsets={"": draft.opset})
+    evaluator = ReferenceEvaluator(_as_graph(node, list(given)), opsets={"": draft.opset})
     return np.asarray(next(iter(evaluator.run(None, given))))
 
 
-def _alone(node: ir.Node, inputs: list[str]) -> onnx.GraphProto:
+def _as_graph(node: ir.Node, inputs: list[str]) -> onnx.GraphProto:
     """Wrap a node in a graph, since the evaluator would run a bare node by the newest opset's rules."""
     fed, results = ([onnx.ValueInfoProto(name=name) for name in names] for names in (inputs, [node.outputs[0].name]))
     return onnx.helper.make_graph([ir.serde.serialize_node(node)], "alone", fed, results)

@@ -19,11 +19,12 @@ class Copier:
         offset = self._end + -self._end % alignment
         self._file.seek(offset)
         done = self._in_kernel(span)
-        for chunk in span.chunks(done) if done < span.size else ():
-            rest = memoryview(chunk.data)
-            while rest:
-                rest = rest[self._file.write(rest) :]
-            self._drain()
+        if done < span.size:
+            for chunk in span.chunks(done):
+                rest = memoryview(chunk.data)
+                while rest:
+                    rest = rest[self._file.write(rest) :]
+                self._drain()
         # Opening it again notices a source that changed meanwhile.
         span.file.open().close()
         self._end = offset + span.size

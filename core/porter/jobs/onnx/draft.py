@@ -47,9 +47,9 @@ def _with_bodies(node: ir.Node) -> list[ir.Node]:
 
 def reads(node: ir.Node) -> Iterator[ir.Value]:
     """Yield the node's inputs, and what its bodies read or return."""
-    for one in _with_bodies(node):
-        yield from filter(None, one.inputs)
-        yield from (value for body in bodies(one) for value in body.outputs)
+    for inner in _with_bodies(node):
+        yield from filter(None, inner.inputs)
+        yield from (value for body in bodies(inner) for value in body.outputs)
 
 
 def label(node: ir.Node) -> str:
@@ -137,7 +137,7 @@ class EditedGraph:
                 f"{name} is ambiguous: it could be {some([label(node) for node in found])}. Name its output."
             )
         if not found:
-            known = [one for node in self.graph.all_nodes() for one in (node.name, node.outputs[0].name) if one]
+            known = [text for node in self.graph.all_nodes() for text in (node.name, node.outputs[0].name) if text]
             raise unknown("node", name, dict.fromkeys(known))
         return found[0]
 

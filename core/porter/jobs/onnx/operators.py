@@ -19,7 +19,7 @@ def _schema(draft: EditedGraph, op: str) -> Any:
         return onnx.defs.get_schema(op, draft.opset)
     except onnx.defs.SchemaError:
         schemas = onnx.defs.get_all_schemas_with_history()
-        known = sorted({one.name for one in schemas if not one.domain and one.since_version <= draft.opset})
+        known = sorted({entry.name for entry in schemas if not entry.domain and entry.since_version <= draft.opset})
         raise unknown(f"operator in opset {draft.opset}:", op, known) from None
 
 
@@ -74,7 +74,7 @@ def insert(draft: EditedGraph, edit: edits.Insert) -> None:
     schema, old = _schema(draft, edit.op), draft.tensor(edit.before or edit.after or "")
     count, graph = len(edit.constants) + 1, old.graph or draft.graph
     if not schema.min_input <= count <= schema.max_input or edit.position >= count:
-        formal = ", ".join(one.name for one in schema.inputs)
+        formal = ", ".join(parameter.name for parameter in schema.inputs)
         raise PorterError(f"{edit.op} takes the inputs {formal}: the tensor, and the others as `constants`.")
     base = edit.name or f"{old.name}_{edit.op.lower()}"
     inputs: list[ir.Value | None] = []

@@ -9,7 +9,7 @@ from porter.support.errors import PorterError, some, unknown
 
 def rename(draft: EditedGraph, edit: edits.Rename) -> None:
     value = draft.tensor(edit.tensor)
-    for other in [one for one in draft.tensors_named(edit.to) if one is not value]:
+    for other in [tensor for tensor in draft.tensors_named(edit.to) if tensor is not value]:
         if other.graph in (draft.graph, value.graph):
             raise PorterError(f"cannot rename {edit.tensor}: there already is a tensor {edit.to}. Choose another name.")
         # A body's tensor of that name would shadow the renamed one, so rename it too.

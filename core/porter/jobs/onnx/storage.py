@@ -68,7 +68,7 @@ def with_fresh_shapes(model: ir.Model, changed: set[str], *, rebatched: bool) ->
     proto = ir.serde.serialize_model(model)
     before = [onnx.ValueInfoProto.FromString(output.SerializeToString()) for output in proto.graph.output]
     bodies = list(external.graphs(proto.graph))[1:] if changed or rebatched else []
-    for value in (one for body in bodies for one in [*body.input, *body.output]):
+    for value in (end for body in bodies for end in [*body.input, *body.output]):
         for size in value.type.tensor_type.shape.dim:
             size.Clear()
     for output in proto.graph.output:
@@ -124,7 +124,7 @@ def write(proto: Any, source: Path, path: Path, measure: Callable[[str], Any]) -
                 place = {"location": f"{path.name}.data", "offset": offset, "length": span.size}
                 del tensor.external_data[:]
                 tensor.external_data.extend(
-                    onnx.StringStringEntryProto(key=key, value=str(one)) for key, one in place.items()
+                    onnx.StringStringEntryProto(key=key, value=str(value)) for key, value in place.items()
                 )
     path.write_bytes(proto.SerializeToString())
     for output in proto.graph.output:

@@ -99,7 +99,7 @@ class Code:
     def unpack(self, pattern: str, expression: str, *, leads: bool = False) -> list[str]:
         """Unpack the expression into a new variable for each {} in the pattern, and return the variables."""
         names = [self.variable() for _ in range(pattern.count("{}"))]
-        self.lines.append(Line(pattern.format(*names), expression, self.step.name, self.step, leads))
+        self.lines.append(Line(pattern.format(*names), expression, hint=self.step.name, step=self.step, leads=leads))
         return names
 
     def result(self, expression: str, order: Order | None = None, *, place: int = 0, leads: bool = False) -> Value:
@@ -126,10 +126,8 @@ class Code:
         """Add a submodule for the current layer or a `part` of it, and return its code. `tensors` is its state dict."""
         step, weights = self.step, self.step.weights.values()
         key = (step.key, part, constructor)
-        member = Member(
-            Role.MODULE, key, f"{step.name}_{part}" if part else step.name, constructor, tensors or {}, fixed
-        )
-        member.frozen = step.is_frozen
+        hint = f"{step.name}_{part}" if part else step.name
+        member = Member(Role.MODULE, key, hint, constructor, tensors=tensors or {}, fixed=fixed, frozen=step.is_frozen)
         member.never_trains, member.sources = step.never_trains, [edge.name for edge in weights]
         first = self.attempt.first_tensors.setdefault(key, member.tensors)
         if first is not member.tensors and not all(np.array_equal(first[name], member.tensors[name]) for name in first):

@@ -90,12 +90,14 @@ class Drafter:
 
     def draft(self) -> Draft:
         """Translate the network, choosing for each image input the layout that needs the fewest permutes."""
-        best = self._settled()
+        best = self._stable_pass()
         for place, edge in enumerate(self._network.inputs):
-            for order in self._layouts(edge)[1:] if best.attempt.moves else ():
+            if not best.attempt.moves:
+                break
+            for order in self._layouts(edge)[1:]:
                 before = self._orders[place], self._unshuffled
                 self._orders[place], self._unshuffled = order, set()
-                other = self._settled()
+                other = self._stable_pass()
                 if other.attempt.moves < best.attempt.moves:
                     best = other
                 else:
@@ -117,7 +119,7 @@ class Drafter:
                 found[name] = np.zeros_like(member.tensors[path]) if path in member.fixed else member.tensors[path]
         return found
 
-    def _settled(self) -> Draft:
+    def _stable_pass(self) -> Draft:
         while True:
             count = len(self._unshuffled)
             draft = self._pass(_values_of)

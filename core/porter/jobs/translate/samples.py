@@ -37,7 +37,7 @@ class _Use:
     is_arithmetic: bool = False
 
 
-def _rows(step: Step, edge: Edge) -> int | None:
+def _table_length(step: Step, edge: Edge) -> int | None:
     if step.kind == "Embedding":
         return step.weights["embeddings"].shape[0]
     if step.kind.startswith("tf.Gather") and edge is step.inputs[1]:
@@ -52,7 +52,7 @@ def _use_of(start: Edge, readers: Mapping[Edge, Sequence[Step]]) -> _Use:
             numbers = [other.values for other in step.inputs if other.values is not None and other.values.size == 1]
             if step.kind in _PASS_VALUES_ON:
                 edges += [output for output in step.outputs if output not in edges]
-            elif rows := _rows(step, edge):
+            elif rows := _table_length(step, edge):
                 use.rows = min(rows, use.rows or rows)
             elif step.kind in _COMPARISONS and numbers:
                 use.masked = numbers[0].item()
@@ -61,7 +61,7 @@ def _use_of(start: Edge, readers: Mapping[Edge, Sequence[Step]]) -> _Use:
     return use
 
 
-def _drawn(generator: np.random.Generator, shape: Sequence[int], edge: Edge, use: _Use, *, mild: bool) -> Array:
+def _random_input(generator: np.random.Generator, shape: Sequence[int], edge: Edge, use: _Use, *, mild: bool) -> Array:
     is_image = len(shape) > 3
     if use.rows:
         values: Array = generator.integers(0, use.rows, shape)
@@ -95,7 +95,7 @@ def _with_masked_steps(values: Array, marker: float) -> Array:
     return values
 
 
-def _filled(shape: Sizes, count: int, sizes: Sequence[int]) -> list[int]:
+def _concrete_shape(shape: Sizes, count: int, sizes: Sequence[int]) -> list[int]:
     free = [axis for axis, size in enumerate(shape) if size is None and axis]
     chosen = {axis: sizes[min(number, len(sizes) - 1)] for number, axis in enumerate(free)}
     # Keep the number of frames in a video small.
@@ -120,7 +120,7 @@ def candidates(reading: Reading, *, mild: bool) -> Iterator[list[Array]]:
     for count, sizes in itertools.product(dict.fromkeys([stated or usual, stated or 1]), every):
         generator, arrays = np.random.default_rng(0), []
         for edge, shape, use in zip(network.inputs, reading.shapes, uses, strict=True):
-            values = _drawn(generator, _filled(shape, count, sizes), edge, use, mild=mild)
+            values = _random_input(generator, _concrete_shape(shape, count, sizes), edge, use, mild=mild)
             marker = 0 if edge.dtype == "bool" else use.masked
             arrays.append(values if marker is None else _with_masked_steps(values, marker))
         yield arrays

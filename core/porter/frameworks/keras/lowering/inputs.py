@@ -25,7 +25,7 @@ def structured(tensors: Sequence[Any], edges: Sequence[Edge], *, named: bool) ->
     return tensors[0] if len(tensors) == 1 else list(tensors)
 
 
-def _declared(model: Layer) -> tuple[list[Edge], bool] | None:
+def _declared_inputs(model: Layer) -> tuple[list[Edge], bool] | None:
     # Keras 3 may load a Sequential model without connecting its layers.
     first = [layer.output for layer in children(model)[:1] if type(layer).__name__ == "InputLayer"]
     tensors = getattr(model, "inputs", None) or first
@@ -39,14 +39,14 @@ def _declared(model: Layer) -> tuple[list[Edge], bool] | None:
 
 
 def is_shapeless(model: Layer) -> bool:
-    return _declared(model) is None and not _is_stateful(model)
+    return _declared_inputs(model) is None and not _is_stateful(model)
 
 
 def _is_stateful(model: Layer) -> bool:
     return any(getattr(layer, "stateful", False) is True for _, layer in walk(model))
 
 
-def _remembered(model: Layer) -> dict[str, tuple[Sizes, Any]] | list[tuple[Sizes, Any]]:
+def _recorded_inputs(model: Layer) -> dict[str, tuple[Sizes, Any]] | list[tuple[Sizes, Any]]:
     """Return the input shapes and dtypes that Keras recorded at the model's first call."""
     if specs := getattr(model, "_saved_model_inputs_spec", None):
         found = specs[0][0] if isinstance(specs, tuple) and isinstance(specs[-1], dict) else specs
@@ -63,11 +63,11 @@ def _remembered(model: Layer) -> dict[str, tuple[Sizes, Any]] | list[tuple[Sizes
     return [described(item) for item in ([found] if is_one else found)]
 
 
-def _seen(model: Layer, example: Example) -> tuple[list[Edge], bool]:
+def _observed_inputs(model: Layer, example: Example) -> tuple[list[Edge], bool]:
     if isinstance(example, Mapping):
         seen: Any = {name: (values.shape, values.dtype) for name, values in example.items()}
     else:
-        seen = [(values.shape, values.dtype) for values in example] if example else _remembered(model)
+        seen = [(values.shape, values.dtype) for values in example] if example else _recorded_inputs(model)
     if not seen:
         raise PorterError(f"{model.name} does not say what it takes. Give a sample with --input.")
     named = isinstance(seen, Mapping)
@@ -89,8 +89,8 @@ def _with_shape(edge: Edge, shape: Sizes) -> Edge:
 
 def alternatives(model: Layer, example: Example) -> Iterator[tuple[list[Edge], list[Sizes], bool]]:
     """Yield (inputs to trace with, shapes to feed, whether inputs go by name), the most general first."""
-    declared = _declared(model)
-    edges, named = declared or _seen(model, example)
+    declared = _declared_inputs(model)
+    edges, named = declared or _observed_inputs(model, example)
     layers = [layer for _, layer in walk(model)]
     shapes = [edge.shape if declared else (None, *edge.shape[1:])[: len(edge.shape)] for edge in edges]
     if _is_stateful(model):

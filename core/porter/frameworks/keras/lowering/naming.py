@@ -10,7 +10,7 @@ from porter.network.steps import Owner
 _GENERIC = re.compile(r"(model|sequential|functional)(_\d+)?")
 
 
-def _is_automatic(layer: Layer) -> bool:
+def _is_named_by_keras(layer: Layer) -> bool:
     return re.sub(r"_\d+$|_", "", layer.name) == type(layer).__name__.lower().replace("_", "")
 
 
@@ -21,7 +21,7 @@ def class_name(layer: Layer) -> str:
     return "" if _GENERIC.fullmatch(layer.name) else str(layer.name)
 
 
-def _is_class(call: WatchedCall) -> bool:
+def _becomes_class(call: WatchedCall) -> bool:
     layer, kinds = call.layer, class_names(call.layer)
     if call.function or {"Wrapper", "Bidirectional", "RNN"}.intersection(kinds):
         return False
@@ -34,11 +34,11 @@ def _own_name(call: WatchedCall) -> str:
     if parent is None or parent is layer or (is_stock(type(parent)) and "Model" in class_names(parent)):
         return str(layer.name)
     if "TimeDistributed" in class_names(parent):
-        return str(parent.name if _is_automatic(layer) else layer.name)
+        return str(parent.name if _is_named_by_keras(layer) else layer.name)
     attribute = next((name for name, value in vars(parent).items() if value is layer), None)
     if "Bidirectional" in class_names(parent):
         return f"{parent.name}_{'forward' if layer is parent.forward_layer else 'backward'}"
-    return attribute if attribute and _is_automatic(layer) else str(layer.name)
+    return attribute if attribute and _is_named_by_keras(layer) else str(layer.name)
 
 
 class Naming:
@@ -51,13 +51,13 @@ class Naming:
             return ()
         outer = self.owners(call.parent)
         name = _own_name(call)
-        return (*outer, Owner(name, class_name(call.layer) or name, id(call.layer))) if _is_class(call) else outer
+        return (*outer, Owner(name, class_name(call.layer) or name, id(call.layer))) if _becomes_class(call) else outer
 
     def of_step(self, call: WatchedCall) -> tuple[str, tuple[Owner, ...]]:
         return _own_name(call), self.owners(call.parent) if call.parent else ()
 
     def of_operation(self, call: WatchedCall) -> tuple[str, tuple[Owner, ...]]:
-        return "value" if _is_class(call) else _own_name(call), self.owners(call)
+        return "value" if _becomes_class(call) else _own_name(call), self.owners(call)
 
 
 def weight_label(layer: Layer, variable: object, role: str) -> str:

@@ -87,7 +87,9 @@ def _weights(model: Layer) -> dict[int, Edge]:
         values = np.asarray(variable.numpy())
         name += f" {len(found)}" if name in names else ""
         names.add(name)
-        found[key] = Edge(values.shape, values.dtype.name, name, values, True, key in trainable, label)
+        found[key] = Edge(
+            values.shape, values.dtype.name, name, values, is_weight=True, trainable=key in trainable, label=label
+        )
     return found
 
 
@@ -151,21 +153,23 @@ def _reading(
     reading = Reading(
         network,
         shapes,
-        [list(paths).index(place) for place in sorted(paths)],
-        _output_names(model, traced.result, paths),
-        named,
+        places=[list(paths).index(place) for place in sorted(paths)],
+        output_names=_output_names(model, traced.result, paths),
+        named=named,
     )
     reading.gradients = partial(_gradients, model, edges, named, weights)
     past = repairing.history(model)
     reading.rebuilt, reading.assumptions = past.rebuilt, past.assumptions
     translated = {step.key for step in network.every_step()}
-    changing = _changing(traced, translated, partial(_trace, model, edges, named, needs, True))
+    changing = _training_dependent(traced, translated, partial(_trace, model, edges, named, needs, True))
     reading.left_behind = past.left_behind | training_only.of_layers(model, changing)
     reading.is_shapeless = inputs.is_shapeless(model)
     return reading
 
 
-def _changing(traced: _Traced, translated: Collection[object], in_training: Callable[[], _Traced]) -> list[Layer]:
+def _training_dependent(
+    traced: _Traced, translated: Collection[object], in_training: Callable[[], _Traced]
+) -> list[Layer]:
     """Find the layers that were read as plain operations and that run different operations in training."""
     suspects = {}
     for call in traced.watcher.calls:

@@ -65,7 +65,7 @@ class Watcher:
 
     def watch(self, model: Layer, stack: ExitStack) -> None:
         for layer in {id(layer): layer for _, layer in [("", model), *walk(model)]}.values():
-            stack.enter_context(intercepted(layer, partial(self._around, layer)))
+            stack.enter_context(intercepted(layer, partial(self._intercept, layer)))
             # TensorFlow allows fewer characters in a name than Keras does.
             if not _NODE_NAME.fullmatch(layer.name):
                 stack.enter_context(replaced(layer, "name" if "name" in vars(layer) else "_name", "layer"))
@@ -82,13 +82,13 @@ class Watcher:
                 found[id(self.call_behind(operation.name).layer)][operation.type] += 1
         return found
 
-    def _around(self, layer: Layer, run: Callable[..., Any], /, *positional: Any, **named: Any) -> Any:
+    def _intercept(self, layer: Layer, run: Callable[..., Any], /, *positional: Any, **named: Any) -> Any:
         # Keras builds layers, and runs a loop's body, in other graphs.
         if tf.compat.v1.get_default_graph() is not self.graph:
             return run(*positional, **named)
         call = WatchedCall(layer, self._open, kind_of(layer))
         if call.kind == "TimeDistributed" and is_stock(layer):
-            return self._recorded(call, partial(self._over_time, call, *positional, **named))
+            return self._recorded(call, partial(self._run_time_distributed, call, *positional, **named))
         stated = dict(named)
         if named.get("training") is UNSTATED and is_stock(type(layer)) and not children(layer):
             named["training"] = False
@@ -119,7 +119,7 @@ class Watcher:
         finally:
             self._open = call.parent
 
-    def _over_time(self, call: WatchedCall, inputs: Any, training: object = None, mask: Any = None) -> Any:
+    def _run_time_distributed(self, call: WatchedCall, inputs: Any, training: object = None, mask: Any = None) -> Any:
         """Run a TimeDistributed layer on all frames as one batch, whatever this version of Keras would do."""
         inner, first = call.layer.layer, tf.nest.flatten(inputs)[0]
         if kind_of(inner) in _FOR_ANY_RANK and is_stock(inner):

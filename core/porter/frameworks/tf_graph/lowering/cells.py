@@ -52,7 +52,7 @@ class _Cell:
         return [keep * hidden + (1 - keep) * activation(given[:, last] + remembered)]
 
 
-def _in_order(values: Array, order: Sequence[int]) -> Array:
+def _reorder_gates(values: Array, order: Sequence[int]) -> Array:
     parts = np.split(values, len(order), -1)
     return np.concatenate([parts[place] for place in order], -1)
 
@@ -64,10 +64,12 @@ def _layouts(kind: str, arrays: Sequence[Array], features: int, units: int) -> I
         yield arrays
     both = features + units
     if kind == "GRU" and shapes == [(both, 2 * units), (2 * units,), (both, units), (units,)]:
-        kernel, bias = (np.concatenate([_in_order(arrays[place], (1, 0)), arrays[place + 2]], -1) for place in (0, 1))
+        kernel, bias = (
+            np.concatenate([_reorder_gates(arrays[place], (1, 0)), arrays[place + 2]], -1) for place in (0, 1)
+        )
         yield kernel[:features], kernel[features:], bias
     if kind != "GRU" and shapes == [(both, width), (width,)]:
-        kernel, bias = (_in_order(values, (0, 2, 1, 3) if kind == "LSTM" else (0,)) for values in arrays)
+        kernel, bias = (_reorder_gates(values, (0, 2, 1, 3) if kind == "LSTM" else (0,)) for values in arrays)
         yield kernel[:features], kernel[features:], bias
         if kind == "LSTM":
             # TensorFlow 1 adds 1 to the forget gate at each step.
@@ -91,11 +93,11 @@ def _cells(arrays: Sequence[Array], features: int, units: int, states: int) -> I
 
 def recover(graph: Rewriter) -> None:
     for loop in graph.steps(LOOP):
-        _try(graph, loop)
+        _try_as_cell(graph, loop)
     graph.refresh()
 
 
-def _try(graph: Rewriter, loop: Step) -> None:
+def _try_as_cell(graph: Rewriter, loop: Step) -> None:
     assert loop.body
     count, outputs = loop.settings["states"], loop.body.outputs
     x, *states = own = loop.body.inputs[: count + 1]
@@ -132,7 +134,7 @@ def _is_zero(graph: Rewriter, edge: Edge) -> bool:
     return edge.values is not None and edge.is_constant and not edge.values.any()
 
 
-def _swapped(name: str, edge: Edge, result: Edge) -> Step:
+def _swap_batch_and_time(name: str, edge: Edge, result: Edge) -> Step:
     return Step("tf.Transpose", name, [edge, scratch.constant([1, 0, 2])], [result])
 
 
@@ -143,11 +145,13 @@ def _replace(graph: Rewriter, loop: Step, cell: _Cell, order: Sequence[int], nam
     x = Edge((sequence.shape[1], sequence.shape[0], sequence.shape[2]), sequence.dtype)
     outputs = Edge((*x.shape[:2], finals[0].shape[1]), sequence.dtype)
     graph.network.steps += [
-        _swapped(loop.name, sequence, x),
-        *(_swapped(loop.name, outputs, edge) for edge in loop.outputs[count:]),
+        _swap_batch_and_time(loop.name, sequence, x),
+        *(_swap_batch_and_time(loop.name, outputs, edge) for edge in loop.outputs[count:]),
     ]
     weights = {
-        role: Edge(values.shape, "float32", named.name, values, True, named.trainable, named.label)
+        role: Edge(
+            values.shape, "float32", named.name, values, is_weight=True, trainable=named.trainable, label=named.label
+        )
         for role, values in zip(_ROLES, cell.weights, strict=False)
     }
     graph.as_layer(loop, cell.kind, x, weights)

@@ -16,7 +16,7 @@ _NEUTRAL = {"Mul": 1, "RealDiv": 1, "Add": 0, "AddV2": 0, "Sub": 0}
 _COMMUTING = ("Mul", "Add", "AddV2")
 
 
-def _is(edge: Edge, number: float) -> bool:
+def _is_number(edge: Edge, number: float) -> bool:
     return edge.values is not None and edge.is_constant and edge.shape == () and bool(edge.values == number)
 
 
@@ -32,12 +32,12 @@ class ConstantFolder:
     def fold(self, operation: Operation, inputs: Sequence[Edge], outputs: Sequence[Edge]) -> list[Edge] | None:
         """Return edges that replace the operation's outputs, or None if it has to run."""
         kind = operation.type
-        if same := self._unchanged(kind, inputs) or self._certain(kind, inputs, outputs[0]):
+        if same := self._unchanged(kind, inputs) or self._constant_result(kind, inputs, outputs[0]):
             return [same]
         if inputs and all(edge.is_constant for edge in inputs) and not operation.op_def.is_stateful:
             results = scratch.run(operation, [edge.values for edge in inputs if edge.values is not None])
             return [scratch.constant(values, edge.name) for values, edge in zip(results, outputs, strict=True)]
-        pieces = self._pieces(operation, inputs)
+        pieces = self._partial_shapes(operation, inputs)
         if pieces is None:
             return None
         if not any((values == _UNKNOWN).any() for values in pieces):
@@ -45,7 +45,7 @@ class ConstantFolder:
         self._partial.update(zip(outputs, pieces, strict=True))
         return None
 
-    def _pieces(self, operation: Operation, inputs: Sequence[Edge]) -> list[Array] | None:
+    def _partial_shapes(self, operation: Operation, inputs: Sequence[Edge]) -> list[Array] | None:
         kind = operation.type
         if kind in ("Shape", "Rank", "Size") and operation.inputs[0].shape.rank is not None:
             sizes = [_UNKNOWN if size is None else size for size in inputs[0].shape]
@@ -64,34 +64,34 @@ class ConstantFolder:
         return scratch.run(operation, [values for values in known if values is not None])
 
     def _unchanged(self, kind: str, inputs: Sequence[Edge]) -> Edge | None:
-        if kind in _NEUTRAL and _is(inputs[1], _NEUTRAL[kind]):
+        if kind in _NEUTRAL and _is_number(inputs[1], _NEUTRAL[kind]):
             return inputs[0]
-        if kind in _COMMUTING and _is(inputs[0], _NEUTRAL[kind]):
+        if kind in _COMMUTING and _is_number(inputs[0], _NEUTRAL[kind]):
             return inputs[1]
-        if kind == "SelectV2" and _is(inputs[0], True) and len(inputs[1].shape) >= len(inputs[2].shape):
+        if kind == "SelectV2" and _is_number(inputs[0], True) and len(inputs[1].shape) >= len(inputs[2].shape):
             return inputs[1]
         return None
 
-    def _pinned(self, inputs: Sequence[Edge]) -> Edge | None:
+    def _clipped_constant(self, inputs: Sequence[Edge]) -> Edge | None:
         """Return the constant of `minimum(maximum(x, c), c)`, or None for any other minimum."""
         floors = [floor.values for edge in inputs for floor in self._at_least.get(edge, ())]
         return next(
             (edge for edge in inputs if edge.is_constant and any(floor == edge.values for floor in floors)), None
         )
 
-    def _certain(self, kind: str, inputs: Sequence[Edge], output: Edge) -> Edge | None:
+    def _constant_result(self, kind: str, inputs: Sequence[Edge], output: Edge) -> Edge | None:
         """Return a constant for a result that cannot vary, such as the mask of a dropout whose rate is 0."""
         lowest = next((self._uniform[edge] for edge in inputs if edge in self._uniform), None)
         if kind == "RandomUniform":
             self._uniform[output] = 0
-        elif kind in ("Add", "AddV2") and lowest == 0 and any(_is(edge, 1) for edge in inputs):
+        elif kind in ("Add", "AddV2") and lowest == 0 and any(_is_number(edge, 1) for edge in inputs):
             self._uniform[output] = 1
         elif kind == "Maximum":
             self._at_least[output] = [edge for edge in inputs if edge.is_constant]
         elif kind == "Minimum" and not output.shape:
-            return self._pinned(inputs)
+            return self._clipped_constant(inputs)
         elif kind == "Floor" and lowest == 1:
             return scratch.constant(np.ones((), output.dtype))
-        elif kind == "GreaterEqual" and lowest == 0 and _is(inputs[1], 0):
+        elif kind == "GreaterEqual" and lowest == 0 and _is_number(inputs[1], 0):
             return scratch.constant(True)
         return None

@@ -27,7 +27,7 @@ def _stored_shape(node: Node) -> list[int]:
     return [axis.size for axis in node.attr["shape"].shape.dim] if "shape" in node.attr else []
 
 
-def _implied(nodes: Nodes, name: str) -> tuple[Sizes, bool] | None:
+def _implied_shape(nodes: Nodes, name: str) -> tuple[Sizes, bool] | None:
     """Infer an input's shape from the first weights or reshape that read it. Also return whether it was a reshape."""
     readers, pending = consumers(nodes), [name]
     for current in pending:
@@ -58,7 +58,7 @@ def shapes(model: SavedGraph, example: Mapping[str, Array] | Sequence[Array] | N
             given = example.get(name, example.get(tensor))
         else:
             given = example[place] if example and place < len(example) else None
-        implied, is_reshaped = _implied(model.nodes, node_of(tensor)) or (None, False)
+        implied, is_reshaped = _implied_shape(model.nodes, node_of(tensor)) or (None, False)
         # Early versions of TensorFlow wrote an unknown shape as an empty one.
         if declared.rank:
             shape = tuple(declared.as_list())

@@ -27,7 +27,7 @@ class _Variable:
     results: Sequence[str]
 
 
-def _of_frame(nodes: Nodes, end: Node) -> tuple[list[_Variable], str]:
+def _tf1_loop(nodes: Nodes, end: Node) -> tuple[list[_Variable], str]:
     """Return the variables and the condition of a TensorFlow 1 loop."""
     readers = consumers(nodes)
     condition = node_of(nodes[node_of(end.input[0])].input[1])
@@ -42,7 +42,7 @@ def _of_frame(nodes: Nodes, end: Node) -> tuple[list[_Variable], str]:
     return variables, nodes[condition].input[0]
 
 
-def _of_functions(reader: "Reader", loop: Node) -> tuple[list[_Variable], str]:
+def _tf2_loop(reader: "Reader", loop: Node) -> tuple[list[_Variable], str]:
     nodes, given = reader.source.nodes, data_inputs(loop)
     arguments = [f"{loop.name}/argument_{place}" for place in range(len(given))]
     for name, tensor in zip(arguments, given, strict=True):
@@ -108,7 +108,7 @@ def _first_state(outer: "Reader", node: Node, initial: Edge, state: Edge, sequen
 def read(outer: "Reader", node: Node) -> dict[str, "Item"]:
     """Add a loop step and return its results. It is assumed to run once per element, which the proof checks."""
     nodes = outer.source.nodes
-    variables, condition = _of_frame(nodes, node) if "Exit" in node.op else _of_functions(outer, node)
+    variables, condition = _tf1_loop(nodes, node) if "Exit" in node.op else _tf2_loop(outer, node)
     inner = type(outer)(outer.source, {}, outer)
     counter = inner.counter = Edge((), "int32", label="step")
     results: dict[str, Item] = {}

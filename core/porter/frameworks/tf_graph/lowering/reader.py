@@ -113,7 +113,7 @@ class Reader:
             self.known[tensor] = items[0]
         elif node.op == "ShapeN":
             attributes = {name: node.attr[name] for name in ("T", "out_type") if name in node.attr}
-            self.known[tensor] = self._applied(node, edges, "Shape", attributes)[0]
+            self.known[tensor] = self._add_operation(node, edges, "Shape", attributes)[0]
         elif node.op in loops.ENDS:
             self.known.update(loops.read(self, node))
         else:
@@ -134,7 +134,7 @@ class Reader:
             return lists.results(self, node, items)
         edges = [item for item in items[: len(data_inputs(node))] if isinstance(item, Edge)]
         if node.op in (*_SWITCHES, *_BRANCHES):
-            return self._chosen(node, items[0], edges)
+            return self._take_branch(node, items[0], edges)
         if len(edges) < len(data_inputs(node)):
             return self.unreadable(node, edges, "it works on a list of tensors")
         if node.op == "ResourceGather":
@@ -143,9 +143,9 @@ class Reader:
             return [scratch.constant(np.array(edges[0].shape, tf.as_dtype(output_types(node)[0]).name))]
         if node.op == "Reshape" and self.source.frees_batch:
             edges[1] = _for_any_batch(*edges)
-        return self._applied(node, edges, node.op, node.attr)
+        return self._add_operation(node, edges, node.op, node.attr)
 
-    def _chosen(self, node: Node, first: Item, edges: list[Edge]) -> Sequence[Item]:
+    def _take_branch(self, node: Node, first: Item, edges: list[Edge]) -> Sequence[Item]:
         condition = edges[-1] if node.op in _SWITCHES else edges[0]
         if condition.values is None:
             return self.unreadable(node, edges, _CHOICE)
@@ -162,7 +162,7 @@ class Reader:
         self.source.nodes.update(inlining.expanded([call], self.source.functions))
         return name
 
-    def _applied(self, node: Node, inputs: list[Edge], kind: str, attributes: Mapping[str, Any]) -> list[Edge]:
+    def _add_operation(self, node: Node, inputs: list[Edge], kind: str, attributes: Mapping[str, Any]) -> list[Edge]:
         try:
             operation = self.source.scratch.operation(kind, attributes, inputs)
         except (ValueError, TypeError):

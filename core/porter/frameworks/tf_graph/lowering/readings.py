@@ -51,7 +51,9 @@ def _weights(model: SavedGraph) -> dict[str, Edge]:
         label = "/".join(scopes(name))
         trainable = values.dtype.kind == "f" and name not in frozen and not _STATISTICS.search(label)
         dtype = model.tensor(f"{name}:0").dtype.base_dtype.name.replace("resource", values.dtype.name)
-        edges[f"{name}:0"] = Edge(values.shape, dtype, f"{name}:0", values, True, trainable, label)
+        edges[f"{name}:0"] = Edge(
+            values.shape, dtype, f"{name}:0", values, is_weight=True, trainable=trainable, label=label
+        )
     return edges
 
 
@@ -78,7 +80,11 @@ def _reading(model: SavedGraph, shapes: Sequence[tuple[Sizes, Sizes]], *, frees_
             recover(rewriter)
     _shorten_names(network)
     reading = Reading(
-        network, [shape for _, shape in shapes], range(len(outputs)), list(model.ends.outputs), named=True
+        network,
+        [shape for _, shape in shapes],
+        places=range(len(outputs)),
+        output_names=list(model.ends.outputs),
+        named=True,
     )
     reading.left_behind = {"dropout and regularisers, which a graph for inference does not hold": []}
     # A loop that was read from a file has lost what TensorFlow needs to differentiate it.

@@ -19,13 +19,13 @@ def recover(graph: Rewriter) -> None:
     layers = [step for step in graph.steps(*_CONVOLUTIONS, *_PRODUCTS) if _as_layer(graph, step)]
     for step in layers:
         if step.kind == "Dense":
-            _on_any_rank(graph, step)
+            _absorb_reshapes(graph, step)
         else:
-            _in_one_dimension(graph, step)
-            _dilated(graph, step)
+            _absorb_1d_wrapping(graph, step)
+            _absorb_dilation(graph, step)
         # A layer that is called several times may be given another bias each time.
         if len(graph.users.get(step.weights["kernel"], ())) <= 1:
-            _with_bias(graph, step)
+            _absorb_bias(graph, step)
     for step in graph.steps(*_FUSED_NORMS):
         _fused_norm(graph, step)
     for step in graph.steps("tf.GatherV2", "tf.Gather"):
@@ -54,7 +54,7 @@ def _as_layer(graph: Rewriter, step: Step) -> bool:
     return True
 
 
-def _on_any_rank(graph: Rewriter, step: Step) -> None:
+def _absorb_reshapes(graph: Rewriter, step: Step) -> None:
     """Absorb the reshapes around a matmul, which is how a graph applies a dense layer to a sequence."""
     before, after = graph.maker(step.inputs[0], "tf.Reshape"), graph.only_user(step.outputs[0], "tf.Reshape")
     if not before or not after or not graph.can_absorb(step, after):
@@ -65,7 +65,7 @@ def _on_any_rank(graph: Rewriter, step: Step) -> None:
         graph.absorb(step, after)
 
 
-def _in_one_dimension(graph: Rewriter, step: Step) -> None:
+def _absorb_1d_wrapping(graph: Rewriter, step: Step) -> None:
     before, after = graph.maker(step.inputs[0], "tf.ExpandDims"), graph.only_user(step.outputs[0], "tf.Squeeze")
     kernel, settings = step.weights["kernel"], step.settings
     if not before or not after or "2D" not in step.kind or kernel.shape[0] != 1 or kernel in graph.users:
@@ -85,7 +85,7 @@ def _in_one_dimension(graph: Rewriter, step: Step) -> None:
     graph.absorb(step, after)
 
 
-def _dilated(graph: Rewriter, step: Step) -> None:
+def _absorb_dilation(graph: Rewriter, step: Step) -> None:
     """Absorb SpaceToBatchND and BatchToSpaceND, with which TensorFlow implements a dilated convolution."""
     before, after = (
         graph.maker(step.inputs[0], "tf.SpaceToBatchND"),
@@ -108,7 +108,7 @@ def _dilated(graph: Rewriter, step: Step) -> None:
     graph.absorb(step, after)
 
 
-def _with_bias(graph: Rewriter, step: Step) -> None:
+def _absorb_bias(graph: Rewriter, step: Step) -> None:
     result = step.outputs[0]
     addition = graph.only_user(result, "tf.BiasAdd", "tf.Add", "tf.AddV2")
     others = [edge for edge in addition.inputs if edge is not result] if addition else []

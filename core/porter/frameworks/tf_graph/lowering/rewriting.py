@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 from porter.frameworks.tf_graph.lowering.scratch import Scratch
 from porter.network.steps import Edge, Network, Step, needed, users
@@ -51,9 +52,8 @@ class Rewriter:
             if inner is None or len(self.users[edge]) > 1 or not all(other.is_constant for other in step.inputs[1:]):
                 return None
             values = self.scratch.evaluate(edge, {})
-            return Edge(
-                values.shape, edge.dtype, edge.name, values, inner.is_weight, inner.trainable, inner.label or inner.name
-            )
+            label = inner.label or inner.name
+            return replace(inner, shape=values.shape, dtype=edge.dtype, name=edge.name, values=values, label=label)
         found = self.users[edge]
         is_alike = may_be_shared and all(
             (step.kind, step.settings) == (found[0].kind, found[0].settings) for step in found

@@ -23,7 +23,7 @@ def is_installed(path: Path) -> bool:
     return bool({"site-packages", "dist-packages"} & set(path.parts)) or any(map(path.is_relative_to, homes))
 
 
-def _own_place(module: str) -> Path | None:
+def _author_path(module: str) -> Path | None:
     """Return the file of an imported module, or its folder if it has none. Return None unless it is the author's."""
     attributes = getattr(sys.modules.get(module), "__dict__", {})
     file = attributes.get("__file__") or next(iter(attributes.get("__path__", ())), None)
@@ -31,7 +31,7 @@ def _own_place(module: str) -> Path | None:
         return None
     top = module.partition(".")[0]
     is_source = Path(file).suffix == ".py" or Path(file).is_dir()
-    return Path(file) if is_source and (top == module or _own_place(top)) else None
+    return Path(file) if is_source and (top == module or _author_path(top)) else None
 
 
 def bound(nodes: Iterable[ast.AST]) -> Iterator[str]:
@@ -69,7 +69,7 @@ class Bundle:
         if where.endswith(".py"):
             module = _Module(self, "", Path(where).absolute())
             module.add()
-        elif _own_place(where):
+        elif _author_path(where):
             module = self.module(where)
         else:
             self.statements += ast.parse(f"import {where}").body
@@ -81,7 +81,7 @@ class Bundle:
 
     def module(self, name: str) -> "_Module":
         if name not in self._modules:
-            self._modules[name] = _Module(self, name, _own_place(name) or Path())
+            self._modules[name] = _Module(self, name, _author_path(name) or Path())
             if parent := name.rpartition(".")[0]:
                 self.module(parent)
             self._modules[name].add()
@@ -132,7 +132,7 @@ class _Module(ast.NodeTransformer):
         return importlib.util.resolve_name(name, package) if package else name
 
     def _is_own(self, node: ast.Import | ast.ImportFrom, alias: ast.alias) -> bool:
-        return _own_place(self._imported(node, alias)) is not None
+        return _author_path(self._imported(node, alias)) is not None
 
     def _own_imports(self, node: ast.Import | ast.ImportFrom) -> Iterator[tuple[str, "str | _Module"]]:
         for alias in node.names:
@@ -148,7 +148,7 @@ class _Module(ast.NodeTransformer):
                 yield name, module.member(alias.name)
 
     def member(self, name: str) -> "str | _Module":
-        if name not in self.names and _own_place(f"{self.name}.{name}"):
+        if name not in self.names and _author_path(f"{self.name}.{name}"):
             return self.bundle.module(f"{self.name}.{name}")
         return self.names.get(name, name)
 
@@ -170,9 +170,9 @@ class _Module(ast.NodeTransformer):
             node.names = [str(self.names.get(name, name)) for name in node.names]
         if isinstance(node, _Scope):
             return self._scope(node)
-        return self._filled(node)
+        return self._visit_children(node)
 
-    def _filled(self, node: ast.AST) -> ast.AST:
+    def _visit_children(self, node: ast.AST) -> ast.AST:
         self.generic_visit(node)
         if getattr(node, "body", None) == []:
             node.__dict__["body"] = [ast.Pass()]
@@ -197,7 +197,7 @@ class _Module(ast.NodeTransformer):
         is_class = isinstance(node, ast.ClassDef)
         self._hidden, self._in_class = (self._hidden, local) if is_class else (self._hidden | local, set())
         self._depth += 1
-        self._filled(node)
+        self._visit_children(node)
         self._depth -= 1
         self._hidden, self._in_class = outside
         return node

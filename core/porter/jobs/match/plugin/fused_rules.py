@@ -31,7 +31,7 @@ def _with_layout(unit: WeightUnit, slot: Slot, before: tuple[str, ...], after: t
     return replace(slot, layout=str(Layout((("piece",), *canonical) if stack else canonical, stored)))
 
 
-def _turned(unit: WeightUnit, turn: RowOrder, *, to_pairs: bool) -> WeightUnit:
+def _with_row_order(unit: WeightUnit, turn: RowOrder, *, to_pairs: bool) -> WeightUnit:
     halves, pairs = ("", "two", "half"), ("", "half", "two")
     before, after = (halves, pairs) if to_pairs else (pairs, halves)
     slots = [_with_layout(unit, slot, before, after, stack=False) for slot in unit.slots]
@@ -44,8 +44,8 @@ def with_turn(theirs: WeightUnit, ours: WeightUnit) -> Pair:
     if not isinstance(turn, RowOrder) or turn.turned != turn.head:
         return theirs, ours
     if not ours.whole:
-        return theirs, _turned(ours, turn, to_pairs=turn.to_pairs)
-    return (theirs if theirs.whole else _turned(theirs, turn, to_pairs=not turn.to_pairs)), ours
+        return theirs, _with_row_order(ours, turn, to_pairs=turn.to_pairs)
+    return (theirs if theirs.whole else _with_row_order(theirs, turn, to_pairs=not turn.to_pairs)), ours
 
 
 def _piece_size(pairs: Sequence[Pair]) -> int:
@@ -68,7 +68,7 @@ def _stacked(unit: WeightUnit, pieces: Mapping[str, Sequence[str]]) -> WeightUni
     return WeightUnit(unit.name, unit.kind, unit.call, slots)
 
 
-def _side(units: Sequence[WeightUnit], names: Sequence[list[str]], size: int) -> list[WeightUnit]:
+def _stacked_units(units: Sequence[WeightUnit], names: Sequence[list[str]], size: int) -> list[WeightUnit]:
     placed: dict[WeightUnit, dict[int, str]] = {}
     by_call: dict[object, dict[str, Sequence[str]]] = {}
     for unit, pieces in zip(units, names, strict=True):
@@ -88,4 +88,4 @@ def in_pieces(pairs: Sequence[Pair]) -> tuple[list[WeightUnit], list[WeightUnit]
         count = ours.shape[0] // size if theirs.whole or ours.whole else 1
         names.append([f"part{number}_{piece}_" if count > 1 else f"part{number}_" for piece in range(count)])
     source, target = zip(*pairs, strict=True)
-    return _side(source, names, size), _side(target, names, size)
+    return _stacked_units(source, names, size), _stacked_units(target, names, size)

@@ -43,8 +43,8 @@ def _is_copied_whole(bundle: Sequence[Pair]) -> bool:
     return len(wholes) == 1 and all(np.all(ours.rows == theirs.rows) and not ours.change for ours, theirs in bundle)
 
 
-def _stacked(slot: Slot, rank: int, prefixes: Sequence[str], runs: int, turn: RowOrder | None) -> Slot:
-    """Split the slot's rows into one block for each prefix. `turn` reorders the canonical rows into the stored."""
+def _stacked(slot: Slot, rank: int, prefixes: Sequence[str], runs: int, order: RowOrder | None) -> Slot:
+    """Split the slot's rows into one block for each prefix. `order` reorders the canonical rows into the stored."""
     if slot.layout:
         layout = parse(slot.layout)
     else:
@@ -53,10 +53,10 @@ def _stacked(slot: Slot, rank: int, prefixes: Sequence[str], runs: int, turn: Ro
     (rows,) = layout.canonical[0]
     canonical: tuple[str, ...] = (rows,)
     stored, axes = canonical, dict(slot.axes)
-    if turn:
+    if order:
         halves, twos = (rows, "two", "angle"), (rows, "angle", "two")
-        canonical, stored = (halves, twos) if turn.to_pairs else (twos, halves)
-        axes |= {"two": 2, "angle": turn.head // 2}
+        canonical, stored = (halves, twos) if order.to_pairs else (twos, halves)
+        axes |= {"two": 2, "angle": order.head // 2}
     stack = (("n",),) if len(prefixes) > 1 else ()
     if stack:
         stored = ("n", *stored)
@@ -72,16 +72,16 @@ def _stacked(slot: Slot, rank: int, prefixes: Sequence[str], runs: int, turn: Ro
     return Slot(slot.name, tuple(prefix + slot.roles[0] for prefix in prefixes), str(layout), axes)
 
 
-def _restacked(unit: WeightUnit, prefixes: Sequence[str], runs: int, turn: RowOrder | None) -> list[Slot]:
-    if unit.prefix and len(prefixes) == 1 and runs == 1 and not turn:
+def _restacked(unit: WeightUnit, prefixes: Sequence[str], runs: int, order: RowOrder | None) -> list[Slot]:
+    if unit.prefix and len(prefixes) == 1 and runs == 1 and not order:
         return unit.slots
     if unit.prefix or any(slot.layout.startswith("(") for slot in unit.slots):
         raise _refusal(unit, "its rows are split in two ways")
     roles = unit.roles()
-    return [_stacked(slot, roles[slot.roles[0]].ndim, prefixes, runs, turn) for slot in unit.slots]
+    return [_stacked(slot, roles[slot.roles[0]].ndim, prefixes, runs, order) for slot in unit.slots]
 
 
-def _turns(ours: WeightUnit, theirs: WeightUnit) -> dict[WeightUnit, RowOrder]:
+def _row_orders(ours: WeightUnit, theirs: WeightUnit) -> dict[WeightUnit, RowOrder]:
     """Choose the side on which to reorder rows: the one that is not fused, since a layout covers a whole tensor."""
     change = ours.change
     if change is None:
@@ -100,17 +100,17 @@ def _in_blocks(bundle: Sequence[Pair]) -> dict[WeightUnit, WeightUnit]:
     if others:
         raise _refusal(bundle[0][0], "the two models interleave its parts differently")
     prefixes: dict[WeightUnit, list[str]] = {}
-    turns: dict[WeightUnit, RowOrder] = {}
+    row_orders: dict[WeightUnit, RowOrder] = {}
     for number, (ours, theirs) in enumerate(bundle, 1):
         count = ours.shape[0] // size
         stem = (ours.prefix or theirs.prefix or (f"part{number}_" if len(bundle) > 1 else "")).removesuffix("_")
         own = [f"{stem}_{block}_" for block in range(count)] if count > 1 else [stem and f"{stem}_"]
         prefixes[ours] = prefixes[theirs] = own
-        turns |= _turns(ours, theirs)
+        row_orders |= _row_orders(ours, theirs)
     held = collections.defaultdict[WeightUnit, list[str]](list)
     for unit in sorted(prefixes, key=lambda unit: 0 if unit.rows is None else int(unit.rows[0])):
         held[unit.whole or unit] += prefixes[unit]
-    slots = {layer: _restacked(layer, own, runs, turns.get(layer)) for layer, own in held.items()}
+    slots = {layer: _restacked(layer, own, runs, row_orders.get(layer)) for layer, own in held.items()}
 
     def block(unit: WeightUnit, prefix: str) -> WeightUnit:
         layer = unit.whole or unit

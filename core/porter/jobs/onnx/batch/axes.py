@@ -14,7 +14,7 @@ def _product(sizes: Sequence[int | str | None]) -> tuple[int, list[str]]:
     return math.prod(size for size in sizes if isinstance(size, int)), names
 
 
-def _landings(at: Arrival, after: Sequence[int | str | None]) -> Iterator[Place]:
+def _places_after_reshape(at: Arrival, after: Sequence[int | str | None]) -> Iterator[Place]:
     """Yield the axes that can hold the batch after a reshape, which keeps the number of blocks ahead of it."""
     place = at.only()
     if place.axis and at.shape(0) is None:
@@ -36,9 +36,9 @@ def _reshaped(at: Arrival) -> list[BatchStep]:
         if at.only().axis == 0 and first == 1:
             return at.to(at.only())
         side = int(at.only().axis >= (first if first >= 0 else first + at.rank(0)))
-        places = [place for place in _landings(at, after) if place.axis == side]
+        places = [place for place in _places_after_reshape(at, after) if place.axis == side]
     else:
-        places = list(_landings(at, after))
+        places = list(_places_after_reshape(at, after))
 
     def unlikeliness(place: Place) -> tuple[bool, ...]:
         is_written = place.axis < len(entries) and (entries[place.axis] or 0) > 0
@@ -49,7 +49,7 @@ def _reshaped(at: Arrival) -> list[BatchStep]:
     return [BatchStep([place]) for place in sorted(places, key=unlikeliness)] or at.to(None)
 
 
-def _aligned(at: Arrival, positions: Sequence[int], rank: int, inner: int = 0) -> list[BatchStep]:
+def _broadcast(at: Arrival, positions: Sequence[int], rank: int, inner: int = 0) -> list[BatchStep]:
     """Follow the batch through broadcasting. The last `inner` axes are not broadcast."""
     moved = [at.places[n].shifted(rank - at.rank(n)) for n in positions if n in at.places]
     place = at.agreed(moved)
@@ -72,7 +72,7 @@ def _elementwise(at: Arrival) -> list[BatchStep]:
     positions = [position for position, value in enumerate(at.node.inputs) if value is not None]
     if "broadcast" in at.node.attributes:  # before opset 7, the second input was aligned to the first
         return at.to(at.only())
-    return _aligned(at, positions, max(map(at.rank, positions)))
+    return _broadcast(at, positions, max(map(at.rank, positions)))
 
 
 def _matmul(at: Arrival) -> list[BatchStep]:
@@ -85,7 +85,7 @@ def _matmul(at: Arrival) -> list[BatchStep]:
         return at.to(at.only())
     if ranks[0] == 1:
         return at.to(Place(min(at.places[right].axis, ranks[1] - 2), at.places[right].outer))
-    return _aligned(at, [0, right], max(ranks), inner=2)
+    return _broadcast(at, [0, right], max(ranks), inner=2)
 
 
 def _gemm(at: Arrival) -> list[BatchStep]:

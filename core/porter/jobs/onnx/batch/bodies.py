@@ -60,10 +60,10 @@ def leaving(node: ir.Node, running: list[ir.Graph], places: Places) -> BatchStep
         conditions = [*node.inputs[:2], running[0].outputs[0]]
     if any(value in places for value in conditions if value is not None):
         raise Blocked(node, "takes its condition from the samples, and would apply one to them all")
-    return _branches(node, running, places) if node.op_type == "If" else _turns(node, running[0], places)
+    return _leaving_if(node, running, places) if node.op_type == "If" else _leaving_loop(node, running[0], places)
 
 
-def _branches(node: ir.Node, running: list[ir.Graph], places: Places) -> BatchStep:
+def _leaving_if(node: ir.Node, running: list[ir.Graph], places: Places) -> BatchStep:
     found, unbatched = [], []
     for position in range(len(node.outputs)):
         results = [branch.outputs[position] for branch in running]
@@ -80,7 +80,7 @@ def _branches(node: ir.Node, running: list[ir.Graph], places: Places) -> BatchSt
     return BatchStep(found, unbatched=unbatched)
 
 
-def _turns(loop: ir.Node, body: ir.Graph, places: Places) -> BatchStep:
+def _leaving_loop(loop: ir.Node, body: ir.Graph, places: Places) -> BatchStep:
     states, results = _states(loop), body.outputs[int(loop.op_type == "Loop") :]
     found, repeated = [places.get(result) for result in results], {}
     for position, result in zip(states, results, strict=False):

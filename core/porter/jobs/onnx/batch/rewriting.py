@@ -22,7 +22,7 @@ class BatchRewriter:
             for position, repeated in step.repeated.items():
                 self._repeat(node, position, repeated)
             if step.lookup:
-                self._spread(node, step.lookup)
+                self._offset_indices(node, step.lookup)
             place = step.places[0] if step.places else None
             is_told_sizes = SIZES_AT.get(node.op_type, len(node.inputs)) < len(node.inputs)
             if place and is_told_sizes and node.domain in ("", "ai.onnx"):
@@ -64,7 +64,7 @@ class BatchRewriter:
         indices = self._add("Reshape", [repeated, [-1]])
         node.replace_input_with(position, self._add("Gather", [value, indices], {"axis": place.axis}, node.graph))
 
-    def _spread(self, node: ir.Node, lookup: Lookup) -> None:
+    def _offset_indices(self, node: ir.Node, lookup: Lookup) -> None:
         """Offset the indices so that they point into each sample. They may be negative, or be offset already."""
         add = partial(self._add, graph=node.graph)
         zero, length = (self._draft.constant("batch/index", np.int64(number)) for number in (0, lookup.length))

@@ -35,7 +35,7 @@ class _BatchSearch:
     def __init__(self, draft: EditedGraph, flow: Flow, known: Mapping[ir.Value, Array]) -> None:
         self._opset, self._flow, self._known = draft.opset, flow, known
         self._fed = _values_from(draft)
-        self._measured = draft.downstream({node.outputs[0] for node in draft.graph if _measures(node)})
+        self._measured = draft.downstream({node.outputs[0] for node in draft.graph if _reads_only_shape(node)})
         # An input's axis is chosen just before its first use, which keeps backtracking short.
         waiting = dict.fromkeys(draft.inputs())
         self._order: list[ir.Value | ir.Node] = []
@@ -89,9 +89,9 @@ class _BatchSearch:
             self._flow.steps[item] = step or BatchStep([])
 
     def _options(self, item: ir.Value | ir.Node) -> list[BatchStep | None]:
-        return self._through(item) if isinstance(item, ir.Node) else self._of_input(item)
+        return self._node_options(item) if isinstance(item, ir.Node) else self._input_options(item)
 
-    def _of_input(self, value: ir.Value) -> list[BatchStep | None]:
+    def _input_options(self, value: ir.Value) -> list[BatchStep | None]:
         if value in self._loops:
             return bodies.entering(*self._loops[value], self._flow.places, self._flow.size)
         if value is self._flow.lead:
@@ -105,10 +105,10 @@ class _BatchSearch:
         looks_batched = len(shape) > 1 and shape[0] == self._flow.size
         return options if looks_batched else [*options, None]
 
-    def _through(self, node: ir.Node) -> list[BatchStep | None]:
+    def _node_options(self, node: ir.Node) -> list[BatchStep | None]:
         known = self._flow.places
         reached = [known[value] for value in reads(node) if value in known]
-        if not reached or _measures(node):
+        if not reached or _reads_only_shape(node):
             return [None]
         places = {n: place for n, value in enumerate(node.inputs) if value is not None and (place := known.get(value))}
         found = [BatchStep([None] * len(node.outputs))]
@@ -160,7 +160,7 @@ class _BatchSearch:
         return bool((samples == samples[:, :1]).all())
 
 
-def _measures(node: ir.Node) -> bool:
+def _reads_only_shape(node: ir.Node) -> bool:
     return node.op_type in ("Shape", "Size")
 
 
@@ -168,7 +168,7 @@ def _values_from(draft: EditedGraph) -> set[ir.Value]:
     """Return the tensors that depend on the inputs' values, not only on their shapes."""
     reached = set(draft.inputs())
     for node in draft.graph.all_nodes():
-        if not _measures(node) and any(value in reached for value in reads(node)):
+        if not _reads_only_shape(node) and any(value in reached for value in reads(node)):
             reached.update(node.outputs)
     return reached
 
@@ -178,7 +178,7 @@ def may_be_time_major(value: ir.Value) -> bool:
     return len(shape) == 3 and shape[0] != 1 and shape[1] == 1
 
 
-def _starts(draft: EditedGraph) -> list[Flow]:
+def _batch_guesses(draft: EditedGraph) -> list[Flow]:
     """Guess which input and axis have the batch, the likeliest first."""
     shapes = {value: shape for value in draft.inputs() if (shape := sizes_of(value))}
     by_rank = sorted(shapes, key=lambda value: -len(shapes[value]))
@@ -195,7 +195,7 @@ def _starts(draft: EditedGraph) -> list[Flow]:
 def follow(draft: EditedGraph, known: Mapping[ir.Value, Array]) -> Flow | None:
     """Find where the batch is in every tensor. Return None if no input has a fixed batch size."""
     obstacles = []
-    for flow in _starts(draft):
+    for flow in _batch_guesses(draft):
         obstacle = _BatchSearch(draft, flow, known).run()
         if obstacle is None:
             return flow

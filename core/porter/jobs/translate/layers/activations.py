@@ -33,14 +33,14 @@ def _is_listed(step: Step) -> bool:
     return str(step.settings["activation"]) in FUNCTIONS | _OVER_FEATURES
 
 
-def _own_slopes(step: Step) -> list[int]:
+def _slope_axes(step: Step) -> list[int]:
     """List the input's axes along which the slope varies."""
     shape = step.weights["alpha"].shape
     return [axis for axis, size in enumerate(shape, len(step.inputs[0].shape) - len(shape)) if size != 1]
 
 
 def _prelu(code: Code, step: Step, x: Value) -> Value:
-    for axis in _own_slopes(step):
+    for axis in _slope_axes(step):
         x = code.arranged(x, second(x.rank, axis))
     slopes = code.weights()["alpha"].reshape(-1)
     return code.like(x, f"{code.module(call('nn.PReLU', len(slopes)), {'weight': slopes})}({x})")
@@ -48,5 +48,5 @@ def _prelu(code: Code, step: Step, x: Value) -> Value:
 
 TRANSLATORS = [
     Translator("Activation", _activation, _is_listed, any_layout=True),
-    Translator("PReLU", _prelu, lambda step: len(_own_slopes(step)) <= 1, any_layout=True),
+    Translator("PReLU", _prelu, lambda step: len(_slope_axes(step)) <= 1, any_layout=True),
 ]

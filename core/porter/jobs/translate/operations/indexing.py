@@ -18,7 +18,7 @@ _Index = Length | tuple[Length | None, Length | None, int]
 _WHOLE: _Index = (None, None, 1)
 
 
-def _spelled(index: _Index) -> str:
+def _index_code(index: _Index) -> str:
     if not isinstance(index, tuple):
         return str(index)
     start, stop, stride = index
@@ -44,7 +44,7 @@ def _indexed(code: Code, x: Value, indices: Sequence[_Index], places: dict[int, 
     own = [indices[axis] for axis in x.order]
     flipped = [dim for dim, index in enumerate(own) if isinstance(index, tuple) and index[2] < 0]
     text = call(f"{x}.flip", *flipped) if flipped else str(x)
-    words = [_spelled(_forwards(index)) for index in own]
+    words = [_index_code(_forwards(index)) for index in own]
     while words and words[-1] == ":":
         words.pop()
     if len(words) == x.rank > 2 and set(words[:-1]) == {":"}:

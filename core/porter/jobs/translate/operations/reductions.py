@@ -40,7 +40,7 @@ def _softmax(code: Code, step: Step, x: Value) -> Value:
     return along_last_axis(code, "F.softmax" if step.kind == "tf.Softmax" else "F.log_softmax", x)
 
 
-def _running(code: Code, step: Step, x: Value, axis: Value) -> Value:
+def _cumulative(code: Code, step: Step, x: Value, axis: Value) -> Value:
     x = code.whole(x)
     dim, is_sum = x.dim(code.fixed(axis, "axis").item()), step.kind == "tf.Cumsum"
     turn = f".flip({dim})" if step.settings["reverse"] else ""
@@ -51,7 +51,7 @@ def _running(code: Code, step: Step, x: Value, axis: Value) -> Value:
     return code.like(x, f"{text}.{'cumsum' if is_sum else 'cumprod'}({dim}){turn}")
 
 
-def _top(code: Code, _: Step, x: Value, count: Value) -> list[str]:
+def _top_k(code: Code, _: Step, x: Value, count: Value) -> list[str]:
     """Use a stable sort instead of topk, since TensorFlow keeps equal values in their order."""
     values, indices = code.unpack("{}, {}", call("torch.sort", Expression(x), descending=True, stable=True))
     return [f"{result}[..., :{code.integers(count)[0]}]" for result in (values, indices)]
@@ -60,6 +60,6 @@ def _top(code: Code, _: Step, x: Value, count: Value) -> list[str]:
 TRANSLATORS = [
     *(Translator(kind, _reduce, any_layout=True) for kind in _METHODS),
     *(Translator(kind, _softmax, any_layout=True) for kind in ("tf.Softmax", "tf.LogSoftmax")),
-    *(Translator(kind, _running, any_layout=True) for kind in ("tf.Cumsum", "tf.Cumprod")),
-    Translator("tf.TopKV2", _top),
+    *(Translator(kind, _cumulative, any_layout=True) for kind in ("tf.Cumsum", "tf.Cumprod")),
+    Translator("tf.TopKV2", _top_k),
 ]
