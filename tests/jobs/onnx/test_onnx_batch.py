@@ -7,7 +7,7 @@ import pytest
 from onnx import numpy_helper, parser
 
 from helpers import error, files_here
-from porter.jobs.onnx.batch.rewriting import BatchRewriter
+from porter.jobs.onnx.batch.rewriter import BatchRewriter
 from porter.onnx import Batch, Insert, Preprocess, edit
 from porter.support.errors import PorterError
 

@@ -11,7 +11,7 @@ import pytest
 import porter
 from helpers import error, python, run
 from porter.catalogue.registry import Registry
-from porter.frameworks.keras import Keras, comparing
+from porter.frameworks.keras import Keras, config_check
 from porter.jobs.port import file_model, hosting, lookup
 from porter.jobs.port.live_source import Live
 from porter.proof import cases, hosted
@@ -79,7 +79,7 @@ def tiny(keras, *, before=(), pool="GlobalAveragePooling2D", after=(), activatio
 
 def structure(stored, built):
     names = {f"{layer.name}/kernel": f"{layer.name}/kernel" for layer in built.layers if layer.weights}
-    return comparing.structure(json.loads(stored.to_json()), json.loads(built.to_json()), names, "file")
+    return config_check.structure(json.loads(stored.to_json()), json.loads(built.to_json()), names, "file")
 
 
 def test_only_the_same_config_spares_the_loading():

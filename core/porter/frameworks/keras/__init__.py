@@ -92,16 +92,18 @@ class Keras(Framework):
     def structure(
         self, stored: Mapping[str, object], built: Runner, real_names: Mapping[str, str], label: str
     ) -> Structure:
-        from porter.frameworks.keras import comparing
+        from porter.frameworks.keras import config_check
 
-        return comparing.structure(stored, built.config(), real_names, label) if "class_name" in stored else Structure()
+        return (
+            config_check.structure(stored, built.config(), real_names, label) if "class_name" in stored else Structure()
+        )
 
     def weighted_structure(
         self, stored: Mapping[str, object], built: Runner, real_names: Mapping[str, str]
     ) -> Structure:
-        from porter.frameworks.keras import comparing
+        from porter.frameworks.keras import config_check
 
-        return comparing.of_weighted(stored, built.config(), real_names) if "class_name" in stored else Structure()
+        return config_check.of_weighted(stored, built.config(), real_names) if "class_name" in stored else Structure()
 
     def allowances(self, model: Any) -> Allowances:
         from porter.frameworks.keras.allowances import allowances
@@ -109,7 +111,7 @@ class Keras(Framework):
         return allowances(model)
 
     def sketch(self, model: Any) -> Sketch:
-        from porter.frameworks.keras.sketching import sketch
+        from porter.frameworks.keras.sketch import sketch
 
         return sketch(model)
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from porter.frameworks.keras.screening import entries
+from porter.frameworks.keras.config_guard import entries
 from porter.support.errors import PorterError
 
 _CLASSES = {

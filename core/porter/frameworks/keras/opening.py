@@ -5,10 +5,10 @@ import json
 from pathlib import Path
 
 from porter.frameworks.framework import Opening
+from porter.frameworks.keras import config_guard
 from porter.frameworks.keras import saved as saved_models
-from porter.frameworks.keras import screening
 from porter.frameworks.keras.layers import Layer
-from porter.frameworks.keras.loading import ending_in, load_weights, restore_masks, usual_settings, widened
+from porter.frameworks.keras.load_helpers import ending_in, load_weights, restore_masks, usual_settings, widened
 from porter.frameworks.opening import OWN_FACTORY, loading, refuse_cuts, refuse_weights
 from porter.support import requirements
 from porter.support.errors import PorterError
@@ -26,10 +26,10 @@ def open_model(path: Path, opening: Opening) -> Layer:
     requirements.require({"tensorflow": "tf", saved.library: "tf"}, f"opening {path}")
     library = importlib.import_module(saved.library)
     if opening.layers is not None:
-        from porter.frameworks.keras import repairing
+        from porter.frameworks.keras import repairs
 
-        return repairing.open_model(path, saved, opening, library)
-    if found := screening.hazard(saved.config, library):
+        return repairs.open_model(path, saved, opening, library)
+    if found := config_guard.hazard(saved.config, library):
         raise PorterError(f"porter does not run the model in {path}: {found}.\n{OWN_FACTORY}")
     with loading(path, saved.library), usual_settings(library):
         if opening.weights:

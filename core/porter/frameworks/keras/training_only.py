@@ -3,8 +3,8 @@
 from collections.abc import Collection
 from typing import Any
 
+from porter.frameworks.keras.config_guard import entries
 from porter.frameworks.keras.layers import Layer, library_of, walk
-from porter.frameworks.keras.screening import entries
 
 _ENDINGS = {"regularizer": "regularisers", "constraint": "constraints"}
 

@@ -6,7 +6,7 @@ from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from porter.jobs.match import colours, graph, sites
+from porter.jobs.match import colours, graph, open_choices
 from porter.jobs.match.colours import Group
 from porter.jobs.match.placement import Pairs, flattened, place
 from porter.jobs.match.trials import Trials
@@ -73,7 +73,7 @@ class Search:
             if any(hinted[ours] not in group.source for group, ours in hinted_apart):
                 self.groups = colours.by(WeightUnit.colour, Group(*units))
         self.groups = self._with(hinted)
-        waiting = sites.find(self._target_units, self.groups)
+        waiting = open_choices.find(self._target_units, self.groups)
         while waiting:
             waiting = self._settle_sites(waiting)
         while group := self._first_open():
@@ -81,13 +81,17 @@ class Search:
         self._follow_flattening()
         return self._pairs(self.groups, complete=False)
 
-    def _settle_sites(self, waiting: list[sites.OpenChoice]) -> list[sites.OpenChoice]:
+    def _settle_sites(self, waiting: list[open_choices.OpenChoice]) -> list[open_choices.OpenChoice]:
         """Those before the first open group that is in none, or else that group. Gives the sites that are left."""
         group = self._first_open(apart_from={unit for site in waiting for unit in site.units})
         ready = [site for site in waiting if not group or site.units[0].bit < group.target[0].bit]
         if group and not ready:
             self.groups = self._with(self._settle(group))
-            return [site for site in sites.find(self._target_units, self.groups) if site.end.bit >= waiting[0].end.bit]
+            return [
+                site
+                for site in open_choices.find(self._target_units, self.groups)
+                if site.end.bit >= waiting[0].end.bit
+            ]
         self._follow_flattening()
         before = self._kept()
         try:

@@ -9,8 +9,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from porter.jobs.match.folds import norm_after
+from porter.jobs.match.open_choices import OpenChoice, Option
 from porter.jobs.match.placement import Pairs, place
-from porter.jobs.match.sites import OpenChoice, Option
 from porter.jobs.match.unit import WeightUnit
 from porter.proof import views
 from porter.running import recorder

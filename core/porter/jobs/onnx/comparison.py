@@ -11,7 +11,7 @@ from porter.declare.inputs.batch import Batch
 from porter.declare.inputs.derived import Variants, derived, varied
 from porter.frameworks.onnx.session import RuntimeFailed, Session
 from porter.jobs.onnx import samples
-from porter.jobs.onnx.draft import EditedGraph, Place, label, reads
+from porter.jobs.onnx.edited_graph import EditedGraph, Place, label, reads
 from porter.proof.driver import Proof
 from porter.proof.sides import Look
 from porter.running.nudging import nudged_inputs

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from porter.jobs.onnx.draft import EditedGraph, bodies, small_constant
+from porter.jobs.onnx.edited_graph import EditedGraph, bodies, small_constant
 from porter.support.arrays import Array
 
 # Lists of sizes, axes and pads are no longer than this.

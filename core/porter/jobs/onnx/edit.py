@@ -12,7 +12,7 @@ from porter.frameworks.onnx import Onnx
 from porter.jobs.onnx import edits as kinds
 from porter.jobs.onnx import operators, preprocessing, rewiring, samples, storage
 from porter.jobs.onnx.batch import resize
-from porter.jobs.onnx.draft import EditedGraph
+from porter.jobs.onnx.edited_graph import EditedGraph
 from porter.jobs.onnx.edits import Edit
 from porter.support import progress, requirements
 from porter.support.arrays import Array

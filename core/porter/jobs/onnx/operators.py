@@ -7,7 +7,7 @@ import onnx
 import onnx_ir as ir
 
 from porter.jobs.onnx import edits
-from porter.jobs.onnx.draft import EditedGraph, label
+from porter.jobs.onnx.edited_graph import EditedGraph, label
 from porter.jobs.onnx.rewiring import hand_over
 from porter.support.errors import PorterError, unknown
 

@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from porter.jobs.onnx import edits
-from porter.jobs.onnx.draft import EditedGraph
+from porter.jobs.onnx.edited_graph import EditedGraph
 from porter.support.arrays import Array
 from porter.support.errors import PorterError, some, unknown
 

@@ -4,7 +4,7 @@ import math
 
 import onnx_ir as ir
 
-from porter.jobs.onnx.draft import small_constant
+from porter.jobs.onnx.edited_graph import small_constant
 
 
 def sizes_of(value: ir.Value | None) -> list[int | str | None] | None:

@@ -13,7 +13,7 @@ from porter.formats.companions import companion
 from porter.formats.faults import reading
 from porter.formats.spans import File, Span
 from porter.frameworks.onnx import external
-from porter.jobs.onnx.copying import Copier
+from porter.jobs.onnx.copier import Copier
 from porter.support.errors import PorterError
 
 # Shape inference reads small tensors, and cannot reach external ones.

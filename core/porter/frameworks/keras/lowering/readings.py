@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from porter.frameworks.keras import repairing, running, training_only
+from porter.frameworks.keras import repairs, running, training_only
 from porter.frameworks.keras.layers import Layer, class_names, walk
-from porter.frameworks.keras.lowering import describing, inputs, naming
-from porter.frameworks.keras.lowering.watching import UNSTATED, Watcher, is_stock
+from porter.frameworks.keras.lowering import inputs, layer_calls, layer_names
+from porter.frameworks.keras.lowering.call_trace import UNSTATED, Watcher, is_stock
 from porter.frameworks.tf_graph import inlining
-from porter.frameworks.tf_graph.lowering import differentiating, scratch
+from porter.frameworks.tf_graph.lowering import gradient_workaround, scratch
 from porter.frameworks.tf_graph.lowering.reader import GraphSource, LayerCall, Reader
 from porter.network.steps import Edge, Needs, Network, Reading, Sizes, Step, needed, users
 from porter.running.recorder import leaves
@@ -80,7 +80,11 @@ def _weights(model: Layer) -> dict[int, Edge]:
             *getattr(layer, "_non_trainable_variables", ()),
         ] or layer.weights:
             role = str(variable.name).rpartition("/")[2].removesuffix(":0")
-            edges[id(variable)] = (variable, f"{path}/{role}".lstrip("/"), naming.weight_label(layer, variable, role))
+            edges[id(variable)] = (
+                variable,
+                f"{path}/{role}".lstrip("/"),
+                layer_names.weight_label(layer, variable, role),
+            )
     found: dict[int, Edge] = {}
     names: set[str] = set()
     for key, (variable, name, label) in edges.items():
@@ -114,10 +118,10 @@ def _captured(model: Layer, graph: Any, weights: Mapping[int, Edge]) -> dict[str
 def _reading(
     model: Layer, traced: _Traced, edges: list[Edge], shapes: list[Sizes], named: bool, needs: Needs
 ) -> Reading:
-    watcher, names, weights = traced.watcher, naming.Naming(), _weights(model)
+    watcher, names, weights = traced.watcher, layer_names.Naming(), _weights(model)
     calls: list[LayerCall] = []
     for call in watcher.calls:
-        described = describing.layer_call(call, weights) if call.results else None
+        described = layer_calls.layer_call(call, weights) if call.results else None
         if described and needs.accepts(described.step):
             described.step.name, described.step.owners = names.of_step(call)
             for edge in described.step.outputs:
@@ -140,7 +144,7 @@ def _reading(
         )
         reader = Reader(source, known)
         outputs = [reader.edge(tensor.name) for tensor in tensors]
-        network = Network(naming.class_name(model), edges, outputs, needed(reader.steps, outputs))
+        network = Network(layer_names.class_name(model), edges, outputs, needed(reader.steps, outputs))
         if not (shared := _shared_weights(network)):
             break
         calls = [call for call in calls if not shared.intersection(call.step.weights.values())]
@@ -158,7 +162,7 @@ def _reading(
         named=named,
     )
     reading.gradients = partial(_gradients, model, edges, named, weights)
-    past = repairing.history(model)
+    past = repairs.history(model)
     reading.rebuilt, reading.assumptions = past.rebuilt, past.assumptions
     translated = {step.key for step in network.every_step()}
     changing = _training_dependent(traced, translated, partial(_trace, model, edges, named, needs, True))
@@ -214,7 +218,7 @@ def _gradients(
     wanted = {edge.name: tensor for edge, tensor in zip(edges, tensors, strict=True) if tensor.dtype.is_floating}
     wanted |= {weights[id(variable)].name: _backend_variable(variable) for variable in model.trainable_weights}
     try:
-        with running.undisturbed(model, "", None), differentiating.safely():
+        with running.undisturbed(model, "", None), gradient_workaround.safely():
             with tf.GradientTape() as tape:
                 tape.watch(list(wanted.values()))
                 result = running.call(model, inputs.structured(tensors, edges, named=named), training=False)
@@ -223,7 +227,7 @@ def _gradients(
                 )
                 terms = [tf.reduce_sum(tensor * slope) for tensor, slope in outputs if tensor.dtype.is_floating]
             found = tape.gradient(terms, wanted) if terms else {}
-    except differentiating.NO_GRADIENT:
+    except gradient_workaround.NO_GRADIENT:
         return None
     return {
         name: np.asarray(tf.convert_to_tensor(gradient)) for name, gradient in found.items() if gradient is not None

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from porter.frameworks.tf_graph.lowering import scratch
-from porter.frameworks.tf_graph.lowering.rewriting import Rewriter
+from porter.frameworks.tf_graph.lowering.rewriter import Rewriter
 from porter.network.steps import LOOP, Edge, Step
 from porter.support.arrays import Array
 

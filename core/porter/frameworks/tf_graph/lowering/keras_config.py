@@ -7,7 +7,7 @@ from typing import Any
 
 from google.protobuf.message import DecodeError
 
-from porter.frameworks.keras import repairing
+from porter.frameworks.keras import repairs
 from porter.frameworks.keras.lowering import readings as keras_readings
 from porter.frameworks.tf_graph.saved import SavedGraph
 from porter.network.steps import Needs, Reading
@@ -40,7 +40,7 @@ def readings(model: SavedGraph, needs: Needs) -> Iterator[Reading]:
         config = _config(model)
         if config is None:
             return
-        built = repairing.from_checkpoint(config, model.path.parent / "variables" / "variables")
+        built = repairs.from_checkpoint(config, model.path.parent / "variables" / "variables")
         reading = next(keras_readings.readings(built, needs))
     except (PorterError, DecodeError, json.JSONDecodeError):
         return

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from porter.frameworks.tf_graph import inlining
 from porter.frameworks.tf_graph.lowering import lists, loops, scratch
-from porter.frameworks.tf_graph.lowering.folding import ConstantFolder
+from porter.frameworks.tf_graph.lowering.constant_folding import ConstantFolder
 from porter.frameworks.tf_graph.lowering.lists import Listed
 from porter.frameworks.tf_graph.lowering.scratch import Scratch
 from porter.frameworks.tf_graph.lowering.settings import settings_of

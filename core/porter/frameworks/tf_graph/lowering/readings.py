@@ -8,9 +8,16 @@ from functools import partial
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from porter.frameworks.tf_graph.lowering import cells, differentiating, inputs, keras_config, recovering, spelled
+from porter.frameworks.tf_graph.lowering import (
+    arithmetic_patterns,
+    cells,
+    gradient_workaround,
+    inputs,
+    keras_config,
+    layer_patterns,
+)
 from porter.frameworks.tf_graph.lowering.reader import GraphSource, Reader
-from porter.frameworks.tf_graph.lowering.rewriting import Rewriter, scopes
+from porter.frameworks.tf_graph.lowering.rewriter import Rewriter, scopes
 from porter.frameworks.tf_graph.nodes import consumers
 from porter.frameworks.tf_graph.saved import SavedGraph
 from porter.network.steps import LOOP, Edge, Needs, Network, Owner, Reading, Sizes
@@ -76,7 +83,7 @@ def _reading(model: SavedGraph, shapes: Sequence[tuple[Sizes, Sizes]], *, frees_
         rewriter = Rewriter(
             network, source.scratch, is_frozen=not model.variable_names, keeps_state=model.changes_itself
         )
-        for recover in (cells.recover, spelled.recover, recovering.recover):
+        for recover in (cells.recover, arithmetic_patterns.recover, layer_patterns.recover):
             recover(rewriter)
     _shorten_names(network)
     reading = Reading(
@@ -118,7 +125,7 @@ def _gradients(
     one_by_one = model.takes_one_sample
     parts = []
     try:
-        with model.graph.as_default(), differentiating.safely():
+        with model.graph.as_default(), gradient_workaround.safely():
             seeds = [tf.placeholder(tensor.dtype) for tensor, _ in outputs]
             found = tf.gradients([tensor for tensor, _ in outputs], [model.tensor(name) for name in names], seeds)
             wanted = {
@@ -131,7 +138,7 @@ def _gradients(
             feed |= {seed.name: slope[rows] for seed, (_, slope) in zip(seeds, outputs, strict=True)}
             with model.undisturbed({}):
                 parts.append(model.run(wanted, feed))
-    except (*differentiating.NO_GRADIENT, ValueError, TypeError):
+    except (*gradient_workaround.NO_GRADIENT, ValueError, TypeError):
         return None
     return {
         name: np.concatenate([part[name] for part in parts])

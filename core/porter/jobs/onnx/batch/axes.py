@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from porter.jobs.onnx.batch import lookups
 from porter.jobs.onnx.batch.steps import Arrival, BatchStep, Blocked, RankUnknown
-from porter.jobs.onnx.draft import Place, small_constant
+from porter.jobs.onnx.edited_graph import Place, small_constant
 from porter.jobs.onnx.sizes import entries_of, sizes_of
 
 

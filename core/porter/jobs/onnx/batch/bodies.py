@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import onnx_ir as ir
 
 from porter.jobs.onnx.batch.steps import BatchStep, Blocked
-from porter.jobs.onnx.draft import Place, bodies
+from porter.jobs.onnx.edited_graph import Place, bodies
 from porter.jobs.onnx.sizes import measured_for, sizes_of
 from porter.support.arrays import Array
 

@@ -1,7 +1,7 @@
 """Batch rules for the operators that take indices. `x[arange(batch), i]` is exported with a constant arange."""
 
 from porter.jobs.onnx.batch.steps import Arrival, BatchStep, Blocked, Lookup, RankUnknown
-from porter.jobs.onnx.draft import Place
+from porter.jobs.onnx.edited_graph import Place
 
 # The rewritten indices need Range.
 _FIRST_OPSET = 11

@@ -4,9 +4,9 @@ import onnx_ir as ir
 
 from porter.jobs.onnx import computed_shapes, edits, storage
 from porter.jobs.onnx.batch import axes, bodies, search
-from porter.jobs.onnx.batch.rewriting import BatchRewriter
+from porter.jobs.onnx.batch.rewriter import BatchRewriter
 from porter.jobs.onnx.batch.search import Flow
-from porter.jobs.onnx.draft import EditedGraph, Place
+from porter.jobs.onnx.edited_graph import EditedGraph, Place
 from porter.jobs.onnx.sizes import sizes_of
 from porter.support.errors import PorterError
 

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from porter.jobs.onnx.batch import axes, bodies
 from porter.jobs.onnx.batch.steps import Arrival, BatchStep, Blocked
-from porter.jobs.onnx.draft import EditedGraph, Place, reads, small_constant
+from porter.jobs.onnx.edited_graph import EditedGraph, Place, reads, small_constant
 from porter.jobs.onnx.sizes import entries_of, sizes_of
 from porter.support.arrays import Array
 from porter.support.errors import PorterError

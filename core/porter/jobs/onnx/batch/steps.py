@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from porter.jobs.onnx.draft import Place, label, small_constant
+from porter.jobs.onnx.edited_graph import Place, label, small_constant
 from porter.jobs.onnx.sizes import sizes_of
 
 

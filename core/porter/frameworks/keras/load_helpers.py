@@ -11,7 +11,7 @@ from typing import Any
 
 from porter.formats import keras_files, locate
 from porter.formats.builtin import FORMATS
-from porter.frameworks.keras import own_layers
+from porter.frameworks.keras import application_layers
 from porter.frameworks.keras.layers import Layer, class_names, walk
 from porter.frameworks.opening import loading
 from porter.support.errors import PorterError
@@ -28,7 +28,7 @@ def usual_settings(library: ModuleType) -> Iterator[None]:
         undo.callback(precision.set_global_policy, precision.global_policy())
         undo.callback(backend.set_floatx, backend.floatx())
         undo.callback(backend.set_image_data_format, backend.image_data_format())
-        undo.enter_context(library.utils.custom_object_scope(own_layers.objects(library)))
+        undo.enter_context(library.utils.custom_object_scope(application_layers.objects(library)))
         backend.set_image_data_format("channels_last")
         backend.set_floatx("float32")
         precision.set_global_policy("float32")

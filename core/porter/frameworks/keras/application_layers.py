@@ -14,7 +14,7 @@ _LAYERS = {
 _OF_ANY_LAYER = {"name", "trainable", "dtype"}
 
 
-def is_one(entry: Mapping[str, Any]) -> bool:
+def includes(entry: Mapping[str, Any]) -> bool:
     kind, config = str(entry["class_name"]).removeprefix("Custom>"), entry.get("config")
     if kind not in _LAYERS or not isinstance(config, dict):
         return False

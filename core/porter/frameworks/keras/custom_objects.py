@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from porter.frameworks.keras import screening
+from porter.frameworks.keras import config_guard
 from porter.frameworks.opening import NeedsLayers
 from porter.support.errors import PorterError, unknown
 
@@ -70,7 +70,7 @@ def substitute(
     seen: set[str] = set()
     used: set[str] = set()
     missing: dict[str, str] = {}
-    for entry in screening.entries(config):
+    for entry in config_guard.entries(config):
         kind, settings = entry["class_name"], entry.get("config")
         names = [_name_of(entry), _without_package(kind)]
         if kind == "function" or (isinstance(settings, dict) and "name" in settings and "Policy" not in kind):
@@ -127,11 +127,11 @@ def _replace(entry: dict[str, Any], name: str, given: object, objects: dict[str,
 def _refuse_missing(
     config: dict[str, Any], objects: Mapping[str, object], missing: dict[str, str], library: ModuleType, path: Path
 ) -> None:
-    hazards = list(screening.hazards(config, library, objects))
+    hazards = list(config_guard.hazards(config, library, objects))
     instances = collections.Counter(entry["class_name"] for entry, _ in hazards)
     others = [
         f"{_name_of(entry)} ({entry['class_name']}) has no translator"
-        for entry in screening.entries(config)
+        for entry in config_guard.entries(config)
         if entry["class_name"] in _ON_TEXT
     ]
     for entry, reason in hazards:

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from porter.jobs.onnx.batch.search import SIZES_AT, Flow
 from porter.jobs.onnx.batch.steps import Lookup
-from porter.jobs.onnx.draft import EditedGraph, Place, label
+from porter.jobs.onnx.edited_graph import EditedGraph, Place, label
 from porter.jobs.onnx.sizes import entries_of, measured_for, sizes_of
 from porter.support.errors import PorterError
 

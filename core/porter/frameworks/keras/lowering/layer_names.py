@@ -4,7 +4,7 @@ import re
 from functools import cache
 
 from porter.frameworks.keras.layers import Layer, children, class_names
-from porter.frameworks.keras.lowering.watching import WatchedCall, is_stock
+from porter.frameworks.keras.lowering.call_trace import WatchedCall, is_stock
 from porter.network.steps import Owner
 
 _GENERIC = re.compile(r"(model|sequential|functional)(_\d+)?")

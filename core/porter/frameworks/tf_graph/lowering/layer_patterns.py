@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from porter.frameworks.tf_graph.lowering.rewriting import Rewriter
+from porter.frameworks.tf_graph.lowering.rewriter import Rewriter
 from porter.network.steps import Edge, Step
 
 _CONVOLUTIONS = {

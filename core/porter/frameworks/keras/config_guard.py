@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator, Mapping
 from types import ModuleType
 from typing import Any
 
-from porter.frameworks.keras import own_layers
+from porter.frameworks.keras import application_layers
 
 _FORBIDDEN = {
     "Lambda": "runs Python code from the file",
@@ -76,7 +76,7 @@ def entries(value: object) -> Iterator[dict[str, Any]]:
 
 def _hazard_in(entry: Mapping[str, Any], library: ModuleType) -> str | None:
     kind, module, config = str(entry["class_name"]), entry.get("module"), entry.get("config")
-    if kind in _PLAIN_VALUES or own_layers.is_one(entry):
+    if kind in _PLAIN_VALUES or application_layers.includes(entry):
         return None
     if kind == "function":
         return _hazard_in_function(entry, library)

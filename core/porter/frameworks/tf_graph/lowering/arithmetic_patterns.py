@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from porter.frameworks.tf_graph.lowering.rewriting import Rewriter
+from porter.frameworks.tf_graph.lowering.rewriter import Rewriter
 from porter.network.steps import Edge, Step
 from porter.support.arrays import Array
 

@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from porter.frameworks.keras.layers import Layer, variables
-from porter.frameworks.keras.lowering.watching import WatchedCall, is_stock, kind_of
+from porter.frameworks.keras.lowering.call_trace import WatchedCall, is_stock, kind_of
 from porter.frameworks.tf_graph.lowering.reader import LayerCall
 from porter.frameworks.tf_graph.lowering.scratch import edge_for
 from porter.network.steps import MERGE_TIME, SPLIT_TIME, Edge, Step

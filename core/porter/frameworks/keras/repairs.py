@@ -16,10 +16,10 @@ from typing import Any
 import numpy as np
 
 from porter.frameworks.framework import Opening
-from porter.frameworks.keras import old_configs, substituting, theano, training_only
+from porter.frameworks.keras import custom_objects, old_configs, theano, training_only
 from porter.frameworks.keras import saved as saved_models
 from porter.frameworks.keras.layers import Layer, walk
-from porter.frameworks.keras.loading import load_weights, restore_masks, usual_settings, widened
+from porter.frameworks.keras.load_helpers import load_weights, restore_masks, usual_settings, widened
 from porter.frameworks.keras.saved import Saved
 from porter.frameworks.opening import loading
 from porter.support.errors import PorterError
@@ -46,7 +46,7 @@ def open_model(path: Path, saved: Saved, opening: Opening, library: ModuleType) 
     past = Repairs(left_behind=training_only.strip(config))
     is_keras_1 = old_configs.is_keras_1(config, saved.version)
     is_rebuilt = library.__name__ == "tf_keras" and old_configs.upgrade(config, from_keras_1=is_keras_1)
-    objects = substituting.substitute(config, given, library, path)
+    objects = custom_objects.substitute(config, given, library, path)
     with loading(path, library.__name__), usual_settings(library):
         if opening.weights:
             model = library.models.model_from_json(json.dumps(config), custom_objects=objects)
@@ -113,7 +113,7 @@ def from_checkpoint(config: dict[str, Any], prefix: Path) -> Layer:
     """Rebuild the Keras 2 model in a SavedModel from its config and checkpoint, without loading its functions."""
     library = importlib.import_module("tf_keras")
     past = Repairs(left_behind=training_only.strip(config))
-    objects = substituting.substitute(config, {}, library, prefix)
+    objects = custom_objects.substitute(config, {}, library, prefix)
     with loading(prefix, library.__name__), usual_settings(library):
         model = library.models.model_from_json(json.dumps(config), custom_objects=objects)
         model.load_weights(str(prefix.absolute())).expect_partial().assert_existing_objects_matched()
