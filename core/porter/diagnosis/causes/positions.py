@@ -40,7 +40,7 @@ def of_rotation(site: Site, theirs: Core, ours: Core, at: str) -> Finding | None
         and factor(*lengths)[1] <= site.tolerance < factor(theirs.queries.heads, ours.queries.heads)[1]
     ):
         return contrast(
-            _KIND, "turns later samples by some positions", "by others", "Pass it the source's position ids.", at
+            _KIND, "rotates later samples by some positions", "by others", "Pass it the source's position ids.", at
         )
     return None
 
@@ -61,13 +61,13 @@ def _check_pairing(site: Site, turns: dict[str, tuple[Turn, Turn]], at: str) -> 
     if not theirs.form or not ours.form or theirs.form == ours.form:
         return None
     lagging = [part for part, both in turns.items() if not _same_channels(site, *both)]
-    source, target = f"turns {theirs.form} of channels (RoPE)", f"turns {ours.form}"
+    source, target = f"rotates {theirs.form} of channels (RoPE)", f"rotates {ours.form}"
     if len(lagging) == 1:
         layer = site.place_of(turns[lagging[0]][1].origin)
         change = f"Reorder the rows of {layer} for that, by its own number of heads."
         return contrast(_KIND, source, f"{target}, and its {lagging[0]} are not in that order", change, layer)
     if lagging and all(factor(*(turn.before for turn in both))[1] <= site.tolerance for both in turns.values()):
-        return contrast(_KIND, source, target, f"Turn {theirs.form}, or reorder the rows of the queries and keys.", at)
+        return contrast(_KIND, source, target, f"Rotate {theirs.form}, or reorder the query and key rows.", at)
     return None
 
 
@@ -75,13 +75,13 @@ def _check_angles(part: str, theirs: Turn, ours: Turn) -> tuple[str, str, str] |
     if theirs.angles is None or ours.angles is None:
         if theirs.angles is ours.angles:
             return None
-        turned, plain = f"turns the {part} by their positions (RoPE)", f"leaves the {part} unturned"
+        turned, plain = f"rotates the {part} by their positions (RoPE)", f"leaves the {part} unrotated"
         return (turned, plain, "Apply RoPE to them.") if theirs.form else (plain, turned, "Remove that.")
     if theirs.angles.shape != ours.angles.shape:
         source, target = (
-            f"turns {2 * angles.shape[1]} channels of a head (RoPE)" for angles in (theirs.angles, ours.angles)
+            f"rotates {2 * angles.shape[1]} channels of a head (RoPE)" for angles in (theirs.angles, ours.angles)
         )
-        return source, target, f"Turn {2 * theirs.angles.shape[1]}."
+        return source, target, f"Rotate {2 * theirs.angles.shape[1]}."
     if np.abs(np.exp(1j * theirs.angles) - np.exp(1j * ours.angles)).max() <= _CLOSE:
         return None
     ratio, error = factor(theirs.rates, ours.rates)
@@ -94,11 +94,11 @@ def _check_angles(part: str, theirs: Turn, ours: Turn) -> tuple[str, str, str] |
         )
         return source, "has other frequencies" if source == target else target, "Give it the source's rope scaling."
     if ratio < 0:
-        return "turns one way (RoPE)", "turns the other way", "Change the sign of the sine."
+        return "rotates one way (RoPE)", "rotates the other way", "Change the sign of the sine."
     if abs(ratio - 1) > _CLOSE:
         source, target = (f"scales RoPE's positions by {abs(turn.rates[0]):.3g}" for turn in (theirs, ours))
         return source, target, "Give it the source's rope scaling."
-    return f"turns the {part} by some positions (RoPE)", "by others", "Pass it the source's position ids."
+    return f"rotates the {part} by some positions (RoPE)", "by others", "Pass it the source's position ids."
 
 
 def of_bias(gap: Array, seen: Array, samples: int, at: str) -> Finding | None:

@@ -144,7 +144,7 @@ def _refuse_missing(
             others.append(reason)
     if missing or others:
         lines = "".join(f"\n  {line}" for line in [*missing.values(), *others])
-        advice = "\nSave a model without what has no translator, and do that part in your own code." if others else ""
+        advice = "\nSave the model without the layers that have no translator; run those yourself." if others else ""
         raise NeedsLayers(
             f"cannot translate {path}, since porter runs no code from a file:{lines}{advice}"
             if missing

@@ -54,7 +54,7 @@ def _from_keras_1(entry: dict[str, Any]) -> None:
     if kind == "Lambda":
         return
     if kind == "BatchNormalization" and settings.pop("mode", 0):
-        raise PorterError(f"{settings.get('name')} is a Keras 1 norm with no stored statistics, which has no rebuild.")
+        raise PorterError(f"{settings.get('name')} is a Keras 1 norm of mode 1 or 2, which porter cannot rebuild.")
     for old in [key for key in settings if key in _UNUSED or key.endswith(("_regularizer", "_constraint"))]:
         del settings[old]
     if kind == "Embedding":

@@ -42,7 +42,7 @@ def flip_kernels(model: Layer) -> bool:
         is_even = (sizes % 2 == 0) | ((np.ravel(layer.strides) > 1) & (sizes > 1))
         if layer.padding == "same" and (is_even.any() or (not layer.weights and sizes.max() > 3)):
             raise PorterError(
-                f"Theano padded {layer.name} otherwise than Keras does now, and porter has no rebuild of that."
+                f"Theano padded {layer.name} differently from today's Keras, and porter cannot reproduce that."
             )
         kernels |= {id(variable): variable for variable in layer.weights if "kernel" in variable.name}
     for variable in kernels.values():

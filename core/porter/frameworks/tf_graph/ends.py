@@ -82,7 +82,7 @@ def _tensor(nodes: Nodes, given: str) -> str:
         raise GraphError(f"it has no tensor {given}. {advice}")
     count = len(graphs.output_types(nodes[name]))
     if index not in ("", *map(str, range(count))) or not count:
-        raise GraphError(f"{given} is no tensor: {name} ({nodes[name].op}) has {count} outputs. Name another.")
+        raise GraphError(f"{given} is not a tensor: {name} ({nodes[name].op}) has {count} outputs. Name another.")
     return full_name(given)
 
 
@@ -129,7 +129,7 @@ def _parsed(name: str, value: str) -> float:
     try:
         return float({"true": "1", "false": "0"}.get(value.lower(), value))
     except ValueError:
-        raise GraphError(f"--start {name}={value} gives no number. Give one, or true or false.") from None
+        raise GraphError(f"--start {name}={value} needs a number, true or false after the =.") from None
 
 
 def _set_constant(nodes: dict[str, Node], tensor: str, value: float) -> None:

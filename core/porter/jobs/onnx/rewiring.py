@@ -53,9 +53,9 @@ def remove(draft: EditedGraph, edit: edits.Remove) -> None:
     fed = fed or given[:1]
     if len(fed) != 1:
         names = some([value.name or "" for value in fed]) or "nothing"
-        raise PorterError(f"cannot bridge over {label(node)}: it reads {names}. In a recipe, name one with `keep`.")
+        raise PorterError(f"cannot remove {label(node)}: it reads {names}. In a recipe, name one with `keep`.")
     if read := [value.name or "" for value in node.outputs[1:] if value.uses() or value.is_graph_output()]:
-        raise PorterError(f"cannot bridge over {label(node)}: its other output {some(read)} is in use.")
+        raise PorterError(f"cannot remove {label(node)}: its other output {some(read)} is in use.")
     old = node.outputs[0]
     draft.changed |= {value for reader, _ in old.uses() for value in reader.outputs}
     if node.graph is not None and node.graph is not draft.graph:

@@ -69,7 +69,7 @@ def _observed_inputs(model: Layer, example: Example) -> tuple[list[Edge], bool]:
     else:
         seen = [(values.shape, values.dtype) for values in example] if example else _recorded_inputs(model)
     if not seen:
-        raise PorterError(f"{model.name} does not say what it takes. Give a sample with --input.")
+        raise PorterError(f"{model.name} does not declare its inputs. Give a sample with --input.")
     named = isinstance(seen, Mapping)
     items = sorted(seen.items()) if named else [(f"input{place}", item) for place, item in enumerate(seen)]
     edges = [_edge(place, name, *item) for place, (name, item) in enumerate(items)]

@@ -88,7 +88,7 @@ def _leaving_loop(loop: ir.Node, body: ir.Graph, places: Places) -> BatchStep:
         before, after = places.get(state), places.get(result)
         is_gained = after is not None and state not in places and sizes_of(start) is not None
         if is_gained or (before and after and before != after):
-            raise Blocked(loop, f"does not keep the batch of {state.name} in one place from turn to turn")
+            raise Blocked(loop, f"does not keep the batch of {state.name} on the same axis in every iteration")
         if before and start not in places:
             repeated[position] = before
     for position in range(len(states), len(loop.outputs)):
