@@ -72,7 +72,7 @@ def _centred(scores: Array, seen: Array) -> Array:
     return np.asarray((scores - scores.sum(-1, keepdims=True) / np.maximum(seen.sum(-1, keepdims=True), 1))[seen])
 
 
-def _describe_head_sharing(heads: Array) -> str:
+def _head_sharing(heads: Array) -> str:
     """Describe how the first sample's key or value heads are repeated for the query heads."""
     first_equal = [next(place for place, other in enumerate(heads) if np.array_equal(other, head)) for head in heads]
     distinct = len(set(first_equal))
@@ -97,7 +97,7 @@ class _Comparison:
         self._unexplained = sides.target.unexplained(ours.mix) or [ours.softmax]
         self._at = site.place_of(self._unexplained[0])
 
-    def _finding_at(self, source: str, target: str, change: str, by: tuple[str, ...] = ()) -> Finding:
+    def _report(self, source: str, target: str, change: str, by: tuple[str, ...] = ()) -> Finding:
         """Make a finding, located at the first unexplained operation that is named in `by`, if there is one."""
         doing = [call for call in self._unexplained if common_name(call) in by]
         return contrast("attention", source, target, change, self._site.place_of(doing[0]) if doing else self._at)
@@ -132,14 +132,14 @@ class _Comparison:
             return None
         if theirs.shape[1] == ours.shape[1]:
             source, target = (f"has {len(side) // self._samples} heads of {side.shape[2]}" for side in (theirs, ours))
-            return self._finding_at(source, target, f"Give it {len(theirs) // self._samples} heads.")
+            return self._report(source, target, f"Give it {len(theirs) // self._samples} heads.")
         if ours.shape[1] == self._samples and theirs.shape[2] == ours.shape[2]:
             source, target = f"attends over {theirs.shape[1]} positions", f"attends across the {self._samples} samples"
-            return self._finding_at(source, target, "Exchange the two axes, or set batch_first.")
+            return self._report(source, target, "Exchange the two axes, or set batch_first.")
         source, target = (
             f"attends within {side.shape[1]} positions, by heads of {side.shape[2]}" for side in (theirs, ours)
         )
-        return self._finding_at(source, target, "Split the positions and the heads as the source does.")
+        return self._report(source, target, "Split the positions and the heads as the source does.")
 
     def _check_head_merging(self) -> Finding | None:
         """Detect that both sides compute the same heads, but merge them in different orders."""
@@ -169,12 +169,10 @@ class _Comparison:
         count = max(len(ours) // self._samples, 1)
         theirs, ours = _normalised(theirs)[:count], _normalised(ours)[:count]
         is_reordered = all(any(self._agree(other, head) for other in theirs) for head in ours)
-        if not is_reordered or _describe_head_sharing(theirs) == _describe_head_sharing(ours):
+        if not is_reordered or _head_sharing(theirs) == _head_sharing(ours):
             return None
-        return self._finding_at(
-            _describe_head_sharing(theirs),
-            _describe_head_sharing(ours),
-            "Repeat the keys and values as the source does.",
+        return self._report(
+            _head_sharing(theirs), _head_sharing(ours), "Repeat the keys and values as the source does."
         )
 
     def _check_head_split(self, theirs: core.Operand, ours: core.Operand) -> Finding | None:
@@ -190,7 +188,7 @@ class _Comparison:
         if factor(turns[0].before, turns[1].before)[1] <= self._site.tolerance and turns[0].form:
             return None
         change = "Split the projections into heads as the source does."
-        return self._finding_at(
+        return self._report(
             "takes each head from some channels", "takes it from others, of the same projection", change
         )
 
@@ -204,7 +202,7 @@ class _Comparison:
             answered = ~ours.hidden.all(-1)
             if not self._agree(theirs.shares[answered], ours.shares[answered]):
                 return None
-            return self._finding_at(
+            return self._report(
                 "treats a query whose keys are all masked in one way", "in another", "Use its mask value."
             )
         source, target = describe_masks(theirs.hidden, ours.hidden)
@@ -214,7 +212,7 @@ class _Comparison:
             gap = float(added[theirs.hidden].mean() - added[seen].mean())
             if abs(gap) > _FITS and np.ptp(added[theirs.hidden]) < _FITS:
                 target = f"only adds {gap:.3g} to the masked scores"
-        return self._finding_at(source, target, "Give it the source's mask.", ("where", "add", "softmax"))
+        return self._report(source, target, "Give it the source's mask.", ("where", "add", "softmax"))
 
     def _check_scores(self) -> Finding | None:
         theirs, ours = self._theirs, self._ours
@@ -222,13 +220,11 @@ class _Comparison:
         gap = np.where(seen, ours.scores, 0) - np.where(seen, theirs.scores, 0)
         extra, error = factor(_centred(theirs.products, seen), _centred(gap, seen))
         if error > _FITS and (masked := np.abs(gap) > _AS_GOOD_AS_HIDDEN).any() and np.abs(gap[~masked]).max() < _FITS:
-            return self._finding_at(
-                *describe_masks(masked & (gap > 0), masked & (gap < 0)), "Give it the source's mask."
-            )
+            return self._report(*describe_masks(masked & (gap > 0), masked & (gap < 0)), "Give it the source's mask.")
         if error > _FITS:
             return positions.of_bias(gap, seen, self._samples, self._at)
         own, _ = factor(_centred(theirs.products, seen), _centred(theirs.scores, seen))
         turns = rotation.turn_of(theirs.queries), rotation.turn_of(theirs.keys)
         earlier = turns[0].scale * turns[1].scale if turns[0] and turns[1] else 1
         source, target = (f"scales the scores by {scale * earlier:.4g}" for scale in (own, own + extra))
-        return self._finding_at(source, target, f"Scale them by {own * earlier:.4g}.", ("mul", "div"))
+        return self._report(source, target, f"Scale them by {own * earlier:.4g}.", ("mul", "div"))

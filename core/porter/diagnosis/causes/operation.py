@@ -84,7 +84,7 @@ def _is_among(values: Array, others: Sequence[Array], tolerance: float = views.R
     return any(views.same_values(other, values, tolerance) for other in others)
 
 
-def _format_call(call: Call, shown: Collection[str] | None = None) -> str:
+def _as_text(call: Call, shown: Collection[str] | None = None) -> str:
     chosen = {name: value for name, value in call.arguments.items() if shown is None or name in shown}
     words = [f"{value}" if _UNNAMED.fullmatch(name) else f"{name}={value}" for name, value in chosen.items()]
     return f"{call.label}({', '.join(words[:_SHOWN])})" if words else call.label
@@ -96,7 +96,7 @@ def _where(call: Call) -> str:
 
 def _format_calls(calls: list[Call]) -> str:
     more = ", …" if len(calls) > _SHOWN else ""
-    return f"{', '.join(map(_format_call, calls[:_SHOWN]))}{more}{_where(calls[0])}"
+    return f"{', '.join(map(_as_text, calls[:_SHOWN]))}{more}{_where(calls[0])}"
 
 
 def _overflow(site: Site, theirs: list[Call], ours: list[Call]) -> Finding | None:
@@ -163,7 +163,7 @@ def _other_arguments(site: Site, theirs: Call, ours: Call) -> Finding | None:
     # An axis means something else in another shape.
     on = [f" on {shape}" if shapes[0] != shapes[1] else "" for shape in shapes]
     source, target = (
-        f"computes {_format_call(call, differing or None)}{shape}{_where(call)}"
+        f"computes {_as_text(call, differing or None)}{shape}{_where(call)}"
         for call, shape in zip((theirs, ours), on, strict=True)
     )
     return contrast(kind, source, target, "Make it compute what the source's does.", site.place_of(ours))
@@ -241,9 +241,7 @@ def _other_operand(
     if views.same_values(theirs.outputs[0], ours.outputs[0], site.tolerance):
         their_moves, our_moves = _rearranging_steps(sides.source, theirs), _rearranging_steps(sides.target, ours)
         at = site.place_of(our_moves[0]) if our_moves else site.place_of(reader) if reader else site.target.name
-        while min(len(their_moves), len(our_moves)) > 1 and _format_call(their_moves[-1]) == _format_call(
-            our_moves[-1]
-        ):
+        while min(len(their_moves), len(our_moves)) > 1 and _as_text(their_moves[-1]) == _as_text(our_moves[-1]):
             their_moves, our_moves = their_moves[:-1], our_moves[:-1]
         change = "The values are the same, in another order. Arrange them as the source does."
         return contrast("operation", _describe_arrangement(their_moves), _describe_arrangement(our_moves), change, at)
@@ -251,10 +249,8 @@ def _other_operand(
         return None
     at = site.place_of(reader) if reader else site.target.name
     passes = f"passes {reader.label if reader else at}"
-    source, target = (
-        f"{passes} {_describe_value(theirs)}",
-        f"{passes} {_describe_value(ours)}{_where(reader) if reader else ''}",
-    )
+    source = f"{passes} {_describe_value(theirs)}"
+    target = f"{passes} {_describe_value(ours)}{_where(reader) if reader else ''}"
     if _origin(ours).in_place:
         overwritten = f"{passes} a tensor that {_origin(ours).label} has overwritten in place{_where(_origin(ours))}"
         return contrast("operation", source, overwritten, "Do not work in place there.", at)

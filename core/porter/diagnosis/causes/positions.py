@@ -163,10 +163,8 @@ def _other_rows(table: str, theirs: Array, ours: Array, at: str) -> Finding | No
     row, start = differing[0]
     shifts = np.unique(theirs - ours)
     change = f"Add {shifts[0]} to the positions." if len(shifts) == 1 else "Compute the positions as the source does."
-    source, target = (
-        f"looks up rows {_format_rows(theirs[row, start:])} of {table}",
-        f"rows {_format_rows(ours[row, start:])}",
-    )
+    source = f"looks up rows {_format_rows(theirs[row, start:])} of {table}"
+    target = f"rows {_format_rows(ours[row, start:])}"
     return contrast(_KIND, source, f"looks up {target}", change, at)
 
 
@@ -188,12 +186,8 @@ def of_lookups(site: Site) -> Finding | None:
     for wanted in _lookups(sides.source):
         for found in _lookups(sides.target):
             is_same_table = relative_error(np.squeeze(wanted.table), np.squeeze(found.table)) <= views.ROUNDING
-            if (
-                is_same_table
-                and wanted.rows.ndim
-                and found.rows.ndim
-                and (_counts_up(wanted.rows) or _counts_up(found.rows))
-            ):
+            have_axes = wanted.rows.ndim and found.rows.ndim
+            if is_same_table and have_axes and (_counts_up(wanted.rows) or _counts_up(found.rows)):
                 return _other_rows(found.name, wanted.rows, found.rows, site.place_of(found.call))
     return None
 

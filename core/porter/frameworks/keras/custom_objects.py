@@ -52,14 +52,14 @@ def _check_arguments(name: str, given: Any, arguments: Mapping[str, object]) -> 
         raise PorterError(f"the function for --layer {name} does not fit ({error}). It must take ({wanted}).") from None
 
 
-def _without_package(name: object) -> str:
+def _bare_name(name: object) -> str:
     """Strip the package from a registered object's name, which Keras writes as `package>name`."""
     return str(name).rpartition(">")[2]
 
 
 def _name_of(entry: Mapping[str, Any]) -> str:
     settings = entry.get("config")
-    return str(settings.get("name", "")) if isinstance(settings, dict) else _without_package(settings)
+    return str(settings.get("name", "")) if isinstance(settings, dict) else _bare_name(settings)
 
 
 def substitute(
@@ -72,7 +72,7 @@ def substitute(
     missing: dict[str, str] = {}
     for entry in config_guard.entries(config):
         kind, settings = entry["class_name"], entry.get("config")
-        names = [_name_of(entry), _without_package(kind)]
+        names = [_name_of(entry), _bare_name(kind)]
         if kind == "function" or (isinstance(settings, dict) and "name" in settings and "Policy" not in kind):
             seen.update(names)
         if name := next((name for name in names if name in given), None):
@@ -90,14 +90,14 @@ def substitute(
             ):
                 value = entry["config"][key] = _name_of(value)
             if isinstance(value, str) and (
-                _without_package(value) in given or not hasattr(library.activations, value.removesuffix("_v2"))
+                _bare_name(value) in given or not hasattr(library.activations, value.removesuffix("_v2"))
             ):
-                seen.add(_without_package(value))
-                if function := {**_WELL_KNOWN, **given}.get(_without_package(value)):
+                seen.add(_bare_name(value))
+                if function := {**_WELL_KNOWN, **given}.get(_bare_name(value)):
                     objects[value] = function
                 elif not hasattr(library.layers, value):
-                    missing[_without_package(value)] = (
-                        f"{_without_package(value)}: an activation that {library.__name__} does not have"
+                    missing[_bare_name(value)] = (
+                        f"{_bare_name(value)}: an activation that {library.__name__} does not have"
                     )
     if unused := [name for name in given if name not in seen | used]:
         raise unknown(f"layer in {path}:", unused[0], sorted(filter(None, seen)))
@@ -137,7 +137,7 @@ def _refuse_missing(
     for entry, reason in hazards:
         kind, name = entry["class_name"], _name_of(entry)
         # Ask once for a class that several layers use.
-        name = _without_package(kind) if instances[kind] > 1 and kind not in _REPLACEABLE else name
+        name = _bare_name(kind) if instances[kind] > 1 and kind not in _REPLACEABLE else name
         if name:
             missing[name] = f"{missing[name]}; {reason}" if name in missing and reason not in missing[name] else reason
         else:

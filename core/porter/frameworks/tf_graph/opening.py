@@ -161,12 +161,10 @@ def _initialisers(meta: Any, nodes: Nodes, forward: Nodes) -> list[str]:
     if main := [name for key in _INIT_COLLECTIONS for name in collected(key)]:
         return main
     # A training graph also has the tables of its input pipeline.
-    return [
-        name for name in collected("table_initializer") if name in nodes and _written_variable(nodes, name) in forward
-    ]
+    return [name for name in collected("table_initializer") if name in nodes and _written_to(nodes, name) in forward]
 
 
-def _written_variable(nodes: Nodes, name: str) -> str:
+def _written_to(nodes: Nodes, name: str) -> str:
     """Return the variable or table that a node writes to."""
     inputs = data_inputs(nodes[name])
     return node_of(origin(nodes, inputs[0])) if inputs else ""
@@ -177,7 +175,7 @@ def _setters(meta: Any, nodes: Nodes, needed: Nodes) -> list[str]:
     if not meta.saver_def.restore_op_name:
         return []
     every = upstream(nodes, [meta.saver_def.restore_op_name])
-    return [name for name in every if nodes[name].op in _SETTERS and _written_variable(nodes, name) in needed]
+    return [name for name in every if nodes[name].op in _SETTERS and _written_to(nodes, name) in needed]
 
 
 def _is_own_restore(node: Node, nodes: Nodes, filename: str) -> bool:

@@ -31,9 +31,7 @@ def method(
     for step in network.steps:
         code.step = step
         code.extras = {name: value_of(edge) for name, edge in step.extras.items()}
-        values.update(
-            zip(step.outputs, _translate_step(code, step, [value_of(edge) for edge in step.inputs]), strict=False)
-        )
+        values.update(zip(step.outputs, _translate(code, step, [value_of(edge) for edge in step.inputs]), strict=False))
     code.step = Step("", "outputs", [], [])
     results = [ending(code, value_of(edge)) for edge in network.outputs]
 
@@ -47,7 +45,7 @@ def method(
     return owner.method(text), names, results
 
 
-def _translate_step(code: Code, step: Step, inputs: list[Value]) -> Sequence[Value]:
+def _translate(code: Code, step: Step, inputs: list[Value]) -> Sequence[Value]:
     """Translate one step. If that fails, return placeholders, so that one pass finds all such steps."""
     try:
         translator, vague = code.attempt.translator_for(step), code.attempt.vague

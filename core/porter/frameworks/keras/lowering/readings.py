@@ -80,11 +80,8 @@ def _weights(model: Layer) -> dict[int, Edge]:
             *getattr(layer, "_non_trainable_variables", ()),
         ] or layer.weights:
             role = str(variable.name).rpartition("/")[2].removesuffix(":0")
-            edges[id(variable)] = (
-                variable,
-                f"{path}/{role}".lstrip("/"),
-                layer_names.weight_label(layer, variable, role),
-            )
+            label = layer_names.weight_label(layer, variable, role)
+            edges[id(variable)] = (variable, f"{path}/{role}".lstrip("/"), label)
     found: dict[int, Edge] = {}
     names: set[str] = set()
     for key, (variable, name, label) in edges.items():

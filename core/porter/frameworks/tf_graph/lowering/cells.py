@@ -52,7 +52,7 @@ class _Cell:
         return [keep * hidden + (1 - keep) * activation(given[:, last] + remembered)]
 
 
-def _reorder_gates(values: Array, order: Sequence[int]) -> Array:
+def _reordered(values: Array, order: Sequence[int]) -> Array:
     parts = np.split(values, len(order), -1)
     return np.concatenate([parts[place] for place in order], -1)
 
@@ -64,12 +64,10 @@ def _layouts(kind: str, arrays: Sequence[Array], features: int, units: int) -> I
         yield arrays
     both = features + units
     if kind == "GRU" and shapes == [(both, 2 * units), (2 * units,), (both, units), (units,)]:
-        kernel, bias = (
-            np.concatenate([_reorder_gates(arrays[place], (1, 0)), arrays[place + 2]], -1) for place in (0, 1)
-        )
+        kernel, bias = (np.concatenate([_reordered(arrays[place], (1, 0)), arrays[place + 2]], -1) for place in (0, 1))
         yield kernel[:features], kernel[features:], bias
     if kind != "GRU" and shapes == [(both, width), (width,)]:
-        kernel, bias = (_reorder_gates(values, (0, 2, 1, 3) if kind == "LSTM" else (0,)) for values in arrays)
+        kernel, bias = (_reordered(values, (0, 2, 1, 3) if kind == "LSTM" else (0,)) for values in arrays)
         yield kernel[:features], kernel[features:], bias
         if kind == "LSTM":
             # TensorFlow 1 adds 1 to the forget gate at each step.
