@@ -1,4 +1,4 @@
-"""The first single operation that has no counterpart on the other side."""
+"""Find the first operation whose result the other model never computes, and say how it differs."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -16,7 +16,7 @@ from porter.verdict.measure import relative_error
 
 _SHOWN = 3
 _UNNAMED = re.compile(r"\d+|self|other|exponent")
-#: What it means if one operation has the same operands on both sides, and differs in such an argument.
+#: The cause to report when an operation gets the same operands on both sides but differs in these arguments.
 _KINDS_OF_ARGUMENTS = {
     "norm-epsilon": "eps|epsilon",
     "activation": "use_gelu|approximate|negative_slope|activations",
@@ -31,11 +31,11 @@ _MAY_OVERFLOW = ("pow", "mul", "exp", "square", "matmul", "sum", "add", "tocopy"
 
 def explain(site: Site) -> Finding | None:
     sides = site.operations
-    return _between(site, sides, sides.source.end, sides.target.end) if sides else None
+    return _compare_up_to(site, sides, sides.source.end, sides.target.end) if sides else None
 
 
 def explain_drowned(site: Site) -> Finding | None:
-    """For an output whose large values hide the difference: look into the parts that it is made of."""
+    """Compare the operands of the last operation, for an output whose large values hide the difference."""
     if (sides := site.operations) is None:
         return None
     theirs, ours = _origin(sides.source.end), _origin(sides.target.end)
@@ -43,11 +43,11 @@ def explain_drowned(site: Site) -> Finding | None:
         return None
     for expected, actual in zip(theirs.inputs, ours.inputs, strict=False):
         if site.tolerance < views.closest([expected], [actual]).error < np.inf:
-            return _between(site, sides, maker(theirs, expected), maker(ours, actual))
+            return _compare_up_to(site, sides, maker(theirs, expected), maker(ours, actual))
     return None
 
 
-def _between(site: Site, sides: Stretches, their_end: Call, our_end: Call) -> Finding | None:
+def _compare_up_to(site: Site, sides: Stretches, their_end: Call, our_end: Call) -> Finding | None:
     theirs, ours = sides.source.unexplained(their_end), sides.target.unexplained(our_end)
     if not theirs and not ours:
         return _other_operand(site, sides, their_end, our_end)
@@ -65,26 +65,26 @@ def _between(site: Site, sides: Stretches, their_end: Call, our_end: Call) -> Fi
     while theirs and ours and common_name(theirs[-1]) == common_name(ours[-1]):
         theirs, ours = theirs[:-1], ours[:-1]
     if not ours:
-        return contrast("operation", f"computes {_listed(theirs)}", "does not", "Add that step.", at)
+        return contrast("operation", f"computes {_format_calls(theirs)}", "does not", "Add that step.", at)
     if not theirs:
-        return contrast("operation", "has no such step", f"computes {_listed(ours)}", "Remove that step.", at)
-    # A layer that is spelled in two ways may just as well differ in its weights.
+        return contrast("operation", "has no such step", f"computes {_format_calls(ours)}", "Remove that step.", at)
+    # A layer that the two sides implement differently may differ in its weights instead.
     if _weights_differ(theirs, ours):
         return None
     change = "Compute it as the source does."
-    return contrast("operation", f"computes {_listed(theirs)}", f"computes {_listed(ours)}", change, at)
+    return contrast("operation", f"computes {_format_calls(theirs)}", f"computes {_format_calls(ours)}", change, at)
 
 
 def _weights_differ(theirs: list[Call], ours: list[Call]) -> bool:
     expected, actual = ([values for call in calls for values in call.weights.values()] for calls in (theirs, ours))
-    return bool(expected) and any(not _among(values, expected) for values in actual)
+    return bool(expected) and any(not _is_among(values, expected) for values in actual)
 
 
-def _among(values: Array, others: Sequence[Array], tolerance: float = views.ROUNDING) -> bool:
+def _is_among(values: Array, others: Sequence[Array], tolerance: float = views.ROUNDING) -> bool:
     return any(views.same_values(other, values, tolerance) for other in others)
 
 
-def _spelled(call: Call, shown: Collection[str] | None = None) -> str:
+def _as_text(call: Call, shown: Collection[str] | None = None) -> str:
     chosen = {name: value for name, value in call.arguments.items() if shown is None or name in shown}
     words = [f"{value}" if _UNNAMED.fullmatch(name) else f"{name}={value}" for name, value in chosen.items()]
     return f"{call.label}({', '.join(words[:_SHOWN])})" if words else call.label
@@ -94,25 +94,25 @@ def _where(call: Call) -> str:
     return f" at {call.line}" if call.line else f" in {call.name}" if call.name else ""
 
 
-def _listed(calls: list[Call]) -> str:
+def _format_calls(calls: list[Call]) -> str:
     more = ", …" if len(calls) > _SHOWN else ""
-    return f"{', '.join(map(_spelled, calls[:_SHOWN]))}{more}{_where(calls[0])}"
+    return f"{', '.join(map(_as_text, calls[:_SHOWN]))}{more}{_where(calls[0])}"
 
 
 def _overflow(site: Site, theirs: list[Call], ours: list[Call]) -> Finding | None:
-    """A later step may turn the infinity into an ordinary zero."""
+    """Detect an overflow in the target. It may not reach the output, as a later step can turn infinity into zero."""
     if not all(np.isfinite(call.outputs[0]).all() for call in theirs):
         return None
     for call in ours:
         was_finite = all(np.isfinite(values).all() for values in [*call.inputs, *call.constants])
         if was_finite and common_name(call) in _MAY_OVERFLOW and np.isposinf(call.outputs[0]).any():
-            overflows = f"overflows in {_listed([call])}"
+            overflows = f"overflows in {_format_calls([call])}"
             return contrast("non-finite", "stays finite", overflows, "Compute it in float32.", site.place_of(call))
     return None
 
 
 def _dilation(calls: list[Call]) -> int | None:
-    """Of the first convolution. TensorFlow spells a dilated one as three operations."""
+    """Return the first convolution's dilation. TensorFlow implements a dilated one as three operations."""
     for call in calls[:2]:
         is_spread = common_name(call) == "spacetobatchnd"
         if is_spread or common_name(call) == "convolution":
@@ -130,10 +130,10 @@ def _other_dilation(site: Site, theirs: list[Call], ours: list[Call]) -> Finding
 
 
 def _same_operation(site: Site, sides: Stretches, theirs: Call, ours: Call, has_same_steps: bool) -> Finding | None:
-    """On both sides, it is the first whose result is new. So it differs in something that it was given."""
-    strays = [values for values in ours.inputs if not _among(values, theirs.inputs, site.tolerance)]
+    """Both sides first differ at the same kind of operation: find which operand, argument or constant differs."""
+    strays = [values for values in ours.inputs if not _is_among(values, theirs.inputs, site.tolerance)]
     if strays or len(ours.inputs) != len(theirs.inputs):
-        missed = [values for values in theirs.inputs if not _among(values, ours.inputs, site.tolerance)]
+        missed = [values for values in theirs.inputs if not _is_among(values, ours.inputs, site.tolerance)]
         if strays and missed and has_same_steps:
             return _other_operand(site, sides, maker(theirs, missed[0]), maker(ours, strays[0]), ours)
         return None
@@ -163,19 +163,19 @@ def _other_arguments(site: Site, theirs: Call, ours: Call) -> Finding | None:
     # An axis means something else in another shape.
     on = [f" on {shape}" if shapes[0] != shapes[1] else "" for shape in shapes]
     source, target = (
-        f"computes {_spelled(call, differing or None)}{shape}{_where(call)}"
+        f"computes {_as_text(call, differing or None)}{shape}{_where(call)}"
         for call, shape in zip((theirs, ours), on, strict=True)
     )
     return contrast(kind, source, target, "Make it compute what the source's does.", site.place_of(ours))
 
 
 def _is_same_constant(theirs: Call, ours: Call, expected: Array, actual: Array) -> bool:
-    """Frameworks lay out kernels and maps in their own ways, so of those only the values count."""
+    """Compare two constants, ignoring the order of the values where frameworks lay them out differently."""
     expected, actual = np.squeeze(expected), np.squeeze(actual)
     is_table = common_name(ours) in ("add", "mul") and actual.ndim <= 2 and len(ours.constants) == 1
     if expected.shape == actual.shape and (is_table or theirs.conventions.name == ours.conventions.name):
         return relative_error(expected, actual) <= views.ROUNDING
-    return _among(actual, theirs.constants)
+    return _is_among(actual, theirs.constants)
 
 
 def _other_constants(site: Site, theirs: Call, ours: Call) -> Finding | None:
@@ -198,7 +198,7 @@ def _summary(values: Array) -> str:
 
 
 def _other_weights(site: Site, theirs: Call, ours: Call, name: str, expected: Array) -> Finding | None:
-    """Of a layer that no trace showed, or whose weight the source computes."""
+    """Detect wrong weights in a layer that was not traced as one, or whose weight the source computes."""
     replaced = {}
     for key, stored in ours.weights.items():
         options = [values for values in theirs.constants if values.size == stored.size]
@@ -225,7 +225,7 @@ def _origin(call: Call) -> Call:
     return call
 
 
-def _value_of(call: Call) -> str:
+def _describe_value(call: Call) -> str:
     call = _origin(call)
     if call.kind == "input":
         return "the input" if call.name == "input" else f"the input {call.name}"
@@ -235,33 +235,34 @@ def _value_of(call: Call) -> str:
 def _other_operand(
     site: Site, sides: Stretches, theirs: Call, ours: Call, reader: Call | None = None
 ) -> Finding | None:
-    """Both sides have both values, so they take different ones, or arrange one differently."""
+    """Detect that the two sides pass different tensors to an operation, or the same values in another order."""
     if views.closest(theirs.outputs, ours.outputs).error <= site.tolerance:
         return None
     if views.same_values(theirs.outputs[0], ours.outputs[0], site.tolerance):
-        their_moves, our_moves = _moves(sides.source, theirs), _moves(sides.target, ours)
+        their_moves, our_moves = _rearranging_steps(sides.source, theirs), _rearranging_steps(sides.target, ours)
         at = site.place_of(our_moves[0]) if our_moves else site.place_of(reader) if reader else site.target.name
-        while min(len(their_moves), len(our_moves)) > 1 and _spelled(their_moves[-1]) == _spelled(our_moves[-1]):
+        while min(len(their_moves), len(our_moves)) > 1 and _as_text(their_moves[-1]) == _as_text(our_moves[-1]):
             their_moves, our_moves = their_moves[:-1], our_moves[:-1]
         change = "The values are the same, in another order. Arrange them as the source does."
-        return contrast("operation", _arranges(their_moves), _arranges(our_moves), change, at)
+        return contrast("operation", _describe_arrangement(their_moves), _describe_arrangement(our_moves), change, at)
     if not reader and site.fed_alike:
         return None
     at = site.place_of(reader) if reader else site.target.name
     passes = f"passes {reader.label if reader else at}"
-    source, target = f"{passes} {_value_of(theirs)}", f"{passes} {_value_of(ours)}{_where(reader) if reader else ''}"
+    source = f"{passes} {_describe_value(theirs)}"
+    target = f"{passes} {_describe_value(ours)}{_where(reader) if reader else ''}"
     if _origin(ours).in_place:
         overwritten = f"{passes} a tensor that {_origin(ours).label} has overwritten in place{_where(_origin(ours))}"
         return contrast("operation", source, overwritten, "Do not work in place there.", at)
     return contrast("operation", source, target, "Pass it the value that the source does.", at)
 
 
-def _moves(side: Stretch, end: Call) -> list[Call]:
+def _rearranging_steps(side: Stretch, end: Call) -> list[Call]:
     steps = side.steps_before(end) or [end]
     return [call for call in steps if not call.weights and call.parents and common_name(call) != "clone"]
 
 
-def _arranges(moves: list[Call]) -> str:
+def _describe_arrangement(moves: list[Call]) -> str:
     if join := next((call for call in moves if len(call.parents) > 1), None):
-        return f"joins {', then '.join(map(_value_of, join.parents[:_SHOWN]))}"
-    return f"arranges them by {_listed(moves)}" if moves else "leaves them in their order"
+        return f"joins {', then '.join(map(_describe_value, join.parents[:_SHOWN]))}"
+    return f"arranges them by {_format_calls(moves)}" if moves else "leaves them in their order"

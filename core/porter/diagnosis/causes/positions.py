@@ -1,4 +1,4 @@
-"""Another form or base of rotary positions, another position bias, or other rows of a position table."""
+"""Detect a difference in RoPE, in a position bias, or in the rows that are read from a position table."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -26,12 +26,12 @@ def of_rotation(site: Site, theirs: Core, ours: Core, at: str) -> Finding | None
         if source is None or target is None:
             return None
         turns[part] = (source, target)
-    if finding := _of_form(site, turns, at):
+    if finding := _check_pairing(site, turns, at):
         return finding
     if not all(_same_channels(site, *both) for both in turns.values()):
         return None
     for part, both in turns.items():
-        if words := _of_angles(part, *both):
+        if words := _check_angles(part, *both):
             return contrast(_KIND, *words, at)
     # The first sample may be the one that has no padding.
     lengths = (np.linalg.norm(side.queries.heads, axis=2) for side in (theirs, ours))
@@ -40,13 +40,13 @@ def of_rotation(site: Site, theirs: Core, ours: Core, at: str) -> Finding | None
         and factor(*lengths)[1] <= site.tolerance < factor(theirs.queries.heads, ours.queries.heads)[1]
     ):
         return contrast(
-            _KIND, "turns later samples by some positions", "by others", "Pass it the source's position ids.", at
+            _KIND, "rotates later samples by some positions", "by others", "Pass it the source's position ids.", at
         )
     return None
 
 
 def _same_channels(site: Site, theirs: Turn, ours: Turn) -> bool:
-    """Before the turn, each in the order of its own form."""
+    """Whether the heads agree before the rotation, allowing for each side's way of pairing channels."""
     if not theirs.form or not ours.form or theirs.form == ours.form:
         return factor(theirs.before, ours.before)[1] <= site.tolerance
     width = ours.before.shape[1]
@@ -56,32 +56,32 @@ def _same_channels(site: Site, theirs: Turn, ours: Turn) -> bool:
     )
 
 
-def _of_form(site: Site, turns: dict[str, tuple[Turn, Turn]], at: str) -> Finding | None:
+def _check_pairing(site: Site, turns: dict[str, tuple[Turn, Turn]], at: str) -> Finding | None:
     theirs, ours = turns["queries"]
     if not theirs.form or not ours.form or theirs.form == ours.form:
         return None
     lagging = [part for part, both in turns.items() if not _same_channels(site, *both)]
-    source, target = f"turns {theirs.form} of channels (RoPE)", f"turns {ours.form}"
+    source, target = f"rotates {theirs.form} of channels (RoPE)", f"rotates {ours.form}"
     if len(lagging) == 1:
         layer = site.place_of(turns[lagging[0]][1].origin)
         change = f"Reorder the rows of {layer} for that, by its own number of heads."
         return contrast(_KIND, source, f"{target}, and its {lagging[0]} are not in that order", change, layer)
     if lagging and all(factor(*(turn.before for turn in both))[1] <= site.tolerance for both in turns.values()):
-        return contrast(_KIND, source, target, f"Turn {theirs.form}, or reorder the rows of the queries and keys.", at)
+        return contrast(_KIND, source, target, f"Rotate {theirs.form}, or reorder the query and key rows.", at)
     return None
 
 
-def _of_angles(part: str, theirs: Turn, ours: Turn) -> tuple[str, str, str] | None:
+def _check_angles(part: str, theirs: Turn, ours: Turn) -> tuple[str, str, str] | None:
     if theirs.angles is None or ours.angles is None:
         if theirs.angles is ours.angles:
             return None
-        turned, plain = f"turns the {part} by their positions (RoPE)", f"leaves the {part} unturned"
+        turned, plain = f"rotates the {part} by their positions (RoPE)", f"leaves the {part} unrotated"
         return (turned, plain, "Apply RoPE to them.") if theirs.form else (plain, turned, "Remove that.")
     if theirs.angles.shape != ours.angles.shape:
         source, target = (
-            f"turns {2 * angles.shape[1]} channels of a head (RoPE)" for angles in (theirs.angles, ours.angles)
+            f"rotates {2 * angles.shape[1]} channels of a head (RoPE)" for angles in (theirs.angles, ours.angles)
         )
-        return source, target, f"Turn {2 * theirs.angles.shape[1]}."
+        return source, target, f"Rotate {2 * theirs.angles.shape[1]}."
     if np.abs(np.exp(1j * theirs.angles) - np.exp(1j * ours.angles)).max() <= _CLOSE:
         return None
     ratio, error = factor(theirs.rates, ours.rates)
@@ -94,15 +94,15 @@ def _of_angles(part: str, theirs: Turn, ours: Turn) -> tuple[str, str, str] | No
         )
         return source, "has other frequencies" if source == target else target, "Give it the source's rope scaling."
     if ratio < 0:
-        return "turns one way (RoPE)", "turns the other way", "Change the sign of the sine."
+        return "rotates one way (RoPE)", "rotates the other way", "Change the sign of the sine."
     if abs(ratio - 1) > _CLOSE:
         source, target = (f"scales RoPE's positions by {abs(turn.rates[0]):.3g}" for turn in (theirs, ours))
         return source, target, "Give it the source's rope scaling."
-    return f"turns the {part} by some positions (RoPE)", "by others", "Pass it the source's position ids."
+    return f"rotates the {part} by some positions (RoPE)", "by others", "Pass it the source's position ids."
 
 
 def of_bias(gap: Array, seen: Array, samples: int, at: str) -> Finding | None:
-    """`gap` is between the two sides' scores. A bias depends on the positions, and not on what is there."""
+    """Detect a position bias: `gap`, the difference between the sides' scores, depends on positions alone."""
     steps = np.where(seen[..., 1:] & seen[..., :-1], np.diff(gap), np.nan)
     if samples > 1 and len(steps) % samples == 0:
         first, second = np.split(steps, samples)[:2]
@@ -133,7 +133,7 @@ def _rows_in(table: Array, values: Array) -> Array | None:
 
 
 def _lookups(side: Stretch) -> Iterator[_Lookup]:
-    """Whether by an embedding or by a slice."""
+    """Yield each read of a table's rows, whether by an embedding or by a slice."""
     for call in side.steps:
         for name, table in call.weights.items():
             taken = (
@@ -144,12 +144,12 @@ def _lookups(side: Stretch) -> Iterator[_Lookup]:
                     yield _Lookup(table, rows, call, name)
 
 
-def _counts(rows: Array) -> bool:
-    """Positions count up, but for padding. Tokens do not."""
+def _counts_up(rows: Array) -> bool:
+    """Whether the indices mostly count up, as positions do and tokens do not."""
     return rows.shape[-1] > 1 and float((np.diff(rows) == 1).mean()) >= 0.5
 
 
-def _shown(rows: Array) -> str:
+def _format_rows(rows: Array) -> str:
     return f"{', '.join(map(str, rows[:5]))}{', …' if len(rows) > 5 else ''}"
 
 
@@ -163,17 +163,18 @@ def _other_rows(table: str, theirs: Array, ours: Array, at: str) -> Finding | No
     row, start = differing[0]
     shifts = np.unique(theirs - ours)
     change = f"Add {shifts[0]} to the positions." if len(shifts) == 1 else "Compute the positions as the source does."
-    source, target = f"looks up rows {_shown(theirs[row, start:])} of {table}", f"rows {_shown(ours[row, start:])}"
+    source = f"looks up rows {_format_rows(theirs[row, start:])} of {table}"
+    target = f"rows {_format_rows(ours[row, start:])}"
     return contrast(_KIND, source, f"looks up {target}", change, at)
 
 
 def of_embedding(site: Site) -> Finding | None:
-    """Both sides have the same table, and read other rows of it."""
+    """Detect that both sides have the same position embedding, but read different rows of it."""
     source, target = site.source, site.target
     if source.kind == target.kind == "embedding" and source.inputs and target.inputs:
         tables = [next(iter(call.weights.values())) for call in (source, target)]
         theirs, ours = source.inputs[0], target.inputs[0]
-        are_positions = not source.parents or not target.parents or _counts(theirs) or _counts(ours)
+        are_positions = not source.parents or not target.parents or _counts_up(theirs) or _counts_up(ours)
         if are_positions and theirs.ndim and relative_error(*tables) <= views.ROUNDING:
             return _other_rows(target.name, theirs, ours, target.name)
     return None
@@ -185,13 +186,14 @@ def of_lookups(site: Site) -> Finding | None:
     for wanted in _lookups(sides.source):
         for found in _lookups(sides.target):
             is_same_table = relative_error(np.squeeze(wanted.table), np.squeeze(found.table)) <= views.ROUNDING
-            if is_same_table and wanted.rows.ndim and found.rows.ndim and (_counts(wanted.rows) or _counts(found.rows)):
+            have_axes = wanted.rows.ndim and found.rows.ndim
+            if is_same_table and have_axes and (_counts_up(wanted.rows) or _counts_up(found.rows)):
                 return _other_rows(found.name, wanted.rows, found.rows, site.place_of(found.call))
     return None
 
 
 def of_fixed_table(site: Site, call: Call, expected: Array, actual: Array) -> Finding | None:
-    """Two constants that differ, if they are sines and cosines that are added to a sequence."""
+    """Explain two constants that differ, if they are sinusoidal position tables that are added to a sequence."""
     sequence = call.inputs[0]
     if common_name(call) != "add" or sequence.ndim != 3 or expected.size != actual.size:
         return None

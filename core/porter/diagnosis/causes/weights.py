@@ -1,4 +1,4 @@
-"""Weights that are permuted, swapped, rounded or simply other, in the layer at the site."""
+"""Detect permuted, swapped, rounded or otherwise wrong weights in the first layer that differs."""
 
 import itertools
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from porter.support.arrays import Array
 
 
 def _by_shape(source: Call, target: Call) -> Iterator[dict[str, Array]]:
-    """For layers that porter does not know: each way to take the source's tensors by their sizes."""
+    """Yield each way to pair the tensors by shape, for a kind of layer that porter does not know."""
     candidates = [view for theirs in source.weights.values() for view in (theirs, theirs.T)]
     options = []
     for ours in target.weights.values():
@@ -45,11 +45,11 @@ def explain(site: Site) -> Finding | None:
     filled = weight_roles.fill(target, roles) if roles else None
     candidates = [filled.weights] if filled else _by_shape(source, target)
     for expected in candidates:
-        wrong = _wrong(target, expected)
+        wrong = _wrong_tensors(target, expected)
         if wrong and _restores(site, expected):
-            kind, message = relation.classify(wrong, expected, target.weights, _elsewhere(site, expected))
+            kind, message = relation.classify(wrong, expected, target.weights, _other_tensors(site, expected))
             return _confirmed(site, expected, kind, message)
-    if filled and filled.leftover and not _wrong(target, filled.weights) and _lacks_only(site, filled.leftover):
+    if filled and filled.leftover and not _wrong_tensors(target, filled.weights) and _lacks_only(site, filled.leftover):
         role = next(iter(filled.leftover))
         return Finding(
             "weights-differ",
@@ -59,14 +59,14 @@ def explain(site: Site) -> Finding | None:
 
 
 def _confirmed(site: Site, expected: dict[str, Array], kind: str, message: str) -> Finding:
-    """A layer that agrees is not enough: its weights may be right to differ, for the sake of what follows."""
+    """Check the corrected weights on the whole model, since they may differ on purpose to suit a later layer."""
     if site.outputs_restored_by(expected):
         return Finding(kind, f"{message}\nWith the source's values, the outputs agree.")
     every = dict(expected)
     for ours, theirs in site.pairing.partners.items():
         filled = None if ours in site.pairing.agreed else weight_roles.fill(ours, weight_roles.canonical(theirs) or {})
         if filled and ours is not site.target and ours not in site.pairing.excused:
-            every |= {name: filled.weights[name] for name in _wrong(ours, filled.weights)}
+            every |= {name: filled.weights[name] for name in _wrong_tensors(ours, filled.weights)}
     if len(every) > len(expected) and site.outputs_restored_by(every):
         others = f"{len(every) - len(expected)} more tensors differ."
         return Finding(kind, f"{message}\n{others} With the source's values in all, the outputs agree.")
@@ -75,7 +75,7 @@ def _confirmed(site: Site, expected: dict[str, Array], kind: str, message: str) 
     return Finding(kind, f"{message}\nWith the source's values this layer agrees, but the next does not.", partial=True)
 
 
-def _wrong(target: Call, expected: dict[str, Array]) -> list[str]:
+def _wrong_tensors(target: Call, expected: dict[str, Array]) -> list[str]:
     wrong = relation.differing(expected, target.weights)
     biases = [name for name in wrong if "bias" in name]
     if target.kind in ("lstm", "rnn") and biases:
@@ -88,7 +88,7 @@ def _wrong(target: Call, expected: dict[str, Array]) -> list[str]:
 
 
 def _restores(site: Site, expected: dict[str, Array]) -> bool:
-    """Also when the layer has a second fault in its epsilon, or a bias that was folded elsewhere."""
+    """Whether these weights make the layer agree, allowing for a wrong epsilon or a bias that was folded elsewhere."""
     if site.restored_by(expected):
         return True
     epsilon = site.source.config.get("epsilon")
@@ -99,7 +99,7 @@ def _restores(site: Site, expected: dict[str, Array]) -> bool:
 
 
 def _lacks_only(site: Site, leftover: dict[str, Array], expected: dict[str, Array] | None = None) -> bool:
-    """Whether the source's layer equals the target's once those roles are made neutral."""
+    """Whether the layers agree once the source's `leftover` tensors, which the target lacks, are made neutral."""
     roles = {
         role: values for role, values in (weight_roles.canonical(site.source) or {}).items() if role not in leftover
     }
@@ -109,8 +109,8 @@ def _lacks_only(site: Site, leftover: dict[str, Array], expected: dict[str, Arra
     return views.closest(theirs, ours).error <= site.tolerance
 
 
-def _elsewhere(site: Site, expected: dict[str, Array]) -> dict[str, Array]:
-    """The layer's other roles, and the source's other layers under the target's names where known."""
+def _other_tensors(site: Site, expected: dict[str, Array]) -> dict[str, Array]:
+    """Collect the tensors that may have been loaded by mistake: this layer's others, and other source layers'."""
     names = {theirs: ours.name for ours, theirs in site.pairing.partners.items()}
     others = {name: expected[name] for name in relation.differing(expected, site.target.weights)}
     for call in site.pairing.source.calls:

@@ -1,8 +1,8 @@
-"""Say in Keras 2's words what older configs meant. No library loads some of them any more."""
+"""Upgrade old configs to Keras 2's format, since no library loads some of them any more."""
 
 from typing import Any
 
-from porter.frameworks.keras.screening import entries
+from porter.frameworks.keras.config_guard import entries
 from porter.support.errors import PorterError
 
 _CLASSES = {
@@ -36,7 +36,7 @@ def is_keras_1(config: dict[str, Any], version: str) -> bool:
     return any(isinstance(entry.get("config"), dict) and _MARKS & set(entry["config"]) for entry in entries(config))
 
 
-def _merge(entry: dict[str, Any]) -> None:
+def _upgrade_merge(entry: dict[str, Any]) -> None:
     settings = entry["config"]
     mode = settings.get("mode")
     if isinstance(mode, str) and mode in _MERGES:
@@ -54,7 +54,7 @@ def _from_keras_1(entry: dict[str, Any]) -> None:
     if kind == "Lambda":
         return
     if kind == "BatchNormalization" and settings.pop("mode", 0):
-        raise PorterError(f"{settings.get('name')} is a Keras 1 norm with no stored statistics, which has no rebuild.")
+        raise PorterError(f"{settings.get('name')} is a Keras 1 norm of mode 1 or 2, which porter cannot rebuild.")
     for old in [key for key in settings if key in _UNUSED or key.endswith(("_regularizer", "_constraint"))]:
         del settings[old]
     if kind == "Embedding":
@@ -73,21 +73,22 @@ def _from_keras_1(entry: dict[str, Any]) -> None:
 
 
 def _drop_usual_window(nodes: object) -> None:
-    """Keras writes a function's name for such an argument, and cannot read that. This one is the default."""
+    """Remove `window_fn="hann_window"`. It is the default, and Keras cannot read back the name that it wrote."""
     if isinstance(nodes, dict) and nodes.get("window_fn") == "hann_window":
         del nodes["window_fn"]
-    for item in nodes if isinstance(nodes, list) else ():
-        _drop_usual_window(item)
+    if isinstance(nodes, list):
+        for item in nodes:
+            _drop_usual_window(item)
 
 
 def upgrade(config: dict[str, Any], *, from_keras_1: bool) -> bool:
-    """Changes the config. Gives whether some layer is now another class than the one that was saved."""
+    """Upgrade the config in place. Return whether any layer now has a different class than it was saved with."""
     is_rebuilt = from_keras_1
     for entry in entries(config):
         if not isinstance(entry.get("config"), dict):
             continue
         if entry["class_name"] == "Merge":
-            _merge(entry)
+            _upgrade_merge(entry)
             is_rebuilt = True
         elif from_keras_1:
             _from_keras_1(entry)

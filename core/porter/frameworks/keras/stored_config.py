@@ -20,7 +20,7 @@ class ConfigNode:
     kind: str
     settings: Mapping[str, object]
     parents: tuple["ConfigNode", ...]
-    #: All its arguments.
+    #: All the layer's arguments. `settings` has only those that are compared.
     config: Mapping[str, Any] = field(default_factory=dict)
 
 
@@ -29,7 +29,7 @@ def is_idle(kind: str) -> bool:
 
 
 def _names_in(value: object) -> Iterator[str]:
-    """The layers that a call reads, in the spelling of Keras 2 or 3."""
+    """Yield the names of the layers that a call reads, from a config of Keras 2 or 3."""
     if isinstance(value, list) and len(value) in (3, 4) and isinstance(value[0], str) and isinstance(value[1], int):
         yield value[0]
     elif isinstance(value, list | dict):
@@ -59,10 +59,10 @@ def _node(layer: Mapping[str, Any], parents: tuple[ConfigNode, ...]) -> ConfigNo
     return ConfigNode(name, kind, settings, parents, config)
 
 
-def _graph(
+def _add_layers(
     model: Mapping[str, Any], fed: tuple[ConfigNode, ...], everything: dict[str, list[ConfigNode]]
 ) -> ConfigNode:
-    """Adds each layer to `everything`, nested models' too, and gives the last."""
+    """Add each layer to `everything`, including those of nested models, and return the last."""
     config = model["config"]
     own: dict[str, ConfigNode] = {}
     last = fed
@@ -72,7 +72,7 @@ def _graph(
         if layer["class_name"] == "InputLayer":
             node = fed[0] if fed else ConfigNode("input", "InputLayer", {}, ())
         elif isinstance(layer["config"], list) or "layers" in layer["config"]:
-            node = _graph(layer, parents, everything)
+            node = _add_layers(layer, parents, everything)
         else:
             node = _node(layer, parents)
             everything.setdefault(node.name, []).append(node)
@@ -82,8 +82,8 @@ def _graph(
 
 
 def main_path(model: Mapping[str, Any]) -> list[ConfigNode]:
-    """From the input to the last layer, by way of each layer's first argument."""
-    path = [_graph(model, (ConfigNode("input", "InputLayer", {}, ()),), {})]
+    """List the layers from the input to the output, following each layer's first argument."""
+    path = [_add_layers(model, (ConfigNode("input", "InputLayer", {}, ()),), {})]
     while path[-1].parents:
         path.append(path[-1].parents[0])
     return path[::-1]
@@ -92,14 +92,14 @@ def main_path(model: Mapping[str, Any]) -> list[ConfigNode]:
 def compare(
     stored: Mapping[str, Any], built: Mapping[str, Any], layers: Mapping[str, str]
 ) -> tuple[str | None, list[str]]:
-    """The first difference, and the kinds of layer that the stored model runs before the network.
+    """Return the first difference, and the kinds of layer that the stored model runs before the network.
 
     `layers` gives the stored name for each layer of the built model that has weights.
     """
     stored_nodes: dict[str, list[ConfigNode]] = {}
     built_nodes: dict[str, list[ConfigNode]] = {}
-    _graph(stored, (), stored_nodes)
-    output = _graph(built, (), built_nodes)
+    _add_layers(stored, (), stored_nodes)
+    output = _add_layers(built, (), built_nodes)
     compared: set[tuple[ConfigNode, ConfigNode]] = set()
     preprocessing: list[ConfigNode] = []
 
@@ -140,11 +140,11 @@ def compare(
 
 
 def weighted_difference(stored: Mapping[str, Any], built: Mapping[str, Any], paths: Mapping[str, str]) -> str | None:
-    """In the arguments of a layer with weights. `paths` gives the stored model's for each of the built one's."""
+    """Describe the first differing argument of a layer with weights. `paths` maps built names to stored paths."""
     stored_nodes: dict[str, list[ConfigNode]] = {}
     built_nodes: dict[str, list[ConfigNode]] = {}
-    _graph(stored, (), stored_nodes)
-    _graph(built, (), built_nodes)
+    _add_layers(stored, (), stored_nodes)
+    _add_layers(built, (), built_nodes)
     last = [name for name in built_nodes if name in paths][-1]
     for name, path in paths.items():
         # Keras 2 has slashes in some layers' own names.
@@ -154,13 +154,13 @@ def weighted_difference(stored: Mapping[str, Any], built: Mapping[str, Any], pat
         for theirs, ours in zip(found, built_nodes.get(name, []), strict=False):
             unseen = {"padding", "activation"} if name == last else {"padding"}
             for key in sorted((theirs.settings.keys() & ours.settings.keys()) - unseen):
-                if _plainly(theirs.settings[key]) != _plainly(ours.settings[key]):
+                if _normalised(theirs.settings[key]) != _normalised(ours.settings[key]):
                     return f"{theirs.name} has {key}={theirs.settings[key]}, where the flavour has {ours.settings[key]}"
     return None
 
 
-def _plainly(value: object) -> object:
-    """Keras's versions differ in how they write a number, and in what they call SiLU."""
+def _normalised(value: object) -> object:
+    """Normalise a setting, since versions of Keras differ in how they write numbers and in what they call SiLU."""
     if isinstance(value, dict) and value.get("class_name") == "function":
         value = value["config"]
     return f"{value:.6g}" if isinstance(value, float) else "silu" if value == "swish" else value

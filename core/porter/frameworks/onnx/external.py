@@ -1,4 +1,4 @@
-"""The tensors that a model keeps in other files."""
+"""Find the tensors that an ONNX model keeps in external data files."""
 
 import os
 from collections.abc import Iterator
@@ -13,25 +13,25 @@ from porter.formats.faults import reading
 
 def graphs(graph: Any) -> Iterator[Any]:
     yield graph
-    for attribute in (one for node in graph.node for one in node.attribute):
+    for attribute in (attribute for node in graph.node for attribute in node.attribute):
         for body in [*([attribute.g] if attribute.HasField("g") else []), *attribute.graphs]:
             yield from graphs(body)
 
 
 def tensors(model: Any) -> Iterator[Any]:
     for graph in (inner for top in [model.graph, *model.functions] for inner in graphs(top)):
-        attributes = [one for node in graph.node for one in node.attribute]
+        attributes = [attribute for node in graph.node for attribute in node.attribute]
         stored = [
             *getattr(graph, "initializer", ()),
-            *(tensor for one in attributes for tensor in [one.t, *one.tensors]),
+            *(tensor for attribute in attributes for tensor in [attribute.t, *attribute.tensors]),
         ]
         yield from (tensor for tensor in stored if tensor.data_location == onnx.TensorProto.EXTERNAL)
 
 
 def follow_links(model: Any, path: Path) -> tuple[Path, list[Path]]:
-    """Make the model name its real data files, since onnx and its runtime refuse links, as in the hub's cache.
+    """Resolve symlinks to the model's data files, as in the hub's cache, since onnx and its runtime refuse them.
 
-    Gives the folder that the names are now relative to, and the files.
+    Return the folder that the names are now relative to, and the files.
     """
     entries = [entry for tensor in tensors(model) for entry in tensor.external_data if entry.key == "location"]
     with reading(path):

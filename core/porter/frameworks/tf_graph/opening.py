@@ -1,4 +1,4 @@
-"""From a file to a `SavedGraph`. TensorFlow gets only the nodes that are needed, and only once they are vetted."""
+"""Load a file as a `SavedGraph`. TensorFlow gets only the nodes that are needed, after a safety check."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -82,8 +82,9 @@ def _open(stored: StoredGraph, opening: Opening) -> SavedGraph:
     uncut = dict(nodes)
     chosen = ends.cut(nodes, _signature(meta, opening), opening, frozen=frozen)
     # A translation needs the shapes. A comparison takes whatever runs.
-    for tensor in chosen.inputs.values() if opening.layers is not None else ():
-        restore_shape(nodes, uncut, tensor)
+    if opening.layers is not None:
+        for tensor in chosen.inputs.values():
+            restore_shape(nodes, uncut, tensor)
     forward = {name: nodes[name] for name in upstream(nodes, [*chosen.inputs.values(), *chosen.outputs.values()])}
     used = guard.vetted(forward.values(), functions, _CUT_IT)
 
@@ -100,7 +101,7 @@ def _open(stored: StoredGraph, opening: Opening) -> SavedGraph:
     model = SavedGraph(stored.file, graph, forward, chosen, meta.object_graph_def)
     weights = opening.weights or stored.prefix
     if setters and weights:
-        # porter's own reader has the better words for a missing or damaged file.
+        # porter's own reader gives clearer errors for a missing or damaged file.
         prefix = files.prefix_of(locate.read(weights, builtin.FORMATS).path)
         feed = {filename: str(prefix.absolute())} if node_of(filename) in restoring else {}
         model.session.run([model.graph.get_operation_by_name(name) for name in setters], feed)
@@ -150,7 +151,7 @@ def _signature(meta: Any, opening: Opening) -> Any:
 
 
 def _initialisers(meta: Any, nodes: Nodes, forward: Nodes) -> list[str]:
-    """What TensorFlow's loader would run after restoring: it fills lookup tables."""
+    """List the operations that TensorFlow's loader runs after restoring, which fill lookup tables."""
 
     def collected(key: str) -> list[str]:
         return [node_of(name) for name in meta.collection_def[key].node_list.value]
@@ -160,25 +161,25 @@ def _initialisers(meta: Any, nodes: Nodes, forward: Nodes) -> list[str]:
     if main := [name for key in _INIT_COLLECTIONS for name in collected(key)]:
         return main
     # A training graph also has the tables of its input pipeline.
-    return [name for name in collected("table_initializer") if name in nodes and _target(nodes, name) in forward]
+    return [name for name in collected("table_initializer") if name in nodes and _written_to(nodes, name) in forward]
 
 
-def _target(nodes: Nodes, name: str) -> str:
-    """The variable or table that a node writes to."""
+def _written_to(nodes: Nodes, name: str) -> str:
+    """Return the variable or table that a node writes to."""
     inputs = data_inputs(nodes[name])
     return node_of(origin(nodes, inputs[0])) if inputs else ""
 
 
 def _setters(meta: Any, nodes: Nodes, needed: Nodes) -> list[str]:
-    """The part of the file's own restore that fills what is needed: no optimiser and no input pipeline."""
+    """List the restore operations that fill the `needed` nodes, leaving out the optimiser and the input pipeline."""
     if not meta.saver_def.restore_op_name:
         return []
     every = upstream(nodes, [meta.saver_def.restore_op_name])
-    return [name for name in every if nodes[name].op in _SETTERS and _target(nodes, name) in needed]
+    return [name for name in every if nodes[name].op in _SETTERS and _written_to(nodes, name) in needed]
 
 
 def _is_own_restore(node: Node, nodes: Nodes, filename: str) -> bool:
-    """Whether it reads the file that porter names, and no other."""
+    """Whether a node restores from the checkpoint that porter passes in, and from no other file."""
     if node.op not in _RESTORES:
         return False
     tensor = full_name(node.input[0])

@@ -15,7 +15,7 @@ _DECLARED = "_keys_to_ignore_on_load_unexpected"
 _MOVED = ("inv_freq", "position_ids")
 #: The number that attention once filled its mask with.
 _MASK_FILLER = re.compile(r"(^|\.)masked_bias$")
-#: Before version 0.4, a module's name could have a dot: `norm.1`.
+#: Before torch 0.4, a module's name could have a dot: `norm.1`.
 _ONCE_DOTTED = re.compile(r"(?<![^.])(norm|conv)([0-9])\.$")
 #: For each norm: what its hook adds to a tensor's name, and what its parametrization calls the same tensor.
 _NORMS = {
@@ -31,9 +31,9 @@ def allowances(model: nn.Module) -> Allowances:
     ignored: list[Ignored] = []
     for path, module in model.named_modules(remove_duplicate=False):
         scope = f"{path}." if path else ""
-        norms += _norms(scope, module)
+        norms += _norm_aliases(scope, module)
         others += _older_names(scope, module)
-        ignored += _declared(scope, module)
+        ignored += _declared_unneeded(scope, module)
     unsaved = {name: buffer for name, buffer in model.named_buffers(remove_duplicate=False) if name not in saved}
     for table in _MOVED:
         if any(name.rpartition(".")[2] == table for name in unsaved):
@@ -51,8 +51,8 @@ def _values(buffer: torch.Tensor) -> Array | None:
     return None if buffer.is_meta or buffer.layout != torch.strided else copied(buffer)
 
 
-def _norms(scope: str, module: nn.Module) -> Iterator[Alias]:
-    """Both ways: the model may have the hook or the parametrization."""
+def _norm_aliases(scope: str, module: nn.Module) -> Iterator[Alias]:
+    """Yield aliases between the hook's and the parametrization's names for weight and spectral norm, both ways."""
     # A scripted module has no hooks to ask for.
     hooks = vars(module).get("_forward_pre_hooks", {}).values()
     found = [(hook, getattr(hook, "name", "")) for hook in hooks]
@@ -76,11 +76,11 @@ def _older_names(scope: str, module: nn.Module) -> Iterator[Alias]:
             yield Alias(scope + name, dotted + name, "numbered layers")
 
 
-def _declared(scope: str, module: nn.Module) -> Iterator[Ignored]:
+def _declared_unneeded(scope: str, module: nn.Module) -> Iterator[Ignored]:
     if not hasattr(module, _DECLARED):
         return
     yield Ignored(scope, _MASK_FILLER, "constants of old attention masks")
     for pattern in sorted(getattr(module, _DECLARED) or ()):
-        # From the start of a segment only: `attn.bias` is a mask, but `c_attn.bias` is a weight.
+        # Match only from the start of a name's segment: `attn.bias` is a mask, but `c_attn.bias` is a weight.
         anchored = re.compile(rf"(?:(?<![^.])|(?=\.))(?:{pattern})")
         yield Ignored(scope, anchored, f"tensors that {type(module).__name__} declares unneeded")

@@ -12,7 +12,7 @@ from porter.declare.inputs.batch import Batch
 from porter.declare.inputs.derived import Variants, other_values
 from porter.frameworks.onnx.session import RuntimeFailed, Session
 from porter.jobs.onnx import samples
-from porter.jobs.onnx.draft import EditedGraph, Place, label, reads
+from porter.jobs.onnx.edited_graph import EditedGraph, Place, label, reads
 from porter.proof.comparison import Comparison, Look, Oracle, Side
 from porter.proof.driver import Proof, prove
 from porter.running.nudging import nudged_inputs

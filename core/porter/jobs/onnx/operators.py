@@ -7,7 +7,7 @@ import onnx
 import onnx_ir as ir
 
 from porter.jobs.onnx import edits
-from porter.jobs.onnx.draft import EditedGraph, label
+from porter.jobs.onnx.edited_graph import EditedGraph, label
 from porter.jobs.onnx.rewiring import hand_over
 from porter.support.errors import PorterError, unknown
 
@@ -19,12 +19,12 @@ def _schema(draft: EditedGraph, op: str) -> Any:
         return onnx.defs.get_schema(op, draft.opset)
     except onnx.defs.SchemaError:
         schemas = onnx.defs.get_all_schemas_with_history()
-        known = sorted({one.name for one in schemas if not one.domain and one.since_version <= draft.opset})
+        known = sorted({entry.name for entry in schemas if not entry.domain and entry.since_version <= draft.opset})
         raise unknown(f"operator in opset {draft.opset}:", op, known) from None
 
 
 def _attribute(schema: Any, name: str, value: Any) -> ir.Attr:
-    """In the type that the operator wants, since TOML's `1` may mean 1.0."""
+    """Make an attribute of the type that the operator wants, since TOML's `1` may mean 1.0."""
     if name not in schema.attributes:
         raise unknown(f"attribute of {schema.name}:", name, sorted(schema.attributes))
     kind = _TYPES(int(schema.attributes[name].type))
@@ -52,7 +52,7 @@ def set_attribute(draft: EditedGraph, edit: edits.SetAttribute) -> None:
 
 
 def _constant(schema: Any, position: int, tensor_position: int, value: Any, dtype: ir.DataType | None) -> Any:
-    """In the tensor's own type where the operator asks for that, else in the first that it allows."""
+    """Cast a constant to the tensor's dtype if the operator requires that, or else to the first dtype it allows."""
     formal, own = (schema.inputs[min(at, len(schema.inputs) - 1)] for at in (position, tensor_position))
     values = np.asarray(value)
     if values.dtype.kind not in "biuf":
@@ -74,7 +74,7 @@ def insert(draft: EditedGraph, edit: edits.Insert) -> None:
     schema, old = _schema(draft, edit.op), draft.tensor(edit.before or edit.after or "")
     count, graph = len(edit.constants) + 1, old.graph or draft.graph
     if not schema.min_input <= count <= schema.max_input or edit.position >= count:
-        formal = ", ".join(one.name for one in schema.inputs)
+        formal = ", ".join(parameter.name for parameter in schema.inputs)
         raise PorterError(f"{edit.op} takes the inputs {formal}: the tensor, and the others as `constants`.")
     base = edit.name or f"{old.name}_{edit.op.lower()}"
     inputs: list[ir.Value | None] = []

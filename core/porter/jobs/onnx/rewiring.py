@@ -1,18 +1,18 @@
-"""Rename, remove and cut."""
+"""The edits that rename a tensor, remove a node and cut the graph."""
 
 import onnx_ir as ir
 
 from porter.jobs.onnx import edits
-from porter.jobs.onnx.draft import EditedGraph, label
+from porter.jobs.onnx.edited_graph import EditedGraph, label
 from porter.support.errors import PorterError, some, unknown
 
 
 def rename(draft: EditedGraph, edit: edits.Rename) -> None:
     value = draft.tensor(edit.tensor)
-    for other in [one for one in draft.tensors_named(edit.to) if one is not value]:
+    for other in [tensor for tensor in draft.tensors_named(edit.to) if tensor is not value]:
         if other.graph in (draft.graph, value.graph):
             raise PorterError(f"cannot rename {edit.tensor}: there already is a tensor {edit.to}. Choose another name.")
-        # A body's names are its own business, but this one would capture the renamed tensor.
+        # A body's tensor of that name would shadow the renamed one, so rename it too.
         draft.set_name(other, draft.fresh(edit.to))
     draft.set_name(value, edit.to)
 
@@ -53,9 +53,9 @@ def remove(draft: EditedGraph, edit: edits.Remove) -> None:
     fed = fed or given[:1]
     if len(fed) != 1:
         names = some([value.name or "" for value in fed]) or "nothing"
-        raise PorterError(f"cannot bridge over {label(node)}: it reads {names}. In a recipe, name one with `keep`.")
+        raise PorterError(f"cannot remove {label(node)}: it reads {names}. In a recipe, name one with `keep`.")
     if read := [value.name or "" for value in node.outputs[1:] if value.uses() or value.is_graph_output()]:
-        raise PorterError(f"cannot bridge over {label(node)}: its other output {some(read)} is in use.")
+        raise PorterError(f"cannot remove {label(node)}: its other output {some(read)} is in use.")
     old = node.outputs[0]
     draft.changed |= {value for reader, _ in old.uses() for value in reader.outputs}
     if node.graph is not None and node.graph is not draft.graph:

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from porter.frameworks.keras import repairing, running, training_only
+from porter.frameworks.keras import repairs, running, training_only
 from porter.frameworks.keras.layers import Layer, class_names, walk
-from porter.frameworks.keras.lowering import describing, inputs, naming
-from porter.frameworks.keras.lowering.watching import UNSTATED, Watcher, is_stock
+from porter.frameworks.keras.lowering import inputs, layer_calls, layer_names
+from porter.frameworks.keras.lowering.call_trace import UNSTATED, Watcher, is_stock
 from porter.frameworks.tf_graph import inlining
-from porter.frameworks.tf_graph.lowering import differentiating, scratch
+from porter.frameworks.tf_graph.lowering import gradient_workaround, scratch
 from porter.frameworks.tf_graph.lowering.reader import GraphSource, LayerCall, Reader
 from porter.network.steps import Edge, Needs, Network, Reading, Sizes, Step, needed, users
 from porter.running.recorder import leaves
@@ -70,29 +70,32 @@ def _backend_variable(variable: Any) -> Any:
 
 
 def _weights(model: Layer) -> dict[int, Edge]:
-    """By the ids of their variables."""
+    """Return an edge for each weight, by the id of its variable."""
     trainable = {id(variable) for variable in model.trainable_weights}
     edges = {}
-    # Inner layers come last, and have the last word on their own weights.
+    # Inner layers come last, so a weight is named after the innermost layer that has it.
     for path, layer in [("", model), *walk(model)]:
         for variable in [
             *getattr(layer, "_trainable_variables", ()),
             *getattr(layer, "_non_trainable_variables", ()),
         ] or layer.weights:
             role = str(variable.name).rpartition("/")[2].removesuffix(":0")
-            edges[id(variable)] = (variable, f"{path}/{role}".lstrip("/"), naming.weight_label(layer, variable, role))
+            label = layer_names.weight_label(layer, variable, role)
+            edges[id(variable)] = (variable, f"{path}/{role}".lstrip("/"), label)
     found: dict[int, Edge] = {}
     names: set[str] = set()
     for key, (variable, name, label) in edges.items():
         values = np.asarray(variable.numpy())
         name += f" {len(found)}" if name in names else ""
         names.add(name)
-        found[key] = Edge(values.shape, values.dtype.name, name, values, True, key in trainable, label)
+        found[key] = Edge(
+            values.shape, values.dtype.name, name, values, is_weight=True, trainable=key in trainable, label=label
+        )
     return found
 
 
 def _captured(model: Layer, graph: Any, weights: Mapping[int, Edge]) -> dict[str, Edge]:
-    """The weights and constants that the graph takes from outside, by their placeholders."""
+    """Return the weights and constants that the graph captures, by the names of their placeholders."""
     by_handle = {id(_backend_variable(variable).handle): weights[id(variable)] for variable in model.weights}
     for variable in graph.variables:
         if id(variable.handle) not in by_handle:
@@ -112,10 +115,10 @@ def _captured(model: Layer, graph: Any, weights: Mapping[int, Edge]) -> dict[str
 def _reading(
     model: Layer, traced: _Traced, edges: list[Edge], shapes: list[Sizes], named: bool, needs: Needs
 ) -> Reading:
-    watcher, names, weights = traced.watcher, naming.Naming(), _weights(model)
+    watcher, names, weights = traced.watcher, layer_names.Naming(), _weights(model)
     calls: list[LayerCall] = []
     for call in watcher.calls:
-        described = describing.layer_call(call, weights) if call.results else None
+        described = layer_calls.layer_call(call, weights) if call.results else None
         if described and needs.accepts(described.step):
             described.step.name, described.step.owners = names.of_step(call)
             for edge in described.step.outputs:
@@ -138,7 +141,7 @@ def _reading(
         )
         reader = Reader(source, known)
         outputs = [reader.edge(tensor.name) for tensor in tensors]
-        network = Network(naming.class_name(model), edges, outputs, needed(reader.steps, outputs))
+        network = Network(layer_names.class_name(model), edges, outputs, needed(reader.steps, outputs))
         if not (shared := _shared_weights(network)):
             break
         calls = [call for call in calls if not shared.intersection(call.step.weights.values())]
@@ -151,22 +154,24 @@ def _reading(
     reading = Reading(
         network,
         shapes,
-        [list(paths).index(place) for place in sorted(paths)],
-        _output_names(model, traced.result, paths),
-        named,
+        places=[list(paths).index(place) for place in sorted(paths)],
+        output_names=_output_names(model, traced.result, paths),
+        named=named,
     )
     reading.gradients = partial(_gradients, model, edges, named, weights)
-    past = repairing.history(model)
+    past = repairs.history(model)
     reading.rebuilt, reading.assumptions = past.rebuilt, past.assumptions
     translated = {step.key for step in network.every_step()}
-    changing = _changing(traced, translated, partial(_trace, model, edges, named, needs, True))
+    changing = _training_dependent(traced, translated, partial(_trace, model, edges, named, needs, True))
     reading.left_behind = past.left_behind | training_only.of_layers(model, changing)
     reading.is_shapeless = inputs.is_shapeless(model)
     return reading
 
 
-def _changing(traced: _Traced, translated: Collection[object], in_training: Callable[[], _Traced]) -> list[Layer]:
-    """The layers that were read as operations, and run other ones in training."""
+def _training_dependent(
+    traced: _Traced, translated: Collection[object], in_training: Callable[[], _Traced]
+) -> list[Layer]:
+    """Find the layers that were read as plain operations and that run different operations in training."""
     suspects = {}
     for call in traced.watcher.calls:
         is_inside = any(id(outer.layer) in translated for outer in call.lineage())
@@ -190,7 +195,7 @@ def _output_names(model: Layer, result: object, paths: Mapping[int, str]) -> lis
 
 
 def _shared_weights(network: Network) -> set[Edge]:
-    """Those of a layer that something else uses too, as a head may use an embedding's table."""
+    """Find the layer weights that are also used elsewhere, as when a head reuses an embedding's table."""
 
     def is_shared(edge: Edge, steps: Sequence[Step]) -> bool:
         return any(edge in step.weights.values() for step in steps) and len({step.key for step in steps}) > 1
@@ -210,7 +215,7 @@ def _gradients(
     wanted = {edge.name: tensor for edge, tensor in zip(edges, tensors, strict=True) if tensor.dtype.is_floating}
     wanted |= {weights[id(variable)].name: _backend_variable(variable) for variable in model.trainable_weights}
     try:
-        with running.undisturbed(model, "", None), differentiating.safely():
+        with running.undisturbed(model, "", None), gradient_workaround.safely():
             with tf.GradientTape() as tape:
                 tape.watch(list(wanted.values()))
                 result = running.call(model, inputs.structured(tensors, edges, named=named), training=False)
@@ -219,7 +224,7 @@ def _gradients(
                 )
                 terms = [tf.reduce_sum(tensor * slope) for tensor, slope in outputs if tensor.dtype.is_floating]
             found = tape.gradient(terms, wanted) if terms else {}
-    except differentiating.NO_GRADIENT:
+    except gradient_workaround.NO_GRADIENT:
         return None
     return {
         name: np.asarray(tf.convert_to_tensor(gradient)) for name, gradient in found.items() if gradient is not None

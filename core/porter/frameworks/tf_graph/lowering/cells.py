@@ -1,4 +1,4 @@
-"""Find the recurrent layers among a graph's loops, by running one step beside each known cell."""
+"""Recognise the recurrent layers among a graph's loops, by comparing one step with each known cell."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from porter.frameworks.tf_graph.lowering import scratch
-from porter.frameworks.tf_graph.lowering.rewriting import Rewriter
+from porter.frameworks.tf_graph.lowering.rewriter import Rewriter
 from porter.network.steps import LOOP, Edge, Step
 from porter.support.arrays import Array
 
@@ -26,7 +26,7 @@ _MOST_WEIGHTS, _MOST_PARTS = 4, 400
 
 @dataclass(frozen=True)
 class _Cell:
-    """In Keras's layout."""
+    """A recurrent cell in numpy, with its weights in Keras's layout."""
 
     kind: str
     weights: Sequence[Array]
@@ -52,25 +52,25 @@ class _Cell:
         return [keep * hidden + (1 - keep) * activation(given[:, last] + remembered)]
 
 
-def _in_order(values: Array, order: Sequence[int]) -> Array:
+def _reordered(values: Array, order: Sequence[int]) -> Array:
     parts = np.split(values, len(order), -1)
     return np.concatenate([parts[place] for place in order], -1)
 
 
 def _layouts(kind: str, arrays: Sequence[Array], features: int, units: int) -> Iterator[Sequence[Array]]:
-    """As Keras stores a cell, and as TensorFlow 1 does: with one kernel for the input and the state."""
+    """Yield each way to read the arrays as Keras's weights. TensorFlow 1 has one kernel for input and state."""
     shapes, width = [values.shape for values in arrays], _GATES[kind] * units
     if shapes[:2] == [(features, width), (units, width)] and shapes[2:] in ([], [(width,)], [(2, width)]):
         yield arrays
     both = features + units
     if kind == "GRU" and shapes == [(both, 2 * units), (2 * units,), (both, units), (units,)]:
-        kernel, bias = (np.concatenate([_in_order(arrays[place], (1, 0)), arrays[place + 2]], -1) for place in (0, 1))
+        kernel, bias = (np.concatenate([_reordered(arrays[place], (1, 0)), arrays[place + 2]], -1) for place in (0, 1))
         yield kernel[:features], kernel[features:], bias
     if kind != "GRU" and shapes == [(both, width), (width,)]:
-        kernel, bias = (_in_order(values, (0, 2, 1, 3) if kind == "LSTM" else (0,)) for values in arrays)
+        kernel, bias = (_reordered(values, (0, 2, 1, 3) if kind == "LSTM" else (0,)) for values in arrays)
         yield kernel[:features], kernel[features:], bias
         if kind == "LSTM":
-            # It adds 1 to the forget gate at each step.
+            # TensorFlow 1 adds 1 to the forget gate at each step.
             yield kernel[:features], kernel[features:], bias + np.repeat(np.array([0, 1, 0, 0], bias.dtype), units)
 
 
@@ -91,11 +91,11 @@ def _cells(arrays: Sequence[Array], features: int, units: int, states: int) -> I
 
 def recover(graph: Rewriter) -> None:
     for loop in graph.steps(LOOP):
-        _try(graph, loop)
+        _try_as_cell(graph, loop)
     graph.refresh()
 
 
-def _try(graph: Rewriter, loop: Step) -> None:
+def _try_as_cell(graph: Rewriter, loop: Step) -> None:
     assert loop.body
     count, outputs = loop.settings["states"], loop.body.outputs
     x, *states = own = loop.body.inputs[: count + 1]
@@ -132,22 +132,24 @@ def _is_zero(graph: Rewriter, edge: Edge) -> bool:
     return edge.values is not None and edge.is_constant and not edge.values.any()
 
 
-def _swapped(name: str, edge: Edge, result: Edge) -> Step:
+def _swap_batch_and_time(name: str, edge: Edge, result: Edge) -> Step:
     return Step("tf.Transpose", name, [edge, scratch.constant([1, 0, 2])], [result])
 
 
 def _replace(graph: Rewriter, loop: Step, cell: _Cell, order: Sequence[int], named: Edge) -> None:
-    """The loop runs with time first, and the layer with the batch first."""
+    """Replace the loop, which is time-major, with a batch-major recurrent layer between transposes."""
     sequence, count = loop.inputs[0], len(order)
     initial, finals = [loop.inputs[1 + place] for place in order], [loop.outputs[place] for place in order]
     x = Edge((sequence.shape[1], sequence.shape[0], sequence.shape[2]), sequence.dtype)
     outputs = Edge((*x.shape[:2], finals[0].shape[1]), sequence.dtype)
     graph.network.steps += [
-        _swapped(loop.name, sequence, x),
-        *(_swapped(loop.name, outputs, edge) for edge in loop.outputs[count:]),
+        _swap_batch_and_time(loop.name, sequence, x),
+        *(_swap_batch_and_time(loop.name, outputs, edge) for edge in loop.outputs[count:]),
     ]
     weights = {
-        role: Edge(values.shape, "float32", named.name, values, True, named.trainable, named.label)
+        role: Edge(
+            values.shape, "float32", named.name, values, is_weight=True, trainable=named.trainable, label=named.label
+        )
         for role, values in zip(_ROLES, cell.weights, strict=False)
     }
     graph.as_layer(loop, cell.kind, x, weights)

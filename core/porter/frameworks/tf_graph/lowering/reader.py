@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from porter.frameworks.tf_graph import inlining
 from porter.frameworks.tf_graph.lowering import lists, loops, scratch
-from porter.frameworks.tf_graph.lowering.folding import ConstantFolder
+from porter.frameworks.tf_graph.lowering.constant_folding import ConstantFolder
 from porter.frameworks.tf_graph.lowering.lists import Listed
 from porter.frameworks.tf_graph.lowering.scratch import Scratch
 from porter.frameworks.tf_graph.lowering.settings import settings_of
@@ -29,7 +29,7 @@ _CHOICE = "which branch it takes depends on the input"
 
 @dataclass(frozen=True)
 class LayerCall:
-    """Nodes that stand for one step. The step's own inputs only show the shapes."""
+    """A group of nodes that is read as one layer. The inputs of `step` are there only for their shapes."""
 
     step: Step
     inputs: Sequence[str]
@@ -39,15 +39,15 @@ class LayerCall:
 
 @dataclass
 class GraphSource:
-    """What all readers of one graph share."""
+    """The state that all readers of one graph share."""
 
     nodes: dict[str, Node]
     functions: Mapping[str, Any]
-    #: For a node, what to call its step, and the nested models that it is in.
+    #: Returns the name for a node's step, and the nested models that contain it.
     place: Callable[[str], tuple[str, tuple[Owner, ...]]]
-    #: By the tensors that they give.
+    #: The layer calls, by the names of their output tensors.
     layers: Mapping[str, LayerCall] = field(default_factory=dict)
-    #: The graph was saved for one sample, and is read as if for any number.
+    #: Whether to read a graph that was saved for one sample as if it took any batch size.
     frees_batch: bool = False
     scratch: Scratch = field(default_factory=Scratch)
     folder: ConstantFolder = field(default_factory=ConstantFolder)
@@ -94,7 +94,7 @@ class Reader:
         return [*(inputs[:1] if node.op in (*_COPIES, *_BRANCHES) else inputs), *self._pivots(node)]
 
     def _pivots(self, node: Node) -> list[str]:
-        """A node in a branch of TensorFlow 1 waits for one of these."""
+        """Return the control inputs that tie a node to one branch of a TensorFlow 1 conditional."""
         nodes = self.source.nodes
         awaited = [nodes.get(node_of(name)) for name in node.input if name.startswith("^")]
         copies = [other for other in awaited if other and other.op == "Identity"]
@@ -113,7 +113,7 @@ class Reader:
             self.known[tensor] = items[0]
         elif node.op == "ShapeN":
             attributes = {name: node.attr[name] for name in ("T", "out_type") if name in node.attr}
-            self.known[tensor] = self._applied(node, edges, "Shape", attributes)[0]
+            self.known[tensor] = self._add_operation(node, edges, "Shape", attributes)[0]
         elif node.op in loops.ENDS:
             self.known.update(loops.read(self, node))
         else:
@@ -134,7 +134,7 @@ class Reader:
             return lists.results(self, node, items)
         edges = [item for item in items[: len(data_inputs(node))] if isinstance(item, Edge)]
         if node.op in (*_SWITCHES, *_BRANCHES):
-            return self._chosen(node, items[0], edges)
+            return self._take_branch(node, items[0], edges)
         if len(edges) < len(data_inputs(node)):
             return self.unreadable(node, edges, "it works on a list of tensors")
         if node.op == "ResourceGather":
@@ -143,9 +143,9 @@ class Reader:
             return [scratch.constant(np.array(edges[0].shape, tf.as_dtype(output_types(node)[0]).name))]
         if node.op == "Reshape" and self.source.frees_batch:
             edges[1] = _for_any_batch(*edges)
-        return self._applied(node, edges, node.op, node.attr)
+        return self._add_operation(node, edges, node.op, node.attr)
 
-    def _chosen(self, node: Node, first: Item, edges: list[Edge]) -> Sequence[Item]:
+    def _take_branch(self, node: Node, first: Item, edges: list[Edge]) -> Sequence[Item]:
         condition = edges[-1] if node.op in _SWITCHES else edges[0]
         if condition.values is None:
             return self.unreadable(node, edges, _CHOICE)
@@ -156,13 +156,13 @@ class Reader:
         return [self.read(f"{call}:{index}") for index in range(len(output_types(node)))]
 
     def inline(self, name: str, function: str, arguments: Sequence[str]) -> str:
-        """Add a call of a function to the nodes."""
+        """Add the inlined body of a function call to the nodes."""
         call = tf.compat.v1.NodeDef(name=name, op="PartitionedCall", input=arguments)
         call.attr["f"].func.name = function
         self.source.nodes.update(inlining.expanded([call], self.source.functions))
         return name
 
-    def _applied(self, node: Node, inputs: list[Edge], kind: str, attributes: Mapping[str, Any]) -> list[Edge]:
+    def _add_operation(self, node: Node, inputs: list[Edge], kind: str, attributes: Mapping[str, Any]) -> list[Edge]:
         try:
             operation = self.source.scratch.operation(kind, attributes, inputs)
         except (ValueError, TypeError):
@@ -200,7 +200,7 @@ class Reader:
 
 
 def _for_any_batch(x: Edge, shape: Edge) -> Edge:
-    """A reshape's sizes, with the batch of 1 left open."""
+    """Rewrite a reshape's target so that its batch size of 1 becomes -1."""
     if shape.values is None or not shape.values.size or shape.values[0] != 1 or x.shape[:1] != (None,):
         return shape
     sizes = shape.values.copy()

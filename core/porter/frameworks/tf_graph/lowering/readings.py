@@ -8,9 +8,16 @@ from functools import partial
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from porter.frameworks.tf_graph.lowering import cells, differentiating, inputs, keras_config, recovering, spelled
+from porter.frameworks.tf_graph.lowering import (
+    arithmetic_patterns,
+    cells,
+    gradient_workaround,
+    inputs,
+    keras_config,
+    layer_patterns,
+)
 from porter.frameworks.tf_graph.lowering.reader import GraphSource, Reader
-from porter.frameworks.tf_graph.lowering.rewriting import Rewriter, scopes
+from porter.frameworks.tf_graph.lowering.rewriter import Rewriter, scopes
 from porter.frameworks.tf_graph.nodes import consumers
 from porter.frameworks.tf_graph.saved import SavedGraph
 from porter.network.steps import LOOP, Edge, Needs, Network, Owner, Reading, Sizes
@@ -32,13 +39,13 @@ def readings(model: SavedGraph, needs: Needs) -> Iterator[Reading]:
 
 
 def _was_variable(name: str, readers: Sequence[str]) -> bool:
-    """TensorFlow names a plain constant `Const`, or after the operation that it was made for."""
+    """Guess whether a constant is a frozen variable. Others are named `Const`, or after their operation."""
     is_argument = any(name.rpartition("/")[0] == reader for reader in readers)
     return any(map(_READ.search, readers)) or not (is_argument or _CONSTANT.search(name))
 
 
 def _weights(model: SavedGraph) -> dict[str, Edge]:
-    """The variables, and the constants that were variables until the graph was frozen."""
+    """Return the variables, and the constants that were variables until the graph was frozen."""
     readers = consumers(model.nodes)
     variables = set(model.variable_names)
     constants = [name for name in model.weight_names if name not in variables]
@@ -51,7 +58,9 @@ def _weights(model: SavedGraph) -> dict[str, Edge]:
         label = "/".join(scopes(name))
         trainable = values.dtype.kind == "f" and name not in frozen and not _STATISTICS.search(label)
         dtype = model.tensor(f"{name}:0").dtype.base_dtype.name.replace("resource", values.dtype.name)
-        edges[f"{name}:0"] = Edge(values.shape, dtype, f"{name}:0", values, True, trainable, label)
+        edges[f"{name}:0"] = Edge(
+            values.shape, dtype, f"{name}:0", values, is_weight=True, trainable=trainable, label=label
+        )
     return edges
 
 
@@ -74,11 +83,15 @@ def _reading(model: SavedGraph, shapes: Sequence[tuple[Sizes, Sizes]], *, frees_
         rewriter = Rewriter(
             network, source.scratch, is_frozen=not model.variable_names, keeps_state=model.changes_itself
         )
-        for recover in (cells.recover, spelled.recover, recovering.recover):
+        for recover in (cells.recover, arithmetic_patterns.recover, layer_patterns.recover):
             recover(rewriter)
     _shorten_names(network)
     reading = Reading(
-        network, [shape for _, shape in shapes], range(len(outputs)), list(model.ends.outputs), named=True
+        network,
+        [shape for _, shape in shapes],
+        places=range(len(outputs)),
+        output_names=list(model.ends.outputs),
+        named=True,
     )
     reading.left_behind = {"dropout and regularisers, which a graph for inference does not hold": []}
     # A loop that was read from a file has lost what TensorFlow needs to differentiate it.
@@ -88,7 +101,7 @@ def _reading(model: SavedGraph, shapes: Sequence[tuple[Sizes, Sizes]], *, frees_
 
 
 def _shorten_names(network: Network) -> None:
-    """Without the scopes that all layers share."""
+    """Remove the scopes that all layers share from their names."""
     layers = [step for step in network.steps if step.weights]
     levels = zip(*(step.name.split("/")[:-1] for step in layers), strict=False)
     shared = [names[0] for names in itertools.takewhile(lambda names: len(set(names)) == 1, levels)]
@@ -112,7 +125,7 @@ def _gradients(
     one_by_one = model.takes_one_sample
     parts = []
     try:
-        with model.graph.as_default(), differentiating.safely():
+        with model.graph.as_default(), gradient_workaround.safely():
             seeds = [tf.placeholder(tensor.dtype) for tensor, _ in outputs]
             found = tf.gradients([tensor for tensor, _ in outputs], [model.tensor(name) for name in names], seeds)
             wanted = {
@@ -125,7 +138,7 @@ def _gradients(
             feed |= {seed.name: slope[rows] for seed, (_, slope) in zip(seeds, outputs, strict=True)}
             with model.undisturbed({}):
                 parts.append(model.run(wanted, feed))
-    except (*differentiating.NO_GRADIENT, ValueError, TypeError):
+    except (*gradient_workaround.NO_GRADIENT, ValueError, TypeError):
         return None
     return {
         name: np.concatenate([part[name] for part in parts])

@@ -1,4 +1,4 @@
-"""A factory's file and the author's modules that it imports, as one module with only what the factory uses."""
+"""Bundle a factory's file and the author's modules that it imports into one module, without unused code."""
 
 import ast
 import importlib.util
@@ -9,7 +9,7 @@ from pathlib import Path
 
 from porter.support.modules import split_factory
 
-#: What a plugin's model module, and the loaders that it is copied into, define themselves.
+#: Names that a plugin's model module already defines, or the loaders that it is copied into.
 _RESERVED = ("build", "load", "preprocess", "SETTINGS", "from_config", "_fill", "_read", "settings", "model")
 _LOADERS_IMPORTS = {"np": "import numpy", "Path": "from pathlib import Path", "Any": "from typing import Any"}
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
@@ -23,19 +23,19 @@ def is_installed(path: Path) -> bool:
     return bool({"site-packages", "dist-packages"} & set(path.parts)) or any(map(path.is_relative_to, homes))
 
 
-def _own_place(module: str) -> Path | None:
-    """The file of one of the author's modules that has been imported, or its folder if it has no file."""
+def _author_path(module: str) -> Path | None:
+    """Return the file of an imported module, or its folder if it has none. Return None unless it is the author's."""
     attributes = getattr(sys.modules.get(module), "__dict__", {})
     file = attributes.get("__file__") or next(iter(attributes.get("__path__", ())), None)
     if not file or is_installed(Path(file)):
         return None
     top = module.partition(".")[0]
     is_source = Path(file).suffix == ".py" or Path(file).is_dir()
-    return Path(file) if is_source and (top == module or _own_place(top)) else None
+    return Path(file) if is_source and (top == module or _author_path(top)) else None
 
 
 def bound(nodes: Iterable[ast.AST]) -> Iterator[str]:
-    """The names that these nodes bind in their own scope."""
+    """Yield the names that these nodes bind in their own scope."""
     for node in nodes:
         if isinstance(node, Definition):
             yield node.name
@@ -56,7 +56,7 @@ def _origin(node: ast.Import | ast.ImportFrom, alias: ast.alias) -> str:
 
 
 class Bundle:
-    """The factory must have been run, so that its modules are imported."""
+    """A factory's code and the author's modules. Run the factory first, so that those are imported."""
 
     def __init__(self, factory: str) -> None:
         self.statements: list[ast.stmt] = []
@@ -69,7 +69,7 @@ class Bundle:
         if where.endswith(".py"):
             module = _Module(self, "", Path(where).absolute())
             module.add()
-        elif _own_place(where):
+        elif _author_path(where):
             module = self.module(where)
         else:
             self.statements += ast.parse(f"import {where}").body
@@ -81,14 +81,14 @@ class Bundle:
 
     def module(self, name: str) -> "_Module":
         if name not in self._modules:
-            self._modules[name] = _Module(self, name, _own_place(name) or Path())
+            self._modules[name] = _Module(self, name, _author_path(name) or Path())
             if parent := name.rpartition(".")[0]:
                 self.module(parent)
             self._modules[name].add()
         return self._modules[name]
 
     def claim(self, name: str, owner: str) -> str:
-        """The name itself, unless it means something else in the bundle."""
+        """Reserve a name for `owner`, renaming it if it already means something else in the bundle."""
         chosen, number = name, 1
         while self._owners.setdefault(chosen, owner) != owner:
             chosen = f"own_{name}" if number == 1 else f"own_{name}_{number}"
@@ -97,7 +97,7 @@ class Bundle:
 
 
 class _Module(ast.NodeTransformer):
-    """Rewrites one module's code in the bundle's names."""
+    """Rewrites one module's code to use the bundle's names."""
 
     def __init__(self, bundle: Bundle, name: str, path: Path) -> None:
         self.bundle, self.name, self.path = bundle, name, path
@@ -132,7 +132,7 @@ class _Module(ast.NodeTransformer):
         return importlib.util.resolve_name(name, package) if package else name
 
     def _is_own(self, node: ast.Import | ast.ImportFrom, alias: ast.alias) -> bool:
-        return _own_place(self._imported(node, alias)) is not None
+        return _author_path(self._imported(node, alias)) is not None
 
     def _own_imports(self, node: ast.Import | ast.ImportFrom) -> Iterator[tuple[str, "str | _Module"]]:
         for alias in node.names:
@@ -148,7 +148,7 @@ class _Module(ast.NodeTransformer):
                 yield name, module.member(alias.name)
 
     def member(self, name: str) -> "str | _Module":
-        if name not in self.names and _own_place(f"{self.name}.{name}"):
+        if name not in self.names and _author_path(f"{self.name}.{name}"):
             return self.bundle.module(f"{self.name}.{name}")
         return self.names.get(name, name)
 
@@ -170,9 +170,9 @@ class _Module(ast.NodeTransformer):
             node.names = [str(self.names.get(name, name)) for name in node.names]
         if isinstance(node, _Scope):
             return self._scope(node)
-        return self._filled(node)
+        return self._visit_children(node)
 
-    def _filled(self, node: ast.AST) -> ast.AST:
+    def _visit_children(self, node: ast.AST) -> ast.AST:
         self.generic_visit(node)
         if getattr(node, "body", None) == []:
             node.__dict__["body"] = [ast.Pass()]
@@ -197,14 +197,14 @@ class _Module(ast.NodeTransformer):
         is_class = isinstance(node, ast.ClassDef)
         self._hidden, self._in_class = (self._hidden, local) if is_class else (self._hidden | local, set())
         self._depth += 1
-        self._filled(node)
+        self._visit_children(node)
         self._depth -= 1
         self._hidden, self._in_class = outside
         return node
 
 
 def _root(node: ast.AST) -> Iterator[str]:
-    """The `a` of `a.b[c](d)`."""
+    """Yield the name at the root of an expression: the `a` of `a.b[c](d)`."""
     while isinstance(node, ast.Attribute | ast.Subscript | ast.Call):
         node = node.func if isinstance(node, ast.Call) else node.value
     if isinstance(node, ast.Name):
@@ -212,7 +212,7 @@ def _root(node: ast.AST) -> Iterator[str]:
 
 
 def _changed(statement: ast.stmt) -> Iterator[str]:
-    """The names whose objects a statement may change."""
+    """Yield the names whose objects a statement may change."""
     for node in ast.walk(statement):
         if isinstance(node, ast.Expr):
             yield from _root(node.value)
@@ -229,13 +229,13 @@ def _affected(statement: ast.stmt, functions: dict[str, ast.FunctionDef], variab
         names = {*bound([statement]), *(called - functions.keys())}
         if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call) and called & functions.keys():
             names |= {name for argument in statement.value.args for name in _root(argument)} & variables
-    # As when a class enters itself in a registry.
+    # A called function may change a variable, as when a decorator adds a class to a registry.
     indirect = {name for function in called & functions.keys() for name in _changed(functions[function])}
     return names | ((indirect | called) & variables)
 
 
 def used_by(statements: list[ast.stmt], wanted: Iterable[str]) -> list[ast.stmt]:
-    """The statements that these names depend on, with the imports left for ruff to thin out."""
+    """Keep the statements that these names depend on. Unused imports are left for ruff to remove."""
     functions = {node.name: node for node in statements if isinstance(node, ast.FunctionDef)}
     variables = set(bound(node for node in statements if isinstance(node, ast.Assign | ast.AnnAssign)))
     waiting = {node: _affected(node, functions, variables) for node in statements}

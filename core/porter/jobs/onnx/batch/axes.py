@@ -1,11 +1,11 @@
-"""Where each operator puts the batch, given where its inputs have it."""
+"""Rules that find the batch axis of each operator's outputs from that of its inputs."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 
 from porter.jobs.onnx.batch import lookups
 from porter.jobs.onnx.batch.steps import Arrival, BatchStep, Blocked, RankUnknown
-from porter.jobs.onnx.draft import Place, small_constant
+from porter.jobs.onnx.edited_graph import Place, small_constant
 from porter.jobs.onnx.sizes import entries_of, sizes_of
 
 
@@ -14,8 +14,8 @@ def _product(sizes: Sequence[int | str | None]) -> tuple[int, list[str]]:
     return math.prod(size for size in sizes if isinstance(size, int)), names
 
 
-def _landings(at: Arrival, after: Sequence[int | str | None]) -> Iterator[Place]:
-    """A reshape keeps the number of blocks that lie ahead of the batch in memory."""
+def _places_after_reshape(at: Arrival, after: Sequence[int | str | None]) -> Iterator[Place]:
+    """Yield the axes that can hold the batch after a reshape, which keeps the number of blocks ahead of it."""
     place = at.only()
     if place.axis and at.shape(0) is None:
         raise RankUnknown
@@ -28,7 +28,7 @@ def _landings(at: Arrival, after: Sequence[int | str | None]) -> Iterator[Place]
 
 
 def _reshaped(at: Arrival) -> list[BatchStep]:
-    """A batch of one fits several axes. The likeliest comes first, and the nodes that follow decide."""
+    """Follow the batch through a reshape. A batch of one fits several axes, so list them, the likeliest first."""
     entries = entries_of(at.given(1)) or []
     after = sizes_of(at.node.outputs[0]) or [size if size and size > 0 else None for size in entries]
     if at.node.op_type == "Flatten":
@@ -36,9 +36,9 @@ def _reshaped(at: Arrival) -> list[BatchStep]:
         if at.only().axis == 0 and first == 1:
             return at.to(at.only())
         side = int(at.only().axis >= (first if first >= 0 else first + at.rank(0)))
-        places = [place for place in _landings(at, after) if place.axis == side]
+        places = [place for place in _places_after_reshape(at, after) if place.axis == side]
     else:
-        places = list(_landings(at, after))
+        places = list(_places_after_reshape(at, after))
 
     def unlikeliness(place: Place) -> tuple[bool, ...]:
         is_written = place.axis < len(entries) and (entries[place.axis] or 0) > 0
@@ -49,8 +49,8 @@ def _reshaped(at: Arrival) -> list[BatchStep]:
     return [BatchStep([place]) for place in sorted(places, key=unlikeliness)] or at.to(None)
 
 
-def _aligned(at: Arrival, positions: Sequence[int], rank: int, inner: int = 0) -> list[BatchStep]:
-    """Broadcast from the right. The last `inner` axes take no part."""
+def _broadcast(at: Arrival, positions: Sequence[int], rank: int, inner: int = 0) -> list[BatchStep]:
+    """Follow the batch through broadcasting. The last `inner` axes are not broadcast."""
     moved = [at.places[n].shifted(rank - at.rank(n)) for n in positions if n in at.places]
     place = at.agreed(moved)
     own = next(at.shape(n) or [] for n in positions if n in at.places)
@@ -72,7 +72,7 @@ def _elementwise(at: Arrival) -> list[BatchStep]:
     positions = [position for position, value in enumerate(at.node.inputs) if value is not None]
     if "broadcast" in at.node.attributes:  # before opset 7, the second input was aligned to the first
         return at.to(at.only())
-    return _aligned(at, positions, max(map(at.rank, positions)))
+    return _broadcast(at, positions, max(map(at.rank, positions)))
 
 
 def _matmul(at: Arrival) -> list[BatchStep]:
@@ -85,7 +85,7 @@ def _matmul(at: Arrival) -> list[BatchStep]:
         return at.to(at.only())
     if ranks[0] == 1:
         return at.to(Place(min(at.places[right].axis, ranks[1] - 2), at.places[right].outer))
-    return _aligned(at, [0, right], max(ranks), inner=2)
+    return _broadcast(at, [0, right], max(ranks), inner=2)
 
 
 def _gemm(at: Arrival) -> list[BatchStep]:
@@ -252,7 +252,7 @@ def _recurrent(at: Arrival) -> list[BatchStep]:
 
 
 def _by_shapes(at: Arrival) -> list[BatchStep]:
-    """For any other operator: the batch stays on its axis if that keeps its size."""
+    """The rule for any other operator: the batch stays on its axis if that axis keeps its size."""
     position, place = next(iter(at.places.items()))
     before = at.shape(position)
     places: list[Place | None] = []
@@ -311,7 +311,7 @@ _RULES = {op: rule for family, rule in _FAMILIES.items() for op in family.split(
 
 
 def steps(at: Arrival) -> list[BatchStep]:
-    """The ways through the node, the likeliest first. Raises `Blocked` if there is none."""
+    """List the ways for the batch to pass through the node, the likeliest first. Raises `Blocked` if there is none."""
     rule = _RULES.get(at.node.op_type, _by_shapes) if at.node.domain in ("", "ai.onnx") else _by_shapes
     try:
         return rule(at)

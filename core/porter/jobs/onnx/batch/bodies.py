@@ -5,26 +5,26 @@ from collections.abc import Mapping
 import onnx_ir as ir
 
 from porter.jobs.onnx.batch.steps import BatchStep, Blocked
-from porter.jobs.onnx.draft import Place, bodies
+from porter.jobs.onnx.edited_graph import Place, bodies
 from porter.jobs.onnx.sizes import measured_for, sizes_of
 from porter.support.arrays import Array
 
-#: A tensor without the batch is absent, and one in which it was lost has None.
+#: Where each tensor has its batch. One with no batch is absent, and one whose batch axis is unknown has None.
 Places = Mapping[ir.Value, Place | None]
 
 
 def followed(node: ir.Node, known: Mapping[ir.Value, Array]) -> list[ir.Graph]:
-    """The bodies that can run. `known` are the values that follow from constants and sizes."""
+    """List the node's bodies that can run. `known` holds the values that follow from constants and shapes."""
     if node.domain not in ("", "ai.onnx") or node.op_type not in ("If", "Loop", "Scan"):
         return []
     if node.op_type == "If" and (condition := node.inputs[0]) is not None and condition in known:
         return [node.attributes["then_branch" if known[condition].all() else "else_branch"].as_graph()]
-    # The first Scan had a batch axis of its own, and one more input for it.
+    # Before opset 9, Scan had a batch axis of its own, and one more input for it.
     return [body for body in bodies(node) if node.op_type != "Scan" or len(body.inputs) == len(node.inputs)]
 
 
 def _states(loop: ir.Node) -> range:
-    """The positions of the inputs that are carried from turn to turn. The body has them at the same ones."""
+    """Return the positions of the loop-carried inputs, which are the same in the body."""
     if loop.op_type == "Loop":
         return range(2, len(loop.inputs))
     return range(len(loop.inputs) - loop.attributes["num_scan_inputs"].as_int())
@@ -37,12 +37,12 @@ def _scan_axis(loop: ir.Node, attribute: str, number: int, whole: ir.Value) -> i
 
 
 def entering(loop: ir.Node, position: int, places: Places, size: int) -> list[BatchStep | None]:
-    """The ways for one of the body's inputs to have the batch, the likeliest first."""
+    """List the ways for one of the body's inputs to have the batch, the likeliest first."""
     given, states = loop.inputs[position], _states(loop)
     if given is None or position < states.start:
         return [None]
     if given not in places:
-        # A constant state may take the batch on in the first turn.
+        # A constant initial state may gain the batch in the first iteration.
         axes = [axis for axis, length in enumerate(sizes_of(given) or []) if length == size and position in states]
         return [None, *(BatchStep([Place(axis)]) for axis in axes)]
     place = places[given]
@@ -60,10 +60,10 @@ def leaving(node: ir.Node, running: list[ir.Graph], places: Places) -> BatchStep
         conditions = [*node.inputs[:2], running[0].outputs[0]]
     if any(value in places for value in conditions if value is not None):
         raise Blocked(node, "takes its condition from the samples, and would apply one to them all")
-    return _branches(node, running, places) if node.op_type == "If" else _turns(node, running[0], places)
+    return _leaving_if(node, running, places) if node.op_type == "If" else _leaving_loop(node, running[0], places)
 
 
-def _branches(node: ir.Node, running: list[ir.Graph], places: Places) -> BatchStep:
+def _leaving_if(node: ir.Node, running: list[ir.Graph], places: Places) -> BatchStep:
     found, unbatched = [], []
     for position in range(len(node.outputs)):
         results = [branch.outputs[position] for branch in running]
@@ -80,7 +80,7 @@ def _branches(node: ir.Node, running: list[ir.Graph], places: Places) -> BatchSt
     return BatchStep(found, unbatched=unbatched)
 
 
-def _turns(loop: ir.Node, body: ir.Graph, places: Places) -> BatchStep:
+def _leaving_loop(loop: ir.Node, body: ir.Graph, places: Places) -> BatchStep:
     states, results = _states(loop), body.outputs[int(loop.op_type == "Loop") :]
     found, repeated = [places.get(result) for result in results], {}
     for position, result in zip(states, results, strict=False):
@@ -88,7 +88,7 @@ def _turns(loop: ir.Node, body: ir.Graph, places: Places) -> BatchStep:
         before, after = places.get(state), places.get(result)
         is_gained = after is not None and state not in places and sizes_of(start) is not None
         if is_gained or (before and after and before != after):
-            raise Blocked(loop, f"does not keep the batch of {state.name} in one place from turn to turn")
+            raise Blocked(loop, f"does not keep the batch of {state.name} on the same axis in every iteration")
         if before and start not in places:
             repeated[position] = before
     for position in range(len(states), len(loop.outputs)):

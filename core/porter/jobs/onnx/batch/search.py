@@ -1,4 +1,4 @@
-"""Follow the batch from the inputs to the outputs, going back where a choice leads nowhere."""
+"""Follow the batch axis from the inputs to the outputs, backtracking where a choice leads nowhere."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -8,21 +8,21 @@ import onnx_ir as ir
 
 from porter.jobs.onnx.batch import axes, bodies
 from porter.jobs.onnx.batch.steps import Arrival, BatchStep, Blocked
-from porter.jobs.onnx.draft import EditedGraph, Place, reads, small_constant
+from porter.jobs.onnx.edited_graph import EditedGraph, Place, reads, small_constant
 from porter.jobs.onnx.sizes import entries_of, sizes_of
 from porter.support.arrays import Array
 from porter.support.errors import PorterError
 
-# Going back takes exponential time on a graph that has no answer.
+# Backtracking takes exponential time on a graph that has no answer.
 _VISITS_PER_NODE = 40
 _SPARE_VISITS = 5000
-#: For the operators that are told their result's sizes, the input that tells.
+#: For each operator that takes its output's shape as an input, the position of that input.
 SIZES_AT = {"Reshape": 1, "Expand": 1, "Resize": 3}
 
 
 @dataclass
 class Flow:
-    """Where the batch is. A tensor without it is absent from `places`, and one in which it was lost has None."""
+    """Where the batch is. A tensor with none is absent from `places`, and one whose axis is unknown has None."""
 
     lead: ir.Value
     axis: int
@@ -35,8 +35,8 @@ class _BatchSearch:
     def __init__(self, draft: EditedGraph, flow: Flow, known: Mapping[ir.Value, Array]) -> None:
         self._opset, self._flow, self._known = draft.opset, flow, known
         self._fed = _values_from(draft)
-        self._measured = draft.downstream({node.outputs[0] for node in draft.graph if _measures(node)})
-        # An input's axis is chosen just before its first use, so that going back to it is short.
+        self._measured = draft.downstream({node.outputs[0] for node in draft.graph if _reads_only_shape(node)})
+        # An input's axis is chosen just before its first use, which keeps backtracking short.
         waiting = dict.fromkeys(draft.inputs())
         self._order: list[ir.Value | ir.Node] = []
         #: For each input of a body, its node and its position.
@@ -59,7 +59,7 @@ class _BatchSearch:
         self._order.append(node)
 
     def run(self) -> Blocked | None:
-        """Fills the flow in. Gives the furthest obstacle if there is no way."""
+        """Fill in the flow. If that is impossible, return the obstacle that the search got furthest to."""
         untried: list[list[BatchStep | None]] = []
         furthest: tuple[int, Blocked] | None = None
         visits = _VISITS_PER_NODE * len(self._order) + _SPARE_VISITS
@@ -89,9 +89,9 @@ class _BatchSearch:
             self._flow.steps[item] = step or BatchStep([])
 
     def _options(self, item: ir.Value | ir.Node) -> list[BatchStep | None]:
-        return self._through(item) if isinstance(item, ir.Node) else self._of_input(item)
+        return self._node_options(item) if isinstance(item, ir.Node) else self._input_options(item)
 
-    def _of_input(self, value: ir.Value) -> list[BatchStep | None]:
+    def _input_options(self, value: ir.Value) -> list[BatchStep | None]:
         if value in self._loops:
             return bodies.entering(*self._loops[value], self._flow.places, self._flow.size)
         if value is self._flow.lead:
@@ -105,10 +105,10 @@ class _BatchSearch:
         looks_batched = len(shape) > 1 and shape[0] == self._flow.size
         return options if looks_batched else [*options, None]
 
-    def _through(self, node: ir.Node) -> list[BatchStep | None]:
+    def _node_options(self, node: ir.Node) -> list[BatchStep | None]:
         known = self._flow.places
         reached = [known[value] for value in reads(node) if value in known]
-        if not reached or _measures(node):
+        if not reached or _reads_only_shape(node):
             return [None]
         places = {n: place for n, value in enumerate(node.inputs) if value is not None and (place := known.get(value))}
         found = [BatchStep([None] * len(node.outputs))]
@@ -143,7 +143,7 @@ class _BatchSearch:
                 raise Blocked(node, "has fixed sizes, and the shapes before it do not tell which is the batch")
 
     def _check_output(self, node: ir.Node, shape: list[int | str | None], place: Place) -> None:
-        """A user reads (1, 6) as a batch of one. As (1, 6 × batch) it would hold the right values, and mislead."""
+        """Refuse to turn an output of (1, 6) into (1, 6 × batch). The values would be right, but the shape wrong."""
         size = shape[place.axis] if 0 < place.axis < len(shape) else None
         if isinstance(size, int) and size != self._flow.size == shape[0]:
             raise Blocked(node, f"would merge the samples into axis {place.axis}, and leave the first axis as it is")
@@ -160,15 +160,15 @@ class _BatchSearch:
         return bool((samples == samples[:, :1]).all())
 
 
-def _measures(node: ir.Node) -> bool:
+def _reads_only_shape(node: ir.Node) -> bool:
     return node.op_type in ("Shape", "Size")
 
 
 def _values_from(draft: EditedGraph) -> set[ir.Value]:
-    """What depends on the inputs' values, not only on their shapes."""
+    """Return the tensors that depend on the inputs' values, not only on their shapes."""
     reached = set(draft.inputs())
     for node in draft.graph.all_nodes():
-        if not _measures(node) and any(value in reached for value in reads(node)):
+        if not _reads_only_shape(node) and any(value in reached for value in reads(node)):
             reached.update(node.outputs)
     return reached
 
@@ -178,8 +178,8 @@ def may_be_time_major(value: ir.Value) -> bool:
     return len(shape) == 3 and shape[0] != 1 and shape[1] == 1
 
 
-def _starts(draft: EditedGraph) -> list[Flow]:
-    """Guesses at an input and an axis that have the batch, the likeliest first."""
+def _batch_guesses(draft: EditedGraph) -> list[Flow]:
+    """Guess which input and axis have the batch, the likeliest first."""
     shapes = {value: shape for value in draft.inputs() if (shape := sizes_of(value))}
     by_rank = sorted(shapes, key=lambda value: -len(shapes[value]))
     first = next((value for value in by_rank if len(shapes[value]) > 1 and shapes[value][0] == 1), by_rank[0])
@@ -193,9 +193,9 @@ def _starts(draft: EditedGraph) -> list[Flow]:
 
 
 def follow(draft: EditedGraph, known: Mapping[ir.Value, Array]) -> Flow | None:
-    """None if no input has a fixed batch."""
+    """Find where the batch is in every tensor. Return None if no input has a fixed batch size."""
     obstacles = []
-    for flow in _starts(draft):
+    for flow in _batch_guesses(draft):
         obstacle = _BatchSearch(draft, flow, known).run()
         if obstacle is None:
             return flow

@@ -13,12 +13,12 @@ from porter.jobs.translate.values import Length, Untranslatable, Value
 from porter.network.steps import Step
 from porter.network.translator import Translator
 
-#: For one axis: an element, or a start, a stop and a stride.
+#: The index for one axis: an element, or a start, a stop and a stride.
 _Index = Length | tuple[Length | None, Length | None, int]
 _WHOLE: _Index = (None, None, 1)
 
 
-def _spelled(index: _Index) -> str:
+def _index_code(index: _Index) -> str:
     if not isinstance(index, tuple):
         return str(index)
     start, stop, stride = index
@@ -26,7 +26,7 @@ def _spelled(index: _Index) -> str:
 
 
 def _forwards(index: _Index) -> _Index:
-    """torch takes no negative stride. This is the same slice of the flipped axis."""
+    """Convert a slice with a negative stride, which torch refuses, to the same slice of the flipped axis."""
     if not isinstance(index, tuple) or index[2] > 0:
         return index
     start, stop = (None if end is None else lengths.combined("tf.Sub", -1, end) for end in index[:2])
@@ -34,7 +34,7 @@ def _forwards(index: _Index) -> _Index:
 
 
 def _indexed(code: Code, x: Value, indices: Sequence[_Index], places: dict[int, int]) -> Value:
-    """`places` gives the axes that remain their numbers in the result."""
+    """Write an indexing of x. `places` maps each axis that remains to its number in the result."""
     parts = [part for index in indices for part in (index if isinstance(index, tuple) else [index])]
     if lengths.are_lengths([x]) and not any(isinstance(part, Expression) for part in parts):
         key: Any = (*(slice(*index) if isinstance(index, tuple) else index for index in indices), ...)
@@ -44,7 +44,7 @@ def _indexed(code: Code, x: Value, indices: Sequence[_Index], places: dict[int, 
     own = [indices[axis] for axis in x.order]
     flipped = [dim for dim, index in enumerate(own) if isinstance(index, tuple) and index[2] < 0]
     text = call(f"{x}.flip", *flipped) if flipped else str(x)
-    words = [_spelled(_forwards(index)) for index in own]
+    words = [_index_code(_forwards(index)) for index in own]
     while words and words[-1] == ":":
         words.pop()
     if len(words) == x.rank > 2 and set(words[:-1]) == {":"}:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
-#: Each one's module, and its arguments. A user's class of the same name is told by those.
+#: Each layer's module and argument names, which tell it from a user's class of the same name.
 _LAYERS = {
     "LayerScale": ("convnext", {"init_values", "projection_dim"}),
     "StochasticDepth": ("convnext", {"drop_path_rate"}),
@@ -14,7 +14,7 @@ _LAYERS = {
 _OF_ANY_LAYER = {"name", "trainable", "dtype"}
 
 
-def is_one(entry: Mapping[str, Any]) -> bool:
+def includes(entry: Mapping[str, Any]) -> bool:
     kind, config = str(entry["class_name"]).removeprefix("Custom>"), entry.get("config")
     if kind not in _LAYERS or not isinstance(config, dict):
         return False

@@ -1,7 +1,8 @@
-"""A network whose operations are being replaced by the layers that they came from."""
+"""Edit a network to replace operations with the layers that they came from."""
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 from porter.frameworks.tf_graph.lowering.scratch import Scratch
 from porter.network.steps import Edge, Network, Step, needed, users
@@ -16,7 +17,7 @@ def scopes(name: str) -> list[str]:
 
 
 def layer_name(weight: Edge, otherwise: str) -> str:
-    """The scope of its weight, where the author gave it one."""
+    """Name a layer after the scope of its weight, if the author gave it one."""
     *scope, last = scopes(weight.label or weight.name)
     if scope:
         return "/".join(scope)
@@ -25,9 +26,9 @@ def layer_name(weight: Edge, otherwise: str) -> str:
 
 class Rewriter:
     def __init__(self, network: Network, scratch: Scratch, *, is_frozen: bool, keeps_state: bool) -> None:
-        """In a frozen graph, the constants that turn out to be a layer's weights were once trained."""
+        """With `is_frozen`, the constants that turn out to be a layer's weights are marked as trainable."""
         self.network, self.scratch, self._is_frozen = network, scratch, is_frozen
-        #: The graph writes to its own variables.
+        #: Whether the graph writes to its own variables.
         self.keeps_state = keeps_state
         self.refresh()
 
@@ -45,15 +46,14 @@ class Rewriter:
         return found[0] if len(found) == 1 and found[0].kind in kinds and edge not in self.network.outputs else None
 
     def weight(self, edge: Edge, *, may_be_shared: bool = False) -> Edge | None:
-        """A stored tensor that nothing else uses, perhaps after it was rearranged."""
+        """Return the edge as a weight if it is a stored tensor, perhaps reshaped or cast, that nothing else uses."""
         if step := self.maker(edge, *_REARRANGING):
             inner = self.weight(step.inputs[0])
             if inner is None or len(self.users[edge]) > 1 or not all(other.is_constant for other in step.inputs[1:]):
                 return None
             values = self.scratch.evaluate(edge, {})
-            return Edge(
-                values.shape, edge.dtype, edge.name, values, inner.is_weight, inner.trainable, inner.label or inner.name
-            )
+            label = inner.label or inner.name
+            return replace(inner, shape=values.shape, dtype=edge.dtype, name=edge.name, values=values, label=label)
         found = self.users[edge]
         is_alike = may_be_shared and all(
             (step.kind, step.settings) == (found[0].kind, found[0].settings) for step in found
@@ -73,7 +73,7 @@ class Rewriter:
         step.is_frozen = not any(edge.trainable for edge in step.weights.values())
 
     def absorb(self, step: Step, following: Step) -> None:
-        """The step now gives what the following one gave."""
+        """Merge `following` into `step`, which takes over its outputs."""
         for other in self.users[step.outputs[0]]:
             if other is not following and step.outputs[0].shape == following.outputs[0].shape:
                 other.inputs = [following.outputs[0] if edge is step.outputs[0] else edge for edge in other.inputs]
