@@ -4,7 +4,6 @@ import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from importlib import metadata
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -20,8 +19,12 @@ from porter.formats.checkpoint import Format
 from porter.frameworks.builtin import FRAMEWORKS, LAST_RESORT
 from porter.frameworks.framework import Framework
 from porter.running.runner import Runner
+from porter.support import installed
 from porter.support.errors import PorterError, unknown
 from porter.support.modules import import_file
+
+# The entry point groups.
+_ALWAYS_LOADED, _LOADED_ON_DEMAND = "porter", "porter.architectures"
 
 
 class _BuiltIn:
@@ -34,11 +37,8 @@ class _BuiltIn:
         return (*FRAMEWORKS, LAST_RESORT)
 
 
-def _own_entries(entries: Sequence[metadata.EntryPoint]) -> set[metadata.EntryPoint]:
-    """Asking a distribution for its name parses all its metadata, so each is asked once."""
-    distributions = {entry.dist for entry in entries}
-    own = {distribution for distribution in distributions if distribution and distribution.name == "zoo-porter"}
-    return {entry for entry in entries if entry.dist in own}
+def _is_shipped(entry: installed.EntryPoint) -> bool:
+    return entry.group == _LOADED_ON_DEMAND and entry.distribution == "zoo_porter"
 
 
 def _plainly(name: str) -> str:
@@ -69,17 +69,17 @@ class Registry:
         self._architectures: dict[str, tuple[str, Architecture]] | None = None
         for path in files:
             self._register(str(path), import_file(path))
-        every = metadata.entry_points()
-        #: The plugins that are loaded only when their architecture is asked for.
-        self._waiting = list(every.select(group="porter.architectures"))
-        self._own = _own_entries(self._waiting)
-        self._waiting.sort(key=lambda entry: (entry not in self._own, entry.name))
-        for entry in sorted(every.select(group="porter"), key=lambda entry: entry.name):
-            self._load(entry)
+        entries = sorted(installed.entry_points(_ALWAYS_LOADED, _LOADED_ON_DEMAND), key=lambda entry: entry.name)
+        #: The plugins that are loaded only when their architecture is asked for, porter's own first.
+        self._waiting = [entry for entry in entries if entry.group == _LOADED_ON_DEMAND]
+        self._waiting.sort(key=lambda entry: not _is_shipped(entry))
+        for entry in entries:
+            if entry.group == _ALWAYS_LOADED:
+                self._load(entry)
 
-    def _load(self, entry: metadata.EntryPoint) -> None:
+    def _load(self, entry: installed.EntryPoint) -> None:
         name = entry.name if not self._manager.has_plugin(entry.name) else f"{entry.name} ({entry.value})"
-        if entry in self._own:
+        if _is_shipped(entry):
             self._shipped.add(name)
         try:
             self._register(name, entry.load())

@@ -2,8 +2,8 @@
 
 import importlib.util
 from collections.abc import Mapping
-from importlib import metadata
 
+from porter.support import installed
 from porter.support.errors import PorterError
 
 
@@ -39,9 +39,7 @@ def versions(*modules: str) -> dict[str, str]:
     found = {}
     for module in ("zoo-porter", "numpy", *modules):
         for name in (module, f"{module}-cpu", f"{module}-gpu"):
-            try:
-                found[module] = metadata.version(name)
+            if version := installed.version(name):
+                found[module] = version
                 break
-            except metadata.PackageNotFoundError:
-                continue
     return found
