@@ -4,6 +4,8 @@ A plugin is a module named in the `porter` entry point group. It implements one 
 in `Hooks`, each marked with `@hookimpl`.
 """
 
+from typing import TYPE_CHECKING
+
 from porter.catalogue.hooks import Hooks, hookimpl
 from porter.declare.architecture import Architecture, Trait, Trim
 from porter.declare.cases import Case
@@ -28,10 +30,22 @@ from porter.formats.checkpoint import Checkpoint, Format, Tensor
 from porter.frameworks.framework import Framework
 from porter.frameworks.keras.applications import is_preprocessed_so, keras_application, padded_symmetrically
 from porter.frameworks.torch.adapting import adapted, timm_arguments, timm_features, without_top
-from porter.network.translator import Translator
 from porter.running.recorder import Recorder
 from porter.running.runner import Runner
 from porter.support.errors import PorterError
+
+if TYPE_CHECKING:
+    from porter.network.translator import Translator
+else:
+
+    def __getattr__(name: str) -> object:
+        # Few plugins have translators, so the others do not pay for this import.
+        if name != "Translator":
+            raise AttributeError(f"module 'porter.plugin' has no attribute {name!r}")
+        from porter.network.translator import Translator
+
+        return Translator
+
 
 __all__ = [
     "KERAS",

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
-from porter.catalogue import hub_files
 from porter.support import progress, requirements
 from porter.support.errors import PorterError
 
@@ -40,6 +39,8 @@ def fetch(address: str, beside: Sequence[str] = ()) -> Path:
 def _fetch(repository: str, revision: str, wanted: str, address: str, beside: Sequence[str]) -> Path:
     from huggingface_hub import constants, errors, model_info
 
+    from porter.catalogue import hub_files
+
     try:
         # The one call that lists a repository within a time limit.
         about = model_info(repository, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
@@ -73,6 +74,8 @@ def _download(repository: str, name: str, revision: str, commit: str | None) -> 
 def _from_cache(repository: str, revision: str, wanted: str, address: str, error: Exception) -> Path | None:
     """The client finds cached files only by name, so this lists its documented folders."""
     from huggingface_hub import constants
+
+    from porter.catalogue import hub_files
 
     home = Path(constants.HF_HUB_CACHE).expanduser() / f"models--{repository.replace('/', '--')}"
     reference = home / "refs" / revision

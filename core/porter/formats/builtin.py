@@ -3,19 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from porter.formats import (
-    keras_files,
-    numpy_files,
-    on_demand,
-    onnx_weights,
-    safetensors,
-    shards,
-    tf_bundle,
-    tf_graph,
-    tf_v1,
-    torch_legacy,
-    torch_zip,
-)
+from porter.formats import on_demand, onnx_weights, safetensors, shards, tf_bundle, tf_graph, tf_v1
 
 
 def _is_onnx(path: Path, head: bytes) -> bool:
@@ -28,21 +16,21 @@ def _is_onnx(path: Path, head: bytes) -> bool:
 
 FORMATS = (
     on_demand.DISTRIBUTED,
-    torch_zip.FORMAT,
+    on_demand.TORCH_ZIP,
     on_demand.EXPORTED,
-    keras_files.ARCHIVE,
-    numpy_files.NPZ,
-    numpy_files.NPY,
+    on_demand.KERAS_ARCHIVE,
+    on_demand.NPZ,
+    on_demand.NPY,
     on_demand.GGUF,
-    keras_files.HDF5,
-    torch_legacy.STREAM,
-    torch_legacy.TAR,
+    on_demand.KERAS_HDF5,
+    on_demand.TORCH_STREAM,
+    on_demand.TORCH_TAR,
     replace(safetensors.FORMAT, write=shards.write_safetensors),
     tf_bundle.FORMAT,
     tf_v1.FORMAT,
     shards.FORMAT,
     on_demand.JOBLIB,
-    replace(numpy_files.PICKLE, read=on_demand.read_pickle),
+    on_demand.PICKLE,
     on_demand.FLAX,
     tf_graph.FORMAT,
     replace(onnx_weights.FORMAT, detect=_is_onnx),

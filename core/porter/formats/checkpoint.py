@@ -1,6 +1,5 @@
 """What a format reads and writes: named tensors, loaded on demand."""
 
-import hashlib
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -61,6 +60,8 @@ class Tensor:
         return self.stream() if self.stream else iter([self.read().reshape(-1).view(np.uint8)])
 
     def sha256(self) -> str:
+        import hashlib
+
         digest = hashlib.sha256()
         for chunk in self.chunks():
             digest.update(chunk.data)

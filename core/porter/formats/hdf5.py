@@ -18,7 +18,6 @@ from porter.formats.checkpoint import Array, Checkpoint, Tensor, checked_shape, 
 from porter.formats.faults import MAX_NESTING, MAX_TENSORS, Damaged, FormatError, OverLimit, Truncated
 from porter.formats.spans import File, Span
 
-MAGIC = b"\x89HDF\r\n\x1a\n"
 _FAULTS = {"truncated": Truncated, "damaged": Damaged, "limit": OverLimit}
 _CHILD_MEMORY = 1 << 30
 _MAX_LINKS = 16  # the HDF5 library's own limit

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from porter.formats import dtypes, numpy_files
+from porter.formats import dtypes, on_demand
 from porter.formats.checkpoint import Checkpoint, checked_shape
 from porter.formats.faults import MAX_EXPANSION, MAX_REPEATED_BYTES, Damaged, OverLimit, Truncated, Unsupported
 from porter.formats.pickle_audit import audited
@@ -39,7 +39,7 @@ def is_compressed_pickle(path: Path, head: bytes) -> bool:
         start = next(_unpacked(path, head[:1], 32), b"")
     except Damaged:
         return False
-    return numpy_files.is_pickle(start) and not re.match(_TORCH_STREAM, start)
+    return on_demand.is_pickle(start) and not re.match(_TORCH_STREAM, start)
 
 
 def read(path: Path) -> Checkpoint:

@@ -8,15 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from porter.formats import hdf5, zips
-from porter.formats.checkpoint import Checkpoint, Format
+from porter.formats.checkpoint import Checkpoint
 from porter.formats.faults import Damaged, Unsupported, check_header_size
 from porter.formats.keras_configs import layers_with_arrays
 from porter.formats.keras_names import real_names
+from porter.formats.on_demand import KERAS_WEIGHTS
 from porter.formats.spans import File, Span
 from porter.support.errors import some
 
-_WEIGHTS = re.compile(r"(.*/)?model(_\d+)?\.weights\.h5")
-_NPZ_WEIGHTS = re.compile(r"(.*/)?model\.weights\.npz")
 _DOCUMENTS = ("config.json", "metadata.json", "porter.json", "model.weights.json")
 # Not text, but no weights either: SentencePiece vocabularies, and what a file manager leaves.
 _NO_WEIGHTS = (".spm", ".DS_Store")
@@ -59,9 +58,9 @@ def _account_for(others: dict[str, Span], checkpoint: Checkpoint) -> None:
         checkpoint.notes.append(f"The archive's other files were not read: {some(assets)}.")
 
 
-def _read_archive(path: Path) -> Checkpoint:
+def read_archive(path: Path) -> Checkpoint:
     members = {name: span for name, span in zips.members(path).items() if not name.startswith("__MACOSX")}
-    weights = [name for name in members if _WEIGHTS.fullmatch(name)]
+    weights = [name for name in members if KERAS_WEIGHTS.fullmatch(name)]
     if not weights:
         raise Unsupported("its weights are in Keras's npz layout. Load it with Keras, and save it as .keras again")
     # An asset can be a whole model too. The archive's own is the outermost.
@@ -82,7 +81,7 @@ def _read_archive(path: Path) -> Checkpoint:
     return checkpoint
 
 
-def _read_hdf5(path: Path) -> Checkpoint:
+def read_hdf5(path: Path) -> Checkpoint:
     """An archive that was unpacked, or saved with `zipped=False`, has its config beside the weights."""
     documents = [path.with_name(name) for name in ("config.json", "metadata.json")]
     config, version = None, ""
@@ -93,15 +92,3 @@ def _read_hdf5(path: Path) -> Checkpoint:
             stored, metadata = (json.loads(document.read_bytes()) for document in documents)
             config, version = dict(stored), str(metadata["keras_version"])
     return read_parts([File(path).whole()], config, version)
-
-
-def _is_archive(path: Path, head: bytes) -> bool:
-    return any(_WEIGHTS.fullmatch(name) or _NPZ_WEIGHTS.fullmatch(name) for name in zips.member_names(path, head))
-
-
-HDF5 = Format(
-    "keras-h5",
-    lambda _, head: hdf5.MAGIC in (head[:8], head[512:520]),
-    _read_hdf5,
-)
-ARCHIVE = Format("keras-archive", _is_archive, _read_archive)

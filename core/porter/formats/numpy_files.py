@@ -15,8 +15,9 @@ from typing import Any
 import numpy as np
 
 from porter.formats import dtypes, zips
-from porter.formats.checkpoint import Checkpoint, Format, Tensor, checked_shape, stored_tensor
+from porter.formats.checkpoint import Checkpoint, Tensor, checked_shape, stored_tensor
 from porter.formats.faults import Damaged, OverLimit, Truncated, check_header_size, most_parsed
+from porter.formats.on_demand import NPY_MAGIC
 from porter.formats.pickle_audit import audited
 from porter.formats.pickle_writer import Raw, call, dump, named
 from porter.formats.pickled import Interpreter
@@ -25,14 +26,13 @@ from porter.formats.spans import File, Span
 from porter.formats.tree import Placeholder, Unreadable, flatten, report_inner, report_members, report_rest
 from porter.formats.unpickle import Parser
 
-_MAGIC = b"\x93NUMPY"
 _MAX_HEADER = 10_000  # numpy's own limit
 
 
 def _read_array(span: Span) -> Checkpoint:
     """What one `.npy` holds: a tensor, strings, or pickled objects."""
     head = span.peek(_MAX_HEADER + 12)
-    if not head.startswith(_MAGIC):
+    if not head.startswith(NPY_MAGIC):
         raise Damaged("an array's header is corrupt")
     begin = 10 if head[6:7] == b"\x01" else 12
     start = begin + int.from_bytes(head[8:begin], "little")
@@ -57,7 +57,7 @@ def _read_array(span: Span) -> Checkpoint:
     if dtype.kind == "O":
         return read_pickled(span, start)
     needed = start + math.prod(shape) * dtype.itemsize
-    if start < needed < span.size and span.read(needed, min(len(_MAGIC), span.size - needed)).tobytes() == _MAGIC:
+    if start < needed < span.size and span.read(needed, min(len(NPY_MAGIC), span.size - needed)).tobytes() == NPY_MAGIC:
         # np.save was called again on the open file.
         whole = span.plain()
         first = _read_array(Span(whole.file, whole.offset, needed))
@@ -108,11 +108,11 @@ def _pickle_pieces(checkpoint: Checkpoint) -> Iterator[Any]:
     return dump(checkpoint.tensors if checkpoint.tree is None else checkpoint.tree, 4, _pickled)
 
 
-def _write_pickle(checkpoint: Checkpoint, path: Path) -> None:
+def write_pickle(checkpoint: Checkpoint, path: Path) -> None:
     write_pieces(path, _pickle_pieces(checkpoint))
 
 
-def _write_npy(checkpoint: Checkpoint, path: Path) -> None:
+def write_npy(checkpoint: Checkpoint, path: Path) -> None:
     pieces = _pickle_pieces(checkpoint)
     if isinstance(lone := checkpoint.tree, Tensor):
         pieces = chain([_header(lone.dtype, lone.shape)], lone.chunks())
@@ -124,7 +124,7 @@ def _write_npy(checkpoint: Checkpoint, path: Path) -> None:
     write_pieces(path, pieces)
 
 
-def _write_npz(checkpoint: Checkpoint, path: Path) -> None:
+def write_npz(checkpoint: Checkpoint, path: Path) -> None:
     dtypes.require_held(checkpoint.tensors, dtypes.NUMPY, "an .npz file")
 
     def contents() -> Iterator[tuple[str, int, Any]]:
@@ -138,7 +138,15 @@ def _write_npz(checkpoint: Checkpoint, path: Path) -> None:
     zips.write_zip(path, contents())
 
 
-def _read_npz(path: Path) -> Checkpoint:
+def read_npy(path: Path) -> Checkpoint:
+    return _read_array(File(path).whole())
+
+
+def read_pickle(path: Path) -> Checkpoint:
+    return read_pickled(File(path).whole())
+
+
+def read_npz(path: Path) -> Checkpoint:
     members = zips.members(path)
     arrays = {name[:-4]: _read_array(span) for name, span in members.items() if name.endswith(".npy")}
     checkpoint = flatten({name: array.tree for name, array in arrays.items()})
@@ -148,35 +156,9 @@ def _read_npz(path: Path) -> Checkpoint:
     return checkpoint
 
 
-def is_pickle(head: bytes) -> bool:
-    # Protocols 0 and 1 have no magic number, and start with a dict, a list or a class, perhaps inside tuples.
-    return bool(re.match(rb"\x80[\2-\5]|\(*(\([dl]p|[}\]]q|c(collections\n|numpy|copy_reg\n))", head))
-
-
 def read_pickled(span: Span, start: int = 0) -> Checkpoint:
     parser = Parser(span)
     parser.position = start
     checkpoint = audited(Interpreter(), parser.parse(), parser.dropped)
     report_rest(checkpoint, parser.span, parser.position)
     return checkpoint
-
-
-def _read_pickle(path: Path) -> Checkpoint:
-    return read_pickled(File(path).whole())
-
-
-NPY = Format(
-    "npy",
-    lambda _, head: head.startswith(_MAGIC),
-    lambda path: _read_array(File(path).whole()),
-    _write_npy,
-    (".npy",),
-)
-NPZ = Format(
-    "npz",
-    lambda path, head: any(name.endswith(".npy") for name in zips.member_names(path, head)),
-    _read_npz,
-    _write_npz,
-    (".npz",),
-)
-PICKLE = Format("pickle", lambda _, head: is_pickle(head), _read_pickle, _write_pickle, (".pkl", ".pickle"))

@@ -1,6 +1,5 @@
 """The initializers and constants of an ONNX model, with their external data."""
 
-import hashlib
 import math
 from functools import cache
 from pathlib import Path
@@ -60,6 +59,8 @@ class _Reader:
         if file.path not in self.checkpoint.files:
             self.checkpoint.files.append(file.path)
         if sha1:
+            import hashlib
+
             with file.open() as handle:
                 if hashlib.file_digest(handle, "sha1").hexdigest() != sha1.lower():
                     raise Damaged(f"the checksum of {location} does not match")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from porter.formats import torch_legacy, torch_zip
+from porter.formats import on_demand
 from porter.formats.checkpoint import Array, Checkpoint, Tensor
 from porter.formats.detect import read_file
 from porter.formats.spans import CHUNK_BYTES, Bytes
@@ -32,7 +32,7 @@ def read(path: Path) -> list[Checkpoint]:
     files = files_beside(path)
     if lost := [name_of(rank) for rank in range(len(files)) if path.with_name(name_of(rank)) not in files]:
         raise PorterError(f"{path.parent} lacks the shard {some(lost)}. Download it again.")
-    return [read_file(file, (torch_zip.FORMAT, torch_legacy.STREAM)) for file in files]
+    return [read_file(file, (on_demand.TORCH_ZIP, on_demand.TORCH_STREAM)) for file in files]
 
 
 def side_by_side(ranks: Sequence[Checkpoint]) -> Checkpoint:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from porter.formats import keras_files, on_demand, safetensors, torch_legacy, torch_zip
+from porter.formats import on_demand, safetensors
 from porter.formats.checkpoint import Checkpoint, Format, Tensor
 from porter.formats.companions import companion
 from porter.formats.detect import read_file
@@ -30,11 +30,13 @@ def _read(path: Path) -> Checkpoint:
     names = dict.fromkeys(name for home in homes.values() for name in (home if isinstance(home, list) else [home]))
     paths = {name: companion(path, name, "its shard") for name in names}
     if all(name.lower().endswith(".h5") for name in names):
+        from porter.formats import keras_files
+
         checkpoint = keras_files.read_parts(File(shard).whole() for shard in paths.values())
     else:
         checkpoint = Checkpoint({})
         parts = {
-            name: read_file(shard, (safetensors.FORMAT, torch_zip.FORMAT, torch_legacy.STREAM, on_demand.FLAX))
+            name: read_file(shard, (safetensors.FORMAT, on_demand.TORCH_ZIP, on_demand.TORCH_STREAM, on_demand.FLAX))
             for name, shard in paths.items()
         }
         for part in parts.values():

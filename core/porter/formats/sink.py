@@ -1,11 +1,9 @@
 """Write large files while their next piece is still being read and checked."""
 
 import contextlib
-import hashlib
 import io
 import os
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
@@ -42,6 +40,9 @@ def hashing_into(digests: dict[Path, str]) -> Iterator[None]:
 
 def write_pieces(path: Path, pieces: Iterable[Any]) -> None:
     """Each piece is a buffer that is not changed afterwards. At most two are held at a time."""
+    import hashlib
+    from concurrent.futures import Future, ThreadPoolExecutor
+
     digests, digest = _digests.get(), hashlib.sha256()
     with io.BufferedWriter(_Draining(path, "w")) as file, ThreadPoolExecutor(1) as background:
 

@@ -3,7 +3,6 @@
 import io
 import os
 import shutil
-import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -41,6 +40,8 @@ class File:
     @classmethod
     def spooled(cls, write: Callable[[Path], object]) -> "File":
         """A temporary file that lives as long as the spans in it."""
+        import tempfile
+
         folder = tempfile.mkdtemp(prefix="porter-")
         try:
             write(Path(folder, "data"))

@@ -1,12 +1,11 @@
 """torch's two older containers: a stream of pickles (until 1.6), and a tar archive (until 0.1.11)."""
 
 import struct
-import tarfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from porter.formats.checkpoint import Checkpoint, Format, Tensor
+from porter.formats.checkpoint import Checkpoint, Tensor
 from porter.formats.faults import MAX_RANK, Damaged, Truncated
 from porter.formats.pickle_audit import audited
 from porter.formats.spans import File, Span
@@ -14,7 +13,6 @@ from porter.formats.torch_objects import Storage, TorchInterpreter, storage_dtyp
 from porter.formats.tree import report, report_rest
 from porter.formats.unpickle import Parser
 
-_MAGIC = 0x1950A86A20F9469CFC6C
 _TAR_MEMBERS = ("storages", "tensors", "pickle")
 _TAR_BLOCK = 512
 
@@ -47,11 +45,7 @@ def _simple(key: Any) -> str | int:
     return key
 
 
-def _is_stream(_: Path, head: bytes) -> bool:
-    return _MAGIC.to_bytes(10, "little") in head[:32] or str(_MAGIC).encode() in head[:32]
-
-
-def _read_stream(path: Path) -> Checkpoint:
+def read_stream(path: Path) -> Checkpoint:
     parser = Parser(File(path).whole())
     _magic, _version, _system, tree, keys = (parser.parse() for _ in range(5))
     references = [one.key for one in parser.references if one.key[0] in ("storage", b"storage")]
@@ -70,18 +64,10 @@ def _read_stream(path: Path) -> Checkpoint:
     return checkpoint
 
 
-def _is_tar(_: Path, head: bytes) -> bool:
-    return head[257:262] == b"ustar" and head.partition(b"\0")[0] in (
-        b"././@PaxHeader",
-        b"sys_info",
-        b"pickle",
-        b"storages",
-        b"tensors",
-    )
-
-
 def _tar_members(file: File) -> Iterator[tuple[str, Span]]:
     """Not through `tarfile.open`, which allocates what an extended header claims and loops on a negative size."""
+    import tarfile
+
     position = 0
     while position < file.size and any(header := Span(file, position, _TAR_BLOCK).peek(_TAR_BLOCK)):
         try:
@@ -92,7 +78,7 @@ def _tar_members(file: File) -> Iterator[tuple[str, Span]]:
         position += _TAR_BLOCK + member.size + -member.size % _TAR_BLOCK
 
 
-def _read_tar(path: Path) -> Checkpoint:
+def read_tar(path: Path) -> Checkpoint:
     members = {name: Parser(span) for name, span in _tar_members(File(path)) if name in _TAR_MEMBERS}
     if len(members) < len(_TAR_MEMBERS):
         raise Truncated("the tar archive lacks torch's members; if it is an ordinary archive, unpack it")
@@ -120,7 +106,3 @@ def _read_tar(path: Path) -> Checkpoint:
         if key not in used:
             report(checkpoint, f"tensors/{key}", "tensor that nothing in the file refers to")
     return checkpoint
-
-
-STREAM = Format("torch-legacy", _is_stream, _read_stream)
-TAR = Format("torch-tar", _is_tar, _read_tar)

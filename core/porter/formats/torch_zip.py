@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from porter.formats import dtypes, zips
-from porter.formats.checkpoint import Checkpoint, Format, Tensor
+from porter.formats.checkpoint import Checkpoint, Tensor
 from porter.formats.faults import Damaged, check_header_size
+from porter.formats.on_demand import TORCH_PICKLE
 from porter.formats.pickle_audit import audited
 from porter.formats.pickle_writer import Raw, call, dump, encode, named
 from porter.formats.spans import File, Span
@@ -16,7 +17,6 @@ from porter.formats.torch_objects import STORAGE_DTYPES, Storage, TorchInterpret
 from porter.formats.tree import Placeholder, flatten, report, report_members
 from porter.formats.unpickle import Parser
 
-_PICKLE = re.compile(r"([^/]*/)data\.pkl")
 # torch.load skips members that it does not know, so a bare state dict can still carry porter's note.
 _NOTE = "porter.json"
 # What torch writes besides the pickles and their storages: facts about the file, code, and a trace's example inputs.
@@ -27,11 +27,7 @@ _NO_WEIGHTS = re.compile(
 )
 
 
-def _detect(path: Path, head: bytes) -> bool:
-    return any(map(_PICKLE.fullmatch, zips.member_names(path, head)))
-
-
-def _read(path: Path) -> Checkpoint:
+def read(path: Path) -> Checkpoint:
     return read_within(File(path).whole())
 
 
@@ -40,7 +36,7 @@ def read_within(archive: Span) -> Checkpoint:
     if not zips.is_zip(archive.peek(4)):
         raise Damaged(f"a part of {archive.file.path.name} is not what torch.save writes")
     everything = zips.members_within(archive)
-    root = next(filter(None, map(_PICKLE.fullmatch, everything)))[1]
+    root = next(filter(None, map(TORCH_PICKLE.fullmatch, everything)))[1]
     members = {name.removeprefix(root): span for name, span in everything.items()}
     big_endian = is_big_endian(members)
     script_state = _script_state(members)
@@ -108,7 +104,7 @@ def _script_state(members: dict[str, Span]) -> dict[str, list[str]]:
     return state
 
 
-def _write(checkpoint: Checkpoint, path: Path) -> None:
+def write(checkpoint: Checkpoint, path: Path) -> None:
     dtypes.require_held(checkpoint.tensors, dtypes.NUMPY + dtypes.EXTENDED, "a torch file")
     storages: dict[Tensor, int] = {}
     classes = {dtype: f"{name}Storage" for name, dtype in STORAGE_DTYPES.items()}
@@ -138,6 +134,3 @@ def _write(checkpoint: Checkpoint, path: Path) -> None:
             yield f"archive/data/{key}", tensor.nbytes, tensor.chunks()
 
     zips.write_zip(path, contents())
-
-
-FORMAT = Format("torch-zip", _detect, _read, _write, (".pt", ".pth", ".bin", ".pth.tar"))

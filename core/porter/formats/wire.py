@@ -15,6 +15,8 @@ from porter.formats.spans import File, Span
 
 def varint(data: Any, position: int) -> tuple[int, int]:
     """The number at a position, and the position after it."""
+    if position < len(data) and (byte := data[position]) < 0x80:
+        return byte, position + 1  # most numbers take one byte
     value = 0
     for shift in range(0, 70, 7):
         if position >= len(data):

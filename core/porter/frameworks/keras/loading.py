@@ -9,7 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from porter.formats import keras_files, locate
+from porter.formats import locate, on_demand
 from porter.formats.builtin import FORMATS
 from porter.frameworks.keras import own_layers
 from porter.frameworks.keras.layers import Layer, class_names, walk
@@ -50,8 +50,8 @@ def ending_in(ending: str, path: Path) -> Iterator[str]:
 def load_weights(model: Layer, path: Path, library: ModuleType) -> None:
     checkpoint = locate.read(path, FORMATS)
     endings = {
-        keras_files.HDF5.name: ".weights.h5" if any("vars/" in name for name in checkpoint) else ".h5",
-        keras_files.ARCHIVE.name: ".keras",
+        on_demand.KERAS_HDF5.name: ".weights.h5" if any("vars/" in name for name in checkpoint) else ".h5",
+        on_demand.KERAS_ARCHIVE.name: ".keras",
     }
     with loading(path, library.__name__):
         if checkpoint.format in endings:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from porter.formats import keras_files
+from porter.formats import on_demand
 from porter.formats.detect import head_of, read_file
 from porter.formats.faults import check_header_size, reading
 from porter.support.errors import PorterError
@@ -41,9 +41,9 @@ def read(path: Path) -> Saved | None:
         if not path.is_file():
             return None
         head = head_of(path)
-        if keras_files.HDF5.detect(path, head):
+        if on_demand.KERAS_HDF5.detect(path, head):
             return _in_hdf5(path)
-        if keras_files.ARCHIVE.detect(path, head):
+        if on_demand.KERAS_ARCHIVE.detect(path, head):
             return _in_archive(path)
         config = _document(path) if head.lstrip().startswith(b"{") else {}
         return _saved(config, config.get("keras_version"), ARCHITECTURE_ONLY)
@@ -68,12 +68,12 @@ def _in_hdf5(path: Path) -> Saved | None:
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
         if content.find(b"model_config") < 0:
             return None
-    checkpoint = read_file(path, [keras_files.HDF5])
+    checkpoint = read_file(path, [on_demand.KERAS_HDF5])
     return _saved(checkpoint.config, checkpoint.metadata.get("keras_version"), ".h5")
 
 
 def _in_archive(path: Path) -> Saved | None:
-    checkpoint = read_file(path, [keras_files.ARCHIVE])
+    checkpoint = read_file(path, [on_demand.KERAS_ARCHIVE])
     # With Keras's own zip reader, so that the config that is screened is the one that it will load.
     with zipfile.ZipFile(path) as archive:
         names = archive.namelist()
@@ -90,5 +90,5 @@ def _in_folder(folder: Path) -> Saved | None:
     saved = _saved(_document(folder / CONFIG), _document(folder / METADATA).get("keras_version"), "")
     if not saved or not (folder / WEIGHTS).is_file():
         return None
-    read_file(folder / WEIGHTS, [keras_files.HDF5])
+    read_file(folder / WEIGHTS, [on_demand.KERAS_HDF5])
     return saved

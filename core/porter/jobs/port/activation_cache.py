@@ -13,7 +13,7 @@ from porter.declare.inputs.batch import Batch
 from porter.formats import hashes
 from porter.formats.checkpoint import Checkpoint, Tensor
 from porter.formats.faults import reading
-from porter.formats.numpy_files import NPZ
+from porter.formats.on_demand import NPZ
 from porter.frameworks.compose import compose
 from porter.frameworks.framework import needs
 from porter.jobs.port import file_model
