@@ -34,6 +34,11 @@ def _lookalike(listing: Listing) -> str | None:
     return None
 
 
+def _has_stem(listing: Listing) -> bool:
+    """Check for the first convolution's 7×7 kernel, in any layout. Every depth has it."""
+    return any(sorted(shape) == [3, 7, 7, 64] for shape in listing.shapes.values())
+
+
 resnet = Architecture(
     "resnet",
     summary="ResNet v1, of 18 to 152 layers",
@@ -52,6 +57,7 @@ resnet = Architecture(
     trim=Trim("background", ("classes",), 1001, "slim keeps class 0 for the background"),
     sample=canonical.sample,
     lookalike=_lookalike,
+    signs=_has_stem,
 )
 
 

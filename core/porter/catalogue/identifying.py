@@ -6,6 +6,7 @@ from pathlib import Path
 from porter.catalogue import joining
 from porter.catalogue.registry import Registry
 from porter.declare.architecture import Architecture
+from porter.declare.listing import Listing
 from porter.formats.checkpoint import Checkpoint
 from porter.mapping.listing import listing_of
 from porter.mapping.recognise import Choices, Found, candidates
@@ -21,10 +22,10 @@ class Likeness:
 
 def likenesses(registry: Registry, checkpoint: Checkpoint, *, thorough: bool = False) -> list[Likeness]:
     """The likeliest first. `thorough` also weighs the architectures that it is plainly not."""
-    every = []
+    every, listing = [], listing_of(checkpoint)[0]
     for plugin, architecture in registry.unvalidated.values():
         try:
-            every += of_architecture(architecture, checkpoint, thorough=thorough)
+            every += _match(architecture, checkpoint, listing, thorough=thorough)
         except PorterError:
             continue
         except Exception as error:
@@ -33,8 +34,13 @@ def likenesses(registry: Registry, checkpoint: Checkpoint, *, thorough: bool = F
 
 
 def of_architecture(architecture: Architecture, checkpoint: Checkpoint, *, thorough: bool = False) -> list[Likeness]:
-    checkpoint = joining.joined(architecture, checkpoint, "")[0]
-    listing = listing_of(checkpoint)[0]
+    return _match(architecture, checkpoint, listing_of(checkpoint)[0], thorough=thorough)
+
+
+def _match(architecture: Architecture, checkpoint: Checkpoint, listing: Listing, *, thorough: bool) -> list[Likeness]:
+    """Match one architecture. `listing` is the checkpoint's, which the caller makes once for all architectures."""
+    if (joined := joining.joined(architecture, checkpoint, "")[0]) is not checkpoint:
+        listing = listing_of(joined)[0]
     if architecture.signs and not thorough and not architecture.signs(listing):
         return []
     lookalike = architecture.lookalike(listing) if architecture.lookalike else None

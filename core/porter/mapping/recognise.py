@@ -184,13 +184,19 @@ def _unwrapped(name: str) -> str:
     return _WRAPPER_SEGMENT.sub("", name).removesuffix("/.ATTRIBUTES/VARIABLE_VALUE").removesuffix(":0")
 
 
+@lru_cache(maxsize=_REMEMBERED_NAMES)
+def _without_repeated_scope(name: str) -> str:
+    return _REPEATED_SCOPE.sub(r"\1/", name)
+
+
 def _standard_names(flavour: Flavour, listing: Listing, numbered: bool) -> dict[str, str]:
     """Without what wrappers and containers add. `numbered` flavours keep TensorFlow's ":0"."""
+    repeats_scopes = conventions_of(flavour).repeats_scopes
 
     def plain(name: str) -> str:
         name = _unwrapped(name)
-        if conventions_of(flavour).repeats_scopes:
-            name = _REPEATED_SCOPE.sub(r"\1/", name)
+        if repeats_scopes:
+            name = _without_repeated_scope(name)
         return f"{name}:0" if numbered else name
 
     plains = {name: plain(name) for name in listing.shapes}

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from porter.declare.architecture import Architecture, Trait
@@ -18,7 +18,7 @@ from porter.declare.probes import Probe, Tap
 from porter.declare.rules import Rule
 from porter.families.classifiers.keras_files import KerasFiles, plain, renamed
 from porter.families.classifiers.sizes import Sizes
-from porter.families.classifiers.units import LIBRARIES, Unit, kind_of, modules_of, rules_for
+from porter.families.classifiers.units import LIBRARIES, Unit, modules_of, rules_for
 from porter.frameworks.keras.applications import is_preprocessed_so
 from porter.support.arrays import Array
 
@@ -165,9 +165,7 @@ def _whole_model(model: Any, images: Any) -> Any:
 
 
 def _rules(sized: Sizes, library: str) -> Iterator[Rule]:
-    """The first size and the last must between them have every kind of unit."""
-    units = [unit for size in (sized.sizes[0], sized.sizes[-1]) for unit in sized.units(size).values()]
-    for unit in {kind_of(unit): unit for unit in units}.values():
+    for unit in sized.one_of_each_kind:
         yield from rules_for(unit, library)
 
 
@@ -237,10 +235,18 @@ def _shows_signs(sized: Sizes, twins: Mapping[str, Twin], listing: Listing) -> b
         return True
     body = [unit for unit in sized.units(sized.sizes[0]).values() if not unit.top]
     for library, twin in twins.items():
-        text = _without_numbers("\n".join(renamed(name, twin.renames) for name in listing.shapes))
+        text = _names_without_numbers(tuple(listing.shapes), tuple(twin.renames.items()))
         if all(_without_numbers(modules_of(unit, library)["at"]) in text for unit in (*body[:2], body[-1])):
             return True
     return False
+
+
+@lru_cache(maxsize=4)
+def _names_without_numbers(names: tuple[str, ...], renames: tuple[tuple[str, str], ...]) -> str:
+    """Join the names into one text. It is cached, since every family asks and most have no renames."""
+    for pattern, replacement in renames:
+        names = tuple(map(partial(re.compile(pattern).sub, replacement), names))
+    return _without_numbers("\n".join(names))
 
 
 def _without_numbers(text: str) -> str:

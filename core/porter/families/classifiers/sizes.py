@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
 
 from porter.declare.layers import Layer, Settings
-from porter.families.classifiers.units import Unit, layer_of, name_of
+from porter.families.classifiers.units import Unit, kind_of, layer_of, name_of
 
 #: The setting of a size that may be any number: the width multiplier.
 ALPHA = "alpha"
@@ -27,6 +28,12 @@ class Sizes:
         if key not in self._units:
             self._units[key] = {name_of(unit): unit for unit in self._make(settings)}
         return self._units[key]
+
+    @cached_property
+    def one_of_each_kind(self) -> list[Unit]:
+        """Pick a unit of each kind. The first size and the last must between them have every kind."""
+        units = [unit for size in (self.sizes[0], self.sizes[-1]) for unit in self.units(size).values()]
+        return list({kind_of(unit): unit for unit in units}.values())
 
     def layers(self, settings: Settings) -> list[Layer]:
         key = self._key(settings)
