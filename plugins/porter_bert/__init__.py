@@ -6,7 +6,7 @@ from . import canonical, google_flavour, transformers_flavour
 
 
 def _lookalike(listing: Listing) -> str | None:
-    """RoBERTa and others have the same tensors, and count positions otherwise."""
+    """Recognise relatives such as RoBERTa, which have the same tensors but number positions differently."""
     if not any(name.endswith("embeddings.token_type_embeddings.weight") for name in listing.shapes):
         return None
     if (model_type := listing.config.get("model_type", "bert")) != "bert":

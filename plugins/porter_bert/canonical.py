@@ -47,14 +47,14 @@ def probes(settings: Settings) -> Iterator[Probe]:
 
 
 def other_heads(settings: Settings) -> list[str]:
-    """A model has one task. Fine-tuning may leave the heads of an earlier one in the file."""
+    """Name the heads that this model's task does not use. Fine-tuning may leave them in the file."""
     if settings["classifier"]:
         return ["masked_lm", "next_sentence", "span"]
     return ["masked_lm", "next_sentence"] if settings["span"] else []
 
 
 def usual(settings: Settings) -> Settings:
-    """Every released BERT has heads 64 wide."""
+    """Return the default traits. Every released BERT has attention heads that are 64 wide."""
     heads = max(settings["width"] // 64, 1)
     return {"heads": heads, "classifies": "sequences" if settings["pooler"] or not settings["classifier"] else "tokens"}
 

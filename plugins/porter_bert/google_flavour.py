@@ -50,7 +50,7 @@ def _taps(settings: Settings) -> Iterator[Tap]:
 
 
 def _traits(config: Fields, _: Settings) -> Settings:
-    # Its config says gelu, and its code computes the tanh form.
+    # Google's config says gelu, but its code computes the tanh approximation.
     activation = config.choice("hidden_act", {"gelu": "gelu_tanh", "relu": "relu"}, "gelu")
     return {"heads": config.count("num_attention_heads", 12), "activation": activation}
 

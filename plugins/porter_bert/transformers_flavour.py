@@ -85,7 +85,7 @@ def _omits(settings: Settings) -> list[str]:
 
 
 def _standardise(listing: Listing) -> dict[str, str]:
-    """Early releases kept TensorFlow's names for a norm's tensors."""
+    """Map older names to the current ones. Early releases kept TensorFlow's gamma and beta."""
     if not any("word_embeddings." in name for name in listing.shapes):
         return {}
     renamed = {name: name for name in listing.shapes} | _CONFIG.standardise(listing)

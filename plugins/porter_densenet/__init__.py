@@ -21,7 +21,7 @@ _GROWTH = 32
 
 
 def _in_torch(*modules: str) -> tuple[str, str]:
-    """timm and torchvision have the same names."""
+    """Return the names in timm and in torchvision, which are the same."""
     names = " ".join(f"features.{module}" for module in modules)
     return names, names
 

@@ -44,7 +44,7 @@ def _inverted(keras: str, timm: str, torchvision: str, channels: int, stage: Sta
 
 
 def units(stem: int, stages: Sequence[Stage], last: int, depthwise: str) -> Iterator[Unit]:
-    """`depthwise` is how Keras's names for those layers end."""
+    """Yield the network's units. `depthwise` is the ending of Keras's names for the depthwise layers."""
     yield Unit("conv", (stem, 3, 3, 3), "stem_conv stem_bn", "conv_stem bn1", "features.0")
     channels = stem
     for place, stage in enumerate(stages):

@@ -50,7 +50,7 @@ def _variance(settings: Settings) -> Any:
 
 
 def _normalisation(listing: Listing, _: Settings) -> Settings | None:
-    """From a file of weights alone. A whole model's config says more."""
+    """Read the preprocessing from the Normalization layer's weights, for a file that has no config."""
     names = [name for name in listing.shapes if re.search(r"(^|/)#?normalization(_\d+)?/(mean|variance|0|1)$", name)]
     if listing.config or len(names) != 2 or not listing.read:
         return None

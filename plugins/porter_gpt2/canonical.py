@@ -33,7 +33,7 @@ def probes(settings: Settings) -> Iterator[Probe]:
 
 
 def conv1d(step: str, weight: str, bias: str, window: str = "") -> list[Rule]:
-    """A dense layer with its inputs first. The step `qkv` holds three, side by side."""
+    """Map a dense layer whose weight is stored as (in, out). The step `qkv` fuses three such layers."""
     if step != "qkv":
         return [Map(f"{{block}}.{step}.weight", weight, f"o i -> {window} i o"), Map(f"{{block}}.{step}.bias", bias)]
     weights, biases = (tuple(f"{{block}}.{part}.{role}" for part in "qkv") for role in ("weight", "bias"))
@@ -41,7 +41,7 @@ def conv1d(step: str, weight: str, bias: str, window: str = "") -> list[Rule]:
 
 
 def usual(settings: Settings) -> Settings:
-    """Every released GPT-2 has heads 64 wide."""
+    """Return the default traits. Every released GPT-2 has attention heads that are 64 wide."""
     return {"heads": max(settings["width"] // 64, 1)}
 
 

@@ -44,7 +44,7 @@ def _unit(number: int, timm: str, channels: int, step: tuple[int, int, int]) -> 
 
 
 def _branches(kind: str, timm: str, given: int, numbers: Iterator[int]) -> list[Unit]:
-    """Keras numbers them branch by branch, but lists those first that are furthest from where the branches meet."""
+    """List a block's units in Keras's order: numbered branch by branch, but furthest from the concatenation first."""
     by_depth = []
     for branch, steps in enumerate(_BRANCHES[kind]):
         channels = given

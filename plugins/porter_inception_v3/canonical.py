@@ -100,7 +100,7 @@ AUX_UNITS = [
 
 @cache
 def units() -> list[Unit]:
-    """The 94 units with their full names, in the order in which Keras creates and numbers them."""
+    """List the 94 units with their full names, in the order in which Keras creates and numbers them."""
     found = [Unit(name, name, shape) for name, shape in _STEM.items()]
     for block, members in BLOCKS.items():
         for unit in members:

@@ -6,7 +6,7 @@ from . import canonical, meta_flavour, transformers_flavour
 
 
 def _lookalike(listing: Listing) -> str | None:
-    """Mistral, Gemma and others have the same tensors."""
+    """Recognise relatives such as Mistral and Gemma, which have the same tensors."""
     model_type = listing.config.get("model_type", "llama")
     if model_type != "llama" and any(name.endswith("mlp.gate_proj.weight") for name in listing.shapes):
         return f"transformers' {model_type}, not Llama"

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from porter.plugin import Layer, Probe, Settings
 
-#: Q and K are no probes, since the flavours order their rows differently.
+#: Q and K are not compared, since the flavours order their rows differently.
 STEPS = ("norm1", "v", "proj", "norm2", "gate", "up", "down")
 _BLOCK: dict[str, tuple[str, ...]] = {
     "norm1": ("width",), "q": ("queries", "width"), "k": ("keys", "width"), "v": ("keys", "width"),
@@ -12,10 +12,10 @@ _BLOCK: dict[str, tuple[str, ...]] = {
     "down": ("width", "hidden"),
 }  # fmt: skip
 
-#: As Meta's code has it. With `rope_scaling` at none, the rest has no effect.
+#: The defaults in Meta's code. With `rope_scaling` at none, the others have no effect.
 UNSCALED = {"rope_scaling": "none", "rope_factor": 8.0, "rope_low": 1.0, "rope_high": 4.0, "rope_context": 8192}
 STOCK = {"heads": 4, "epsilon": 1e-5, "rope_theta": 10000.0, **UNSCALED, "context": 4096}
-#: Of Llama 3 and later.
+#: The vocabulary size of Llama 3 and later.
 LARGE_VOCABULARY = 128256
 #: Llama 3.2's 1B and 3B, by width and depth.
 _SMALL = ((2048, 16), (3072, 28))
@@ -38,7 +38,7 @@ def probes(settings: Settings) -> Iterator[Probe]:
 
 
 def usual(settings: Settings) -> Settings:
-    """As in the release that has these sizes."""
+    """Return the default traits, which are those of the Llama release that has these sizes."""
     is_third = settings["vocabulary"] == LARGE_VOCABULARY
     is_small = is_third and (settings["width"], settings["depth"]) in _SMALL
     head_width = 64 if is_small and settings["width"] == 2048 else 128

@@ -45,7 +45,7 @@ def _axes(shapes: Mapping[str, tuple[int, ...]], count: int) -> dict[str, int]:
 
 
 def _rope(params: Fields) -> Settings:
-    """Its code has constants for the scaling, and the releases differ in the factor."""
+    """Read the RoPE traits. Meta's code hard-codes the scaling, whose factor differs between releases."""
     traits: dict[str, object] = dict(canonical.UNSCALED)
     if params.choice("use_scaled_rope", {True: True, False: False}, False):
         traits["rope_scaling"] = "llama3"

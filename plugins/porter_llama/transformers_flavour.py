@@ -35,7 +35,7 @@ def _taps(settings: Settings) -> Iterator[Tap]:
 
 
 def _rope(config: Fields) -> Settings:
-    """Version 5 keeps all of it in `rope_parameters`, but the older field comes first."""
+    """Read the RoPE traits. transformers 5 keeps them in `rope_parameters`, but the older `rope_scaling` wins."""
     older, newer = config.get("rope_scaling"), config.get("rope_parameters")
     rope = Fields(older or newer or {}, "config's RoPE")
     kinds = {"default": "none", "llama3": "llama3", "linear": "linear"}

@@ -30,7 +30,7 @@ _STEM = 96
 
 
 def _cell(kind: str, keras: str, timm: str, given: int, earlier: int, width: int, *, halves: bool) -> Iterator[Unit]:
-    """A cell also reads an `earlier` map. It `halves` one that is larger than the one that it is `given`."""
+    """Yield a cell's units. `given` and `earlier` are its two inputs' channels; `halves` downsamples the earlier."""
     names = f"{kind}_conv_1_{keras} {kind}_bn_1_{keras}", f"{timm}.conv_1x1.conv {timm}.conv_1x1.bn"
     yield Unit("conv", (width, given, 1, 1), *names, probe=True)
     if halves:

@@ -44,7 +44,7 @@ resnet = Architecture(
     summary="ResNet v1, of 18 to 152 layers",
     layers=canonical.layers,
     probes=canonical.probes,
-    # Each side is odd at some strides and even at others, which tells every kind of padding apart.
+    # Each side is odd after some strides and even after others, which tells all padding modes apart.
     cases=[Case("even 224×224", (224, 224)), Case("odd 97×131", (97, 131))],
     flavours=[keras, slim, torchvision, timm, transformers],
     sizes=[{"depth": depth} for depth in (50, 18, 34, 101, 152)],

@@ -23,7 +23,7 @@ def block_name(stage: int, position: int) -> str:
 
 
 def place(name: str) -> Place | None:
-    """None outside the blocks."""
+    """Parse a name into its position among the residual blocks. Return None for the stem and the head."""
     if not name.startswith("layer"):
         return None
     stage, position, *unit = name.removeprefix("layer").split(".")

@@ -15,7 +15,7 @@ _TENSOR = re.compile(r"(.*/)?(.*)/(.*)")
 
 
 def stem(name: str) -> str:
-    """What Keras's names for a unit or a block begin with."""
+    """Return the prefix of Keras's layer names for a unit or a block."""
     at = canonical.place(name)
     if at is None:
         return name
@@ -23,7 +23,7 @@ def stem(name: str) -> str:
 
 
 def _layer_order(depth: int) -> dict[str, list[str]]:
-    """The units as `model.layers` has them, which is all that Keras 2's .weights.h5 says."""
+    """List the layers in the order of `model.layers`. Keras 2's .weights.h5 records only that order."""
     units = ["conv1"]
     for stage, position in blocks(depth):
         numbers = (1, 2, 3) if position else (1, 2, 0, 3)

@@ -70,7 +70,7 @@ def _taps(pool: str, settings: Settings) -> Iterator[Tap]:
 
 
 def _module(name: str) -> str:
-    """transformers' name for a unit or a block."""
+    """Return transformers' name for a unit or a block."""
     at = canonical.place(name)
     if at is None:
         return "resnet.embedder.embedder"

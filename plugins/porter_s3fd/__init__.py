@@ -38,7 +38,7 @@ def _layers(_: Settings) -> Iterator[Layer]:
 
 
 def _outputs() -> Iterator[tuple[str, str]]:
-    """Each output, and the layer that computes it."""
+    """Yield each output's name and the layer that computes it."""
     for number, (feature, _, _) in enumerate(HEADS, 1):
         yield f"cls{number}", f"{feature}_mbox_conf"
         yield f"reg{number}", f"{feature}_mbox_loc"

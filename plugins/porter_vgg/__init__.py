@@ -41,7 +41,7 @@ def _units(size: Settings) -> Iterator[Unit]:
 
 
 def _cells(_: Settings, counts: Mapping[str, int]) -> Settings:
-    """The first dense layer tells the size of the images."""
+    """Infer the last feature map's side, and so the image size, from the first dense layer."""
     return {"cells": max(math.isqrt(counts["fc1.weight"] // (4096 * 512)), 1) if "fc1.weight" in counts else 7}
 
 

@@ -10,7 +10,7 @@ _POSITIONS = ("pos_embed", "embeddings.position_embeddings", "encoder.pos_embedd
 
 
 def _lookalike(listing: Listing) -> str | None:
-    """Both libraries have relatives with the same tensors, which only the config tells apart."""
+    """Recognise relatives in timm and transformers that have the same tensors and differ only in their config."""
     if any(name.endswith("pos_embed") for name in listing.shapes) and (named := timm_flavour.CONFIG.relative(listing)):
         return f"{named}, not a plain ViT"
     model_type = listing.config.get("model_type", "vit")

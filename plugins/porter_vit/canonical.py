@@ -55,7 +55,7 @@ def usual_heads(settings: Settings) -> Settings:
 
 
 def head_width(field: str, heads: object, settings: Settings) -> int:
-    """From the number of heads in a config."""
+    """Compute the width of an attention head from the number of heads in a config."""
     width: int = settings["width"]
     if not isinstance(heads, int) or heads < 1 or width % heads:
         raise PorterError(f"has {field}={heads} in its config, which does not divide its width of {width}. Correct it.")

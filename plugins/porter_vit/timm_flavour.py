@@ -15,7 +15,7 @@ _MODULES = {"norm1": "norm1", "proj": "attn.proj", "norm2": "norm2", "fc1": "mlp
 
 
 def _heads(name: str, arguments: Settings, settings: Settings) -> Settings:
-    """A name says nothing of the heads of a model that was built with another width and does not record it."""
+    """Read the heads from the model's name or arguments. The name is no guide if the tensors have another width."""
     width, heads = next((_SIZES[word] for word in name.split("_") if word in _SIZES), (0, 0))
     if "num_heads" not in arguments and "embed_dim" not in arguments and width != settings["width"]:
         return {}

@@ -1,1 +1,1 @@
-"""Names to things: plugins, zoo entries, `hf://` addresses and URLs."""
+"""Resolve names to what they stand for: plugins, zoo entries, `hf://` addresses and URLs."""

@@ -22,11 +22,11 @@ _REASONS = {
 
 
 class _NoCheckpoint(ValueError):
-    """pooch retries after a ValueError, as it does for a wrong hash."""
+    """The download is not a checkpoint. This is a ValueError so that pooch retries."""
 
 
 class _Progress:
-    """What pooch asks of a progress bar."""
+    """Reports download progress through the interface that pooch expects of a progress bar."""
 
     def __init__(self, url: str) -> None:
         self.url, self.total, self._done = url, 0, 0
@@ -44,7 +44,7 @@ class _Progress:
 
 
 class _Download:
-    """pooch deletes a file that has the wrong hash, so this asks `check` what it is beforehand."""
+    """One download. If its hash is wrong, `check` inspects the file before pooch deletes it, for a better error."""
 
     def __init__(self, url: str, sha256: str | None, check: Callable[[Path], object]) -> None:
         self._url, self._sha256, self._check = url, sha256, check
@@ -74,7 +74,7 @@ class _Download:
 
 
 def fetch(url: str, sha256: str | None, check: Callable[[Path], object]) -> Path:
-    """With no hash to go by, the file is kept only if `check` raises no error."""
+    """Download a file into the cache. Without `sha256`, it is kept only if `check` raises no error."""
     pooch.get_logger().setLevel("ERROR")
     root, download = folders.cache() / "downloads", _Download(url, sha256, check)
     try:

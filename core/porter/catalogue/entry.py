@@ -56,7 +56,7 @@ class ReferenceFields(_Table):
 
 
 class Baseline(_Table):
-    """What porter made of a case when it passed. A later failure is told apart by what has changed since."""
+    """The hashes from a passing run of a case. After a failure, they show which part has changed."""
 
     #: Hashes of how the source is run, of the ported tensors, and of how the target is run.
     source: str
@@ -117,7 +117,7 @@ class Entry:
         return Entry(self.path, self.fields.model_copy(update=fields))
 
     def located(self, typed: str) -> Path:
-        """From the entry's folder, with either kind of slash."""
+        """Resolve a path relative to the entry's folder. It may use either kind of slash."""
         return self.path.parent / Path(typed.replace("\\", "/")).expanduser()
 
     def reference_file(self) -> Path:
@@ -140,10 +140,10 @@ def checked(path: Path, document: dict[str, Any]) -> Entry:
     try:
         return Entry(path, EntryFields.model_validate(document))
     except ValidationError as error:
-        raise PorterError(f"{path}: " + "; ".join(map(_complaint, error.errors()[:3])) + ".") from None
+        raise PorterError(f"{path}: " + "; ".join(map(_field_error, error.errors()[:3])) + ".") from None
 
 
-def _complaint(fault: ErrorDetails) -> str:
+def _field_error(fault: ErrorDetails) -> str:
     keys = [str(key) for key in fault["loc"]]
     field = ".".join(keys)
     if fault["type"] == "missing":

@@ -25,12 +25,12 @@ ZOO = "zoo:"
 
 
 def open(path: PathLike) -> Checkpoint:
-    """A lazy mapping from names to arrays, for a file, folder, TensorFlow prefix, `hf://OWNER/REPO` or `zoo:NAME`."""
+    """Open a file, folder, TensorFlow prefix, `hf://OWNER/REPO` or `zoo:NAME` as a lazy mapping of names to arrays."""
     return open_with(Registry(), path)
 
 
 def open_with(registry: Registry, path: PathLike, beside: Sequence[str] = ()) -> Checkpoint:
-    """`beside` are globs of further files to fetch from the hub."""
+    """Open a checkpoint with the registry's formats. `beside` holds globs of further files to fetch from the hub."""
     name = os.fspath(path)
     if name.startswith(ZOO):
         from porter.catalogue import weights, zoos
@@ -48,7 +48,10 @@ def open_with(registry: Registry, path: PathLike, beside: Sequence[str] = ()) ->
 
 
 def earlier_shards(out: Path) -> Iterator[Path]:
-    """What an earlier write to this name left, which would shadow the new one. Lazy, as a rival may still add to it."""
+    """Yield the files of an earlier write to this name, which would shadow the new one.
+
+    It is lazy because another process may still be adding to them.
+    """
     if out.suffix == ".ckpt":
         yield out
         yield from out.parent.glob(f"{glob.escape(out.name)}.data-?????-of-?????")
@@ -64,7 +67,7 @@ def save(tensors: Mapping[str, Any], path: PathLike) -> None:
     out = Path(path).expanduser()
     form = format_for(Registry(), out)
     try:
-        checkpoint = tensors if isinstance(tensors, Checkpoint) else flatten(_tree(tensors, ""))
+        checkpoint = tensors if isinstance(tensors, Checkpoint) else flatten(_as_tree(tensors, ""))
     except FormatError as error:
         raise PorterError(f"cannot write {out}: {error}.") from None
     require_readable(checkpoint, checkpoint.path)
@@ -79,7 +82,7 @@ def save(tensors: Mapping[str, Any], path: PathLike) -> None:
 def require_readable(checkpoint: Checkpoint, label: PathLike) -> None:
     if kinds := [f"{name} ({what})" for name, what in checkpoint.unreadable.items()]:
         raise PorterError(
-            f"{label} holds tensors that would be lost: {some(kinds)}. Make them dense, or --select around them."
+            f"{label} holds tensors that would be lost: {some(kinds)}. Make them dense, or skip them with --select."
         )
 
 
@@ -99,28 +102,28 @@ def write(form: Format, checkpoint: Checkpoint, path: Path) -> None:
     form.write(checkpoint, path)
 
 
-def _key(key: object) -> object:
-    """Any other key would be pickled with its class, which the reader may not have."""
+def _plain_key(key: object) -> object:
+    """Convert a dict key to a built-in type. Any other would be pickled with a class that the reader may lack."""
     if isinstance(key, np.generic):
-        return _key(key.item())
+        return _plain_key(key.item())
     if isinstance(key, enum.Enum):
-        return _key(key.value)
+        return _plain_key(key.value)
     if isinstance(key, tuple):
-        return tuple(_key(part) for part in key)
+        return tuple(_plain_key(part) for part in key)
     return key if is_plain(key) else str(key)
 
 
-def _tree(value: object, name: str) -> object:
+def _as_tree(value: object, name: str) -> object:
     if isinstance(value, Mapping):
-        return {_key(key): _tree(child, str(key)) for key, child in value.items()}
+        return {_plain_key(key): _as_tree(child, str(key)) for key, child in value.items()}
     if isinstance(value, enum.Enum):
-        return _tree(value.value, name)
+        return _as_tree(value.value, name)
     if is_plain(value) and not isinstance(value, np.generic):
         return value
     if isinstance(value, list):
-        return [_tree(child, name) for child in value]
+        return [_as_tree(child, name) for child in value]
     if isinstance(value, tuple):
-        return tuple(_tree(child, name) for child in value)
+        return tuple(_as_tree(child, name) for child in value)
     try:
         array = to_numpy(value)
     except (TypeError, ValueError, RuntimeError) as error:
@@ -131,7 +134,7 @@ def _tree(value: object, name: str) -> object:
 
 
 def to_numpy(value: Any) -> Array:
-    """An array, also from a torch tensor of a dtype that numpy lacks."""
+    """Convert to a numpy array, even from a torch tensor whose dtype numpy lacks."""
     if hasattr(value, "detach"):
         value = value.detach().cpu().resolve_conj().resolve_neg()
         name = str(value.dtype).removeprefix("torch.")

@@ -18,7 +18,7 @@ _hookspec = pluggy.HookspecMarker("porter")
 
 
 class Hooks:
-    """Hooks only register objects."""
+    """The hooks that a plugin may implement. Each only returns objects to register."""
 
     @_hookspec
     def porter_architectures(self) -> Iterable[Architecture]:

@@ -18,7 +18,7 @@ _ADDRESS = re.compile(
 
 
 def fetch(address: str, beside: Sequence[str] = ()) -> Path:
-    """Download the weights, their shards, their config and what the globs `beside` match, and give the file to open."""
+    """Download the weights, their shards, their config and any files matching `beside`. Return the file to open."""
     parts = _ADDRESS.fullmatch(address.removeprefix(SCHEME))
     revision = unquote(parts["revision"] or "main") if parts else ""
     if not parts or ".." in address.split("/") or {"", ".."} & set(re.split(r"[/\\]", revision)):
@@ -72,7 +72,7 @@ def _download(repository: str, name: str, revision: str, commit: str | None) -> 
 
 
 def _from_cache(repository: str, revision: str, wanted: str, address: str, error: Exception) -> Path | None:
-    """The client finds cached files only by name, so this lists its documented folders."""
+    """Find the weights offline. huggingface_hub cannot list cached files, so this reads its cache folders."""
     from huggingface_hub import constants
 
     from porter.catalogue import hub_files
@@ -93,7 +93,7 @@ def _from_cache(repository: str, revision: str, wanted: str, address: str, error
 
 
 def _reason(error: Exception) -> str:
-    """The cause and the next step."""
+    """Explain a failed download and what to do about it."""
     from huggingface_hub import constants, errors
 
     causes: list[BaseException] = [error]

@@ -12,7 +12,7 @@ from porter.formats.faults import reading
 from porter.formats.locate import USUAL_NAMES
 from porter.support.errors import PorterError, some
 
-#: The second kind counts only where there is none of the first: it is often something else, or a further export.
+#: The second pattern is used only if nothing matches the first, since its files are often not the main weights.
 _WEIGHTS = (
     re.compile(r".*\.(safetensors|bin|pt|pth|h5|keras|onnx|npz|ckpt|index|index(\.[\w-]+)?\.json|weights\.json)"),
     re.compile(r".*\.(gguf|msgpack|pt2|joblib|pkl|pickle|npy|hdf5|pb|pth\.tar|metadata)"),
@@ -30,7 +30,7 @@ _SAVED_MODEL = ("saved_model.pb", "keras_metadata.pb", _VARIABLES)
 
 
 def chosen(files: Collection[str], wanted: str, address: str) -> str:
-    """`wanted` is a file, a TensorFlow prefix, a folder, or empty."""
+    """Choose the weights file. `wanted` is a file, a TensorFlow prefix, a folder, or empty."""
     folder = f"{wanted}/" if wanted else ""
     for name in (wanted, f"{wanted}.index", f"{wanted}.index.json", *(folder + usual for usual in USUAL_NAMES)):
         if name in files:
@@ -55,7 +55,10 @@ def _weights(files: Iterable[str]) -> list[str]:
 
 
 def companions(files: Collection[str], name: str, local: Path, beside: Sequence[str] = ()) -> list[str]:
-    """Only files that the repository lists, whatever the weights at `local` name. Their reader reports the rest."""
+    """List the other files to download with the weights at `local`.
+
+    Only files that the repository has are listed. The reader reports any that are missing.
+    """
     folder, base = posixpath.split(name)
     neighbours = [*_CONFIGS, *_named_inside(local)]
     same_folder = [posixpath.basename(file) for file in files if posixpath.dirname(file) == folder]

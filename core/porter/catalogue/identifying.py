@@ -21,7 +21,10 @@ class Likeness:
 
 
 def likenesses(registry: Registry, checkpoint: Checkpoint, *, thorough: bool = False) -> list[Likeness]:
-    """The likeliest first. `thorough` also weighs the architectures that it is plainly not."""
+    """Match the checkpoint against every architecture, best match first.
+
+    With `thorough`, an architecture is tried even if its `signs` or `lookalike` rules the file out.
+    """
     every, listing = [], listing_of(checkpoint)[0]
     for plugin, architecture in registry.unvalidated.values():
         try:
@@ -30,7 +33,7 @@ def likenesses(registry: Registry, checkpoint: Checkpoint, *, thorough: bool = F
             continue
         except Exception as error:
             registry.problems.append((plugin, f"failed on this file: {type(error).__name__}: {error}"))
-    return sorted(every, key=_doubt)
+    return sorted(every, key=_match_rank)
 
 
 def of_architecture(architecture: Architecture, checkpoint: Checkpoint, *, thorough: bool = False) -> list[Likeness]:
@@ -50,20 +53,24 @@ def _match(architecture: Architecture, checkpoint: Checkpoint, listing: Listing,
 
 
 def likeliest(registry: Registry, checkpoint: Checkpoint) -> list[str]:
-    """The architecture whose network the checkpoint holds. Several, if nothing tells them apart."""
+    """Name the architecture that the checkpoint holds, or several if they match equally well."""
     held = [likeness for likeness in likenesses(registry, checkpoint) if likeness.found.has_body]
-    return list(dict.fromkeys(one.found.model.architecture.name for one in held if _doubt(one) == _doubt(held[0])))
+    return list(
+        dict.fromkeys(
+            match.found.model.architecture.name for match in held if _match_rank(match) == _match_rank(held[0])
+        )
+    )
 
 
 def whole_model(checkpoint: Checkpoint) -> Path | None:
-    """The Keras file or the SavedModel that has these weights and all that is done with them."""
+    """Return the Keras file or SavedModel that holds these weights together with their graph, if there is one."""
     if "class_name" in (checkpoint.config or {}):
         return checkpoint.path
     folder = checkpoint.path.parent.parent
     return folder if checkpoint.path.parent.name == "variables" and (folder / "saved_model.pb").is_file() else None
 
 
-def _doubt(likeness: Likeness) -> tuple[bool, int, bool]:
+def _match_rank(likeness: Likeness) -> tuple[bool, int, bool]:
     found = likeness.found
     fitting = len(found.names) - len(found.misshapen)
     return bool(likeness.lookalike) or not found.has_body, len(found.missing) - fitting, not found.complete

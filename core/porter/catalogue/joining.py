@@ -9,7 +9,7 @@ from porter.support.errors import PorterError
 
 
 def joined(architecture: Architecture, checkpoint: Checkpoint, label: str) -> tuple[Checkpoint, Mapping[str, int]]:
-    """The whole model and those axes; or the checkpoint as it is, and none."""
+    """Return the joined checkpoint and each tensor's split axis. An unsharded checkpoint is returned with no axes."""
     declared = next((flavour.ranks for flavour in architecture.flavours if flavour.ranks), None)
     if declared is None or not ranks.files_beside(checkpoint.path):
         return checkpoint, {}

@@ -1,4 +1,4 @@
-"""From what the user names to a model: MODULE:FACTORY, a saved model, or `hf://OWNER/REPO`."""
+"""Resolve what the user names to a model: MODULE:FACTORY, a saved model, or `hf://OWNER/REPO`."""
 
 import os
 import re
@@ -28,7 +28,7 @@ def opening(
 
 
 def is_factory(name: str) -> bool:
-    """Whether a word on the command line names code, however badly, and not a saved model."""
+    """Check if a command-line argument refers to Python code, even with a mistake in it, and not to a saved model."""
     path = Path(name).expanduser()
     if _ADDRESS.match(name):
         return False
@@ -40,14 +40,14 @@ def is_factory(name: str) -> bool:
 
 
 def named(name: str) -> object:
-    """For a word on the command line: what its factory builds, or else the word, for `opened`."""
+    """Build the model if the argument is a factory. Otherwise return the argument, for `opened` to load."""
     return build_from(name) if is_factory(name) else name
 
 
 def opened(registry: Registry, given: Sequence[object], how: Opening) -> list[object]:
-    """The models, with each name of a saved one replaced by that model.
+    """Load each model that is given as a path, and pass the others through.
 
-    `how` is about the first saved model. Its cuts also hold for the others of that framework.
+    `how` applies to the first saved model. Its start and end tensors also apply to others of the same framework.
     """
     models = list(given)
     first: Framework | None = None
@@ -66,15 +66,15 @@ def opened(registry: Registry, given: Sequence[object], how: Opening) -> list[ob
     return models
 
 
-def _holder(registry: Registry, path: Path) -> Framework | None:
+def _framework_that_opens(registry: Registry, path: Path) -> Framework | None:
     with reading(path):
         return next((framework for framework in registry.frameworks.values() if framework.holds_model(path)), None)
 
 
 def _located(registry: Registry, name: str) -> tuple[Path, Framework | None]:
-    """No framework opens an ONNX file: its path is the model."""
+    """Find a saved model's path and the framework that opens it. That is None for ONNX, which is used by path."""
     path = Path(name).expanduser()
-    if not _ADDRESS.match(name) and (framework := _holder(registry, path)):
+    if not _ADDRESS.match(name) and (framework := _framework_that_opens(registry, path)):
         return path, framework
     if _FACTORY.fullmatch(name) and not name.startswith(files.ZOO) and is_factory(name):
         raise PorterError(f"{name} does not exist. In Python, call a factory yourself and pass its model.")
@@ -82,7 +82,7 @@ def _located(registry: Registry, name: str) -> tuple[Path, Framework | None]:
     checkpoint = files.open_with(registry, name)
     if checkpoint.format == onnx_weights.FORMAT.name:
         return checkpoint.path, None
-    if framework := _holder(registry, checkpoint.path):
+    if framework := _framework_that_opens(registry, checkpoint.path):
         return checkpoint.path, framework
     raise PorterError(
         f"{name} holds only weights ({checkpoint.format}), and no model that porter can run.\n"

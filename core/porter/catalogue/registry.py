@@ -41,7 +41,7 @@ def _is_shipped(entry: installed.EntryPoint) -> bool:
     return entry.group == _LOADED_ON_DEMAND and entry.distribution == "zoo_porter"
 
 
-def _plainly(name: str) -> str:
+def _normalised(name: str) -> str:
     return name.lower().replace("-", "").replace("_", "")
 
 
@@ -53,7 +53,7 @@ class Declaration(NamedTuple):
 
 
 class Registry:
-    """A plugin that fails to load, or clashes on a name, goes into `problems` and stops no other."""
+    """Holds what the plugins declare. One that fails to load, or clashes on a name, is only noted in `problems`."""
 
     def __init__(self, files: Sequence[Path] = (), zoo: Path | None = None) -> None:
         """`files` are one-file plugins. `zoo` is a folder of entries that replaces all others."""
@@ -86,15 +86,15 @@ class Registry:
         except (Exception, SystemExit) as error:
             self.problems.append((name, f"failed to load: {type(error).__name__}: {error}"))
 
-    def _wake(self, name: str | None = None) -> None:
-        """The waiting plugins for one architecture, or all of them."""
-        for entry in [entry for entry in self._waiting if name is None or _plainly(entry.name) == _plainly(name)]:
+    def _load_waiting(self, name: str | None = None) -> None:
+        """Load the on-demand plugins for one architecture, or all of them."""
+        for entry in [entry for entry in self._waiting if name is None or _normalised(entry.name) == _normalised(name)]:
             self._waiting.remove(entry)
             self._load(entry)
             self._architectures = None
 
     def add_own(self, name: str, plugin: object) -> None:
-        """For a job whose built-in objects are not worth importing for every command."""
+        """Register built-in objects that only one job needs, so that other commands do not import them."""
         self._register(name, plugin)
 
     def _register(self, name: str, plugin: object) -> None:
@@ -110,7 +110,7 @@ class Registry:
             self.problems.append((name, f"failed to load: {error}"))
 
     def declared(self, hook: str, kind: type) -> Iterator[Declaration]:
-        """Everything that a hook registers."""
+        """Yield everything that the plugins register through this hook."""
         for implementation in getattr(self._manager.hook, hook).get_hookimpls():
             plugin = implementation.plugin_name
             try:
@@ -126,7 +126,7 @@ class Registry:
     def _by_name(self, hook: str, kind: type) -> dict[str, Declaration]:
         found: dict[str, Declaration] = {}
         given = {str(path) for path in self.files}
-        # A file that the user names comes first. Then porter's own, so that a stranger cannot take their names.
+        # Files that the user names win, then porter's own plugins, so that a third party cannot take their names.
         ranked = sorted(
             self.declared(hook, kind),
             key=lambda declared: (declared.plugin not in {"porter", *given}, declared.plugin not in self._shipped),
@@ -150,7 +150,7 @@ class Registry:
 
     @cached_property
     def frameworks(self) -> dict[str, Framework]:
-        """In the order in which they are asked whether a model is theirs."""
+        """The frameworks by name, in the order in which they are tried on a model."""
         found = {name: declared.item for name, declared in self._by_name("porter_frameworks", Framework).items()}
         found[LAST_RESORT.name] = found.pop(LAST_RESORT.name)
         return found
@@ -168,8 +168,8 @@ class Registry:
 
     @property
     def unvalidated(self) -> dict[str, tuple[str, Architecture]]:
-        """Each architecture and its plugin's name. Good enough to look at a file, but not to port it."""
-        self._wake()
+        """Each architecture with its plugin's name, not yet validated. Use it to identify a file, not to port one."""
+        self._load_waiting()
         return self._loaded()
 
     def _loaded(self) -> dict[str, tuple[str, Architecture]]:
@@ -185,7 +185,7 @@ class Registry:
         return found
 
     def _bound(self, number: int, flavour: Flavour, plugin: ModuleType | None) -> Flavour:
-        """With its Framework object, and the path of its model code, which is not imported."""
+        """Give a flavour its Framework object and the path of its model code, without importing that code."""
         if flavour.runner not in self.frameworks:
             known = dict.fromkeys(framework.family or name for name, framework in self.frameworks.items())
             del known[EAGER]  # it is asked for with `eager`
@@ -217,11 +217,11 @@ class Registry:
         return [self.unvalidated[name][1] for name in sorted(self.unvalidated) if self._is_valid(name)]
 
     def architecture(self, name: str) -> Architecture:
-        self._wake(name)
-        if _plainly(name) not in map(_plainly, self._loaded()):
-            self._wake()  # an entry point may have kept an architecture's old name
+        self._load_waiting(name)
+        if _normalised(name) not in map(_normalised, self._loaded()):
+            self._load_waiting()  # an entry point may have kept an architecture's old name
         loaded = self._loaded()
-        known = name if name in loaded else {_plainly(known): known for known in loaded}.get(_plainly(name))
+        known = name if name in loaded else {_normalised(known): known for known in loaded}.get(_normalised(name))
         if known and self._is_valid(known):
             return loaded[known][1]
         wanted = loaded[known][0] if known else name

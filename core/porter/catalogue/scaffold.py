@@ -12,7 +12,7 @@ from porter.support.staging import staged
 
 
 def checked_name(name: str) -> str:
-    """It becomes part of a module's name and of generated code."""
+    """Check that a plugin's name is safe to use in a module name and in generated code."""
     if not re.fullmatch(r"[a-z]([a-z0-9_-]*[a-z0-9])?", name) or keyword.iskeyword(name):
         raise PorterError(f"{name!r} cannot name a plugin. Use lower-case letters, digits and _, such as my_net.")
     return name
@@ -25,7 +25,7 @@ def template(file: str, name: str, values: Mapping[str, str] | None = None) -> s
 
 
 def package(name: str, code: Mapping[str, str] | None = None) -> dict[str, str]:
-    """The files by their paths, around the given modules or a tiny working model."""
+    """Return the package's files by path. Without `code`, its modules are those of a tiny working model."""
     module = f"porter_{name.replace('-', '_')}"
     code = code or {file: template(file, name) for file in ("__init__.py", "keras_model.py", "torch_model.py")}
     return {

@@ -1,4 +1,4 @@
-"""From an entry to its checkpoint, which is hashed every time."""
+"""Open a zoo entry's checkpoint, and verify its hash every time."""
 
 from pathlib import Path
 
@@ -48,13 +48,13 @@ def unchecked(registry: Registry, entry: Entry) -> Checkpoint:
     try:
         return read(path)
     except PorterError as error:
-        if sha256 and path.is_file() and _is_alone(path) and hashing.of_file(path) != sha256:
+        if sha256 and path.is_file() and _is_single_file(path) and hashing.of_file(path) != sha256:
             raise _changed(entry, f"They no longer open: {error}") from None
         raise entry.mistake("source", error) from None
 
 
-def _is_alone(path: Path) -> bool:
-    """An index's own hash is not that of its checkpoint."""
+def _is_single_file(path: Path) -> bool:
+    """Check that the file is a whole checkpoint, so that its hash is the checkpoint's. An index or a shard is not."""
     return path.suffix not in (".index", ".json", ".onnx", ".meta") and "-of-" not in path.name
 
 

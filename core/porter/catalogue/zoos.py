@@ -1,4 +1,4 @@
-"""Which entries there are."""
+"""Find the entries in all zoo folders."""
 
 from collections.abc import Iterator
 from importlib import resources

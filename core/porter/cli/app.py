@@ -23,7 +23,7 @@ def _show_version(_context: click.Context, _option: click.Parameter, wanted: boo
 
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        """In the order in which they were added."""
+        """List the commands in the order in which they were added, and not alphabetically."""
         return list(self.commands)
 
 
@@ -75,9 +75,9 @@ def _interruptible() -> Iterator[None]:
 
 
 def main() -> NoReturn:
-    # Its idle threads cost more start-up time than porter's few matrix products win back.
+    # Starting OpenBLAS's threads takes longer than they save in porter's few matrix products.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    # Collecting costs a tenth of a short command. Only users' own models leave much garbage.
+    # Garbage collection takes a tenth of a short command, and only users' own models leave much garbage.
     if not {"compare", "match"} & {*sys.argv[1:2]}:
         gc.set_threshold(100_000)
     terminal.prepare()

@@ -42,7 +42,7 @@ def describe(architecture: Architecture) -> dict[str, Any]:
 
 
 def _measured(architecture: Architecture) -> list[str]:
-    """The settings of a size that may have any value."""
+    """Name the size settings that are read from the tensors, and so may have any value."""
     first = architecture.sizes[0] if architecture.measure else {}
     return [name for name, value in first.items() if all(size[name] == value for size in architecture.sizes)]
 

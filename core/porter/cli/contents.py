@@ -31,7 +31,7 @@ def _shape(shape: Sequence[int]) -> str:
     return "×".join(map(str, shape)) or "scalar"
 
 
-def _first(lines: list[str], most: int = _MOST) -> list[str]:
+def _truncated(lines: list[str], most: int = _MOST) -> list[str]:
     if len(lines) <= most:
         return lines
     return [*lines[:most], f"and {len(lines) - most:,} more; --json shows all"]
@@ -43,10 +43,10 @@ def of_checkpoint(found: "Description", values: Checkpoint | None, *, fold: bool
     yield f"{found['path']}: {found['format']}, {amount}"
     yield from entry("matches", [_match(match) for match in found["matches"]])
     yield from entry("port it", [found["command"]] if found["command"] else [])
-    yield from entry("metadata", _first(_metadata(found["metadata"])))
+    yield from entry("metadata", _truncated(_metadata(found["metadata"])))
     objects = [f"{name or 'the whole file'}: {kind}, not executed" for name, kind in found["objects"].items()]
-    yield from entry("objects", _first(objects))
-    yield from entry("not read", _first([f"{name}: {kind}" for name, kind in found["unreadable"].items()]))
+    yield from entry("objects", _truncated(objects))
+    yield from entry("not read", _truncated([f"{name}: {kind}" for name, kind in found["unreadable"].items()]))
     yield from entry("note", found["notes"])
     if "graph" in found:
         yield from _graph(found["graph"], nodes=fold)
@@ -125,18 +125,20 @@ def of_diff(found: "CheckpointDifference", first: str, second: str) -> Iterator[
     else:
         unpaired = f"{len(only_a):,} only in A ({first}), {len(only_b):,} only in B ({second})"
         yield f"Different: {found['same']:,} same, {len(changed):,} changed, {unpaired}"
-    worst_first = sorted(changed, key=_badness, reverse=True)
-    yield from entry("changed", _first([f"{change['name']}: {_how(change)}" for change in worst_first], 40))
-    yield from entry("only in A", _first(names.brief(only_a), 40))
-    yield from entry("only in B", _first(names.brief(only_b), 40))
-    yield from entry("metadata", _first([f"{name} differs" for name in found["metadata_changed"]], 5))
+    worst_first = sorted(changed, key=_error_for_sorting, reverse=True)
+    yield from entry(
+        "changed", _truncated([f"{change['name']}: {_describe_change(change)}" for change in worst_first], 40)
+    )
+    yield from entry("only in A", _truncated(names.brief(only_a), 40))
+    yield from entry("only in B", _truncated(names.brief(only_b), 40))
+    yield from entry("metadata", _truncated([f"{name} differs" for name in found["metadata_changed"]], 5))
 
 
-def _badness(change: "Change") -> float:
+def _error_for_sorting(change: "Change") -> float:
     return np.inf if change["error"] is None else change["error"]
 
 
-def _how(change: "Change") -> str:
+def _describe_change(change: "Change") -> str:
     shape, other_shape = change["shapes"]
     if shape != other_shape:
         return f"shape {_shape(shape)} against {_shape(other_shape)}"

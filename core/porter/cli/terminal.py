@@ -1,4 +1,4 @@
-"""Results to stdout, errors and progress to stderr, and never a control code from a file."""
+"""Write results to stdout, and errors and progress to stderr, escaping any control characters from a file."""
 
 import io
 import json
@@ -24,7 +24,7 @@ _failures: dict[int, OSError] = {}
 
 
 class _Pipe(io.FileIO):
-    """Its reader may leave at any time. The command goes on, so that the verdict still decides the status."""
+    """An output stream that survives a closed pipe, so that the command finishes and sets its exit status."""
 
     def write(self, data: Any, /) -> int:
         try:
@@ -56,10 +56,10 @@ def prepare() -> None:
 
 
 def after_flushing(status: int) -> int:
-    """A result that could not be written is an error, and no verdict. Lost progress is none."""
+    """Flush stdout and return the exit status, which becomes 2 if the result could not be written."""
     sys.stdout.flush()
     if error := _failures.get(1):
-        warn(f"cannot write to stdout: {error.strerror}. Send it somewhere with room.", "error")
+        warn(f"cannot write to stdout: {error.strerror}. Redirect it to a disk with free space.", "error")
         return 2
     return status
 
@@ -83,7 +83,7 @@ def _print_json(document: Mapping[str, Any]) -> None:
 def finish(
     document: Mapping[str, Any], as_json: bool, lines: Iterable[str], error: PorterError | None = None
 ) -> NoReturn:
-    """Print the result, and exit with 1 if it says that a check did not pass. With `error`, it is a partial one."""
+    """Print the result and exit, with 1 if a check did not pass. With `error`, the result is partial."""
     _spinner.close()
     if error:
         document = {**document, "error": str(error), "exit_status": error.exit_status}
@@ -111,7 +111,7 @@ def fail(message: str, status: int, as_json: bool) -> int:
 
 @contextmanager
 def showing_progress() -> Iterator[None]:
-    """A spinner on a terminal; otherwise a line for each stage, and more during a long one."""
+    """Show progress as a spinner on a terminal, and otherwise as a line for each stage, repeated during a long one."""
     shown: list[Any] = []
     logged_at = 0.0
 

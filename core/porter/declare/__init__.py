@@ -1,1 +1,1 @@
-"""What a plugin writes."""
+"""The classes with which a plugin declares an architecture."""

@@ -10,7 +10,7 @@ Roles = Mapping[str, Array]
 
 
 def fold_bias() -> Fold:
-    """A layer's bias goes into the mean of the batch norm after it."""
+    """Fold a layer's bias into the mean of the batch norm after it."""
 
     def apply(roles: Roles, source: Settings, target: Settings) -> Roles:
         return {"mean": roles["mean"] - roles["bias"]}
@@ -19,7 +19,7 @@ def fold_bias() -> Fold:
 
 
 def fold_gamma(*, bias: bool = False) -> Fold:
-    """A batch norm's gamma goes into its mean, and into the weight and any `bias` of the layer before it."""
+    """Fold a batch norm's gamma into its mean, and into the weight and any `bias` of the layer before it."""
     into = ("weight", "bias", "mean") if bias else ("weight", "mean")
 
     def apply(roles: Roles, source: Settings, target: Settings) -> Roles:
@@ -30,7 +30,7 @@ def fold_gamma(*, bias: bool = False) -> Fold:
 
 
 def fold_epsilon(trait: str = "epsilon") -> Fold:
-    """Another epsilon goes into a batch norm's gamma. In the variance, it would make small ones negative."""
+    """Fold a change of epsilon into a batch norm's gamma. Folding it into the variance could make that negative."""
 
     def apply(roles: Roles, source: Settings, target: Settings) -> Roles:
         ratio = (roles["variance"] + target[trait]) / (roles["variance"] + source[trait])
@@ -40,7 +40,7 @@ def fold_epsilon(trait: str = "epsilon") -> Fold:
 
 
 def fold_sum(role: str, into: str) -> Fold:
-    """One of two tensors that are only ever added, as an LSTM's biases are, goes into the other."""
+    """Add one tensor to another where the model only ever uses their sum, as with an LSTM's two biases."""
 
     def apply(roles: Roles, source: Settings, target: Settings) -> Roles:
         return {into: roles[into] + roles[role]}

@@ -1,4 +1,4 @@
-"""Keras's spelling, and the names that its files give to layers that nobody named."""
+"""Keras's tensor names and layouts, and the names that it gives to unnamed layers."""
 
 import collections
 import re
@@ -15,7 +15,7 @@ _BY_POSITION = re.compile(r"(.*/)?#(\w+?)(?:_(\d+))?(/\w+)?")
 
 
 class _Numbered(NamedTuple):
-    """A tensor of a layer that has only a number. A reference's keys have no role."""
+    """A tensor of an automatically numbered layer. `role` is empty for the keys of a reference."""
 
     name: str
     number: int
@@ -25,7 +25,7 @@ class _Numbered(NamedTuple):
 class KerasSpelling(Spelling):
     @staticmethod
     def numbered(kind: str, number: int) -> str:
-        """What a fresh process calls its layers of a kind: conv2d, conv2d_1, conv2d_2."""
+        """Return the name that Keras gives a layer in a fresh process: conv2d, conv2d_1, conv2d_2."""
         return f"{kind}_{number}" if number else kind
 
     def standardise(
@@ -36,11 +36,11 @@ class KerasSpelling(Spelling):
         orders: Iterable[Order] = (),
         head: str = "predictions",
     ) -> dict[str, str]:
-        """New names for the tensors that an older Keras, or another process, named otherwise.
+        """Map the names that an older Keras or another process gave the tensors to the current ones.
 
-        `channels` is for layers that Keras numbers: for each kind, the length of each layer's last axis, in the
-        order of creation. `orders` is for files that have positions in place of names: one for each size.
-        `head` is the name there of a single dense layer beyond those in the order.
+        `channels` is for layers that Keras numbers: for each kind, the length of each layer's last axis, in the order
+        of creation. `orders` is for files that have positions in place of names: one for each size. `head` is the name
+        there of a single dense layer beyond those in the order.
         """
         renamed = _from_positions(listing, orders, head)
         if channels:
@@ -54,7 +54,7 @@ class KerasSpelling(Spelling):
 
 
 def _grouped(listing: Listing, pattern: re.Pattern[str]) -> dict[str, dict[str, list[_Numbered]]]:
-    """By scope, which is that of a nested model, and then by kind."""
+    """Group the matching tensors by the scope of their nested model, and then by kind of layer."""
     scopes: dict[str, dict[str, list[_Numbered]]] = collections.defaultdict(dict)
     for name in listing.shapes:
         if found := pattern.fullmatch(name):
@@ -64,7 +64,7 @@ def _grouped(listing: Listing, pattern: re.Pattern[str]) -> dict[str, dict[str, 
 
 
 def _from_positions(listing: Listing, orders: Iterable[Order], head: str) -> dict[str, str]:
-    """Keras 2's .weights.h5 names no layer, and porter lists the fourth convolution as `#conv2d_3`."""
+    """Name the layers of a Keras 2 .weights.h5, which has only positions: `#conv2d_3` is the fourth convolution."""
     scopes = _grouped(listing, _BY_POSITION)
     if not scopes:
         return {}
@@ -72,7 +72,7 @@ def _from_positions(listing: Listing, orders: Iterable[Order], head: str) -> dic
     renamed = {}
     for scope, kinds in scopes.items():
         counts = collections.Counter({kind: len({tensor.number for tensor in kinds[kind]}) for kind in kinds})
-        order = _fitting(largest_first, counts)
+        order = _best_order(largest_first, counts)
         for kind, tensors in kinds.items():
             layers = list(order.get(kind, ()))
             # Of several dense layers on top, none is the library's own head.
@@ -84,8 +84,8 @@ def _from_positions(listing: Listing, orders: Iterable[Order], head: str) -> dic
     return renamed
 
 
-def _fitting(largest_first: Sequence[Order], counts: Mapping[str, int]) -> Order:
-    """The largest that the file has layers enough for. Else the smallest, so that what is missing can be named."""
+def _best_order(largest_first: Sequence[Order], counts: Mapping[str, int]) -> Order:
+    """Pick the largest order for which the file has enough layers, or else the smallest, to report what is missing."""
     for order in largest_first:
         if all(len(layers) <= counts[kind] for kind, layers in order.items()):
             return order
@@ -110,7 +110,7 @@ def _renumbered(listing: Listing, channels: Mapping[str, Sequence[int]]) -> dict
 
 
 def _first_number(expected: Sequence[int], actual: Mapping[int, int]) -> int:
-    """The number of the network's first layer of a kind: the one from which the channel counts fit best."""
+    """Find the number of the network's first layer of a kind, as the offset at which channel counts fit best."""
 
     def fit(first: int) -> int:
         return sum(actual.get(first + offset) == count for offset, count in enumerate(expected))

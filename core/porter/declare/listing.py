@@ -10,14 +10,14 @@ from porter.support.arrays import Array
 
 
 def _discard(_: str) -> None:
-    """Where notes go when there is no verdict."""
+    """Ignore a note. This is the default when no report is being made."""
 
 
 @dataclass(frozen=True)
 class Listing:
     """What a plugin's hooks may know about a checkpoint."""
 
-    #: By the names that the model itself uses, where the file has them.
+    #: The tensors' shapes, under the names that the model itself uses where the file records them.
     shapes: Mapping[str, tuple[int, ...]]
     config: Mapping[str, Any] = field(default_factory=dict)
     #: What the user or a port record has stated.
@@ -34,12 +34,15 @@ class Listing:
     _same: Callable[[str, str], bool] | None = field(default=None, repr=False, compare=False)
 
     def is_copy(self, ending: str, of: str) -> bool:
-        """Whether the tensor whose name ends so is absent, or equal bit for bit to the one whose name ends in `of`."""
+        """Check that the tensor ending in `ending` is absent, or equal bit for bit to the one ending in `of`."""
         copies, originals = ([name for name in self.shapes if name.endswith(end)] for end in (ending, of))
         return not copies or bool(originals and self._same and self._same(copies[0], originals[0]))
 
     def lone_dense(self, layer: str, stored: str = "") -> dict[str, str]:
-        """For `Flavour.standardise`: a dense layer that has the only weights of the Sequential `stored`, as `layer`."""
+        """Rename a dense layer to `layer` if it is the only one with weights in the Sequential `stored`.
+
+        Use it in `Flavour.standardise` for heads such as `Sequential(Dropout(), Linear())`.
+        """
         pattern = re.compile(rf"(.*[./])?{re.escape(stored or layer)}\.(.+)")
         scopes: dict[str, dict[str, str]] = {}
         for name in self.shapes:
@@ -54,7 +57,7 @@ class Listing:
         return renamed
 
     def keras_layers(self, class_name: str = "") -> dict[str, Mapping[str, Any]]:
-        """Each layer's config by name, nested models' too, or those of one class. Empty without a Keras config."""
+        """Return each Keras layer's config by name, including nested models' layers, optionally for one class only."""
         found: dict[str, Mapping[str, Any]] = {}
         pending = [self.config]
         while pending:

@@ -1,4 +1,4 @@
-"""How a model takes pixels."""
+"""The pixel normalisation that a model expects."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from porter.declare.rules import Declared
 
 @dataclass(frozen=True)
 class Preprocess(Declared):
-    """From pixels of 0..255: put the channels in this order, subtract `mean`, divide by `std`."""
+    """Normalises pixels of 0..255: put the channels in this order, subtract `mean` and divide by `std`."""
 
     channels: Literal["rgb", "bgr"] = "rgb"
     mean: tuple[float, float, float] = (0.0, 0.0, 0.0)
@@ -29,7 +29,7 @@ class Preprocess(Declared):
     def stated(
         mean: Sequence[float] | float | None, std: Sequence[float] | float | None, scale: float = 255
     ) -> dict[str, Any]:
-        """What a config states by a mean and std for pixels of 0..1, ready to join other stated traits."""
+        """Convert a config's mean and std, for pixels of 0..1, to a `preprocess` setting to merge with other traits."""
         if mean is None or std is None:
             return {}
 
@@ -42,7 +42,7 @@ class Preprocess(Declared):
 
     @staticmethod
     def of_processor(config: Mapping[str, Any] | None) -> dict[str, Any]:
-        """The same, from the hub's preprocessor_config.json."""
+        """Read the `preprocess` setting from a Hugging Face preprocessor_config.json."""
         if not config:
             return {}
         scale = 1 / config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 1
@@ -52,7 +52,7 @@ class Preprocess(Declared):
 
     @staticmethod
     def to_processor(preprocess: Mapping[str, Any]) -> dict[str, Any] | None:
-        """The keys for a preprocessor_config.json. None for BGR, which that file cannot express."""
+        """Return the fields for a preprocessor_config.json, or None for BGR, which that file cannot express."""
         if preprocess["channels"] != "rgb":
             return None
         return {f"image_{key}": [round(value / 255, 9) for value in preprocess[key]] for key in ("mean", "std")}

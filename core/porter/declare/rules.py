@@ -10,7 +10,7 @@ from typing import Any
 
 
 class Declared:
-    """Validated by pydantic when its plugin loads, which spares other commands that import."""
+    """The base of a plugin's declarations. pydantic validates them later, so that defining one does not import it."""
 
     __pydantic_config__: Any = {"revalidate_instances": "always"}  # noqa: RUF012
 
@@ -68,14 +68,14 @@ class Counter(Declared):
 
 @dataclass(frozen=True)
 class NormCounter(Counter):
-    """The counter that the usual rules write: beside each tensor that `beside` matches, whatever its `kind`."""
+    """A batch norm's step count, written beside each tensor that `beside` matches, whatever the layer's `kind`."""
 
     beside: str
 
 
 @dataclass(frozen=True)
 class Ignore(Declared):
-    """Stored tensors, by glob, that are not weights."""
+    """Stored tensors that match this glob are not weights, and are dropped."""
 
     stored: str
     reason: str

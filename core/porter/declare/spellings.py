@@ -9,7 +9,7 @@ EAGER = "eager"
 
 
 def spelled(value: object) -> str:
-    """A value as it is typed in an option."""
+    """Format a value as the user would type it in an option."""
     if isinstance(value, list | tuple):
         return ",".join(f"{number:g}" for number in value)
     return str(value).lower() if isinstance(value, bool) else str(value)

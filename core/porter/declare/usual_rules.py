@@ -20,19 +20,19 @@ class Spelling:
     _layouts: Mapping[str, str]
 
     def conv(self, layer: str, stored: str = "", *, bias: bool = True) -> list[Rule]:
-        """`weight` of (out, in, height, width), and `bias`."""
+        """Map a convolution's `weight` of (out, in, height, width) and its `bias`."""
         return self._weighted(layer, stored, "weight", "conv", bias)
 
     def depthwise(self, layer: str, stored: str = "", *, bias: bool = True) -> list[Rule]:
-        """`weight` of (channels, 1, height, width), and `bias`."""
+        """Map a depthwise convolution's `weight` of (channels, 1, height, width) and its `bias`."""
         return self._weighted(layer, stored, "depthwise weight", "depthwise", bias)
 
     def dense(self, layer: str, stored: str = "", *, bias: bool = True, as_conv: bool = False) -> list[Rule]:
-        """`weight` of (out, in), and `bias`. With `as_conv`, the library has a 1×1 convolution for it."""
+        """Map a dense layer's `weight` of (out, in) and its `bias`. `as_conv` stores it as a 1×1 convolution."""
         return self._weighted(layer, stored, "weight", "dense as conv" if as_conv else "dense", bias)
 
     def batch_norm(self, layer: str, stored: str = "", *, gamma: bool = True) -> list[Rule]:
-        """`gamma`, `beta`, `mean` and `variance`, and the library's step count if it has one."""
+        """Map `gamma`, `beta`, `mean` and `variance`, and the library's step count if it has one."""
         roles = ("gamma", "beta", "mean", "variance") if gamma else ("beta", "mean", "variance")
         rules = self._vectors(layer, stored, roles)
         if "counter" in self._names:
@@ -40,7 +40,7 @@ class Spelling:
         return rules
 
     def layer_norm(self, layer: str, stored: str = "", *, beta: bool = True) -> list[Rule]:
-        """`gamma` and `beta`."""
+        """Map a layer norm's `gamma` and `beta`."""
         return self._vectors(layer, stored, ("gamma", "beta") if beta else ("gamma",))
 
     def _weighted(self, layer: str, stored: str, name: str, layout: str, bias: bool) -> list[Rule]:

@@ -1,1 +1,1 @@
-"""Files to checkpoints and back. Nothing here imports a framework or runs code from a file."""
+"""Read and write checkpoint files. Nothing here imports a framework or runs code from a file."""

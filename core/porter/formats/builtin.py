@@ -1,4 +1,4 @@
-"""porter's own formats, in the order in which they are tried: the surest signs first."""
+"""The built-in formats, in the order in which they are tried: those with the most reliable signatures come first."""
 
 from dataclasses import replace
 from pathlib import Path

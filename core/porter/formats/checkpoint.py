@@ -30,7 +30,7 @@ def checked_shape(sizes: Iterable[Any]) -> Shape:
 
 @dataclass(eq=False, slots=True)
 class Tensor:
-    """A shape, a dtype, and the means to get the values."""
+    """A lazily loaded tensor: its shape, its dtype and a function that reads its values."""
 
     shape: Shape
     dtype: DType
@@ -52,11 +52,11 @@ class Tensor:
         return self.size * self.dtype.itemsize
 
     def read(self) -> Array:
-        """The values, in C order and the machine's byte order."""
+        """Read the values, in C order and native byte order."""
         return in_c_order(np.asarray(self.load(), self.dtype))
 
     def chunks(self) -> Iterator[Bytes]:
-        """The bytes of `read()`, in bounded memory where the format allows it."""
+        """Yield the bytes of `read()`, in bounded memory where the format allows it."""
         return self.stream() if self.stream else iter([self.read().reshape(-1).view(np.uint8)])
 
     def sha256(self) -> str:
@@ -69,7 +69,7 @@ class Tensor:
 
 
 def stored_tensor(span: Span, shape: Iterable[Any], dtype: DType, start: int = 0, *, fortran: bool = False) -> Tensor:
-    """A tensor whose values lie in one piece from `start`."""
+    """Make a lazy tensor whose values are stored contiguously in `span`, from the byte `start`."""
     sizes = checked_shape(shape)
     size = math.prod(sizes) * dtype.itemsize
     if start < 0 or (size and start + size > span.size):
@@ -135,12 +135,12 @@ class Checkpoint(Mapping[str, Array]):
 
 @dataclass(frozen=True)
 class Format:
-    """One kind of file."""
+    """A file format: how to detect it, read it and optionally write it."""
 
     name: str
     #: Given the path and its first 1024 bytes, is the file of this kind?
     detect: Callable[[Path, bytes], bool]
     read: Callable[[Path], Checkpoint]
     write: Callable[[Checkpoint, Path], None] | None = None
-    #: The endings of output names that choose this format for writing.
+    #: The file extensions that select this format for writing.
     extensions: tuple[str, ...] = ()

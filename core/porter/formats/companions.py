@@ -1,4 +1,4 @@
-"""The other files that a checkpoint names. They cannot lie outside its folder."""
+"""Find the files that a checkpoint refers to, such as its shards. They must be inside its folder."""
 
 from pathlib import Path, PureWindowsPath
 
@@ -12,15 +12,15 @@ def companion(owner: Path, name: str, what: str) -> Path:
     if relative.anchor or ".." in relative.parts or not relative.parts:
         raise outside
     path = owner.parent.joinpath(*relative.parts)
-    if not any(path.resolve().is_relative_to(folder) for folder in _folders(owner)):
+    if not any(path.resolve().is_relative_to(folder) for folder in _allowed_folders(owner)):
         raise outside
     if not path.is_file():
         raise Missing(f"{what} {name}")
     return path
 
 
-def _folders(owner: Path) -> list[Path]:
-    """Its own folder and, in the hub's cache, the stores that every file of a snapshot links to."""
+def _allowed_folders(owner: Path) -> list[Path]:
+    """List the checkpoint's folder and, in the Hugging Face cache, the blob folders that its files link to."""
     folder = owner.parent.resolve()
     repositories = [parent.parent for parent in folder.parents if parent.name == "snapshots"]
     stores = [base / "blobs" for repository in repositories for base in (repository, repository.parent)]

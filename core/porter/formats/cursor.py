@@ -34,7 +34,7 @@ class Cursor:
         return span
 
     def count(self, values: int) -> range:
-        """For a loop over this many stored values."""
+        """Return `range(values)`, after checking that the file could hold that many values."""
         if values > self.file.size - self.position:
             raise Truncated(f"it ends before the {values:,} values that it announces")
         self._values += values

@@ -32,7 +32,7 @@ _IMPOSTORS = [
         rb"(?s)\x1f\x8b|BZh\d|\xfd7zXZ|\x28\xb5\x2f\xfd|\x04\x22\x4d\x18|7z\xbc\xaf|Rar!|.{257}ustar",
         "is a compressed file or an archive. Unpack it first.",
     ),
-    (rb"PK\x03\x04", "is a zip archive, but no checkpoint. Unpack it first; if it should be one, it is corrupt."),
+    (rb"PK\x03\x04", "is a zip archive, but not a checkpoint. Unpack it first; if it should be one, it is corrupt."),
     (rb"\0{16}", f"starts with zeros, as an incomplete download does. {_AGAIN}"),
 ]
 
@@ -45,7 +45,7 @@ def head_of(path: Path) -> bytes:
 def read_file(path: Path, formats: Iterable[Format]) -> Checkpoint:
     with reading(path):
         head = head_of(path)
-        form = next((one for one in formats if one.detect(path, head)), None)
+        form = next((candidate for candidate in formats if candidate.detect(path, head)), None)
         if form is None:
             if path.suffix == ".index" and head and not _is_text(head):
                 raise Truncated("the index has lost its end, or is corrupt there")

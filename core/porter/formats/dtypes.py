@@ -46,7 +46,7 @@ def is_numeric(dtype: DType) -> bool:
 
 
 def strings(values: np.ndarray[Any, Any]) -> Any:
-    """An array of strings as plain values."""
+    """Convert an array of strings to Python values."""
     # Past the last code point, numpy raises SystemError.
     if values.dtype.kind == "U" and (np.frombuffer(values.tobytes(), values.dtype.str[0] + "u4") > 0x10FFFF).any():
         raise Damaged("an array of strings is not valid text")
@@ -54,7 +54,7 @@ def strings(values: np.ndarray[Any, Any]) -> Any:
 
 
 def require_held(tensors: Mapping[str, "Tensor"], held: Collection[str], format_name: str) -> None:
-    """Refuse, by name, the tensors whose dtype a format cannot hold."""
+    """Raise an error that names the tensors whose dtype a format cannot store."""
     kinds = {name: name_of(tensor.dtype) for name, tensor in tensors.items()}
     refused = [f"{name} ({kind})" for name, kind in kinds.items() if kind not in held]
     if refused:
@@ -64,5 +64,5 @@ def require_held(tensors: Mapping[str, "Tensor"], held: Collection[str], format_
 
 
 def readable(values: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
-    """In a dtype that numpy can print and compare."""
+    """Cast to float32 if numpy cannot print or compare the dtype, as with bfloat16."""
     return values if name_of(values.dtype) in NUMPY else values.astype(np.float32)

@@ -17,13 +17,13 @@ MAX_RANK = 32
 # Deflate cannot compress by more than 1032 to 1.
 MAX_EXPANSION = 1100
 MAX_REPEATED_BYTES = 256 << 20
-# Parsing turns a byte into an object of up to 200, so what is parsed may inflate far less than tensors may.
+# Parsing can turn one byte into an object of 200, so parsed data may expand far less than tensors may.
 MAX_PARSED_EXPANSION = 30
 PARSED_ALLOWANCE = 2 << 20
 
 
 class FormatError(Exception):
-    """A reader's reason. `reading` adds the file and the next step."""
+    """A reader raises this with only the reason. `reading` adds the file's path and what to do next."""
 
     template = "cannot read {path}: {reason}."
 
@@ -61,7 +61,7 @@ MALFORMED = (
 
 @contextmanager
 def reading(path: Path, *, os_errors: bool = True) -> Iterator[None]:
-    """The boundary at which a reader's reason becomes an error for the user."""
+    """Turn any error raised while reading `path` into a PorterError that the user can act on."""
     try:
         yield
     except FormatError as error:
@@ -84,11 +84,11 @@ def check_header_size(size: int, what: str = "its header") -> None:
 
 
 def most_parsed(stored: int) -> int:
-    """How many bytes of text, or pickle instructions, a file of this size may unpack to."""
+    """Return how many bytes of text, or pickle instructions, a file of this size may unpack to."""
     return PARSED_ALLOWANCE + MAX_PARSED_EXPANSION * stored
 
 
 def check_repetition(claimed: int, stored: int) -> None:
-    """For tensors that repeat their stored values: expanded views and one-value constants."""
+    """Limit the size of a tensor that repeats its stored values, such as an expanded view or a filled constant."""
     if claimed > max(stored, MAX_REPEATED_BYTES):
         raise OverLimit(f"a tensor expands {stored:,} stored bytes to {claimed:,}")

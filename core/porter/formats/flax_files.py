@@ -37,7 +37,7 @@ def read(path: Path) -> Checkpoint:
 
 
 def _header(cursor: Cursor) -> tuple[str, Any]:
-    """A type and its length, or "plain" and the value."""
+    """Read a msgpack header and return the type and its length, or "plain" and the value itself."""
     first = cursor.number("B")
     if first < 0x80 or first >= 0xE0:
         return "plain", first if first < 0x80 else first - 0x100
@@ -83,7 +83,7 @@ def _map(pairs: list[tuple[Any, Any]]) -> Any:
         raise Damaged("a map has a repeated or invalid key")
     if "__msgpack_chunked_array__" in found:
         shape, chunks = ([part[str(at)] for at in range(len(part))] for part in (found["shape"], found["chunks"]))
-        return _joined(shape, chunks)
+        return _join_chunks(shape, chunks)
     if {b"nd", b"data"} <= found.keys() or {"nd", "data"} <= found.keys():
         return Unreadable("array written by msgpack-numpy")
     if {"driver", "kvstore"} <= found.keys():
@@ -119,8 +119,8 @@ def _array(cursor: Cursor, depth: int) -> Tensor | Unreadable:
     return stored_tensor(span, shape, dtype)
 
 
-def _joined(sizes: list[Any], chunks: list[Any]) -> Tensor | Unreadable:
-    """Flax cuts an array of over 1 GiB into flat chunks."""
+def _join_chunks(sizes: list[Any], chunks: list[Any]) -> Tensor | Unreadable:
+    """Reassemble an array of over 1 GiB, which Flax stores as flat chunks."""
     if isinstance(chunks[0], Unreadable):
         return chunks[0]
     shape, dtype = checked_shape(sizes), chunks[0].dtype

@@ -1,4 +1,4 @@
-"""Models that porter does not read. A sound file is named for what it is, with the way to a file that porter reads."""
+"""Recognise model formats that porter cannot read, so that the error can name the format and say how to convert it."""
 
 import re
 from pathlib import Path
@@ -31,7 +31,7 @@ _SIGNATURES = {
     rb'\{(L\0{7}\x07|\s*")learner': ("an XGBoost model", "It holds trees, not tensors."),
     rb"ZF0x": ("a compressed file of joblib before 0.10", "Load it and save it again with a newer joblib."),
 }
-# A file or folder that gives the folder away.
+# Files and subfolders that identify a folder's format.
 _MARKS = {
     "_CHECKPOINT_METADATA": _ORBAX,
     "_METADATA": _ORBAX,
@@ -40,7 +40,7 @@ _MARKS = {
     "Data/com.apple.CoreML": _CORE_ML,
     "coremldata.bin": _CORE_ML,
 }
-# The end of a member's name that gives a zip archive away.
+# The endings of member names that identify a zip archive's format.
 _MEMBERS = {
     ".data/extern_modules": ("a torch.package", "Load it with PackageImporter, and save the model's state_dict()."),
     "MAR-INF/MANIFEST.json": ("a TorchServe archive", "Unzip it, and name the weights file in it."),
@@ -68,7 +68,7 @@ def of_folder(folder: Path) -> str | None:
 
 
 def _is_caffe(head: bytes) -> bool:
-    """A NetParameter: perhaps a name and the inputs, then a layer in field 100 or, in old files, in field 2."""
+    """Detect Caffe's NetParameter: an optional name and inputs, then a layer in field 100 (field 2 in old files)."""
     rest = head
     while field := re.match(rb"[\x0a\x1a\x32\x42]([\0-\x7f])|[\x20\x28\x38]" + _LENGTH, rest):
         rest = rest[field.end() + (ord(field[1]) if field[1] else 0) :]

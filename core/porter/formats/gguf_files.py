@@ -45,7 +45,7 @@ def read(path: Path) -> Checkpoint:
             companion(path, f"{named[1]}-{number + 1:05d}-of-{count:05d}{named[2]}", "its part")
             for number in range(count)
         ]
-        metadata, tensors = _joined(files)
+        metadata, tensors = _read_parts(files)
     checkpoint = flatten(tensors)
     # Without a tree, `convert` knows that the metadata lies beside the tensors.
     checkpoint.tree, checkpoint.metadata, checkpoint.files = None, metadata, files
@@ -54,7 +54,7 @@ def read(path: Path) -> Checkpoint:
     return checkpoint
 
 
-def _joined(files: list[Path]) -> tuple[dict[str, Any], dict[str, Tensor | Unreadable]]:
+def _read_parts(files: list[Path]) -> tuple[dict[str, Any], dict[str, Tensor | Unreadable]]:
     parts = [_read_one(file) for file in files]
     tensors: dict[str, Tensor | Unreadable] = {}
     for number, (metadata, own) in enumerate(parts):

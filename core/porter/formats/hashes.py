@@ -12,7 +12,7 @@ def of_tensors(tensors: Mapping[str, Tensor]) -> str:
 
 
 def of_checkpoint(checkpoint: Checkpoint) -> str:
-    """A file's own hash, or for several, that of their hashes in the order of their names."""
+    """Hash the checkpoint's file. For several files, hash their hashes, sorted by file name."""
     hashes = [of_file(path) for path in sorted(checkpoint.files)]
     if not hashes:
         return of_tensors(checkpoint.tensors)

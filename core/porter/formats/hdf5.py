@@ -23,7 +23,8 @@ _CHILD_MEMORY = 1 << 30
 _MAX_LINKS = 16  # the HDF5 library's own limit
 
 
-def _ask(span: Span, memory: int = 0, **request: Any) -> Any:
+def _run_child(span: Span, memory: int = 0, **request: Any) -> Any:
+    """Send one request to hdf5_child.py in a new process, and return its answer."""
     request |= {"path": str(span.file.path), "offset": span.offset, "size": span.size, "memory": _CHILD_MEMORY + memory}
     done = subprocess.run(
         [sys.executable, "-P", str(Path(__file__).with_name("hdf5_child.py"))],
@@ -39,20 +40,26 @@ def _ask(span: Span, memory: int = 0, **request: Any) -> Any:
     result = json.loads(done.stdout)
     if "fault" in result:
         kind, reason = result["fault"]
-        raise _FAULTS[kind](reason) if kind in _FAULTS else FormatError(f"{reason}; porter stays inside the one given")
+        raise (
+            _FAULTS[kind](reason)
+            if kind in _FAULTS
+            else FormatError(f"{reason}; porter reads only the file that you name")
+        )
     return result["answer"]
 
 
 def read(span: Span) -> tuple[Checkpoint, dict[str, dict[str, Any]]]:
-    """The datasets, and each group's attributes."""
+    """Return the datasets as a checkpoint, and the attributes of each group."""
     span = span if type(span) is Span else span.plain()
-    nodes = _ask(span, nesting=MAX_NESTING, count=min(2 * MAX_TENSORS, span.size))
+    nodes = _run_child(span, nesting=MAX_NESTING, count=min(2 * MAX_TENSORS, span.size))
     checkpoint, chunked, size = Checkpoint({}), dict[str, int](), 0
 
     @cache
     def copied() -> Span:
         largest = max(checkpoint.tensors[name].nbytes for name in chunked)
-        return File.spooled(lambda path: _ask(span.plain(), 3 * largest, copy=list(chunked), to=str(path))).whole()
+        return File.spooled(
+            lambda path: _run_child(span.plain(), 3 * largest, copy=list(chunked), to=str(path))
+        ).whole()
 
     def load(name: str, shape: tuple[int, ...], dtype: dtypes.DType) -> Array:
         return stored_tensor(copied(), shape, dtype, chunked[name]).read() if 0 not in shape else np.empty(shape, dtype)
@@ -71,7 +78,7 @@ def read(span: Span) -> tuple[Checkpoint, dict[str, dict[str, Any]]]:
                 chunked[name], size = size, size + math.prod(shape) * dtype.itemsize
                 native = dtype if dtype.isnative else dtype.newbyteorder("=")
                 checkpoint.tensors[name] = Tensor(shape, native, partial(load, name, shape, dtype))
-    for name, target in _linked(nodes):
+    for name, target in _link_targets(nodes):
         if target not in nodes:
             checkpoint.unreadable[name] = "link to something that is not in the file"
         elif target in checkpoint.tensors:
@@ -82,7 +89,7 @@ def read(span: Span) -> tuple[Checkpoint, dict[str, dict[str, Any]]]:
 
 
 def _resolved(path: str, nodes: dict[str, Any]) -> str | None:
-    """The path without soft links. None if they go round in a circle."""
+    """Resolve the soft links in a path. Return None if they form a cycle."""
     done, pending, followed = list[str](), path.split("/"), 0
     while pending:
         if (segment := pending.pop(0)) in ("", "."):
@@ -95,8 +102,8 @@ def _resolved(path: str, nodes: dict[str, Any]) -> str | None:
     return "/".join(done)
 
 
-def _linked(nodes: dict[str, Any]) -> Iterator[tuple[str, str | None]]:
-    """Each name that a soft link gives, and what it stands for. A link to a group gives one for all that is in it."""
+def _link_targets(nodes: dict[str, Any]) -> Iterator[tuple[str, str | None]]:
+    """Yield each soft link's name and target. A link to a group also yields everything in that group."""
     names, count = sorted(nodes), 0
     for link in (name for name, node in nodes.items() if "link" in node):
         target = _resolved(link, nodes)

@@ -24,11 +24,11 @@ _SHORT_STRING = 4096
 
 
 class Refusal(Exception):
-    """The kind of fault, and its reason."""
+    """The file cannot be read. The arguments are the kind of fault and the reason."""
 
 
 class _Window(io.RawIOBase):
-    """A member of an archive, as a file."""
+    """A file-like view of a byte range, used for a member of an archive."""
 
     def __init__(self, path: str, offset: int, size: int) -> None:
         self._file, self._offset, self._size, self._position = Path(path).open("rb"), offset, size, 0  # noqa: SIM115
@@ -44,8 +44,8 @@ class _Window(io.RawIOBase):
         return count
 
 
-def _alive(seconds: float = _STALL_SECONDS, since: list[float] = [0.0]) -> None:  # noqa: B006
-    """Push back the watchdog, which ends this process even if the library never returns."""
+def _reset_watchdog(seconds: float = _STALL_SECONDS, since: list[float] = [0.0]) -> None:  # noqa: B006
+    """Restart the timer that kills this process if the HDF5 library hangs."""
     if seconds > _STALL_SECONDS or time.monotonic() - since[0] > 1:
         since[0] = time.monotonic()
         faulthandler.dump_traceback_later(seconds, exit=True)
@@ -66,15 +66,20 @@ def _attributes(node: Any) -> dict[str, Any]:
 
 
 def _arrays_in_attributes(node: Any, name: str) -> Iterator[tuple[str, Any]]:
-    """The root's attributes are metadata. No other's are shown, so those that could be weights are named."""
-    for attribute in node.attrs if name else ():
+    """Report float arrays in a node's attributes, which could be weights. The root's attributes are metadata."""
+    if not name:
+        return
+    for attribute in node.attrs:
         stored = node.attrs.get_id(attribute)
         if isinstance(stored.get_type(), h5py.h5t.TypeFloatID) and math.prod(stored.shape or ()) > 1:
             yield f"{name}@{attribute}", {"unreadable": "array in an HDF5 attribute"}
 
 
 def _is_bfloat16(node: Any) -> bool:
-    """HDF5 stores it as two opaque bytes. Keras has no other such type, but labels it only in its newer files."""
+    """Detect bfloat16, which HDF5 stores as two opaque bytes.
+
+    Keras has no other such type, but only its newer files label it.
+    """
     if node.dtype != np.dtype("V2"):
         return False
     if label := _attributes(node).get("dtype"):
@@ -83,7 +88,7 @@ def _is_bfloat16(node: Any) -> bool:
     return by_keras or bool(re.search(r"/vars/\d+$", node.name))
 
 
-def _not_numbers(node: Any) -> dict[str, Any]:
+def _describe_non_numeric(node: Any) -> dict[str, Any]:
     dtype = node.dtype
     if node.shape is None or h5py.check_string_dtype(dtype) or h5py.check_ref_dtype(dtype):
         short = dtype.kind in "OS" and node.shape == () and dtype.itemsize < _SHORT_STRING
@@ -106,7 +111,7 @@ def _dataset(node: Any) -> dict[str, Any]:
     if node.shape is not None and _is_bfloat16(node):
         entry["dtype"] = "bfloat16"
     elif dtype.kind not in "biufc" or node.shape is None:
-        return _not_numbers(node)
+        return _describe_non_numeric(node)
     standard = dtype.kind == "V" or node.id.get_type() == h5py.h5t.py_create(dtype)
     if standard and node.id.get_offset() is not None and node.id.get_storage_size():
         if node.id.get_storage_size() != node.size * dtype.itemsize:
@@ -115,14 +120,14 @@ def _dataset(node: Any) -> dict[str, Any]:
     return entry
 
 
-def _names(group: Any) -> list[str]:
-    """In the order of their numbers, where HDF5 puts `10` before `2`."""
+def _sorted_names(group: Any) -> list[str]:
+    """List a group's children in numeric order. HDF5 itself puts `10` before `2`."""
     keys = {}
     for name in group:
         if name in keys:
             raise Refusal("damaged", f"a group lists {name} twice")
         keys[name] = re.sub(r"\d+", lambda number: number[0].zfill(12), name)
-        _alive()
+        _reset_watchdog()
     return sorted(keys, key=keys.__getitem__)
 
 
@@ -131,8 +136,8 @@ def _walk(group: Any, scope: str, above: tuple[Any, ...], request: dict[str, Any
         raise Refusal("limit", f"its groups are nested more than {request['nesting']} deep")
     yield scope.rstrip("/"), {"attributes": _attributes(group)}
     yield from _arrays_in_attributes(group, scope.rstrip("/"))
-    for name in _names(group):
-        _alive()
+    for name in _sorted_names(group):
+        _reset_watchdog()
         request["count"] -= 1
         if request["count"] < 0:
             raise Refusal("limit", "it has too many groups and datasets")
@@ -156,7 +161,7 @@ def _answer(request: dict[str, Any]) -> Any:
             return dict(_walk(file, "", (), request))
         with Path(request["to"]).open("wb") as out:
             for name in request["copy"]:
-                _alive(_STALL_SECONDS + file[name].nbytes / 5e6)
+                _reset_watchdog(_STALL_SECONDS + file[name].nbytes / 5e6)
                 out.write(np.ascontiguousarray(file[name][()]).reshape(-1).view(np.uint8).data)
     return None
 
@@ -168,7 +173,7 @@ def main() -> None:
 
         # A corrupt length must not turn into a huge allocation.
         resource.setrlimit(resource.RLIMIT_DATA, (request["memory"], request["memory"]))
-    _alive()
+    _reset_watchdog()
     try:
         result = {"answer": _answer(request)}
     except Refusal as error:

@@ -14,7 +14,7 @@ _VARIANT = re.compile(r"\.[\w-]+(?=\.\w+$)")
 
 
 def attach(checkpoint: Checkpoint, file: Path, usual_names: Collection[str]) -> None:
-    """Give the checkpoint the config.json beside it, unless that may be about something else."""
+    """Give the checkpoint the config.json beside it, unless that may describe another file."""
     path = file.with_name("config.json")
     if not path.is_file():
         return
@@ -37,11 +37,11 @@ def attach(checkpoint: Checkpoint, file: Path, usual_names: Collection[str]) -> 
         checkpoint.notes.append(f"config.json was not read, as it belongs to {owners[0]}.")
     else:
         checkpoint.config = config
-        checkpoint.notes.append(f"Took config.json to be about {file.name}.")
+        checkpoint.notes.append(f"Assumed that config.json describes {file.name}.")
 
 
 def with_processor(checkpoint: Checkpoint) -> dict[str, Any]:
-    """The stored config, with the image processor's under `preprocessor`, found as transformers finds it."""
+    """Return the config, with the image processor's config under `preprocessor`, looked up as transformers does."""
     if not checkpoint.config:
         return {}
     processor = None

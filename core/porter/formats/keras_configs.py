@@ -10,12 +10,12 @@ Layer = Mapping[str, Any]
 #: The attributes under which the versions of Keras save a model's list of layers.
 CONTAINERS = ("layers", "_layer_checkpoint_dependencies", "_operations", "operations")
 _MODELS = ("Sequential", "Functional", "Model")
-# Up to this many values are a setting, such as the mean of each channel of an image.
+# An array of up to this many values is a setting, such as an image's channel means, and not a weight.
 _FEW = 4
 
 
 def _layers_of(model: Any) -> list[Layer]:
-    """Each once. In the config of a user's own class, `layers` can mean anything."""
+    """List each layer of a model's config once. A custom class has none, since its `layers` can mean anything."""
     config = model.get("config") if isinstance(model, dict) else None
     if not isinstance(config, dict) or not (model.get("class_name") in _MODELS or "input_layers" in config):
         return []
@@ -33,10 +33,10 @@ def _snake_case(class_name: str) -> str:
 
 
 def layers_by_group(model: Any, groups: Iterable[str]) -> dict[str, Layer]:
-    """The entry in the config for each group that surely has one.
+    """Map each HDF5 group to its layer's entry in the config, where that is certain.
 
-    Groups are numbered within their class, but versions differ in whether a layer that they meet again takes a
-    number. So groups are paired with layers in order, and only if there are as many of each.
+    Groups are numbered within their class, but versions differ in whether a layer that they meet again takes a number.
+    So groups are paired with layers in order, and only if there are as many of each.
     """
     numbered: dict[tuple[str, str], dict[int, str]] = collections.defaultdict(dict)
     for group in groups:
@@ -61,7 +61,7 @@ def layers_by_group(model: Any, groups: Iterable[str]) -> dict[str, Layer]:
 
 
 def layers_with_arrays(model: Any) -> list[str]:
-    """Those that were given an array in place of a variable, as in `x * table`. Keras keeps it in the config."""
+    """Name the layers that use a constant array, as in `x * table`. Keras stores such arrays in the config."""
     names = []
     for layer in _layers_of(model):
         if _layers_of(layer):

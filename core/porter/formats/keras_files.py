@@ -22,7 +22,7 @@ _NO_WEIGHTS = (".spm", ".DS_Store")
 
 
 def read_parts(spans: Iterable[Span], config: Any = None, version: str = "") -> Checkpoint:
-    """One HDF5 file, or the shards of one."""
+    """Read one HDF5 file, or all the shards of one, as a checkpoint."""
     checkpoint, attributes = Checkpoint({}), dict[str, dict[str, Any]]()
     for span in spans:
         part, groups = hdf5.read(span)
@@ -37,17 +37,19 @@ def read_parts(spans: Iterable[Span], config: Any = None, version: str = "") -> 
     checkpoint.config = config or json.loads(top.get("model_config") or "null")
     bulky = ("model_config", "training_config", "layer_names")
     checkpoint.metadata |= {name: value for name, value in top.items() if not name.startswith(bulky)}
-    # A role follows from how many variables a layer has, which is not known beside one that was not read.
+    # Roles (kernel, bias) are inferred from a layer's variable count, which an unread variable makes uncertain.
     incomplete = {name.rpartition("/vars/")[0] for name in checkpoint.unreadable} - {""}
-    counted = {name: one for name, one in checkpoint.tensors.items() if name.rpartition("/vars/")[0] not in incomplete}
+    counted = {
+        name: tensor for name, tensor in checkpoint.tensors.items() if name.rpartition("/vars/")[0] not in incomplete
+    }
     checkpoint.real_names = real_names(counted, attributes, checkpoint.config, version)
     if layers := layers_with_arrays(checkpoint.config):
         checkpoint.notes.append(f"Arrays in the model's config are not listed. These layers have one: {some(layers)}.")
     return checkpoint
 
 
-def _account_for(others: dict[str, Span], checkpoint: Checkpoint) -> None:
-    """A layer may save anything as an asset, also its weights."""
+def _report_assets(others: dict[str, Span], checkpoint: Checkpoint) -> None:
+    """Report the archive's other files. A binary one counts as unread, since a layer may save its weights there."""
     assets = []
     for name, span in others.items():
         if name.endswith(_NO_WEIGHTS) or not re.search(rb"[\0-\x08\x0e-\x1a]", span.peek(1024)):
@@ -77,12 +79,12 @@ def read_archive(path: Path) -> Checkpoint:
     if note := document("porter.json"):
         checkpoint.metadata["porter"] = json.dumps(note)
     known = {*weights, *(folder + name for name in _DOCUMENTS)}
-    _account_for({name: span for name, span in members.items() if name not in known and span.size}, checkpoint)
+    _report_assets({name: span for name, span in members.items() if name not in known and span.size}, checkpoint)
     return checkpoint
 
 
 def read_hdf5(path: Path) -> Checkpoint:
-    """An archive that was unpacked, or saved with `zipped=False`, has its config beside the weights."""
+    """Read an HDF5 file. If it is part of an unzipped `.keras` archive, use the config beside it."""
     documents = [path.with_name(name) for name in ("config.json", "metadata.json")]
     config, version = None, ""
     if path.name == "model.weights.h5" and all(document.is_file() for document in documents):

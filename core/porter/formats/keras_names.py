@@ -17,7 +17,7 @@ _ALONE = {"p_re_lu": "alpha", "embedding": "embeddings"}
 def roles_of_variables(
     kind: str, variables: Sequence[Tensor], config: Mapping[str, Any], *, by_keras_3: bool
 ) -> list[str]:
-    """Of the first variables, in order. An empty role is one that the file leaves open."""
+    """Name a layer's leading variables in order, as kernel and bias. A name is empty if the file is ambiguous."""
     count, shapes = len(variables), [variable.shape for variable in variables]
     if _WITH_KERNEL.fullmatch(kind) and count <= 2 and len(shapes[0]) >= 2:
         kernel = "depthwise_kernel" if kind.startswith("depthwise") and not by_keras_3 else "kernel"
@@ -49,14 +49,14 @@ _CELL_NAME = re.compile(r"(lstm|gru|simple_rnn|conv_lstm)_cell(_\d+)?")
 
 
 def real_names(tensors: Mapping[str, Tensor], attributes: Attributes, config: Any, version: str) -> dict[str, str]:
-    """`version` is that of the Keras that wrote the file, or empty."""
+    """Map each stored name to `LAYER/ROLE`. `version` is that of the Keras that wrote the file, or empty."""
     found = dict(_by_weight_names(attributes, config))
     found = found or dict(_by_variables(tensors, _Groups(attributes, config, version)))
     return {name: found[name] for name in tensors if name in found}
 
 
-def _listed(attributes: Mapping[str, Any], name: str) -> list[str]:
-    """A long list is stored in numbered pieces."""
+def _list_attribute(attributes: Mapping[str, Any], name: str) -> list[str]:
+    """Read a list attribute. Keras splits a long one into numbered pieces."""
     pieces = [attributes.get(name) or []]
     while f"{name}{len(pieces) - 1}" in attributes:
         pieces.append(attributes[f"{name}{len(pieces) - 1}"])
@@ -64,11 +64,11 @@ def _listed(attributes: Mapping[str, Any], name: str) -> list[str]:
 
 
 def _by_weight_names(attributes: Attributes, config: Any) -> Iterator[tuple[str, str]]:
-    """Keras 1 and 2. A variable's own scope may differ from its layer's name, and then the layer's wins."""
+    """Name the tensors of a Keras 1 or 2 file. If a variable's scope is not its layer's name, use the layer's."""
     root = "model_weights/" if "model_weights" in attributes else ""
     models = nested_models(config)
-    for layer in _listed(attributes.get(root.rstrip("/"), {}), "layer_names"):
-        weights = _listed(attributes.get(root + layer, {}), "weight_names")
+    for layer in _list_attribute(attributes.get(root.rstrip("/"), {}), "layer_names"):
+        weights = _list_attribute(attributes.get(root + layer, {}), "weight_names")
         nested = layer in models or len({weight.rpartition("/")[0] for weight in weights}) > 1
         for weight in weights:
             if f"/{layer}/" in f"/{weight}":
@@ -79,7 +79,7 @@ def _by_weight_names(attributes: Attributes, config: Any) -> Iterator[tuple[str,
 
 
 class _Groups:
-    """What a file of numbered variables says about the layer that each group stands for."""
+    """Looks up the layer behind each HDF5 group, in a file whose variables have only numbers."""
 
     def __init__(self, attributes: Attributes, config: Any, version: str) -> None:
         # Every layer has a `vars` group, even an empty one. A list or a dict of layers has none.
@@ -99,7 +99,7 @@ class _Groups:
         return str(self._saved.get(group, {}).get("name") or self.config(group).get("name") or "")
 
     def kind(self, group: str) -> str:
-        """Keras's class, in snake case. Empty if the file does not show it."""
+        """Return the layer's Keras class in snake case, or "" if the file does not show it."""
         parent, _, segment = group.rpartition("/")
         module = self._layers.get(group, {}).get("module", "keras")
         if str(module).partition(".")[0] not in ("keras", "tf_keras"):
@@ -123,7 +123,7 @@ class _Groups:
 
 
 def _by_variables(tensors: Mapping[str, Tensor], groups: _Groups) -> Iterator[tuple[str, str]]:
-    """Keras 3, and Keras 2 in the same format. Groups are named by class and position, not by layer."""
+    """Name the tensors of a file in Keras 3's layout, where groups are named by class and position."""
     variables: dict[str, dict[str, str]] = collections.defaultdict(dict)
     for name in tensors:
         group, _, number = _slashed(name).rpartition("/vars/")

@@ -1,4 +1,4 @@
-"""From what the user typed (a file, a folder or a prefix) to the file that a format reads."""
+"""Resolve what the user typed (a file, a folder or a prefix) to a checkpoint file, and read it."""
 
 import glob
 import re
@@ -13,7 +13,7 @@ from porter.formats.shards import INDEX
 from porter.formats.tf_v1 import SHARD
 from porter.support.errors import PorterError, nearest, some
 
-#: What a hub folder's weights are called, the preferred first.
+#: The usual names of the weights in a Hugging Face folder, in order of preference.
 USUAL_NAMES = (
     "model.safetensors", f"model.safetensors{INDEX}", "pytorch_model.bin", f"pytorch_model.bin{INDEX}",
     "diffusion_pytorch_model.safetensors", f"diffusion_pytorch_model.safetensors{INDEX}",
@@ -48,7 +48,7 @@ def read(path: Path, formats: Sequence[Format]) -> Checkpoint:
     return checkpoint
 
 
-def _with(path: Path, ending: str) -> Path:
+def _with_ending(path: Path, ending: str) -> Path:
     return path.with_name(path.name + ending)
 
 
@@ -56,7 +56,12 @@ def _for_prefix(prefix: Path) -> Path | None:
     name = glob.escape(numbered[1] if (numbered := SHARD.fullmatch(prefix.name)) else prefix.name)
     first_shard = sorted(prefix.parent.glob(f"{name}-[0-9][0-9][0-9][0-9][0-9]-of-[0-9][0-9][0-9][0-9][0-9]"))[:1]
     return next(
-        (one for one in [prefix, _with(prefix, ".index"), _with(prefix, INDEX), *first_shard] if one.is_file()), None
+        (
+            file
+            for file in [prefix, _with_ending(prefix, ".index"), _with_ending(prefix, INDEX), *first_shard]
+            if file.is_file()
+        ),
+        None,
     )
 
 
@@ -68,7 +73,7 @@ def _for_name(path: Path, formats: Sequence[Format], notes: list[str]) -> Path:
             raise Missing(f"its index {path.name}.index")
         if path.is_symlink():
             raise PorterError(f"{path} is a link to {path.readlink()}, which does not exist. Fetch the file again.")
-        close = nearest(path.name, [one.name for one in path.parent.glob("*")][:5000], 1)
+        close = nearest(path.name, [other.name for other in path.parent.glob("*")][:5000], 1)
         on_hub = len(path.parts) == 2 and not path.is_absolute() and not path.parent.exists()
         advice = "Check the path." + f" For the hub, write hf://{path.as_posix()}" * on_hub
         raise PorterError(
@@ -90,7 +95,7 @@ def _format_of(path: Path, formats: Sequence[Format]) -> Format | None:
     head = head_of(path)
     try:
         with reading(path):
-            return next((one for one in formats if one.detect(path, head)), None)
+            return next((form for form in formats if form.detect(path, head)), None)
     except PorterError:
         # It looks like a checkpoint. Reading it will say what is wrong.
         return formats[0]
@@ -103,20 +108,20 @@ def _in_folder(folder: Path, formats: Sequence[Format], notes: list[str]) -> Pat
         if b"VarHandleOp" in (data := graph.read_bytes()) or b"VariableV2" in data:
             raise Missing("variables/variables.index")
         return graph
-    named = _named_by_state(folder)
+    named = _latest_tf_checkpoint(folder)
     if named and (found := _for_prefix(folder / named)):
         notes.append(f"Read {found.name}, which the folder's `checkpoint` file names.")
         return found
-    files = sorted(one for one in folder.iterdir() if one.is_file() and not one.name.startswith("."))
+    files = sorted(file for file in folder.iterdir() if file.is_file() and not file.name.startswith("."))
     usual = next((folder / name for name in USUAL_NAMES if (folder / name).is_file()), None)
-    found = usual or _distributed(folder, files) or _only(folder, files, formats)
+    found = usual or _distributed_metadata(folder, files) or _only_checkpoint(folder, files, formats)
     gone = f" The `checkpoint` file names {named}, which is not here." if named else ""
     notes.append(f"Read {found.relative_to(folder).as_posix()}.{gone}")
     return found
 
 
-def _distributed(folder: Path, files: list[Path]) -> Path | None:
-    """The metadata of a torch.distributed.checkpoint."""
+def _distributed_metadata(folder: Path, files: list[Path]) -> Path | None:
+    """Find the metadata file, if the folder is a torch.distributed.checkpoint."""
     metadata = folder / ".metadata"
     if metadata.is_file() and on_demand.DISTRIBUTED.detect(metadata, head_of(metadata)):
         return metadata
@@ -132,8 +137,8 @@ def _distributed(folder: Path, files: list[Path]) -> Path | None:
     return found[0]
 
 
-def _named_by_state(folder: Path) -> str | None:
-    """The name alone, since the path is often that of the machine that trained the model."""
+def _latest_tf_checkpoint(folder: Path) -> str | None:
+    """Read the name in TensorFlow's `checkpoint` file, without its folder, which is often on another machine."""
     state = folder / "checkpoint"
     found = (
         re.search(rb'^\W*model_checkpoint_path:\s*"(.*)"', head_of(state), re.MULTILINE) if state.is_file() else None
@@ -143,12 +148,15 @@ def _named_by_state(folder: Path) -> str | None:
     # Protobuf's text form writes other bytes than ASCII in octal.
     return PureWindowsPath(
         re.sub(
-            rb"\\(\\|[0-3][0-7]{2})", lambda one: b"\\" if one[1] == b"\\" else bytes([int(one[1], 8)]), found[1]
+            rb"\\(\\|[0-3][0-7]{2})",
+            lambda escape: b"\\" if escape[1] == b"\\" else bytes([int(escape[1], 8)]),
+            found[1],
         ).decode(errors="replace")
     ).name
 
 
-def _only(folder: Path, files: list[Path], formats: Sequence[Format]) -> Path:
+def _only_checkpoint(folder: Path, files: list[Path], formats: Sequence[Format]) -> Path:
+    """Find the folder's one checkpoint by the files' contents, or raise an error that says what is there."""
     from porter.formats import foreign
 
     kinds = {
@@ -178,14 +186,16 @@ def _only(folder: Path, files: list[Path], formats: Sequence[Format]) -> Path:
     if steps and all(steps) and len({step[1] for step in steps if step}) == 1:
         return folder / max(filter(None, steps), key=lambda step: int(step[2]))[0]
     if found:
-        raise PorterError(f"{folder} holds {len(found)} checkpoints: {some([one.name for one in found], 8)}. Name one.")
-    weights = [one for one in files if _WEIGHTS_ENDING.search(one.name)]
+        raise PorterError(
+            f"{folder} holds {len(found)} checkpoints: {some([file.name for file in found], 8)}. Name one."
+        )
+    weights = [file for file in files if _WEIGHTS_ENDING.search(file.name)]
     if weights:
         return _for_name(weights[0], formats, [])  # reading it says what it is
     for file in files:
         if known := foreign.of_file(head_of(file)):
             raise PorterError(f"{file} {known}")
-    inner = [one.name for one in sorted(folder.iterdir()) if one.is_dir() and not one.name.startswith(".")]
+    inner = [child.name for child in sorted(folder.iterdir()) if child.is_dir() and not child.name.startswith(".")]
     if inner and all(name.isdigit() for name in inner):
         return _in_folder(folder / max(inner, key=int), formats, [])  # TensorFlow Serving's versions
     hint = f"Name the weights file, or a subfolder: {some(inner)}" if inner else "Name the weights file."

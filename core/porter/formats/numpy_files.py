@@ -30,7 +30,7 @@ _MAX_HEADER = 10_000  # numpy's own limit
 
 
 def _read_array(span: Span) -> Checkpoint:
-    """What one `.npy` holds: a tensor, strings, or pickled objects."""
+    """Read one `.npy`, which holds a tensor, strings or pickled objects."""
     head = span.peek(_MAX_HEADER + 12)
     if not head.startswith(NPY_MAGIC):
         raise Damaged("an array's header is corrupt")
@@ -48,9 +48,9 @@ def _read_array(span: Span) -> Checkpoint:
         raise Damaged("an array's header is corrupt") from None
     shape = checked_shape(header["shape"])
     if not isinstance(header["descr"], str):
-        return _unread(span, Unreadable("array of records"))
+        return _skip_array(span, Unreadable("array of records"))
     if re.fullmatch(r"[<>][Mm]8(\[\w+\])?", header["descr"]):
-        return _unread(span, Placeholder("numpy array of dates or durations"))
+        return _skip_array(span, Placeholder("numpy array of dates or durations"))
     if not re.fullmatch(r"[<>|=]?[biufcOSUV]\d{0,9}", header["descr"]):
         raise Damaged("an array's header names no dtype")
     dtype = np.dtype(header["descr"])
@@ -73,12 +73,12 @@ def _read_array(span: Span) -> Checkpoint:
             raise OverLimit(f"an array inflates to {math.prod(shape):,} strings")
         return flatten(dtypes.strings(span.read(start).view(dtype).reshape(shape)) if needed > start else [])
     if not dtypes.is_numeric(dtype):
-        return _unread(span, Unreadable("array of raw bytes; numpy does not record dtypes such as bfloat16"))
+        return _skip_array(span, Unreadable("array of raw bytes; numpy does not record dtypes such as bfloat16"))
     return flatten(stored_tensor(span, shape, dtype, start, fortran=header["fortran_order"]))
 
 
-def _unread(span: Span, stand_in: Placeholder | Unreadable) -> Checkpoint:
-    """Nothing will read this array later, so only its checksum can show that it was not a tensor once."""
+def _skip_array(span: Span, stand_in: Placeholder | Unreadable) -> Checkpoint:
+    """List an unsupported array as `stand_in`. Its checksum is verified now, since nothing will read it later."""
     span.plain()
     return flatten(stand_in)
 

@@ -85,7 +85,10 @@ def _is_joblib(path: Path, head: bytes) -> bool:
 
 
 def _read_pickle(path: Path) -> Checkpoint:
-    """joblib shows itself only at its first array, which may lie too far in to look for in every pickle."""
+    """Read a pickle, falling back to joblib's reader.
+
+    A joblib file differs from a plain pickle only from its first array on, which may be too far in for detection.
+    """
     try:
         checkpoint: Checkpoint = _reader("numpy_files").read_pickle(path)
     except (FormatError, *MALFORMED):

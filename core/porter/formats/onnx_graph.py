@@ -27,8 +27,8 @@ def outline(path: Path) -> dict[str, Any]:
             "ir_version": model.number(1),
             "opsets": {opset.text(1) or "ai.onnx": opset.number(2) for opset in model.children(8)},
             "producer": f"{model.text(2)} {model.text(3)}".strip(),
-            "inputs": [_value(one) for one in graph.children(11) if one.text(1) not in weights],
-            "outputs": [_value(one) for one in graph.children(12)],
+            "inputs": [_value(info) for info in graph.children(11) if info.text(1) not in weights],
+            "outputs": [_value(info) for info in graph.children(12)],
             "nodes": [
                 {"name": node.text(3), "op": node.text(4), "inputs": _texts(node, 1), "outputs": _texts(node, 2)}
                 for node in graph.children(1)

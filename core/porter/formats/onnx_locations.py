@@ -1,4 +1,4 @@
-"""The files in which an ONNX model keeps its external data, found before any of them is there."""
+"""List the files in which an ONNX model keeps its external data, so that they can be downloaded."""
 
 from pathlib import Path
 
@@ -24,7 +24,9 @@ def locations(path: Path) -> set[str]:
         while pending:
             kind, message = pending.pop()
             if kind != "entry":
-                pending += [(inner, one) for field, inner in _INSIDE[kind].items() for one in message.children(field)]
+                pending += [
+                    (inner, child) for field, inner in _INSIDE[kind].items() for child in message.children(field)
+                ]
             elif message.text(1) == "location":
                 found.add(message.text(2))
     return found

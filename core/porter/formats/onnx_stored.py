@@ -30,7 +30,7 @@ class StoredTensor(NamedTuple):
 
     @property
     def is_shape(self) -> bool:
-        """A constant that is a shape, axes or paddings."""
+        """Whether this is a small integer constant, such as a shape, axes or paddings, and not a weight."""
         if self.is_initializer or self.form in (Form.SPARSE, Form.COMPILED):
             return False
         if self.form is Form.NUMBERS:
@@ -88,7 +88,10 @@ def _in_nodes(nodes: Iterator[Message], scope: str, depth: int) -> Iterator[Stor
 
 
 def _is_table(attribute: Message, *, standard: bool) -> bool:
-    """A list that could be learned, such as a linear model's coefficients. Of the standard ones, only TF-IDF's is."""
+    """Check if a list attribute could be learned, like a linear model's coefficients.
+
+    Among the standard operators, only TF-IDF has one.
+    """
     if standard:
         return 7 in attribute.fields and attribute.raw(1) == b"weights"
     return 7 in attribute.fields or 8 in attribute.fields

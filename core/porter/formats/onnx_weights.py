@@ -40,8 +40,8 @@ def _numbers(attribute: Message) -> Array:
     return attribute.floats(7, np.float32)
 
 
-def _listed(message: Message, dtype: dtypes.DType) -> Array:
-    """Values kept in a typed field. Types with no field of their own keep their bits in 32-bit integers."""
+def _typed_values(message: Message, dtype: dtypes.DType) -> Array:
+    """Read values from a typed field. Dtypes without a field of their own store their bits in 32-bit integers."""
     name = dtypes.name_of(dtype)
     if name in _FLOAT_FIELDS:
         return message.floats(_FLOAT_FIELDS[name], dtype)
@@ -92,7 +92,7 @@ class _Reader:
             raise Damaged(f"the shape of {name} does not match its data")
 
         def load() -> Array:
-            values = raw.read() if raw else _listed(Message(whole.read().data), dtype)
+            values = raw.read() if raw else _typed_values(Message(whole.read().data), dtype)
             if packed:
                 pairs = values.view(np.uint8)
                 values = np.stack([pairs & 15, pairs >> 4], 1).reshape(-1)[:count].view(dtype)
@@ -103,7 +103,7 @@ class _Reader:
         )
 
     def add_sparse(self, name: str, message: Message) -> None:
-        """As the dense tensor that a runtime makes of it."""
+        """Add a sparse tensor in its dense form, as a runtime would load it."""
         self.add(name, message.child(1))
         if (values := self.checkpoint.tensors.pop(name, None)) is None:
             return

@@ -14,7 +14,7 @@ from porter.formats.tree import CODE, Placeholder, Unreadable, flatten, is_plain
 from porter.formats.unpickle import Blob, Instance, Persistent
 from porter.support.errors import some
 
-# A module's tables, which `state_dict()` leaves out of its names too.
+# The dicts in which a torch module keeps its contents. `state_dict()` omits them from its names too.
 _TABLES = ("_modules", "_parameters", "_buffers")
 _MOST_STEPS = 30
 _UNNAMED = "tensor in a place that gives it no name"
@@ -22,7 +22,7 @@ _UNNAMED = "tensor in a place that gives it no name"
 
 @dataclass(frozen=True, slots=True)
 class _Place:
-    """The nearest container that the tree has, and the way on from it."""
+    """The location of a value: the nearest container that is in the tree, and the path from there."""
 
     name: str
     container: Any
@@ -31,7 +31,7 @@ class _Place:
 
     def further(self, steps: tuple[str | None, ...]) -> "_Place":
         steps = self.steps + steps
-        # A linked list goes on for as long as it likes.
+        # Cap the path's length, since a linked list can be arbitrarily deep.
         return _Place(self.name, self.container, steps if len(steps) <= _MOST_STEPS else (*steps[:_MOST_STEPS], None))
 
     @property
@@ -44,10 +44,10 @@ class _Place:
 
 
 def audited(meaning: Interpreter, parsed: Any, dropped: Iterable[Any] = ()) -> Checkpoint:
-    """The checkpoint of a parsed pickle. `dropped` is the parser's list of what the pickle built and put aside."""
+    """Make the checkpoint of a parsed pickle. `dropped` holds the values that the pickle built and then discarded."""
     tree = meaning(parsed)
     checkpoint = flatten(tree)
-    strays = list(_strays(meaning, tree, parsed, dropped))
+    strays = list(_tensors_outside_tree(meaning, tree, parsed, dropped))
     if not strays:
         return checkpoint
     seen: set[Hashable] = {meaning.identity(tensor) for tensor in checkpoint.tensors.values()}
@@ -76,10 +76,10 @@ def audited(meaning: Interpreter, parsed: Any, dropped: Iterable[Any] = ()) -> C
     return checkpoint
 
 
-def _strays(
+def _tensors_outside_tree(
     meaning: Interpreter, tree: Any, parsed: Any, dropped: Iterable[Any]
 ) -> Iterator[tuple[_Place, Any, Tensor | Unreadable]]:
-    """Each tensor that the tree lacks: its place, its parsed value and its meaning."""
+    """Yield each tensor that the tree lacks: its location, its parsed value and its interpreted value."""
     in_tree = places(tree)
     visited: set[int] = set()
     pending = [(value, _Place("<put aside>", None)) for value in dropped] + [(parsed, _Place("", None))]
@@ -105,13 +105,13 @@ def _strays(
             continue
         if id(found) in in_tree:
             place = _Place(in_tree[id(found)], found.contents if isinstance(found, Placeholder) else found)
-        parts = list(_parts(value))
+        parts = list(_children(value))
         meaning.spend(len(parts))
         pending += [(part, place.further(steps)) for steps, part in reversed(parts) if not is_plain(part)]
 
 
 def _holds_objects(value: Any) -> bool:
-    """An array of objects has a list of them. One of strings or dates has bytes, which are no weights."""
+    """Check for a pickled object array, whose state has a list. Arrays of strings or dates have bytes instead."""
     return (
         isinstance(value, Instance)
         and isinstance(value.state, tuple)
@@ -120,7 +120,7 @@ def _holds_objects(value: Any) -> bool:
 
 
 def _is_code(value: Any) -> bool:
-    """cloudpickle and dill store a function's instructions. Its closure and its defaults lie outside them."""
+    """Check for a function's bytecode, as cloudpickle and dill store it. Closures and defaults are stored apart."""
     if not isinstance(value, Instance):
         return False
     if isinstance(value.maker, Instance):
@@ -129,14 +129,14 @@ def _is_code(value: Any) -> bool:
 
 
 def _is_long_bytes(value: Any) -> bool:
-    """Before protocol 3, bytes are pickled as text to be encoded."""
+    """Check for a long bytes value. Before protocol 3, it is pickled as text and a call to encode it."""
     if isinstance(value, Instance):
         return class_name(value.maker) == "_codecs.encode" and isinstance(value.args[0], Blob)
     return isinstance(value, Blob) and value.kind == "bytes"
 
 
-def _parts(value: Any) -> Iterator[tuple[tuple[str | None, ...], Any]]:
-    """What a parsed value holds, and the steps to each."""
+def _children(value: Any) -> Iterator[tuple[tuple[str | None, ...], Any]]:
+    """Yield the children of a parsed value, each after its path from that value."""
     if isinstance(value, list | tuple):
         yield from (((str(index),), item) for index, item in enumerate(value))
     elif isinstance(value, Instance):
@@ -146,7 +146,7 @@ def _parts(value: Any) -> Iterator[tuple[tuple[str | None, ...], Any]]:
             else:
                 yield (None,), key
                 yield (f"<key {index}>",), item
-        yield from _parts(value.items)
+        yield from _children(value.items)
         # With `__slots__`, the state is a pair of dicts of attributes.
         slots = isinstance(value.state, tuple) and len(value.state) == 2 and all(map(_is_attributes, value.state))
         yield from (((), state) for state in (value.state if slots else [value.state]))

@@ -12,7 +12,7 @@ from porter.formats.tree import Placeholder, StateDict
 
 @dataclass(frozen=True)
 class Raw:
-    """Instructions that are already written."""
+    """Pickle instructions that are already encoded."""
 
     pieces: Iterable[Any]
 
@@ -34,7 +34,7 @@ def call(function: Raw, *arguments: Any, state: Any = None) -> Raw:
 
 
 def dump(tree: Any, protocol: int, tensor: Callable[[Tensor], Raw]) -> Iterator[Any]:
-    """The pieces of a whole pickle. A placeholder is written as the data read from it."""
+    """Yield the bytes of a whole pickle, piece by piece. A placeholder is written as the data that was read from it."""
     yield pickle.PROTO + bytes([protocol])
     yield from encode(tree, tensor)
     yield pickle.STOP

@@ -1,4 +1,4 @@
-"""Give meaning to a parsed pickle: the short list of constructors that porter imitates."""
+"""Interpret a parsed pickle by imitating a short list of known constructors."""
 
 import math
 import re
@@ -29,7 +29,7 @@ _UNREAD = {
 
 
 def class_name(maker: Any) -> str:
-    """The dotted name of what an instance would call, in one spelling for all versions."""
+    """Return the dotted name of a pickled callable, normalised across Python and numpy versions."""
     if isinstance(maker, Persistent) and isinstance(maker.key, tuple):
         # Old torch stores a module's class together with its source code.
         maker = next((part for part in maker.key if isinstance(part, Global)), None)
@@ -40,7 +40,7 @@ def class_name(maker: Any) -> str:
 
 
 def class_of(instance: Instance) -> str:
-    """As `class_name`, also where a helper of the older protocols makes the instance."""
+    """Return the name of an instance's class, looking through the `copyreg` helpers of older protocols."""
     name = class_name(instance.maker)
     return class_name(instance.args[0]) if name in ("copyreg._reconstructor", "copyreg.__newobj__") else name
 
@@ -58,11 +58,11 @@ class Interpreter:
         # id -> (parsed value, meaning, values under it). The parsed value is kept so that its id stays its own.
         self._known: dict[int, tuple[Any, Any, int]] = {}
         self._depth = self._values = 0
-        #: The ids of parsed tensors that their owner does not count as its state.
+        #: The ids of parsed tensors that `state_dict()` would omit, such as non-persistent buffers.
         self.derived: set[int] = set()
 
     def known(self, value: Any) -> Any:
-        """The meaning that a parsed value has been given, or None."""
+        """Return the result of interpreting this value earlier, or None."""
         return self._known[id(value)][1] if id(value) in self._known else None
 
     def is_tensor(self, value: Any) -> bool:
@@ -73,17 +73,17 @@ class Interpreter:
         )
 
     def attributes(self, tensor: Any) -> list[Any]:
-        """What a parsed tensor carries besides its values."""
+        """Return the extra Python attributes that were pickled with a tensor."""
         if isinstance(tensor, Instance) and isinstance(tensor.state, tuple) and class_name(tensor.maker) in _ARRAYS:
             return list(tensor.state[5:])
         return []
 
     def identity(self, tensor: Tensor | Unreadable) -> Hashable:
-        """Equal for tensors that are the same stored values."""
+        """Return a key that is equal for tensors that view the same stored values."""
         return id(tensor)
 
     def spend(self, values: int) -> None:
-        """A pickle can mention a long string or a large container any number of times, and each may be a copy."""
+        """Count values against a limit, since a small pickle can refer to a large container any number of times."""
         self._values += values
         if self._values > MAX_VALUES:
             raise OverLimit(f"its containers expand to more than {MAX_VALUES:,} values")
@@ -159,7 +159,7 @@ def _dict(meaning: Interpreter, instance: Instance) -> Any:
 
 
 def _dtype(instance: Instance) -> dtypes.DType | None:
-    """None for what is no number, string or object: records, dates."""
+    """Return the pickled dtype, or None if it is not a number, string or object type, as with records and dates."""
     if class_name(instance.maker) == _STRING_DTYPE:
         return np.dtype("O")
     code = instance.args[0] if instance.args else None
@@ -173,7 +173,7 @@ def _dtype(instance: Instance) -> dtypes.DType | None:
 
 
 def _raw(data: Any) -> Blob | bytes:
-    """The bytes behind an array, however the protocol spelled them."""
+    """Extract an array's bytes, however the pickle protocol encoded them."""
     if isinstance(data, Instance) and class_name(data.maker) in ("builtins.bytes", "builtins.bytearray"):
         data = data.args[0] if data.args else b""
     if isinstance(data, Instance) and class_name(data.maker) == "_codecs.encode":
@@ -227,7 +227,7 @@ def _reconstruct(meaning: Interpreter, instance: Instance) -> Any:
 
 
 def _jax_array(meaning: Interpreter, instance: Instance) -> Any:
-    """JAX passes the parts of numpy's own recipe."""
+    """Rebuild a JAX array, whose arguments are those of a pickled numpy array."""
     return meaning(Instance(*instance.args[:3]))
 
 

@@ -22,7 +22,7 @@ def name_of(rank: int) -> str:
 
 
 def files_beside(path: Path) -> list[Path]:
-    """Those of every rank, if the file is one rank's."""
+    """List the files of all ranks if `path` is one of them, and otherwise none."""
     if not NAME.fullmatch(path.name):
         return []
     return sorted(file for file in path.parent.iterdir() if NAME.fullmatch(file.name))
@@ -36,22 +36,26 @@ def read(path: Path) -> list[Checkpoint]:
 
 
 def side_by_side(ranks: Sequence[Checkpoint]) -> Checkpoint:
-    """Every piece, under its rank's number."""
-    whole = _together(ranks)
+    """Combine the ranks without joining their tensors. Each name is prefixed with its rank's number."""
+    whole = _empty_combined(ranks)
     for number, rank in enumerate(ranks):
         whole.tensors |= {f"{number:02d}/{name}": tensor for name, tensor in rank.tensors.items()}
     return whole
 
 
 def joined(ranks: Sequence[Checkpoint], axes: Mapping[str, int]) -> Checkpoint:
-    """A tensor with no axis is the same in every file."""
-    first, whole = ranks[0], _together(ranks)
+    """Concatenate each tensor's pieces along its axis in `axes`. Any other tensor must be equal on all ranks."""
+    first, whole = ranks[0], _empty_combined(ranks)
     for rank in ranks[1:]:
-        if unlike := [name for name in {**first.tensors, **rank.tensors} if _form(rank, name) != _form(first, name)]:
+        if unlike := [
+            name
+            for name in {**first.tensors, **rank.tensors}
+            if _shape_and_dtype(rank, name) != _shape_and_dtype(first, name)
+        ]:
             raise PorterError(f"{rank.path} and {first.path.name} are shards of different models: see {some(unlike)}.")
     for name in first:
         pieces = [rank.tensors[name] for rank in ranks]
-        whole.tensors[name] = _concatenated(pieces, axes[name]) if name in axes else _repeated(name, ranks)
+        whole.tensors[name] = _concatenated(pieces, axes[name]) if name in axes else _replicated(name, ranks)
     return whole
 
 
@@ -65,12 +69,12 @@ def split(checkpoint: Checkpoint, axes: Mapping[str, int], count: int) -> Iterat
         yield Checkpoint(checkpoint.tensors | pieces, checkpoint.metadata)
 
 
-def _together(ranks: Sequence[Checkpoint]) -> Checkpoint:
+def _empty_combined(ranks: Sequence[Checkpoint]) -> Checkpoint:
     unreadable = {name: kind for rank in ranks for name, kind in rank.unreadable.items()}
     return replace(ranks[0], tensors={}, tree=None, unreadable=unreadable, files=[rank.path for rank in ranks])
 
 
-def _form(rank: Checkpoint, name: str) -> object:
+def _shape_and_dtype(rank: Checkpoint, name: str) -> object:
     return (rank.tensors[name].shape, rank.tensors[name].dtype) if name in rank else None
 
 
@@ -94,14 +98,16 @@ def _concatenated(pieces: Sequence[Tensor], axis: int) -> Tensor:
     return Tensor(shape, first.dtype, load, stream)
 
 
-def _repeated(name: str, ranks: Sequence[Checkpoint]) -> Tensor:
+def _replicated(name: str, ranks: Sequence[Checkpoint]) -> Tensor:
     first = ranks[0]
 
     def load() -> Array:
         values = first[name]
         for rank in ranks[1:]:
             if rank[name].tobytes() != values.tobytes():
-                raise PorterError(f"{name} differs between {first.path} and {rank.path.name}. Are they of one model?")
+                raise PorterError(
+                    f"{name} differs between {first.path} and {rank.path.name}. Are both from the same model?"
+                )
         return values
 
     return Tensor(first.tensors[name].shape, first.tensors[name].dtype, load)

@@ -67,7 +67,7 @@ def _groups(tensors: dict[str, Tensor], limit: int) -> Iterator[dict[str, Tensor
 
 
 def write_safetensors(checkpoint: Checkpoint, path: Path, limit: int = MAX_SHARD_BYTES) -> None:
-    """One file, or past the limit, numbered shards and an index."""
+    """Write one file or, if the tensors exceed `limit` bytes, numbered shards and an index."""
     groups = list(_groups(checkpoint.tensors, limit))
     if len(groups) == 1:
         safetensors.write(checkpoint, path)
@@ -77,7 +77,10 @@ def write_safetensors(checkpoint: Checkpoint, path: Path, limit: int = MAX_SHARD
         name = f"{path.stem}-{number:05d}-of-{len(groups):05d}{path.suffix}"
         safetensors.write(Checkpoint(group, checkpoint.metadata), path.with_name(name))
         homes |= dict.fromkeys(group, name)
-    index = {"metadata": {"total_size": sum(one.nbytes for one in checkpoint.tensors.values())}, "weight_map": homes}
+    index = {
+        "metadata": {"total_size": sum(tensor.nbytes for tensor in checkpoint.tensors.values())},
+        "weight_map": homes,
+    }
     path.with_name(path.name + INDEX).write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")
 
 

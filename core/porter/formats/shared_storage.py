@@ -11,12 +11,15 @@ _MOST_PASSES = 4
 
 
 class SharedStorages:
-    """A column reaches across its whole matrix, so reading each for itself takes quadratic time."""
+    """Caches storages that many views share.
+
+    A column view spans its whole matrix, so reading each column separately would take quadratic time.
+    """
 
     def __init__(self) -> None:
         self._views: Counter[Span] = Counter()
         self._reach: Counter[Span] = Counter()
-        # Each storage's bytes and the reads that it still expects, the last used last.
+        # Each cached storage's bytes and its number of remaining reads, least recently used first.
         self._kept: dict[Span, tuple[Bytes, int]] = {}
 
     def expect(self, span: Span, size: int) -> None:
@@ -24,7 +27,7 @@ class SharedStorages:
         self._reach[span] += size
 
     def read(self, span: Span, start: int, size: int) -> Bytes:
-        """Bytes that the caller must not change."""
+        """Read part of a storage. The caller must not modify the result."""
         if self._reach[span] <= _MOST_PASSES * span.size:
             return span.read(start, size)
         kept = self._kept.pop(span, None)

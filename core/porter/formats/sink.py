@@ -14,7 +14,7 @@ _digests: ContextVar[dict[Path, str] | None] = ContextVar("digests", default=Non
 
 
 class _Draining(io.FileIO):
-    """Sends data on to the disk as it comes, where the system allows it, so the final sync has little left to do."""
+    """A file that asks the system to flush as it is written, so that the final sync has little left to do."""
 
     _waiting = 0
 
@@ -30,7 +30,7 @@ class _Draining(io.FileIO):
 
 @contextlib.contextmanager
 def hashing_into(digests: dict[Path, str]) -> Iterator[None]:
-    """Note the SHA-256 of what `write_pieces` writes. Afterwards it would have to be read back from the disk."""
+    """Record the SHA-256 of each file that `write_pieces` writes, which saves reading it back."""
     token = _digests.set(digests)
     try:
         yield
@@ -39,7 +39,7 @@ def hashing_into(digests: dict[Path, str]) -> Iterator[None]:
 
 
 def write_pieces(path: Path, pieces: Iterable[Any]) -> None:
-    """Each piece is a buffer that is not changed afterwards. At most two are held at a time."""
+    """Write buffers to a file, holding at most two at a time. A buffer must not change once it is yielded."""
     import hashlib
     from concurrent.futures import Future, ThreadPoolExecutor
 

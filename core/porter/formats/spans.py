@@ -1,4 +1,4 @@
-"""Runs of bytes in files, read on demand and checked against their checksums."""
+"""Byte ranges of files, read on demand and verified against their checksums."""
 
 import io
 import os
@@ -39,7 +39,7 @@ class File:
 
     @classmethod
     def spooled(cls, write: Callable[[Path], object]) -> "File":
-        """A temporary file that lives as long as the spans in it."""
+        """Create a temporary file by calling `write`. It is deleted once no span refers to it."""
         import tempfile
 
         folder = tempfile.mkdtemp(prefix="porter-")
@@ -68,7 +68,7 @@ class File:
 
 
 class Span:
-    """Bytes that lie in one piece in a file."""
+    """A contiguous range of bytes in a file."""
 
     __slots__ = ("_checksum", "file", "offset", "size")
 
@@ -80,7 +80,7 @@ class Span:
         self.file, self.offset, self.size, self._checksum = file, offset, size, checksum
 
     def chunks(self, start: int = 0, size: int | None = None) -> Iterator[Bytes]:
-        """Part or all of the bytes. The checksum is verified by the time that they end."""
+        """Yield some or all of the bytes. The checksum is verified by the time that the iterator ends."""
         size = self.size - start if size is None else size
         return self._stream(start, size, None)
 
@@ -93,13 +93,13 @@ class Span:
         return whole
 
     def peek(self, size: int) -> bytes:
-        """The first bytes, unverified: a header to be parsed with care."""
+        """Read the first bytes without verifying the checksum."""
         with self.file.open() as handle:
             handle.seek(self.offset)
             return handle.read(min(size, self.size))
 
     def plain(self) -> "Span":
-        """The same bytes, verified, where `file` and `offset` give random access to them."""
+        """Verify the checksum, and return an uncompressed span that can be read directly at `file` and `offset`."""
         if self._checksum:
             for _ in self.chunks():
                 pass

@@ -61,25 +61,27 @@ def _read(path: Path) -> Checkpoint:
         name, code = key.decode(errors="backslashreplace"), entry.number(1)
         dtype = tf_tensors.dtype_of(code)
         extents = list(map(tf_tensors.extents_of, entry.children(7)))
-        keys = [tf_tensors.slice_key(key, one) for one in extents]
+        keys = [tf_tensors.slice_key(key, extent) for extent in extents]
         unclaimed.difference_update(keys)
         if dtype is not None and extents:
             slices = [
-                (one, stored(entries[at], name, dtype)) for one, at in zip(extents, keys, strict=True) if at in entries
+                (extent, stored(entries[at], name, dtype))
+                for extent, at in zip(extents, keys, strict=True)
+                if at in entries
             ]
-            pieces, size = [(one, part.read) for one, part in slices], sum(part.nbytes for _, part in slices)
+            pieces, size = [(extent, part.read) for extent, part in slices], sum(part.nbytes for _, part in slices)
             checkpoint.tensors[name] = tf_tensors.assembled(
                 name, tf_tensors.shape_of(entry.child(2)), dtype, pieces, size
             )
         elif dtype is not None:
             checkpoint.tensors[name] = stored(entry, name, dtype)
         elif name == _OBJECT_GRAPH:
-            checkpoint.real_names = _real_names(Message(_string(span(entry, None), entry.number(6), name)))
+            checkpoint.real_names = _real_names(Message(_read_string(span(entry, None), entry.number(6), name)))
         elif code == tf_tensors.STRING and not extents and _ARRAYS.search(span(entry, None).peek(1024)):
             checkpoint.unreadable[name] = "numpy array saved as a string"
         elif code == tf_tensors.STRING:
             short = not entry.child(2).fields and entry.number(5) < _SHORT_STRING
-            text = _string(span(entry, None), entry.number(6), name) if short else b"(strings)"
+            text = _read_string(span(entry, None), entry.number(6), name) if short else b"(strings)"
             checkpoint.metadata[name] = text.decode(errors="backslashreplace")
         elif code == tf_tensors.RESOURCE or (code == tf_tensors.VARIANT and "iterator" in name.lower()):
             # A handle, or the position in a dataset.
@@ -94,7 +96,7 @@ def _read(path: Path) -> Checkpoint:
 
 
 def _add_constants(checkpoint: Checkpoint, index: Path) -> None:
-    """A SavedModel's weights are its variables, and any that its graph holds."""
+    """Add the weights that a SavedModel stores as constants in its graph."""
     graph = index.parent.parent / "saved_model.pb"
     if index.parts[-2:] != ("variables", "variables.index") or not graph.is_file() or not graph.stat().st_size:
         return
@@ -105,8 +107,8 @@ def _add_constants(checkpoint: Checkpoint, index: Path) -> None:
         checkpoint.files.append(graph)
 
 
-def _string(span: Span, checksum: int, name: str) -> bytes:
-    """One string: its length, a checksum of that, and its bytes."""
+def _read_string(span: Span, checksum: int, name: str) -> bytes:
+    """Read a string tensor, which is stored as its length, a checksum of the length, and its bytes."""
     check_header_size(span.size, name)
     data = span.read().tobytes()
     size, position = varint(data, 0)

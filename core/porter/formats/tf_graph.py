@@ -25,7 +25,7 @@ _OPAQUE = {b"ImmutableConst": "constant that is kept outside the graph", b"TRTEn
 _TENSOR = re.compile(rb"B[\x80-\xff]{0,4}[\0-\x7f]\x08")
 _SHORT_STRING = 1024
 _INITIAL_VALUE = re.compile(r"/Initializer/|initial_value$")
-# Up to this many values are a setting, such as the mean of each channel of an image.
+# A constant of up to this many values is a setting, such as an image's channel means, and not a weight.
 _FEW = 4
 
 
@@ -54,7 +54,7 @@ def _constant(file: File, message: Message, dtype: dtypes.DType) -> Tensor:
 
 
 def _nodes(top: Message, containing: re.Pattern[bytes] | None = None) -> Iterator[tuple[str, Message]]:
-    """The nodes of every graph and every function, under their names."""
+    """Yield the name and the message of each node, in every graph and function."""
     saved = top.data[:3] == _SAVED_MODEL
     for graph in [meta.child(2) for meta in top.children(2)] if saved else [top]:
         bodies = [("", graph, 1)]
@@ -66,8 +66,8 @@ def _nodes(top: Message, containing: re.Pattern[bytes] | None = None) -> Iterato
                 yield scope + node.text(1), node
 
 
-def _values(name: str, node: Message) -> Iterator[tuple[str, Message]]:
-    """A constant's value, and the tensors that any other operation keeps in its attributes."""
+def _stored_tensors(name: str, node: Message) -> Iterator[tuple[str, Message]]:
+    """Yield a constant's value, or the tensors in any other operation's attributes."""
     constant = node.raw(2) in _CONSTANTS
     for attribute in node.children(5, None if constant else _TENSOR):
         key, value = attribute.text(1), attribute.child(2)
@@ -85,7 +85,7 @@ def _read(path: Path) -> Checkpoint:
                 checkpoint.notes.append("The graph is not frozen: the values of its variables are in a checkpoint.")
             if kind := _OPAQUE.get(node.raw(2)):
                 checkpoint.unreadable[names.claim(node_name)] = kind
-            for wanted, message in _values(node_name, node):
+            for wanted, message in _stored_tensors(node_name, node):
                 name, code = names.claim(wanted), message.number(1)
                 if (dtype := tf_tensors.dtype_of(code)) is not None:
                     checkpoint.tensors[name] = _constant(file, message, dtype)
@@ -99,11 +99,13 @@ def _read(path: Path) -> Checkpoint:
 
 
 def weights_beside_variables(path: Path) -> dict[str, Tensor]:
-    """The constants of a SavedModel that could be weights, as when a model holds a tensor in place of a variable."""
+    """Find the constants of a SavedModel that could be weights, as when a tensor is used in place of a variable."""
     file, tensors, names = File(path), {}, UniqueNames()
     with mapped(file) as top:
         for node_name, node in _nodes(top, re.compile(rb"Const")):
-            for name, message in () if _INITIAL_VALUE.search(node_name) else _values(node_name, node):
+            if _INITIAL_VALUE.search(node_name):
+                continue
+            for name, message in _stored_tensors(node_name, node):
                 dtype = tf_tensors.dtype_of(message.number(1))
                 if dtype is None or dtypes.name_of(dtype) in ("int32", "int64", "bool"):
                     continue

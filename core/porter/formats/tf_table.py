@@ -55,7 +55,7 @@ class SortedTable:
         stored = Span(self.file, offset, size + 5).read().data
         if masked(crc32c(stored[:-4])) != int.from_bytes(stored[-4:], "little"):
             raise Damaged("the checksum of a block of its table does not match")
-        return dict(_entries(_unsnapped(stored[:size]) if stored[size] else stored[:size]))
+        return dict(_entries(_decompress_snappy(stored[:size]) if stored[size] else stored[:size]))
 
     def items(self) -> Iterator[tuple[bytes, memoryview]]:
         if len(set(map(bytes, self._handles))) != len(self._handles):
@@ -73,7 +73,7 @@ class SortedTable:
         return cached[1].get(key)
 
 
-def _unsnapped(packed: memoryview) -> memoryview:
+def _decompress_snappy(packed: memoryview) -> memoryview:
     import cramjam
 
     if varint(packed, 0)[0] > _SNAPPY_EXPANSION * len(packed):
@@ -101,7 +101,7 @@ def _entries(block: memoryview) -> Iterator[tuple[bytes, memoryview]]:
 
 
 def write_table(path: Path, items: Iterable[tuple[bytes, bytes]]) -> None:
-    """`items` must be sorted."""
+    """Write a table of keys and values. `items` must be sorted by key."""
     with path.open("wb") as file:
 
         def block(entries: list[tuple[bytes, bytes]]) -> bytes:

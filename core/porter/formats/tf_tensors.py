@@ -48,7 +48,7 @@ def extents_of(message: Message) -> Extents:
 
 
 def values_of(tensor: Message, dtype: dtypes.DType) -> Array:
-    """The flat values of a TensorProto."""
+    """Read the values of a TensorProto as a flat array."""
     name = dtypes.name_of(dtype)
     if CONTENT in tensor.fields:
         return tensor.floats(CONTENT, dtype)
@@ -62,7 +62,7 @@ def values_of(tensor: Message, dtype: dtypes.DType) -> Array:
 
 
 def slice_key(name: bytes, extents: Extents) -> bytes:
-    """The key under which a slice is stored, in TensorFlow's order-preserving code."""
+    """Build the key under which a slice is stored, in TensorFlow's order-preserving encoding."""
     escaped = b"\xff\0".join(part.replace(b"\0", b"\0\xff") for part in name.split(b"\xff"))
     key = b"\0" + escaped + b"\0\1" + (bytes([1, len(extents)]) if extents else b"\0")
     for value in itertools.chain.from_iterable(extents):
@@ -74,7 +74,7 @@ def slice_key(name: bytes, extents: Extents) -> bytes:
 def assembled(
     name: str, shape: Shape, dtype: dtypes.DType, pieces: Sequence[tuple[Extents, Callable[[], Array]]], stored: int
 ) -> Tensor:
-    """A tensor from slices, which must cover it exactly once. `stored` bounds the bytes that they take."""
+    """Make a tensor from slices, which must cover it exactly once. `stored` is an upper bound on their bytes."""
     boxes = []
     for extents, _ in pieces:
         if len(extents) != len(shape):

@@ -101,7 +101,7 @@ def _tensor(name: str, entry: dict[str, Any], places: dict[tuple[str, Shape | No
             return Unreadable(_COMPRESSED)
         if span.size == math.prod(sizes) * dtype.itemsize:  # an archive around the values would be longer
             return Unreadable("tensor that was written with SerializationFormat.SAFETENSORS")
-        pieces.append(_Piece(start, sizes, span))
+        pieces.append(_Piece(start=start, shape=sizes, span=span))
     if _overlap(pieces):
         return Unreadable("tensor whose pieces overlap")
     if sum(math.prod(piece.shape) for piece in pieces) != math.prod(shape):

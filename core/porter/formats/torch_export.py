@@ -72,7 +72,7 @@ def _holds_constants(name: str) -> bool:
 
 
 class _Archive:
-    """Reads the members, and remembers which it has not."""
+    """Reads the members of the archive, and tracks which are still unread."""
 
     def __init__(self, members: dict[str, Span]) -> None:
         self.members, self.unread = members, dict(members)
@@ -116,7 +116,7 @@ class _Archive:
 
 
 def _as_tensor(value: Any) -> Any:
-    """An object in a tensor's place is a tensor of some kind, or may pack some."""
+    """Mark an unknown object in a tensor's place as unreadable, since it may be or contain a tensor."""
     if not isinstance(value, Placeholder):
         return value
     return Unreadable(_FAKE if value.kind.endswith("_fake_tensor") else f"object of the class {value.kind}")

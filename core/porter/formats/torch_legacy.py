@@ -24,22 +24,22 @@ def _integers(parser: Parser, layout: str) -> tuple[int, ...]:
     return struct.unpack(layout, data)
 
 
-def _storage(parser: Parser, kind: Any) -> Storage:
-    """A count of elements, then the elements."""
+def _read_storage(parser: Parser, kind: Any) -> Storage:
+    """Read a storage, which is an element count followed by the elements."""
     dtype, (count,) = storage_dtype(kind), _integers(parser, "<q")
     span = Span(parser.span.file, parser.span.offset + parser.position, count * dtype.itemsize)
     parser.position += span.size
     return Storage(span, dtype)
 
 
-def _part(storage: Storage, offset: int, count: int) -> Storage:
+def _storage_slice(storage: Storage, offset: int, count: int) -> Storage:
     size = storage.dtype.itemsize
     if offset < 0 or (offset + count) * size > storage.span.size:
         raise Damaged("a view lies outside its storage")
     return Storage(Span(storage.span.file, storage.span.offset + offset * size, count * size), storage.dtype)
 
 
-def _simple(key: Any) -> str | int:
+def _checked_key(key: Any) -> str | int:
     if not isinstance(key, str | int):
         raise Damaged("a storage has no valid key")
     return key
@@ -48,16 +48,16 @@ def _simple(key: Any) -> str | int:
 def read_stream(path: Path) -> Checkpoint:
     parser = Parser(File(path).whole())
     _magic, _version, _system, tree, keys = (parser.parse() for _ in range(5))
-    references = [one.key for one in parser.references if one.key[0] in ("storage", b"storage")]
-    declared = {_simple(key[2]): key for key in references}
-    storages = {key: _storage(parser, declared[_simple(key)][1]) for key in keys}
+    references = [reference.key for reference in parser.references if reference.key[0] in ("storage", b"storage")]
+    declared = {_checked_key(key[2]): key for key in references}
+    storages = {key: _read_storage(parser, declared[_checked_key(key)][1]) for key in keys}
     for key, storage in storages.items():
         if storage.span.size != declared[key][4] * storage.dtype.itemsize:
             raise Damaged("a storage does not have the size that its tensors declare")
 
     def find(key: Any) -> Storage:
-        storage, part = storages[_simple(key[2])], key[5] if len(key) > 5 else None
-        return _part(storage, *part[1:]) if part else storage
+        storage, part = storages[_checked_key(key[2])], key[5] if len(key) > 5 else None
+        return _storage_slice(storage, *part[1:]) if part else storage
 
     checkpoint = audited(TorchInterpreter(find), tree, parser.dropped)
     report_rest(checkpoint, parser.span, parser.position)
@@ -65,7 +65,10 @@ def read_stream(path: Path) -> Checkpoint:
 
 
 def _tar_members(file: File) -> Iterator[tuple[str, Span]]:
-    """Not through `tarfile.open`, which allocates what an extended header claims and loops on a negative size."""
+    """List the members of a tar archive.
+
+    `tarfile.open` is avoided: it allocates whatever an extended header claims, and loops on a negative size.
+    """
     import tarfile
 
     position = 0
@@ -85,9 +88,9 @@ def read_tar(path: Path) -> Checkpoint:
     storages: dict[Any, Storage] = {}
     for _ in range((parser := members["storages"]).parse()):
         key, _location, kind = parser.parse()
-        storages[_simple(key)] = _storage(parser, kind)
+        storages[_checked_key(key)] = _read_storage(parser, kind)
     for key, root, offset, count in parser.parse():
-        storages[_simple(key)] = _part(storages[_simple(root)], offset, count)
+        storages[_checked_key(key)] = _storage_slice(storages[_checked_key(root)], offset, count)
     tensors: dict[Any, Tensor] = {}
     for _ in range((parser := members["tensors"]).parse()):
         key, storage, _kind = parser.parse()
@@ -97,7 +100,7 @@ def read_tar(path: Path) -> Checkpoint:
         *sizes, offset = _integers(parser, f"<{2 * rank + 1}q")
         # Scalars did not exist yet: no axes meant no elements.
         shape, strides = (sizes[:rank], sizes[rank:]) if rank else ([0], [1])
-        tensors[_simple(key)] = view(storages[_simple(storage)], offset, shape, strides)
+        tensors[_checked_key(key)] = view(storages[_checked_key(storage)], offset, shape, strides)
     known: dict[Any, Storage | Tensor] = {**storages, **tensors}
     parser = members["pickle"]
     checkpoint = audited(TorchInterpreter(lambda key: known[int(key)]), parser.parse(), parser.dropped)

@@ -1,4 +1,4 @@
-"""What torch's pickles mean: tensors as views of storages, and modules as state dicts."""
+"""Interpret torch's pickles: tensors become views of storages, and modules become state dicts."""
 
 import math
 from collections.abc import Callable, Hashable, Mapping
@@ -135,7 +135,7 @@ class TorchInterpreter(Interpreter):
         if name.startswith("torch.nn.parameter.Uninitialized"):
             return Unreadable("tensor of a lazy module, which has no values")
         if name == "torch._dynamo.eval_frame.OptimizedModule" and instance.args and instance.state is None:
-            return Placeholder(name, _joined({}, {"_orig_mod": self(instance.args[0])}))
+            return Placeholder(name, _merge_state({}, {"_orig_mod": self(instance.args[0])}))
         # A module's attributes are its state, the first half of that with `__slots__`, or as in torch.fx an argument.
         halves = instance.state if isinstance(instance.state, tuple) else (instance.state,)
         for part in (*halves, *instance.args):
@@ -152,7 +152,7 @@ class TorchInterpreter(Interpreter):
                 for key, value in fields.items()
                 if isinstance(value, Instance) and class_name(value.maker).startswith("__torch__.")
             }
-            return Placeholder(name, _joined(own, children))
+            return Placeholder(name, _merge_state(own, children))
         return super().unknown(instance)
 
     def _fields(self, state: Any) -> dict[str, Any]:
@@ -161,7 +161,7 @@ class TorchInterpreter(Interpreter):
         return {key: value for key, value in pairs if isinstance(key, str)}
 
     def _old_tensor(self, instance: Instance) -> Any:
-        """Before 0.4, a tensor was its class and a state, and a parameter wrapped one."""
+        """Rebuild a tensor or a parameter from before torch 0.4, when each was pickled as a class and a state."""
         parts = instance.state if isinstance(instance.state, tuple) else instance.args
         if len(parts) == 4 and isinstance(parts[0], Persistent) and isinstance(parts[2], tuple | Instance):
             return self.view(*parts)
@@ -179,7 +179,7 @@ class TorchInterpreter(Interpreter):
             # Pruning, spectral norm and weight norm compute this attribute anew before each call.
             if f"{key}_orig" in own or (f"{key}_g" in own and f"{key}_v" in own):
                 self.derived.add(id(value))
-        return _joined(own, self(fields["_modules"]))
+        return _merge_state(own, self(fields["_modules"]))
 
 
 def _is_old_tensor(name: str) -> bool:
@@ -187,11 +187,11 @@ def _is_old_tensor(name: str) -> bool:
 
 
 def _is_packed(name: str) -> bool:
-    """An object of a C++ class, whose state has no names."""
+    """Check for a C++ class, such as a quantized layer's packed weights. Its state has no names."""
     return name in ("torch.ScriptObject", "torch._C.ScriptObject") or name.startswith("__torch__.torch.classes.")
 
 
-def _joined(own: dict[str, Any], children: dict[str, Any]) -> dict[str, Any]:
+def _merge_state(own: dict[str, Any], children: dict[str, Any]) -> dict[str, Any]:
     state = {key: value for key, value in own.items() if value is not None}
     for name, child in children.items():
         contents = child.contents if isinstance(child, Placeholder) else None
@@ -237,7 +237,7 @@ def _first_argument(meaning: Interpreter, instance: Instance) -> Any:
 
 
 def _from_device(meaning: Interpreter, instance: Instance) -> Any:
-    """numpy has no bfloat16, so such a tensor of a TPU was stored widened, and is narrowed on loading."""
+    """Rebuild a tensor saved from a device such as a TPU. bfloat16 was stored as a wider type, so cast it back."""
     stored, name = meaning(instance.args[0]), class_name(instance.args[1]).removeprefix("torch.")
     if not isinstance(stored, Tensor) or name not in dtypes.NUMPY + dtypes.EXTENDED:
         return stored

@@ -32,7 +32,7 @@ def read(path: Path) -> Checkpoint:
 
 
 def read_within(archive: Span) -> Checkpoint:
-    """What `torch.save` wrote, as a whole file or as a part of a larger one."""
+    """Read what `torch.save` wrote, whether it is a whole file or part of a larger one."""
     if not zips.is_zip(archive.peek(4)):
         raise Damaged(f"a part of {archive.file.path.name} is not what torch.save writes")
     everything = zips.members_within(archive)
@@ -71,10 +71,10 @@ def is_big_endian(members: dict[str, Span]) -> bool:
 
 
 def _with_constants(module: Checkpoint, constants: Checkpoint) -> Checkpoint:
-    """Freezing turns weights into constants of the code, and so does tracing a tensor that no module owns."""
+    """Add a TorchScript module's constants. Freezing turns weights into constants, as does tracing a free tensor."""
     if not constants.tensors and not constants.unreadable:
         return module
-    if module.tensors and not constants.unreadable and all(one.shape == () for one in constants.tensors.values()):
+    if module.tensors and not constants.unreadable and all(value.shape == () for value in constants.tensors.values()):
         module.notes.append(f"{len(constants)} scalar constants of the TorchScript code are not listed.")
         return module
     state = module.tree.contents if isinstance(module.tree, Placeholder) else None
@@ -91,7 +91,7 @@ def _with_constants(module: Checkpoint, constants: Checkpoint) -> Checkpoint:
 
 
 def _script_state(members: dict[str, Span]) -> dict[str, list[str]]:
-    """Each TorchScript class's parameters and buffers, read from its code as text."""
+    """Find each TorchScript class's parameter and buffer names by searching its source text."""
     state: dict[str, list[str]] = {}
     for name, span in members.items():
         if name.startswith("code/") and name.endswith(".py"):

@@ -9,12 +9,12 @@ from porter.formats.faults import MAX_HEADER_BYTES, MAX_NESTING, MAX_VALUES, For
 from porter.formats.spans import Span
 from porter.support.errors import some
 
-#: The name of a tensor that a file holds on its own.
+#: The name given to the tensor of a file that holds only one, with no name.
 LONE_TENSOR = "tensor"
-# An object's bytes could be weights from this size on. Shorter ones are usually a date, a seed or a hash.
+# Bytes of at least this length could be weights. Shorter ones are usually a date, a seed or a hash.
 _OPAQUE_BYTES = 1024
 _TEXT = (".txt", ".md", ".json", ".yaml", ".yml", ".py", "README", "LICENSE")
-# What pickles functions by value. Their bytes are instructions.
+# The constructors of functions that are pickled by value. Their bytes are bytecode.
 CODE = ("types.CodeType", "dill._dill._create_code")
 
 
@@ -34,7 +34,7 @@ class Unreadable:
 
 
 class StateDict(dict[Any, Any]):
-    """A dict with torch's `_metadata`: by each module's path, the version that `load_state_dict` goes by."""
+    """A dict with torch's `_metadata`, which gives `load_state_dict` the version of each module."""
 
     def __init__(self, items: Mapping[Any, Any], versions: Mapping[Any, Any]) -> None:
         super().__init__(items)
@@ -97,26 +97,26 @@ def report(checkpoint: Checkpoint, name: str, kind: str) -> None:
 
 
 def outside_tree(checkpoint: Checkpoint) -> dict[str, str]:
-    """What was not read, and would be forgotten by going from the tree alone."""
+    """Return the checkpoint's unreadable items that are not in its tree."""
     inside = flatten(checkpoint.tree).unreadable if checkpoint.unreadable else {}
     return {name: kind for name, kind in checkpoint.unreadable.items() if name not in inside}
 
 
 def report_inner(outer: Checkpoint, name: str, inner: Checkpoint) -> None:
-    """Keep what was said of a file within a file, whose tree lies in the outer one under `name`."""
+    """Copy the notes and unreadable items of a nested file to the outer checkpoint, which holds it under `name`."""
     outer.notes += [f"In {name}: {note}" for note in inner.notes]
     for place, kind in outside_tree(inner).items():
         report(outer, f"{name}/{place}", kind)
 
 
 def report_rest(checkpoint: Checkpoint, span: Span, end: int) -> None:
-    """Several saves to one open file follow each other. Padding and a last newline are nothing."""
+    """Report any data after `end`, as left by several saves to one open file. Padding and newlines are ignored."""
     if end < span.size and any(chunk.tobytes().strip(b"\0 \r\n") for chunk in span.chunks(end)):
         report(checkpoint, f"the last {span.size - end:,} bytes", "more data, after the first object that was saved")
 
 
 def report_members(checkpoint: Checkpoint, members: Mapping[str, Span]) -> None:
-    """The members of an archive that its reader had no use for. Only text is surely no weights."""
+    """Report the archive members that the reader did not use. Any that is not text could hold weights."""
     harmless = []
     for name, span in members.items():
         head = span.peek(1024)
@@ -130,7 +130,7 @@ def report_members(checkpoint: Checkpoint, members: Mapping[str, Span]) -> None:
 
 
 def places(tree: Any) -> dict[int, str]:
-    """A flat name for each tensor, container and object in the tree, by its `id`."""
+    """Map the `id` of each tensor, container and object in the tree to its flat name."""
     found: dict[int, str] = {}
     pending = [(tree, "")]
     while pending:
@@ -155,7 +155,7 @@ def key_text(key: Any) -> str:
 
 
 def subtree(tree: Any, name: str) -> Any:
-    """The container with this flat name, or None."""
+    """Find the container with this flat name, or return None."""
     if isinstance(tree, Placeholder):
         return subtree(tree.contents, name)
     if isinstance(tree, Mapping | list | tuple):
@@ -173,7 +173,7 @@ def rebuilt(
     key: Callable[[Mapping[Any, Any]], list[Any]] = list,
     versions: Callable[[Mapping[Any, Any]], Mapping[Any, Any]] = dict,
 ) -> Any:
-    """A copy with each tensor replaced, each dict's keys replaced by `key(dict)`, and a state dict's versions too."""
+    """Copy a tree, applying `tensor` to its tensors, `key` to get each dict's keys, and `versions` to `_metadata`."""
     if isinstance(tree, Tensor):
         return tensor(tree)
     if isinstance(tree, Placeholder):

@@ -1,10 +1,10 @@
-"""Names for tensors that a file does not tell apart."""
+"""Make names unique where a file gives several tensors the same one."""
 
 import collections
 
 
 class UniqueNames:
-    """A name that comes again gets `#2`, then `#3`."""
+    """Appends `#2`, `#3` and so on to a repeated name."""
 
     def __init__(self) -> None:
         self._uses: collections.Counter[str] = collections.Counter()

@@ -14,7 +14,7 @@ from porter.formats.spans import File, Span
 
 
 def varint(data: Any, position: int) -> tuple[int, int]:
-    """The number at a position, and the position after it."""
+    """Decode the varint at `position`, and return it with the position after it."""
     if position < len(data) and (byte := data[position]) < 0x80:
         return byte, position + 1  # most numbers take one byte
     value = 0
@@ -46,7 +46,7 @@ def _varints(data: bytes) -> Array:
 
 
 class Message:
-    """A field is a list of numbers, or of slices of the data."""
+    """A parsed protobuf message. `fields` maps each field's number to its values: integers, or slices of `data`."""
 
     __slots__ = ("data", "fields", "place")
 
@@ -89,7 +89,7 @@ class Message:
         return places
 
     def children(self, field: int, containing: re.Pattern[bytes] | None = None) -> Iterator["Message"]:
-        """A search for `containing` is much quicker than parsing a child only to pass over it."""
+        """Parse a repeated message field. Children whose bytes do not match `containing` are skipped unparsed."""
         places = self._places(field)
         if containing:
             places = [place for place in places if containing.search(self.data, place.start, place.stop)]
@@ -99,7 +99,7 @@ class Message:
         return Message(self.data, self._places(field)[-1] if field in self.fields else slice(0, 0))
 
     def integers(self, field: int) -> Array:
-        """A repeated field of varints, packed or not."""
+        """Read a repeated field of varints, packed or not."""
         values = self.fields.get(field, [])
         if values and isinstance(values[0], slice):
             return _varints(b"".join(self.data[place] for place in self._places(field))).view(np.int64)
@@ -109,7 +109,7 @@ class Message:
         return np.frombuffer(bytearray().join(self.data[place] for place in self._places(field)), dtype)
 
     def span(self, file: File, field: int | None = None) -> Span:
-        """Where the message or one of its fields lies, if the data is the whole file."""
+        """Locate the message, or one of its fields, in `file`. `data` must be that whole file."""
         place = self.place if field is None else self._places(field)[-1]
         return Span(file, place.start, place.stop - place.start)
 

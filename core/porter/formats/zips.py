@@ -33,7 +33,7 @@ def is_zip(head: bytes) -> bool:
 
 
 class _MemberFile(io.RawIOBase):
-    """A span of an open file, as a file of its own."""
+    """A file-like view of a span in an open file."""
 
     def __init__(self, handle: IO[bytes], span: Span) -> None:
         self._handle, self._span, self._position = handle, span, 0
@@ -81,7 +81,7 @@ def members(path: Path) -> dict[str, Span]:
 
 
 def members_within(span: Span) -> dict[str, Span]:
-    """The members of an archive that may be a part of a larger file."""
+    """List the members of an archive, which may be part of a larger file."""
     if isinstance(span, _Deflated):
         span = span.plain()
     file, found = span.file, {}
@@ -112,7 +112,7 @@ def members_within(span: Span) -> dict[str, Span]:
 
 
 def _require_all_listed(handle: Any, size: int, files: int) -> None:
-    """zipfile ignores the stored count, so one wrong length in the directory would hide members."""
+    """Check the stored member count. zipfile ignores it, so a corrupt directory could hide members."""
     handle.seek(max(size - 22, 0))
     end = handle.read(22)
     count = int.from_bytes(end[10:12], "little")
@@ -123,7 +123,7 @@ def _require_all_listed(handle: Any, size: int, files: int) -> None:
 
 
 def read_header(span: Span, name: str) -> bytes:
-    """A member that must fit in memory."""
+    """Read a small member into memory, and refuse one that is too large."""
     check_header_size(span.size, name)
     if span.size > most_parsed(span.file.size):
         raise OverLimit(f"{name} inflates to {span.size:,} bytes")

@@ -1,1 +1,1 @@
-"""Rules to a plan to tensors. No I/O."""
+"""Turn a plugin's rules into a plan, and the plan into tensors. Nothing here does I/O."""

@@ -1,4 +1,4 @@
-"""Where a file may differ from a model and still load, as the model's own library would have it."""
+"""The differences between a file and a model that the model's own library tolerates when it loads weights."""
 
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -13,12 +13,12 @@ class Alias(NamedTuple):
 
     own: str
     other: str
-    #: What is spelled in two ways, for the report.
+    #: What has the two names, in words for the report.
     what: str
 
 
 class Ignored(NamedTuple):
-    """Tensors that the part of the model at `scope` has no use for. The pattern is searched in the rest of a name."""
+    """Tensors under `scope` that the model does not need. `pattern` is searched for in the name after the scope."""
 
     scope: str
     pattern: re.Pattern[str]
@@ -27,7 +27,7 @@ class Ignored(NamedTuple):
 
 @dataclass(frozen=True)
 class Allowances:
-    """All in the model's own names."""
+    """The tolerated differences for one model, in that model's tensor names."""
 
     aliases: Sequence[Alias] = ()
     #: Tensors that the model makes itself and does not save, each with a way to get its values, if it has any.
@@ -35,5 +35,5 @@ class Allowances:
     ignored: Sequence[Ignored] = ()
     #: Tensors whose axes of size one carry meaning, so that they are never reshaped.
     rigid: Collection[str] = ()
-    #: The paths of the layers that the library named by counting.
+    #: The paths of the layers that the library named automatically, such as `dense_2`.
     numbered: Collection[str] = ()

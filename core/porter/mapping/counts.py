@@ -1,4 +1,4 @@
-"""Read from a checkpoint's names how often each repeated layer is there.
+"""Infer the number of repeated layers, such as a transformer's depth, from a checkpoint's tensor names.
 
 A plugin may name its layers in any way, so no name is parsed: tables are expanded and compared with the names.
 """
@@ -26,7 +26,10 @@ def shallowest(model: Model) -> Model:
 
 
 def counted(model: Model, names: Collection[str]) -> tuple[Model, Table]:
-    """With each count the smallest that takes in all it can of `names`. A gap lies inside it, and shows as missing."""
+    """Give each count the smallest value that covers as many of `names` as possible.
+
+    A layer that the file skips is included, and is later reported as missing.
+    """
     model = shallowest(model)
     for setting in model.architecture.counts:
         model, table = _with_count(model, setting, names)
@@ -53,12 +56,12 @@ def _with_count(model: Model, setting: str, names: Collection[str]) -> tuple[Mod
         ceiling *= 2  # the second layer was larger than most
     most = present(ceiling)
     guess = 1 + math.ceil((most - present(1)) / per_layer)
-    count = _first(lambda count: present(count) >= most, ceiling, guess)
+    count = _smallest_count(lambda count: present(count) >= most, ceiling, guess)
     return resized(count), table(count)
 
 
-def _first(enough: Callable[[int], bool], ceiling: int, guess: int) -> int:
-    """The smallest count that is enough, as `ceiling` is. If the layers are alike and whole, that is `guess`."""
+def _smallest_count(enough: Callable[[int], bool], ceiling: int, guess: int) -> int:
+    """Bisect for the smallest count up to `ceiling` that is `enough`. `guess` is usually right, so it goes first."""
     low, high = 0, ceiling
     guesses = [guess, guess - 1]
     while high - low > 1:

@@ -1,4 +1,4 @@
-"""Layouts as named axes, run in either direction."""
+"""Tensor layouts, written with named axes ("o i h w -> h w i o") and applied in either direction."""
 
 import math
 import re
@@ -18,7 +18,7 @@ class Layout:
     stored: Groups
 
     def lengths(self, shape: Sequence[int], known: Mapping[str, int]) -> dict[str, int]:
-        """Every axis's length, for a canonical tensor of this shape."""
+        """Work out the length of every named axis, for a canonical tensor of this shape."""
         if len(shape) != len(self.canonical):
             raise ValueError(f"the layout {self} does not fit the canonical shape {tuple(shape)}")
         lengths = dict(known)
@@ -31,7 +31,7 @@ class Layout:
         return lengths
 
     def origins(self) -> list[int | None] | None:
-        """The canonical axis behind each stored one, or None for a 1. None if it splits or joins any."""
+        """Give each stored axis's canonical position, or None for a 1. Return None if axes are split or merged."""
         places = {frozenset(group): place for place, group in enumerate(self.canonical) if group}
         if any(group and frozenset(group) not in places for group in self.stored):
             return None
@@ -62,7 +62,7 @@ def spelled(groups: Groups) -> str:
 
 
 def _groups(side: str) -> Groups:
-    """A 1 is a group of no axes."""
+    """Parse one side of a pattern into groups of axes. A 1 becomes an empty group."""
     groups = []
     for word in re.findall(r"\([^)]*\)|\w+", side):
         groups.append(tuple(axis for axis in word.strip("()").split() if axis != "1"))
@@ -85,7 +85,7 @@ def _rearranged(values: Array, before: Groups, after: Groups, lengths: dict[str,
 
 @cache
 def parse(pattern: str, rank: int = 0) -> Layout:
-    """An empty pattern keeps a tensor of this rank as it is."""
+    """Parse a layout pattern. An empty one leaves a tensor of this rank unchanged."""
     if not pattern:
         same = tuple((f"axis{number}",) for number in range(rank))
         return Layout(same, same)

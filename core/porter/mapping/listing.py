@@ -10,7 +10,7 @@ from porter.formats.checkpoint import Checkpoint, Tensor
 
 
 def listing_of(checkpoint: Checkpoint) -> tuple[Listing, dict[str, str]]:
-    """The checkpoint under the model's own names, and the stored name for each."""
+    """List the tensors under the names that the model uses, and map each of those to its stored name."""
     real = {name: checkpoint.real_names.get(name, name) for name in checkpoint}
     uses = collections.Counter(real.values())
     stored = {}
@@ -30,14 +30,14 @@ def listing_of(checkpoint: Checkpoint) -> tuple[Listing, dict[str, str]]:
         checkpoint.config or {},
         read=lambda name: checkpoint[stored[name]],
         folder=checkpoint.path.parent if checkpoint.files else None,
-        _same=lambda one, other: _same(checkpoint.tensors[stored[one]], checkpoint.tensors[stored[other]]),
+        _same=lambda first, other: _same(checkpoint.tensors[stored[first]], checkpoint.tensors[stored[other]]),
     )
     return listing, stored
 
 
-def _same(one: Tensor, other: Tensor) -> bool:
-    if (one.shape, one.dtype) != (other.shape, other.dtype):
+def _same(first: Tensor, other: Tensor) -> bool:
+    if (first.shape, first.dtype) != (other.shape, other.dtype):
         return False
-    starts = [next(tensor.chunks(), np.empty(0, np.uint8)) for tensor in (one, other)]
+    starts = [next(tensor.chunks(), np.empty(0, np.uint8)) for tensor in (first, other)]
     length = min(map(len, starts))
-    return np.array_equal(starts[0][:length], starts[1][:length]) and one.sha256() == other.sha256()
+    return np.array_equal(starts[0][:length], starts[1][:length]) and first.sha256() == other.sha256()

@@ -23,7 +23,7 @@ _MOST_LINES = 6
 
 
 def role(name: str) -> str | None:
-    """Why a tensor is not one of the model's weights, if its name says so."""
+    """Classify a name as optimizer state, an EMA copy or training state. Return None for an ordinary weight."""
     for pattern, reason in ((_OPTIMIZER, OPTIMIZER), (_EMA, EMA), (_TRAINING, TRAINING)):
         if pattern.search(name):
             return reason
@@ -31,7 +31,7 @@ def role(name: str) -> str | None:
 
 
 def splits(name: str) -> Iterator[tuple[str, str]]:
-    """Each way to cut a name into a prefix of whole segments and the rest."""
+    """Yield each way to split a name into a prefix and the rest, at a `/` or a `.`."""
     yield "", name
     for separator in re.finditer(r"[/.]", name):
         yield name[: separator.end()], name[separator.end() :]
@@ -70,7 +70,7 @@ def _merged_at(slot: int, rows: list[_Folded]) -> list[_Folded]:
 
 
 def headed(heading: str, items: Sequence[str], hint: Callable[[str], str] = lambda _: "") -> list[str]:
-    """An error's lines for the first few items. `hint` adds a remark to an item."""
+    """Format the first few items under a heading, for an error message. `hint` adds a remark to an item."""
     lines = [f"  {heading:8} {item}{hint(item)}" for item in items[:_MOST_LINES]]
     if len(items) > _MOST_LINES:
         lines.append(f"  {'':8} and {len(items) - _MOST_LINES} more")

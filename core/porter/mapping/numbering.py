@@ -1,4 +1,4 @@
-"""Layers that are named by counting: a model that is built again has `dense_2` where its file has `dense`."""
+"""Pair automatically numbered layers: a Keras model that is built twice has `dense_2` where its file has `dense`."""
 
 import re
 from collections.abc import Collection, Iterable, Mapping
@@ -11,16 +11,16 @@ _BY_POSITION = re.compile(r"(?:layers/[^/]+/)+")
 
 
 def stem(layer: str) -> str:
-    return _parts(layer)[0]
+    return _stem_and_number(layer)[0]
 
 
-def _parts(layer: str) -> tuple[str, int]:
+def _stem_and_number(layer: str) -> tuple[str, int]:
     found = _NUMBERED.fullmatch(layer)
     return (found[1], int(found[2] or -1)) if found else (layer, -1)
 
 
-def _layers(names: Iterable[str]) -> dict[str, list[str]]:
-    """The outermost layers, each with the rests of the names inside it."""
+def _by_outer_layer(names: Iterable[str]) -> dict[str, list[str]]:
+    """Group names by their outermost layer, keeping the part after the layer's name."""
     found: dict[str, list[str]] = {}
     for name in names:
         layer, slash, rest = name.partition("/")
@@ -32,17 +32,17 @@ def _layers(names: Iterable[str]) -> dict[str, list[str]]:
 def renumbered(
     theirs: Collection[str], ours: Collection[str], numbered: Collection[str], scope: str = ""
 ) -> dict[str, str]:
-    """The model's name for each of the file's. Layers of one kind pair up in the order of their creation.
+    """Map the file's names (`theirs`) to the model's (`ours`), pairing layers of a kind in order of creation.
 
-    A kind of which the two sides have different counts keeps its names, and so will not fit.
+    If the two sides have different numbers of a kind, its names are kept, and so will not match.
     """
-    stored, own = _layers(theirs), _layers(ours)
+    stored, own = _by_outer_layer(theirs), _by_outer_layer(ours)
     partners: dict[str, str] = {}
     counted = [layer for layer in own if scope + layer in numbered]
     free = [layer for layer in stored if layer not in own or scope + layer in numbered]
     for kind in {stem(layer) for layer in counted}:
-        before = sorted((layer for layer in free if stem(layer) == kind), key=_parts)
-        after = sorted((layer for layer in counted if stem(layer) == kind), key=_parts)
+        before = sorted((layer for layer in free if stem(layer) == kind), key=_stem_and_number)
+        after = sorted((layer for layer in counted if stem(layer) == kind), key=_stem_and_number)
         if len(before) == len(after):
             partners.update(zip(before, after, strict=True))
     found = {name: name for name in theirs}
@@ -55,7 +55,7 @@ def renumbered(
 
 
 def with_roles(theirs: Collection[str], ours: Collection[str]) -> dict[str, str]:
-    """The model's name for each of the file's. Where the file has only `norm/0`, that is the layer's first variable."""
+    """Map the file's names to the model's, reading a position such as `norm/0` as that layer's first variable."""
     by_layer: dict[str, list[str]] = {}
     for name in ours:
         by_layer.setdefault(name.rpartition("/")[0], []).append(name)
@@ -64,14 +64,14 @@ def with_roles(theirs: Collection[str], ours: Collection[str]) -> dict[str, str]
 
 
 def require_same_order(stored: Mapping[str, str], ours: Iterable[str], label: str) -> None:
-    """The library itself pairs layers by their positions. Where the file gives those, they must tell the same story.
+    """Check that the pairing by number agrees with the layers' positions in the file, which Keras itself goes by.
 
     `stored` has the name in the file for each renumbered tensor, and `ours` is in the model's order.
     """
     latest: dict[tuple[str, ...], tuple[list[tuple[str, int]], str]] = {}
     for name in ours:
         if place := _BY_POSITION.match(stored.get(name, "")):
-            position = [_parts(segment) for segment in place[0].split("/")]
+            position = [_stem_and_number(segment) for segment in place[0].split("/")]
             layers = name.split("/")
             # Positions count the layers of one class in one model.
             depth = place[0].count("/") // 2
@@ -79,7 +79,7 @@ def require_same_order(stored: Mapping[str, str], ours: Iterable[str], label: st
             earlier, other = latest.get(kind, (position, name))
             if position < earlier:
                 raise PorterError(
-                    f"{label} numbers its layers otherwise than the model, and {other} and {name} were created in "
+                    f"{label} numbers its layers differently from the model, and {other} and {name} were created in "
                     "another order, so it is not clear which is which. Name the layers, or use `porter match`."
                 )
             latest[kind] = position, name

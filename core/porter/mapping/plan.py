@@ -27,7 +27,7 @@ class PlanStep:
 
 
 def retarget(source: Model, flavour: Flavour, *, trim: bool = False) -> Model:
-    """The model of another flavour that computes the same function."""
+    """Return the model of another flavour that computes the same function."""
     architecture = source.architecture
     if not flavour.offers(source.settings):
         size = ", ".join(f"{key} {source.settings[key]}" for key in architecture.sizes[0])
@@ -43,12 +43,12 @@ def retarget(source: Model, flavour: Flavour, *, trim: bool = False) -> Model:
         if len(source.settings.get("label_names", ())) == length:
             changes["label_names"] = source.settings["label_names"][1:]
     return Model(
-        architecture, flavour, {**source.settings, **changes, **_open_ties(source, flavour)}
+        architecture, flavour, {**source.settings, **changes, **_inherited_ties(source, flavour)}
     ).without_omitted_parts()
 
 
-def _open_ties(source: Model, flavour: Flavour) -> dict[str, bool]:
-    """Where the flavour can tie or not, and no setting says which, it does as the source does."""
+def _inherited_ties(source: Model, flavour: Flavour) -> dict[str, bool]:
+    """Tie the target's weights as the source does, where the target could go either way and no setting decides."""
     tied = {rule.canonical for rule in source.flavour.rules if isinstance(rule, Tied) and holds(rule, source.settings)}
     settings: dict[str, bool] = {}
     for rule in flavour.rules:
@@ -89,27 +89,27 @@ class Plan:
         self.steps += [PlanStep("drop", name, None, why) for name, why in (dropped or {}).items()]
 
     def narrow_to_folder(self) -> None:
-        """Without the second names that the library restores as it loads a folder."""
+        """Leave out the duplicate names of tied tensors, which the library restores when it loads a folder."""
         left_out = {tie.second for tie in self._to.ties.values() if not tie.in_folders}
         self.aliases = {second: first for second, first in self.aliases.items() if second not in left_out}
         self.steps = [replace(step, target=None) if step.target in left_out else step for step in self.steps]
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """The tensors to write."""
+        """Return the name and shape of each tensor to write."""
         shapes = {name: row.shapes(self.target)[0] for name, row in self._to.rows.items()}
         shapes |= {second: shapes[first] for second, first in self.aliases.items()}
         shapes |= {name: values.shape for name, values in self._derived.items()}
         return shapes | dict.fromkeys(self._to.counters, ())
 
     def dtype(self, name: str, source_dtypes: Mapping[str, np.dtype[Any]]) -> np.dtype[Any]:
-        """The source's own where the target's library takes it and nothing is computed; else float32."""
+        """Keep the source's dtype if the tensor is only copied and the target accepts it. Otherwise use float32."""
         row = self._to.rows.get(self.aliases.get(name, name))
         if row is None:
             return self.tensor(name).dtype
         kinds = set()
         for canonical in row.canonical:
             origin = self._origins.get(self._untied(canonical))
-            if origin is None or self._changes(canonical):
+            if origin is None or self._folded_into(canonical):
                 return np.dtype(np.float32)
             kinds.add(source_dtypes[origin.stored])
         if len(kinds) == 1 and self.target.conventions.keeps_dtypes:
@@ -120,12 +120,12 @@ class Plan:
         row = self._to.rows.get(self.aliases.get(name, name))
         if row is None:
             return self._derived.get(name, np.zeros((), np.int64))
-        return row.write([self._final(canonical) for canonical in row.canonical], self.target)
+        return row.write([self._target_values(canonical) for canonical in row.canonical], self.target)
 
     def unchanged(self, name: str) -> str | None:
-        """The source's tensor that this one is, value for value and in the same order, if there is one."""
+        """Name the source tensor of which this one is an exact copy, in the same layout, if there is one."""
         row = self._to.rows.get(self.aliases.get(name, name))
-        if row is None or row.fused or row.rule.layout or self._changes(row.canonical[0]):
+        if row is None or row.fused or row.rule.layout or self._folded_into(row.canonical[0]):
             return None
         origin = self._origins.get(self._untied(row.canonical[0]))
         if origin is None or origin.fused or origin.rule.layout:
@@ -133,7 +133,7 @@ class Plan:
         return origin.stored if origin.shapes(self.source)[0] == row.shapes(self.target)[0] else None
 
     def _untied(self, name: str) -> str:
-        """The canonical name under which the source holds this tensor."""
+        """Return the canonical name under which the source holds this tensor."""
         tie = self._from.ties.get(name)
         return tie.to if tie else name
 
@@ -145,7 +145,7 @@ class Plan:
         layer, role = self._from.owners[name]
         return np.full(self.source.shape(layer.tensors[role]), self._from.absent[name].value, np.float32)
 
-    def _changes(self, name: str) -> list[str]:
+    def _folded_into(self, name: str) -> list[str]:
         layer, role = self._to.owners[name]
         return [what for what, fold in self._folds.get(layer.name, []) if role in fold.into]
 
@@ -155,18 +155,18 @@ class Plan:
             tensors |= fold.apply(tensors, self.source.settings, self.target.settings)
         return tensors
 
-    def _final(self, name: str) -> Array:
+    def _target_values(self, name: str) -> Array:
         layer, role = self._to.owners[name]
-        if self._changes(name):
+        if self._folded_into(name):
             values = self._folded_layer(layer.name, tuple(layer.tensors))[role].astype(np.float32)
         else:
             values = self._canonical(name)
-        # Only a trim makes the target's shape smaller, and it takes from the front.
+        # The target is smaller only when a leading entry, such as a background class, is trimmed.
         shape = self.target.shape(layer.tensors[role])
         return values[tuple(slice(have - want, None) for have, want in zip(values.shape, shape, strict=True))]
 
     def _label(self, name: str) -> str | None:
-        """What the file calls a canonical tensor, if it holds one for it."""
+        """Return the file's name for a canonical tensor, or None if the file does not hold it."""
         if name in self._origins:
             stored = self._origins[name].stored
             return self._labels.get(stored, stored)
@@ -183,7 +183,7 @@ class Plan:
         return ", ".join(home.stored for home in homes if home)
 
     def _settle_absent(self) -> list[PlanStep]:
-        """Drop what equals the target's constant, else fold it, else refuse."""
+        """Drop each tensor that the target lacks if it equals the assumed constant. Otherwise fold it, or raise."""
         steps, refused, flavour = [], [], self.target.flavour.name
         whose = f"this class of {flavour}" if self.target.flavour.omits else flavour
         for name, (layer, role) in self._from.owners.items():
@@ -209,12 +209,12 @@ class Plan:
                         self._add_fold(layer, f"{rule.trait} {self.source.settings[rule.trait]:g}", rule.fold)
 
     def _settle_ties(self) -> list[PlanStep]:
-        """What the target ties must be one tensor in the source, or two that are equal."""
+        """Check that the tensors that the target ties are also tied, or at least equal, in the source."""
         steps, flavour = [], self.target.flavour.name
         for name, tie in self._to.ties.items():
             label = self._label(name)
-            known_equal = self._untied(name) == self._untied(tie.to) and not self._changes(tie.to)
-            if not known_equal and not same_bits(self._final(name), self._final(tie.to)):
+            known_equal = self._untied(name) == self._untied(tie.to) and not self._folded_into(tie.to)
+            if not known_equal and not same_bits(self._target_values(name), self._target_values(tie.to)):
                 raise PorterError(
                     f"{flavour} has one tensor for {label or name} and {self._label(tie.to) or tie.to}, "
                     "but their values differ. Port to another flavour."
@@ -224,7 +224,7 @@ class Plan:
         return steps
 
     def _step(self, name: str, row: Row) -> PlanStep:
-        folded = [f"with {what} folded in" for what in self._changes(name)]
+        folded = [f"with {what} folded in" for what in self._folded_into(name)]
         if name in self._origins:
             details = [*_layouts(self._origins[name], row), *folded]
             return PlanStep("map", self._label(name), row.stored, ", ".join(details))

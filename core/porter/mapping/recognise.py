@@ -1,4 +1,4 @@
-"""Find an architecture among a checkpoint's tensors: its flavour, its size, and where it lies."""
+"""Find an architecture among a checkpoint's tensors: its flavour, its size and its name prefix."""
 
 import collections
 import math
@@ -30,7 +30,7 @@ _REPEATED_SCOPE = re.compile(r"(?<![^/])([^/]+)/\1(?:_\d+)?/(?=[^/]+$)")
 
 @dataclass(frozen=True)
 class Choices:
-    """What the user has said about which tensors to take."""
+    """The user's options for which tensors to take."""
 
     prefix: str | None = None
     leave: tuple[str, ...] = ()
@@ -43,7 +43,7 @@ class Choices:
 
 @dataclass
 class Found:
-    """One reading of a checkpoint. Its names are the listing's."""
+    """One possible match between a checkpoint and a model. It uses the listing's names."""
 
     model: Model
     prefix: str
@@ -68,27 +68,29 @@ class Found:
 def candidates(
     architecture: Architecture, flavours: Sequence[Flavour], listing: Listing, choices: Choices
 ) -> list[Found]:
-    """The best size for each flavour and prefix, the most convincing first."""
+    """Match each flavour at each likely prefix, with its best-fitting size. The best match comes first."""
     readings: list[Found] = []
     for flavour in flavours:
-        readings += _readings(architecture, flavour, listing, choices)
-    return sorted(readings, key=_doubt)
+        readings += _flavour_matches(architecture, flavour, listing, choices)
+    return sorted(readings, key=_match_rank)
 
 
-def _doubt(found: Found) -> tuple[bool, int]:
+def _match_rank(found: Found) -> tuple[bool, int]:
     return not found.complete, len(found.missing) + len(found.misshapen) - len(found.names)
 
 
-def _readings(architecture: Architecture, flavour: Flavour, listing: Listing, choices: Choices) -> Iterator[Found]:
+def _flavour_matches(
+    architecture: Architecture, flavour: Flavour, listing: Listing, choices: Choices
+) -> Iterator[Found]:
     sizes = [size for size in architecture.sizes if flavour.offers(size)]
-    if not sizes or not _shares_a_role(flavour, listing):
+    if not sizes or not _has_any_rule_ending(flavour, listing):
         return
     models = [whole(Model(architecture, flavour, sizes[0]))]
     tables = [expand(models[0])]
     numbered = any(name.endswith(":0") for name in tables[0].rows)
-    present = _present(_standard_names(flavour, listing, numbered), ema=choices.ema)
+    present = _by_standard_name(_standard_names(flavour, listing, numbered), ema=choices.ema)
     # Expanding every size is the slow part, so first look for any sign of this flavour.
-    if not _shows_signs(tables[0], present):
+    if not _has_any_row_ending(tables[0], present):
         return
     models += [whole(Model(architecture, flavour, size)) for size in sizes[1:]]
     tables += [expand(model) for model in models[1:]]
@@ -97,14 +99,14 @@ def _readings(architecture: Architecture, flavour: Flavour, listing: Listing, ch
         voters = [*tables, expand(shallowest(models[0]))]
     for prefix in _likely_prefixes(voters, present):
         inside = {name.removeprefix(prefix): own for name, own in present.items() if name.startswith(prefix)}
-        sized = [_sized(model, table, inside) for model, table in zip(models, tables, strict=True)]
+        sized = [_resize_by_counts(model, table, inside) for model, table in zip(models, tables, strict=True)]
         model, table = min(sized, key=lambda pair: _distance(pair[1], inside))
-        model, table = _measured(model, table, {name: listing.shapes[own] for name, own in inside.items()})
-        yield _reading(model, table, prefix, _with_roles(table, inside), listing, choices)
+        model, table = _resize_by_shapes(model, table, {name: listing.shapes[own] for name, own in inside.items()})
+        yield _match_at_prefix(model, table, prefix, _with_roles(table, inside), listing, choices)
 
 
-def _measured(model: Model, table: Table, shapes: Mapping[str, tuple[int, ...]]) -> tuple[Model, Table]:
-    """Sizes that have the same names differ in their widths."""
+def _resize_by_shapes(model: Model, table: Table, shapes: Mapping[str, tuple[int, ...]]) -> tuple[Model, Table]:
+    """Correct the model's size from the tensors' shapes, since sizes that differ in width have the same names."""
     if not model.architecture.measure:
         return model, table
     counts = {row.canonical[0]: math.prod(shapes[name]) for name, row in table.rows.items() if name in shapes}
@@ -115,7 +117,7 @@ def _measured(model: Model, table: Table, shapes: Mapping[str, tuple[int, ...]])
 
 
 def _with_roles(table: Table, inside: dict[str, str]) -> dict[str, str]:
-    """A Keras file may not say whether `norm/0` is the scale or the shift. It is the one that the layer lacks."""
+    """Rename a Keras tensor such as `norm/0`, which may be the scale or the shift, to the one its layer lacks."""
     lacking: dict[str, list[str]] = {}
     for name in table.rows:
         if name not in inside:
@@ -124,8 +126,8 @@ def _with_roles(table: Table, inside: dict[str, str]) -> dict[str, str]:
     return {name if name in table.rows else roles.get(name, name): own for name, own in inside.items()}
 
 
-def _present(renamed: dict[str, str], *, ema: bool) -> dict[str, str]:
-    """The listing's name for each standard one. Names that would collide keep their own, and end up unused."""
+def _by_standard_name(renamed: dict[str, str], *, ema: bool) -> dict[str, str]:
+    """Map each standardised name to the listing's. Names that would collide are kept apart, and end up unused."""
     present: dict[str, str] = {}
     for name, standard in renamed.items():
         taken = standard in present or (standard != name and renamed.get(standard) == standard)
@@ -136,8 +138,8 @@ def _present(renamed: dict[str, str], *, ema: bool) -> dict[str, str]:
     return present
 
 
-def _shares_a_role(flavour: Flavour, listing: Listing) -> bool:
-    """Whether any rule's literal ending, such as `/kernel`, occurs at all. It costs far less than a table."""
+def _has_any_rule_ending(flavour: Flavour, listing: Listing) -> bool:
+    """Check if any rule's literal ending, such as `/kernel`, occurs. This costs far less than expanding a table."""
     if flavour.standardise:
         return True
     text = "\n".join(map(_unwrapped, listing.shapes))
@@ -145,14 +147,14 @@ def _shares_a_role(flavour: Flavour, listing: Listing) -> bool:
     return any(ending.removesuffix(":0") in text for ending in endings)
 
 
-def _shows_signs(table: Table, present: Collection[str]) -> bool:
+def _has_any_row_ending(table: Table, present: Collection[str]) -> bool:
     endings = {_ending(name) for name in present}
     endings |= {ending.rpartition("/")[2] for ending in endings}
     return any(_ending(name) in endings for name in table.rows)
 
 
 def _likely_prefixes(tables: Sequence[Table], present: Collection[str]) -> Iterator[str]:
-    """The one that has most of the flavour's names under it, and any other with half a model."""
+    """Yield the prefix with most of the flavour's names under it, and any other with at least half a model."""
     known = {name for table in tables for name in table.rows}
     votes: collections.Counter[str] = collections.Counter()
     for name in present:
@@ -165,8 +167,8 @@ def _likely_prefixes(tables: Sequence[Table], present: Collection[str]) -> Itera
             yield prefix
 
 
-def _sized(model: Model, table: Table, inside: dict[str, str]) -> tuple[Model, Table]:
-    """With the checkpoint's own counts, if the flavour has such a model."""
+def _resize_by_counts(model: Model, table: Table, inside: dict[str, str]) -> tuple[Model, Table]:
+    """Give the model the checkpoint's layer counts, if the flavour offers such a model."""
     if model.architecture.counts:
         resized, resized_table = counted(model, inside)
         if model.flavour.offers(resized.settings):
@@ -190,7 +192,7 @@ def _without_repeated_scope(name: str) -> str:
 
 
 def _standard_names(flavour: Flavour, listing: Listing, numbered: bool) -> dict[str, str]:
-    """Without what wrappers and containers add. `numbered` flavours keep TensorFlow's ":0"."""
+    """Map each name to the flavour's spelling, without wrappers' prefixes. `numbered` keeps TensorFlow's ":0"."""
     repeats_scopes = conventions_of(flavour).repeats_scopes
 
     def plain(name: str) -> str:
@@ -206,7 +208,7 @@ def _standard_names(flavour: Flavour, listing: Listing, numbered: bool) -> dict[
 
 
 def _distance(table: Table, inside: dict[str, str]) -> int:
-    """What the file lacks of a size, optional parts aside, less what it has."""
+    """Score a size: required tensors that the file lacks, minus tensors that it has. Lower is better."""
     lacking = sum(name not in inside and row.part is None for name, row in table.rows.items())
     return lacking - sum(name in inside for name in table.rows)
 
@@ -215,13 +217,13 @@ def _matches_any(name: str, globs: Sequence[str]) -> bool:
     return any(fnmatchcase(name, glob) or fnmatchcase(name, f"*[/.]{glob}") for glob in globs)
 
 
-def _reading(
+def _match_at_prefix(
     model: Model, table: Table, prefix: str, inside: dict[str, str], listing: Listing, choices: Choices
 ) -> Found:
     if table.conditions:
-        model = model.changed(**_ties(table, inside))
+        model = model.changed(**_infer_ties(table, inside))
         table = expand(model)
-    parts = _parts(table, inside, choices)
+    parts = _present_parts(table, inside, choices)
     rows = {name: row for name, row in table.rows.items() if row.part is None or parts[row.part]}
     missing = [prefix + name for name in rows if name not in inside]
     for name, tie in table.ties.items():
@@ -236,15 +238,15 @@ def _reading(
         accepted = rows[name].shapes(model)
         if shape not in accepted:
             misshapen[own[name]] = accepted[0]
-    found = Found(model, prefix, own, missing, misshapen)
+    found = Found(model, prefix, names=own, missing=missing, misshapen=misshapen)
     found.optional = [own[name] for name in own if rows[name].part]
     found.has_body = all(name in own and own[name] not in misshapen for name, row in rows.items() if not row.part)
     _account_for_the_rest(found, table, inside, listing, choices)
     return found
 
 
-def _ties(table: Table, inside: dict[str, str]) -> dict[str, bool]:
-    """Tied if the file has no second tensor. If it has one, taking it as it is can never be wrong."""
+def _infer_ties(table: Table, inside: dict[str, str]) -> dict[str, bool]:
+    """Treat weights as tied unless the file holds the second tensor. Loading that separately is always correct."""
     tied = dict.fromkeys(table.conditions.values(), True)
     for name, setting in table.conditions.items():
         if name in inside:
@@ -252,8 +254,8 @@ def _ties(table: Table, inside: dict[str, str]) -> dict[str, bool]:
     return tied
 
 
-def _parts(table: Table, inside: dict[str, str], choices: Choices) -> dict[str, bool]:
-    """An optional part is present if any of its tensors is, unless the user leaves that by name."""
+def _present_parts(table: Table, inside: dict[str, str], choices: Choices) -> dict[str, bool]:
+    """Find which optional parts are present: those with any tensor in the file that the user did not leave out."""
     parts = {row.part: False for row in table.rows.values() if row.part}
     for name, row in table.rows.items():
         if row.part and name in inside and not _matches_any(inside[name], choices.left_by_name):
@@ -262,7 +264,7 @@ def _parts(table: Table, inside: dict[str, str], choices: Choices) -> dict[str, 
 
 
 def _dimensions(rows: Mapping[str, Row], shapes: Mapping[str, tuple[int, ...]]) -> dict[str, int]:
-    """By majority, so that one misshapen tensor is the one blamed."""
+    """Read each named dimension by majority vote, so that a single misshapen tensor gets the blame."""
     votes: collections.Counter[tuple[str, int]] = collections.Counter()
     for name, shape in shapes.items():
         votes.update(rows[name].dimensions(shape))
@@ -272,7 +274,7 @@ def _dimensions(rows: Mapping[str, Row], shapes: Mapping[str, tuple[int, ...]]) 
 def _account_for_the_rest(
     found: Found, table: Table, inside: dict[str, str], listing: Listing, choices: Choices
 ) -> None:
-    """Each tensor that is not the model's is dropped for a reason, or unused."""
+    """Record each tensor that is not part of the model as either dropped, with a reason, or unused."""
     used = set(found.names.values())
     standard = {name: key for key, name in inside.items()}
     counters = set(table.counters)
@@ -309,7 +311,7 @@ def _account_for_the_rest(
 def recognise(
     architecture: Architecture, flavours: Sequence[Flavour], listing: Listing, choices: Choices, label: str
 ) -> list[Found]:
-    """The readings that account for every tensor. There are several only if flavours share their names."""
+    """Return the matches that account for every tensor, or raise. There are several if flavours share their names."""
     if architecture.lookalike and (what := architecture.lookalike(listing)):
         raise PorterError(f"{label} is {what}. The {architecture.name} plugin does not port it.")
     every = candidates(architecture, flavours, listing, choices)
@@ -331,14 +333,14 @@ def recognise(
     best = chosen[0]
     _drop_other_copies(chosen, every)
     if not best.complete or best.unused:
-        raise PorterError(_complaint(best, listing, label))
+        raise PorterError(_mismatch_message(best, listing, label))
     if choices.ema and not any(names.role(name) == names.EMA for name in best.names.values()):
         raise PorterError(f"{label} has no EMA copy of the weights. Leave out --option ema=true.")
     return [found for found in chosen if found.complete and not found.unused]
 
 
 def _drop_other_copies(chosen: list[Found], every: list[Found]) -> None:
-    """A whole model under another prefix, such as a teacher or an EMA copy, is no stray."""
+    """Mark a whole model under another prefix, such as a teacher or an EMA copy, as dropped and not as unused."""
     prefixes: dict[str, str] = {}
     for found in every:
         if found.complete:
@@ -359,7 +361,7 @@ def _drop_other_copies(chosen: list[Found], every: list[Found]) -> None:
 def _at_one_prefix(every: list[Found], choices: Choices, label: str) -> list[Found]:
     prefixes = list(dict.fromkeys(found.prefix for found in every))
     if choices.prefix is not None:
-        prefixes = _asked_for(prefixes, choices.prefix, label)
+        prefixes = _prefixes_matching(prefixes, choices.prefix, label)
     # Optimizers keep state under the weights' own names, and an EMA copy is taken only on request.
     preferred = [prefix for prefix in prefixes if names.role(prefix) == (names.EMA if choices.ema else None)]
     prefixes = preferred or prefixes
@@ -373,8 +375,8 @@ def _at_one_prefix(every: list[Found], choices: Choices, label: str) -> list[Fou
     return [found for found in every if found.prefix == chosen]
 
 
-def _asked_for(prefixes: list[str], given: str, label: str) -> list[str]:
-    """The prefix that the user gave, or else those that have it among their segments."""
+def _prefixes_matching(prefixes: list[str], given: str, label: str) -> list[str]:
+    """Select the prefix that the user gave, or else those that contain it as a segment."""
     wanted = given.rstrip("/.")
     if exact := [prefix for prefix in prefixes if prefix.rstrip("/.") == wanted]:
         return exact
@@ -383,8 +385,8 @@ def _asked_for(prefixes: list[str], given: str, label: str) -> list[str]:
     raise PorterError(f"{label} has no model under the prefix {given!r}. It has: {', '.join(map(repr, prefixes))}")
 
 
-def _gaps(found: Found, rows: Mapping[str, Row]) -> list[str]:
-    """The counted layers of which the file has no tensor, though it has one of the same kind after them."""
+def _skipped_layers(found: Found, rows: Mapping[str, Row]) -> list[str]:
+    """Name the repeated layers that the file lacks entirely, although it has later ones of the same kind."""
     if not found.model.architecture.counts:
         return []
     held = {name for stored, row in rows.items() if stored in found.names for name in row.canonical}
@@ -401,10 +403,10 @@ def _gaps(found: Found, rows: Mapping[str, Row]) -> list[str]:
     return gaps[::-1]
 
 
-def _complaint(found: Found, listing: Listing, label: str) -> str:
+def _mismatch_message(found: Found, listing: Listing, label: str) -> str:
     model, total = found.model, len(found.names) + len(found.missing)
     if found.complete:
-        lines = [f"{label} holds tensors that are no part of {model}"]
+        lines = [f"{label} holds tensors that are not part of {model}"]
     else:
         count = f"{model.flavour.name}: {len(found.names) - len(found.misshapen)} of {total} tensors"
         lines = [f"{label} is not a complete {model.architecture.name} checkpoint ({count})"]
@@ -419,12 +421,10 @@ def _complaint(found: Found, listing: Listing, label: str) -> str:
     lines += names.headed("missing", names.brief(found.missing))
     lines += names.headed("shape", shapes)
     lines += names.headed("unused", names.brief(found.unused), hint)
-    if gaps := _gaps(found, rows):
+    if gaps := _skipped_layers(found, rows):
         lines.append(f"It has nothing of {some(names.brief(gaps))}, though it has later layers of that kind.")
     if found.complete and set(found.intruders) & set(found.unused):
-        lines.append(
-            f"{found.intruders[0]} lies inside the network, so this is likely a variant that computes otherwise."
-        )
+        lines.append(f"{found.intruders[0]} lies inside the network, so this is likely a modified architecture.")
     elif found.complete:
         lines.append("To port without them, add --option leave='*', or a narrower glob.")
     return "\n".join([*lines, f"See every tensor with: porter inspect {label}"])

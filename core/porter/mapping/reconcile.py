@@ -1,4 +1,4 @@
-"""Fit a checkpoint's names to those of the user's own class: what `strict=False` would only pretend to do."""
+"""Match a checkpoint's names to those of the user's own model, accounting for every tensor, unlike `strict=False`."""
 
 import collections
 import os
@@ -27,7 +27,10 @@ class Fit:
 
 
 def _only_size_one_axes(have: tuple[int, ...], want: tuple[int, ...]) -> bool:
-    """A 1×3 kernel is no 3×1 kernel, so with several real axes, only trailing ones may come or go."""
+    """Check if two shapes differ only in axes of size one.
+
+    With several larger axes, only trailing ones may differ: a 1×3 kernel is not a 3×1 kernel.
+    """
     real = [size for size in have if size != 1]
     if real != [size for size in want if size != 1]:
         return False
@@ -52,7 +55,7 @@ def reconcile(
     prefix: str | None = None,
     allowances: Allowances | None = None,
 ) -> Fit:
-    """`tied` gives the first name of each of the model's tensors that has several."""
+    """Pair the file's tensors (`have`) with the model's (`want`). `tied` maps a tied tensor's names to its first."""
     allowances, tied = allowances or Allowances(), tied or {}
     if set(have) == set(want):
         theirs = ours = {name: name for name in have}
@@ -94,7 +97,7 @@ def reconcile(
         if name in allowances.rigid or not _only_size_one_axes(have[origins[name]], want[name])
     ]
     if missing or unused or misshapen:
-        raise PorterError(_complaint(label, missing, unused, misshapen, outer))
+        raise PorterError(_mismatch_message(label, missing, unused, misshapen, outer))
 
     short, full = next(iter(ours.items()), ("", ""))
     fit = Fit(origins, full.removesuffix(short.removeprefix(start)), passed_over=passed_over)
@@ -118,7 +121,10 @@ def reconcile(
 
 
 def _excused(unused: Mapping[str, str], allowances: Allowances) -> tuple[dict[str, str], dict[str, str]]:
-    """What each tensor is that may stay unused, and `Fit.passed_over`. `unused` has the model's name for each."""
+    """Find the tensors that may stay unused. `unused` maps their names in the file to those in the model.
+
+    Return the reason for each, and `Fit.passed_over`.
+    """
     computed = {_WRAPPERS.sub("", name): name for name in allowances.computed}
     rules = [(_WRAPPERS.sub("", rule.scope), rule) for rule in allowances.ignored]
     excused, passed_over = {}, {}
@@ -136,7 +142,7 @@ def _excused(unused: Mapping[str, str], allowances: Allowances) -> tuple[dict[st
 def _prefixes(
     theirs: Collection[str], ours: Collection[str], common: str, label: str, given: str | None
 ) -> tuple[str, str]:
-    """What the file's names and the model's have in front of the names that they share."""
+    """Find the prefixes that the file and the model each put before the names that they share."""
     rests = {start: {name.removeprefix(start) for name in ours} for start, _ in names.splits(common)}
     votes: collections.Counter[tuple[str, str]] = collections.Counter()
     for name in theirs:
@@ -157,7 +163,7 @@ def _prefixes(
     return best[0]
 
 
-def _complaint(label: str, missing: list[str], unused: list[str], misshapen: list[str], outer: str) -> str:
+def _mismatch_message(label: str, missing: list[str], unused: list[str], misshapen: list[str], outer: str) -> str:
     def hint(name: str) -> str:
         close = nearest(outer + name, unused[:2000], 1)
         return f"   (the file has {close[0]})" if close else ""

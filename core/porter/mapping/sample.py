@@ -18,7 +18,7 @@ from porter.support.arrays import Array
 
 
 def released_settings(flavour: Flavour) -> dict[str, Any]:
-    """The traits and preprocessing of the weights that a flavour's library releases."""
+    """Return the traits and preprocessing of the pretrained weights that the flavour's library publishes."""
     preprocess = flavour.preprocess.setting() if flavour.preprocess else None
     return {**flavour.traits, **flavour.released, "preprocess": preprocess}
 
@@ -28,14 +28,14 @@ def sample_model(architecture: Architecture, flavour: Flavour, size: Settings | 
 
 
 def fullest_model(architecture: Architecture, flavour: Flavour, size: Settings | None = None) -> Model:
-    """With every optional part, even those that no one class has together."""
+    """Make the model with every optional part, even parts that no single class has together."""
     check_counts(architecture)
     size = next(filter(flavour.offers, architecture.sizes)) if size is None else size
     return whole(Model(architecture, flavour, {**size, **architecture.dimensions, **released_settings(flavour)}))
 
 
 def sample_tensors(model: Model, seed: int = 0) -> dict[str, Array]:
-    """Under the flavour's own names and layouts. A tied tensor has only its first name."""
+    """Draw seeded weights in the flavour's names and layouts. A tied tensor appears under its first name only."""
     random = np.random.RandomState(seed)  # its stream is frozen, unlike that of default_rng
     draw = model.architecture.sample or _draw
     canonical = {}
@@ -50,7 +50,7 @@ def sample_tensors(model: Model, seed: int = 0) -> dict[str, Array]:
 
 
 def _tied_anywhere(model: Model) -> Iterator[tuple[str, ...]]:
-    """The pairs that any flavour ties. The sample must have them equal, to be ported to that flavour."""
+    """Yield the pairs that any flavour ties. They must be equal in the sample, or it could not be ported there."""
     canonical = Canonical(model)
     for flavour in model.architecture.flavours:
         for rule in flavour.rules:
@@ -59,7 +59,7 @@ def _tied_anywhere(model: Model) -> Iterator[tuple[str, ...]]:
 
 
 def _draw(layer: Layer, _: Settings, random: np.random.RandomState) -> Mapping[str, Array]:
-    """Keeps activations near 1, and leaves nothing at 0 or 1, where it could hide a mistake."""
+    """Draw weights that keep activations near 1. None is exactly 0 or 1, which could hide a mistake."""
     drawn = {}
     for role, sizes in layer.tensors.items():
         shape = tuple(map(int, sizes))

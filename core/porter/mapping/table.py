@@ -17,7 +17,7 @@ from porter.support.errors import PorterError, some
 
 @dataclass(frozen=True, slots=True)
 class Row:
-    """One stored tensor."""
+    """One stored tensor, and the canonical tensors that it holds."""
 
     stored: str
     canonical: tuple[str, ...]
@@ -41,7 +41,7 @@ class Row:
         }
 
     def shapes(self, model: Model) -> list[tuple[int, ...]]:
-        """The stored shapes that are accepted. The first is written."""
+        """List the accepted stored shapes. The first is used for writing."""
         layouts = (parse(layout, len(self.sizes)) for layout in (self.rule.layout, *self.rule.also))
         return [self._stored_shape(layout, model) for layout in layouts]
 
@@ -61,7 +61,7 @@ class Row:
         return self.layout.write(np.stack(canonical) if self.fused else canonical[0], self._axes(model))
 
     def dimensions(self, shape: tuple[int, ...]) -> Iterator[tuple[str, int]]:
-        """The named dimensions that a stored tensor of this shape reveals."""
+        """Yield the named dimensions that can be read from a stored tensor of this shape."""
         stored = [set(group) for group in self.layout.stored]
         if len(shape) == len(stored):
             for group, size in zip(self.layout.canonical, self.sizes, strict=False):
@@ -71,9 +71,9 @@ class Row:
 
 @dataclass(frozen=True, slots=True)
 class Tie:
-    """A canonical tensor with no row of its own."""
+    """A canonical tensor that shares another's values, and so has no row of its own."""
 
-    #: The canonical tensor that it is, and the name of the row that holds that.
+    #: The canonical tensor that it is tied to, and the name of the row that stores that.
     to: str
     first: str
     #: That row's second name, if it has one.
@@ -89,20 +89,20 @@ class Table:
     #: Each canonical tensor's layer and role.
     owners: dict[str, tuple[Layer, str]] = field(default_factory=dict)
     ties: dict[str, Tie] = field(default_factory=dict)
-    #: The stored names that are an alias or a row, and the setting that decides which.
+    #: The stored names that may or may not be tied, each with the setting that decides.
     conditions: dict[str, str] = field(default_factory=dict)
     derived: dict[str, Derived] = field(default_factory=dict)
 
     @property
     def aliases(self) -> dict[str, str]:
-        """For each second name of a tied tensor, the name of its row."""
+        """The second name of each tied tensor, mapped to the name of its row."""
         return {tie.second: tie.first for tie in self.ties.values() if tie.second}
 
     def derived_values(self, settings: Settings) -> dict[str, Array]:
         return {name: np.asarray(rule.values(settings)) for name, rule in self.derived.items()}
 
     def homes(self) -> dict[str, Row]:
-        """The row of each canonical tensor that has one."""
+        """Map each canonical tensor to the row that stores it."""
         return {name: row for row in self.rows.values() for name in row.canonical}
 
 
@@ -128,7 +128,7 @@ class Canonical:
                 self.owners[f"{layer.name}.{role}"] = (layer, role)
 
     def matches(self, *templates: str) -> Iterator[tuple[str, ...]]:
-        """The templates, filled in for each layer that has the first one's tensor."""
+        """Yield the templates filled in for each layer that has the first template's tensor."""
         kind = _kind(templates[0])
         if kind is None:
             if templates[0] in self.owners:
@@ -145,7 +145,7 @@ class Canonical:
 
 
 def expand(model: Model) -> Table:
-    """Refuses a map that leaves a canonical tensor out, or has two rules on one name."""
+    """Expand the flavour's rules for a model. Raise if a canonical tensor has no rule, or a name has two."""
     return _Expansion(model).run()
 
 
@@ -191,7 +191,7 @@ class _Expansion:
             if not isinstance(rule.canonical, str):
                 sizes = (len(names), *sizes)
             stored = self._claim_stored(rule.stored, layer)
-            self.table.rows[stored] = Row(stored, names, rule, sizes, layer.part)
+            self.table.rows[stored] = Row(stored=stored, canonical=names, rule=rule, sizes=sizes, part=layer.part)
 
     def _absent(self, rule: Absent) -> None:
         for (name,) in self.canonical.matches(rule.canonical):
@@ -203,7 +203,7 @@ class _Expansion:
             layers = [self.table.owners[name][0] for (name,) in self.canonical.matches(rule.beside)]
         else:
             layers = self.canonical.by_kind.get(rule.kind, [])
-        self.table.counters += [self._spelled(rule.stored, layer) for layer in layers]
+        self.table.counters += [self._stored_name(rule.stored, layer) for layer in layers]
 
     def _tied(self, rule: Tied, homes: dict[str, Row]) -> None:
         if rule.when and not rule.stored:
@@ -223,7 +223,7 @@ class _Expansion:
             if rule.when:
                 self.table.conditions[second] = rule.when
             if holds(rule, self.model.settings):
-                self.table.ties[name] = Tie(to, homes[to].stored, second, rule.in_folders)
+                self.table.ties[name] = Tie(to=to, first=homes[to].stored, second=second, in_folders=rule.in_folders)
             else:
                 self.table.rows[second] = replace(homes[to], stored=second, canonical=(name,), part=layer.part)
 
@@ -233,13 +233,13 @@ class _Expansion:
         self.claimed.add(name)
 
     def _claim_stored(self, template: str, layer: Layer) -> str:
-        stored = self._spelled(template, layer)
+        stored = self._stored_name(template, layer)
         if stored in self.stored:
             raise self._fault(f"has two rules for {stored}")
         self.stored.add(stored)
         return stored
 
-    def _spelled(self, template: str, layer: Layer) -> str:
+    def _stored_name(self, template: str, layer: Layer) -> str:
         if layer.name not in self.fields:
             names, settings = self.model.flavour.names, self.model.settings
             own = names(layer, settings) if names else layer.name
@@ -253,7 +253,7 @@ class _Expansion:
 
 
 def whole(model: Model) -> Model:
-    """The same model with every optional part that its flavour has, and every tie that its settings leave open."""
+    """Return the model with all its flavour's optional parts, and with weights tied wherever no setting decides."""
     parts = {layer.part for layer in model.architecture.layers(model.settings) if layer.part}
     changes = {part: part not in model.flavour.lacks for part in sorted(parts)}
     for rule in model.flavour.rules:

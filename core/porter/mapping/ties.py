@@ -1,4 +1,4 @@
-"""Tied tensors: what their values must satisfy, which names and shapes cannot tell."""
+"""Check the values of tied tensors, which names and shapes alone cannot do."""
 
 from collections.abc import Callable, Mapping
 
@@ -11,7 +11,7 @@ from porter.support.errors import PorterError
 
 
 def same_bits(first: Array, second: Array) -> bool:
-    """Unlike ==, it tells 0 from -0, and finds a NaN equal to itself."""
+    """Compare bit for bit. Unlike ==, this tells 0 from -0 and finds a NaN equal to itself."""
     if first.dtype != second.dtype:
         first, second = first.astype(np.float64), second.astype(np.float64)
     bits = f"u{first.itemsize}"
@@ -19,7 +19,7 @@ def same_bits(first: Array, second: Array) -> bool:
 
 
 def check_ties(model: Model, table: Table, read: Callable[[str], Array], labels: Mapping[str, str]) -> None:
-    """Refuses a file that contradicts its model's ties. `labels` has the file's name for each tensor in it."""
+    """Raise if a file contradicts its model's tied weights. `labels` maps the flavour's names to the file's."""
     for second, first in table.aliases.items():
         if second in labels and not same_bits(read(first).reshape(-1), read(second).reshape(-1)):
             raise PorterError(

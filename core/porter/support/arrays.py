@@ -14,7 +14,7 @@ _BAND = 32
 
 
 def in_c_order(values: Array) -> Array:
-    """A large transposed array is copied in bands, which stay in the processor's cache: three times as fast."""
+    """Make an array C-contiguous. A large one is copied in cache-sized bands, which is three times as fast."""
     if values.flags.c_contiguous or values.ndim < 2 or values.size < 1 << 16:
         return np.asarray(values, order="C")
     copy = np.empty(values.shape, values.dtype)
@@ -24,7 +24,7 @@ def in_c_order(values: Array) -> Array:
 
 
 def each(change: Callable[[Array], Array], inputs: Inputs) -> Inputs:
-    """The same structure, with every array changed."""
+    """Apply `change` to every array, keeping the structure."""
     if isinstance(inputs, Mapping):
         return {name: change(values) for name, values in inputs.items()}
     if isinstance(inputs, tuple):
@@ -41,7 +41,7 @@ def listed(inputs: Inputs) -> list[Array]:
 
 
 def sample_count(inputs: Inputs) -> int | None:
-    """The length of the first axis, if all the arrays have the same."""
+    """Return the length of the first axis if all the arrays agree on it, and otherwise None."""
     lengths = {len(values) if values.ndim else None for values in listed(inputs)}
     return lengths.pop() if len(lengths) == 1 else None
 
@@ -51,7 +51,7 @@ def rows(inputs: Inputs, start: int, stop: int) -> Inputs:
 
 
 def concatenated(parts: Sequence[Inputs]) -> Inputs:
-    """Batches of one structure, as one."""
+    """Concatenate batches that have the same structure."""
     columns = iter(zip(*map(listed, parts), strict=True))
     return each(lambda _: np.concatenate(next(columns)), parts[0])
 
@@ -62,7 +62,7 @@ def only(inputs: Inputs) -> Array:
 
 
 def copied(tensor: Any) -> Array:
-    """Any framework's tensor as a copy, since an in-place ReLU may overwrite it next. Narrow floats are widened."""
+    """Copy any framework's tensor to numpy before an in-place op can overwrite it. Narrow floats become float32."""
     if hasattr(tensor, "detach"):
         tensor = tensor.detach().cpu()
         if tensor.is_floating_point() and tensor.element_size() < 4:

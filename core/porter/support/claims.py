@@ -1,4 +1,4 @@
-"""Hidden working folders that show whether their process still lives, and take turns in their parent."""
+"""Hidden working folders, each locked by its process, so that other processes can tell when one is abandoned."""
 
 import os
 import shutil
@@ -16,7 +16,7 @@ _ABANDONED_SECONDS = 24 * 3600
 
 
 def _lock(file: IO[bytes]) -> None:
-    """Windows needs none, since an open file cannot be renamed there."""
+    """Lock a file without waiting. Windows needs no lock, since an open file cannot be renamed there."""
     if sys.platform != "win32":
         import fcntl
 
@@ -25,7 +25,10 @@ def _lock(file: IO[bytes]) -> None:
 
 @contextmanager
 def claimed(parent: Path) -> Iterator[Path]:
-    """Not `tempfile`'s: on Windows that makes a private folder, whose files stay private when they are moved out."""
+    """Create a locked working folder, and remove it afterwards.
+
+    `tempfile` is avoided because on Windows its folders are private, and their files stay so when moved out.
+    """
     folder = parent / f"{PREFIX}{os.urandom(6).hex()}"
     folder.mkdir()
     try:
@@ -65,7 +68,7 @@ def folders_in(parent: Path) -> list[Path]:
 
 @contextmanager
 def turn(folder: Path) -> Iterator[None]:
-    """Wait until no other folder of the same parent has its turn. Each raises its flag before it looks."""
+    """Hold a mutex among the working folders of one parent. Each sets its flag file before it checks the others."""
     flag = folder / _TURN
     while True:
         flag.touch()

@@ -12,10 +12,10 @@ def _chosen() -> Path | None:
 
 
 def cache() -> Path:
-    """For what can be made again."""
+    """Return the folder for files that can be made again."""
     return _chosen() or platformdirs.user_cache_path("porter", appauthor=False)
 
 
 def data() -> Path:
-    """For what cannot: the user's own entries, and the run history."""
+    """Return the folder for files that cannot be made again: the user's zoo entries and the run history."""
     return _chosen() or platformdirs.user_data_path("porter", appauthor=False)

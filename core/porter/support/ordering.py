@@ -7,7 +7,7 @@ T = TypeVar("T", bound=Hashable)
 
 
 def sources_first(ends: Iterable[T], sources_of: Callable[[T], Iterable[T]]) -> list[T]:
-    """The ends and all behind them, each after its sources except in a loop. Each branch stays together."""
+    """Sort `ends` and their ancestors topologically, keeping each branch together. Cycles are tolerated."""
     order: list[T] = []
     seen: set[T] = set()
     pending = [(end, False) for end in reversed(list(ends))]

@@ -1,4 +1,4 @@
-"""What porter is busy with. Silent unless a command listens."""
+"""Report progress. Nothing is shown unless a command has set a listener."""
 
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -8,13 +8,13 @@ _stage = ContextVar("stage", default="")
 
 
 def say(stage: str, detail: str = "") -> None:
-    """`detail` may change many times a second."""
+    """Report the current stage. `detail` may change many times a second."""
     _stage.set(stage)
     if listen := listener.get():
         listen(stage, detail)
 
 
 def detail(text: str) -> None:
-    """Of the latest stage."""
+    """Update the detail of the current stage."""
     if stage := _stage.get():
         say(stage, text)

@@ -15,7 +15,7 @@ def is_installed(module: str) -> bool:
 
 
 def missing(modules: Mapping[str, str], purpose: str, otherwise: str = "") -> PorterError:
-    """`modules` gives each one's extra, or "" for one that is installed by its own name."""
+    """Make the error for missing libraries. `modules` maps each to the extra that installs it, or "" for none."""
     extras = ",".join(sorted(set(modules.values()) - {""}))
     targets = [name for name, extra in modules.items() if not extra]
     where = ""
@@ -35,7 +35,7 @@ def require(modules: Mapping[str, str], purpose: str, otherwise: str = "") -> No
 
 
 def versions(*modules: str) -> dict[str, str]:
-    """Read from package metadata, so that nothing is imported."""
+    """Read the libraries' versions from package metadata, without importing them."""
     found = {}
     for module in ("zoo-porter", "numpy", *modules):
         for name in (module, f"{module}-cpu", f"{module}-gpu"):

@@ -12,7 +12,7 @@ _JOURNAL, _ATTIC = f"{claims.PREFIX}journal", f"{claims.PREFIX}attic"
 
 
 def swap(stage: Path, names: list[Path], replaced: list[Path]) -> None:
-    """Files leave and arrive in the order given."""
+    """Move the `replaced` files aside, then move `names` from `stage` to its parent, each in the order given."""
     destination = stage.parent
     moves = [(path, stage / _ATTIC / str(number)) for number, path in enumerate(replaced)]
     moves += [(stage / name, destination / name) for name in names]
@@ -46,9 +46,9 @@ def _write_journal(stage: Path, moves: list[tuple[Path, Path]]) -> None:
 
 
 def _finish(stage: Path) -> None:
-    """Up to the first file that someone has changed since."""
+    """Carry out the remaining moves in a journal, stopping at the first file that has changed since."""
     journal = json.loads((stage / _JOURNAL).read_bytes())
-    # A journal that came with a download or a copy is not this machine's to follow.
+    # Ignore a journal that arrived with a download or a copy.
     if journal["stage"] != stage.stat().st_ino:
         return
     for *paths, identity in journal["moves"]:
@@ -62,7 +62,7 @@ def _finish(stage: Path) -> None:
 
 
 def clear_abandoned(parent: Path) -> None:
-    """The stages of killed runs. One that had begun its swap was whole, so that is finished first."""
+    """Remove the working folders of killed runs, after finishing any swap that had already begun."""
     for stage in filter(claims.is_abandoned, claims.folders_in(parent)):
         with suppress(OSError, ValueError, LookupError, TypeError):
             _finish(stage)
@@ -70,7 +70,7 @@ def clear_abandoned(parent: Path) -> None:
 
 
 def finish_interrupted(parent: Path) -> None:
-    """For a reader, which otherwise writes nothing."""
+    """Finish a killed run's swap before reading. Nothing is written unless there is one."""
     if any(os.path.lexists(stage / _JOURNAL) for stage in claims.folders_in(parent)):
         with suppress(OSError), claims.claimed(parent) as own, claims.turn(own):
             clear_abandoned(parent)

@@ -1,4 +1,4 @@
-"""Lines for a terminal, with never a control code from a file."""
+"""Format lines for a terminal, escaping any control characters that came from a file."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -17,6 +17,6 @@ def table(rows: Sequence[Sequence[str]], indent: str = "") -> Iterator[str]:
 
 
 def entry(heading: str, items: Iterable[str]) -> Iterator[str]:
-    """Lines under one heading in the margin."""
+    """Yield one line for each item, with the heading in the margin of the first."""
     for number, item in enumerate(items):
         yield f"  {'' if number else heading:9} {item}"

@@ -1,4 +1,4 @@
-"""Generated code as a person would keep it: formatted, with no unused import and no long line."""
+"""Format generated code with ruff, remove its unused imports and break its long lines."""
 
 import ast
 import io
@@ -14,12 +14,12 @@ WIDTH = 120
 _RULES = ["E", "F", "W", "I"]
 #: For the package's pyproject.toml.
 SETTINGS = f"\n[tool.ruff]\nline-length = {WIDTH}\n\n[tool.ruff.lint]\nselect = {json.dumps(_RULES)}\n"
-#: Of a piece of a long string, which leaves room for deep indentation.
+#: The width of each piece of a split string. It leaves room for deep indentation.
 _PIECE = 60
 
 
 def text(value: str) -> str:
-    """A string literal in double quotes."""
+    """Write a string as a literal in double quotes."""
     escaped = (r"\"" if letter == '"' else repr(letter)[1:-1] for letter in value)
     return f'"{"".join(escaped)}"'
 
@@ -40,7 +40,7 @@ def _check(code: str, *options: str) -> str:
 
 
 def _width(line: str) -> int:
-    """At most: a letter beyond ASCII may take two columns."""
+    """Give an upper bound on a line's width. A non-ASCII character may take two columns."""
     return sum(1 if letter.isascii() else 2 for letter in line)
 
 
@@ -62,7 +62,7 @@ def _in_pieces(literal: str) -> str:
 
 
 def _with_short_strings(code: str) -> str:
-    """ruff breaks every line but inside a string."""
+    """Split long string literals, which ruff does not do."""
     lines = code.split("\n")
     for token in reversed(list(tokenize.generate_tokens(io.StringIO(code).readline))):
         (first, start), (last, end) = token.start, token.end

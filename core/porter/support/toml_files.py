@@ -1,4 +1,4 @@
-"""Read the TOML files that people type."""
+"""Read hand-written TOML files, with helpful errors for common mistakes."""
 
 import re
 import tomllib

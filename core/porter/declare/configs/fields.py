@@ -16,7 +16,7 @@ class Fields(dict[str, Any]):
     """A config that remembers which of its fields were read."""
 
     def __init__(self, values: object, where: str, *, nulls: bool = False) -> None:
-        """Without `nulls`, a null is a field left out, as it is to timm and to image processors."""
+        """Wrap a config. Unless `nulls` is set, a null counts as absent, as it does in timm and image processors."""
         if not isinstance(values, Mapping):
             raise PorterError(f"has {_short(values)} as its {where}, which must be a JSON object. Correct it.")
         super().__init__({key: value for key, value in values.items() if nulls or value is not None})
@@ -55,7 +55,7 @@ class Fields(dict[str, Any]):
         return int(value)
 
     def choice(self, key: str, meanings: Mapping[Any, Any], default: object) -> Any:
-        """What the field's value means, of those that are ported."""
+        """Look up the field's value in `meanings`, and raise if the plugin does not support that value."""
         value = self.get(key, default)
         if isinstance(value, list | dict) or value not in meanings:
             known = some([str(name) for name in meanings], 8)
@@ -77,7 +77,7 @@ class Fields(dict[str, Any]):
             raise PorterError(f"has {self.spelled(changed)} in its {self.where}, which {plugin} does not port.")
 
     def confirm(self, expected: Config) -> None:
-        """The fields that nothing has read must be those of the model that the tensors make."""
+        """Check that the unread fields agree with `expected`, the config that the tensors imply."""
         for key, value in expected.items():
             if key in self._unread() and not _same_size(self[key], value):
                 raise PorterError(
@@ -86,7 +86,7 @@ class Fields(dict[str, Any]):
                 )
 
     def account(self, listing: Listing, harmless: Iterable[str], *, strict: bool) -> None:
-        """Stop at what is neither read nor `harmless`. A plugin that lists no harmless fields gets only a note."""
+        """Report the fields that are neither read nor `harmless`: as an error if `strict`, and otherwise as a note."""
         globs = tuple(harmless)
         rest = [key for key in self._unread() if not _matches(key, globs)]
         stray = [key for key in rest if not _matches(key, listing.leave)]
@@ -100,7 +100,7 @@ class Fields(dict[str, Any]):
 
 
 def departures(config: Config, fixed: Config) -> dict[str, Any]:
-    """A field that is left out has its default, which is the fixed value. A frozenset holds several spellings."""
+    """Return the fields that differ from their `fixed` value. A frozenset lists several allowed values."""
     found = {}
     for key, value in fixed.items():
         allowed = list(value) if isinstance(value, frozenset) else [value]
@@ -112,7 +112,7 @@ def departures(config: Config, fixed: Config) -> dict[str, Any]:
 
 
 def _same_size(stated: object, expected: object) -> bool:
-    """A square's size is written as one number or as two."""
+    """Compare two sizes, where a square may be written as one number or as two."""
     if isinstance(expected, tuple):
         expected = list(expected)
     return stated in (expected, [expected, expected])

@@ -1,6 +1,6 @@
 """The fields that any transformers model may have in its config, in version 4 or 5."""
 
-#: Those that change what a model computes, each with its default.
+#: The fields that change what a model computes, each with its default.
 FIXED = {
     "pruned_heads": {}, "is_causal": False, "is_decoder": False, "is_encoder_decoder": False,
     "add_cross_attention": False, "tie_encoder_decoder": False,
@@ -10,7 +10,7 @@ _PROVENANCE = (
     "model_type", "transformers_version", "_name_or_path", "name_or_path", "_commit_hash", "finetuning_task",
     "task_specific_params", "tokenizer_class", "transformers.js_config",
 )  # fmt: skip
-#: How the same function is run, and what is returned beside it.
+#: These change how the model runs or what else it returns, but not its result.
 _RUNNING = (
     "dtype", "torch_dtype", "use_bfloat16", "torchscript", "return_dict", "output_attentions", "output_hidden_states",
     "chunk_size_feed_forward", "attn_implementation", "_attn_implementation*", "use_cache",

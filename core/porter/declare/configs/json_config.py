@@ -1,4 +1,4 @@
-"""The JSON file in which a model's own makers keep its sizes."""
+"""A JSON file of hyperparameters that a model's original code keeps beside the weights."""
 
 import json
 from collections.abc import Callable
@@ -23,9 +23,11 @@ class JsonConfig:
     harmless: tuple[str, ...] = ()
 
     def stated(self, listing: Listing, settings: Settings) -> Settings | None:
-        """For `Flavour.stated`."""
+        """Implement `Flavour.stated`: read the traits from the file, and check its other fields."""
         if listing.folder is None or not (listing.folder / self.name).is_file():
-            listing.note(f"There is no {self.name} beside it, so what the tensors do not tell is assumed.")
+            listing.note(
+                f"There is no {self.name} beside it, so defaults are assumed for what the tensors do not show."
+            )
             return None
         config = Fields(read_json(listing.folder / self.name), self.name)
         traits = self.traits(config, settings)
@@ -34,5 +36,5 @@ class JsonConfig:
         return traits
 
     def folder(self, settings: Settings) -> dict[str, str]:
-        """For `Flavour.folder`."""
+        """Implement `Flavour.folder`: return the file's name and text."""
         return {self.name: json.dumps(self.arguments(settings), indent=2) + "\n"}

@@ -13,7 +13,7 @@ SETTINGS = ("label_names", "label_descriptions", "problem_type")
 
 
 def read(listing: Listing, sizes: Collection[int]) -> dict[str, Any]:
-    """`sizes` are the model's dimensions. If the names are for none of them, its head was replaced or left out."""
+    """Read the class names, unless their number is none of the model's dimensions (`sizes`), as after a new head."""
     config = listing.config
     found = {key: value for key in ("label_descriptions", "problem_type") if (value := _field(config, key))}
     for key in ("id2label", "label_names", "labels"):
@@ -33,7 +33,7 @@ def read(listing: Listing, sizes: Collection[int]) -> dict[str, Any]:
 
 
 def to_transformers(settings: Settings, count: object) -> dict[str, Any]:
-    """The fields for a config.json whose model has `count` classes, or does not say."""
+    """Return the label fields of a config.json. `count` is the number of classes, or None if it is unknown."""
     fields = {"problem_type": settings["problem_type"]} if "problem_type" in settings else {}
     names = settings.get("label_names")
     if names and count in (None, len(names)):

@@ -1,4 +1,4 @@
-"""How a config says that images are fed. Resizing is kept in the words of transformers' image processors."""
+"""Read image preprocessing from a config. Resizing is stored as the fields of a transformers image processor."""
 
 import math
 import re
@@ -24,7 +24,7 @@ _RESIZING = (
     "do_resize", "size", "default_to_square", "resample", "do_center_crop", "crop_size", "crop_pct", "do_convert_rgb",
 )  # fmt: skip
 _FIXED = {"do_pad": False, "do_flip_channel_order": False, "rescale_offset": False}
-#: They are about the caller's arrays, segmentation maps, or the class itself.
+#: These describe the caller's arrays, segmentation maps or the class itself, and not the pixel values.
 _HARMLESS = (
     "data_format", "input_data_format", "device", "return_tensors", "disable_grouping", "pad_size", "image_seq_length",
     "do_reduce_labels", "reduce_labels", "processor_class", "_processor_class", "_valid_processor_keys",
@@ -36,7 +36,7 @@ _CONVNEXT_LIMIT = 384
 
 
 def normalisation(listing: Listing, usual: Config, plugin: str, *, strict: bool) -> dict[str, Any]:
-    """The `preprocess` that an image processor states. `usual` names the class for a file that names none."""
+    """Read the `preprocess` setting from an image processor's config. `usual` gives its class if it names none."""
     if not listing.config.get("preprocessor"):
         return {}
     fields = Fields(listing.config["preprocessor"], "image processor")
@@ -60,7 +60,7 @@ def normalisation(listing: Listing, usual: Config, plugin: str, *, strict: bool)
 
 
 def resizing(listing: Listing) -> dict[str, Any]:
-    """The setting, from either library's config, or nothing."""
+    """Read how images are resized from a timm or transformers config. The result is empty if it does not say."""
     config = listing.config
     if "architecture" in config:
         found = _of_timm(listing, Fields(config.get("pretrained_cfg") or config, "config"))
@@ -75,7 +75,7 @@ def resizing(listing: Listing) -> dict[str, Any]:
 
 
 def input_size(pretrained: Fields) -> list[int] | None:
-    """The height and width in timm's config."""
+    """Read the height and width from timm's config."""
     size = pretrained.get("input_size")
     if size is None:
         return None

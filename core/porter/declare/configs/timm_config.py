@@ -14,14 +14,14 @@ _PLUGIN = "the plugin"
 #: The arguments of any model that the tensors tell, or that only training uses.
 _HARMLESS_ARGUMENTS = ("num_classes", "in_chans", "drop_rate", "drop_path_rate", "drop_block_rate")
 _LABELS = ("num_classes", "labels", "label_names", "label_descriptions")
-#: With those of a folder that transformers' TimmWrapper saved.
+#: These include the fields that transformers' TimmWrapper saves.
 _HARMLESS = (*_LABELS, "num_features", "architectures", "preprocessor", *general.HARMLESS)
 _FIXED = {"do_pooling": True, **general.FIXED}
 _PROVENANCE = (
     "architecture", "tag", "url", "file", "hf_hub_id", "hf_hub_filename", "source", "custom_load", "license",
     "description", "origin_url", "paper_name", "paper_ids", "notes",
 )  # fmt: skip
-#: For adapting the weights, and advice on other sizes to try.
+#: These are hints for adapting the weights, and other input sizes to try.
 _ADVICE = ("first_conv", "classifier", "fixed_input_size", "min_input_size", "pool_size", "test_*")
 #: `processors.py` carries these.
 _RESIZING = ("input_size", "interpolation", "crop_pct", "crop_mode")
@@ -45,7 +45,7 @@ class TimmConfig:
     read: Callable[[str, Config, Settings], Settings] | None = None
 
     def stated(self, listing: Listing, settings: Settings) -> Settings | None:
-        """For `Flavour.stated`."""
+        """Implement `Flavour.stated`: read the traits and preprocessing, and check the config's other fields."""
         if "architecture" not in listing.config:
             return None
         strict = self.harmless is not None
@@ -77,7 +77,7 @@ class TimmConfig:
         return {**traits, **preprocess}
 
     def relative(self, listing: Listing) -> str | None:
-        """For `Architecture.lookalike`: timm has models with the same tensors, which only the config tells apart."""
+        """Implement `Architecture.lookalike`: name a timm model that has the same tensors but another config."""
         name = listing.config.get("architecture")
         if not name:
             return None
@@ -95,5 +95,5 @@ class TimmConfig:
 
 
 def _without_tag(name: object) -> str:
-    """The tag names the weights, not the network."""
+    """Remove the pretrained tag, as in `resnet50.a1_in1k`. It names the weights and not the network."""
     return str(name).partition(".")[0]

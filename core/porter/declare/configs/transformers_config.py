@@ -51,7 +51,7 @@ class TransformersConfig:
     TEXT_FILES: ClassVar[Mapping[str, tuple[str, ...]]] = MappingProxyType({name: (name,) for name in _TEXT_FILES})
 
     def stated(self, listing: Listing, settings: Settings) -> Settings | None:
-        """For `Flavour.stated`."""
+        """Implement `Flavour.stated`: read the traits and preprocessing, and check the config's other fields."""
         if not self._describes(listing.config, settings):
             return None
         strict, plugin = self.harmless is not None, f"the {self.model_type} plugin"
@@ -79,13 +79,13 @@ class TransformersConfig:
         return any(key in config for key in [*self.fixed, *self.arguments(settings)])
 
     def _knows_its_class(self, config: Config) -> bool:
-        """A subclass may do anything with the same tensors."""
+        """Check that the config names only known classes, since a subclass may do anything with the same tensors."""
         names = config.get("architectures") or []
         known = (self.model_class, *self.other_classes)
         return isinstance(names, list) and all(re.sub("^(TF|Flax)", "", str(name)) in known for name in names)
 
     def standardise(self, listing: Listing) -> dict[str, str]:
-        """For `Flavour.standardise`: a base model's names, as `model_class` has them."""
+        """Implement `Flavour.standardise`: add the prefix under which `model_class` keeps the base model."""
         if not self.base_prefix or not self.base_names:
             return {}
         marker = re.compile(rf"(.*[./])?{re.escape(self.base_names[0])}")
@@ -102,7 +102,7 @@ class TransformersConfig:
         return renamed
 
     def folder(self, settings: Settings) -> dict[str, str]:
-        """For `Flavour.folder`."""
+        """Implement `Flavour.folder`: return the text of each config file by its name."""
         name = self.model_class(settings) if callable(self.model_class) else self.model_class
         config = {"model_type": self.model_type, "architectures": [name], **self.arguments(settings)}
         if self.token_ids:

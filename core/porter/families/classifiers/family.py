@@ -34,7 +34,7 @@ def untrained_tensors(sizes: Sizes, layer: Layer, settings: Settings, random: An
         if len(shape) == 1:
             drawn[role] = random.uniform(*_RANGES.get(role, _SHIFTS), shape)
             continue
-        # A ReLU halves what a window gathers. The 1×1 layers that end branches must not add to their sums' growth.
+        # Gain 2 makes up for a ReLU. The 1×1 layers that end residual branches get 1, to keep the sums small.
         gain = 2 if shape[2:] not in ((), (1, 1)) or shape[0] > shape[1] else 1
         is_first = shape[1] == 3 and len(shape) == 4
         pixels = settings["preprocess"]["std"][0] / 60 if is_first else 1
@@ -46,7 +46,10 @@ def untrained_tensors(sizes: Sizes, layer: Layer, settings: Settings, random: An
 
 
 def _balance_inverted_block(drawn: dict[str, Array]) -> None:
-    """A swish and a gate shrink small values and keep large ones, so the sums of many blocks tip either way."""
+    """Rescale an inverted residual block's random weights so that activations neither vanish nor explode.
+
+    Swish and gating shrink small values and keep large ones, so over many blocks the scale drifts either way.
+    """
     out, given = drawn["weight"].shape[:2]
     if "gamma" in drawn and given > out:
         is_added_to_its_input = given in (4 * out, 6 * out)
@@ -66,7 +69,7 @@ _PATCHES = {
     _TIMM: ("padding=end",),
     _TORCHVISION: ("padding", "pooling"),
 }
-# Each side is odd at some strides and even at others, which tells every kind of padding apart.
+# Each side is odd after some strides and even after others, which tells all padding modes apart.
 _CASES = (Case("even 128×128", (128, 128)), Case("odd 97×131", (97, 131)))
 _TIMM_POOLINGS = {"avg": "avg", "fast": "avg", "max": "max", "": "none"}
 _IN_TENSORFLOW = {"padding": "same", "epsilon": 1e-3}
@@ -74,11 +77,11 @@ _IN_TENSORFLOW = {"padding": "same", "epsilon": 1e-3}
 
 @dataclass(frozen=True)
 class Twin:
-    """One library's class for a family."""
+    """One library's implementation of the architecture."""
 
     #: settings -> the model. It is copied into loaders, with the functions and plain constants that it names.
     build: Callable[[Settings], Any]
-    #: What the class computes with default arguments, but for its pooling.
+    #: The traits of the class with default arguments, except for pooling.
     traits: Settings = field(default_factory=dict)
     preprocess: Preprocess = Preprocess.IMAGENET
     #: Regular expressions for other names that its files have had, and their replacements.
@@ -102,7 +105,10 @@ def family(
     traits: Sequence[Trait] = (),
     **more: Any,
 ) -> Architecture:
-    """`timm_models` is a regular expression for timm's names. `more` are further fields of the `Architecture`."""
+    """Build an image classifier's Architecture, with a flavour for each library, from its list of units.
+
+    `timm_models` is a regular expression for timm's model names. `more` holds further fields of the Architecture.
+    """
     sized = Sizes(units, sizes)
     twins = {library: twin for library, twin in zip(LIBRARIES, (keras, timm, torchvision), strict=True) if twin}
     usual = {trait.name: trait for trait in _TRAITS if trait.name in {"pooling", *keras.traits}}
@@ -126,7 +132,7 @@ def family(
         lookalike=config.relative,
         check=_check,
         measure=sized.measure,
-        signs=partial(_shows_signs, sized, twins),
+        signs=partial(_may_be_in_file, sized, twins),
     )
     return replace(architecture, **more)
 
@@ -149,10 +155,10 @@ def _flavour(library: str, twin: Twin, sized: Sizes, stated: Callable[..., Setti
             if patch.partition("=")[0] in {"pooling", *twin.traits}
         ),
         preprocess=twin.preprocess,
-        inside=partial(_inside, twin.inside) if twin.inside else None,
+        inside=partial(_built_in_preprocessing, twin.inside) if twin.inside else None,
         standardise=KerasFiles(sized, twin.renames).standardise
         if is_keras
-        else partial(_in_torch, sized, library, twin),
+        else partial(_standardise_torch_names, sized, library, twin),
         stated=partial(_stated, hooks),
         feature_map=None if is_keras else _whole_model,
         varies=is_keras,
@@ -187,13 +193,13 @@ def _taps(sized: Sizes, library: str, settings: Settings) -> Iterator[Tap]:
     yield Tap("features", "output", {"features": "", "output": ""}, output=0)
 
 
-def _in_torch(sized: Sizes, library: str, twin: Twin, listing: Listing) -> dict[str, str]:
+def _standardise_torch_names(sized: Sizes, library: str, twin: Twin, listing: Listing) -> dict[str, str]:
     classifier = modules_of(list(sized.units(sized.sizes[0]).values())[-1], library)["at"]
     return {name: renamed(name, twin.renames) for name in listing.shapes} | listing.lone_dense(classifier)
 
 
-def _inside(own: Callable[[Settings], Any], settings: Settings) -> Preprocess | None:
-    """Weights that were trained on another preprocessing get the application without its own."""
+def _built_in_preprocessing(own: Callable[[Settings], Any], settings: Settings) -> Preprocess | None:
+    """Return the Keras application's built-in preprocessing, or None if the weights were trained with another."""
     if not is_preprocessed_so(settings, own(settings)):
         return None
     return Preprocess("rgb", tuple(settings["preprocess"]["mean"]), tuple(settings["preprocess"]["std"]))
@@ -229,8 +235,8 @@ def _check(settings: Settings) -> str | None:
     return None
 
 
-def _shows_signs(sized: Sizes, twins: Mapping[str, Twin], listing: Listing) -> bool:
-    """Whether the file names the first two layers and the last, as every size does but for numbers. Or names none."""
+def _may_be_in_file(sized: Sizes, twins: Mapping[str, Twin], listing: Listing) -> bool:
+    """Check quickly if the file names the body's first two layers and its last, ignoring digits, or has no names."""
     if any("#conv2d" in name for name in listing.shapes):
         return True
     body = [unit for unit in sized.units(sized.sizes[0]).values() if not unit.top]

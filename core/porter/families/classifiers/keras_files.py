@@ -25,12 +25,12 @@ _STRIDE = 32
 
 
 def plain(name: str) -> str:
-    """The same for Keras 2's `Conv/BatchNorm` and Keras 3's `conv_bn`."""
+    """Normalise a layer's name, so that Keras 2's `Conv/BatchNorm` equals Keras 3's `conv_bn`."""
     return name.replace("/BatchNorm", "/bn").replace("/", "_").lower()
 
 
 def _layers(unit: Unit) -> Iterator[tuple[str, str, int | str]]:
-    """Each of its layers' class, name and last axis."""
+    """Yield the class, the name and the output channels of each Keras layer in the unit."""
     is_conv = unit.layouts and len(unit.layouts[0].partition("->")[2].split()) == 4 and "(" not in unit.layouts[0]
     kind = _CLASSES["conv" if is_conv else "dense" if unit.layouts else unit.form]
     yield kind, name_of(unit), unit.shape[0]
@@ -50,7 +50,7 @@ class KerasFiles:
 
     @cached_property
     def _channels(self) -> dict[str, list[int]]:
-        """Of the layers that Keras numbers, in the order of their creation."""
+        """The output channels of the automatically numbered layers, by kind and in order of creation."""
         numbered: dict[str, dict[int, int]] = {}
         for unit in self._sizes.units(self._sizes.sizes[0]).values():
             for _, name, channels in _layers(unit):
@@ -63,7 +63,9 @@ class KerasFiles:
             for with_top in (True, False):
                 order: dict[str, list[str]] = {}
                 for unit in self._sizes.units(size).values():
-                    for kind, name, _ in _layers(unit) if "/" not in unit.keras and (with_top or not unit.top) else ():
+                    if "/" in unit.keras or (unit.top and not with_top):
+                        continue
+                    for kind, name, _ in _layers(unit):
                         order.setdefault(kind, []).append(name)
                 yield order
 
@@ -75,14 +77,14 @@ class KerasFiles:
         return name
 
     def standardise(self, listing: Listing) -> dict[str, str]:
-        """For `Flavour.standardise`."""
+        """Implement `Flavour.standardise`: map the file's names to those of the current Keras application."""
         first = {name: renamed(name, self._renames) for name in listing.shapes}
         shapes = {first[name]: shape for name, shape in listing.shapes.items()}
         second = KERAS.standardise(replace(listing, shapes=shapes), channels=self._channels, orders=self._orders())
         return {name: self._respelled(second.get(new, new)) for name, new in first.items()}
 
     def stated(self, listing: Listing, settings: Settings) -> dict[str, Any]:
-        """The traits and the preprocessing that a whole model's config shows."""
+        """Read the traits and the preprocessing from a saved model's config."""
         if "class_name" not in listing.config:
             return {}
         found: dict[str, Any] = {}
@@ -99,7 +101,7 @@ class KerasFiles:
         return found
 
     def _pooling(self, listing: Listing, own: set[str]) -> str | None:
-        """The global pooling that follows the last map. A squeeze-and-excitation's is followed by a convolution."""
+        """Find the global pooling after the last convolution, and so not that of a squeeze-and-excitation block."""
         kinds = ends.kinds_after_last(listing.config, lambda name: self._is_own_convolution(name, own))
         if kinds is None:
             return None
@@ -118,7 +120,7 @@ def renamed(name: str, renames: Mapping[str, str]) -> str:
 
 
 def _padding(listing: Listing) -> str:
-    """Keras pads as `same` would at the size that it was built for, and only the end if it had none."""
+    """Infer the padding mode. Keras pads like `same` at the input size it was built for, or else only at the end."""
     layers = listing.keras_layers("ZeroPadding2D")
     sides = [side for name, config in layers.items() if "pad" in name for side in config["padding"] if any(side)]
     sizes = [config.get("batch_shape") or config.get("batch_input_shape") for config in listing.keras_layers().values()]

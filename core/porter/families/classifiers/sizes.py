@@ -7,7 +7,7 @@ from functools import cached_property
 from porter.declare.layers import Layer, Settings
 from porter.families.classifiers.units import Unit, kind_of, layer_of, name_of
 
-#: The setting of a size that may be any number: the width multiplier.
+#: The name of the width multiplier, which may have any value.
 ALPHA = "alpha"
 _WIDEST, _HALVINGS = 8.0, 20
 
@@ -23,7 +23,7 @@ class Sizes:
         return tuple(settings[name] for name in self.sizes[0])
 
     def units(self, settings: Settings) -> dict[str, Unit]:
-        """By their canonical names."""
+        """Return the units of this size by their canonical names."""
         key = self._key(settings)
         if key not in self._units:
             self._units[key] = {name_of(unit): unit for unit in self._make(settings)}
@@ -41,8 +41,8 @@ class Sizes:
             self._layers[key] = list(map(layer_of, self.units(settings).values()))
         return self._layers[key]
 
-    def _values(self, size: Settings, counts: Mapping[str, int]) -> dict[str, int]:
-        """Of the weights that the checkpoint has, how many values this size gives each."""
+    def _element_counts(self, size: Settings, counts: Mapping[str, int]) -> dict[str, int]:
+        """Count the elements that this size gives each weight that the checkpoint has."""
         found = {}
         for unit in self._make(size):
             name = f"{name_of(unit)}.weight"
@@ -51,10 +51,10 @@ class Sizes:
         return found
 
     def measure(self, named: Settings, counts: Mapping[str, int]) -> Settings:
-        """For `Architecture.measure`."""
+        """Implement `Architecture.measure`: choose the size that best fits the weights' element counts."""
 
         def misfits(size: Settings) -> int:
-            return sum(count != counts[name] for name, count in self._values(size, counts).items())
+            return sum(count != counts[name] for name, count in self._element_counts(size, counts).items())
 
         own = {name: named[name] for name in self.sizes[0]}
         if not misfits(own):
@@ -65,12 +65,12 @@ class Sizes:
         return min([own, *others], key=misfits)
 
     def _alphas(self, own: Settings, counts: Mapping[str, int]) -> list[float]:
-        """Near the least multiplier that gives as many values, the roundest first."""
-        wanted = sum(counts[name] for name in self._values(own, counts))
+        """List width multipliers near the smallest that gives the checkpoint's element count, roundest first."""
+        wanted = sum(counts[name] for name in self._element_counts(own, counts))
         low, high = 0.0, _WIDEST
         for _ in range(_HALVINGS):
             middle = (low + high) / 2
-            if sum(self._values({**own, ALPHA: middle}, counts).values()) < wanted:
+            if sum(self._element_counts({**own, ALPHA: middle}, counts).values()) < wanted:
                 low = middle
             else:
                 high = middle

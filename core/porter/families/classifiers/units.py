@@ -18,16 +18,16 @@ _VECTORS = {"batch_norm": _BATCH_NORM, "layer_norm": ("gamma", "beta"), "scale":
 
 class Unit(NamedTuple):
     form: Form
-    #: Of its weight, as torch lays it out. A separable one's is (out, in, height, width).
+    #: The weight's shape in torch's layout. For a separable convolution it is (out, in, height, width).
     shape: tuple[int | str, ...]
     #: Each library's name for the layer and, after a space, for its norm. One name in torch stands for `.0` and `.1`.
     keras: str
     timm: str
     torchvision: str = ""
     bias: bool = False
-    #: It belongs to the classifier.
+    #: Whether it is part of the classifier head.
     top: bool = False
-    #: What it is given is compared, so no library may have padded that yet.
+    #: Whether its input is compared between models. No library may have padded that input yet.
     probe: bool = False
     #: Its weight's layout in each library, where that is not the usual one.
     layouts: tuple[str, str, str] | None = None
@@ -36,7 +36,7 @@ class Unit(NamedTuple):
 
 
 def rounded_width(width: float) -> int:
-    """To a multiple of 8, and by less than a tenth downwards, as MobileNets and EfficientNets do."""
+    """Round to a multiple of 8, but never down by more than a tenth, as MobileNets and EfficientNets do."""
     nearest = max(8, int(width + 4) // 8 * 8)
     return nearest + 8 if nearest < 0.9 * width else nearest
 
@@ -50,7 +50,7 @@ def has_norm(unit: Unit) -> bool:
 
 
 def kind_of(unit: Unit) -> str:
-    """Units of one kind have the same rules."""
+    """Name the unit's kind. Units of one kind share their rules."""
     kind = f"{unit.form}_{unit.bias}_{has_norm(unit)}_{unit.gamma}"
     return f"{kind}_{re.sub(r'[^A-Za-z0-9]', '_', name_of(unit))}" if unit.layouts else kind
 
@@ -68,7 +68,7 @@ def layer_of(unit: Unit) -> Layer:
 
 
 def modules_of(unit: Unit, library: str) -> dict[str, str]:
-    """The fields that its rules use: the `first` module, the one with the weight, and the norm."""
+    """Return the names that the unit's rules use: its `first` module, the one with the weight (`at`) and its `norm`."""
     names = getattr(unit, library).split()
     if has_norm(unit) and len(names) == 1:
         names = [f"{names[0]}.0", f"{names[0]}.1"]

@@ -43,7 +43,7 @@ class CheckpointDifference(TypedDict):
 
 
 def diff(first: Checkpoint, second: Checkpoint, tolerance: float | None = None) -> CheckpointDifference:
-    """With a tolerance, a tensor whose relative error is within it counts as the same, in any dtype."""
+    """Compare tensor by tensor. With a tolerance, a relative error within it counts as the same, in any dtype."""
     for checkpoint in (first, second):
         if checkpoint.unreadable:
             raise PorterError(
@@ -78,7 +78,7 @@ def _changed_metadata(first: Checkpoint, second: Checkpoint) -> list[str]:
 
 
 def _comparable_names(first: Checkpoint, second: Checkpoint) -> tuple[dict[str, str], dict[str, str]]:
-    """Keras stores one model under other names in each of its formats, so there the real ones are used."""
+    """Map the names to compare by to the stored ones. Keras's formats store other names, so use the model's there."""
     ours, theirs = _by_real_name(first), _by_real_name(second)
     ours, theirs = _with_roles(ours, first, theirs, second), _with_roles(theirs, second, ours, first)
     if len(ours.keys() & theirs.keys()) > len(first.tensors.keys() & second.tensors.keys()):
@@ -87,7 +87,7 @@ def _comparable_names(first: Checkpoint, second: Checkpoint) -> tuple[dict[str, 
 
 
 def _by_real_name(checkpoint: Checkpoint) -> dict[str, str]:
-    """Tensors that would share a name keep the stored ones, so that each is compared."""
+    """Map the model's names to the stored ones. Tensors that would share a name keep their stored ones."""
     real = {name: name for name in checkpoint}
     real |= {name: _CELL.sub("", own) for name, own in checkpoint.real_names.items() if name in checkpoint}
     uses = collections.Counter(real.values())
@@ -95,7 +95,7 @@ def _by_real_name(checkpoint: Checkpoint) -> dict[str, str]:
 
 
 def _with_roles(ours: dict[str, str], first: Checkpoint, theirs: dict[str, str], second: Checkpoint) -> dict[str, str]:
-    """Where a file gives only a position, `norm/0` pairs with the one tensor of its shape that the layer has left."""
+    """Rename a tensor known only by position, as `norm/0`, after the other file's one unpaired tensor of its shape."""
     our_rest, their_rest = _unpaired(ours, first, theirs), _unpaired(theirs, second, ours)
     renamed = {}
     for (layer, shape), roles in our_rest.items():
@@ -114,7 +114,7 @@ def _stands_for(role: str, other: str) -> bool:
 def _unpaired(
     ours: dict[str, str], checkpoint: Checkpoint, theirs: dict[str, str]
 ) -> dict[tuple[str, Shape], list[str]]:
-    """The roles that the other side lacks, by layer and shape."""
+    """Group the roles (kernel, bias) that the other file lacks by layer and shape."""
     roles = collections.defaultdict(list)
     for name in ours.keys() - theirs.keys():
         layer, _, role = name.rpartition("/")
@@ -123,7 +123,7 @@ def _unpaired(
 
 
 def _pieces(checkpoint: Checkpoint, name: str) -> Iterator[Array]:
-    """The flat values, cut at the same places whatever the dtype and the format."""
+    """Yield the flat values in pieces of a fixed length, whatever the dtype and the format."""
     with reading(checkpoint.path):
         pending = np.empty(0, checkpoint.tensors[name].dtype)
         for block in blocks(checkpoint.tensors[name]):
@@ -146,12 +146,12 @@ def _change(name: str, first: Checkpoint, first_name: str, second: Checkpoint, s
 
     if kinds[0] == kinds[1] and all(np.array_equal(a.view(np.uint8), b.view(np.uint8)) for a, b in pairs()):
         return None
-    count, error, largest = _gaps(pairs())
+    count, error, largest = _differences(pairs())
     return Change(name=name, shapes=shapes, dtypes=kinds, count=count, error=_finite(error), max_abs=_finite(largest))
 
 
-def _gaps(pairs: Iterator[tuple[Array, Array]]) -> tuple[int, float, float]:
-    """How many values differ, the relative L2 error, and the largest gap."""
+def _differences(pairs: Iterator[tuple[Array, Array]]) -> tuple[int, float, float]:
+    """Return the number of differing values, the relative L2 error and the largest absolute difference."""
     count = 0
     largest = distance = norm = 0.0
     for ours, theirs in pairs:

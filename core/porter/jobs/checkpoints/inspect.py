@@ -75,7 +75,7 @@ class Description(_Summary):
 
 
 def select(checkpoint: Checkpoint, pattern: str | None) -> list[str]:
-    """The names that a glob matches, or else that contain the text."""
+    """Return the names that match the glob or, if none does, those that contain it as text."""
     if pattern is None:
         return list(checkpoint)
     globbed, containing = [], []
@@ -94,14 +94,14 @@ def select(checkpoint: Checkpoint, pattern: str | None) -> list[str]:
 
 
 def blocks(tensor: Tensor) -> Iterator[Array]:
-    """The flat values, in pieces that are small even once widened."""
+    """Yield the flat values in pieces that stay small even as float64."""
     for chunk in tensor.chunks():
         values = chunk.view(tensor.dtype)
         yield from (values[start : start + _BLOCK] for start in range(0, values.size, _BLOCK))
 
 
 def statistics(tensor: Tensor) -> Statistics:
-    """Over the finite values; the others are counted."""
+    """Compute statistics over the finite values, and count the NaNs and infinities."""
     count = nan = infinite = 0
     mean = squares = 0.0
     low, high = math.inf, -math.inf
@@ -126,7 +126,7 @@ def statistics(tensor: Tensor) -> Statistics:
 
 
 def _matches(held: list[Found]) -> list[ArchitectureMatch]:
-    """The installed flavours of which the file holds every tensor, or all but those of a head."""
+    """List the flavours that the file matches completely or, failing that, in all but a head."""
     complete = [found for found in held if found.complete]
     return [
         ArchitectureMatch(
@@ -136,8 +136,8 @@ def _matches(held: list[Found]) -> list[ArchitectureMatch]:
     ]
 
 
-def _command(checkpoint: Checkpoint, address: str | None, held: list[Found]) -> str | None:
-    """What would port it."""
+def _port_command(checkpoint: Checkpoint, address: str | None, held: list[Found]) -> str | None:
+    """Suggest the command that would port this file."""
     path = shlex.quote(address or str(checkpoint.path))
     is_model = identifying.whole_model(checkpoint) is not None
     if held:
@@ -157,7 +157,7 @@ def describe(
     values: bool,
     address: str | None = None,
 ) -> Description:
-    """`address` is what the user typed, which for a download is not the checkpoint's path."""
+    """Describe a checkpoint. `address` is what the user typed, which for a download is not the checkpoint's path."""
     with reading(checkpoint.path):
         selected = select(checkpoint, pattern)
         rows = [_row(checkpoint, name, sha256=sha256, stats=stats, values=values) for name in selected]
@@ -172,7 +172,7 @@ def describe(
             bytes=sum(tensor.nbytes for tensor in tensors),
         ),
         matches=_matches(held),
-        command=_command(checkpoint, address, held),
+        command=_port_command(checkpoint, address, held),
         metadata=checkpoint.metadata,
         objects=checkpoint.objects,
         unreadable=checkpoint.unreadable,
