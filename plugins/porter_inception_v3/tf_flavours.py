@@ -2,14 +2,43 @@
 
 from collections.abc import Iterator
 
-from porter.plugin import KERAS, SLIM, Absent, Flavour, Ignore, Layer, Preprocess, Settings, Tap, fold_gamma
+from porter.plugin import KERAS, SLIM, Absent, Flavour, Ignore, Layer, Listing, Preprocess, Settings, Tap, fold_gamma
 
-from . import canonical, keras_files
+from . import canonical
 
 _STOCK = {"pool_padding": "ignored", "transform_input": False}
 _NUMBERS = {unit.name: number for number, unit in enumerate(canonical.units())}
 _SCOPES = {unit.name: unit.scope for unit in [*canonical.units(), *canonical.AUX_UNITS]}
 _SCOPES |= {"AuxLogits.fc": "AuxLogits/Conv2d_2b_1x1", "fc": "Logits/Conv2d_1c_1x1"}
+#: The units' numbers in the order of `model.layers`. Keras 2's .weights.h5 records only that order.
+_LAYER_ORDER = (
+    0, 1, 2, 3, 4, 8, 6, 9, 5, 7, 10, 11, 15, 13, 16, 12, 14, 17, 18, 22, 20, 23, 19, 21, 24, 25, 27, 28, 26, 29,
+    34, 35, 31, 36, 32, 37, 30, 33, 38, 39, 44, 45, 41, 46, 42, 47, 40, 43, 48, 49, 54, 55, 51, 56, 52, 57, 50, 53,
+    58, 59, 64, 65, 61, 66, 62, 67, 60, 63, 68, 69, 72, 73, 70, 74, 71, 75, 80, 77, 81, 78, 79, 82, 83, 76, 84, 89,
+    86, 90, 87, 88, 91, 92, 85, 93,
+)  # fmt: skip
+_UNIT_CHANNELS = [unit.shape[0] for unit in canonical.units()]
+_CHANNELS = {
+    "conv2d": _UNIT_CHANNELS,
+    "batch_normalization": _UNIT_CHANNELS,
+    "activation": _UNIT_CHANNELS,
+    "max_pooling2d": [64, 192, 288, 768],
+}
+_ORDER = {
+    "conv2d": [KERAS.numbered("conv2d", number) for number in _LAYER_ORDER],
+    "batch_normalization": [KERAS.numbered("batch_normalization", number) for number in _LAYER_ORDER],
+}
+
+
+def _keras_standardise(listing: Listing) -> dict[str, str]:
+    return KERAS.standardise(listing, channels=_CHANNELS, orders=[_ORDER])
+
+
+def _keras_stated(listing: Listing, _: Settings) -> Settings | None:
+    for pool in listing.keras_layers("AveragePooling2D").values():
+        if list(pool.get("pool_size", ())) == [3, 3]:
+            return {"pool_padding": "ignored" if pool["padding"] == "same" else "counted"}
+    return None
 
 
 def _keras_names(layer: Layer, _: Settings) -> dict[str, str]:
@@ -55,8 +84,8 @@ keras = Flavour(
     traits=_STOCK,
     patches=("pool_padding",),
     preprocess=Preprocess.PLUS_MINUS_ONE,
-    standardise=keras_files.standardise,
-    stated=keras_files.stated,
+    standardise=_keras_standardise,
+    stated=_keras_stated,
 )
 
 slim = Flavour(
