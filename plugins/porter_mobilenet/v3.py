@@ -28,7 +28,7 @@ _STAGES = {
 
 
 def _blocks(size: Settings) -> Iterator[tuple[str, int, int, int, int, int, str]]:
-    """Yield each block's position in timm, its three widths, its kernel size, its stride and its S and H flags."""
+    """Each one's place in timm, its three widths, its kernel, its stride and its marks."""
     channels = 16
     for stage, blocks in enumerate(_STAGES[size["size"]]):
         for number, (expansion, width, kernel, stride, marks) in enumerate(map(str.split, blocks.split(","))):

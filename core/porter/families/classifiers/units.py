@@ -36,7 +36,7 @@ class Unit(NamedTuple):
 
 
 def rounded_width(width: float) -> int:
-    """Round to a multiple of 8, but never down by more than a tenth, as MobileNets and EfficientNets do."""
+    """To a multiple of 8, and by less than a tenth downwards, as MobileNets and EfficientNets do."""
     nearest = max(8, int(width + 4) // 8 * 8)
     return nearest + 8 if nearest < 0.9 * width else nearest
 
