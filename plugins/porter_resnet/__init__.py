@@ -34,12 +34,17 @@ def _lookalike(listing: Listing) -> str | None:
     return None
 
 
+def _has_stem(listing: Listing) -> bool:
+    """Check for the first convolution's 7×7 kernel, in any layout. Every depth has it."""
+    return any(sorted(shape) == [3, 7, 7, 64] for shape in listing.shapes.values())
+
+
 resnet = Architecture(
     "resnet",
     summary="ResNet v1, of 18 to 152 layers",
     layers=canonical.layers,
     probes=canonical.probes,
-    # Each side is odd at some strides and even at others, which tells every kind of padding apart.
+    # Each side is odd after some strides and even after others, which tells all padding modes apart.
     cases=[Case("even 224×224", (224, 224)), Case("odd 97×131", (97, 131))],
     flavours=[keras, slim, torchvision, timm, transformers],
     sizes=[{"depth": depth} for depth in (50, 18, 34, 101, 152)],
@@ -52,6 +57,7 @@ resnet = Architecture(
     trim=Trim("background", ("classes",), 1001, "slim keeps class 0 for the background"),
     sample=canonical.sample,
     lookalike=_lookalike,
+    signs=_has_stem,
 )
 
 

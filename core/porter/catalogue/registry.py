@@ -4,7 +4,6 @@ import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from importlib import metadata
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -20,8 +19,12 @@ from porter.formats.checkpoint import Format
 from porter.frameworks.builtin import FRAMEWORKS, LAST_RESORT
 from porter.frameworks.framework import Framework
 from porter.running.runner import Runner
+from porter.support import installed
 from porter.support.errors import PorterError, unknown
 from porter.support.modules import import_file
+
+# The entry point groups.
+_ALWAYS_LOADED, _LOADED_ON_DEMAND = "porter", "porter.architectures"
 
 
 class _BuiltIn:
@@ -34,14 +37,11 @@ class _BuiltIn:
         return (*FRAMEWORKS, LAST_RESORT)
 
 
-def _own_entries(entries: Sequence[metadata.EntryPoint]) -> set[metadata.EntryPoint]:
-    """Asking a distribution for its name parses all its metadata, so each is asked once."""
-    distributions = {entry.dist for entry in entries}
-    own = {distribution for distribution in distributions if distribution and distribution.name == "zoo-porter"}
-    return {entry for entry in entries if entry.dist in own}
+def _is_shipped(entry: installed.EntryPoint) -> bool:
+    return entry.group == _LOADED_ON_DEMAND and entry.distribution == "zoo_porter"
 
 
-def _plainly(name: str) -> str:
+def _normalised(name: str) -> str:
     return name.lower().replace("-", "").replace("_", "")
 
 
@@ -53,7 +53,7 @@ class Declaration(NamedTuple):
 
 
 class Registry:
-    """A plugin that fails to load, or clashes on a name, goes into `problems` and stops no other."""
+    """Holds what the plugins declare. One that fails to load, or clashes on a name, is only noted in `problems`."""
 
     def __init__(self, files: Sequence[Path] = (), zoo: Path | None = None) -> None:
         """`files` are one-file plugins. `zoo` is a folder of entries that replaces all others."""
@@ -69,32 +69,32 @@ class Registry:
         self._architectures: dict[str, tuple[str, Architecture]] | None = None
         for path in files:
             self._register(str(path), import_file(path))
-        every = metadata.entry_points()
-        #: The plugins that are loaded only when their architecture is asked for.
-        self._waiting = list(every.select(group="porter.architectures"))
-        self._own = _own_entries(self._waiting)
-        self._waiting.sort(key=lambda entry: (entry not in self._own, entry.name))
-        for entry in sorted(every.select(group="porter"), key=lambda entry: entry.name):
-            self._load(entry)
+        entries = sorted(installed.entry_points(_ALWAYS_LOADED, _LOADED_ON_DEMAND), key=lambda entry: entry.name)
+        #: The plugins that are loaded only when their architecture is asked for, porter's own first.
+        self._waiting = [entry for entry in entries if entry.group == _LOADED_ON_DEMAND]
+        self._waiting.sort(key=lambda entry: not _is_shipped(entry))
+        for entry in entries:
+            if entry.group == _ALWAYS_LOADED:
+                self._load(entry)
 
-    def _load(self, entry: metadata.EntryPoint) -> None:
+    def _load(self, entry: installed.EntryPoint) -> None:
         name = entry.name if not self._manager.has_plugin(entry.name) else f"{entry.name} ({entry.value})"
-        if entry in self._own:
+        if _is_shipped(entry):
             self._shipped.add(name)
         try:
             self._register(name, entry.load())
         except (Exception, SystemExit) as error:
             self.problems.append((name, f"failed to load: {type(error).__name__}: {error}"))
 
-    def _wake(self, name: str | None = None) -> None:
-        """The waiting plugins for one architecture, or all of them."""
-        for entry in [entry for entry in self._waiting if name is None or _plainly(entry.name) == _plainly(name)]:
+    def _load_waiting(self, name: str | None = None) -> None:
+        """Load the on-demand plugins for one architecture, or all of them."""
+        for entry in [entry for entry in self._waiting if name is None or _normalised(entry.name) == _normalised(name)]:
             self._waiting.remove(entry)
             self._load(entry)
             self._architectures = None
 
     def add_own(self, name: str, plugin: object) -> None:
-        """For a job whose built-in objects are not worth importing for every command."""
+        """Register built-in objects that only one job needs, so that other commands do not import them."""
         self._register(name, plugin)
 
     def _register(self, name: str, plugin: object) -> None:
@@ -110,7 +110,7 @@ class Registry:
             self.problems.append((name, f"failed to load: {error}"))
 
     def declared(self, hook: str, kind: type) -> Iterator[Declaration]:
-        """Everything that a hook registers."""
+        """Yield everything that the plugins register through this hook."""
         for implementation in getattr(self._manager.hook, hook).get_hookimpls():
             plugin = implementation.plugin_name
             try:
@@ -126,7 +126,7 @@ class Registry:
     def _by_name(self, hook: str, kind: type) -> dict[str, Declaration]:
         found: dict[str, Declaration] = {}
         given = {str(path) for path in self.files}
-        # A file that the user names comes first. Then porter's own, so that a stranger cannot take their names.
+        # Files that the user names win, then porter's own plugins, so that a third party cannot take their names.
         ranked = sorted(
             self.declared(hook, kind),
             key=lambda declared: (declared.plugin not in {"porter", *given}, declared.plugin not in self._shipped),
@@ -150,7 +150,7 @@ class Registry:
 
     @cached_property
     def frameworks(self) -> dict[str, Framework]:
-        """In the order in which they are asked whether a model is theirs."""
+        """The frameworks by name, in the order in which they are tried on a model."""
         found = {name: declared.item for name, declared in self._by_name("porter_frameworks", Framework).items()}
         found[LAST_RESORT.name] = found.pop(LAST_RESORT.name)
         return found
@@ -168,8 +168,8 @@ class Registry:
 
     @property
     def unvalidated(self) -> dict[str, tuple[str, Architecture]]:
-        """Each architecture and its plugin's name. Good enough to look at a file, but not to port it."""
-        self._wake()
+        """Each architecture with its plugin's name, not yet validated. Use it to identify a file, not to port one."""
+        self._load_waiting()
         return self._loaded()
 
     def _loaded(self) -> dict[str, tuple[str, Architecture]]:
@@ -185,7 +185,7 @@ class Registry:
         return found
 
     def _bound(self, number: int, flavour: Flavour, plugin: ModuleType | None) -> Flavour:
-        """With its Framework object, and the path of its model code, which is not imported."""
+        """Give a flavour its Framework object and the path of its model code, without importing that code."""
         if flavour.runner not in self.frameworks:
             known = dict.fromkeys(framework.family or name for name, framework in self.frameworks.items())
             del known[EAGER]  # it is asked for with `eager`
@@ -217,11 +217,11 @@ class Registry:
         return [self.unvalidated[name][1] for name in sorted(self.unvalidated) if self._is_valid(name)]
 
     def architecture(self, name: str) -> Architecture:
-        self._wake(name)
-        if _plainly(name) not in map(_plainly, self._loaded()):
-            self._wake()  # an entry point may have kept an architecture's old name
+        self._load_waiting(name)
+        if _normalised(name) not in map(_normalised, self._loaded()):
+            self._load_waiting()  # an entry point may have kept an architecture's old name
         loaded = self._loaded()
-        known = name if name in loaded else {_plainly(known): known for known in loaded}.get(_plainly(name))
+        known = name if name in loaded else {_normalised(known): known for known in loaded}.get(_normalised(name))
         if known and self._is_valid(known):
             return loaded[known][1]
         wanted = loaded[known][0] if known else name

@@ -8,22 +8,21 @@ from pathlib import Path
 from typing import Any
 
 from porter.formats import hdf5, zips
-from porter.formats.checkpoint import Checkpoint, Format
+from porter.formats.checkpoint import Checkpoint
 from porter.formats.faults import Damaged, Unsupported, check_header_size
 from porter.formats.keras_configs import layers_with_arrays
 from porter.formats.keras_names import real_names
+from porter.formats.on_demand import KERAS_WEIGHTS
 from porter.formats.spans import File, Span
 from porter.support.errors import some
 
-_WEIGHTS = re.compile(r"(.*/)?model(_\d+)?\.weights\.h5")
-_NPZ_WEIGHTS = re.compile(r"(.*/)?model\.weights\.npz")
 _DOCUMENTS = ("config.json", "metadata.json", "porter.json", "model.weights.json")
 # Not text, but no weights either: SentencePiece vocabularies, and what a file manager leaves.
 _NO_WEIGHTS = (".spm", ".DS_Store")
 
 
 def read_parts(spans: Iterable[Span], config: Any = None, version: str = "") -> Checkpoint:
-    """One HDF5 file, or the shards of one."""
+    """Read one HDF5 file, or all the shards of one, as a checkpoint."""
     checkpoint, attributes = Checkpoint({}), dict[str, dict[str, Any]]()
     for span in spans:
         part, groups = hdf5.read(span)
@@ -38,17 +37,19 @@ def read_parts(spans: Iterable[Span], config: Any = None, version: str = "") -> 
     checkpoint.config = config or json.loads(top.get("model_config") or "null")
     bulky = ("model_config", "training_config", "layer_names")
     checkpoint.metadata |= {name: value for name, value in top.items() if not name.startswith(bulky)}
-    # A role follows from how many variables a layer has, which is not known beside one that was not read.
+    # Roles (kernel, bias) are inferred from a layer's variable count, which an unread variable makes uncertain.
     incomplete = {name.rpartition("/vars/")[0] for name in checkpoint.unreadable} - {""}
-    counted = {name: one for name, one in checkpoint.tensors.items() if name.rpartition("/vars/")[0] not in incomplete}
+    counted = {
+        name: tensor for name, tensor in checkpoint.tensors.items() if name.rpartition("/vars/")[0] not in incomplete
+    }
     checkpoint.real_names = real_names(counted, attributes, checkpoint.config, version)
     if layers := layers_with_arrays(checkpoint.config):
         checkpoint.notes.append(f"Arrays in the model's config are not listed. These layers have one: {some(layers)}.")
     return checkpoint
 
 
-def _account_for(others: dict[str, Span], checkpoint: Checkpoint) -> None:
-    """A layer may save anything as an asset, also its weights."""
+def _report_assets(others: dict[str, Span], checkpoint: Checkpoint) -> None:
+    """Report the archive's other files. A binary one counts as unread, since a layer may save its weights there."""
     assets = []
     for name, span in others.items():
         if name.endswith(_NO_WEIGHTS) or not re.search(rb"[\0-\x08\x0e-\x1a]", span.peek(1024)):
@@ -59,9 +60,9 @@ def _account_for(others: dict[str, Span], checkpoint: Checkpoint) -> None:
         checkpoint.notes.append(f"The archive's other files were not read: {some(assets)}.")
 
 
-def _read_archive(path: Path) -> Checkpoint:
+def read_archive(path: Path) -> Checkpoint:
     members = {name: span for name, span in zips.members(path).items() if not name.startswith("__MACOSX")}
-    weights = [name for name in members if _WEIGHTS.fullmatch(name)]
+    weights = [name for name in members if KERAS_WEIGHTS.fullmatch(name)]
     if not weights:
         raise Unsupported("its weights are in Keras's npz layout. Load it with Keras, and save it as .keras again")
     # An asset can be a whole model too. The archive's own is the outermost.
@@ -78,12 +79,12 @@ def _read_archive(path: Path) -> Checkpoint:
     if note := document("porter.json"):
         checkpoint.metadata["porter"] = json.dumps(note)
     known = {*weights, *(folder + name for name in _DOCUMENTS)}
-    _account_for({name: span for name, span in members.items() if name not in known and span.size}, checkpoint)
+    _report_assets({name: span for name, span in members.items() if name not in known and span.size}, checkpoint)
     return checkpoint
 
 
-def _read_hdf5(path: Path) -> Checkpoint:
-    """An archive that was unpacked, or saved with `zipped=False`, has its config beside the weights."""
+def read_hdf5(path: Path) -> Checkpoint:
+    """Read an HDF5 file. If it is part of an unzipped `.keras` archive, use the config beside it."""
     documents = [path.with_name(name) for name in ("config.json", "metadata.json")]
     config, version = None, ""
     if path.name == "model.weights.h5" and all(document.is_file() for document in documents):
@@ -93,15 +94,3 @@ def _read_hdf5(path: Path) -> Checkpoint:
             stored, metadata = (json.loads(document.read_bytes()) for document in documents)
             config, version = dict(stored), str(metadata["keras_version"])
     return read_parts([File(path).whole()], config, version)
-
-
-def _is_archive(path: Path, head: bytes) -> bool:
-    return any(_WEIGHTS.fullmatch(name) or _NPZ_WEIGHTS.fullmatch(name) for name in zips.member_names(path, head))
-
-
-HDF5 = Format(
-    "keras-h5",
-    lambda _, head: hdf5.MAGIC in (head[:8], head[512:520]),
-    _read_hdf5,
-)
-ARCHIVE = Format("keras-archive", _is_archive, _read_archive)

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from porter.formats import keras_files, on_demand, safetensors, torch_legacy, torch_zip
+from porter.formats import on_demand, safetensors
 from porter.formats.checkpoint import Checkpoint, Format, Tensor
 from porter.formats.companions import companion
 from porter.formats.detect import read_file
@@ -30,11 +30,13 @@ def _read(path: Path) -> Checkpoint:
     names = dict.fromkeys(name for home in homes.values() for name in (home if isinstance(home, list) else [home]))
     paths = {name: companion(path, name, "its shard") for name in names}
     if all(name.lower().endswith(".h5") for name in names):
+        from porter.formats import keras_files
+
         checkpoint = keras_files.read_parts(File(shard).whole() for shard in paths.values())
     else:
         checkpoint = Checkpoint({})
         parts = {
-            name: read_file(shard, (safetensors.FORMAT, torch_zip.FORMAT, torch_legacy.STREAM, on_demand.FLAX))
+            name: read_file(shard, (safetensors.FORMAT, on_demand.TORCH_ZIP, on_demand.TORCH_STREAM, on_demand.FLAX))
             for name, shard in paths.items()
         }
         for part in parts.values():
@@ -65,7 +67,7 @@ def _groups(tensors: dict[str, Tensor], limit: int) -> Iterator[dict[str, Tensor
 
 
 def write_safetensors(checkpoint: Checkpoint, path: Path, limit: int = MAX_SHARD_BYTES) -> None:
-    """One file, or past the limit, numbered shards and an index."""
+    """Write one file or, if the tensors exceed `limit` bytes, numbered shards and an index."""
     groups = list(_groups(checkpoint.tensors, limit))
     if len(groups) == 1:
         safetensors.write(checkpoint, path)
@@ -75,7 +77,10 @@ def write_safetensors(checkpoint: Checkpoint, path: Path, limit: int = MAX_SHARD
         name = f"{path.stem}-{number:05d}-of-{len(groups):05d}{path.suffix}"
         safetensors.write(Checkpoint(group, checkpoint.metadata), path.with_name(name))
         homes |= dict.fromkeys(group, name)
-    index = {"metadata": {"total_size": sum(one.nbytes for one in checkpoint.tensors.values())}, "weight_map": homes}
+    index = {
+        "metadata": {"total_size": sum(tensor.nbytes for tensor in checkpoint.tensors.values())},
+        "weight_map": homes,
+    }
     path.with_name(path.name + INDEX).write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")
 
 

@@ -2,8 +2,8 @@
 
 import importlib.util
 from collections.abc import Mapping
-from importlib import metadata
 
+from porter.support import installed
 from porter.support.errors import PorterError
 
 
@@ -15,7 +15,7 @@ def is_installed(module: str) -> bool:
 
 
 def missing(modules: Mapping[str, str], purpose: str, otherwise: str = "") -> PorterError:
-    """`modules` gives each one's extra, or "" for one that is installed by its own name."""
+    """Make the error for missing libraries. `modules` maps each to the extra that installs it, or "" for none."""
     extras = ",".join(sorted(set(modules.values()) - {""}))
     targets = [name for name, extra in modules.items() if not extra]
     where = ""
@@ -35,13 +35,11 @@ def require(modules: Mapping[str, str], purpose: str, otherwise: str = "") -> No
 
 
 def versions(*modules: str) -> dict[str, str]:
-    """Read from package metadata, so that nothing is imported."""
+    """Read the libraries' versions from package metadata, without importing them."""
     found = {}
     for module in ("zoo-porter", "numpy", *modules):
         for name in (module, f"{module}-cpu", f"{module}-gpu"):
-            try:
-                found[module] = metadata.version(name)
+            if version := installed.version(name):
+                found[module] = version
                 break
-            except metadata.PackageNotFoundError:
-                continue
     return found
