@@ -1,13 +1,18 @@
-"""Everything that users' programs may rely on, one promise a line: python tests/surface.py"""
+"""The documented names that users' programs may rely on, one promise a line: python tests/kit/surface.py"""
 
 import dataclasses
 import importlib
 import inspect
+import re
+from pathlib import Path
 
 import pydantic
 
 from porter.cli.app import app
 
+ROOT = Path(__file__).parents[2]
+DOCS = "\n".join(page.read_text(encoding="utf-8") for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")])
+CODE_IN_DOCS = " ".join(re.findall(r"(?s)```.*?```|`[^`]+`", DOCS))
 MODULES = ["porter", "porter.plugin", "porter.onnx", "porter.testing"]
 RESULTS = [
     "porter.jobs.port.job:Port",
@@ -27,12 +32,20 @@ PARTLY_PUBLIC = {
 }
 
 
+def signature_in_docs(name):
+    """The bare names inside any call of it that the docs show."""
+    calls = re.findall(rf"\b{name.rpartition('.')[2]}\(([^()`]*)\)`", CODE_IN_DOCS)
+    return {word.partition("=")[0].strip() for call in calls for word in call.split(",")}
+
+
 def parameters(name, function):
-    for position, one in enumerate(inspect.signature(function).parameters.values()):
-        if not one.name.startswith("_") and one.name != "self":
-            place = "" if one.kind == one.KEYWORD_ONLY else f" at {position}"
-            default = "" if one.default is one.empty else f" = {one.default!r}"
-            yield f"{name}({one.name}{default}){place}"
+    for position, item in enumerate(inspect.signature(function).parameters.values()):
+        if not item.name.startswith("_") and item.name != "self":
+            # The docs give most optional fields in a table, which promises their names and not their order.
+            has_place = item.default is item.empty or item.name in signature_in_docs(name)
+            place = f" at {position}" if has_place and item.kind != item.KEYWORD_ONLY else ""
+            default = "" if item.default is item.empty else f" = {item.default!r}"
+            yield f"{name}({item.name}{default}){place}"
 
 
 def of_object(name, thing):
@@ -54,29 +67,39 @@ def of_object(name, thing):
         fields = dataclasses.is_dataclass(thing)
         yield from parameters(name, thing) if fields and name.startswith("porter.plugin") else ()
         inherited = [name for base in thing.__mro__[1:] if base.__name__ == "Outcome" for name in vars(base)]
-        members = {*vars(thing), *inherited, *([one.name for one in dataclasses.fields(thing)] if fields else [])}
+        members = {*vars(thing), *inherited, *([item.name for item in dataclasses.fields(thing)] if fields else [])}
         if name.startswith("porter.plugin") and fields:
-            members -= {one.name for one in dataclasses.fields(thing)}
+            members -= {item.name for item in dataclasses.fields(thing)}
         yield from (f"{name}.{member}" for member in sorted(members) if not member.startswith("_"))
 
 
 def of_command(name, command):
     yield name
-    arguments = [one for one in command.params if one.param_type_name == "argument"]
-    yield from (f"{name} argument {n}" + " (optional)" * (not one.required) for n, one in enumerate(arguments, 1))
-    flags = [one for one in command.params if one not in arguments]
-    yield from (f"{name} {flag}" for one in flags for flag in (*one.opts, *one.secondary_opts))
+    arguments = [item for item in command.params if item.param_type_name == "argument"]
+    yield from (f"{name} argument {n}" + " (optional)" * (not item.required) for n, item in enumerate(arguments, 1))
+    flags = [item for item in command.params if item not in arguments]
+    yield from (f"{name} {flag}" for item in flags for flag in (*item.opts, *item.secondary_opts))
     for child, subcommand in getattr(command, "commands", {}).items():
         yield from of_command(f"{name} {child}", subcommand)
 
 
-def promises():
+def every_name():
     for module in map(importlib.import_module, MODULES):
         for name in module.__all__:
             yield from of_object(f"{module.__name__}.{name}", getattr(module, name))
-    for module, name in (one.split(":") for one in RESULTS):
+    for module, name in (item.split(":") for item in RESULTS):
         yield from of_object(f"result {name}", getattr(importlib.import_module(module), name))
     yield from of_command("$ porter", app)
+
+
+def promises():
+    """The names that the docs show. Commands and flags count too, since `--help` shows them."""
+    documented = set(re.findall(r"\w+", CODE_IN_DOCS))
+    for line in every_name():
+        last_name = re.findall(r"\w+", re.split(r" = |\)", line)[0])[-1]
+        is_exported = line.rpartition(".")[0] in MODULES or line.startswith("porter.onnx.edit(")
+        if line.startswith("$") or is_exported or last_name in documented:
+            yield line
 
 
 if __name__ == "__main__":

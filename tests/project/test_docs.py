@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+import surface
 from examples import BLOCK, ROOT, commands, run_code, run_command
 from helpers import DATA, python
 from porter.cli.app import app
@@ -49,7 +50,7 @@ def test_the_examples_run(page, example_files):
 def test_every_field_that_a_plugin_writes_is_documented():
     code_spans = " ".join(re.findall(r"`[^`]+`", (ROOT / "docs/declarations.md").read_text(encoding="utf-8")))
     documented = {*re.findall(r"\w+", code_spans), "Hooks", "hookimpl", "Settings"}
-    promised = re.findall(r"(?m)^porter\.plugin\.(\w+)(?:\((\w+))?", (DATA / "surface.txt").read_text())
+    promised = re.findall(r"(?m)^porter\.plugin\.(\w+)(?:\((\w+))?", "\n".join(surface.every_name()))
     assert {word for pair in promised for word in pair if word} - documented == set()
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from porter.running.calling import into_model
 from porter.running.recorder import Recorder
 from porter.running.trace import Call
 from porter.support.arrays import copied
@@ -34,7 +35,7 @@ def run_level(module: nn.RNNBase, level: int, sequence: torch.Tensor, state: Any
     own = slice(level * _directions(module), (level + 1) * _directions(module))
     if state is not None:
         state = state[own] if torch.is_tensor(state) else tuple(part[own] for part in state)
-    return _top_level(module, single.eval()(sequence, state))
+    return _top_level(module, into_model(single.eval(), sequence, state))
 
 
 def _directions(module: nn.RNNBase) -> int:
