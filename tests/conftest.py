@@ -21,31 +21,6 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 os.environ.pop("PORTER_DEBUG", None)
 
-# The cheapest tests that between them reach every room.
-QUICK = (
-    "test_structure.py", "test_parity.py", "test_mapping.py", "test_tied.py", "test_counts.py", "test_format_cases.py",
-    "test_onnx_edit.py", "test_the_public_surface", "test_links_lead_somewhere", "test_each_planted_fault",
-    "test_small_models_in_both_directions", "test_it_ports_both_ways", "test_it_joins_the_zoo", "test_judging.py",
-)  # fmt: skip
-# Slow, and each has a quicker relative. They run nightly.
-SLOW = (
-    "test_upstream_sources_port_to_pytorch[slim-resnet", "test_torchvisions_inception_reaches_tensorflow",
-    "test_trained_models_keep_their_top_5[timm/resnet50", "test_two_porters_share_a_cache",
-    "test_a_plugin_for_inputs_by_name_folds_a_gamma", "test_the_trained_vit_ports_to_timm",
-    "TestVit::test_parity_on_each_case[transformers", "test_the_found_map_equals_the_plugins[resnet",
-    "test_a_hit_still_fails_a_wrong_target", "test_corrupting_any_tensor_fails_at_its_layer",
-    "test_without_one_patch_or_fold_the_proof_fails_at_its_layer[slim-inception", "test_an_update_forgets",
-    "test_masks_reach_every_layer_that_takes_one[keras2", "test_random_models[keras2", "test_inceptions_reference",
-)  # fmt: skip
-
-
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if any(name in item.nodeid for name in QUICK):
-            item.add_marker(pytest.mark.quick)
-        if any(name in item.nodeid for name in SLOW):
-            item.add_marker(pytest.mark.nightly)
-
 
 @pytest.fixture(autouse=True)
 def empty_working_folder(tmp_path_factory, monkeypatch):
@@ -89,6 +64,8 @@ def in_process(monkeypatch):
 
     monkeypatch.setattr("porter.proof.hosted.Worker", InProcess)
     monkeypatch.setattr("gc.freeze", lambda: None)
+    # The cache watches a worker's imports with a hook that cannot be removed again.
+    monkeypatch.setenv("PORTER_CACHE_GIB", "0")
 
 
 @pytest.fixture
@@ -133,3 +110,15 @@ def _first_lab(tmp_path_factory):
 @pytest.fixture
 def lab(_first_lab, tmp_path):
     return Lab(shutil.copytree(_first_lab, tmp_path / "lab"))
+
+
+@pytest.fixture(scope="session")
+def _first_torch_lab(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("torch_lab")
+    Lab(folder).create(in_torch=True)
+    return folder
+
+
+@pytest.fixture
+def torch_lab(_first_torch_lab, tmp_path):
+    return Lab(shutil.copytree(_first_torch_lab, tmp_path / "lab"))

@@ -22,7 +22,7 @@ def test_add_needs_only_three_words_and_copies_no_weights(lab):
     entry = tomllib.loads((lab.zoo / "net.toml").read_text())
     assert entry["sha256"] == hashlib.sha256((lab.zoo / "weights/net.safetensors").read_bytes()).hexdigest()
     assert (entry["source"], entry["licence"], entry["targets"]) == ("weights/net.safetensors", "unknown", ["new"])
-    assert {"oldlib", "torch"} <= set(entry["reference"]["versions"])
+    assert {"oldlib", "numpy"} <= set(entry["reference"]["versions"])
     assert sorted(path.name for path in lab.zoo.iterdir()) == ["net.npz", "net.toml", "weights"]
     assert "already exists" in lab.run("zoo", "add", "net", "tiny", "sample:1", status=2).err
     assert "cannot name an entry" in lab.run("zoo", "add", "../net", "tiny", "sample:1", status=2).err

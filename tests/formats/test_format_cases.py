@@ -7,6 +7,8 @@ import pytest
 from formats_kit import CASES, case, command
 from helpers import FRAMEWORKS, run
 
+pytestmark = pytest.mark.quick
+
 NAMES = sorted(path.parent.name for path in CASES.glob("*/case.json"))
 
 

@@ -53,6 +53,7 @@ def toy(tmp_path):
     return lambda *words, **options: run(*words, path=tmp_path, **options)
 
 
+@pytest.mark.quick
 def test_it_ports_both_ways_and_stays_tied(toy):
     import torch
 
@@ -78,6 +79,7 @@ def test_a_reference_holds_each_input_under_its_name(toy):
     assert "no `keep`" in toy("port", "toy", "source.npz", "--reference", "half.npz", status=2).err
 
 
+@pytest.mark.quick
 def test_it_joins_the_zoo(toy):
     toy("zoo", "add", "words", "toy", "source.npz", "--to", "numpy", "--zoo", "zoo")
     assert toy("regress", "--zoo", "zoo", "--json").json["counts"]["passed"] == 1

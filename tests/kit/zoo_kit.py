@@ -1,4 +1,7 @@
-"""A small world to break: a plugin, one library for each of its two flavours, and a team's zoo."""
+"""A small world to break: a plugin, one library for each of its two flavours, and a team's zoo.
+
+Its libraries are plain numpy unless a test needs torch, since importing that would take most of each worker's time.
+"""
 
 import os
 import subprocess
@@ -9,7 +12,72 @@ import numpy as np
 import porter
 from helpers import COMMAND, run
 
-LIBRARY = """
+NUMPY_LIBRARY = """
+import numpy as np
+
+class Net:
+    def __init__(self):
+        self.weights, self.sign = {}, 1
+
+    def linear(self, name, x):
+        return self.sign * (x @ self.weights[f"{name}.weight"].T + self.weights[f"{name}.bias"])
+
+    def __call__(self, x, linear):
+        pass
+        return linear("second", np.tanh(linear("first", x)))
+
+    def eval(self):
+        return self
+"""
+NUMPY_FRAMEWORK = """
+class LabRunner(Runner):
+    conventions = Conventions("lab")
+
+    def __init__(self, model):
+        self.model = model
+
+    def weights(self):
+        return dict(self.model.weights)
+
+    def assign(self, weights):
+        self.model.weights.update(weights)
+
+    def trace(self, inputs, weights=None, *, inner=True):
+        recorder, before = Recorder(self.conventions), self.weights()
+        recorder.inputs(inputs)
+
+        def linear(name, x):
+            call = recorder.begin(name, "dense", "Linear", x)
+            call.weights = {key: values for key, values in self.model.weights.items() if key.startswith(name)}
+            recorder.end(call, result := self.model.linear(name, x))
+            return result
+
+        self.assign(weights or {})
+        try:
+            return recorder.finish(self.model(inputs, linear), list(before))
+        finally:
+            self.assign(before)
+
+class LabFramework(Framework):
+    conventions = LabRunner.conventions
+    requires = {"numpy": ""}
+
+    def owns(self, model):
+        return type(model).__name__ == "Net"
+
+    def runner(self, model):
+        return LabRunner(model)
+
+    @staticmethod
+    def fill(model, weights):
+        model.weights = dict(weights)
+        return model
+
+@hookimpl
+def porter_frameworks():
+    return [LabFramework()]
+"""
+TORCH_LIBRARY = """
 from torch import nn
 
 class Net(nn.Module):
@@ -60,9 +128,11 @@ class Lab:
     def __init__(self, folder):
         self.site, self.zoo, self.history = folder / "site", folder / "zoo", folder / "history.sqlite"
 
-    def create(self):
+    def create(self, *, in_torch=False):
+        library = TORCH_LIBRARY if in_torch else NUMPY_LIBRARY
+        plugin = PLUGIN if in_torch else PLUGIN.replace('"torch"', '"lab"') + NUMPY_FRAMEWORK
         self.site.mkdir()
-        for name, code in {"oldlib": LIBRARY, "newlib": LIBRARY, "tiny": PLUGIN}.items():
+        for name, code in {"oldlib": library, "newlib": library, "tiny": plugin}.items():
             (self.site / f"{name}.py").write_text(code)
             (self.site / f"{name}-1.dist-info").mkdir()
             (self.site / f"{name}-1.dist-info/METADATA").write_text(f"Name: {name}\nVersion: 1.0\n")

@@ -13,6 +13,8 @@ from porter.mapping.table import expand
 from porter.plugin import Architecture, Flavour, Layer, Listing, Map, PorterError
 from porter.testing import plugin_checks
 
+pytestmark = pytest.mark.quick
+
 
 def layers(settings):
     yield Layer("stem", "end", {"w": ("width",)})

@@ -16,6 +16,8 @@ from porter.mapping.recognise import Choices, recognise
 from porter.mapping.sample import sample_tensors
 from porter.plugin import Absent, Architecture, Counter, Flavour, Fold, Layer, Listing, Map, PorterError
 
+pytestmark = pytest.mark.quick
+
 
 def layers(settings):
     for number in range(settings["depth"]):

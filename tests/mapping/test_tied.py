@@ -18,6 +18,8 @@ from porter.mapping.table import expand
 from porter.plugin import Absent, Architecture, Flavour, Fold, Layer, Listing, Map, PorterError, Tied
 from porter.testing import plugin_checks
 
+pytestmark = pytest.mark.quick
+
 
 def layers(settings):
     yield Layer("embed", "table", {"weight": ("words", "width"), "shift": ("width",)})

@@ -23,7 +23,6 @@ SOURCES = ["keras-resnet50", "slim-resnet_v1_50", "keras-inception_v3", "slim-in
 IN_CI = {
     ("keras-resnet50", "model.h5", "torchvision"),
     ("keras-resnet50", "model.keras", "transformers"),
-    ("slim-resnet_v1_50", "model.ckpt", "timm"),
     ("slim-inception_v3", "model.ckpt", "timm"),
 }
 
@@ -71,9 +70,12 @@ def test_upstream_sources_port_to_pytorch(upstream, source, form, target):
     [
         ("keras-resnet50", "torchvision", [({"stride": "3x3"}, "layer2.0.conv1"), ("bias", "conv1")]),
         ("slim-resnet_v1_50", "transformers", [({"stride": "3x3"}, "layer1.2.conv2"), ({"pool": "symmetric"}, "pool")]),
-        ("slim-inception_v3", "torchvision", [({"pool_padding": "counted"}, "Mixed_5b.branch_pool")]),
+        pytest.param(
+            "slim-inception_v3", "torchvision", [({"pool_padding": "counted"}, "Mixed_5b.branch_pool")], marks=nightly
+        ),
     ],
 )
+@pytest.mark.usefixtures("in_process")
 def test_without_one_patch_or_fold_the_proof_fails_at_its_layer(upstream, source, target, removals):
     registry, folder = Registry(), upstream(source)
     found = registry.architecture(architecture(source))
@@ -132,7 +134,7 @@ TRAINED = {
 @pytest.mark.parametrize(
     ("name", "target"),
     [
-        pytest.param(name, target, marks=[nightly] * (bool(position) or "microsoft" in name))
+        pytest.param(name, target, marks=[nightly] * (bool(position) or "18" not in name))
         for name, targets in TRAINED.items()
         for position, target in enumerate(targets)
     ],
@@ -145,9 +147,8 @@ def test_trained_models_keep_their_top_5(name, target):
     assert np.array_equal(np.argsort(-expected)[:, :5], np.argsort(-actual)[:, :5])
 
 
-@pytest.mark.parametrize(
-    "out", ["net.weights.h5", pytest.param("net.keras", marks=nightly), pytest.param("net.ckpt", marks=nightly)]
-)
+@pytest.mark.nightly
+@pytest.mark.parametrize("out", ["net.weights.h5", "net.keras", "net.ckpt"])
 def test_torchvisions_inception_reaches_tensorflow_with_its_gamma_and_input(out):
     import torch
     import torchvision

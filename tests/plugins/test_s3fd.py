@@ -90,6 +90,7 @@ def test_porting_back_is_bit_exact_in_a_numpy_1_pickle(ported, s3fd_tensors):
     assert imports == {"numpy.core.multiarray _reconstruct", "numpy ndarray", "numpy dtype"}
 
 
+@pytest.mark.nightly
 def test_corrupting_any_tensor_fails_at_its_layer(s3fd_file):
     registry = Registry()
     architecture = registry.architecture("s3fd")

@@ -11,10 +11,11 @@ FAMILIES = (
     "mobilenet_v3", "nasnet", "resnet_v2", "vgg", "xception",
 )  # fmt: skip
 
-TestS3fd = plugin_tests("s3fd", flavours=["face-alignment"])
+in_process = pytest.mark.usefixtures("in_process")
+TestS3fd = in_process(plugin_tests("s3fd", flavours=["face-alignment"]))
 TestResnet = plugin_tests("resnet", flavours=[])
 TestInception = plugin_tests("inception_v3", flavours=[])
-TestVit = plugin_tests("vit")
+TestVit = in_process(plugin_tests("vit"))
 TestBert = plugin_tests("bert", flavours=[])
 TestGpt2 = plugin_tests("gpt2", flavours=[])
 TestLlama = plugin_tests("llama", flavours=[])

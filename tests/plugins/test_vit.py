@@ -14,7 +14,8 @@ from helpers import error, run, same_bits
 NAME = "google/vit-base-patch16-224"
 
 
-@pytest.mark.parametrize("back", [False, pytest.param(True, marks=pytest.mark.nightly)])
+@pytest.mark.nightly
+@pytest.mark.parametrize("back", [False, True])
 def test_the_trained_vit_ports_to_timm(back):
     result = run("port", "vit", f"hf://{NAME}", "--json").json
     assert (result["to"], result["assumptions"], len(result["probes"])) == ("timm", [], 112)

@@ -61,6 +61,7 @@ def test_the_matrix_of_ports_is_current():
     assert re.search(matrix, (ROOT / "docs/port.md").read_text())
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("page", PAGES, ids=lambda one: one.name)
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
@@ -84,3 +85,11 @@ def test_every_help_has_an_example_that_parses():
         assert found is command or hasattr(command, "commands")
         found.make_context("porter", words)
     assert not list(Path().iterdir())
+
+
+def test_the_reference_has_every_flag_and_environment_variable():
+    reference = (ROOT / "docs/commands.md").read_text(encoding="utf-8")
+    flags = {word for line in surface.of_command("porter", app) for word in line.split() if word.startswith("--")}
+    source = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "core").rglob("*.py"))
+    variables = set(re.findall(r"\bPORTER_[A-Z_]+", source))
+    assert variables and {name for name in flags | variables if not re.search(rf"{name}\b", reference)} == set()

@@ -18,6 +18,7 @@ from helpers import DATA, FRAMEWORKS, python, run
 from zoo_kit import by_entry
 
 
+@pytest.mark.quick
 def test_every_documented_name_still_works():
     assert set((DATA / "surface.txt").read_text().splitlines()) - set(surface.promises()) == set()
 
@@ -32,14 +33,14 @@ def stored():
     shutil.copytree(DATA / "stored/1", ".", dirs_exist_ok=True)
 
 
-def test_a_record_a_note_and_a_reference_of_version_1(lab, stored):
-    assert "its record" in run("verify", "tiny", "port.pt", "--reference", "reference.npz", path=lab.site).out
+def test_a_record_a_note_and_a_reference_of_version_1(torch_lab, stored):
+    assert "its record" in run("verify", "tiny", "port.pt", "--reference", "reference.npz", path=torch_lab.site).out
     Path("port.pt.porter.json").unlink()
-    assert "the note that porter left" in run("port", "tiny", "port.pt", "--dry-run", path=lab.site).out
+    assert "the note that porter left" in run("port", "tiny", "port.pt", "--dry-run", path=torch_lab.site).out
 
 
-def test_entries_and_a_history_of_version_1(lab, stored):
-    done = run("regress", "--zoo", "zoo", "--history", "history.sqlite", "--json", path=lab.site)
+def test_entries_and_a_history_of_version_1(torch_lab, stored):
+    done = run("regress", "--zoo", "zoo", "--history", "history.sqlite", "--json", path=torch_lab.site)
     cases = by_entry(done.json)
     assert {name: case["status"] for name, case in cases.items()} == {"net": "passed", "vit": "passed"}
     assert [one["status"] for one in cases["net"]["recent"]] == ["passed"]

@@ -3,6 +3,10 @@
 import ast
 from pathlib import Path
 
+import pytest
+
+pytestmark = pytest.mark.quick
+
 CORE = Path(__file__).parents[2] / "core/porter"
 NAMES = {"torch", "pytorch", "tf", "tensorflow", "keras", "tf_keras", "graph", "onnx", "function", "callable"}
 # A key of a JSON document, and the name of a public module.

@@ -32,7 +32,6 @@ def plugin(monkeypatch):
 
     monkeypatch.setattr(Registry, "__init__", with_plugin)
     monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setenv("PORTER_CACHE_GIB", "0")
 
 
 def right_weights(kind):
@@ -183,7 +182,6 @@ def experts(monkeypatch):
     monkeypatch.delitem(sys.modules, "experts", raising=False)
     module, initialise = __import__("experts"), Registry.__init__
     monkeypatch.setattr(Registry, "__init__", lambda registry: initialise(registry) or registry.add_own("x", module))
-    monkeypatch.setenv("PORTER_CACHE_GIB", "0")
     torch.manual_seed(0)
     # These weights are exact in bfloat16, so that a copy in 16 bits is the same model.
     torch.save(module.Experts().bfloat16().float().state_dict(), "source.pt")
@@ -283,11 +281,11 @@ def test_a_bug_inside_the_models_own_call_is_not_the_models(library, monkeypatch
         runner.checked_trace(normal(4, 6), "source")
 
 
-def test_a_bug_in_a_worker_on_a_derived_input_gives_status_3_and_no_port(lab):
+def test_a_bug_in_a_worker_on_a_derived_input_gives_status_3_and_no_port(torch_lab):
     bug = (
         "from porter.frameworks.torch import runner\n"
         "runner.copied = lambda tensor, right=runner.copied: right(tensor) if len(tensor) > 1 else [][0]\n"
     )
-    lab.change("oldlib", "from torch import nn", f"from torch import nn\n{bug}")
-    assert "IndexError" in run("port", "tiny", "--from", "old", "-o", "out.pt", path=lab.site, status=3).err
+    torch_lab.change("oldlib", "from torch import nn", f"from torch import nn\n{bug}")
+    assert "IndexError" in run("port", "tiny", "--from", "old", "-o", "out.pt", path=torch_lab.site, status=3).err
     assert not Path("out.pt").exists()

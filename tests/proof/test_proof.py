@@ -26,6 +26,8 @@ from porter.verdict.noise import with_noise
 from porter.verdict.pair import Pair
 from porter.verdict.standard import WithinNoise
 
+pytestmark = pytest.mark.quick
+
 
 def mlp(after=lambda values: values):
     torch.manual_seed(0)

@@ -15,6 +15,8 @@ from porter.verdict.report import Cause
 from porter.verdict.standard import Pair, WithinNoise, WithinTolerance, standard_for
 from porter.verdict.tally import Tally
 
+pytestmark = pytest.mark.quick
+
 GOOD = np.random.default_rng(0).normal(size=(2, 4)).astype(np.float32)
 
 

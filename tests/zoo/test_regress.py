@@ -17,7 +17,7 @@ from porter.support import hashing
 from porter.zoo import blame
 from zoo_kit import by_entry, edit, weights
 
-DRIFT = ("self.first(x).tanh()", "self.first(x).tanh() * 1.01")
+DRIFT = ("np.tanh(", "1.01 * np.tanh(")
 
 
 def only(document):
@@ -49,11 +49,7 @@ def test_both_libraries_drifting_alike_is_no_pass(lab):
     ("old", "new", "layer"),
     [
         ('new, "o i -> o i"', 'new, "o i -> i o"', "first"),
-        (
-            "newlib.Net().eval()",
-            "newlib.Net().eval().apply(lambda m: m.register_forward_hook(lambda *a: -a[2]))",
-            "first",
-        ),
+        ("return newlib.Net().eval()", "net = newlib.Net(); net.sign = -1; return net", "first"),
     ],
 )
 def test_a_changed_key_map_or_model_is_the_ports_fault(lab, old, new, layer):
@@ -124,7 +120,9 @@ def misbehave_on(lab, seed, action):
     digest = hashing.of_file
     edit(lab.zoo / "bad.toml", *(digest(lab.zoo / f"weights/{name}.safetensors") for name in ("net", "bad")))
     mark = float(weights(seed)["first.bias"][0])
-    lab.change("newlib", "pass", f"import os, time\n        if float(self.first.bias[0]) == {mark}: {action}")
+    lab.change(
+        "newlib", "pass", f"import os, time\n        if float(self.weights['first.bias'][0]) == {mark}: {action}"
+    )
 
 
 @pytest.mark.parametrize(
@@ -132,7 +130,7 @@ def misbehave_on(lab, seed, action):
     [
         ("os.abort()", [], "crashed"),
         ("os.kill(os.getppid(), 9); time.sleep(600)", [], "crashed"),
-        ("time.sleep(600)", ["--timeout", "25"], "timed out"),
+        ("time.sleep(600)", ["--timeout", "10"], "timed out"),
         ("held = b'x' * (2 << 30); time.sleep(600)", ["--memory", "1.5"], "out of memory"),
     ],
 )
@@ -164,7 +162,7 @@ def test_history_shows_creep_then_a_break_in_every_output(lab, browser):
     # Against noise, this drift would fail at once.
     lab.change("tiny", "[case], flavours)", "[case], flavours, tolerance=1e-4)")
     assert not only(lab.regress())["creeping"]
-    lab.change("newlib", ".tanh()", ".tanh() * 1.00004", version="1.1")
+    lab.change("newlib", "np.tanh(", "1.00004 * np.tanh(", version="1.1")
     case = only(lab.regress())
     assert (case["status"], case["creeping"]) == ("passed", True)
 

@@ -32,6 +32,8 @@ def kill_tree(process):
 
 @pytest.fixture
 def cluster(lab, tmp_path):
+    # A case must last long enough to be caught in the middle.
+    lab.change("newlib", "import numpy", "import time\ntime.sleep(2)\nimport numpy")
     started = []
 
     def dask(*arguments):

@@ -60,6 +60,7 @@ def transposed(kernel):
     return kernel.swapaxes(2, 3)
 
 
+@pytest.mark.usefixtures("in_process")
 def test_resnets_reference_catches_the_planted_faults():
     with proven("resnet-keras", "torchvision") as (first_failure, _):
         assert first_failure({"stride": "3x3"}).startswith("layer2.0")
@@ -68,6 +69,8 @@ def test_resnets_reference_catches_the_planted_faults():
         assert first_failure(**{"layer3.4.conv2.weight": transposed}).startswith("layer3.4")
 
 
+@pytest.mark.nightly
+@pytest.mark.usefixtures("in_process")
 def test_inceptions_reference_catches_the_planted_faults():
     with proven("inception_v3-keras", "torchvision") as (first_failure, plan):
         assert first_failure({"pool_padding": "counted"}).startswith("Mixed_5b.branch_pool")
@@ -78,6 +81,7 @@ def test_inceptions_reference_catches_the_planted_faults():
 
 
 @pytest.mark.parametrize("step", [16, pytest.param(1, marks=pytest.mark.nightly)])
+@pytest.mark.usefixtures("in_process")
 def test_s3fds_reference_catches_a_shuffled_tensor_at_its_layer(step):
     with proven("s3fd-deepfacelab", "face-alignment") as (first_failure, plan):
         for name in list(plan.shapes())[::step]:

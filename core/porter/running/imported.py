@@ -12,12 +12,15 @@ from typing import Any, Self
 
 from porter.support.modules import EXECUTED
 
+# Files are stamped by a coarse clock, so one that is edited just after a moment may seem to be older.
+_CLOCK_LAG_NS = 50_000_000
+
 
 class ImportWatcher:
-    """Also sees the files that are run without being imported, as by torch.hub."""
+    """Notes which files a process runs, also those that it runs without importing them, as torch.hub does."""
 
     def __init__(self) -> None:
-        self.since = time.time_ns()
+        self.since = time.time_ns() - _CLOCK_LAG_NS
         self._executed: set[str] = set()
         sys.addaudithook(self._notice)
 
@@ -47,7 +50,7 @@ class ImportedCode:
 
     @classmethod
     def of(cls, worker: Testimony) -> Self | None:
-        """With this process's own. None if a change could go unnoticed."""
+        """The code of a worker and of this process together, or None if a change to it could go unnoticed."""
         code = cls(
             {file: _status(file) for file in {*worker.files, *_imported_files()}},
             {name: _home(name) for name in worker.top_level_names},

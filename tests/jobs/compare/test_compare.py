@@ -32,6 +32,7 @@ def squeezing():
 """
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     "case", [pytest.param(case, id=case.name, marks=[pytest.mark.nightly] * case.slow) for case in faults.cases()]
 )

@@ -71,6 +71,7 @@ def for_torch(inputs):
     return torch.tensor(np.moveaxis(inputs, -1, 1) if inputs.ndim > 3 else inputs)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("name", SMALL)
 def test_small_models_in_both_directions(name):
     in_keras, in_torch, inputs = SMALL[name]
@@ -123,7 +124,7 @@ def from_loader(name, target):
 @pytest.mark.parametrize(
     ("name", "size", "stock", "cause"),
     [
-        ("resnet", 64, torchvision.models.resnet50, "stride"),
+        pytest.param("resnet", 64, torchvision.models.resnet50, "stride", marks=nightly),
         pytest.param(
             "inception_v3",
             107,
@@ -239,6 +240,7 @@ def match_two_inputs(target, out, status=0):
     return run("match", "two.py:in_torch", f"two.py:{target}", *options, status=status)
 
 
+@pytest.mark.nightly
 def test_a_plugin_for_inputs_by_name_folds_a_gamma():
     np.savez("x.npz", image=IMAGE, extra=EXTRA)
     match_two_inputs("in_keras", "net.weights.h5")

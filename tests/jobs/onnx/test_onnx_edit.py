@@ -15,6 +15,8 @@ from porter.jobs.onnx import edit as edit_job
 from porter.onnx import Batch, Cut, Insert, Preprocess, Remove, Rename, SetAttribute, edit
 from porter.support.errors import PorterError
 
+pytestmark = pytest.mark.quick
+
 FACE = """<ir_version: {ir}, opset_import: ["": 11], metadata_props: ["licence": "mine"], producer_name: "maker">
 face (float[1,3,4,5] input_xxx{listed}) => (float[1,2,20] score) {{
     features = Conv(input_xxx, kernel)

@@ -19,7 +19,7 @@ ONE_ENTRY = "--only-given-inputs"
 def port(lab, tmp_path, monkeypatch):
     """Ports, and says whether the source's library was imported."""
     monkeypatch.setenv("PORTER_CACHE", str(tmp_path / "cache"))
-    lab.change("oldlib", "from torch", "open('started', 'w').close()\nfrom torch")
+    lab.change("oldlib", "import numpy", "open('started', 'w').close()\nimport numpy")
     porter.save(weights(), "net.npz")
 
     def source_ran(*flags, status=0):
@@ -45,26 +45,26 @@ def test_only_the_same_weights_input_code_and_versions_hit(lab, port):
     assert port()
     lab.change("tiny", "import *", "import *\nedited = True")
     assert port()
-    lab.change("oldlib", ".tanh()", ".relu()")
+    lab.change("oldlib", "np.tanh(", "np.sin(")
     assert port(status=1)
 
 
 def test_another_copy_of_the_library_first_on_the_path_is_a_miss(lab, port):
     assert port()
-    Path("oldlib.py").write_text((lab.site / "oldlib.py").read_text().replace(".tanh()", ".relu()"))
+    Path("oldlib.py").write_text((lab.site / "oldlib.py").read_text().replace("np.tanh(", "np.sin("))
     assert port(status=1)
 
 
 @pytest.mark.parametrize("action", ["import runpy; runpy.run_path('stray.py')", "import os; os.utime(__file__)"])
 def test_code_that_is_off_the_path_or_changes_meanwhile_is_not_cached(lab, port, action):
     Path("stray.py").touch()
-    lab.change("oldlib", "from torch", f"{action}\nfrom torch")
+    lab.change("oldlib", "import numpy", f"{action}\nimport numpy")
     assert port() and not Path(os.environ["PORTER_CACHE"], "activations").exists()
 
 
 def test_a_hit_still_fails_a_wrong_target_and_a_damaged_entry_is_made_again(lab, port):
     assert port(ONE_ENTRY)
-    lab.change("newlib", ".tanh()", ".relu()")
+    lab.change("newlib", "np.tanh(", "np.sin(")
     # The cache gives the verdict. The source starts all the same, to be traced for the cause.
     assert "from the cache" in run("port", "tiny", "net.npz", "--force", path=lab.site, status=1).out
     (entry,) = entries()
@@ -79,7 +79,7 @@ def test_two_porters_share_a_cache_that_keeps_to_its_limit(lab, port, monkeypatc
         run("port", "tiny", "net.npz", "-o", name, ONE_ENTRY, path=lab.site)
 
     with ThreadPoolExecutor(2) as both:
-        list(both.map(other, ["a.pt", "b.pt"]))
+        list(both.map(other, ["a.safetensors", "b.safetensors"]))
     (entry,) = entries()
     monkeypatch.setenv("PORTER_CACHE_GIB", str(1.5 * entry.stat().st_size / 2**30))
     porter.save(weights(1), "net.npz")
@@ -91,7 +91,7 @@ def test_two_porters_share_a_cache_that_keeps_to_its_limit(lab, port, monkeypatc
 
 
 def test_a_source_that_starts_late_and_fails_is_no_refusal_of_a_derived_input(lab, port):
-    lab.change("oldlib", "from torch", "import os\nassert not os.path.exists('broken')\nfrom torch")
+    lab.change("oldlib", "import numpy", "import os\nassert not os.path.exists('broken')\nimport numpy")
     assert port(ONE_ENTRY)
     Path("broken").touch()
     assert "AssertionError" in run("port", "tiny", "net.npz", "--force", path=lab.site, status=2).err

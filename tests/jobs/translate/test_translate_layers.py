@@ -243,7 +243,7 @@ def test_merges(k):
     )
 
 
-@LIBRARIES
+@pytest.mark.parametrize("k", [pytest.param(tf_keras, marks=pytest.mark.nightly), keras], ids=["keras2", "keras3"])
 def test_masks_reach_every_layer_that_takes_one(k):
     n, ids = k.layers, k.Input((None,), dtype="int32")
     x = n.Embedding(11, 4, mask_zero=True)(ids)

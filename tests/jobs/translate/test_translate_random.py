@@ -69,7 +69,7 @@ def translate_a_random_model(k, draw):
     Translated(name)
 
 
-@pytest.mark.parametrize("k", [tf_keras, keras], ids=["keras2", "keras3"])
+@pytest.mark.parametrize("k", [pytest.param(tf_keras, marks=pytest.mark.nightly), keras], ids=["keras2", "keras3"])
 @settings(max_examples=10)
 @given(st.data())
 def test_random_models(k, data):
