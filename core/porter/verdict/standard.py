@@ -19,54 +19,83 @@ _LAST_PLACE = float(np.finfo(np.float32).eps)
 
 @dataclass(frozen=True)
 class Standard:
-    """The thresholds of a proof. Errors are relative L2 errors unless a field says otherwise."""
+    """The thresholds of a proof. Errors are relative L2 errors unless a field says otherwise.
+
+    `benchmarks/thresholds.py` measures them on small untrained models, and prints the figures that are quoted here.
+    """
 
     #: What the JSON report calls it.
     name: ClassVar[str]
 
     #: The largest error of a whole tensor: of an inner layer, of a weight, and under a stated tolerance, of an output.
+    #: Measured: right ports reach 3.6e-6, and a wrong epsilon at least 1.4e-3. A tanh GELU can be as small as 2.7e-5,
+    #: which is why outputs are judged against their noise by default.
     tolerance: float = 1e-4
     #: Two arrays that are this close hold the same values, whatever tolerance the user states.
+    #: Measured: another batch size moves an output by up to 1.8e-6, and another sample by at least 4.6e-2.
     same_values: float = 1e-4
 
     #: A slice of an output with an error this small agrees, whatever its noise.
+    #: Measured: shallow right ports reach 2.7e-6, and the subtlest fault 5.0e-5. A deep port's 1.2e-5 needs its noise.
     negligible: float = 3e-6
     #: The absolute error with which runtimes approximate a sigmoid, however small the result.
+    #: Measured against float64: onnxruntime is off by up to 1.7e-7, and TensorFlow by 1.4e-7.
     sigmoid_error: float = 2e-7
     #: The absolute error with which runtimes approximate other functions, such as GELU.
+    #: Measured against float64: onnxruntime's GELU is off by up to 4.5e-7, and the tanh GELU by 4.7e-4.
     function_error: float = 1e-6
     #: The largest error that is put down to the rounding of a long sum.
+    #: This is a policy: more would excuse the subtlest fault, a scale that is off by 5e-5. Measured in TensorFlow:
+    #: 50,176 random terms round by 3.3e-6 and 3,136 equal ones by 2.0e-5, but 12,544 equal ones by 7.5e-5.
     most_sum_rounding: float = 5e-5
     #: The error that each of many equal terms adds to a sum, since they all round the same way.
+    #: Measured: TensorFlow's mean or average pool drifts by up to 7.3e-9 a term, and this allows 7.5e-9.
     drift_per_term: float = _LAST_PLACE / 16
 
     #: A slice agrees if its error is at most this many times its noise.
+    #: Measured: right ports reach 3.7, or 12.0 if negligible errors count too, and the subtlest fault 136.
     noise_multiple: float = 12
     #: A slice of few values can have almost no noise by chance, so noise has a floor: this quantile of the output's.
+    #: Measured: it lowers the ratio of right ports from 19.2 to 12.0, and leaves the subtlest fault's at 136.
     noise_floor_quantile: float = 0.15
     #: That floor raises a slice's own noise by at most this factor.
+    #: Measured: one value's noise falls up to 12.0 times below the floor. A fault in a small channel has a ratio of 23
+    #: with this limit, and would pass at 10.6 without it.
     most_noise_raised: float = 20
     #: The target's noise counts up to this many times the source's. A less stable target has a fault of its own.
+    #: Measured: right ports reach 2.1, and a target that computes x as 1001x - 1000x has 8.6 to 43.
     most_relative_noise: float = 10
     #: An error of this many times the noise fails at once, with no further runs to measure the noise.
+    #: Measured after one run: right ports reach 264, and a flipped kernel at least 984,167.
     hopeless_ratio: float = 3000
     #: Noise that excuses a larger error would excuse a fault as well, so the proof is then inconclusive.
+    #: This is a policy. Measured: a wrong epsilon is at least 1.4e-3, but a tanh GELU at most 2.0e-4, so noise just
+    #: below this limit can still hide a subtle fault.
     most_excused: float = 1e-3
     #: Two right computations in 16 bits can differ by this much.
+    #: Measured against float32: float16 reaches 1.4e-2. bfloat16 reaches 1.0e-2 in shallow models, and 5.1e-2, just
+    #: over this limit, in a deep one.
     rounding_16_bits: float = 5e-2
 
     #: A value that moves this far is unstable: under a nudge, or with the other samples of its batch.
+    #: Measured: right ports move by up to 9.4e-6. One batch norm in training mode moves an output by 7.5e-4 to 1.7e-2
+    #: on images of noise, so this limit misses it for 7 of 10 seeds.
     unstable: float = 1e-2
     #: A difference this large is no rounding, even where the outputs do not show it.
+    #: Measured: the worst value of a right port is off by 2.0e-5, and that of a flipped kernel by at least 0.3.
     gross: float = 1e-2
     #: A term that is this much smaller than its sum can be wrong without the sum showing it.
+    #: This follows from `tolerance`: such a term can be 10% off, and move its sum by only 1e-4.
     drowned: float = 1e-3
 
     #: The largest error of a gradient. One jumps where a ReLU changes sides, and a cut path is off by its whole size.
+    #: Measured on a transformer block, which has no ReLU: right ports reach 5.5e-7, and a cut branch at least 0.5.
     gradient_tolerance: float = 1e-2
     #: A gradient that is zero but for rounding, like a key bias's, is measured against this share of the largest.
+    #: Measured: a key bias's share reaches 5.1e-9, and the smallest true gradient's is 1.5e-2.
     gradient_floor: float = 1e-4
     #: An output that is this close to 1 or -1 is saturated, and its gradient is all rounding.
+    #: Measured: the gradient of TensorFlow's tanh is off by up to 1.6e-4 at this distance, and by 2.7e-2 at 1e-5.
     saturated: float = 1e-3
 
     def judge(self, pair: Pair) -> Judgement:
