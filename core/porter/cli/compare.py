@@ -156,7 +156,7 @@ def match(
         )
     lines = list(of_report(found.report, f"with the matched weights, {target} gives the same outputs as {source}"))
     if found.placed:
-        lines += text.entry("tensors", [f"{len(found.key_map)} placed"])
+        lines += text.entry("tensors", [f"{len(found.key_map)} of the target's were filled from the source"])
     lines += text.entry("wrote", [", ".join(map(str, filter(None, written.values()))) or "nothing"])
     if plugin and written["plugin"]:
         lines += ["Next:", *_next_steps(plugin, command.plugin_name(plugin))]

@@ -105,6 +105,6 @@ def _lines(result: "Edited") -> Iterator[str]:
         yield from of_report(result.report, "the edited model gives the same outputs as the original")
     moved = []
     for name, error in result.moved.items():
-        moved.append(f"{name}: its shape changed" if error is None else f"{name}: by {error:.2g}")
+        moved.append(f"{name}: its shape changed" if error is None else f"{name}: by a relative error of {error:.2g}")
     yield from text.entry("moved", moved)
     yield from text.entry("wrote", [str(result.output or "nothing")])

@@ -19,9 +19,10 @@ def _accounts(plan: Plan) -> Iterator[str]:
     # The pieces of a tensor that both sides fuse are one step to the reader.
     distinct = {(step.action, step.source, step.target) for step in plan.steps}
     counts = collections.Counter[str](action for action, _, _ in distinct)
-    words = {"map": "mapped", "tie": "tied", "fill": "filled", "fold": "folded", "drop": "dropped"}
-    actions = ", ".join(f"{counts[action]} {word}" for action, word in words.items() if counts[action])
-    yield f"{len(read)} read, {len(written)} written: {actions}"
+    words = {"map": "mapped", "tie": "tied", "fill": "filled with a constant", "fold": "folded", "drop": "dropped"}
+    written_as = ", ".join(f"{counts[action]} {words[action]}" for action in ("map", "tie", "fill") if counts[action])
+    not_written = [f"{counts[action]} {words[action]}" for action in ("fold", "drop") if counts[action]]
+    yield ", ".join([f"{len(read)} read", *not_written, f"{len(written)} written ({written_as})"])
     for what, inference_only in plan.folds.items():
         yield f"folded {what} (exact in inference only)" if inference_only else f"folded {what}"
     reasons = collections.Counter(step.detail for step in plan.steps if step.action == "drop")
@@ -48,9 +49,9 @@ def _what_ran(result: "Port") -> str:
     if result._into:
         return f"your own class, {result._into}"
     if flavour.rewritten and not stock.patches and not stock.arguments:
-        return f"the plugin's copy of the {flavour.name} model"
+        return f"{flavour.name}'s model as the plugin rewrote it"
     if stock.needs_patch:
-        return f"the {flavour.name} class as load() patches it ({_traits(stock.patches)})"
+        return f"the {flavour.name} class, with its {' and '.join(stock.patches)} patched by load()"
     if stock.arguments and not stock.default_agrees:
         return f"the {flavour.name} class, built with {_traits(stock.arguments)}"
     return f"the unmodified {flavour.name} class"
@@ -64,7 +65,7 @@ def _stock_warning(result: "Port") -> list[str]:
     if stock.default_agrees is None and result.passed is None:
         return [f"{plain_class} lacks {_traits(stock.arguments | stock.patches)}, and may answer wrongly.", advice]
     if stock.default_agrees is False:
-        size = "in shape" if stock.default_error is None else f"by {stock.default_error:.2g}"
+        size = "in shape" if stock.default_error is None else f"by a relative error of {stock.default_error:.2g}"
         return [f"{plain_class} loads these weights, but its outputs are off {size}.", advice]
     return []
 

@@ -49,7 +49,10 @@ def _comparisons(report: Report) -> Iterator[str]:
         yield f"{tensors}{on_inputs}; {len({probe.name for probe in failed})} could not be judged"
     else:
         yield f"{tensors}{on_inputs}; {len({probe.name for probe in failed})} off by more than {limit}"
-    yield f"largest relative error {_number(worst.error)}, at {worst.target}"
+    if worst.error == 0 and not failed:
+        yield "every value is identical"
+    else:
+        yield f"largest relative error {_number(worst.error)}, at {worst.target}"
 
 
 def _samples(report: Report) -> Iterator[str]:
@@ -67,7 +70,7 @@ def findings(report: Report) -> Iterator[str]:
         yield from entry("cause", f"{report.cause.kind}: {report.cause.message}".split("\n"))
     derived_input = report.derived_input_note
     if derived_input:
-        yield from entry("input", [derived_input])
+        yield from entry("only on", [derived_input])
     yield from entry("assumed", report.assumptions)
     if report.unproven:
         yield from entry("unproven", [f"no compared value depends on {some(names.brief(report.unproven), 4)}"])

@@ -109,8 +109,8 @@ class Source:
         flavour = self.model.flavour
         framework = framework_of(flavour)
         if flavour.rewritten:
-            return f"the plugin's {framework.title or framework.name} copy of the {flavour.name} model"
-        return f"the {flavour.name} model as the plugin builds it"
+            return f"{flavour.name}'s model as the plugin rewrote it in {framework.title or framework.name}"
+        return f"{flavour.name}'s own class, built by the plugin"
 
     def description(self) -> str:
         """What a port is judged against when no model of the file's own is run."""
@@ -146,7 +146,9 @@ class Source:
                 found.append(f"{trait.name}={spelled(settings[trait.name])} ({trait.help}); if not, give {change}")
         found += self.guesses
         if "preprocess" in self.assumed:
-            found.append(f"trained on {in_words(settings['preprocess'])}; if not, give --option channels=, mean=, std=")
+            preprocess = settings["preprocess"]
+            as_options = " ".join(f"--option {key}={spelled(preprocess[key])}" for key in ("channels", "mean", "std"))
+            found.append(f"trained on {in_words(preprocess)}; if not, change the values in {as_options}")
         return found
 
 
