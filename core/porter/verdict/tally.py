@@ -173,7 +173,7 @@ class Tally:
             notes.append(f"These layers differ, but the outputs do not: {some(list(self._differing_layers), 3)}.")
         if constant := self._dependence.constant_outputs():
             notes.append(
-                f"Some outputs did not change with the input, so the proof rests on the other outputs, or on the logits "
+                "Some outputs did not change with the input, so the proof rests on the other outputs, or on the logits "
                 f"before a last softmax or sigmoid: {some(constant)}."
             )
         return notes
