@@ -3,6 +3,7 @@
 import copy
 import math
 import warnings
+from dataclasses import replace
 
 import keras
 import numpy as np
@@ -242,7 +243,7 @@ def test_single_operations(join, words, in_onnx):
     source, x = Net(run(lambda a, b: a + 0.2 * b), **parts), normal(5, 4)
     target = twin(source, run(join))
     report = porter.compare(source, exported(target, x) if in_onnx else target, x)
-    report.cause = type(report.cause)(report.cause.kind, report.cause.message.lower())
+    report = replace(report, cause=replace(report.cause, message=report.cause.message.lower()))
     check(report, "operation", words, None if in_onnx else "head")
 
 

@@ -98,7 +98,7 @@ def test_traits_travel_with_the_port(upstream):
     assert "its record" in run("verify", "resnet", "first.pt", *reference).out
     stock = run("verify", "resnet", "bare.pt", *reference, "--json", "--report", "r.html", status=1).json
     assert "layer2.0.bn1" in Path("r.html").read_text()
-    assert stock["first_divergence"] == "layer2.0.bn1" and "stock" in stock["notes"][0]
+    assert stock["first_divergence"] == "layer2.0.bn1" and "default settings" in stock["notes"][0]
     assert stock["cause"]["kind"] == "stride" and "stride=1x1" in stock["cause"]["message"]
 
 

@@ -64,7 +64,7 @@ def test_a_streamed_proof_passes(name, monkeypatch):
     monkeypatch.setenv("PORTER_STREAM_MIB", "0")
     report = porter.port(ARCHITECTURES[name], MADE / name, out="out").report
     assert report.passed and not report.unproven
-    assert any("a module at a time" in note for note in report.notes)
+    assert any("one module at a time" in note for note in report.notes)
 
 
 @nightly

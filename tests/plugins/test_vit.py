@@ -31,8 +31,8 @@ def test_the_trained_vit_ports_to_timm(back):
         )
 
 
-def test_a_pt_file_is_for_timm_unless_torchvision_is_named():
-    assert run("port", "vit", "--from", "timm", "-o", "out.pt", "--dry-run", "--json").json["to"] == "timm"
+def test_a_pt_file_from_timm_is_for_torchvision():
+    assert run("port", "vit", "--from", "timm", "-o", "out.pt", "--dry-run", "--json").json["to"] == "torchvision"
 
 
 @pytest.mark.nightly

@@ -42,7 +42,10 @@ def test_the_command_writes_a_class_that_needs_only_torch():
     ).save("m.h5")
     Path("mine.py").write_text("def scale(x):\n    return x / 2\n")
     done = run("translate", "m.h5", "-o", "out/net.pt", "--layer", "scale=mine.py:scale", "--report", "r.html")
-    assert done.out.startswith("Proven: the new class Net equals m.h5") and "(batch, 3, 7, 7)" in done.out
+    assert (
+        done.out.startswith("Proven: the new class Net gives the same outputs as m.h5")
+        and "(batch, 3, 7, 7)" in done.out
+    )
     assert sorted(path.name for path in Path("out").iterdir()) == ["net.pt", "net.pt.porter.json", "net_pt.py"]
     assert "Proven" in Path("r.html").read_text()
     for command in (["check", "--isolated"], ["format", "--check", "--isolated", "--line-length=120"]):

@@ -23,6 +23,10 @@ CHAINS = {
             n.Conv2D(2, 1, 2),
         ],
     ),
+    "norm over the width of one row": lambda n: (
+        (5, 8, 1),
+        [n.Conv2D(2, (4, 1)), n.MaxPooling2D((3, 1), 2, "same"), n.BatchNormalization(axis=2)],
+    ),
     "transposed": lambda n: (
         ANY_IMAGE,
         [

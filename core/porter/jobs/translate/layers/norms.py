@@ -31,13 +31,20 @@ def _with_channels_second(code: Code, x: Value, axis: int) -> Value:
     return code.tensor(x) if is_there else code.arranged(x, second(x.rank, axis))
 
 
+def _for_batch_norm(code: Code, x: Value, axis: int) -> Value:
+    """Over an axis other than the channels, leave axes of length 1 out. With them, torch's CPU gradient is wrong."""
+    if axis in ((1, x.rank - 1) if x.channels is None else (x.channels,)):
+        return _with_channels_second(code, x, axis)
+    return code.arranged(x, tuple(at for at in second(x.rank, axis) if at in (0, axis) or x.shape[at] != 1))
+
+
 def _batch_norm(code: Code, step: Step, x: Value) -> Value:
     weights, settings = code.weights(), step.settings
-    x = _with_channels_second(code, x, _axes(step)[0])
+    x = _for_batch_norm(code, x, _axes(step)[0])
     count = weights["moving_mean"].size
     tensors, fixed = _affine(weights, (count,))
     constructor = call(
-        f"nn.BatchNorm{max(x.rank - 2, 1)}d",
+        f"nn.BatchNorm{max(len(x.order) - 2, 1)}d",
         count,
         eps=unless(settings["epsilon"], 1e-5),
         momentum=unless(round(1 - settings.get("momentum", 0.9), 12), 0.1),
