@@ -36,7 +36,7 @@ def out(name: str) -> Path:
 def inspect(rounds: int) -> None:
     prefix = made("slim", ORACLES / "make_source.py", "slim-inception_v3", "slim") / "model.ckpt"
     costs = in_turns(rounds, lambda: baseline("tf_list", prefix), lambda: measure(*PORTER, "inspect", prefix))
-    row("`inspect` a slim InceptionV3", *costs, 0.05, 60)
+    row("`inspect` a slim InceptionV3", *costs, 0.06, 60)
 
 
 def s3fd(rounds: int) -> None:

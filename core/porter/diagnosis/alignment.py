@@ -51,6 +51,12 @@ def only_moves(call: Call) -> bool:
     return views.same_values(call.inputs[0], np.concatenate([values.ravel() for values in call.outputs]))
 
 
+def has_makers(call: Call) -> bool:
+    """Whether the trace shows where each operand came from. A runner may record its layers alone."""
+    made = [values for parent in call.parents for values in parent.outputs]
+    return all(any(operand is values for values in made) for operand in call.inputs)
+
+
 def maker(call: Call, operand: Array) -> Call:
     return next(parent for parent in call.parents if any(values is operand for values in parent.outputs))
 

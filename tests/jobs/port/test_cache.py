@@ -64,13 +64,14 @@ def test_code_that_is_off_the_path_or_changes_meanwhile_is_not_cached(lab, port,
 
 def test_a_hit_still_fails_a_wrong_target_and_a_damaged_entry_is_made_again(lab, port):
     assert port(ONE_ENTRY)
-    (entry,) = entries()
     lab.change("newlib", "np.tanh(", "np.sin(")
     # The cache gives the verdict. The source starts all the same, to be traced for the cause.
-    assert "from the cache" in run("port", "tiny", "net.npz", "--force", path=lab.site, status=1).out
-    data = bytearray(entry.read_bytes())
-    data[500] ^= 1
-    entry.write_bytes(data)
+    said = run("port", "tiny", "net.npz", "--force", path=lab.site, status=1).out
+    assert "from the cache" in said and "A bug in porter" not in said
+    for entry in entries():
+        data = bytearray(entry.read_bytes())
+        data[500] ^= 1
+        entry.write_bytes(data)
     assert port(status=1)
 
 

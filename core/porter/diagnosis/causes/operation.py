@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from porter.diagnosis import relation
-from porter.diagnosis.alignment import Stretch, common_name, maker, only_moves
+from porter.diagnosis.alignment import Stretch, common_name, has_makers, maker, only_moves
 from porter.diagnosis.causes import positions
 from porter.diagnosis.site import Finding, Site, Stretches, contrast
 from porter.proof import views
@@ -39,7 +39,7 @@ def explain_drowned(site: Site) -> Finding | None:
     if (sides := site.operations) is None:
         return None
     theirs, ours = _origin(sides.source.end), _origin(sides.target.end)
-    if common_name(theirs) != common_name(ours):
+    if common_name(theirs) != common_name(ours) or not (has_makers(theirs) and has_makers(ours)):
         return None
     for expected, actual in zip(theirs.inputs, ours.inputs, strict=False):
         if site.tolerance < views.closest([expected], [actual]).error < np.inf:
@@ -131,6 +131,8 @@ def _other_dilation(site: Site, theirs: list[Call], ours: list[Call]) -> Finding
 
 def _same_operation(site: Site, sides: Stretches, theirs: Call, ours: Call, has_same_steps: bool) -> Finding | None:
     """Both sides first differ at the same kind of operation: find which operand, argument or constant differs."""
+    if not (has_makers(theirs) and has_makers(ours)):
+        return None
     strays = [values for values in ours.inputs if not _is_among(values, theirs.inputs, site.tolerance)]
     if strays or len(ours.inputs) != len(theirs.inputs):
         missed = [values for values in theirs.inputs if not _is_among(values, ours.inputs, site.tolerance)]
