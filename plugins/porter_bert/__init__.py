@@ -28,15 +28,16 @@ bert = Architecture(
     counts=("depth",),
     dimensions={"width": 128, "hidden": 160, "vocabulary": 101, "positions": 48, "segments": 2, "classes": 3},
     traits=[
-        Trait("heads", "the number of attention heads", cause="attention"),
+        Trait("heads", "the number of attention heads", cause="attention", asked=True),
         Trait("activation", "GELU's form, or another function", ("gelu_tanh", "gelu_erf", "relu"), "activation"),
         Trait("epsilon", "the layer norms' epsilon", cause="norm-epsilon"),
-        Trait("classifies", "what the classifier labels", ("sequences", "tokens")),
+        Trait("classifies", "what the classifier labels", ("sequences", "tokens"), asked=True),
     ],
     inputs=Tokens("vocabulary", segments="token_type_ids", segment_count="segments"),
     lookalike=_lookalike,
     check=canonical.check,
     streams=True,
+    special_tokens={"pad_token_id": ("[PAD]",)},
 )
 
 

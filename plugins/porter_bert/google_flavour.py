@@ -12,6 +12,7 @@ _SCOPES = {
     "proj": "attention/output/dense", "norm1": "attention/output/LayerNorm",
     "fc1": "intermediate/dense", "fc2": "output/dense", "norm2": "output/LayerNorm",
 }  # fmt: skip
+_DROPOUT = ("hidden_dropout_prob", "attention_probs_dropout_prob")
 _HEADS = {"next_sentence": "cls/seq_relationship/", "classifier": "", "span": "cls/squad/"}
 
 
@@ -52,11 +53,14 @@ def _taps(settings: Settings) -> Iterator[Tap]:
 def _traits(config: Fields, _: Settings) -> Settings:
     # Google's config says gelu, but its code computes the tanh approximation.
     activation = config.choice("hidden_act", {"gelu": "gelu_tanh", "relu": "relu"}, "gelu")
-    return {"heads": config.count("num_attention_heads", 12), "activation": activation}
+    traits = {"heads": config.count("num_attention_heads", 12), "activation": activation}
+    rates = {field: config[field] for field in _DROPOUT if field in config}
+    return {**traits, "dropout_rates": rates} if rates else traits
 
 
 def _config(settings: Settings) -> Settings:
-    return {**sizes_for(settings), "hidden_act": "relu" if settings["activation"] == "relu" else "gelu"}
+    rates = {field: rate for field, rate in settings.get("dropout_rates", {}).items() if field in _DROPOUT}
+    return {**sizes_for(settings), "hidden_act": "relu" if settings["activation"] == "relu" else "gelu", **rates}
 
 
 # The released configs also have fields that its code never reads.
@@ -64,14 +68,22 @@ _CONFIG = JsonConfig(
     name="bert_config.json",
     arguments=_config,
     traits=_traits,
-    harmless=("*_dropout_prob", "initializer_range", "directionality", "pooler_*"),
+    harmless=("initializer_range", "directionality", "pooler_*"),
 )
+
+
+def _was_trained(listing: Listing, variable: str) -> bool:
+    """The optimiser keeps its moments only for the variables that get a gradient."""
+    return any(f"{variable}/" in name for name in listing.shapes)
 
 
 def _stated(listing: Listing, settings: Settings) -> Settings:
     stated = {"epsilon": 1e-12, **(_CONFIG.stated(listing, settings) or {})}
     if not settings["classifier"]:
         stated["classifies"] = "sequences"
+    elif not settings["pooler"] or _was_trained(listing, "output_weights"):
+        # Its BertModel always builds a pooler, but only a classifier of sequences trains it.
+        stated["classifies"] = "sequences" if _was_trained(listing, "pooler/dense/kernel") else "tokens"
     # Its scripts take this as a flag, so only the vocabulary tells.
     if listing.folder and (vocabulary := listing.folder / "vocab.txt").is_file():
         words = vocabulary.read_text(encoding="utf-8-sig", errors="replace").split()

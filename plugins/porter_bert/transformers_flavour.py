@@ -111,6 +111,12 @@ def _traits(config: Fields, settings: Settings) -> Settings:
     return {**traits, "classifies": "tokens"} if "ForTokenClassification" in saved_by else traits
 
 
+def _stated(listing: Listing, settings: Settings) -> Settings:
+    # Only the class for sequences has both a classifier and a pooler.
+    is_tagger = settings["classifier"] and not settings["pooler"]
+    return {"classifies": "tokens" if is_tagger else "sequences", **(_CONFIG.stated(listing, settings) or {})}
+
+
 def _folder(settings: Settings) -> dict[str, str]:
     files = _CONFIG.folder(settings)
     if "lower_case" in settings:
@@ -146,6 +152,6 @@ flavour = Flavour(
     carries=TransformersConfig.TEXT_FILES,
     configured=True,
     standardise=_standardise,
-    stated=_CONFIG.stated,
+    stated=_stated,
     assumes=canonical.usual,
 )

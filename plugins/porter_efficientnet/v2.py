@@ -60,6 +60,10 @@ def _released_by_timm(size: Settings) -> Settings:
     return {} if size["size"].startswith("B") else {"preprocess": Preprocess.PLUS_MINUS_ONE.setting()}
 
 
+def _released_by_torchvision(size: Settings) -> Settings:
+    return {"preprocess": Preprocess.PLUS_MINUS_ONE.setting()} if size["size"] == "L" else {}
+
+
 def _keras(settings: Settings) -> Any:
     inside = is_preprocessed_so(settings, _own_preprocessing(settings))
     return keras_application(f"EfficientNetV2{settings['size']}", settings, include_preprocessing=inside)
@@ -99,6 +103,10 @@ efficientnet_v2 = family(
     torchvision=Twin(
         _torchvision,
         {"epsilon": 1e-3, "padding": "symmetric"},
-        more={"has": lambda size: size["size"] in _STAGES, "patches": ("epsilon",)},
+        more={
+            "has": lambda size: size["size"] in _STAGES,
+            "patches": ("epsilon",),
+            "assumes": _released_by_torchvision,
+        },
     ),
 )

@@ -26,7 +26,7 @@ gpt2 = Architecture(
     counts=("depth",),
     dimensions={"width": 128, "hidden": 512, "vocabulary": 101, "positions": 48},
     traits=[
-        Trait("heads", "the number of attention heads", cause="attention"),
+        Trait("heads", "the number of attention heads", cause="attention", asked=True),
         Trait("activation", "GELU's form, or another function", ("gelu_tanh", "gelu_erf", "relu"), "activation"),
         Trait("epsilon", "the layer norms' epsilon", cause="norm-epsilon"),
     ],
@@ -34,6 +34,7 @@ gpt2 = Architecture(
     lookalike=_lookalike,
     check=canonical.check,
     streams=True,
+    special_tokens=dict.fromkeys(("bos_token_id", "eos_token_id"), ("<|endoftext|>",)),
 )
 
 

@@ -25,10 +25,10 @@ llama = Architecture(
     counts=("depth",),
     dimensions={"width": 128, "queries": 128, "keys": 64, "hidden": 352, "vocabulary": 101},
     traits=[
-        Trait("heads", "the number of query heads", cause="attention"),
-        Trait("epsilon", "the RMS norms' epsilon", cause="norm-epsilon"),
-        Trait("rope_theta", "the base of RoPE's frequencies", cause="positions"),
-        Trait("rope_scaling", "how RoPE is stretched", ("none", "llama3", "linear"), "positions"),
+        Trait("heads", "the number of query heads", cause="attention", asked=True),
+        Trait("epsilon", "the RMS norms' epsilon", cause="norm-epsilon", asked=True),
+        Trait("rope_theta", "the base of RoPE's frequencies", cause="positions", asked=True),
+        Trait("rope_scaling", "how RoPE is stretched", ("none", "llama3", "linear"), "positions", asked=True),
         Trait("rope_factor", "by how much RoPE is stretched", cause="positions"),
         Trait("rope_low", "llama3 scaling's low_freq_factor", cause="positions"),
         Trait("rope_high", "llama3 scaling's high_freq_factor", cause="positions"),
@@ -39,6 +39,7 @@ llama = Architecture(
     lookalike=_lookalike,
     check=canonical.check,
     streams=True,
+    special_tokens={"bos_token_id": ("<s>", "<|begin_of_text|>"), "eos_token_id": ("</s>", "<|end_of_text|>")},
 )
 
 

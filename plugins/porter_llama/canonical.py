@@ -37,13 +37,19 @@ def probes(settings: Settings) -> Iterator[Probe]:
     yield from (Probe("norm"), Probe("logits", output=True))
 
 
+def _nearest_heads(settings: Settings, head_width: int) -> int:
+    """The number of heads that fits the tensors and comes nearest to this width."""
+    fitting = [heads for heads in range(1, settings["queries"] + 1) if not check({**settings, "heads": heads})]
+    return min(fitting, key=lambda heads: abs(settings["queries"] // heads - head_width), default=1)
+
+
 def usual(settings: Settings) -> Settings:
     """Return the default traits, which are those of the Llama release that has these sizes."""
     is_third = settings["vocabulary"] == LARGE_VOCABULARY
     is_small = is_third and (settings["width"], settings["depth"]) in _SMALL
     head_width = 64 if is_small and settings["width"] == 2048 else 128
     return {
-        "heads": max(settings["queries"] // head_width, 1),
+        "heads": _nearest_heads(settings, head_width),
         "rope_theta": 500000.0 if is_third else 10000.0,
         "rope_factor": 32.0 if is_small else 8.0,
         "context": 131072 if settings.get("rope_scaling") == "llama3" else 8192 if is_third else 4096,

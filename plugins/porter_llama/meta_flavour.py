@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from porter.plugin import Fields, Flavour, Ignore, JsonConfig, Listing, Map, PorterError, Ranks, Rule, Settings, Tap
 
-from . import canonical
+from . import canonical, frequencies
 from .meta_axes import split_axes
 from .meta_params import hidden_width, params_for
 
@@ -64,8 +64,9 @@ def _traits(params: Fields, settings: Settings) -> Settings:
     if hidden_width(settings["width"], params.count("multiple_of", 256), multiplier) != settings["hidden"]:
         raise params.invalid("multiple_of", f"such that, with ffn_dim_multiplier, its MLP is {settings['hidden']} wide")
     traits = {"heads": params.count("n_heads", 32), "epsilon": params.positive("norm_eps", 1e-5), **_rope(params)}
-    if complaint := canonical.check({**settings, **traits}):
-        raise PorterError(complaint)
+    if canonical.check({**settings, **traits}):
+        rows = f"{settings['queries']} rows of queries and {settings['keys']} of keys"
+        raise params.invalid("n_heads", f"a number of heads that fits its {rows}")
     return traits
 
 
@@ -81,7 +82,10 @@ def _stated(listing: Listing, settings: Settings) -> Settings:
         )
     # It stores a tied head twice.
     tied = listing.is_copy("output.weight", "tok_embeddings.weight")
-    return {**(_CONFIG.stated(listing, settings) or {}), "tied": tied}
+    in_params = _CONFIG.stated(listing, settings)
+    # The code of Llama 1 and 2 fixes the base, and that of Llama 3 has its own default.
+    in_code = {"rope_theta": canonical.usual(settings)["rope_theta"]} if in_params else {}
+    return {**in_code, **frequencies.traits(listing, settings), **(in_params or {}), "tied": tied}
 
 
 def _folder(settings: Settings) -> dict[str, str]:

@@ -2,9 +2,21 @@
 
 from collections.abc import Iterator
 
-from porter.plugin import Fields, Flavour, Ignore, Map, PorterError, Rule, Settings, Tap, Tied, TransformersConfig
+from porter.plugin import (
+    Fields,
+    Flavour,
+    Ignore,
+    Listing,
+    Map,
+    PorterError,
+    Rule,
+    Settings,
+    Tap,
+    Tied,
+    TransformersConfig,
+)
 
-from . import canonical
+from . import canonical, frequencies
 from .transformers_config import config_for
 
 _MODULES = {
@@ -82,6 +94,12 @@ _CONFIG = TransformersConfig(
     tied=("lm_head.weight", "embed_tokens.weight"),
 )  # fmt: skip
 
+
+def _stated(listing: Listing, settings: Settings) -> Settings | None:
+    """The class never reads stored frequencies, so they count only where there is no config."""
+    return _CONFIG.stated(listing, settings) or frequencies.traits(listing, settings) or None
+
+
 flavour = Flavour(
     "transformers",
     framework="torch",
@@ -95,6 +113,6 @@ flavour = Flavour(
     carries=TransformersConfig.TEXT_FILES,
     configured=True,
     standardise=_CONFIG.standardise,
-    stated=_CONFIG.stated,
+    stated=_stated,
     assumes=canonical.usual,
 )

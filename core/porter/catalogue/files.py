@@ -12,11 +12,11 @@ import numpy as np
 
 from porter.catalogue import hub
 from porter.catalogue.registry import Registry
-from porter.formats import dtypes, locate, ranks, shards
+from porter.formats import dtypes, locate, shards
 from porter.formats.checkpoint import Array, Checkpoint, Format, Tensor
 from porter.formats.faults import FormatError, reading
 from porter.formats.tree import flatten, is_plain
-from porter.support import swapping
+from porter.support import reads, swapping
 from porter.support.errors import PorterError, some
 from porter.support.staging import staged
 
@@ -48,20 +48,23 @@ def open_with(registry: Registry, path: PathLike, beside: Sequence[str] = ()) ->
 
 
 def earlier_shards(out: Path) -> Iterator[Path]:
-    """Yield the files of an earlier write to this name, which would shadow the new one.
+    """Yield the files that make up the checkpoint of this name. Only its index says which shards those are.
 
     It is lazy because another process may still be adding to them.
     """
-    if out.suffix == ".ckpt":
+    if out.suffix.lower() == ".ckpt":
         yield out
-        yield from out.parent.glob(f"{glob.escape(out.name)}.data-?????-of-?????")
-    if ranks.NAME.fullmatch(out.name) and out.parent.is_dir():
-        yield from ranks.files_beside(out)
-    if out.suffix == ".safetensors":
-        yield from (out, out.with_name(out.name + shards.INDEX))
-        yield from out.parent.glob(f"{glob.escape(out.stem)}-?????-of-?????.safetensors")
+        if out.with_name(f"{out.name}.index").is_file():
+            yield from out.parent.glob(f"{glob.escape(out.name)}.data-?????-of-?????")
+    if out.suffix.lower() == ".safetensors":
+        index = out.with_name(out.name + shards.INDEX)
+        yield from (out, index)
+        own_shards = out.parent.glob(f"{glob.escape(out.stem)}-?????-of-?????{out.suffix}")
+        named = shards.named_in(index)
+        yield from (shard for shard in own_shards if shard.name in named)
 
 
+@reads.command()
 def save(tensors: Mapping[str, Any], path: PathLike) -> None:
     """Write arrays in the format that the name's ending chooses. An existing file is replaced, whole or not at all."""
     out = Path(path).expanduser()
@@ -73,7 +76,8 @@ def save(tensors: Mapping[str, Any], path: PathLike) -> None:
     require_readable(checkpoint, checkpoint.path)
     if not checkpoint.tensors:
         raise PorterError(f"there are no tensors to write to {out}. Give a mapping from names to arrays.")
-    with staged(out, sources=checkpoint.files, may_replace=lambda _: True) as stage:
+    reads.add(*checkpoint.files)
+    with staged(out, may_replace=lambda _: True) as stage:
         with reading(checkpoint.path if checkpoint.files else out, os_errors=False):
             write(form, checkpoint, stage.folder / out.name)
         stage.commit(earlier_shards(out))

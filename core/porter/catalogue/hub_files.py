@@ -1,13 +1,12 @@
 """Which of a repository's files are the weights, and which are read together with them."""
 
 import fnmatch
-import json
 import posixpath
 import re
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
-from porter.formats import onnx_locations, ranks
+from porter.formats import onnx_locations, ranks, shards
 from porter.formats.faults import reading
 from porter.formats.locate import USUAL_NAMES
 from porter.support.errors import PorterError, some
@@ -24,7 +23,11 @@ _NO_WEIGHTS = re.compile(
 _SHARD = re.compile(r".*(-\d{5}-of-\d{5}(\.[\w-]+)?\.(safetensors|bin)|_\d{5}\.weights\.h5)")
 _GGUF_PART = re.compile(r"(.*)-\d{5}-of-\d{5}\.gguf")
 _EARLIER_STEP = re.compile(r"(checkpoint-\d+|last-checkpoint)/.*")
-_CONFIGS = ("config.json", "preprocessor_config.json", "processor_config.json")
+#: They say what the weights compute.
+_CONFIGS = (
+    "config.json", "preprocessor_config.json", "processor_config.json", "metadata.json", "modules.json",
+    "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin",
+)  # fmt: skip
 _VARIABLES = "variables/variables.index"
 _SAVED_MODEL = ("saved_model.pb", "keras_metadata.pb", _VARIABLES)
 
@@ -85,14 +88,6 @@ def _named_inside(local: Path) -> set[str]:
         with reading(local):
             if local.suffix == ".onnx":
                 return onnx_locations.locations(local)
-            return _shards(local) if local.suffix == ".json" else set()
+            return shards.named_in(local) if local.suffix == ".json" else set()
     except PorterError:
         return set()  # its reader says better what is wrong with it
-
-
-def _shards(index: Path) -> set[str]:
-    shards: set[str] = set()
-    for home in json.loads(index.read_bytes()).get("weight_map", {}).values():
-        # Keras gives a list for a layer that spans several shards.
-        shards.update(map(str, home if isinstance(home, list) else [home]))
-    return shards

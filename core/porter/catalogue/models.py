@@ -11,10 +11,15 @@ from porter.catalogue.registry import Registry
 from porter.formats import onnx_weights
 from porter.formats.faults import reading
 from porter.frameworks.framework import Framework, Opening
+from porter.support import code_files, reads
 from porter.support.errors import PorterError
 from porter.support.modules import build_from
 
 _ADDRESS = re.compile(r"(hf|https?):[/\\]")
+_PARTS_OF_A_FOLDER = (
+    "*.pb", "*.pbtxt", "*.meta", "variables/*", "assets/*", "config.json", "metadata.json", "model*.weights.h5",
+    "model*.safetensors", "pytorch_model*.bin", "*.index.json", "*.index", "*.data-*",
+)  # fmt: skip
 _FACTORY = re.compile(r".+:[^\W\d][\w.]*")
 
 
@@ -37,6 +42,18 @@ def is_factory(name: str) -> bool:
     is_prefix = path.parent.is_dir() and any(file.name.startswith(f"{path.name}.") for file in path.parent.iterdir())
     is_module = name.isidentifier() and (not is_prefix or Path(f"{name}.py").exists())
     return bool(_FACTORY.fullmatch(name)) or is_module or path.suffix == ".py"
+
+
+def protect(*given: object) -> None:
+    """Count as read the files of the models that these arguments name. Those that are objects have none."""
+    for name in (os.fspath(item) for item in given if isinstance(item, str | os.PathLike)):
+        path = Path(name).expanduser()
+        if is_factory(name):
+            code_files.protect(name)
+        elif path.is_dir():
+            reads.add(*(file for pattern in _PARTS_OF_A_FOLDER for file in path.glob(pattern)))
+        else:
+            reads.add_with_parts(path)
 
 
 def named(name: str) -> object:
@@ -82,8 +99,11 @@ def _located(registry: Registry, name: str) -> tuple[Path, Framework | None]:
     checkpoint = files.open_with(registry, name)
     if checkpoint.format == onnx_weights.FORMAT.name:
         return checkpoint.path, None
-    if framework := _framework_that_opens(registry, checkpoint.path):
-        return checkpoint.path, framework
+    # On the hub, Keras 3 keeps a whole model as a folder.
+    folders = [checkpoint.path.parent] if _ADDRESS.match(name) else []
+    for candidate in (checkpoint.path, *folders):
+        if framework := _framework_that_opens(registry, candidate):
+            return candidate, framework
     raise PorterError(
         f"{name} holds only weights ({checkpoint.format}), and no model that porter can run.\n"
         "Name a function that builds the model and loads them, as MODULE:FACTORY, or name the file of its "

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,18 @@ class Record:
         if path == self.path:
             return self.document.get("sha256") == _seal(self.document)
         name = path.relative_to(self.path.parent).as_posix() if path.is_relative_to(self.path.parent) else ""
-        return name in self.files and self.files[name] == hashing.of_file(path)
+        return name in self.files and self.files[name] == _hash_of(path)
+
+
+def _hash_of(path: Path) -> str:
+    status = path.stat()
+    return _hash_in_state(path.absolute(), (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+
+
+@lru_cache(maxsize=1024)
+def _hash_in_state(path: Path, _state: tuple[int, ...]) -> str:
+    """An earlier output is asked about several times, and may be large."""
+    return hashing.of_file(path)
 
 
 def _seal(document: dict[str, Any]) -> str:

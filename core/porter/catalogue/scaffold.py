@@ -36,6 +36,13 @@ def package(name: str, code: Mapping[str, str] | None = None) -> dict[str, str]:
     }
 
 
+def check(folder: Path, name: str, *, force: bool) -> None:
+    """Refuse early if the files that every package has could not be written."""
+    with staged(folder / "pyproject.toml", may_replace=lambda _: force) as stage:
+        for path in package(name, {"__init__.py": ""}):
+            stage.check(path)
+
+
 def write(folder: Path, contents: Mapping[str, str], *, force: bool = False) -> list[Path]:
     with staged(folder / "pyproject.toml", may_replace=lambda _: force) as stage:
         for path, text in contents.items():

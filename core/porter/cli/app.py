@@ -11,7 +11,8 @@ from typing import NoReturn
 import click
 
 from porter.cli import checkpoints, compare, onnx, port, regress, terminal, translate, zoo
-from porter.support.errors import PorterError
+from porter.support import reads
+from porter.support.errors import NeedsArguments, PorterError
 
 
 def _show_version(_context: click.Context, _option: click.Parameter, wanted: bool) -> None:
@@ -86,6 +87,7 @@ def main() -> NoReturn:
     sys.exit(status)
 
 
+@reads.command()
 def _run(arguments: list[str]) -> int:
     as_json = "--json" in arguments
     try:
@@ -94,6 +96,8 @@ def _run(arguments: list[str]) -> int:
         return 0
     except click.exceptions.Exit as done:
         return done.exit_code
+    except NeedsArguments as error:
+        return terminal.fail(error.after(["porter", *arguments]), error.exit_status, as_json)
     except PorterError as error:
         return terminal.fail(str(error), error.exit_status, as_json)
     except click.ClickException as error:

@@ -29,6 +29,8 @@ class Trait(Declared):
     carried: bool = True
     #: An optional part. A model that has it leaves no choice, so the trait is then no assumption.
     without: str | None = None
+    #: Users choose it freely, and no proof can see a wrong guess. If nothing states it, porter stops and asks.
+    asked: bool = False
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,8 @@ class Architecture(Declared):
     measure: Callable[[Settings, Mapping[str, int]], Settings] | None = None
     #: A quick look at the names. If it says no, `inspect` and `port auto` spend no more time on the architecture.
     signs: Callable[[Listing], bool] | None = None
+    #: For fields of a config such as `eos_token_id`: how that token may be spelled in a vocabulary.
+    special_tokens: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
 
     def choose(self, name: str) -> list[Flavour]:
         """The flavour of this name, or those of this framework, the default first."""

@@ -14,6 +14,7 @@ from porter.formats.faults import (
     Truncated,
     reading,
 )
+from porter.support import reads
 from porter.support.errors import PorterError, some
 
 _AGAIN = "Download it again."
@@ -53,6 +54,7 @@ def read_file(path: Path, formats: Iterable[Format]) -> Checkpoint:
         checkpoint = form.read(path)
         checkpoint.path, checkpoint.format, checkpoint.files = path, form.name, checkpoint.files or [path]
         _check_totals(checkpoint)
+    reads.add(path, *checkpoint.files)
     return checkpoint
 
 

@@ -2,27 +2,30 @@
 
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
 from porter.formats.checkpoint import Checkpoint
+from porter.support import reads
 from porter.support.errors import PorterError
 
 #: As in model.fp16.safetensors and model.safetensors.index.fp16.json.
 _VARIANT = re.compile(r"\.[\w-]+(?=\.\w+$)")
 
 
-def attach(checkpoint: Checkpoint, file: Path, usual_names: Collection[str]) -> None:
-    """Give the checkpoint the config.json beside it, unless that may describe another file."""
+def is_usual_name(name: str, usual_names: Collection[str]) -> bool:
+    return name in usual_names or _VARIANT.sub("", name) in usual_names
+
+
+def attach(
+    checkpoint: Checkpoint, file: Path, usual_names: Collection[str], read: Callable[[Path], Checkpoint]
+) -> None:
+    """Give the checkpoint the config.json beside it, unless that describes another network. `read` opens that one."""
     path = file.with_name("config.json")
     if not path.is_file():
         return
-
-    def is_usual(name: str) -> bool:
-        return name in usual_names or _VARIANT.sub("", name) in usual_names
-
-    if is_usual(file.name):
+    if is_usual_name(file.name, usual_names):
         checkpoint.config = read_json(path)
         return
     if "porter" in checkpoint.metadata:
@@ -33,11 +36,25 @@ def attach(checkpoint: Checkpoint, file: Path, usual_names: Collection[str]) -> 
         return  # many programs have a config.json
     if "model_type" not in config and not ("architecture" in config and {"pretrained_cfg", "mean"} & config.keys()):
         return
-    if owners := sorted(other.name for other in file.parent.iterdir() if is_usual(other.name)):
-        checkpoint.notes.append(f"config.json was not read, as it belongs to {owners[0]}.")
+    owner = min((other for other in file.parent.iterdir() if is_usual_name(other.name, usual_names)), default=None)
+    if owner and not _has_same_matrices(checkpoint, owner, read):
+        checkpoint.notes.append(f"config.json was not read, as it belongs to {owner.name}.")
     else:
         checkpoint.config = config
         checkpoint.notes.append(f"Assumed that config.json describes {file.name}.")
+
+
+def _has_same_matrices(checkpoint: Checkpoint, other: Path, read: Callable[[Path], Checkpoint]) -> bool:
+    """Whether both may be the same network, as two checkpoints of one training run are."""
+
+    def shapes(weights: Checkpoint) -> set[tuple[int, ...]]:
+        return {tensor.shape for tensor in weights.tensors.values() if sum(size > 1 for size in tensor.shape) > 1}
+
+    try:
+        with reads.apart():
+            return shapes(checkpoint) == shapes(read(other))
+    except PorterError:
+        return False
 
 
 def with_processor(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -57,6 +74,7 @@ def with_processor(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    reads.add(path)
     try:
         return dict(json.loads(path.read_bytes()))
     except (ValueError, TypeError, OSError, RecursionError) as error:

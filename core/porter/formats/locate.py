@@ -3,6 +3,7 @@
 import glob
 import re
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path, PureWindowsPath
 
 from porter.formats import hub_configs, on_demand, ranks
@@ -22,7 +23,7 @@ USUAL_NAMES = (
 )  # fmt: skip
 _BUNDLE_PART = re.compile(r"(.*)\.(meta|data-\d{5}-of-\d{5})")
 _SAVED_MODEL_PARTS = ("saved_model.pb", "saved_model.pbtxt", "keras_metadata.pb", "fingerprint.pb")
-_NUMBERED_SHARD = re.compile(r"(?i).*(-\d{5}-of-\d{5}\.(safetensors|bin|msgpack)|_\d{5}\.weights\.h5)")
+NUMBERED_SHARD = re.compile(r"(?i).*(-\d{5}-of-\d{5}\.(safetensors|bin|msgpack)|_\d{5}\.weights\.h5)")
 _WEIGHTS_ENDING = re.compile(r"(?i)\.(pt2?|pth|bin|h5|keras|safetensors|onnx|npz|gguf|msgpack|joblib|index|data-.*)$")
 _LATER_GGUF_PART = re.compile(r"(?i).*-(?!00001)\d{5}(-of-\d{5}\.gguf)")
 
@@ -40,11 +41,11 @@ def read(path: Path, formats: Sequence[Format]) -> Checkpoint:
         notes[:] = [f"Read {count} shards, each under its number. `porter port` joins them."]
     elif count > 1:
         notes.append(f"{file.name} is one of {count} shards. `porter port` joins them.")
-    if _NUMBERED_SHARD.fullmatch(file.name):
+    if NUMBERED_SHARD.fullmatch(file.name):
         notes.append(f"{file.name} is one shard. Name its folder or its index to read them all.")
     checkpoint.notes[:0] = notes
     if checkpoint.config is None:
-        hub_configs.attach(checkpoint, file, USUAL_NAMES)
+        hub_configs.attach(checkpoint, file, USUAL_NAMES, partial(read_file, formats=formats))
     return checkpoint
 
 
@@ -169,7 +170,7 @@ def _only_checkpoint(folder: Path, files: list[Path], formats: Sequence[Format])
     if not kinds and (known := foreign.of_folder(folder)):
         raise PorterError(f"{folder} {known}")
     indexed = "sharded" in kinds.values()
-    found = [file for file in kinds if not _NUMBERED_SHARD.fullmatch(file.name)]
+    found = [file for file in kinds if not NUMBERED_SHARD.fullmatch(file.name)]
     if kinds and not found and not indexed:
         raise Missing("the JSON index of its shards")
     found = [file for file in found if not _LATER_GGUF_PART.fullmatch(file.name)] or found[:1]

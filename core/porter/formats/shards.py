@@ -21,6 +21,16 @@ def _detect(path: Path, head: bytes) -> bool:
     return text.startswith(b"{") and (b'"weight_map"' in head or path.name.lower().endswith((INDEX, ".weights.json")))
 
 
+def named_in(index: Path) -> set[str]:
+    """The names of the shards in an index, or none if it is missing or damaged."""
+    try:
+        homes = json.loads(index.read_bytes())["weight_map"].values()
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        return set()
+    # Keras gives a list for a layer that spans several shards.
+    return {str(name) for home in homes for name in (home if isinstance(home, list) else [home])}
+
+
 def _read(path: Path) -> Checkpoint:
     check_header_size(path.stat().st_size, "its index")
     try:

@@ -1,7 +1,7 @@
 """What a worker does: build models from a loader, and hold their runners."""
 
 import gc
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -15,8 +15,9 @@ from porter.declare.probes import Tap
 from porter.frameworks.framework import Framework, Opening, Sketch
 from porter.running.imported import ImportWatcher, Testimony
 from porter.running.proxy import Runners
-from porter.running.runner import Weights
+from porter.running.runner import LowRank, Weights
 from porter.running.streams import StoredWeights, Streams
+from porter.support import reads
 from porter.support.arrays import Array, Inputs, Shape
 from porter.support.errors import PluginError, PorterError
 from porter.support.modules import Parcel, build_from, execute, failure
@@ -32,6 +33,8 @@ class Outline:
 
     shapes: dict[str, Shape]
     places: list[str]
+    #: The files that the user's code read.
+    read: list[Path]
 
 
 class Host(Runners):
@@ -42,6 +45,7 @@ class Host(Runners):
         self._streams: Streams | None = None
         self._widening = ExitStack()
         self._is_widened = False
+        self._updates: Mapping[str, LowRank] = {}
 
     def prepare(self, loader: Path, framework: Parcel[Framework], author: str | None) -> None:
         """Import the loader. `author` names the plugin to blame for its model code, unless that is the user's."""
@@ -88,6 +92,10 @@ class Host(Runners):
             build = partial(self._loader.from_config, folder, self._loader.SETTINGS)
         self.runners[MAIN] = self._framework.streamed_runner(build, self._streams)
 
+    def adapt(self, updates: Mapping[str, LowRank]) -> None:
+        self._updates = updates
+        self.runners[MAIN].adapt(updates)
+
     def open_own(self, opener: Parcel[Framework], path: Path) -> tuple[Sketch, Sketch]:
         """Open the model that a file holds, beside the one that was built from its weights. Describe both."""
         framework = opener.unpack()
@@ -123,20 +131,23 @@ class Host(Runners):
         if self._streams:
             build = partial(self._loader.build, settings)
             self.runners[VARIANT] = self._framework.streamed_runner(build, self._streams.replacing(replaced))
-            return
-        weights = self.runners[MAIN].weights()
-        for name, values in replaced.items():
-            weights[self._framework.weight_name(name)] = values
-        model = self._loader._fill(self._loader.build(settings), weights)
-        self.runners[VARIANT] = self._framework.runner(model)
+        else:
+            weights = self.runners[MAIN].weights()
+            for name, values in replaced.items():
+                weights[self._framework.weight_name(name)] = values
+            model = self._loader._fill(self._loader.build(settings), weights)
+            self.runners[VARIANT] = self._framework.runner(model)
+        if self._updates:
+            self.runners[VARIANT].adapt(self._updates)
 
     def outline(self, factory: str) -> Outline:
-        model = build_from(factory)
+        with reads.apart():
+            model, read = build_from(factory), reads.files_of_code()
         if not self._framework.owns(model):
             raise PorterError(f"{factory} gives no {self._framework.name} model. Name its flavour with --to.")
         self._look_outside_the_stage()
         runner = self._framework.runner(model)
-        return Outline({name: variable.shape for name, variable in runner.variables().items()}, runner.places())
+        return Outline({name: variable.shape for name, variable in runner.variables().items()}, runner.places(), read)
 
     def _look_outside_the_stage(self) -> None:
         """The loader is still one folder below the place from which it finds the user's module."""

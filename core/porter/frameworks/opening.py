@@ -1,7 +1,7 @@
 """What frameworks share when they open a saved model."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -15,9 +15,9 @@ _LONGEST_REASON = 240
 class NeedsLayers(PorterError):
     """A saved model has parts that only the user can give, or that cannot be translated."""
 
-    def __init__(self, message: str, names: Sequence[str]) -> None:
+    def __init__(self, message: str, names: Mapping[str, str]) -> None:
         super().__init__(message)
-        #: Those to give with --layer.
+        #: Those to give with --layer, each with the likely name of its original in the user's code.
         self.names = names
 
 
@@ -32,7 +32,7 @@ def refuse_weights(path: Path, opening: Opening) -> None:
 
 
 @contextmanager
-def loading(path: Path, library: str) -> Iterator[None]:
+def loading(path: Path, library: str, advice: str = OWN_FACTORY) -> Iterator[None]:
     """A library may raise anything about a file that it cannot load."""
     try:
         yield
@@ -42,4 +42,4 @@ def loading(path: Path, library: str) -> Iterator[None]:
         # Keras wraps the reason in the config of each object around it.
         innermost = re.sub(r"\x1b\[\d*m", "", str(error)).rpartition("Exception encountered:")[2]
         reason = " ".join(innermost.split())[:_LONGEST_REASON]
-        raise PorterError(f"{library} cannot load {path} ({type(error).__name__}: {reason}).\n{OWN_FACTORY}") from None
+        raise PorterError(f"{library} cannot load {path} ({type(error).__name__}: {reason}).\n{advice}") from None

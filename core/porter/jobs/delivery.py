@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from porter.catalogue import record as records
 from porter.formats import sink
 from porter.frameworks.compose import loader_name
-from porter.support import hashing, requirements
+from porter.support import hashing, reads, requirements
 from porter.support.errors import PorterError
 from porter.support.staging import Stage, staged
 
@@ -37,6 +37,9 @@ class Output:
         """The files of an earlier output that this one replaces, and that must not stay beside it."""
         return []
 
+    def check_surroundings(self) -> None:
+        """Refuse a place at which files that would stay change what the output is, or it changes what they are."""
+
 
 class ModelOutput(Output):
     """A model's weights, the loader that builds it, and the record of how they were made."""
@@ -61,14 +64,21 @@ class ModelOutput(Output):
 
     def is_from_earlier_run(self, path: Path) -> bool:
         earlier = self._earlier_record
-        if earlier is None or not earlier.source_hash:
-            return False
-        return earlier.source_hash == self.source_hash() and earlier.vouches_for(path)
+        return earlier is not None and self.has_same_source() and earlier.vouches_for(path)
+
+    def has_same_source(self) -> bool:
+        """Whether the output that this one replaces was made from the same weights."""
+        earlier = self._earlier_record
+        return earlier is not None and bool(earlier.source_hash) and earlier.source_hash == self.source_hash()
 
     def leftovers(self) -> list[Path]:
-        names = self._earlier_record.files if self._earlier_record else {}
-        listed = [self.path.parent / name for name in names if ".." not in name and not Path(name).is_absolute()]
-        return [path for path in listed if path.is_file() and self.is_from_earlier_run(path)]
+        earlier = self._earlier_record
+        if earlier is None:
+            return []
+        listed = [
+            self.path.parent / name for name in earlier.files if ".." not in name and not Path(name).is_absolute()
+        ]
+        return [path for path in listed if path.is_file() and earlier.vouches_for(path)]
 
 
 @dataclass
@@ -130,19 +140,23 @@ class Provenance:
 
 
 @contextmanager
-def delivery(output: Output, *, reads: Iterable[Path], force: bool) -> Iterator[Stage]:
+def delivery(output: Output, *, will_read: Iterable[Path] = (), force: bool) -> Iterator[Stage]:
     """Give a stage for the output, once it is clear that the output replaces nothing that it should not.
 
-    `reads` are the files that the command reads. They are never replaced, even with `force`.
+    What the command has read, and what it `will_read`, is never replaced or removed, even with `force`.
     """
 
     def may_replace(path: Path) -> bool:
         return force or output.is_from_earlier_run(path)
 
-    with staged(output.path, sources=list(reads), may_replace=may_replace) as stage:
-        for path in output.files():
-            stage.check(path.name)
-        yield stage
+    with reads.command():
+        for path in will_read:
+            reads.add_with_parts(path)
+        output.check_surroundings()
+        with staged(output.path, may_replace=may_replace) as stage:
+            for path in dict.fromkeys([*output.files(), *filter(Path.is_file, output.leftovers())]):
+                stage.check(path.relative_to(stage.destination))
+            yield stage
 
 
 def hand_over(output: Output, stage: Stage) -> list[Path]:
@@ -153,11 +167,11 @@ def deliver_model(
     output: ModelOutput,
     write_and_prove: Callable[[Stage], tuple[Result, Provenance]],
     *,
-    reads: Iterable[Path],
+    will_read: Iterable[Path],
     force: bool,
 ) -> Result:
     """Have a model written and proven on a stage. Unless its proof fails, add the record and move it into place."""
-    with delivery(output, reads=reads, force=force) as stage, ThreadPoolExecutor(1) as background:
+    with delivery(output, will_read=will_read, force=force) as stage, ThreadPoolExecutor(1) as background:
         source_hash = background.submit(output.source_hash)
         digests: dict[Path, str] = {}
         with sink.hashing_into(digests):

@@ -16,7 +16,7 @@ from porter.declare.rules import Ignore, Map
 from porter.mapping import names
 from porter.mapping.counts import counted, shallowest
 from porter.mapping.table import Row, Table, expand, whole
-from porter.support.errors import PorterError, nearest, some
+from porter.support.errors import PorterError, nearest, some, typed
 
 #: The reason in `Found.dropped` for what the user chose to leave.
 LEFT = "left by --option leave"
@@ -327,7 +327,7 @@ def recognise(
         raise PorterError(
             f"{label} holds none of the tensors of {architecture.name} "
             f"({', '.join(flavour.name for flavour in flavours)}). It has {some(list(listing.shapes), 3)}.\n"
-            f"See every tensor with: porter inspect {label}"
+            f"See every tensor with: {typed('inspect', label)}"
         )
     chosen = _at_one_prefix(every, choices, label)
     best = chosen[0]
@@ -427,4 +427,4 @@ def _mismatch_message(found: Found, listing: Listing, label: str) -> str:
         lines.append(f"{found.intruders[0]} lies inside the network, so this is likely a modified architecture.")
     elif found.complete:
         lines.append("To port without them, add --option leave='*', or a narrower glob.")
-    return "\n".join([*lines, f"See every tensor with: porter inspect {label}"])
+    return "\n".join([*lines, f"See every tensor with: {typed('inspect', label)}"])

@@ -70,6 +70,8 @@ class Step:
     body: "Network | None" = None
     #: Why no translator can write it, if that is known already.
     unreadable: str = ""
+    #: The optional settings that are not at their library's default.
+    chosen: Sequence[str] = ()
 
     @property
     def sources(self) -> list[Edge]:

@@ -40,11 +40,11 @@ def for_runners(source: Runner, target: Runner, inputs: object, target_inputs: o
     """The batches for two models that have no plugin."""
     # A function may do its own batching, which is then part of what is compared.
     may_split = source.conventions.shows_layers and target.conventions.shows_layers
-    theirs = _batched(inputs, source, may_split)
+    theirs = _batched(inputs, source, may_split, None if target_inputs is not None else target)
     if target_inputs is None:
         yield from (Batch("input", samples.inputs, samples.names) for samples in theirs)
         return
-    for samples, own in itertools.zip_longest(theirs, _batched(target_inputs, target, may_split)):
+    for samples, own in itertools.zip_longest(theirs, _batched(target_inputs, target, may_split, None)):
         if samples is None or own is None:
             raise PorterError(
                 "the source's and the target's inputs have different numbers of samples. Give the same ones."
@@ -52,7 +52,9 @@ def for_runners(source: Runner, target: Runner, inputs: object, target_inputs: o
         yield Batch("input", samples.inputs, samples.names, target_inputs=own.inputs)
 
 
-def _batched(given: object, runner: Runner, may_split: bool) -> Iterator[Samples]:
+def _batched(given: object, runner: Runner, may_split: bool, other: Runner | None) -> Iterator[Samples]:
+    """`other` is a second model that gets the same samples, perhaps in another layout."""
+
     def most(samples: Samples) -> int:
         if samples.from_folder:
             return _FILES_IN_A_BATCH
@@ -62,7 +64,21 @@ def _batched(given: object, runner: Runner, may_split: bool) -> Iterator[Samples
         return max(2, _WHOLE_BYTES // 2 * count // size)
 
     every = input_forms.fitted(reading.read(given), runner)
-    return _last_file_alone(reading.regrouped(every, most))
+    return _last_file_alone(_in_their_dtype(reading.regrouped(every, most), runner, other))
+
+
+def _in_their_dtype(batches: Iterator[Samples], runner: Runner, other: Runner | None) -> Iterator[Samples]:
+    """Feed the dtype that the user gave, unless a model runs only on floats."""
+    is_taken = None
+    for samples in batches:
+        if not input_forms.has_telling_dtype(samples):
+            yield input_forms.as_floats(samples)
+            continue
+        if is_taken is None:
+            is_taken = input_forms.takes_as_given(samples, runner, in_any_layout=False) and (
+                other is None or input_forms.takes_as_given(samples, other, in_any_layout=True)
+            )
+        yield input_forms.as_given(samples) if is_taken else input_forms.as_floats(samples)
 
 
 def _last_file_alone(batches: Iterator[Samples]) -> Iterator[Samples]:

@@ -19,7 +19,7 @@ from porter.frameworks.host import MAIN, VARIANT, Host, Outline
 from porter.proof.comparison import Look, Side
 from porter.running.imported import Testimony
 from porter.running.proxy import RemoteRunner
-from porter.running.runner import Runner, Weights
+from porter.running.runner import LowRank, Runner, Weights
 from porter.running.streams import StoredWeights
 from porter.running.worker import Pending, Worker
 from porter.support.arrays import Array, Inputs
@@ -92,6 +92,10 @@ class Hosted(Side[Values]):
 
     def build_in_float32(self, weights: Iterable[tuple[str, Array]]) -> None:
         self.build((name, values.astype(np.float32, copy=False)) for name, values in weights)
+
+    def adapt(self, updates: Mapping[str, LowRank]) -> None:
+        """Add an update to the output of each layer that has one of these weights."""
+        self._worker.tell(Host.adapt, dict(updates))
 
     def load(self) -> None:
         """Load the model through the loader, as the user will."""

@@ -1,6 +1,7 @@
 """Give a model with no plugin the user's samples in a form that it takes. Only running it can tell which that is."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,7 +12,7 @@ from porter.declare.inputs import pixels
 from porter.declare.inputs.reading import Samples
 from porter.running.calling import CANNOT_RUN
 from porter.running.runner import Runner
-from porter.support.arrays import Array, each, listed, only
+from porter.support.arrays import Array, Inputs, each, is_pixels, listed, needs_float64, only
 from porter.support.errors import PorterError
 
 Form = Callable[[Samples], Samples]
@@ -25,7 +26,7 @@ def fitted(every: Iterable[Samples], runner: Runner) -> Iterator[Samples]:
     for samples in every:
         if samples.are_images not in chosen:
             chosen[samples.are_images] = _choose(samples, runner)
-        yield _as_floats(chosen[samples.are_images](samples))
+        yield chosen[samples.are_images](samples)
 
 
 def _choose(samples: Samples, runner: Runner) -> Form:
@@ -36,13 +37,13 @@ def _choose(samples: Samples, runner: Runner) -> Form:
     arrays = listed(samples.inputs)
     # A function may count its calls, or batch in its own way.
     if not runner.conventions.shows_layers:
-        return _as_given
+        return _unchanged
     if samples.from_folder:
         has_own_axis = all(values.shape[1:2] == (1,) for values in arrays)
-        return _first_taken([_as_given, _without_batch_axis], samples, runner) if has_own_axis else _as_given
+        return _first_taken([_unchanged, _without_batch_axis], samples, runner) if has_own_axis else _unchanged
     if all(values.ndim <= _SAMPLE_AXES and values.nbytes <= _SAMPLE_BYTES for values in arrays):
-        return _first_taken([_as_given, _with_batch_axis], samples, runner)
-    return _as_given
+        return _first_taken([_unchanged, _with_batch_axis], samples, runner)
+    return _unchanged
 
 
 def _first_taken(forms: Sequence[Form], samples: Samples, runner: Runner, *, one_row: bool = False) -> Form:
@@ -54,7 +55,7 @@ def _first_taken(forms: Sequence[Form], samples: Samples, runner: Runner, *, one
     for form in forms:
         try:
             with runner.seeded():
-                trace = runner.checked_trace(_as_floats(form(samples)).inputs, "model", inner=False)
+                trace = runner.checked_trace(as_floats(form(samples)).inputs, "model", inner=False)
         except CANNOT_RUN:
             continue
         if not one_row or any(call.outputs[0].shape[:1] == (1,) for call in trace.outputs.values()):
@@ -63,7 +64,7 @@ def _first_taken(forms: Sequence[Form], samples: Samples, runner: Runner, *, one
     return (runnable or forms)[0]
 
 
-def _as_given(samples: Samples) -> Samples:
+def _unchanged(samples: Samples) -> Samples:
     return samples
 
 
@@ -84,13 +85,44 @@ def _grey_without_channel_axis(samples: Samples) -> Samples:
     return replace(samples, inputs=pixels.read(Path(samples.label), 1)[None, :, :, 0])
 
 
-def _as_floats(samples: Samples) -> Samples:
+def has_telling_dtype(samples: Samples) -> bool:
+    """Whether `as_floats` could hide a fault: bytes wrap round, and float32 cannot hold a timestamp."""
+    arrays = [] if samples.are_images else listed(samples.inputs)
+    return any(is_pixels(values) or needs_float64(values) for values in arrays)
+
+
+def takes_as_given(samples: Samples, runner: Runner, *, in_any_layout: bool) -> bool:
+    """Whether the model runs on the samples' own dtypes. Most take only floats."""
+
+    def moved(origin: int, destination: int) -> Inputs:
+        return each(lambda values: np.moveaxis(values, origin, destination) if values.ndim > 2 else values, inputs)
+
+    inputs = as_given(samples).inputs
+    for layout in [inputs, moved(-1, 1), moved(1, -1)] if in_any_layout else [inputs]:
+        with suppress(*CANNOT_RUN), runner.seeded():
+            runner.checked_trace(layout, "model", inner=False)
+            return True
+    return False
+
+
+def as_given(samples: Samples) -> Samples:
+    """Keep the dtypes that tell, and make the other floats float32."""
+    floats = iter(listed(as_floats(samples).inputs))
+
+    def convert(values: Array) -> Array:
+        usual = next(floats)
+        return values if is_pixels(values) or needs_float64(values) else usual
+
+    return replace(samples, inputs=each(convert, samples.inputs))
+
+
+def as_floats(samples: Samples) -> Samples:
     """An image becomes float32 pixels of 0..255."""
 
     def convert(values: Array) -> Array:
         if values.dtype.kind not in "biuf" or not values.size:
             raise PorterError(f"{samples.label} must hold arrays of numbers that are not empty.")
-        is_image = samples.are_images or (values.dtype == np.uint8 and values.ndim >= 4)
+        is_image = samples.are_images or is_pixels(values)
         return values.astype(np.float32, order="C") if values.dtype.kind == "f" or is_image else values
 
     return replace(samples, inputs=each(convert, samples.inputs))

@@ -56,8 +56,14 @@ def _outputs(trace: Trace) -> list[_Output]:
     return [output for alike in found.values() for output in alike]
 
 
+def _without_wrapping(values: Array) -> Array:
+    """The square of an integer, or even its absolute value, may not fit its own dtype."""
+    return values.astype(np.float64) if values.dtype.kind in "biu" else values
+
+
 def _sums(values: Array) -> tuple[float, float, float]:
     with np.errstate(all="ignore"):
+        values = _without_wrapping(values)
         sizes, root = np.abs(values), math.sqrt(values.size)
         norm = math.sqrt(np.square(sizes).sum(dtype=np.float64))
         return norm, float(sizes.sum(dtype=np.float64)) / root, float(values.real.sum(dtype=np.float64)) / root

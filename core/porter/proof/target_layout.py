@@ -11,7 +11,7 @@ from porter.running.calling import CANNOT_RUN
 from porter.running.runner import Runner
 from porter.running.slots import FEATURES_LAST
 from porter.running.trace import Call, Trace
-from porter.support.arrays import Array, Inputs, each, listed
+from porter.support.arrays import Array, Inputs, each, is_pixels, listed
 from porter.support.errors import PorterError
 from porter.verdict.measure import relative_error
 
@@ -25,9 +25,13 @@ def unchanged(inputs: Inputs) -> Inputs:
     return inputs
 
 
+def _may_have_channels(values: Array) -> bool:
+    return values.dtype.kind == "f" or is_pixels(values)
+
+
 def _mover(axes: tuple[int, int], least_rank: int) -> Arrangement:
     def move(values: Array) -> Array:
-        has_channels = values.ndim >= least_rank and values.dtype.kind == "f"
+        has_channels = values.ndim >= least_rank and _may_have_channels(values)
         return np.ascontiguousarray(np.moveaxis(values, *axes)) if has_channels else values
 
     return partial(each, move)
@@ -70,7 +74,7 @@ def _options(source: Conventions, target: Conventions, ranks: set[int]) -> list[
 
 def arrangement(source: Runner, target: Runner, trace: Trace, inputs: Inputs) -> Arrangement:
     """Find what to do to each batch for the target. Only a layout that the target runs on is considered."""
-    ranks = {values.ndim for values in listed(inputs) if values.dtype.kind == "f"}
+    ranks = {values.ndim for values in listed(inputs) if _may_have_channels(values)}
     options = _options(source.conventions, target.conventions, ranks)
     if len(options) == 1:
         return options[0]

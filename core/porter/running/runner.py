@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from porter.running import nudging
 from porter.running.calling import NotSupported, into_model, reporting_model_errors
 from porter.running.trace import Call, Trace
 from porter.support.arrays import Array, Inputs, Shape, each, listed, sample_count
+from porter.support.errors import PorterError
 
 
 @contextmanager
@@ -49,6 +50,14 @@ class Variable:
     dtype: str
     #: For a tensor with several names, the first of them.
     tied_to: str | None = None
+
+
+class LowRank(NamedTuple):
+    """An update of a linear layer, which adds `scale * up @ down @ x` to its output."""
+
+    down: Array
+    up: Array
+    scale: float
 
 
 class Runner:
@@ -169,6 +178,10 @@ class Runner:
     def assign(self, weights: Weights) -> None:
         """Change some weights permanently."""
         raise NotSupported(f"porter does not change the weights of a {self.conventions.name} model.")
+
+    def adapt(self, updates: Mapping[str, LowRank]) -> None:
+        """From now on, add an update to the output of each layer that has one of these weights."""
+        raise PorterError(f"porter cannot run an adapter on a {self.conventions.name} model. Merge it first.")
 
     def gradients(self, inputs: Sequence[Array], slopes: Sequence[Array]) -> tuple[list[Array], dict[str, Array]]:
         """The gradients of the sum of the outputs times their slopes, for each input and for each parameter."""

@@ -71,3 +71,12 @@ def copied(tensor: Any) -> Array:
     if "float" in values.dtype.name and values.itemsize < 4:
         return values.astype(np.float32)
     return values
+
+
+def needs_float64(values: Array) -> bool:
+    """Whether they are float64, and so large that float32 could not tell neighbouring whole numbers apart."""
+    return values.dtype == np.float64 and bool((np.abs(values[np.isfinite(values)]) > 2**24).any())
+
+
+def is_pixels(values: Array) -> bool:
+    return values.dtype == np.uint8 and values.ndim >= 4

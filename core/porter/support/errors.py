@@ -1,6 +1,7 @@
 """The errors that reach users, and the helpers that word them."""
 
 import difflib
+import shlex
 from collections.abc import Iterable, Sequence
 
 
@@ -8,6 +9,21 @@ class PorterError(Exception):
     """Bad input or usage. The message names the file, the cause and the next step."""
 
     exit_status = 2
+
+
+class NeedsArguments(PorterError):
+    """The same command would work with more arguments. The command line shows it whole, ready to paste."""
+
+    def __init__(self, reason: str, arguments: Sequence[str], command: Sequence[str] = ()) -> None:
+        """`reason` ends in a clause that ", run:" completes. `command` is the user's, as far as it is known."""
+        super().__init__(reason, arguments, command)
+        self.reason, self.arguments, self.command = reason, arguments, command
+
+    def __str__(self) -> str:
+        return self.after(self.command)
+
+    def after(self, command: Sequence[str]) -> str:
+        return f"{self.reason}, {'run' if command else 'add'}:\n  {shlex.join([*command, *self.arguments])}"
 
 
 class WorkerError(PorterError):
@@ -34,6 +50,11 @@ class WeightsChanged(PorterError):
 
 class Interrupted(PorterError):
     exit_status = 130
+
+
+def typed(*words: object) -> str:
+    """Write a porter command so that it can be pasted into a shell, whatever its paths contain."""
+    return shlex.join(["porter", *map(str, words)])
 
 
 def nearest(name: str, known: Iterable[str], count: int = 3) -> list[str]:

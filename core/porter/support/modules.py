@@ -12,6 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Generic, TypeVar
 
+from porter.support import reads
 from porter.support.errors import PorterError
 
 #: What the names of modules that `execute` ran begin with.
@@ -56,7 +57,8 @@ def import_file(path: Path) -> ModuleType:
     if not path.is_file():
         raise PorterError(f"{path} does not exist. Give the path of a .py file.")
     try:
-        return execute(path)
+        with reads.watching():
+            return execute(path)
     except (Exception, SystemExit) as error:
         raise PorterError(f"importing {path} failed with {failure(error)}") from error
 
@@ -94,7 +96,8 @@ def object_from(spelling: str) -> Any:
 @contextmanager
 def _users_code(spelling: str) -> Iterator[None]:
     try:
-        yield
+        with reads.watching():
+            yield
     except PorterError:
         raise
     except (Exception, SystemExit) as error:

@@ -3,12 +3,12 @@
 import filecmp
 import os
 import shutil
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from porter.support import claims, swapping
+from porter.support import claims, reads, swapping
 from porter.support.errors import PorterError
 
 
@@ -18,30 +18,26 @@ class Stage:
 
     folder: Path
     destination: Path
-    sources: Collection[Path]
     may_replace: Callable[[Path], bool]
     #: Of the output that the others accompany.
     name: str
-    #: The sources, as they were at the start.
+    #: The files that the command reads, as they were at the start.
     stamps: Mapping[Path, tuple[int, ...]]
 
     def check(self, name: str | Path) -> None:
         """Refuse if a file of this name could not be committed."""
         final = self.destination / name
-        self._spare_sources(final)
+        spare(final)
         if final.is_dir():
             raise PorterError(f"{final} is a folder. Name a file to write.")
         if final.exists() and not self.may_replace(final):
             raise PorterError(f"{final} already exists. Choose another name, or replace it with --force.")
 
-    def _spare_sources(self, final: Path) -> None:
-        if final.exists() and any(source.exists() and final.samefile(source) for source in self.sources):
-            raise PorterError(f"{final} is the source, which porter never changes. Choose another output.")
-
     def files(self) -> list[Path]:
         """What was written so far, relative to the folder."""
-        found = (path.relative_to(self.folder) for path in self.folder.rglob("*") if path.is_file())
-        return sorted(name for name in found if not name.parts[0].startswith(claims.PREFIX))
+        walked = os.walk(self.folder, followlinks=True)
+        found = (Path(folder, name).relative_to(self.folder) for folder, _, names in walked for name in names)
+        return sorted(name for name in found if not any(part.startswith(claims.PREFIX) for part in name.parts))
 
     def flush(self) -> None:
         """Wait until what was written is on the disk. `commit` does so too."""
@@ -68,7 +64,7 @@ class Stage:
     def _move(self, names: list[Path], obsolete: Iterable[Path]) -> None:
         written = [self.destination / name for name in names]
         for name, final in zip(names, written, strict=True):
-            self._spare_sources(final)
+            spare(final)
             if not (final.is_file() and filecmp.cmp(final, self.folder / name, shallow=False)):
                 self.check(name)
         leftovers = [path for path in obsolete if path.is_file() and path not in written]
@@ -87,6 +83,11 @@ class Stage:
         return is_opened, path.stat().st_size
 
 
+def spare(path: Path) -> None:
+    if reads.includes(path):
+        raise PorterError(f"{path} is the source or another input, which porter never changes. Choose another output.")
+
+
 def _stamp(path: Path) -> tuple[int, ...]:
     with suppress(OSError):
         status = path.stat()
@@ -95,9 +96,23 @@ def _stamp(path: Path) -> tuple[int, ...]:
 
 
 @contextmanager
-def staged(
-    out: Path, *, sources: Collection[Path] = (), may_replace: Callable[[Path], bool] = lambda _: False
-) -> Iterator[Stage]:
+def _on_its_disk(out: Path, stage: Path) -> Iterator[None]:
+    """If the output is a folder on another disk, stage its files inside it, so that they can be renamed into place."""
+    if not out.is_dir():
+        yield
+        return
+    with claims.claimed(out) as inside:
+        probe = inside / f"{claims.PREFIX}probe"
+        probe.touch()
+        try:
+            probe.rename(stage / probe.name)
+        except OSError:
+            (stage / out.name).symlink_to(inside.absolute())
+        yield
+
+
+@contextmanager
+def staged(out: Path, *, may_replace: Callable[[Path], bool] = lambda _: False) -> Iterator[Stage]:
     """A stage for `out` and its companions. Whatever is not committed leaves no trace."""
     if out.name.startswith(claims.PREFIX):
         raise PorterError(f"names that start with {claims.PREFIX} are porter's own. Choose another than {out}.")
@@ -108,7 +123,9 @@ def staged(
             if any(map(claims.is_abandoned, claims.folders_in(out.parent))):
                 with claims.turn(folder):
                     swapping.clear_abandoned(out.parent)
-            yield Stage(folder, out.parent, sources, may_replace, out.name, {path: _stamp(path) for path in sources})
+            stamps = {path: _stamp(path) for path in reads.files()}
+            with _on_its_disk(out, folder):
+                yield Stage(folder, out.parent, may_replace, out.name, stamps)
     except OSError as error:
         reason = "a file is in the way" if isinstance(error, FileExistsError) else error.strerror or error
         raise PorterError(f"cannot write {out}: {reason}. Choose a writable folder with room.") from None

@@ -14,7 +14,7 @@ _JOURNAL, _ATTIC = f"{claims.PREFIX}journal", f"{claims.PREFIX}attic"
 def swap(stage: Path, names: list[Path], replaced: list[Path]) -> None:
     """Move the `replaced` files aside, then move `names` from `stage` to its parent, each in the order given."""
     destination = stage.parent
-    moves = [(path, stage / _ATTIC / str(number)) for number, path in enumerate(replaced)]
+    moves = [(path, _attic(stage, path) / str(number)) for number, path in enumerate(replaced)]
     moves += [(stage / name, destination / name) for name in names]
     _write_journal(stage, moves)
     done = []
@@ -30,6 +30,12 @@ def swap(stage: Path, names: list[Path], replaced: list[Path]) -> None:
         raise
     finally:
         (stage / _JOURNAL).unlink()
+
+
+def _attic(stage: Path, path: Path) -> Path:
+    """A folder on another disk has its own stage, which is linked from the main one."""
+    linked = stage / path.relative_to(stage.parent).parts[0]
+    return (linked if linked.is_symlink() else stage) / _ATTIC
 
 
 def _identity(path: Path) -> list[int]:

@@ -17,7 +17,7 @@ from porter.catalogue.registry import Registry
 from porter.jobs.port import lookup, reference_writer, zoo_source
 from porter.jobs.port.source import Source
 from porter.proof.reference import provenance
-from porter.support import progress
+from porter.support import progress, reads
 from porter.support.errors import PorterError
 from porter.support.staging import Stage, staged
 from porter.zoo import jobs
@@ -75,7 +75,8 @@ def update(registry: Registry, name: str, reference: Path | None, new_weights: b
 
 def _is_sampled(registry: Registry, path: Path) -> bool:
     try:
-        return "cases" in provenance(files.open_with(registry, path).metadata, str(path))
+        with reads.apart():
+            return "cases" in provenance(files.open_with(registry, path).metadata, str(path))
     except PorterError as error:
         raise PorterError(f"{error} To record it again, remove it.") from None
 
@@ -87,6 +88,7 @@ def _as_stored(source: str, folder: Path) -> str:
     return (Path(os.path.relpath(path, folder)) if path.is_relative_to(root) else path).as_posix()
 
 
+@reads.command()
 def _store(
     registry: Registry,
     entry: Entry,
@@ -94,11 +96,9 @@ def _store(
     given: Path | None,
     may_replace: Callable[[Path], bool],
 ) -> AddedEntry:
-    spared: list[Path] = []
-    with staged(entry.path, sources=spared, may_replace=may_replace) as stage:
+    with staged(entry.path, may_replace=may_replace) as stage:
         stage.check(entry.path.name)
         source = _open(registry, entry)
-        spared += source.checkpoint.files
         entry = entry.changed(flavour=source.model.flavour.name)
         targets = jobs.targets_of(registry, entry)
         name, reference, versions = _reference(registry, entry, source, given, stage)
@@ -147,6 +147,7 @@ def _reference(
     if given:
         shutil.copyfile(given, stage.folder / name)
     else:
+        source.require_stated()
         versions = reference_writer.record_sampled(registry, source, stage.folder / name)
     return name, stage.folder / name, versions
 

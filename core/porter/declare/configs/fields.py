@@ -10,6 +10,8 @@ from porter.support.errors import PorterError, some
 
 Config = Mapping[str, Any]
 _LONGEST_VALUE = 60
+#: No model has a size or a factor near this, and products of such numbers stay finite.
+_LARGEST = 10**15
 
 
 class Fields(dict[str, Any]):
@@ -38,12 +40,16 @@ class Fields(dict[str, Any]):
         return some([f"{key}={_short(dict.get(self, key))}" for key in keys], 6)
 
     def invalid(self, key: str, wanted: str) -> PorterError:
-        return PorterError(f"has {self.spelled([key])} in its {self.where}, which must be {wanted}. Correct it.")
+        is_text = isinstance(dict.get(self, key), str)
+        advice = "It is text, in quotes. Correct it." if is_text else "Correct it."
+        return PorterError(f"has {self.spelled([key])} in its {self.where}, which must be {wanted}. {advice}")
 
     def positive(self, key: str, default: float) -> float:
         value: float = self.get(key, default)
         if not _is_number(value) or value <= 0:
             raise self.invalid(key, "a positive number")
+        if value > _LARGEST:
+            raise self.invalid(key, f"at most {_LARGEST:.0e}")
         return value
 
     def count(self, key: str, default: int) -> int:
@@ -52,7 +58,7 @@ class Fields(dict[str, Any]):
             return default
         if not _is_number(value) or value <= 0 or value % 1:
             raise self.invalid(key, "a positive whole number")
-        return int(value)
+        return int(self.positive(key, default))
 
     def choice(self, key: str, meanings: Mapping[Any, Any], default: object) -> Any:
         """Look up the field's value in `meanings`, and raise if the plugin does not support that value."""
@@ -119,7 +125,8 @@ def _same_size(stated: object, expected: object) -> bool:
 
 
 def _is_number(value: object) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+    is_finite_float = isinstance(value, float) and math.isfinite(value)
+    return is_finite_float or (isinstance(value, int) and not isinstance(value, bool))
 
 
 def _matches(key: str, globs: Iterable[str]) -> bool:

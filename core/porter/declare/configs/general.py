@@ -34,3 +34,6 @@ HARMLESS = (*_PROVENANCE, *_RUNNING, *_TRAINING, *_LABELS, *_GENERATION, *_TIES)
 #: The setting that keeps a config's special tokens, which generation needs.
 TOKEN_IDS = "token_ids"
 SPECIAL_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id")
+#: The setting that keeps a config's dropout rates, which further training needs.
+DROPOUT = "dropout_rates"
+DROPOUT_FIELDS = ("*dropout*", "*_pdrop")

@@ -25,9 +25,7 @@ class JsonConfig:
     def stated(self, listing: Listing, settings: Settings) -> Settings | None:
         """Implement `Flavour.stated`: read the traits from the file, and check its other fields."""
         if listing.folder is None or not (listing.folder / self.name).is_file():
-            listing.note(
-                f"There is no {self.name} beside it, so defaults are assumed for what the tensors do not show."
-            )
+            listing.note(f"There is no {self.name} beside it.")
             return None
         config = Fields(read_json(listing.folder / self.name), self.name)
         traits = self.traits(config, settings)

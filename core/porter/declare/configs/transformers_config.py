@@ -105,6 +105,7 @@ class TransformersConfig:
         """Implement `Flavour.folder`: return the text of each config file by its name."""
         name = self.model_class(settings) if callable(self.model_class) else self.model_class
         config = {"model_type": self.model_type, "architectures": [name], **self.arguments(settings)}
+        config |= settings.get(general.DROPOUT, {})
         if self.token_ids:
             config |= {**self.token_ids(settings), **settings.get(general.TOKEN_IDS, {})}
         if settings.get("dtype") in ("float16", "bfloat16"):

@@ -1,5 +1,6 @@
 """Images to run models on: made up deterministically, or read from the user's files."""
 
+import os
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ from porter.support.arrays import Array
 from porter.support.errors import PorterError
 
 ENDINGS = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".avif")
+_HIDDEN = (".", "__MACOSX")
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
 
@@ -34,13 +36,26 @@ def synthetic(size: tuple[int, int], seed: int = 0, count: int = 2) -> Array:
 
 
 def files_in(folder: Path, endings: tuple[str, ...] = ENDINGS) -> list[Path]:
-    """In subfolders too, as data sets keep them, without the hidden files that desktops leave."""
-    return sorted(
-        path
-        for path in folder.rglob("*")
-        if path.suffix.lower() in endings and path.is_file()
-        if not any(part.startswith((".", "__MACOSX")) for part in path.relative_to(folder).parts)
-    )
+    """In subfolders too, linked or not, as data sets keep them, without the hidden files that desktops leave."""
+    found, seen = [], set[Path]()
+    for parent, folders, names in os.walk(folder, followlinks=True, onerror=_refuse_folder):
+        here = Path(parent)
+        # A link may lead back to a folder that was walked already.
+        if here.resolve() in seen:
+            folders.clear()
+            continue
+        seen.add(here.resolve())
+        folders[:] = sorted(name for name in folders if not name.startswith(_HIDDEN))
+        for path in (here / name for name in names if not name.startswith(_HIDDEN)):
+            if not path.exists() and path.suffix.lower() in ("", *endings):
+                raise PorterError(f"{path} is a link to {path.readlink()}, which does not exist. Mend or remove it.")
+            if path.suffix.lower() in endings and path.is_file():
+                found.append(path)
+    return sorted(found)
+
+
+def _refuse_folder(error: OSError) -> None:
+    raise PorterError(f"cannot read the folder {error.filename}: {error.strerror}. Make it readable, or move it away.")
 
 
 def read(path: Path, channels: int = 3) -> Array:

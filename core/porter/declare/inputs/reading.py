@@ -37,6 +37,12 @@ def require_path(path: Path) -> None:
         raise PorterError(f"the input {path} does not exist. Give a .npy or .npz file, an image, or a folder of them.")
 
 
+def files_of(*given: object) -> Iterator[Path]:
+    """List the files that hold these inputs. Those that are in memory have none."""
+    for path in (Path(item).expanduser() for item in given if isinstance(item, str | os.PathLike)):
+        yield from pixels.files_in(path, (*pixels.ENDINGS, ".npy")) if path.is_dir() else [path]
+
+
 def read(given: object, wanted: Sequence[str] = ()) -> Iterator[Samples]:
     """`wanted` are the model's names for its inputs, by which they are picked from an `.npz`."""
     if not isinstance(given, str | os.PathLike):

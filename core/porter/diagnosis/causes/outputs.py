@@ -60,7 +60,9 @@ def explain(pairing: Pairing, source: Call, target: Call | None) -> Finding | No
     theirs, ours = pairing.source.outputs, pairing.target.outputs
     tolerance = pairing.tolerance
     elsewhere = [call.name for call in ours.values() if pairing.contract.error(source, call) <= tolerance]
-    if target is None or (len(ours) < len(theirs) and not elsewhere):
+    # Outputs that were paired by their order may have slipped by one.
+    is_paired_by_name = target is not None and pairing.target.named and target.name == source.name
+    if target is None or (len(ours) < len(theirs) and not elsewhere and not is_paired_by_name):
         found = f" Its values are under {elsewhere[0]}." if elsewhere else ""
         listed = f"The source gives {some(list(theirs))}; the target gives {some(list(ours)) or 'nothing'}."
         return Finding("output-structure", f"the output {source.name} is missing. {listed}{found}")

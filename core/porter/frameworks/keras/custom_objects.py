@@ -63,10 +63,13 @@ def _name_of(entry: Mapping[str, Any]) -> str:
 
 
 def substitute(
-    config: dict[str, Any], given: Mapping[str, object], library: ModuleType, path: Path
+    config: dict[str, Any], given: Mapping[str, object], library: ModuleType, path: Path, own: Mapping[str, object]
 ) -> dict[str, object]:
-    """Edit the config in place and return its custom objects. Raise one error that lists all that is missing."""
-    objects: dict[str, object] = {}
+    """Edit the config in place and return its custom objects. Raise one error that lists all that is missing.
+
+    `own` are the classes that porter has put in the config itself.
+    """
+    objects = dict(own)
     seen: set[str] = set()
     used: set[str] = set()
     missing: dict[str, str] = {}
@@ -134,11 +137,13 @@ def _refuse_missing(
         for entry in config_guard.entries(config)
         if entry["class_name"] in _ON_TEXT
     ]
+    originals = {name: name for name in missing}
     for entry, reason in hazards:
         kind, name = entry["class_name"], _name_of(entry)
         # Ask once for a class that several layers use.
         name = _bare_name(kind) if instances[kind] > 1 and kind not in _REPLACEABLE else name
         if name:
+            originals[name] = name if kind in _REPLACEABLE else _bare_name(kind)
             missing[name] = f"{missing[name]}; {reason}" if name in missing and reason not in missing[name] else reason
         else:
             others.append(reason)
@@ -149,5 +154,5 @@ def _refuse_missing(
             f"cannot translate {path}, since porter runs no code from a file:{lines}{advice}"
             if missing
             else f"cannot translate {path}:{lines}{advice}",
-            list(missing),
+            originals,
         )

@@ -3,14 +3,15 @@
 import json
 import re
 import tempfile
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from porter.formats import locate, on_demand
-from porter.formats.builtin import FORMATS
+from porter.formats import on_demand
+from porter.formats.checkpoint import Checkpoint
 from porter.frameworks.keras import application_layers
 from porter.frameworks.keras.layers import Layer, class_names, walk
 from porter.frameworks.opening import loading
@@ -47,13 +48,14 @@ def ending_in(ending: str, path: Path) -> Iterator[str]:
         yield str(link)
 
 
-def load_weights(model: Layer, path: Path, library: ModuleType) -> None:
-    checkpoint = locate.read(path, FORMATS)
+def load_weights(model: Layer, checkpoint: Checkpoint, library: ModuleType) -> None:
+    path = checkpoint.path
     endings = {
         on_demand.KERAS_HDF5.name: ".weights.h5" if any("vars/" in name for name in checkpoint) else ".h5",
         on_demand.KERAS_ARCHIVE.name: ".keras",
     }
-    with loading(path, library.__name__):
+    advice = "Name the weights that were saved from this architecture."
+    with loading(path, library.__name__, advice), warnings.catch_warnings(action="ignore"):
         if checkpoint.format in endings:
             with ending_in(endings[checkpoint.format], checkpoint.path) as name:
                 model.load_weights(name)

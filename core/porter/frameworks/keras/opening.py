@@ -24,14 +24,17 @@ def open_model(path: Path, opening: Opening) -> Layer:
     elif opening.weights is None:
         raise PorterError(f"{path} holds an architecture and no weights. Name those with --weights.")
     requirements.require({"tensorflow": "tf", saved.library: "tf"}, f"opening {path}")
+    from porter.frameworks.keras import repairs, stored_weights
+
     library = importlib.import_module(saved.library)
     if opening.layers is not None:
-        from porter.frameworks.keras import repairs
-
         return repairs.open_model(path, saved, opening, library)
     if found := config_guard.hazard(saved.config, library):
         raise PorterError(f"porter does not run the model in {path}: {found}.\n{OWN_FACTORY}")
-    with loading(path, saved.library), usual_settings(library):
+    if repairs.are_needed(path, saved, opening):
+        return repairs.open_model(path, saved, opening, library)
+    sized = stored_weights.within_size(opening.weights or path, path, library)
+    with sized as checkpoint, loading(path, saved.library), usual_settings(library):
         if opening.weights:
             model = library.models.model_from_json(json.dumps({**saved.config, "compile_config": None}))
         else:
@@ -40,7 +43,8 @@ def open_model(path: Path, opening: Opening) -> Layer:
     if not model.built:
         raise PorterError(f"the model in {path} was never built, so it has no weights. Call it once and save it again.")
     if opening.weights:
-        load_weights(model, opening.weights, library)
+        load_weights(model, checkpoint, library)
+    stored_weights.require_all_taken(model, checkpoint)
     with loading(path, saved.library), usual_settings(library):
         model = widened(model, library)
     restore_masks(model, saved.version)

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from porter.frameworks.framework import Opening
-from porter.frameworks.keras import custom_objects, old_configs, theano, training_only
+from porter.frameworks.keras import custom_objects, old_configs, old_resizing, stored_weights, theano, training_only
 from porter.frameworks.keras import saved as saved_models
 from porter.frameworks.keras.layers import Layer, walk
 from porter.frameworks.keras.load_helpers import load_weights, restore_masks, usual_settings, widened
@@ -41,13 +41,22 @@ def history(model: Layer) -> Repairs:
     return _HISTORIES.get(model, Repairs())
 
 
+def are_needed(path: Path, saved: Saved, opening: Opening) -> bool:
+    """Whether today's Keras would load the file, and then compute something else than the one that wrote it."""
+    is_of_theano = theano.evidence(opening.weights or path, saved.config, is_keras_1=False) is not None
+    return is_of_theano or any(old_resizing.affected(saved.config, saved.version))
+
+
 def open_model(path: Path, saved: Saved, opening: Opening, library: ModuleType) -> Layer:
     config, given = copy.deepcopy(saved.config), opening.layers or {}
+    resizing = old_resizing.substitute(config, saved.version, library, path, given)
     past = Repairs(left_behind=training_only.strip(config))
     is_keras_1 = old_configs.is_keras_1(config, saved.version)
     is_rebuilt = library.__name__ == "tf_keras" and old_configs.upgrade(config, from_keras_1=is_keras_1)
-    objects = custom_objects.substitute(config, given, library, path)
-    with loading(path, library.__name__), usual_settings(library):
+    is_rebuilt |= bool(resizing)
+    objects = custom_objects.substitute(config, given, library, path, resizing)
+    sized = stored_weights.within_size(opening.weights or path, path, library)
+    with sized as checkpoint, loading(path, library.__name__), usual_settings(library):
         if opening.weights:
             model = library.models.model_from_json(json.dumps(config), custom_objects=objects)
         else:
@@ -55,7 +64,8 @@ def open_model(path: Path, saved: Saved, opening: Opening, library: ModuleType) 
     if not model.built:
         raise PorterError(f"the model in {path} was never built, so it has no weights. Call it once and save it again.")
     if opening.weights:
-        load_weights(model, opening.weights, library)
+        load_weights(model, checkpoint, library)
+    stored_weights.require_all_taken(model, checkpoint)
     why_theano = theano.evidence(opening.weights or path, config, is_keras_1=is_keras_1)
     if why_theano is not None and theano.flip_kernels(model):
         is_rebuilt = True
@@ -113,7 +123,7 @@ def from_checkpoint(config: dict[str, Any], prefix: Path) -> Layer:
     """Rebuild the Keras 2 model in a SavedModel from its config and checkpoint, without loading its functions."""
     library = importlib.import_module("tf_keras")
     past = Repairs(left_behind=training_only.strip(config))
-    objects = custom_objects.substitute(config, {}, library, prefix)
+    objects = custom_objects.substitute(config, {}, library, prefix, {})
     with loading(prefix, library.__name__), usual_settings(library):
         model = library.models.model_from_json(json.dumps(config), custom_objects=objects)
         model.load_weights(str(prefix.absolute())).expect_partial().assert_existing_objects_matched()

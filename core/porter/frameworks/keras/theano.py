@@ -33,9 +33,9 @@ def evidence(weights: Path, config: Mapping[str, Any], *, is_keras_1: bool) -> s
 
 def flip_kernels(model: Layer) -> bool:
     """Flip every convolution kernel in place. Return whether there were any."""
-    layers = {
-        id(layer): layer for _, layer in walk(model) if getattr(layer, "padding", None) in ("valid", "same", "causal")
-    }
+    windowed = (layer for _, layer in walk(model) if getattr(layer, "padding", None) in ("valid", "same", "causal"))
+    # A locally connected layer was a plain product with each patch.
+    layers = {id(layer): layer for layer in windowed if not type(layer).__name__.startswith("LocallyConnected")}
     kernels: dict[int, Any] = {}
     for layer in layers.values():
         sizes = np.ravel(getattr(layer, "kernel_size", None) or layer.pool_size)

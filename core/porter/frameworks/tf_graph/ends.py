@@ -1,6 +1,7 @@
 """Choose a graph's inputs and outputs, and cut it there."""
 
 import re
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -37,6 +38,8 @@ class Ends:
     outputs: Mapping[str, str]
     #: Whether the outputs are told apart by their names, and not by their order.
     named: bool
+    #: What else the file offers, and was not taken.
+    choices: Sequence[str] = ()
 
 
 def cut(nodes: dict[str, Node], signature: Any, opening: Opening, *, frozen: bool) -> Ends:
@@ -65,7 +68,18 @@ def cut(nodes: dict[str, Node], signature: Any, opening: Opening, *, frozen: boo
     outputs = {name: tensor for name, tensor in outputs.items() if _holds_numbers(nodes, tensor)}
     if not outputs:
         raise GraphError("none of its outputs holds numbers. Name an earlier tensor with --end.")
-    return Ends(inputs, outputs, named=not (is_tuple or opening.end))
+    fixed = _optional_inputs(nodes, inputs, list(outputs.values()))
+    return Ends(inputs, outputs, named=not (is_tuple or opening.end), choices=fixed)
+
+
+def _optional_inputs(nodes: Nodes, inputs: Mapping[str, str], ends: Sequence[str]) -> list[str]:
+    """Say which placeholders were left at their defaults."""
+    optional = [name for name in graphs.upstream(nodes, ends) if nodes[name].op == "PlaceholderWithDefault"]
+    return [
+        f"the optional input {name} keeps its default; to make it an argument, give --start {shlex.quote(name)}"
+        for name in optional
+        if f"{name}:0" not in inputs.values() and _holds_numbers(nodes, f"{name}:0")
+    ]
 
 
 def _declared(tensors: Mapping[str, Any]) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -80,7 +81,10 @@ def _open(stored: StoredGraph, opening: Opening) -> SavedGraph:
     nodes = inlining.inlined(meta.graph_def)
     frozen = stored.kind is Kind.GRAPH and not any(node.op in VARIABLES for node in nodes.values())
     uncut = dict(nodes)
-    chosen = ends.cut(nodes, _signature(meta, opening), opening, frozen=frozen)
+    signature = _signature(meta, opening)
+    chosen = ends.cut(nodes, signature, opening, frozen=frozen)
+    if signature and not opening.end:
+        chosen = replace(chosen, choices=[*chosen.choices, *_other_signatures(meta, signature)])
     # A translation needs the shapes. A comparison takes whatever runs.
     if opening.layers is not None:
         for tensor in chosen.inputs.values():
@@ -140,14 +144,38 @@ def _signature(meta: Any, opening: Opening) -> Any:
     if opening.end:
         return None
     if names:
-        choices = [
-            f"{name} (--end {' --end '.join(sorted(info.name for info in meta.signature_def[name].outputs.values()))})"
-            for name in names
-        ]
+        choices = [f"{name} ({_flags_for(meta.signature_def[name])})" for name in names]
         raise GraphError(f"it has several signatures, and no serving_default. Choose one: {some(choices)}")
     if meta.HasField("object_graph_def"):
         raise GraphError("it has no signature. Save it again with signatures=, or load it in a MODULE:FACTORY.")
     return None
+
+
+def _flags_for(signature: Any) -> str:
+    return " ".join(sorted(f"--end {info.name}" for info in signature.outputs.values()))
+
+
+def _other_signatures(meta: Any, taken: Any) -> list[str]:
+    """Name the signatures that are more than the taken one under another name, as Keras's `serve` is."""
+
+    def functions(signature: Any) -> set[str]:
+        names = {node_of(info.name) for info in signature.outputs.values()}
+        return {_called_function(meta, node) for node in meta.graph_def.node if node.name in names}
+
+    return [
+        f"only the default signature is wanted, and not {name}; for that one, give {_flags_for(signature)}"
+        for name, signature in sorted(meta.signature_def.items())
+        if not name.startswith("__") and functions(signature) != functions(taken)
+    ]
+
+
+def _called_function(meta: Any, node: Node) -> str:
+    """Each signature has a wrapper of its own around the function that it calls."""
+    if "f" not in node.attr:
+        return str(node.name)
+    wrapper = next(item for item in meta.graph_def.library.function if item.signature.name == node.attr["f"].func.name)
+    called = [inner.attr["f"].func.name for inner in wrapper.node_def if "f" in inner.attr]
+    return str(called[0] if len(called) == 1 else wrapper.signature.name)
 
 
 def _initialisers(meta: Any, nodes: Nodes, forward: Nodes) -> list[str]:

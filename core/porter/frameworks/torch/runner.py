@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from porter.frameworks.torch import CONVENTIONS, running, tapping, tracing
 from porter.running import nudging
 from porter.running.calling import into_model
 from porter.running.outputs import pick
-from porter.running.runner import Runner, Variable, Weights
+from porter.running.runner import LowRank, Runner, Variable, Weights
 from porter.running.trace import Call, Trace
 from porter.support.arrays import Array, Inputs, copied
 from porter.support.errors import PorterError
@@ -72,6 +73,11 @@ class TorchRunner(Runner):
         if call.handle is None:
             return super().rerun(call, weights, **config)
         return tracing.rerun(call, weights, config)
+
+    def adapt(self, updates: Mapping[str, LowRank]) -> None:
+        for name, update in updates.items():
+            layer = self._model.get_submodule(name.removesuffix(".weight"))
+            layer.register_forward_hook(partial(running.with_update, update))
 
     def gradients(self, inputs: Sequence[Array], slopes: Sequence[Array]) -> tuple[list[Array], dict[str, Array]]:
         return running.gradients(self._model, inputs, slopes)

@@ -10,8 +10,8 @@ from torch import nn
 
 from porter.running.calling import call_with, into_model
 from porter.running.recorder import leaves
-from porter.running.runner import Weights
-from porter.support.arrays import Array, Inputs, listed
+from porter.running.runner import LowRank, Weights
+from porter.support.arrays import Array, Inputs, listed, needs_float64
 
 Tensors: TypeAlias = dict[str, torch.Tensor] | tuple[torch.Tensor, ...]
 
@@ -29,7 +29,7 @@ def as_tensors(model: nn.Module, inputs: Inputs, *, cast: bool = True) -> Tensor
     dtypes = {"f": like.dtype if cast else None, "i": torch.int64}
 
     def convert(values: Array) -> torch.Tensor:
-        dtype = dtypes.get(values.dtype.kind)
+        dtype = None if needs_float64(values) else dtypes.get(values.dtype.kind)
         return into_model(torch.tensor, np.asarray(values, order="C"), dtype=dtype, device=like.device)
 
     if isinstance(inputs, Mapping):
@@ -39,6 +39,12 @@ def as_tensors(model: nn.Module, inputs: Inputs, *, cast: bool = True) -> Tensor
 
 def call(model: nn.Module, tensors: Tensors) -> object:
     return call_with(model, uncompiled(model).forward, tensors)
+
+
+def with_update(update: LowRank, _: nn.Module, inputs: Sequence[torch.Tensor], output: torch.Tensor) -> torch.Tensor:
+    """A forward hook that runs a LoRA adapter beside its layer."""
+    down, up = output.new_tensor(update.down), output.new_tensor(update.up)
+    return output + inputs[0] @ down.T @ up.T * update.scale
 
 
 def uncompiled(model: nn.Module) -> nn.Module:

@@ -18,8 +18,8 @@ from porter.formats.spans import Bytes
 from porter.formats.tree import Placeholder, StateDict, flatten, outside_tree, rebuilt, subtree
 from porter.jobs.checkpoints.inspect import blocks
 from porter.jobs.delivery import Output, delivery, hand_over
-from porter.support import progress
-from porter.support.errors import PorterError, some, unknown
+from porter.support import progress, reads
+from porter.support.errors import PorterError, some, typed, unknown
 
 _ALIASES = {
     "fp16": "float16", "f16": "float16", "half": "float16", "bf16": "bfloat16", "fp32": "float32", "f32": "float32",
@@ -40,6 +40,7 @@ class Conversion(TypedDict):
     notes: list[str]
 
 
+@reads.command()
 def convert(
     registry: Registry,
     path: str,
@@ -82,10 +83,10 @@ def convert(
         result.metadata = {"porter": source.metadata["porter"], **result.metadata}
     files.require_readable(result, path)
     if not result.tensors:
-        raise PorterError(f"there are no tensors to convert in {path}. See what it holds with: porter inspect {path}")
+        raise PorterError(f"there are no tensors to convert in {path}. See: {typed('inspect', path)}")
     progress.say(f"Writing {out}")
     output = _ConvertedFile(out)
-    with delivery(output, reads=source.files, force=force) as stage:
+    with delivery(output, force=force) as stage:
         with reading(source.path, os_errors=False):
             files.write(form, result, stage.folder / out.name)
         written = hand_over(output, stage)
@@ -202,7 +203,9 @@ def _stripped(tree: object, prefixes: Sequence[str], label: str) -> Any:
             StateDict(flat.tensors, by_path) if by_path else flat.tensors, lambda tensor: tensor, keys, versions
         )
     if not used:
-        raise PorterError(f"no name in {label} starts with the segment {some(prefixes)}. See: porter inspect {label}")
+        raise PorterError(
+            f"no name in {label} starts with the segment {some(prefixes)}. See: {typed('inspect', label)}"
+        )
     return stripped
 
 

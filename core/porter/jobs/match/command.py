@@ -7,11 +7,12 @@ from pathlib import Path
 
 from porter.catalogue import files, models, scaffold
 from porter.catalogue.registry import Registry
+from porter.declare.inputs import reading
 from porter.frameworks.framework import Opening
 from porter.jobs.delivery import Output, delivery, hand_over
 from porter.jobs.match.match import Match, match
 from porter.jobs.match.plugin import writer
-from porter.support import progress
+from porter.support import progress, reads
 from porter.support.errors import PorterError
 
 KEY_MAP_VERSION = 1
@@ -40,6 +41,7 @@ def plugin_name(folder: Path) -> str:
     return scaffold.checked_name(words.removeprefix("porter_"))
 
 
+@reads.command()
 def run(
     factories: tuple[str, str],
     inputs: Path,
@@ -56,11 +58,9 @@ def run(
     registry = Registry()
     if not models.is_factory(factories[1]):
         raise PorterError(f"match fills a model that is built in code. Give MODULE:FACTORY in place of {factories[1]}.")
-    sources = [inputs, *filter(None, [opening.weights])]
     if not models.is_factory(factories[0]):
-        sources.append(Path(factories[0]).expanduser())
         describable = (framework for framework in registry.frameworks.values() if framework.from_config)
-        if plugin and not any(framework.holds_model(sources[-1]) for framework in describable):
+        if plugin and not any(framework.holds_model(Path(factories[0]).expanduser()) for framework in describable):
             raise PorterError(
                 f"a plugin holds the code of both models, and would need {factories[0]} to build this one. "
                 "Leave out --plugin, or give the source as MODULE:FACTORY."
@@ -71,7 +71,12 @@ def run(
     name = plugin_name(plugin) if plugin else ""
     output = _MatchedWeights(out)
     key_map = output.key_map
-    with delivery(output, reads=sources, force=force) as stage:
+    weights = [opening.weights] if opening.weights else []
+    models.protect(*factories)
+    will_read = [*reading.files_of(inputs, target_inputs), *weights]
+    with delivery(output, will_read=will_read, force=force) as stage:
+        if plugin:
+            scaffold.check(plugin, name, force=force)
         progress.say("Building the models")
         (source,) = models.opened(registry, [_built(registry, factories[0])], opening)
         target = _built(registry, factories[1])

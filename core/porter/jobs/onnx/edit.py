@@ -15,9 +15,9 @@ from porter.jobs.onnx import operators, preprocessing, rewiring, samples, storag
 from porter.jobs.onnx.batch import resize
 from porter.jobs.onnx.edited_graph import EditedGraph
 from porter.jobs.onnx.edits import Edit
-from porter.support import progress, requirements
+from porter.support import progress, reads, requirements
 from porter.support.arrays import Array
-from porter.support.errors import PorterError
+from porter.support.errors import PorterError, typed
 from porter.verdict.report import Report
 
 _APPLY: dict[type, Callable[[EditedGraph, Any], None]] = {
@@ -52,6 +52,7 @@ class Edited:
         return {"output": self.output and str(self.output), "moved": self.moved, **self.report.to_json()}
 
 
+@reads.command()
 def edit(
     model: files.PathLike,
     edits: Sequence[Edit],
@@ -69,21 +70,23 @@ def edit(
         requirements.require(Onnx.requires, "proving the edit", "Or skip the proof with --no-verify.")
     source, destination = files.open(model), Path(out).expanduser()
     if source.format != onnx_weights.FORMAT.name:
-        raise PorterError(f"{model} is {source.format}, not ONNX. Export it with: porter port ARCH {model} --to onnx")
+        raise PorterError(
+            f"{model} is {source.format}, not ONNX. Export it with: {typed('port', 'auto', model, '--to', 'onnx')}"
+        )
     draft = EditedGraph(storage.load(source.path))
     for number, change in enumerate(edits, 1):
         try:
             _APPLY[type(change)](draft, change)
         except PorterError as error:
             raise PorterError(
-                f"{model}, edit {number} ({change.kind}): {error}\nSee the names with: porter inspect {model}"
+                f"{model}, edit {number} ({change.kind}): {error}\nSee the names with: {typed('inspect', model)}"
             ) from None
     draft.prune()
     proto = storage.with_fresh_shapes(draft.model, draft.moving(), rebatched=draft.rebatched)
 
     progress.say(f"Writing {destination}")
     output = Output(destination)
-    with delivery(output, reads=source.files, force=force) as stage:
+    with delivery(output, will_read=reading.files_of(inputs), force=force) as stage:
         path, result = stage.folder / destination.name, Edited(Report())
         storage.write(proto, source.path, path, lambda name: _measured(draft, edits, inputs, path, name))
         if verify:

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from porter.catalogue.validation import described
 from porter.jobs.onnx.edits import KINDS, Edit
-from porter.support import toml_files
+from porter.support import reads, toml_files
 from porter.support.errors import PorterError, unknown
 
 VERSION = 1
@@ -31,6 +31,7 @@ def parse_edit(entry: Mapping[str, object], where: str) -> Edit:
 
 
 def read_recipe(path: str | os.PathLike[str]) -> list[Edit]:
+    reads.add(Path(path).expanduser())
     document = toml_files.read(Path(path).expanduser(), VERSION)
     advice = 'Start each edit with [[edit]], and give it a kind, such as kind = "rename".'
     if strays := sorted(set(document) - {"version", "edit"}):

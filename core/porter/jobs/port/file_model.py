@@ -17,7 +17,7 @@ from porter.declare.model import Model
 from porter.frameworks.framework import Sketch, Structure
 from porter.jobs.port import file_outputs, streaming
 from porter.jobs.port.file_outputs import Agreement, FileOutputs, PluginModel
-from porter.jobs.port.source import OtherNetwork, Source
+from porter.jobs.port.source import NotWhole, OtherNetwork, Source
 from porter.proof.hosted import Hosted, Values
 from porter.support.arrays import Array, Inputs, each, rows, sample_count
 from porter.support.errors import ModelFailed, PorterError, WorkerError, some
@@ -38,11 +38,16 @@ class _Unchecked(PorterError):
     """The file's own model says nothing about the plugin's, for this reason."""
 
 
+class _Excused(_Unchecked):
+    """The reason lies in the user's options, or will fail the proof itself."""
+
+
 def check(hosted: Hosted, source: Source, *, is_port: bool = False) -> ModelCheck:
     """Refuse a file whose own config or model is another network than the flavour's."""
     if hosted.is_streamed and streaming.own_folder(source):
         return ModelCheck(f"the {source.model.flavour.name} class, built from the source's own config")
-    if hosted.is_streamed:
+    # Its library would load an adapter's base model from wherever the adapter's config says.
+    if hosted.is_streamed or source.adapter:
         return ModelCheck(source.description())
     checkpoint = source.checkpoint
     real_names = {name: checkpoint.real_names.get(stored, stored) for name, stored in source.stored.items()}
@@ -95,10 +100,23 @@ class _FileCheck:
         except _Unchecked as reason:
             if structure.other_end and not self._source.is_part:
                 raise other_network(self._source, structure.other_end) from None
+            if not isinstance(reason, _Excused):
+                self._require_weights_only(f"its own model could not be checked, and may compute more: {reason}")
             note = f"The plugin's code was not checked against the model in {self._label}: {reason}"
             result = ModelCheck(self._source.code(), [note, *structure.notes, *self._view_notes([structure.view])])
         self._hosted.close_own()
         return result
+
+    def _require_weights_only(self, difference: str) -> None:
+        """Stop, unless the user has asked for only a part of the file."""
+        if self._source.is_part:
+            return
+        whole = "porter compare" if self._is_port else "porter translate"
+        raise NotWhole(
+            f"{self._label} has the weights of {self._source.model}, but {difference}\n"
+            f"`{whole}` takes a whole model. To take its weights as those of the plain network",
+            ["--option", "weights_only=true"],
+        )
 
     def _open(self) -> tuple[Sketch, Sketch] | None:
         with _as_a_reason():
@@ -133,7 +151,7 @@ class _FileCheck:
             # Unless that is due to the input's size, the proof will meet it again.
             raise _Unchecked(str(error).splitlines()[0]) from None
         if not all(np.isfinite(values).all() for values in plugin.values.values()):
-            raise _Unchecked("the plugin's model gives NaN or infinity.")
+            raise _Excused("the plugin's model gives NaN or infinity.")
         return plugin
 
     def _answers(self, batch: Batch, steps: int = 0) -> Iterable[FileOutputs]:
@@ -160,7 +178,7 @@ class _FileCheck:
         source = self._source
         # A config cannot say all that a class can be made to do. A list of layers or a graph can.
         if source.overruled and source.checkpoint.config and not self._structure.layerwise:
-            return _Unchecked(f"its library loads it without the {some(source.overruled)} that it was run with here.")
+            return _Excused(f"its library loads it without the {some(source.overruled)} that it was run with here.")
         if (sample_count(answer.fed) or 0) > 1 and file_outputs.depends_on_batch(
             answer.values, self._own(rows(answer.fed, 0, 1))
         ):
@@ -189,9 +207,11 @@ class _FileCheck:
         notes = self._input_notes(agreement, own)
         model, ends = f"The model in {self._label}", some(list(outputs))
         if is_inner and probe in outputs:
+            self._require_weights_only(f"its own model goes on after {probe}, where that network ends.")
             notes.append(f"{model} goes on after {probe}, where the proof ends.")
         elif is_inner:
             how = f": {self._structure.other_end}" if self._structure.other_end else ""
+            self._require_weights_only(f"its own model goes on otherwise after {probe}{how}.")
             notes.append(f"{model} goes on otherwise after {probe}, and does not give the proof's {ends}{how}.")
         else:
             notes.append(f"{model} gives {probe}, and the proof goes on to {ends}.")
@@ -205,6 +225,7 @@ class _FileCheck:
             notes.append(f"{self._label} preprocesses its own input, and preprocess() does the same.")
         if own.resizes:
             size = "×".join(map(str, own.input_shape[1:3]))
+            self._require_weights_only(f"its own model first resizes its input to {size}.")
             notes.append(f"{self._label} resizes its input, and preprocess() does not: give images of {size}.")
         return notes
 

@@ -21,7 +21,7 @@ from porter.jobs.translate import translate as translating
 from porter.jobs.translate.output import Translation
 from porter.jobs.translate.request import TranslateRequest
 from porter.support import requirements
-from porter.support.errors import PorterError
+from porter.support.errors import PorterError, typed
 
 
 @dataclass
@@ -72,11 +72,11 @@ def port(
     except NotAlone as reason:
         raise PorterError(
             f"{label} has the layers of {architecture.name}, but {reason}, so {flavour.name}'s class cannot stand in.\n"
-            f"Translate all of it: porter translate {label} -o model.pt"
+            f"Translate all of it: {typed('translate', label, '-o', 'model.pt')}"
         ) from None
     assert graft.target
     if result.passed is False:
         result.report.notes.append(
-            f"If its backbone was changed, translate all of it: porter translate {label} -o model.pt"
+            f"If its backbone was changed, translate all of it: {typed('translate', label, '-o', 'model.pt')}"
         )
     return FineTuned(**vars(result), _target=graft.target)

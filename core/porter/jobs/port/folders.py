@@ -1,18 +1,15 @@
 """Write a port as the folder that its library loads."""
 
 import math
-import shutil
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 from porter.catalogue import files
 from porter.catalogue.registry import Registry
-from porter.declare.flavour import Flavour
 from porter.declare.model import Model
 from porter.formats import dtypes, ranks, safetensors, shards
 from porter.formats.checkpoint import Checkpoint
-from porter.jobs.port.source import Source
 
 SHARD_BYTES = 2 * 10**9
 #: Each rank's file must fit one accelerator, and needs no more than that.
@@ -23,7 +20,7 @@ def write(registry: Registry, folder: Path, checkpoint: Checkpoint, model: Model
     """Write the folder. If the tensors are split over several files, give the axis along which each was split."""
     flavour = model.flavour
     assert flavour.folder
-    folder.mkdir()
+    folder.mkdir(exist_ok=True)
     for name, text in flavour.folder({"dtype": _usual_dtype(checkpoint), **model.settings}).items():
         (folder / name).write_text(text, encoding="utf-8")
     saved_as = flavour.saved_as or str
@@ -59,18 +56,3 @@ def _over_ranks(checkpoint: Checkpoint, model: Model) -> tuple[Mapping[str, int]
     size = sum(tensor.nbytes for tensor in checkpoint.tensors.values())
     count = next((count for count in range(1, most) if most % count == 0 and size <= count * RANK_BYTES), most)
     return axes if count > 1 else {}, count
-
-
-def carried(source: Source, flavour: Flavour) -> Iterator[tuple[Path, str]]:
-    """The tokenizer's and the generation's files that the source has, and what the flavour calls each."""
-    if not source.checkpoint.files:
-        return
-    for name, spellings in flavour.carries.items():
-        beside = (source.checkpoint.path.with_name(spelling) for spelling in spellings)
-        if found := next((path for path in beside if path.is_file()), None):
-            yield found, name
-
-
-def carry(source: Source, flavour: Flavour, folder: Path) -> None:
-    for path, name in carried(source, flavour):
-        shutil.copyfile(path, folder / name)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from porter.catalogue.registry import Registry
+from porter.declare.inputs import reading
 from porter.declare.model import Model
 from porter.formats.checkpoint import Checkpoint
 from porter.frameworks.compose import compose
@@ -17,7 +18,7 @@ from porter.jobs.port.output import PortOutput
 from porter.jobs.port.request import PortRequest
 from porter.jobs.port.source import Source, note_for
 from porter.mapping.plan import Plan, retarget
-from porter.support import progress, requirements
+from porter.support import code_files, progress, reads, requirements
 from porter.support.errors import PorterError
 from porter.support.staging import Stage
 from porter.verdict.report import Report
@@ -63,9 +64,12 @@ class Port(Outcome):
         }
 
 
+@reads.command()
 def port_source(registry: Registry, source: Source, request: PortRequest, *, trim: bool = False) -> Port:
+    if not request.reference:
+        source.require_stated()
     output = outputs.choose(registry, source, request)
-    notes = [*source.notes, *_trim_notes(source, trim)]
+    notes = [*source.notes, *_trim_notes(source, trim), *output.left_behind()]
     plan = source.plan(retarget(source.model, output.flavour, trim=trim))
     target = output.prepare(plan)
     result = Port(
@@ -78,8 +82,10 @@ def port_source(registry: Registry, source: Source, request: PortRequest, *, tri
         _into=request.into,
     )
     if not request.dry_run:
-        reads = [*source.checkpoint.files, *(Path(path) for path in (request.reference, request.inputs) if path)]
-        deliver_model(output, _PortJob(registry, request, result, trim).run, reads=reads, force=request.force)
+        if request.into:
+            code_files.protect(request.into)
+        will_read = [*source.checkpoint.files, *reading.files_of(request.reference, request.inputs)]
+        deliver_model(output, _PortJob(registry, request, result, trim).run, will_read=will_read, force=request.force)
     result.report.notes[:0] = notes
     return result
 

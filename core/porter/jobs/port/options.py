@@ -13,8 +13,9 @@ from porter.support.errors import PorterError, unknown
 _SWITCH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 GENERAL = {
     "prefix": "which of several models in the file to take",
-    "leave": "globs, separated by commas, of tensors or unknown config fields to leave behind",
+    "leave": "globs, separated by commas, of tensors, unknown config fields or files to leave behind",
     "ema": "true takes the exponential moving averages of the weights",
+    "weights_only": "true ports the network's weights alone, whatever else the file's own model computes",
     "channels": "rgb or bgr: the order that the weights were trained on",
     "mean": "what is subtracted from pixels of 0..255; one number or three",
     "std": "what they are then divided by; one number or three",
@@ -27,6 +28,7 @@ class Options:
     traits: dict[str, Any] = field(default_factory=dict)
     preprocess: dict[str, Any] = field(default_factory=dict)
     trim: bool = False
+    weights_only: bool = False
 
 
 def parse(architecture: Architecture, given: Mapping[str, Any] | None) -> Options:
@@ -48,6 +50,7 @@ def parse(architecture: Architecture, given: Mapping[str, Any] | None) -> Option
         {name: trait_value(trait, texts[name]) for name, trait in traits.items() if name in texts},
         preprocess,
         bool(trim and _choice(trim.option, texts.get(trim.option, "keep"), ("keep", "drop")) == "drop"),
+        _choice("weights_only", texts.get("weights_only", "false"), (True, False)),
     )
 
 
@@ -57,7 +60,8 @@ def trait_value(trait: Trait, text: str) -> Any:
     numbers = _numbers(text)
     if len(numbers) != 1 or numbers[0] <= 0:
         raise PorterError(f"the option {trait.name} takes a positive number, not {text!r}.")
-    return int(text) if text.isdigit() else numbers[0]
+    # Counts are often typed as 8e3 or 4.0.
+    return int(numbers[0]) if numbers[0].is_integer() else numbers[0]
 
 
 def _choice(key: str, text: str, choices: tuple[Any, ...]) -> Any:

@@ -1,8 +1,10 @@
 """Where a port goes, in which flavour and format, and how it is written."""
 
-from collections.abc import Mapping
+import filecmp
+import shutil
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING
@@ -18,12 +20,12 @@ from porter.frameworks.compose import FOLDER
 from porter.frameworks.framework import framework_of
 from porter.frameworks.onnx import flavour as onnx_flavour
 from porter.jobs.delivery import ModelOutput
-from porter.jobs.port import stock
+from porter.jobs.port import beside, stock, tokenizers
 from porter.jobs.port.request import PortRequest
 from porter.jobs.port.source import Source
 from porter.mapping.plan import Plan
 from porter.support import requirements
-from porter.support.errors import PorterError
+from porter.support.errors import PorterError, some
 
 if TYPE_CHECKING:
     from porter.proof.hosted import Hosted
@@ -53,6 +55,10 @@ class PortOutput(ModelOutput):
     def runtime(self) -> str | None:
         """What runs the output, for the verdict, if that is not a class of the flavour's library."""
         return None
+
+    def left_behind(self) -> list[str]:
+        """Name what the source has beside its weights, and this output will lack."""
+        return tokenizers.left_behind(self._source, self.flavour, {})
 
     def require_writer(self) -> None:
         """Refuse early if a library that is needed to write it is missing."""
@@ -89,21 +95,53 @@ class ModelFolder(PortOutput):
     #: The axis along which each tensor was split over several files, if it was.
     _axes: Mapping[str, int] = MappingProxyType({})
 
+    #: The names of the configs that it will hold.
+    _configs: Sequence[str] = ()
+
+    @cached_property
+    def _carried(self) -> dict[str, Path]:
+        return tokenizers.carried(self._source, self.flavour)
+
     def files(self) -> list[Path]:
-        return [self.loader, self.record]
+        inside = [*self._configs, self.flavour.saved_in]
+        # The user may have put the same tokenizer there already.
+        inside += [name for name, origin in self._carried.items() if not _is_copy(self.path / name, origin)]
+        return [self.loader, self.record, *(self.path / name for name in inside)]
 
     def leftovers(self) -> list[Path]:
         return [*super().leftovers(), *files.earlier_shards(self.path / self.flavour.saved_in)]
 
+    def check_surroundings(self) -> None:
+        if not self.path.is_dir():
+            return
+        if any(self.path.samefile(file.parent) for file in self._source.checkpoint.files):
+            raise PorterError(
+                f"{self.path} is the source's own folder, and would then hold two models. Choose another output."
+            )
+        replaced = {*self.files(), *self.leftovers(), *(self.path / name for name in self._carried)}
+        # What the user added to a port of these same weights belongs to them.
+        strangers = beside.deciding_files(self.path, self.flavour, with_tokenizer=not self.has_same_source())
+        if staying := [file.name for file in strangers if file not in replaced]:
+            raise PorterError(
+                f"{self.path} holds {some(staying)}, which porter did not write, and which would be loaded with the "
+                "new weights. Move that away, or choose another output."
+            )
+
+    def left_behind(self) -> list[str]:
+        return tokenizers.left_behind(self._source, self.flavour, self._carried)
+
     def prepare(self, plan: Plan) -> Model:
+        assert self.flavour.folder
         plan.narrow_to_folder()
+        self._configs = list(self.flavour.folder({"dtype": "float32", **plan.target.settings}))
         return plan.target
 
     def write(self, checkpoint: Checkpoint, model: Model, path: Path, target: "Hosted | None") -> None:
         from porter.jobs.port import folders
 
         self._axes = folders.write(self._registry, path, checkpoint, model)
-        folders.carry(self._source, self.flavour, path)
+        for name, origin in self._carried.items():
+            shutil.copyfile(origin, path / name)
 
     def load(self, target: "Hosted", stage_folder: Path) -> None:
         from porter.jobs.port import streaming
@@ -141,6 +179,10 @@ class OnnxFile(PortOutput):
         from porter.jobs.port import onnx_ports
 
         onnx_ports.export(model, checkpoint, path, self._opset)
+
+
+def _is_copy(path: Path, origin: Path) -> bool:
+    return path.is_file() and filecmp.cmp(path, origin, shallow=False)
 
 
 def _endings(flavour: Flavour) -> Mapping[str, str]:

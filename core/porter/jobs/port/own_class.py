@@ -13,6 +13,7 @@ from porter.frameworks.compose import factory_code
 from porter.mapping.plan import Plan
 from porter.mapping.reconcile import Fit, Shapes, reconcile
 from porter.proof.hosted import Hosted
+from porter.support import reads
 from porter.support.modules import split_factory
 
 
@@ -48,6 +49,7 @@ def code_for(factory: str, loader_folder: Path) -> str:
 def adopt(hosted: Hosted, plan: Plan, factory: str) -> OwnClass:
     """Fit the plan to the class, and keep those of the flavour's taps that it has a module for."""
     outline = hosted.outline(factory)
+    reads.add_for_code(*outline.read)
     fit = reconcile(plan.shapes(), outline.shapes, f"the {plan.target.flavour.name} port")
     hosted.taps = {probe: replace(tap, at=fit.prefix + tap.at) for probe, tap in hosted.taps.items()}
     hosted.keep_taps(outline.places)

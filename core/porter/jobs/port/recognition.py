@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
 from typing import Any
 
 from porter.catalogue import joining
@@ -13,10 +14,13 @@ from porter.declare.configs import general, labels, processors
 from porter.declare.flavour import Flavour, patched
 from porter.declare.listing import Listing
 from porter.declare.model import Model
+from porter.declare.spellings import spelled
 from porter.formats import dtypes, hub_configs
 from porter.formats.checkpoint import Checkpoint, Tensor
 from porter.frameworks.framework import framework_of
 from porter.frameworks.onnx.flavour import is_asked_for
+from porter.jobs.port import adapter as adapters
+from porter.jobs.port import beside, tokenizers
 from porter.jobs.port.options import Options, parse
 from porter.jobs.port.source import Source
 from porter.mapping.listing import listing_of
@@ -27,7 +31,7 @@ from porter.mapping.table import expand, whole
 from porter.support.errors import PorterError, some
 
 #: The settings that no proof needs, but the port's users do.
-_DESCRIBED = (*labels.SETTINGS, processors.SETTING, general.TOKEN_IDS)
+_DESCRIBED = (*labels.SETTINGS, processors.SETTING, general.TOKEN_IDS, general.DROPOUT)
 
 
 def sample(architecture: Architecture, flavour: Flavour, options: Options, drawn: Checkpoint | None = None) -> Source:
@@ -53,11 +57,19 @@ def recognised(
     stock: bool = False,
 ) -> Source:
     """Find the model in a checkpoint. With `stock`, a trait that nothing states gets the library's default."""
+    beside.require_whole(checkpoint, label)
     checkpoint, axes = joining.joined(architecture, checkpoint, label)
     if checkpoint.unreadable:
         kinds = [f"{name} ({kind})" for name, kind in checkpoint.unreadable.items()]
         raise PorterError(f"{label} holds tensors that porter cannot read: {some(kinds)}. Save them as dense floats.")
     notes, record = list(checkpoint.notes), records.beside(checkpoint)
+    leave, adapter = tuple(options.choices.left_by_name), None
+    if beside.is_in_model_folder(checkpoint, label):
+        if checkpoint.path.with_name(adapters.CONFIG).is_file() and not beside.is_left(adapters.CONFIG, leave):
+            adapter = adapters.read(checkpoint, leave)
+            checkpoint = adapter.merged
+            notes.append(f"Its LoRA adapter is merged into {len(adapter.updates)} weights, which are then float32.")
+        notes += beside.account(checkpoint, label, leave)
     if record and (record.architecture != architecture.name or is_asked_for(record.flavour)):
         record = None
     known = _known(architecture, checkpoint, record, notes, stock)
@@ -66,7 +78,7 @@ def recognised(
         listing,
         config=hub_configs.with_processor(checkpoint),
         given={**known.traits, **options.traits},
-        leave=tuple(options.choices.left_by_name),
+        leave=leave,
         note=notes.append,
     )
     flavours = architecture.choose(flavour) if flavour else architecture.flavours
@@ -90,6 +102,8 @@ def recognised(
     told = {**stated, **known.traits, **({"preprocess": known.preprocess} if known.preprocess else {})}
     settings = {**defaults, **told, **options.traits}
     described = known.described | _described(listing, found.model, label)
+    if special_ids := tokenizers.special_ids(architecture, listing.folder):
+        described[general.TOKEN_IDS] = special_ids | described.get(general.TOKEN_IDS, {})
     # A plugin's own setting of the same name comes first.
     settings |= {name: value for name, value in described.items() if name not in {*settings, *found.model.settings}}
     settings["preprocess"] = _merged(settings["preprocess"], options.preprocess)
@@ -103,6 +117,11 @@ def recognised(
 
     if found.prefix:
         notes.append(f"The weights were taken from under {found.prefix}")
+    for name, value in options.traits.items():
+        if stated.get(name, value) != value:
+            notes.append(
+                f"--option {name}={spelled(value)} overrules the {spelled(stated[name])} that its files state."
+            )
     model = _checked(found.model.changed(**settings).without_omitted_parts(), label)
     if model.flavour.omits:
         _refit(found, model)
@@ -113,8 +132,10 @@ def recognised(
     if left := [name for name, reason in found.dropped.items() if reason == LEFT]:
         notes.append(f"Left behind, so the port is of the network alone: {some(brief(left))}.")
     source = Source(label, checkpoint, model, names, dropped, assumed, notes, record, guesses=_sequentials(found))
-    source.is_part = bool(left or options.choices.ema or options.choices.prefix)
-    source.axes = axes
+    source.is_part = bool(left or options.choices.ema or options.choices.prefix or options.weights_only)
+    source.axes, source.adapter = axes, adapter
+    asked = [trait.name for trait in architecture.traits if trait.asked]
+    source.unstated = [name for name in assumed if name in asked and name not in told]
     given = {**known.traits, **options.traits}
     source.overruled = [name for name, value in given.items() if value != {**defaults, **stated}.get(name)]
     return source
@@ -162,8 +183,11 @@ def _described(listing: Listing, model: Model, label: str) -> dict[str, Any]:
         found = labels.read(listing, sizes) | (processors.resizing(listing) if model.flavour.preprocess else {})
     except PorterError as error:
         raise PorterError(f"{label} {error}") from None
-    ids = {name: listing.config[name] for name in general.SPECIAL_TOKENS if name in listing.config}
-    return found | {general.TOKEN_IDS: ids} if ids and model.flavour.configured else found
+    for setting, globs in {general.TOKEN_IDS: general.SPECIAL_TOKENS, general.DROPOUT: general.DROPOUT_FIELDS}.items():
+        fields = {key: value for key, value in listing.config.items() if any(fnmatchcase(key, glob) for glob in globs)}
+        if fields and model.flavour.configured:
+            found = found | {setting: fields}
+    return found
 
 
 def _sequentials(found: Found) -> list[str]:

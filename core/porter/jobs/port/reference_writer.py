@@ -10,6 +10,7 @@ import numpy as np
 
 from porter.catalogue import files
 from porter.catalogue.registry import Registry
+from porter.declare.inputs import reading
 from porter.declare.inputs.batch import Batch
 from porter.formats.checkpoint import Array, Checkpoint, Tensor
 from porter.frameworks.framework import needs
@@ -19,7 +20,7 @@ from porter.jobs.port.source import Source
 from porter.proof import cases, observation
 from porter.proof import reference as references
 from porter.proof.hosted import Hosted, Values
-from porter.support import progress, requirements
+from porter.support import progress, reads, requirements
 from porter.support.arrays import Shape, concatenated, listed, sample_count
 from porter.support.errors import PorterError
 
@@ -82,10 +83,10 @@ def write(registry: Registry, path: Path, arrays: dict[str, Array], note: dict[s
 def record(registry: Registry, source: Source, out: Path, inputs: files.PathLike | None, force: bool) -> dict[str, Any]:
     if out.suffix != ".npz":
         raise PorterError(f"a reference is an .npz file, but {out} is not named like one. Try -o {out.stem}.npz")
+    source.require_stated()
     batch, notes = one_batch(source, inputs)
-    spared = [*source.checkpoint.files, *([Path(inputs)] if inputs else [])]
     output = _ReferenceFile(registry, source, out)
-    with delivery(output, reads=spared, force=force) as stage:
+    with delivery(output, will_read=[*source.checkpoint.files, *reading.files_of(inputs)], force=force) as stage:
         (values,) = observe(source, batch)
         arrays = references.recorded(source.model, batch.inputs, values)
         write(registry, stage.folder / out.name, arrays, {**provenance(source), "content": _content(arrays)})
@@ -128,7 +129,8 @@ class _ReferenceFile(Output):
 
     def is_from_earlier_run(self, path: Path) -> bool:
         try:
-            earlier = files.open_with(self._registry, path)
+            with reads.apart():
+                earlier = files.open_with(self._registry, path)
             note = references.provenance(earlier.metadata, str(path))
             return note.get("source_sha256") == self._source.sha256 and note.get("content") == _content(earlier)
         except PorterError:

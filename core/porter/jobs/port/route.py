@@ -14,12 +14,12 @@ from porter.frameworks.keras import ends
 from porter.jobs.port import lookup
 from porter.jobs.port.job import Port, port_source
 from porter.jobs.port.request import PortRequest
-from porter.jobs.port.source import OtherNetwork
+from porter.jobs.port.source import NotWhole, OtherNetwork
 from porter.mapping import names
 from porter.mapping.listing import listing_of
 from porter.mapping.recognise import Found
-from porter.support import progress
-from porter.support.errors import PorterError, some
+from porter.support import progress, reads
+from porter.support.errors import PorterError, some, typed
 
 
 def no_match(registry: Registry, checkpoint: Checkpoint, label: str) -> PorterError:
@@ -31,7 +31,7 @@ def no_match(registry: Registry, checkpoint: Checkpoint, label: str) -> PorterEr
         lines.append("  nearest  none: it shares no tensor's name with any")
     path = Path(label) if Path(label).exists() else checkpoint.path
     if any(framework.family and framework.holds_model(path) for framework in registry.frameworks.values()):
-        lines.append(f"Write it as a PyTorch class with: porter translate {label} -o model.pt")
+        lines.append(f"Write it as a PyTorch class with: {typed('translate', label, '-o', 'model.pt')}")
     else:
         lines.append(
             "`porter translate` takes a whole Keras or TensorFlow model. With both models in code, use `porter match`."
@@ -102,6 +102,7 @@ def port(
     return run(Registry(), arch, source, from_, options, request)
 
 
+@reads.command()
 def run(
     registry: Registry,
     arch: str,
@@ -140,16 +141,22 @@ def run(
     except PorterError as error:
         held = identifying.likeliest(registry, checkpoint) if checkpoint is not None else []
         if held and architecture.name not in held:
-            raise PorterError(f"{error}\nIt has the layers of {held[0]}: porter port {held[0]} {path}") from None
+            raise PorterError(f"{error}\nIt has the layers of {held[0]}: {typed('port', held[0], path)}") from None
         raise
     try:
         return port_source(registry, source, request, trim=options.trim)
+    except NotWhole:
+        if not backbone:
+            raise
+        return around_its_backbone()
     except OtherNetwork as difference:
         if not is_auto:
             raise
         if backbone and (result := around_its_backbone()).passed:
             return result
-        raise PorterError(f"{difference}\nOr translate it: porter translate {source.label} -o model.pt") from None
+        raise PorterError(
+            f"{difference}\nOr translate it: {typed('translate', source.label, '-o', 'model.pt')}"
+        ) from None
 
 
 def _identified(registry: Registry, path: files.PathLike | None) -> Architecture:
@@ -164,7 +171,7 @@ def _identified(registry: Registry, path: files.PathLike | None) -> Architecture
     checkpoint = files.open_with(registry, path)
     held = identifying.likeliest(registry, checkpoint)
     if len(held) > 1:
-        raise PorterError(f"{path} fits {' and '.join(held)} alike. Name one: porter port {held[0]} {path}")
+        raise PorterError(f"{path} fits {' and '.join(held)} alike. Name one: {typed('port', held[0], path)}")
     if not held:
         raise no_match(registry, checkpoint, os.fspath(path))
     return registry.architecture(held[0])
@@ -174,7 +181,7 @@ def _backbone_flavour(
     architecture: Architecture, checkpoint: Checkpoint, given: Mapping[str, object] | None, request: PortRequest
 ) -> Flavour | None:
     """The flavour whose class would be the backbone, if the user wants all of a whole Keras model."""
-    chose_a_part = {"leave", "prefix", "ema"} & set(given or ())
+    chose_a_part = {"leave", "prefix", "ema", "weights_only"} & set(given or ())
     if not identifying.whole_model(checkpoint) or chose_a_part or request.into or request.dry_run:
         return None
     if request.out and Path(request.out).suffix not in (".pt", ".pth") and not Path(request.out).is_dir():
@@ -187,7 +194,7 @@ def _backbone_flavour(
 
 
 def _has_layers_outside_backbone(architecture: Architecture, checkpoint: Checkpoint, is_auto: bool) -> bool:
-    """Steps without weights count only for `port auto`. For a named architecture, they get a note."""
+    """For a named architecture, steps without weights count only once a run of the file's model has shown them."""
     held = [
         likeness.found for likeness in identifying.of_architecture(architecture, checkpoint) if likeness.found.has_body
     ]

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -22,14 +22,19 @@ from porter.jobs.port import stock
 from porter.mapping.plan import Plan, retarget
 from porter.mapping.table import expand
 from porter.mapping.ties import check_ties
-from porter.support.errors import PorterError
+from porter.support.errors import NeedsArguments, PorterError
 
 if TYPE_CHECKING:
+    from porter.jobs.port.adapter import Adapter
     from porter.proof.hosted import Hosted
 
 
 class OtherNetwork(PorterError):
     """The file has a flavour's tensors, but its own model computes something else."""
+
+
+class NotWhole(NeedsArguments):
+    """The file's own model computes more than the flavour's, or may do so and cannot be run."""
 
 
 @dataclass
@@ -58,6 +63,10 @@ class Source:
     overruled: list[str] = field(default_factory=list)
     #: The axis along which the shards of each tensor were joined.
     axes: Mapping[str, int] = field(default_factory=dict)
+    #: The assumed traits that the user must state, since users choose them freely.
+    unstated: list[str] = field(default_factory=list)
+    #: A LoRA adapter, which is merged into `checkpoint`.
+    adapter: "Adapter | None" = None
 
     def read(self, name: str) -> Array:
         return self.checkpoint[self.stored[name]]
@@ -86,10 +95,28 @@ class Source:
         """Give a worker these weights, or tell it where to find them."""
         from porter.jobs.port import streaming
 
-        if streaming.is_wanted(self.model, self.checkpoint.format):
-            hosted.stream(streaming.of_source(self), streaming.own_folder(self))
+        adapter = self.adapter
+        # To prove a merge, the source runs with its adapter beside the weights, as it was trained.
+        unmerged = replace(self, checkpoint=adapter.base) if adapter else self
+        if streaming.is_wanted(self.model, self.checkpoint.format) and not (adapter and adapter.replaces_tensors):
+            hosted.stream(streaming.of_source(unmerged), streaming.own_folder(self))
         else:
-            hosted.build(self.weights())
+            hosted.build(unmerged.weights())
+        if adapter:
+            hosted.adapt({name: adapter.updates[own] for name, own in self.stored.items() if own in adapter.updates})
+
+    def require_stated(self) -> None:
+        """Ask for what would otherwise be guessed. A wrong guess would be wrong on both sides of the proof."""
+        if not self.unstated:
+            return
+        traits = [trait for trait in self.model.architecture.traits if trait.name in self.unstated]
+        options = [("--option", f"{trait.name}={spelled(self.model.settings[trait.name])}") for trait in traits]
+        listed = "".join(f"\n  {trait.name}: {trait.help}" for trait in traits)
+        raise NeedsArguments(
+            f"neither the tensors of {self.label} nor a config beside it state these, which change its outputs:{listed}"
+            "\nCopy its config beside it, or state them. If these likeliest values are right",
+            [word for option in options for word in option],
+        )
 
     def own_model(self) -> tuple[Framework, Path] | None:
         """If the file holds a whole model besides the weights: the framework that opens it, and the path to open."""
@@ -114,6 +141,8 @@ class Source:
 
     def description(self) -> str:
         """What a port is judged against when no model of the file's own is run."""
+        if self.adapter:
+            return f"{self.code()}, running the adapter beside the base weights"
         return f"{self.code()}, since the source holds only weights"
 
     def stated_preprocessing(self) -> Mapping[str, Any] | None:

@@ -92,6 +92,7 @@ def run(registry: Registry, request: VerifyRequest) -> Report:
     opened = _open(registry, architecture, request)
     ported, source = opened.ported, opened.source
     if source:
+        source.require_stated()
         otherwise = "Or verify against a recording, with --reference R.npz."
         requirements.require(
             needs(ported.model.flavour) | needs(source.model.flavour), "verifying this port", otherwise
@@ -147,7 +148,8 @@ def _open(registry: Registry, architecture: Architecture, request: VerifyRequest
     label, against = str(request.checkpoint), request.against
     options = parse(architecture, request.options)
     # Options describe the source, as they do for a port. With no source, they describe the checkpoint.
-    own_options = Options(Choices(leave=options.choices.leave)) if against else replace(options, trim=False)
+    shared = Options(Choices(leave=options.choices.leave), weights_only=options.weights_only)
+    own_options = shared if against else replace(options, trim=False)
     beside = lookup.companions(architecture)
     checkpoint = files.open_with(registry, request.checkpoint, beside)
     other = None if not against or lookup.is_entry(against) else files.open_with(registry, against, beside)

@@ -4,8 +4,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+import numpy as np
+
 from porter.jobs.translate.identifiers import MODULE_ATTRIBUTES, Names, class_identifier, identifier, literal
 from porter.support.arrays import Array
+
+_MOST_WRITTEN_OUT = 16
 
 
 class Role(Enum):
@@ -76,9 +80,23 @@ class Class:
             if member.role is not Role.BUFFER and member.tensors and first.setdefault(member.key, path) != path:
                 yield f"self.{path} = self.{first[member.key]}"
 
-    def body(self, constructors: Mapping["Class", str], ties: Sequence[str] = ()) -> str:
+    def long_constants(self) -> list[str]:
+        """Return the lines that fill the buffers which are too long to be written out."""
+        buffers = [(path, member.tensors[""]) for path, member in self.walk() if member.role is Role.BUFFER]
+        names = [path for path, values in buffers if values.size and not _written_out(values, "")]
+        if not names:
+            return []
+        return [
+            "# These constants are too long to write out, so a new model reads them too.",
+            "if WEIGHTS.exists():",
+            "    stored = torch.load(WEIGHTS, weights_only=True, mmap=True)",
+            f"    for name in {literal(names)}:",
+            "        self.get_buffer(name).copy_(stored[name])",
+        ]
+
+    def body(self, constructors: Mapping["Class", str], of_root: Sequence[str] = ()) -> str:
         setup = [_creation(member, constructors) for member in self.members]
-        lines = [*setup, *ties, *self._freezing()]
+        lines = [*setup, *of_root, *self._freezing()]
         parts = ["def __init__(self):\n" + _indented(["super().__init__()", *lines])] if lines else []
         parts += self._train()
         parts += [f"def {name}{text}" for text, name in self._methods.items()]
@@ -121,8 +139,23 @@ def _creation(member: Member, constructors: Mapping[Class, str]) -> str:
     dtype = "" if values.dtype == "float32" else f", dtype=torch.{values.dtype.name}"
     zeros = f"torch.zeros({', '.join(map(str, values.shape)) or '()'}{dtype})"
     if member.role is Role.BUFFER:
-        return f"self.register_buffer({literal(member.name)}, {zeros})"
+        return f"self.register_buffer({literal(member.name)}, {_written_out(values, dtype) or zeros})"
     return f"self.{member.name} = nn.Parameter({zeros})"
+
+
+def _written_out(values: Array, dtype: str) -> str | None:
+    """Write code that makes a constant, if that can be short. `dtype` is the argument for it, with its comma."""
+    flat = values.reshape(-1)
+    if not flat.size or values.dtype.kind not in "biuf":
+        return None
+    shaped = f".reshape{literal(values.shape)}" if values.ndim != 1 else ""
+    if (flat == flat[0]).all():
+        return f"torch.full({literal(values.shape)}, {literal(flat[0])}{dtype})"
+    if np.array_equal(flat, np.arange(flat.size)):
+        return f"torch.arange({flat.size}{dtype or ', dtype=torch.float32'}){shaped}"
+    if flat.size <= _MOST_WRITTEN_OUT:
+        return f"torch.tensor([{', '.join(map(literal, flat))}]{dtype}){shaped}"
+    return None
 
 
 def _for_each(things: Sequence[str], word: str, action: str) -> list[str]:
@@ -153,5 +186,6 @@ def definitions(root: Class, names: Names, docstring: str) -> tuple[list[str], s
     define(root)
     texts = [f"class {name}(nn.Module):\n{body}" for body, name in by_body.items()]
     head = _indented(f'"""{docstring}"""'.split("\n"))
-    texts.append(f"class {root_name}(nn.Module):\n{head}\n\n{root.body(constructors, list(root.ties()))}")
+    body = root.body(constructors, [*root.ties(), *root.long_constants()])
+    texts.append(f"class {root_name}(nn.Module):\n{head}\n\n{body}")
     return texts, root_name

@@ -125,6 +125,8 @@ class Code:
     ) -> str:
         """Add a submodule for the current layer or a `part` of it, and return its code. `tensors` is its state dict."""
         step, weights = self.step, self.step.weights.values()
+        if any(edge.dtype == "float64" for edge in weights):
+            constructor += ".double()"
         key = (step.key, part, constructor)
         hint = f"{step.name}_{part}" if part else step.name
         member = Member(Role.MODULE, key, hint, constructor, tensors=tensors or {}, fixed=fixed, frozen=step.is_frozen)
@@ -210,7 +212,8 @@ class Code:
     def tensor(self, value: Value) -> Value:
         if not value.is_number:
             return value
-        return replace(value, code=f"torch.tensor({value}, device={self.device})", is_number=False)
+        text = call("torch.tensor", Expression(value), dtype=wide_dtype(value.dtype), device=self.device)
+        return replace(value, code=text, is_number=False)
 
     def arranged(self, value: Value, order: Order | None = None) -> Value:
         """Return the value as a tensor with its axes in `order`, by default the source's."""
@@ -260,8 +263,13 @@ class Code:
         return [replace(self.arranged(value, lead.order), channels=lead.channels) for value in values]
 
 
+def wide_dtype(dtype: str) -> Expression | None:
+    """The dtype to state for a new tensor, if torch's default would lose precision."""
+    return Expression("torch.float64") if dtype == "float64" else None
+
+
 def storable(values: Array) -> Array:
-    """Cast floats to float32, and integers other than uint8 to int64."""
+    """Cast narrow floats to float32, and integers other than uint8 to int64."""
     if "float" in values.dtype.name:
-        return values.astype(np.float32, copy=False)
+        return values if values.dtype == np.float64 else values.astype(np.float32, copy=False)
     return values.astype(np.int64) if values.dtype.kind in "iu" and values.dtype != np.uint8 else values

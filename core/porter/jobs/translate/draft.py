@@ -143,5 +143,5 @@ class Drafter:
             is_frames = value.rank > _IMAGE_RANK and value.order[:3] == (0, 1, channels)
             return code.whole(value) if is_frames else code.arranged(value, second(value.rank, channels))
 
-        _, arguments, outputs = methods.method(attempt, root, self._network, inputs, ending)
+        _, arguments, outputs = methods.method(attempt, root, self._network, inputs, ending, is_root=True)
         return Draft(root, attempt, arguments, inputs, outputs)

@@ -19,7 +19,10 @@ MODULE_ATTRIBUTES = frozenset((
     "get_parameter", "get_submodule", "half", "ipu", "load_state_dict", "modules", "mtia", "named_buffers",
     "named_children", "named_modules", "named_parameters", "parameters", "requires_grad_", "set_extra_state",
     "set_submodule", "share_memory", "state_dict", "to", "to_empty", "train", "training", "type", "xpu", "zero_grad",
-    "register_buffer", "register_module", "register_parameter",
+    "register_buffer", "register_module", "register_parameter", "register_backward_hook", "register_forward_hook",
+    "register_forward_pre_hook", "register_full_backward_hook", "register_full_backward_pre_hook",
+    "register_load_state_dict_post_hook", "register_load_state_dict_pre_hook", "register_state_dict_post_hook",
+    "register_state_dict_pre_hook",
 ))  # fmt: skip
 #: Names that a variable or a class must not shadow. ruff refuses l, I and O.
 GLOBALS = frozenset((*dir(builtins), "torch", "nn", "F", "Tensor", "Path", "WEIGHTS", "load", "self", "l", "I", "O"))

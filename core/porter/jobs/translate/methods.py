@@ -3,12 +3,12 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from porter.jobs.translate import helpers, lines
+from porter.jobs.translate import helpers, known_settings, lines
 from porter.jobs.translate.classes import Class, Member, Role
 from porter.jobs.translate.code import Attempt, Code
 from porter.jobs.translate.identifiers import GLOBALS, Expression
 from porter.jobs.translate.values import Untranslatable, Value
-from porter.network.steps import Edge, Network, Step
+from porter.network.steps import Edge, Network, Step, users
 
 #: A function that puts an output in the layout in which it is returned.
 Ending = Callable[[Code, Value], Value]
@@ -16,7 +16,7 @@ _CONTROL_FLOW = ("tf.If", "tf.StatelessIf", "tf.Switch", "tf.While", "tf.Statele
 
 
 def method(
-    attempt: Attempt, owner: Class, network: Network, given: Sequence[Value], ending: Ending
+    attempt: Attempt, owner: Class, network: Network, given: Sequence[Value], ending: Ending, *, is_root: bool = False
 ) -> tuple[str, list[str], list[Value]]:
     """Write a network as a method of `owner`. Return its name, its arguments' names and its results."""
     code = Code(attempt, owner)
@@ -24,6 +24,11 @@ def method(
     if arguments:
         code.device = Expression(f"{arguments[0]}.device")
     values = dict(zip(network.inputs, arguments, strict=True))
+
+    for edge, readers in users(network.steps).items():
+        if is_root and edge in values and edge.dtype == "float64" and any(step.kind != "tf.Cast" for step in readers):
+            # The caller may well pass float32.
+            values[edge] = replace(values[edge], code=code.let(f"{values[edge]}.double()"))
 
     def value_of(edge: Edge) -> Value:
         return values[edge] if edge in values else code.stored(edge)
@@ -52,6 +57,8 @@ def _translate(code: Code, step: Step, inputs: list[Value]) -> Sequence[Value]:
         follows_vague = not step.body and not vague.isdisjoint(step.sources)
         if step.unreadable or follows_vague:
             vague.update(step.outputs)
+        if translator is None and (unread := known_settings.unread(step)):
+            raise Untranslatable(f"it has no translator that reads its {' and '.join(unread)}")
         if translator is None:
             raise Untranslatable(step.unreadable if step.kind in _CONTROL_FLOW else "it has no translator")
         if follows_vague:

@@ -16,6 +16,7 @@ from porter.support.errors import PorterError, some
 
 #: The batch size, which is one less if a sample has more than `_LARGE` values.
 _SAMPLES, _LARGE = 3, 100_000
+_MOST_VALUES = 1 << 28
 #: Sizes for dynamic axes. Each is tried until the source runs.
 _IMAGE_SIZES = ((64, 96), (128, 128), (224, 224), (256, 256), (299, 299), (512, 512))
 _LENGTHS = ((12, 9), (128, 128), (1024, 64), (16000, 64))
@@ -120,7 +121,13 @@ def candidates(reading: Reading, *, mild: bool) -> Iterator[list[Array]]:
     for count, sizes in itertools.product(dict.fromkeys([stated or usual, stated or 1]), every):
         generator, arrays = np.random.default_rng(0), []
         for edge, shape, use in zip(network.inputs, reading.shapes, uses, strict=True):
-            values = _random_input(generator, _concrete_shape(shape, count, sizes), edge, use, mild=mild)
+            concrete = _concrete_shape(shape, count, sizes)
+            if math.prod(concrete) > _MOST_VALUES:
+                raise PorterError(
+                    f"the model's input {edge.label} has the shape {shape}, and porter makes up inputs of at most "
+                    f"{_MOST_VALUES:,} values. Correct the shape, or give real inputs with --input."
+                )
+            values = _random_input(generator, concrete, edge, use, mild=mild)
             marker = 0 if edge.dtype == "bool" else use.masked
             arrays.append(values if marker is None else _with_masked_steps(values, marker))
         yield arrays

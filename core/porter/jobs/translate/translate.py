@@ -1,13 +1,13 @@
 """`porter.translate`: read, write, prove, and only then hand over."""
 
 import keyword
-import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from porter.catalogue import files, models
 from porter.catalogue.registry import Registry
+from porter.declare.inputs import reading as input_files
 from porter.frameworks.opening import NeedsLayers
 from porter.jobs.delivery import Provenance, deliver_model
 from porter.jobs.translate import output, samples
@@ -20,15 +20,15 @@ from porter.jobs.translate.translators import Translators
 from porter.mapping import names
 from porter.network.steps import Needs, Reading
 from porter.running.calling import RunFailed
-from porter.support import modules, progress
+from porter.support import modules, progress, reads
 from porter.support.arrays import Array
-from porter.support.errors import PorterError, some
+from porter.support.errors import NeedsArguments, PorterError, some
 from porter.support.staging import Stage
 from porter.verdict.report import Report
 from porter.verdict.standard import standard_for
 
 
-def _function_name(layer: str) -> str:
+def _object_name(layer: str) -> str:
     """Keras calls an unnamed Lambda `lambda`."""
     word = identifier(layer, "layer")
     return f"my_{word}" if keyword.iskeyword(word) else word
@@ -40,11 +40,12 @@ def refusal_with_command(request: TranslateRequest, error: NeedsLayers) -> Porte
     words = ["porter", *request.command, request.label, "-o", str(request.out)]
     if request.opening.weights:
         words += ["--weights", str(request.opening.weights)]
-    given = {name: value for name, value in request.layers.items() if isinstance(value, str)}
-    missing = {name: f"mine.py:{_function_name(name)}" for name in error.names}
-    for name, value in (given | missing).items():
-        words += ["--layer", f"{name}={value}"]
-    return PorterError(f"{error}\nPut the original of each in mine.py, and run:\n  {shlex.join(words)}")
+    for name, value in request.layers.items():
+        words += ["--layer", f"{name}={value}"] if isinstance(value, str) else []
+    missing = []
+    for name, original in error.names.items():
+        missing += ["--layer", f"{name}=mine.py:{_object_name(original)}"]
+    return NeedsArguments(f"{error}\nWith the original of each in mine.py", missing, words)
 
 
 def refusal_of_steps(request: TranslateRequest, draft: Draft) -> PorterError:
@@ -93,16 +94,18 @@ def translate(
     return run(Registry(), request)
 
 
+@reads.command()
 def run(registry: Registry, request: TranslateRequest) -> Translation:
     request.check()
     files_out = output.TranslationOutput(registry, request)
-    spared = paths_among(request.source, request.opening.weights, request.inputs, request.reference)
+    models.protect(request.source, *(given for given in request.layers.values() if isinstance(given, str)))
+    will_read = [*input_files.files_of(request.inputs, request.reference), *paths_among(request.opening.weights)]
 
     def write_and_prove(stage: Stage) -> tuple[Translation, Provenance]:
         best = _TranslateJob(registry, request, files_out, stage).best()
         return best, Provenance(libraries=["tensorflow", "keras", "tf_keras", "torch"])
 
-    return deliver_model(files_out, write_and_prove, reads=spared, force=request.force)
+    return deliver_model(files_out, write_and_prove, will_read=will_read, force=request.force)
 
 
 def _opened(registry: Registry, request: TranslateRequest) -> object:

@@ -1,5 +1,6 @@
 """Describe a call of a Keras layer as a step, with settings that mean the same in Keras 2 and 3."""
 
+import inspect
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -45,6 +46,25 @@ def _settings(layer: Layer) -> dict[str, Any]:
     return settings
 
 
+def _defaults(kind: type) -> dict[str, object]:
+    found: dict[str, object] = {}
+    for base in reversed(kind.__mro__[:-1]):
+        parameters = inspect.signature(vars(base).get("__init__", lambda: None)).parameters
+        found |= {name: given.default for name, given in parameters.items() if given.default is not given.empty}
+    return found
+
+
+def _chosen(layer: Layer) -> list[str]:
+    """List the optional arguments that the layer was given, with other values than their defaults."""
+    if kind_of(layer) == "Bidirectional":
+        return _chosen(layer.forward_layer) + _chosen(layer.backward_layer)
+    if not is_stock(type(layer)):
+        return []
+    settings = _settings(layer)
+    defaults = _defaults(type(getattr(layer, "cell", layer))) | _defaults(type(layer))
+    return [name for name, default in defaults.items() if settings.get(name) not in (None, default)]
+
+
 def _weights(layer: Layer, edges: Mapping[int, Edge]) -> dict[str, Edge]:
     found = {}
     owners = {f"{word}/": getattr(layer, name) for name, word in _PARTS.items() if hasattr(layer, name)}
@@ -81,6 +101,7 @@ def layer_call(call: WatchedCall, edges: Mapping[int, Edge]) -> LayerCall | None
         step.settings = {"activation": _function_name(call.function)}
     elif call.kind not in (MERGE_TIME, SPLIT_TIME):
         step.settings, step.weights = _settings(layer) | flags, _weights(layer, edges)
+        step.chosen = _chosen(layer)
         step.settings["is_masked"] = any(getattr(tensor, "_keras_mask", None) is not None for tensor in every)
     learning = {edge.trainable for role, edge in step.weights.items() if not role.startswith(("moving_", "renorm_"))}
     if len(learning) > 1 and is_stock(layer):

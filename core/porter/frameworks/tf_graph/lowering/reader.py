@@ -13,7 +13,7 @@ from porter.frameworks.tf_graph.lowering import lists, loops, scratch
 from porter.frameworks.tf_graph.lowering.constant_folding import ConstantFolder
 from porter.frameworks.tf_graph.lowering.lists import Listed
 from porter.frameworks.tf_graph.lowering.scratch import Scratch
-from porter.frameworks.tf_graph.lowering.settings import settings_of
+from porter.frameworks.tf_graph.lowering.settings import chosen_in, settings_of
 from porter.frameworks.tf_graph.nodes import Node, data_inputs, full_name, node_of, output_types, split
 from porter.network.steps import Edge, Owner, Step
 
@@ -177,6 +177,7 @@ class Reader:
         if folded := self.source.folder.fold(operation, inputs, outputs):
             return folded
         step = self.add(node, f"tf.{kind}", inputs, outputs, **settings_of(operation, inputs, outputs))
+        step.chosen = chosen_in(operation)
         if operation.outputs[0].shape.rank is None:
             step.unreadable = "the number of axes of its result is not fixed"
         self.source.scratch.keep(step, operation)

@@ -31,6 +31,12 @@ _READ = re.compile(r"/(read|ReadVariableOp(_\d+)?)$")
 
 
 def readings(model: SavedGraph, needs: Needs) -> Iterator[Reading]:
+    for reading in _each_way(model, needs):
+        reading.assumptions = [*reading.assumptions, *model.ends.choices]
+        yield reading
+
+
+def _each_way(model: SavedGraph, needs: Needs) -> Iterator[Reading]:
     yield from keras_config.readings(model, needs)
     shapes = inputs.shapes(model, needs.example)
     if all(shape[:1] == (1,) for shape, _ in shapes) and not model.changes_itself:

@@ -55,3 +55,10 @@ def _output_padding(settings: dict[str, Any], before: Any, after: Any, kernel: E
         reach = ((size or 0) - 1) * dilation + 1
         extra.append(new - (old - 1) * stride - reach + (reach // 2 * 2 if settings["padding"] == "same" else 0))
     return extra
+
+
+def chosen_in(operation: Operation) -> list[str]:
+    """List the optional attributes that are not at their defaults. The types of its tensors do not count."""
+    given = operation.node_def.attr
+    optional = [item for item in operation.op_def.attr if item.HasField("default_value") and "type" not in item.type]
+    return [item.name for item in optional if given[item.name] != item.default_value]

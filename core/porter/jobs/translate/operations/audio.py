@@ -46,7 +46,8 @@ def _cepstrum(code: Code, step: Step, power: Value, rate: Value) -> str:
     filters = _filters(bins, float(code.fixed(rate, "sample rate")), lowest, highest, count)
     angles = np.outer(np.arange(count) + 0.5, np.arange(settings["dct_coefficient_count"])) * np.pi / count
     cosines = np.sqrt(2 / count) * np.cos(angles)
-    mel, transform = code.arranged(code.constant(filters, "mel_filters")), code.arranged(code.constant(cosines, "dct"))
+    mel = code.arranged(code.constant(filters.astype(np.float32), "mel_filters"))
+    transform = code.arranged(code.constant(cosines.astype(np.float32), "dct"))
     return f"({power}.sqrt() @ {mel}).clamp(min={_LEAST_ENERGY}).log() @ {transform}"
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from porter.jobs.translate.code import Code
+from porter.jobs.translate.code import Code, wide_dtype
 from porter.jobs.translate.identifiers import Expression, call, literal, unless
 from porter.jobs.translate.layers.windows import padded
 from porter.jobs.translate.operations import lengths
@@ -110,16 +110,17 @@ def _fill(code: Code, _: Step, shape: Value, filling: Value) -> str:
     sizes = code.integers(shape)
     if not filling.is_number:
         return call(f"{filling}.expand", sizes)
+    options = {"dtype": wide_dtype(filling.dtype), "device": code.device}
     if filling.is_float and filling.known in (0, 1):
-        return call("torch.ones" if filling.known else "torch.zeros", *sizes if sizes else [()], device=code.device)
-    return call("torch.full", sizes, Expression(filling), device=code.device)
+        return call("torch.ones" if filling.known else "torch.zeros", *sizes if sizes else [()], **options)
+    return call("torch.full", sizes, Expression(filling), **options)
 
 
 def _range(code: Code, _: Step, start: Value, stop: Value, stride: Value) -> str:
     arguments = [start, stop, stride]
     if stride.is_constant and stride.known == 1 and not stride.is_float:
         arguments = [stop] if start.is_constant and start.known == 0 else [start, stop]
-    return call("torch.arange", *map(Expression, arguments), device=code.device)
+    return call("torch.arange", *map(Expression, arguments), dtype=wide_dtype(start.dtype), device=code.device)
 
 
 def _one_hot(code: Code, step: Step, ids: Value, depth: Value, on: Value, off: Value) -> Value:
@@ -127,6 +128,8 @@ def _one_hot(code: Code, step: Step, ids: Value, depth: Value, on: Value, off: V
     if step.settings["axis"] not in (-1, ids.rank):
         raise Untranslatable("its new axis is not the last")
     classes = f"torch.arange({literal(code.integers(depth)[0])}, device={code.device})"
+    if wide_dtype(on.dtype):
+        on, off = code.tensor(on), code.tensor(off)
     return code.result(f"torch.where({code.arranged(ids)}[..., None] == {classes}, {on}, {off})")
 
 

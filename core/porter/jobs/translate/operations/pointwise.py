@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from porter.jobs.translate.code import Code
+from porter.jobs.translate.code import Code, wide_dtype
 from porter.jobs.translate.identifiers import Expression, call
 from porter.jobs.translate.operations import lengths
 from porter.jobs.translate.values import Untranslatable, Value
@@ -40,9 +40,9 @@ _FUNCTIONS = {
     "MulNoNan": "torch.where({1} == 0, 0, {0} * {1})",
 }  # fmt: skip
 _CASTS = {
-    "float32": "{}.float()", "float64": "{}.float()", "float16": "{}.half()", "bfloat16": "{}.bfloat16()",
+    "float32": "{}.float()", "float64": "{}.double()", "float16": "{}.half()", "bfloat16": "{}.bfloat16()",
     "bool": "{}.bool()", "uint8": "{}.byte()", "int8": "{}.char()", "int16": "{}.short()", "int32": "{}.long()",
-    "int64": "{}.long()", "complex64": "{}.cfloat()", "complex128": "{}.cfloat()",
+    "int64": "{}.long()", "complex64": "{}.cfloat()", "complex128": "{}.cdouble()",
 }  # fmt: skip
 
 
@@ -67,8 +67,12 @@ def _binary(code: Code, step: Step, *inputs: Value) -> Value:
     if name == "Div":
         name = "RealDiv" if inputs[0].is_float else "TruncateDiv"
     (first, second), layout = code.broadcast(inputs)
-    if first.is_number and second.is_number:
+    # A number divided by a tensor is computed through the reciprocal, which rounds twice.
+    if first.is_number and (second.is_number or name == "FloorDiv"):
         first = code.tensor(first)
+    if name == "FloorDiv" and inputs[0].is_float:
+        # torch's // uses the exact remainder, so 0.5 // 0.1 is 4. TensorFlow rounds the quotient first, and gives 5.
+        return code.like(layout, f"torch.floor({first} / {second})")
     if name in _OPERATORS:
         return code.like(layout, _OPERATORS[name].format(first, second))
     if name in ("Maximum", "Minimum") and (first.is_number or second.is_number):
@@ -101,6 +105,8 @@ def _select(code: Code, step: Step, condition: Value, *choices: Value) -> Value:
         # Unlike SelectV2, Select takes a vector that chooses whole rows.
         condition = code.arranged(condition).renumbered({0: 0}, (*condition.shape, *[1] * (choices[0].rank - 1)))
     (condition, *operands), layout = code.broadcast([condition, *choices])
+    if wide_dtype(choices[0].dtype):
+        operands = list(map(code.tensor, operands))
     return code.like(layout, "torch.where({}, {}, {})".format(code.tensor(condition), *operands))
 
 
@@ -120,7 +126,7 @@ def _bucketize(code: Code, step: Step, x: Value) -> Value:
 
 def _random(code: Code, step: Step, shape: Value) -> str:
     function = "torch.rand" if "Uniform" in step.kind else "torch.randn"
-    return call(function, code.integers(shape), device=code.device)
+    return call(function, code.integers(shape), dtype=wide_dtype(step.outputs[0].dtype), device=code.device)
 
 
 _WRITERS: dict[str, Callable[..., object]] = {
