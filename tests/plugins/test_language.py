@@ -251,15 +251,17 @@ def test_a_relative_of_llama_is_refused(fields, words):
         porter.port("llama", "out", out="meta", verify=False)
 
 
-def test_what_no_config_states_is_assumed():
-    def assumed(folder, arch):
-        report = porter.port(arch, folder, out=f"{arch}-out", verify=False).report
+def test_what_no_config_states_is_assumed_or_asked_for():
+    def assumed(folder, arch, **options):
+        report = porter.port(arch, folder, out=f"{arch}-out", verify=False, options=options).report
         return [line.partition("=")[0] for line in report.assumptions]
 
     edit_json(copied(LLAMA) / "params.json", rope_theta=None)
-    assert assumed(LLAMA, "llama") == ["rope_theta", "rope_factor", "context"]
+    assert assumed(LLAMA, "llama") == ["rope_factor", "context"]
     (copied("bert-classifier") / "bert_config.json").unlink()
-    assert assumed("bert-classifier", "bert") == ["heads", "activation", "classifies"]
+    with pytest.raises(porter.PorterError, match="--option heads=1"):
+        assumed("bert-classifier", "bert")
+    assert assumed("bert-classifier", "bert", heads=4) == ["activation"]
 
 
 def test_tokenizers_go_along():

@@ -31,11 +31,20 @@ def pad_mirrored(x: Tensor, dim: int, before: int, after: int, *, repeat_edge: b
     return torch.cat([head, x, tail], dim)
 
 
-def resize_from_corner(x: Tensor, size: Sequence[int]) -> Tensor:
-    """TensorFlow 1's bilinear resizing, which puts each pixel at its top left corner."""
+def fit_transposed(x: Tensor, size: Sequence[int], *, same: bool = False) -> Tensor:
+    """Crop or extend the result of a transposed convolution to the size that TensorFlow was asked for."""
+    pads: list[int] = []
+    for full, wanted in zip(x.shape[2:], size, strict=True):
+        before = max(full - wanted, 0) // 2 if same else 0
+        pads = [-before, wanted - full + before, *pads]
+    return F.pad(x, pads)
+
+
+def resize_bilinear(x: Tensor, size: Sequence[int], *, centred: bool = False) -> Tensor:
+    """TensorFlow's, with its rounding. Unless `centred`, each pixel is at its top left corner, as in TensorFlow 1."""
     for dim, new in zip((2, 3), size, strict=True):
-        old = x.shape[dim]
-        position = torch.arange(new, device=x.device) * (old / new)
+        old, steps = x.shape[dim], torch.arange(new, device=x.device)
+        position = ((steps + 0.5) * (old / new) - 0.5).clamp(min=0) if centred else steps * (old / new)
         lower = position.long()
         share = (position - lower).to(x.dtype).view(-1, *[1] * (3 - dim))
         x = torch.lerp(x.index_select(dim, lower), x.index_select(dim, (lower + 1).clamp(max=old - 1)), share)

@@ -67,7 +67,7 @@ def _adapter(checkpoint: Checkpoint, stored: Checkpoint, config: Fields, leave: 
             factors.setdefault(factor["module"], {})[factor["role"]] = key
         elif "lora_" in bare:
             raise PorterError(f"has {key} in its adapter. porter merges only plain LoRA on linear layers.")
-        else:
+        elif ".original_module." not in bare:  # that is the copy from before training
             replaced[_own_name(checkpoint, bare) or bare] = stored.tensors[key]
     base = replace(checkpoint, tensors=checkpoint.tensors | replaced, files=[*checkpoint.files, stored.path, path])
     updates, merged = {}, dict(base.tensors)

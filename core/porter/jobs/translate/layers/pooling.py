@@ -39,9 +39,12 @@ def _pool(code: Code, step: Step, x: Value) -> Value:
 
 def _upsampling(code: Code, step: Step, x: Value) -> Value:
     x = code.channels_first(x, channel_axis(step.settings))
-    factor = same_on_each_axis(np.ravel(step.settings["size"]).tolist())
-    mode = step.settings.get("interpolation", "nearest")
-    return code.like(x, call("F.interpolate", Expression(x), scale_factor=factor, mode=mode))
+    factors, mode = np.ravel(step.settings["size"]).tolist(), step.settings.get("interpolation", "nearest")
+    # torch rounds the pixels' positions differently, unless they are exact in binary.
+    if mode == "bilinear" and any(factor.bit_count() > 1 for factor in factors):
+        sizes = [Expression(f"{factor} * {x}.shape[{dim}]") for dim, factor in enumerate(factors, 2)]
+        return code.like(x, call("resize_bilinear", Expression(x), sizes, centred=True))
+    return code.like(x, call("F.interpolate", Expression(x), scale_factor=same_on_each_axis(factors), mode=mode))
 
 
 def _has_torch_mode(step: Step) -> bool:

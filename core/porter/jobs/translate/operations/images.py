@@ -30,6 +30,12 @@ def _convolution(code: Code, step: Step, *inputs: Value) -> Value:
     else:
         weight = Expression(code.arranged(kernel, (rank - 1, rank - 2, *range(rank - 2))))
         groups = (x.shape[x.order[1]] or 0) // (kernel.shape[-2] or 1) or 1
+    if is_transposed and step.settings["output_padding"] is None and isinstance(window.padding, str):
+        # With free sizes, only the requested size tells an odd result from an even one.
+        sizes = code.integers(inputs[0])
+        full = call(f"F.conv_transpose{rank - 2}d", Expression(x), weight, **convolutions.options(window, None))
+        wanted = [sizes[axis] for axis in x.order[2:]]
+        return code.like(x, call("fit_transposed", full, wanted, same=window.padding == "same" or None))
     if is_transposed:
         paddings, extensions, cut = convolutions.crops(window, step.settings)
         options = convolutions.options(window, paddings)
@@ -76,7 +82,7 @@ def _resize(code: Code, step: Step, x: Value, size: Value, *_: Value) -> Value:
             call("resize_nearest_aligned", *arguments) if is_aligned else call("F.interpolate", *arguments, mode=mode)
         )
     elif step.kind == "tf.ResizeBilinear" and not (is_centred or is_aligned):
-        text = call("resize_from_corner", *arguments)
+        text = call("resize_bilinear", *arguments)
     elif step.kind == "tf.ResizeBilinear":
         text = call("F.interpolate", *arguments, mode="bilinear", align_corners=is_aligned or None)
     elif settings.get("antialias") and settings["kernel_type"] in _SMOOTHED:

@@ -22,14 +22,17 @@ def _reduce(code: Code, step: Step, x: Value, axes: Value) -> Value:
         return lengths.moved(code, total).lifted(len(step.outputs[0].shape))
     reduced = {x.axis(axis) for axis in code.fixed(axes, "axis").flat}
     if not reduced:
-        return x
+        return code.like(x, f"{code.tensor(x)}.abs()") if step.kind == "tf.EuclideanNorm" else x
     x, method = code.whole(x), _METHODS[step.kind]
     dims = sorted(map(x.dim, reduced))
     keeps = bool(step.settings.get("keep_dims"))
     text = f"{x}.long()" if method.startswith("arg") and x.dtype == "bool" else str(x)
+    is_whole_mean = method == "mean" and "int" in x.dtype
+    text += ".double()" if is_whole_mean else ""
     # prod takes one axis at a time.
     for group in [[dim] for dim in reversed(dims)] if method == "prod" else [dims]:
         text = call(f"{text}.{method}", dim=same_on_each_axis(group), keepdim=keeps or None)
+    text += ".long()" if is_whole_mean else ""
     if keeps:
         return code.like(x, text)
     channels = without((x.channels,), reduced) if x.channels is not None else ()
