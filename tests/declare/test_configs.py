@@ -127,6 +127,8 @@ def test_the_config_is_found_beside_a_variant_and_beside_renamed_weights():
     model = hub_vit(variant="fp16")
     assert_computes(port("source/model.fp16.safetensors"), model)
     porter.save(porter.open("source"), "source/best.pt")
+    assert "head_width" not in " ".join(port("source/best.pt").report.assumptions)
+    porter.save({"another network": np.ones((3, 5), "f4")}, "source/model.fp16.safetensors")
     unrelated = port("source/best.pt").report
     assert "head_width" in " ".join(unrelated.assumptions)
     assert "belongs to model.fp16.safetensors" in " ".join(unrelated.notes)

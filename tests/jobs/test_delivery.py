@@ -65,7 +65,8 @@ def porting_to_ranks(lab):
 
 def porting_with_a_plugin_file(lab):
     shutil.copy(lab.zoo / "weights/net.safetensors", "net.safetensors")
-    shutil.copy(lab.site / "tiny.py", "plugin_npz.py")
+    shutil.copy(lab.site / "tiny.py", "lab_plugin.py")
+    Path("plugin_npz.py").write_text("from lab_plugin import porter_architectures, porter_frameworks")
     np.savez("rows.npz", np.random.default_rng(0).normal(size=(5, 6)))
     return ["port", "tiny", "net.safetensors", "--plugin-file", "plugin_npz.py", "--input", "rows.npz", "-o"], [
         "plugin.npz"

@@ -227,7 +227,7 @@ def test_a_port_leaves_no_earlier_shards(monkeypatch):
     [
         (LLAMA, "params.json", {"sliding_window": 4}, "sliding_window=4"),
         (LLAMA, "params.json", {"n_kv_heads": 4}, "n_kv_heads=4"),
-        (LLAMA, "params.json", {"n_heads": 5}, "5 heads"),
+        (LLAMA, "params.json", {"n_heads": 5}, "n_heads=5"),
         (LLAMA, "params.json", {"multiple_of": 256}, "multiple_of=256"),
         (LLAMA, "params.json", {"vocab_size": 100}, "vocab_size=100"),
         ("gpt2", "hparams.json", {"n_layer": 4}, "n_layer=4"),

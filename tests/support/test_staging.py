@@ -14,7 +14,7 @@ import pytest
 
 import porter
 from helpers import COMMAND, files_here, python, run
-from porter.support import claims
+from porter.support import claims, reads
 from porter.support.staging import staged
 
 pytestmark = pytest.mark.skipif(os.name == "nt", reason="they use POSIX signals and descriptors")
@@ -85,10 +85,12 @@ def test_a_live_stage_is_left_alone_and_writers_take_turns():
     assert list(porter.open("w.npz")) == ["a"] and files_here() == ["w.npz"]
 
 
+@reads.command()
 def test_a_source_that_changes_is_not_written_out():
     source = Path("in.bin")
     source.write_text("one")
-    with pytest.raises(porter.PorterError, match="in.bin changed"), staged(Path("out"), sources=[source]) as stage:
+    reads.add(source)
+    with pytest.raises(porter.PorterError, match="in.bin changed"), staged(Path("out")) as stage:
         (stage.folder / "out").touch()
         source.write_text("another")
         stage.commit()

@@ -28,14 +28,15 @@ _WEIGHTS_ENDING = re.compile(r"(?i)\.(pt2?|pth|bin|h5|keras|safetensors|onnx|npz
 _LATER_GGUF_PART = re.compile(r"(?i).*-(?!00001)\d{5}(-of-\d{5}\.gguf)")
 
 
-def read(path: Path, formats: Sequence[Format]) -> Checkpoint:
+def read(path: Path, formats: Sequence[Format], *, may_be_empty: bool = False) -> Checkpoint:
     notes: list[str] = []
     with reading(path):
         file = _in_folder(path, formats, notes) if path.is_dir() else _for_name(path, formats, notes)
         if not file.is_file():
             raise PorterError(f"{file} is a pipe or a device, not a file. Save it to a file first.")
     checkpoint = read_file(file, formats)
-    require_tensors(checkpoint)
+    if not may_be_empty:
+        require_tensors(checkpoint)
     if (count := len(ranks.files_beside(file))) > 1 and path.is_dir():
         checkpoint = ranks.side_by_side(ranks.read(file))
         notes[:] = [f"Read {count} shards, each under its number. `porter port` joins them."]

@@ -1,7 +1,8 @@
 """What frameworks share when they open a saved model."""
 
+import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -10,6 +11,8 @@ from porter.support.errors import PorterError
 
 OWN_FACTORY = "If you trust it, load it in a function of your own, and name that as MODULE:FACTORY."
 _LONGEST_REASON = 240
+#: A library may make each weight several times while it loads, and have some that are not stored.
+_BUILDS, _SPARE_VALUES = 8, 1 << 24
 
 
 class NeedsLayers(PorterError):
@@ -43,3 +46,24 @@ def loading(path: Path, library: str, advice: str = OWN_FACTORY) -> Iterator[Non
         innermost = re.sub(r"\x1b\[\d*m", "", str(error)).rpartition("Exception encountered:")[2]
         reason = " ".join(innermost.split())[:_LONGEST_REASON]
         raise PorterError(f"{library} cannot load {path} ({type(error).__name__}: {reason}).\n{advice}") from None
+
+
+@contextmanager
+def within_size(stored: int, config: Path) -> Iterator[Callable[[str, Sequence[int]], None]]:
+    """Give a function to call with each weight's name and shape. It refuses far more values than are `stored`."""
+    claimed = 0
+    refusals: list[PorterError] = []
+
+    def claim(name: str, shape: Sequence[int]) -> None:
+        nonlocal claimed
+        claimed += math.prod(shape)
+        if claimed > _BUILDS * stored + _SPARE_VALUES:
+            wanted = f"the config of {config} gives {name} a weight of shape {tuple(shape)}"
+            refusals.append(PorterError(f"{wanted}, but only {stored:,} values are stored. Correct its config."))
+            raise refusals[0]
+
+    try:
+        yield claim
+    finally:
+        if refusals:  # a library may wrap it in errors of its own
+            raise refusals[0] from None

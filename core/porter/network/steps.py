@@ -70,8 +70,9 @@ class Step:
     body: "Network | None" = None
     #: Why no translator can write it, if that is known already.
     unreadable: str = ""
-    #: The optional settings that are not at their library's default.
-    chosen: Sequence[str] = ()
+    #: The optional settings that are not at their library's default, each with the kind of step that it belongs to.
+    #: A layer that was recognised in a graph has those of its operation.
+    chosen: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def sources(self) -> list[Edge]:

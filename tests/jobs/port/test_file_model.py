@@ -133,8 +133,11 @@ class TestHubFolders:
         with pytest.raises(porter.PorterError, match=f"not the network.*{words}"):
             checked(timm_source(resnet, **unread))
 
-    def test_a_model_that_may_not_be_opened_leaves_the_rebuild(self, resnet):
-        description, notes = checked(timm_source(resnet, auto_map={"AutoModel": "mine.Model"}))
+    def test_a_model_that_may_not_be_opened_stops_all_but_a_port_of_its_weights(self, resnet):
+        source = timm_source(resnet, auto_map={"AutoModel": "mine.Model"})
+        with pytest.raises(porter.PorterError, match=r"(?s)auto_map.*--option weights_only=true"):
+            checked(source)
+        description, notes = checked(replace(source, is_part=True))
         assert "own model" not in description and "not checked" in notes and "auto_map" in notes
 
     def test_a_trait_that_the_user_gave_is_not_refused(self, resnet):

@@ -259,3 +259,36 @@ def test_every_suggested_command_quotes_its_paths():
                     (file.name, word) for word in re.findall(r"\{(.*?)\}", command) if not word.endswith("name")
                 ]
     assert unquoted == []
+
+
+def test_load_into_merges_an_adapter_too():
+    tuned, model = with_adapter(llama(), target_modules=["v_proj"]), llama()
+    porter.load_into(model, "tuned")
+    with torch.no_grad():
+        assert error(tuned(IDS).logits, model(IDS).logits) < 1e-5
+
+
+def test_a_config_with_an_absurd_size_is_refused_before_it_is_allocated():
+    llama().save_pretrained("made")
+    edit_json("made/config.json", vocab_size=10**10)
+    with pytest.raises(porter.PorterError, match="values are stored"):
+        porter.compare("made", llama(), IDS)
+
+
+def test_a_lambda_before_a_backbone_is_asked_for_unless_only_the_weights_are_wanted():
+    import keras
+
+    base = keras.applications.MobileNet((32, 32, 3), alpha=0.25, include_top=False, weights=None, pooling="avg")
+    for layer in base.layers:
+        layer.momentum = 0.0
+    base(np.random.default_rng(0).uniform(0, 1, (16, 32, 32, 3)), training=True)
+    keras.Sequential([keras.Input((32, 32, 3)), keras.layers.Lambda(lambda x: x / 255, name="scale"), base]).save(
+        "m.keras"
+    )
+    with pytest.raises(porter.PorterError, match=r"--layer scale=mine\.py:scale"):
+        porter.port("mobilenet", "m.keras", out="out.pt")
+    with pytest.raises(porter.PorterError, match="--option weights_only=true"):
+        porter.port("mobilenet", "m.keras", out="out.safetensors")
+    assert porter.port(
+        "mobilenet", "m.keras", out="out.safetensors", options={"weights_only": True}, only_given_inputs=True
+    ).passed

@@ -116,7 +116,8 @@ def test_a_new_class_holds_its_constants():
 
 
 def test_no_layer_takes_the_name_of_a_modules_attribute():
-    assert {name for name in dir(torch.nn.Module()) if not name.startswith("_")} <= MODULE_ATTRIBUTES
+    # transformers adds `smart_apply` to every module when it builds a model.
+    assert {name for name in dir(torch.nn.Module()) if not name.startswith("_")} <= MODULE_ATTRIBUTES | {"smart_apply"}
 
 
 def dense(library, depth):

@@ -1,10 +1,9 @@
 """Hold a config to the weights that are stored for it: it may claim no more than those, and must take them all."""
 
-import math
 import re
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -13,40 +12,29 @@ from porter.formats import locate, on_demand
 from porter.formats.builtin import FORMATS
 from porter.formats.checkpoint import Checkpoint
 from porter.formats.dtypes import is_float
+from porter.frameworks import opening
 from porter.frameworks.keras.layers import Layer
 from porter.support.errors import PorterError, some
 
 _NO_WEIGHT = re.compile(r"(^|/)(\w*optimizer\w*|\w*metrics|\.OPTIMIZER_SLOT|keras_api)/")
-#: Room for weights that are not stored, such as a cell's state.
-_SPARE_VALUES = 1 << 24
 
 
 @contextmanager
 def within_size(weights: Path, config: Path, library: ModuleType) -> Iterator[Checkpoint]:
     """Refuse to allocate far more values than the file holds, whichever field of the config asks for them."""
-    checkpoint = locate.read(weights, FORMATS)
+    checkpoint = locate.read(weights, FORMATS, may_be_empty=True)
     stored = sum(tensor.size for tensor in checkpoint.tensors.values())
-    original, claimed = library.layers.Layer.add_weight, 0
-    refusals: list[PorterError] = []
+    original = library.layers.Layer.add_weight
+    with opening.within_size(stored, config) as claim, ExitStack() as undo:
 
-    def add_weight(layer: Layer, *positional: Any, **named: Any) -> Any:
-        nonlocal claimed
-        shape = next((value for value in (named.get("shape"), *positional[:2]) if isinstance(value, list | tuple)), ())
-        claimed += math.prod(int(size or 1) for size in shape)
-        # A model may be built several times while it loads.
-        if claimed > 4 * stored + _SPARE_VALUES:
-            wanted = f"{layer.name} in {config} has a weight of shape {tuple(shape)}"
-            refusals.append(PorterError(f"{wanted}, but only {stored:,} values are stored. Correct its config."))
-            raise refusals[0]
-        return original(layer, *positional, **named)
+        def add_weight(layer: Layer, *positional: Any, **named: Any) -> Any:
+            shapes = (value for value in (named.get("shape"), *positional[:2]) if isinstance(value, list | tuple))
+            claim(layer.name, [int(size or 1) for size in next(shapes, ())])
+            return original(layer, *positional, **named)
 
-    library.layers.Layer.add_weight = add_weight
-    try:
+        undo.callback(setattr, library.layers.Layer, "add_weight", original)
+        library.layers.Layer.add_weight = add_weight
         yield checkpoint
-    finally:
-        library.layers.Layer.add_weight = original
-        if refusals:  # Keras wraps it in errors of its own
-            raise refusals[0] from None
 
 
 def require_all_taken(model: Layer, checkpoint: Checkpoint) -> None:

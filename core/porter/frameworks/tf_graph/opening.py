@@ -138,7 +138,8 @@ def _meta_graph(stored: StoredGraph) -> Any:
 def _signature(meta: Any, opening: Opening) -> Any:
     names = sorted(name for name in meta.signature_def if not name.startswith("__"))
     if "serving_default" in names:
-        return meta.signature_def["serving_default"]
+        ends_of = {name: {info.name for info in meta.signature_def[name].outputs.values()} for name in names}
+        return meta.signature_def[next((name for name in names if ends_of[name] == {*opening.end}), "serving_default")]
     if len(names) == 1:
         return meta.signature_def[names[0]]
     if opening.end:

@@ -10,7 +10,7 @@ from porter.formats.builtin import FORMATS
 from porter.formats.checkpoint import Checkpoint
 from porter.formats.dtypes import readable
 from porter.frameworks.framework import Opening
-from porter.frameworks.opening import OWN_FACTORY, loading, refuse_cuts, refuse_weights
+from porter.frameworks.opening import OWN_FACTORY, loading, refuse_cuts, refuse_weights, within_size
 from porter.frameworks.torch import folders
 from porter.frameworks.torch.folders import HubFolder
 from porter.support import requirements
@@ -31,9 +31,24 @@ def open_model(path: Path, opening: Opening) -> Any:
         pickled = some(sorted(set(checkpoint.objects.values())))
         raise PorterError(f"porter does not run the model in {path}: it holds pickled code ({pickled}).\n{OWN_FACTORY}")
     requirements.require({"torch": "torch", folder.library: folder.library}, f"opening {path}")
-    with loading(path, folder.library), _offline():
+    with _within_size(checkpoint, path), loading(path, folder.library), _offline():
         model = _with_timm(folder, checkpoint) if folder.library == folders.TIMM else _with_transformers(folder)
     return model.float().eval()
+
+
+@contextmanager
+def _within_size(checkpoint: Checkpoint, path: Path) -> Iterator[None]:
+    """A parameter is registered before it is initialised, and so before it takes any memory."""
+    from torch.nn.modules.module import register_module_parameter_registration_hook
+
+    stored = sum(tensor.size for tensor in checkpoint.tensors.values())
+    with within_size(stored, path) as claim:
+
+        def registered(module: Any, _: str, parameter: Any) -> None:
+            claim(type(module).__name__, parameter.shape)
+
+        with register_module_parameter_registration_hook(registered):
+            yield
 
 
 @contextmanager

@@ -32,6 +32,11 @@ def is_in_model_folder(checkpoint: Checkpoint, label: str) -> bool:
     return bool(checkpoint.files) and (has_config or Path(label).expanduser().is_dir())
 
 
+def has_adapter(checkpoint: Checkpoint, label: str) -> bool:
+    is_base = checkpoint.path.name not in adapter.WEIGHTS
+    return is_base and is_in_model_folder(checkpoint, label) and checkpoint.path.with_name(adapter.CONFIG).is_file()
+
+
 def require_whole(checkpoint: Checkpoint, label: str) -> None:
     """Refuse a checkpoint that is plainly only a part of a model."""
     path = checkpoint.path

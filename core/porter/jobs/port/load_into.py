@@ -17,7 +17,7 @@ from porter.formats import dtypes
 from porter.formats.checkpoint import Tensor
 from porter.formats.dtypes import readable
 from porter.frameworks.framework import Framework, framework_of
-from porter.jobs.port import stock
+from porter.jobs.port import adapter, beside, stock
 from porter.jobs.port.lookup import find
 from porter.jobs.port.output import planned_tensors
 from porter.mapping import numbering
@@ -153,6 +153,8 @@ def _as_stored(
     prefix: str | None,
 ) -> _Offer:
     checkpoint = files.open_with(registry, label)
+    if beside.has_adapter(checkpoint, label):
+        checkpoint = adapter.read(checkpoint, ()).merged
     if checkpoint.unreadable:
         raise PorterError(f"{label} holds tensors that porter cannot read: {some(list(checkpoint.unreadable))}.")
     stored = listing_of(checkpoint)[1] if framework.renames_in_files else {name: name for name in checkpoint}

@@ -64,11 +64,11 @@ def recognised(
         raise PorterError(f"{label} holds tensors that porter cannot read: {some(kinds)}. Save them as dense floats.")
     notes, record = list(checkpoint.notes), records.beside(checkpoint)
     leave, adapter = tuple(options.choices.left_by_name), None
+    if beside.has_adapter(checkpoint, label) and not beside.is_left(adapters.CONFIG, leave):
+        adapter = adapters.read(checkpoint, leave)
+        checkpoint = adapter.merged
+        notes.append(f"Its LoRA adapter is merged into {len(adapter.updates)} weights, which are then float32.")
     if beside.is_in_model_folder(checkpoint, label):
-        if checkpoint.path.with_name(adapters.CONFIG).is_file() and not beside.is_left(adapters.CONFIG, leave):
-            adapter = adapters.read(checkpoint, leave)
-            checkpoint = adapter.merged
-            notes.append(f"Its LoRA adapter is merged into {len(adapter.updates)} weights, which are then float32.")
         notes += beside.account(checkpoint, label, leave)
     if record and (record.architecture != architecture.name or is_asked_for(record.flavour)):
         record = None

@@ -67,4 +67,5 @@ def _known(kind: str) -> frozenset[str]:
 
 def unread(step: Step) -> list[str]:
     """List the settings that were chosen for this step, and that its translator would pass over."""
-    return [name for name in step.chosen if name not in _known(step.kind) and not re.fullmatch(_OF_EVERY_LAYER, name)]
+    unknown = [name for name, kind in step.chosen.items() if name not in _known(kind)]
+    return [name for name in unknown if not re.fullmatch(_OF_EVERY_LAYER, name)]

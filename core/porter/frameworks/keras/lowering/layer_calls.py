@@ -101,7 +101,7 @@ def layer_call(call: WatchedCall, edges: Mapping[int, Edge]) -> LayerCall | None
         step.settings = {"activation": _function_name(call.function)}
     elif call.kind not in (MERGE_TIME, SPLIT_TIME):
         step.settings, step.weights = _settings(layer) | flags, _weights(layer, edges)
-        step.chosen = _chosen(layer)
+        step.chosen = dict.fromkeys(_chosen(layer), step.kind)
         step.settings["is_masked"] = any(getattr(tensor, "_keras_mask", None) is not None for tensor in every)
     learning = {edge.trainable for role, edge in step.weights.items() if not role.startswith(("moving_", "renorm_"))}
     if len(learning) > 1 and is_stock(layer):

@@ -177,7 +177,7 @@ class Reader:
         if folded := self.source.folder.fold(operation, inputs, outputs):
             return folded
         step = self.add(node, f"tf.{kind}", inputs, outputs, **settings_of(operation, inputs, outputs))
-        step.chosen = chosen_in(operation)
+        step.chosen = dict.fromkeys(chosen_in(operation), step.kind)
         if operation.outputs[0].shape.rank is None:
             step.unreadable = "the number of axes of its result is not fixed"
         self.source.scratch.keep(step, operation)
