@@ -24,6 +24,10 @@ class NeedsLayers(PorterError):
         self.names = names
 
 
+class Misfit(PorterError):
+    """A config does not describe the weights beside it, so the two together are no model."""
+
+
 def refuse_cuts(path: Path, opening: Opening) -> None:
     if opening.start or opening.end:
         raise PorterError(f"--start and --end cut a TensorFlow graph, which {path} is not. Leave them out.")
@@ -59,7 +63,7 @@ def within_size(stored: int, config: Path) -> Iterator[Callable[[str, Sequence[i
         claimed += math.prod(shape)
         if claimed > _BUILDS * stored + _SPARE_VALUES:
             wanted = f"the config of {config} gives {name} a weight of shape {tuple(shape)}"
-            refusals.append(PorterError(f"{wanted}, but only {stored:,} values are stored. Correct its config."))
+            refusals.append(Misfit(f"{wanted}, but only {stored:,} values are stored. Correct its config."))
             raise refusals[0]
 
     try:

@@ -140,6 +140,10 @@ class TestHubFolders:
         description, notes = checked(replace(source, is_part=True))
         assert "own model" not in description and "not checked" in notes and "auto_map" in notes
 
+    def test_a_config_that_the_tensors_do_not_fit_is_no_model(self, resnet):
+        description, notes = checked(timm_source(resnet, num_classes=12345))
+        assert "own model" not in description and "not checked" in notes
+
     def test_a_trait_that_the_user_gave_is_not_refused(self, resnet):
         source = timm_source(resnet)
         description, notes = checked(replace(source, model=source.model.changed(pool="same"), overruled=["pool"]))

@@ -10,7 +10,7 @@ from porter.formats.builtin import FORMATS
 from porter.formats.checkpoint import Checkpoint
 from porter.formats.dtypes import readable
 from porter.frameworks.framework import Opening
-from porter.frameworks.opening import OWN_FACTORY, loading, refuse_cuts, refuse_weights, within_size
+from porter.frameworks.opening import OWN_FACTORY, Misfit, loading, refuse_cuts, refuse_weights, within_size
 from porter.frameworks.torch import folders
 from porter.frameworks.torch.folders import HubFolder
 from porter.support import requirements
@@ -64,7 +64,7 @@ def _offline() -> Iterator[None]:
 
 
 def _unfilled(folder: HubFolder, class_name: str, names: list[str]) -> PorterError:
-    return PorterError(
+    return Misfit(
         f"{folder.weights} does not fit the {class_name} that its config describes, at {some(sorted(names), 3)}.\n"
         f"Correct config.json. {OWN_FACTORY}"
     )

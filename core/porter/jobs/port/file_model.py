@@ -15,6 +15,7 @@ import numpy as np
 from porter.declare.inputs.batch import Batch
 from porter.declare.model import Model
 from porter.frameworks.framework import Sketch, Structure
+from porter.frameworks.opening import Misfit
 from porter.jobs.port import file_outputs, streaming
 from porter.jobs.port.file_outputs import Agreement, FileOutputs, PluginModel
 from porter.jobs.port.source import NotWhole, OtherNetwork, Source
@@ -39,7 +40,7 @@ class _Unchecked(PorterError):
 
 
 class _Excused(_Unchecked):
-    """The reason lies in the user's options, or will fail the proof itself."""
+    """The reason lies in the user's options, or will fail the proof itself, or the files hold no model after all."""
 
 
 def check(hosted: Hosted, source: Source, *, is_port: bool = False) -> ModelCheck:
@@ -245,8 +246,9 @@ def _as_a_reason() -> Iterator[None]:
     except PorterError as error:
         if isinstance(error, WorkerError) and not isinstance(error, ModelFailed):
             raise  # the worker is gone
+        kind = _Excused if isinstance(error, Misfit) else _Unchecked
         # Without its advice, which is for the commands that take a model.
-        raise _Unchecked(_END_OF_SENTENCE.split(str(error))[0]) from None
+        raise kind(_END_OF_SENTENCE.split(str(error))[0]) from None
 
 
 def _first_case(model: Model, own: Sketch) -> Batch:
