@@ -317,3 +317,10 @@ def test_sinusoids_in_other_channels():
 
     source = Net(run(1), head=nn.Linear(8, 3))
     check(porter.compare(source, twin(source, run(2)), normal(2, 5, 8)), "positions", "other channels", "head")
+
+
+def test_a_wide_tolerance_does_not_make_other_values_a_reordering():
+    x, noise = np.random.default_rng(0).normal(size=(2, 8, 500))
+    other = porter.compare(lambda x: x, lambda x: 0.8 * x + 0.6 * noise[: len(x)], x, tolerance=0.3)
+    turned = porter.compare(lambda x: x, lambda x: x[:, ::-1], x, tolerance=0.3)
+    assert "order" not in other.cause.message and "another order" in turned.cause.message

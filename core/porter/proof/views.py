@@ -77,6 +77,12 @@ def same_values(one: Array, other: Array, tolerance: float = 0.0) -> bool:
     return one.size == other.size and relative_error(np.sort(one, None), np.sort(other, None)) <= tolerance
 
 
+def is_reordering(one: Array, other: Array, tolerance: float) -> bool:
+    """Whether the order explains nearly all of their difference. Any two samples of one distribution sort alike."""
+    gap = relative_error(one.ravel(), other.ravel()) if one.size == other.size else 0.0
+    return same_values(one, other, min(tolerance, max(gap / 100, ROUNDING)))
+
+
 def flatten_order(source: Call, target: Call, tolerance: float) -> Flattening | None:
     """If the two layers got one map flattened in different orders: its shape, and the target's order of its axes."""
     theirs, ours = source.inputs[0], target.inputs[0]

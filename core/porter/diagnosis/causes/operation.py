@@ -241,6 +241,8 @@ def _other_operand(
     if views.closest(theirs.outputs, ours.outputs).error <= site.tolerance:
         return None
     if views.same_values(theirs.outputs[0], ours.outputs[0], site.tolerance):
+        if not views.is_reordering(theirs.outputs[0], ours.outputs[0], site.tolerance):
+            return None
         their_moves, our_moves = _rearranging_steps(sides.source, theirs), _rearranging_steps(sides.target, ours)
         at = site.place_of(our_moves[0]) if our_moves else site.place_of(reader) if reader else site.target.name
         while min(len(their_moves), len(our_moves)) > 1 and _as_text(their_moves[-1]) == _as_text(our_moves[-1]):

@@ -78,7 +78,7 @@ def explain(pairing: Pairing, source: Call, target: Call | None) -> Finding | No
         return finding
     if finding := _cut(target.name, expected, actual, tolerance):
         return finding
-    if views.same_values(expected, actual, tolerance) and not views.is_constant(actual):
+    if views.is_reordering(expected, actual, tolerance) and not views.is_constant(actual):
         how = "in another order"
         if expected.shape != actual.shape:
             how = f"in the shape {actual.shape}, not {expected.shape}"
