@@ -8,7 +8,7 @@ from pathlib import Path
 
 from porter.formats import onnx_locations, ranks, shards
 from porter.formats.faults import reading
-from porter.formats.locate import USUAL_NAMES
+from porter.formats.locate import OF_A_TRAINER, USUAL_NAMES
 from porter.support.errors import PorterError, some
 
 #: The second pattern is used only if nothing matches the first, since its files are often not the main weights.
@@ -17,9 +17,7 @@ _WEIGHTS = (
     re.compile(r".*\.(gguf|msgpack|pt2|joblib|pkl|pickle|npy|hdf5|pb|pth\.tar|metadata)"),
 )
 #: What a trainer or a tokenizer leaves beside the weights.
-_NO_WEIGHTS = re.compile(
-    r"(training_args|optimizer|scheduler|scaler|rng_state|random_states|tokenizer|vocab)(_\d+)?\..*"
-)
+_NO_WEIGHTS = re.compile(rf"({OF_A_TRAINER}|tokenizer|vocab)(_\d+)?\..*")
 _SHARD = re.compile(r".*(-\d{5}-of-\d{5}(\.[\w-]+)?\.(safetensors|bin)|_\d{5}\.weights\.h5)")
 _GGUF_PART = re.compile(r"(.*)-\d{5}-of-\d{5}\.gguf")
 _EARLIER_STEP = re.compile(r"(checkpoint-\d+|last-checkpoint)/.*")

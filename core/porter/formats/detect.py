@@ -18,9 +18,10 @@ from porter.support import reads
 from porter.support.errors import PorterError, some
 
 _AGAIN = "Download it again."
+LFS_POINTER = rb"version https://(git-lfs|hawser)"
 _IMPOSTORS = [
     (rb"\Z", f"is empty (0 bytes). {_AGAIN}"),
-    (rb"version https://(git-lfs|hawser)", "is a git-LFS pointer, not the weights. Fetch them with: git lfs pull"),
+    (LFS_POINTER, "is a git-LFS pointer, not the weights. Fetch them with: git lfs pull"),
     (
         rb"(/annex/objects|.*\.git/annex/objects)/",
         "is a git-annex pointer, not the weights. Fetch them with: git annex get",

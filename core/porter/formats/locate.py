@@ -24,6 +24,8 @@ USUAL_NAMES = (
 _BUNDLE_PART = re.compile(r"(.*)\.(meta|data-\d{5}-of-\d{5})")
 _SAVED_MODEL_PARTS = ("saved_model.pb", "saved_model.pbtxt", "keras_metadata.pb", "fingerprint.pb")
 NUMBERED_SHARD = re.compile(r"(?i).*(-\d{5}-of-\d{5}\.(safetensors|bin|msgpack)|_\d{5}\.weights\.h5)")
+#: A pattern for the stems of the files that a trainer leaves beside the weights.
+OF_A_TRAINER = "training_args|optimizer|scheduler|scaler|rng_state|random_states"
 _WEIGHTS_ENDING = re.compile(r"(?i)\.(pt2?|pth|bin|h5|keras|safetensors|onnx|npz|gguf|msgpack|joblib|index|data-.*)$")
 _LATER_GGUF_PART = re.compile(r"(?i).*-(?!00001)\d{5}(-of-\d{5}\.gguf)")
 

@@ -1,8 +1,9 @@
 """Checkpoints in several files with a JSON index: Hugging Face's layout, and Keras's."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from porter.formats import on_demand, safetensors
 from porter.formats.checkpoint import Checkpoint, Format, Tensor
@@ -21,14 +22,19 @@ def _detect(path: Path, head: bytes) -> bool:
     return text.startswith(b"{") and (b'"weight_map"' in head or path.name.lower().endswith((INDEX, ".weights.json")))
 
 
+def _shard_names(homes: Mapping[str, Any]) -> Iterator[str]:
+    for home in homes.values():
+        # Keras gives a list for a layer that spans several shards.
+        yield from home if isinstance(home, list) else [home]
+
+
 def named_in(index: Path) -> set[str]:
     """The names of the shards in an index, or none if it is missing or damaged."""
     try:
-        homes = json.loads(index.read_bytes())["weight_map"].values()
+        homes = json.loads(index.read_bytes())["weight_map"]
+        return set(map(str, _shard_names(homes)))
     except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return set()
-    # Keras gives a list for a layer that spans several shards.
-    return {str(name) for home in homes for name in (home if isinstance(home, list) else [home])}
 
 
 def _read(path: Path) -> Checkpoint:
@@ -37,7 +43,7 @@ def _read(path: Path) -> Checkpoint:
         homes = json.loads(path.read_bytes())["weight_map"]
     except json.JSONDecodeError as error:
         raise Truncated(f"its JSON ends early or is corrupt ({error})") from None
-    names = dict.fromkeys(name for home in homes.values() for name in (home if isinstance(home, list) else [home]))
+    names = dict.fromkeys(_shard_names(homes))
     paths = {name: companion(path, name, "its shard") for name in names}
     if all(name.lower().endswith(".h5") for name in names):
         from porter.formats import keras_files

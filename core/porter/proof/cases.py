@@ -78,7 +78,7 @@ def _in_their_dtype(batches: Iterator[Samples], runner: Runner, other: Runner | 
             is_taken = input_forms.takes_as_given(samples, runner, in_any_layout=False) and (
                 other is None or input_forms.takes_as_given(samples, other, in_any_layout=True)
             )
-        yield input_forms.as_given(samples) if is_taken else input_forms.as_floats(samples)
+        yield input_forms.as_floats(samples, keeps_telling=is_taken)
 
 
 def _last_file_alone(batches: Iterator[Samples]) -> Iterator[Samples]:

@@ -85,10 +85,14 @@ def _grey_without_channel_axis(samples: Samples) -> Samples:
     return replace(samples, inputs=pixels.read(Path(samples.label), 1)[None, :, :, 0])
 
 
+def _is_telling(values: Array) -> bool:
+    return is_pixels(values) or needs_float64(values)
+
+
 def has_telling_dtype(samples: Samples) -> bool:
     """Whether `as_floats` could hide a fault: bytes wrap round, and float32 cannot hold a timestamp."""
     arrays = [] if samples.are_images else listed(samples.inputs)
-    return any(is_pixels(values) or needs_float64(values) for values in arrays)
+    return any(map(_is_telling, arrays))
 
 
 def takes_as_given(samples: Samples, runner: Runner, *, in_any_layout: bool) -> bool:
@@ -97,7 +101,7 @@ def takes_as_given(samples: Samples, runner: Runner, *, in_any_layout: bool) -> 
     def moved(origin: int, destination: int) -> Inputs:
         return each(lambda values: np.moveaxis(values, origin, destination) if values.ndim > 2 else values, inputs)
 
-    inputs = as_given(samples).inputs
+    inputs = as_floats(samples, keeps_telling=True).inputs
     for layout in [inputs, moved(-1, 1), moved(1, -1)] if in_any_layout else [inputs]:
         with suppress(*CANNOT_RUN), runner.seeded():
             runner.checked_trace(layout, "model", inner=False)
@@ -105,23 +109,14 @@ def takes_as_given(samples: Samples, runner: Runner, *, in_any_layout: bool) -> 
     return False
 
 
-def as_given(samples: Samples) -> Samples:
-    """Keep the dtypes that tell, and make the other floats float32."""
-    floats = iter(listed(as_floats(samples).inputs))
-
-    def convert(values: Array) -> Array:
-        usual = next(floats)
-        return values if is_pixels(values) or needs_float64(values) else usual
-
-    return replace(samples, inputs=each(convert, samples.inputs))
-
-
-def as_floats(samples: Samples) -> Samples:
-    """An image becomes float32 pixels of 0..255."""
+def as_floats(samples: Samples, *, keeps_telling: bool = False) -> Samples:
+    """An image becomes float32 pixels of 0..255. With `keeps_telling`, bytes and timestamps stay as they are."""
 
     def convert(values: Array) -> Array:
         if values.dtype.kind not in "biuf" or not values.size:
             raise PorterError(f"{samples.label} must hold arrays of numbers that are not empty.")
+        if keeps_telling and _is_telling(values):
+            return values
         is_image = samples.are_images or is_pixels(values)
         return values.astype(np.float32, order="C") if values.dtype.kind == "f" or is_image else values
 

@@ -17,7 +17,7 @@ from porter.support.errors import NeedsArguments, PorterError, some
 _SENTENCE_MODULES = "modules.json"
 _UNFINISHED = re.compile(r"(?P<name>.+)\.(incomplete|part|partial|crdownload|aria2)")
 _MAY_HOLD_WEIGHTS = re.compile(r".*\.(safetensors|bin|pt|pth|pkl|joblib|ckpt)")
-_OF_A_TRAINER = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state|random_states)(_\d+)?\..*")
+_OF_A_TRAINER = re.compile(rf"({locate.OF_A_TRAINER})(_\d+)?\..*")
 _NAME_OF_A_WEIGHT = re.compile(r"weight|bias|kernel|coef_|embed|lora", re.IGNORECASE)
 _CONFIGS = ("preprocessor_config.json", "processor_config.json", _SENTENCE_MODULES, adapter.CONFIG)
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from porter.declare.architecture import Architecture
 from porter.declare.flavour import Flavour
 from porter.formats import wire
-from porter.formats.detect import head_of
+from porter.formats.detect import LFS_POINTER, head_of
 from porter.formats.faults import reading
 from porter.support import reads
 from porter.support.errors import PorterError, some
@@ -27,7 +27,7 @@ FILES = re.compile(
     r"tokenizer(_config)?\.json|tokenizer\.model.*|spiece\.model|vocab\.(txt|json|bpe)|encoder\.json|merges\.txt"
     r"|(special_tokens_map|added_tokens|generation_config)\.json|chat_template\.\w+|additional_chat_templates"
 )
-_NOT_DOWNLOADED = re.compile(rb"\Z|version https://(git-lfs|hawser)")
+_NOT_DOWNLOADED = re.compile(rb"\Z|" + LFS_POINTER)
 #: A tiktoken file has a line of base64 and a rank for each token.
 _TIKTOKEN = re.compile(rb"[A-Za-z0-9+/]+=* \d+\r?\n")
 

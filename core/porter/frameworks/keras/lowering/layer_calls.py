@@ -54,13 +54,12 @@ def _defaults(kind: type) -> dict[str, object]:
     return found
 
 
-def _chosen(layer: Layer) -> list[str]:
+def _chosen(layer: Layer, settings: Mapping[str, Any]) -> list[str]:
     """List the optional arguments that the layer was given, with other values than their defaults."""
     if kind_of(layer) == "Bidirectional":
-        return _chosen(layer.forward_layer) + _chosen(layer.backward_layer)
+        return _chosen(layer.forward_layer, settings["forward"]) + _chosen(layer.backward_layer, settings["backward"])
     if not is_stock(type(layer)):
         return []
-    settings = _settings(layer)
     defaults = _defaults(type(getattr(layer, "cell", layer))) | _defaults(type(layer))
     return [name for name, default in defaults.items() if settings.get(name) not in (None, default)]
 
@@ -100,8 +99,9 @@ def layer_call(call: WatchedCall, edges: Mapping[int, Edge]) -> LayerCall | None
     if call.function:
         step.settings = {"activation": _function_name(call.function)}
     elif call.kind not in (MERGE_TIME, SPLIT_TIME):
-        step.settings, step.weights = _settings(layer) | flags, _weights(layer, edges)
-        step.chosen = dict.fromkeys(_chosen(layer), step.kind)
+        settings = _settings(layer)
+        step.settings, step.weights = settings | flags, _weights(layer, edges)
+        step.chosen = dict.fromkeys(_chosen(layer, settings), step.kind)
         step.settings["is_masked"] = any(getattr(tensor, "_keras_mask", None) is not None for tensor in every)
     learning = {edge.trainable for role, edge in step.weights.items() if not role.startswith(("moving_", "renorm_"))}
     if len(learning) > 1 and is_stock(layer):
