@@ -15,10 +15,10 @@ from torch import nn
 import porter
 from nets import Net, normal, twin
 from porter.declare.inputs.batch import Batch
-from porter.declare.inputs.derived import is_blank
 from porter.frameworks.torch.runner import TorchRunner
 from porter.proof.contract import OutputContract
 from porter.proof.driver import prove
+from porter.proof.hunt.blank import is_blank
 from porter.proof.recording import Recording
 from porter.proof.traced import OutputComparison, TracedModel, TracedSource
 from porter.running.nudging import nudged

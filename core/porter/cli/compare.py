@@ -59,6 +59,7 @@ def _next_steps(folder: Path, name: str) -> list[str]:
 @_TARGET_INPUTS
 @shared.TOLERANCE
 @shared.ONLY_GIVEN_INPUTS
+@shared.BUDGET
 @shared.REPORT
 @shared.JSON
 def compare(
@@ -72,6 +73,7 @@ def compare(
     target_inputs: Path | None,
     tolerance: float | None,
     only_given_inputs: bool,
+    budget: float,
     report_file: Path | None,
     as_json: bool,
 ) -> None:
@@ -94,6 +96,7 @@ def compare(
             tolerance=tolerance,
             outputs=outputs,
             only_given_inputs=only_given_inputs,
+            budget=budget,
             start=start,
             end=end,
             weights=weights,
@@ -118,6 +121,7 @@ def compare(
 @_TARGET_INPUTS
 @shared.TOLERANCE
 @shared.ONLY_GIVEN_INPUTS
+@shared.BUDGET
 @shared.REPORT
 @shared.FORCE
 @shared.JSON
@@ -134,6 +138,7 @@ def match(
     target_inputs: Path | None,
     tolerance: float | None,
     only_given_inputs: bool,
+    budget: float,
     report_file: Path | None,
     force: bool,
     as_json: bool,
@@ -152,7 +157,17 @@ def match(
     opening = models.opening(start, end, weights)
     with running_users_code():
         found, written = command.run(
-            (source, target), inputs, target_inputs, hints, tolerance, out, plugin, force, only_given_inputs, opening
+            (source, target),
+            inputs,
+            target_inputs,
+            hints,
+            tolerance,
+            out,
+            plugin,
+            force,
+            only_given_inputs,
+            budget,
+            opening,
         )
     lines = list(of_report(found.report, f"with the matched weights, {target} gives the same outputs as {source}"))
     if found.placed:

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 @click.option("--recipe", type=shared.PATH, metavar="R.toml", help="A list of edits, made before the flags'.")
 @click.option("--input", "inputs", type=shared.PATH, metavar="PATH", help="Prove on this .npy or .npz.")
 @shared.ONLY_GIVEN_INPUTS
+@shared.BUDGET
 @click.option("--no-verify", is_flag=True, help="Write the model without proving it.")
 @shared.FORCE
 @shared.JSON
@@ -48,6 +49,7 @@ def edit(
     recipe: Path | None,
     inputs: Path | None,
     only_given_inputs: bool,
+    budget: float,
     no_verify: bool,
     force: bool,
     as_json: bool,
@@ -87,7 +89,14 @@ def edit(
         parsed = parse_edit(entry, "the flags")
         edits.append(PreprocessByFlags(**parsed.model_dump()) if isinstance(parsed, Preprocess) else parsed)
     result = editing.edit(
-        model, edits, out, inputs=inputs, verify=not no_verify, force=force, only_given_inputs=only_given_inputs
+        model,
+        edits,
+        out,
+        inputs=inputs,
+        verify=not no_verify,
+        force=force,
+        only_given_inputs=only_given_inputs,
+        budget=budget,
     )
     terminal.finish(result.to_json(), as_json, _lines(result))
 

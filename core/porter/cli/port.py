@@ -8,6 +8,7 @@ from pathlib import Path
 import click
 
 from porter.cli import compare, shared, terminal
+from porter.proof.hunt.budget import factor_for
 from porter.support import text
 
 _SOURCE = "A file, a folder, a TensorFlow prefix, hf://OWNER/REPO or zoo:NAME."
@@ -39,6 +40,7 @@ def _running_keras() -> Iterator[None]:
 )
 @shared.TOLERANCE
 @shared.ONLY_GIVEN_INPUTS
+@shared.BUDGET
 @shared.REPORT
 @click.option("--no-verify", is_flag=True, help="Write the port without proving it.")
 @click.option("--dry-run", is_flag=True, help="Print the plan and write nothing.")
@@ -60,6 +62,7 @@ def port(
     layer: tuple[str, ...],
     tolerance: float | None,
     only_given_inputs: bool,
+    budget: float,
     report_file: Path | None,
     no_verify: bool,
     dry_run: bool,
@@ -91,7 +94,7 @@ def port(
         force=force,
         into=into,
         opset=opset,
-        only_given_inputs=only_given_inputs,
+        budget=factor_for(budget, only_given_inputs=only_given_inputs),
         layers=shared.pairs(layer, "--layer", "NAME=MODULE:OBJECT"),
         in_this_process=_running_keras,
     )
@@ -118,6 +121,7 @@ def port(
 @shared.OPTIONS
 @shared.TOLERANCE
 @shared.ONLY_GIVEN_INPUTS
+@shared.BUDGET
 @shared.REPORT
 @shared.ZOO
 @shared.PLUGIN_FILES
@@ -133,6 +137,7 @@ def verify(
     option: tuple[str, ...],
     tolerance: float | None,
     only_given_inputs: bool,
+    budget: float,
     report_file: Path | None,
     zoo: Path | None,
     plugin_files: tuple[Path, ...],
@@ -157,7 +162,7 @@ def verify(
         inputs=inputs,
         options=shared.pairs(option),
         tolerance=tolerance,
-        only_given_inputs=only_given_inputs,
+        budget=factor_for(budget, only_given_inputs=only_given_inputs),
     )
     report = run(registry, request)
     lines = list(of_report(report, f"{checkpoint} gives the same outputs as {against or reference}"))

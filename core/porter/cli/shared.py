@@ -35,6 +35,13 @@ TOLERANCE = click.option(
 ONLY_GIVEN_INPUTS = click.option(
     "--only-given-inputs", is_flag=True, help="Do not also try inputs that porter makes from yours."
 )
+BUDGET = click.option(
+    "--budget",
+    type=float,
+    default=1,
+    metavar="N",
+    help="Let the search for inputs that show a fault do N times its usual work. [default: 1]",
+)
 REPORT = click.option("--report", "report_file", type=PATH, metavar="R.html", help="Also write a page to look at.")
 PLUGIN_FILES = click.option(
     "--plugin-file", "plugin_files", type=PATH, multiple=True, metavar="FILE.py", help="Also load this one-file plugin."

@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 
 from porter.cli import compare, shared, terminal
+from porter.proof.hunt.budget import factor_for
 
 
 @click.command("translate")
@@ -22,6 +23,7 @@ from porter.cli import compare, shared, terminal
 @click.option("--reference", metavar="R.npz", help="Also judge by these recorded inputs and outputs.")
 @shared.TOLERANCE
 @shared.ONLY_GIVEN_INPUTS
+@shared.BUDGET
 @shared.REPORT
 @click.option("--no-verify", is_flag=True, help="Write the translation without proving it.")
 @shared.FORCE
@@ -39,6 +41,7 @@ def translate(
     reference: str | None,
     tolerance: float | None,
     only_given_inputs: bool,
+    budget: float,
     report_file: Path | None,
     no_verify: bool,
     force: bool,
@@ -69,7 +72,7 @@ def translate(
         tolerance=tolerance,
         verify=not no_verify,
         force=force,
-        only_given_inputs=only_given_inputs,
+        budget=factor_for(budget, only_given_inputs=only_given_inputs),
     )
     # Only Keras on TensorFlow shows its operations.
     os.environ.update(Keras().environment_for(own_class=models.is_factory(source)))

@@ -3,7 +3,7 @@
 import bisect
 import collections
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import cache, cached_property
 
 import numpy as np
@@ -27,6 +27,8 @@ _SYNONYMS = {
     "gather": "embedding|resourcegather|indexselect",
     "where": "maskedfill",
 }
+_SHOWN = 3
+_UNNAMED = re.compile(r"\d+|self|other|exponent")
 _MASKED = -9e3
 # Operations that only change how values are stored.
 _SILENT = ("clone", "expand", "broadcastto", "alias", "detach", "identity", "update", "contiguous")
@@ -36,6 +38,21 @@ def common_name(call: Call) -> str:
     """Return a name for the operation that is the same in every framework, if it is a common one."""
     name = re.sub(r"_|v\d$", "", call.label.lower())
     return next((common for common, others in _SYNONYMS.items() if re.fullmatch(others, name)), name)
+
+
+def as_text(call: Call, shown: Collection[str] | None = None) -> str:
+    chosen = {name: value for name, value in call.arguments.items() if shown is None or name in shown}
+    words = [f"{value}" if _UNNAMED.fullmatch(name) else f"{name}={value}" for name, value in chosen.items()]
+    return f"{call.label}({', '.join(words[:_SHOWN])})" if words else call.label
+
+
+def where(call: Call) -> str:
+    return f" at {call.line}" if call.line else f" in {call.name}" if call.name else ""
+
+
+def described(calls: list[Call]) -> str:
+    more = ", …" if len(calls) > _SHOWN else ""
+    return f"{', '.join(map(as_text, calls[:_SHOWN]))}{more}{where(calls[0])}"
 
 
 def _norm(values: Array) -> float:
@@ -91,7 +108,6 @@ class Stretch:
         self.end = end
         self._other = _Values(other, tolerance)
         self._tolerance = tolerance
-        self._position = {call: position for position, call in enumerate(trace.calls)}
         #: Whether the other side computes a call's output too, in one of the usual layouts.
         self.has_twin = cache(self._has_twin)
         #: Whether the other side computes the same values, in any order.
@@ -106,7 +122,7 @@ class Stretch:
         return any(views.same_values(other, values, self._tolerance) for other in self._other.near(values))
 
     def in_order(self, calls: Iterator[Call] | list[Call]) -> list[Call]:
-        return sorted(calls, key=self._position.__getitem__)
+        return sorted(calls, key=self.trace.positions.__getitem__)
 
     def _back_until(self, end: Call, is_explained: Callable[[Call], bool]) -> list[Call]:
         def goes_on(call: Call) -> bool:
@@ -134,15 +150,10 @@ class Stretch:
         return [call for call in self._back_until(end, self.has_counterpart) if not only_moves(call)]
 
     def following(self, start: Call) -> Iterator[Call]:
-        """Yield the descendants of `start` in execution order."""
-        reached = {start}
-        for call in self.trace.calls[self._position[start] + 1 :]:
-            if reached.intersection(call.parents):
-                reached.add(call)
-                yield call
+        return self.trace.following(start)
 
 
-def unmasked(trace: Trace) -> Trace:
+def hide_masked(trace: Trace) -> None:
     """Set a mask's huge negative values to -inf in place, so that they neither hide the scores nor differ."""
     for call in trace.calls:
         for values in call.outputs:
@@ -150,7 +161,6 @@ def unmasked(trace: Trace) -> Trace:
                 masked = values < _MASKED
                 if np.abs(values[~masked]).max(initial=0) < -_MASKED / 10:
                     values[masked] = -np.inf
-    return trace
 
 
 def locate(trace: Trace, values: Array) -> Call | None:

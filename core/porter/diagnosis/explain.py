@@ -2,10 +2,12 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
 
 from porter.declare.inputs.batch import Batch, CallOrder
 from porter.diagnosis import search
+from porter.diagnosis.causes import length
 from porter.diagnosis.declarations import Declarations
 from porter.diagnosis.search import Divergence
 from porter.mapping.plan import Plan
@@ -40,12 +42,25 @@ def traced_report(proof: Proof[TracedComparison]) -> Report:
         reached = pairing.reached()
         differing = [call for call in pairing.target.calls if call in reached and call not in pairing.agreed]
         return _state_is_kept(report, next((call.name for call in differing if call.weights), None))
-    source, target = comparison.oracle.runner, comparison.target.runner
-    with _surviving_bugs(report), source.seeded(), target.seeded():
-        inputs = (batch.inputs, comparison.target.fed(batch))
-        if found := search.explain(pairing, (source, target), inputs, surely_differ=True):
-            return report.explained(found.cause, found.at)
-    return report
+    if proof.can_look_inside:
+        source, target = comparison.oracle.runner, comparison.target.runner
+        with _surviving_bugs(report), ExitStack() as stack:
+            for side in (comparison.oracle, comparison.target):
+                stack.enter_context(side.runner.seeded())
+                stack.enter_context(side.set_up_for(batch))
+            inputs = (batch.inputs, comparison.target.fed(batch))
+            if found := search.explain(pairing, (source, target), inputs, surely_differ=True):
+                report = report.explained(found.cause, found.at)
+    return _by_length(proof, report)
+
+
+def _by_length(proof: Proof[Any], report: Report) -> Report:
+    """Where nothing else explains a difference on a long input, the position at which it begins may."""
+    if not proof.hunt or not report.cause or report.cause.kind != "unknown":
+        return report
+    batch, limits = proof.kept[0].batch, proof.hunt.limits
+    causes = (length.explain(pair, batch, limits, proof.standard.tolerance) for pair in proof.failing_outputs)
+    return next((report.explained(cause) for cause in causes if cause), report)
 
 
 def declared_report(proof: DeclaredProof, witness: Callable[[Batch], Witness | None], right: Plan | None) -> Report:
@@ -56,6 +71,8 @@ def declared_report(proof: DeclaredProof, witness: Callable[[Batch], Witness | N
     progress.say("Looking for the cause")
     if proof.kept[0].batch.order is CallOrder.SECOND:
         return _state_is_kept(report, None)
+    if not proof.can_look_inside or proof.kept[0].batch.order is CallOrder.STEPPED:
+        return _by_length(proof, report)
     # Whatever cannot be run or traced costs an explanation, never the verdict.
     found = None
     with _surviving_bugs(report), suppress(WorkerError, *CANNOT_RUN):
@@ -69,7 +86,7 @@ def declared_report(proof: DeclaredProof, witness: Callable[[Batch], Witness | N
             report = report.explained(cause)
             if right and not found and cause.kind == "unknown":
                 _rule_out_the_taps(proof, report, failure)
-    return report
+    return _by_length(proof, report)
 
 
 @contextmanager

@@ -53,6 +53,28 @@ def _rearrangement(expected: Array, actual: Array) -> str:
     return "its values are shuffled"
 
 
+def _rescaling(expected: Array, actual: Array) -> str | None:
+    """Describe a matrix or a kernel that has the right values, each multiplied by a factor for its row or column."""
+    if expected.ndim < 2 or expected.shape != actual.shape or np.count_nonzero(expected) < expected.size / 2:
+        return None
+    with np.errstate(all="ignore"):
+        ratios = np.where(expected != 0, actual / expected, np.nan).astype(np.float64)
+
+    def is_one(values: Array) -> bool:
+        return bool(np.isfinite(values).any() and np.nanmax(np.abs(values - 1)) <= 100 * _SAME)
+
+    if is_one(ratios / np.nanmedian(ratios)):
+        return f"is {np.nanmedian(ratios):.4g} times the source's"
+    for axis in range(expected.ndim):
+        lines = np.ma.masked_invalid(by_channel(ratios, axis))
+        if lines.shape[1] > 2 and is_one((lines / lines.mean(1, keepdims=True)).filled(np.nan)):
+            return f"has each slice along axis {axis} scaled by another factor"
+    for first, second in itertools.combinations(range(expected.ndim), 2):
+        if 1 < expected.shape[first] == expected.shape[second] and is_one(ratios * ratios.swapaxes(first, second)):
+            return f"has the scales of its channels on the wrong axis: exchange axis {first} and axis {second} for them"
+    return None
+
+
 def classify(
     wrong: list[str], expected: Mapping[str, Array], actual: Mapping[str, Array], others: Mapping[str, Array]
 ) -> tuple[str, str]:
@@ -76,6 +98,8 @@ def classify(
         return "weights-differ", f"{name} is all {actual[name].flat[0] + 0:g}: it was left out or never loaded."
     if is_constant(expected[name]):
         return "weights-differ", f"{name} should be all {expected[name].flat[0] + 0:g}."
+    if rescaling := _rescaling(expected[name], actual[name]):
+        return "weights-differ", f"{name} {rescaling}."
     error = relative_error(expected[name], actual[name])
     if error > 0.7:
         return "weights-differ", f"{name} is off by {error:.2g}: it was likely never loaded."

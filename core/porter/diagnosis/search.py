@@ -3,6 +3,7 @@
 import itertools
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from porter.diagnosis.causes import (
     activation,
     adapter,
     attention,
+    chunks,
     convolution,
     input_convention,
     non_finite,
@@ -24,6 +26,7 @@ from porter.diagnosis.causes import (
     recurrence,
     resize,
     training_mode,
+    unread,
     upstream_weights,
     weights,
 )
@@ -53,6 +56,7 @@ _FAMILIES = (
     norm_epsilon.explain,
     adapter.explain,
     weights.explain,
+    chunks.explain,
     convolution.explain,
     positions.of_embedding,
     input_convention.explain,
@@ -60,6 +64,7 @@ _FAMILIES = (
     recurrence.explain,
     activation.explain,
     precision.explain,
+    unread.explain,
     attention.explain,
     positions.of_lookups,
     norm_form.explain,
@@ -141,11 +146,22 @@ class _CauseSearch:
         # Rows that are reordered for another form of RoPE differ rightly, and so does one direction of two.
         is_in_doubt = unconfirmed or views.closest(site.source.outputs, site.target.outputs).expected is None
         later = self._at_later_links() if is_in_doubt else None
-        return later or unconfirmed or operation.explain(site) or _evidence(site)
+        return later or unconfirmed or self._by_operations(site) or _evidence(site)
+
+    def _by_operations(self, site: Site) -> Finding | None:
+        """A step that one side has inside the module may follow the module on the other side."""
+        finding = operation.explain(site)
+        if finding and finding.partial and site.fed_alike:
+            following = (operation.explain(later) for later in self._later_sites[:1])
+            return next((found for found in following if found and not found.partial), finding)
+        return finding
+
+    @cached_property
+    def _later_sites(self) -> list[Site]:
+        return [self._site(link) for link in itertools.islice(self._failing, _LATER_LINKS) if link.target]
 
     def _at_later_links(self) -> Finding | None:
-        later = [self._site(link) for link in itertools.islice(self._failing, _LATER_LINKS) if link.target]
-        for site, family in itertools.product(later, (attention.explain, recurrence.explain)):
+        for site, family in itertools.product(self._later_sites, (attention.explain, recurrence.explain)):
             if not site.fed_alike and (finding := family(site)):
                 return replace(finding, at=finding.at or site.target.name)
         return None

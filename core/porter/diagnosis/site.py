@@ -5,11 +5,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from porter.diagnosis.alignment import Stretch, locate, unmasked
-from porter.proof import views
+import numpy as np
+
+from porter.diagnosis.alignment import Stretch, hide_masked, locate
+from porter.proof import joining, views
 from porter.proof.pairing import Pairing
 from porter.running.calling import CANNOT_RUN, into_model, reporting_model_errors
 from porter.running.runner import Runner, Weights
+from porter.running.survey import Operation
 from porter.running.trace import Call, Trace
 from porter.support.arrays import Array, Inputs
 
@@ -82,6 +85,7 @@ class Site:
         except CANNOT_RUN:
             return None
         both = (self.source, self.target)
+        theirs, ours = self.pairing.joined(theirs, ours)
         # Only one side may pad in a step of its own.
         is_padded = self.target.kind == "conv" and len({call.inputs[0].size for call in both if call.inputs}) > 1
         at_inputs = not self.fed_alike and not is_padded and all(call.inputs and call.parents for call in both)
@@ -89,7 +93,9 @@ class Site:
             locate(trace, call.inputs[0] if at_inputs else call.outputs[0])
             for trace, call in zip((theirs, ours), both, strict=True)
         )
-        theirs, ours = unmasked(theirs), unmasked(ours)
+        for trace in (theirs, ours, theirs.unjoined, ours.unjoined):
+            if trace:
+                hide_masked(trace)
         if not their_end or not our_end or not all(any(call.parents for call in side.calls) for side in (theirs, ours)):
             return None
         return Stretches(
@@ -107,16 +113,9 @@ class Site:
                 return layer if is_beside else operation.name
         return operation.name or self.target.name
 
-    @cached_property
-    def _positions(self) -> dict[Call, int]:
-        return {
-            call: place
-            for trace in (self.pairing.source, self.pairing.target)
-            for place, call in enumerate(trace.calls)
-        }
-
     def position(self, call: Call) -> int:
-        return self._positions[call]
+        source, target = self.pairing.source.positions, self.pairing.target.positions
+        return source[call] if call in source else target[call]
 
     def lead_up(self, call: Call) -> LeadUp:
         def between(step: Call) -> bool:
@@ -142,9 +141,33 @@ class Site:
         runner = self.source_runner if call in self.pairing.source.calls else self.target_runner
         try:
             with reporting_model_errors(f"{call.name} failed"):
-                return into_model(runner.rerun, call, weights, **config)
+                results = [into_model(runner.rerun, step, weights, **config) for step in call.steps or [call]]
         except CANNOT_RUN:
             return []
+        if call.time_axis is None:
+            return results[0]
+        return [np.concatenate([outputs[0] for outputs in results], call.time_axis)]
+
+    def agrees_without(self, operations: list[Call], *, in_source: bool) -> bool | None:
+        """Whether the outputs agree once one side leaves these operations out. None if it cannot."""
+        skipped = {Operation(call.name, call.label, call.line) for call in operations}
+        runner, inputs = (
+            (self.source_runner, self.source_inputs) if in_source else (self.target_runner, self.target_inputs)
+        )
+        try:
+            with reporting_model_errors("the model failed"):
+                without = into_model(runner.outputs_without, inputs, skipped)
+        except CANNOT_RUN:
+            return None
+        contract = self.pairing.contract
+        source, target = (without, self.pairing.target) if in_source else (self.pairing.source, without)
+        # Bare outputs do not show whether their channels may have moved, so any usual layout will do.
+        errors = [
+            views.closest(theirs.outputs, ours.outputs).error if ours else np.inf
+            for theirs, ours in contract.paired(source, target, self.tolerance)
+        ]
+        before = max(contract.error(theirs, ours) for theirs, ours in self.pairing.outputs if ours)
+        return max(errors) <= min(self.tolerance, max(before / 10, views.ROUNDING / 10))
 
     def restored_by(self, weights: Weights | None = None, **config: object) -> bool:
         """Whether the target's layer agrees when it is run again with this change."""
@@ -157,9 +180,10 @@ class Site:
 
     def _target_again(self, weights: Weights | None, inputs: Inputs, *, inner: bool) -> Trace | None:
         try:
-            return self.target_runner.checked_trace(inputs, "target", weights, inner=inner)
+            again = self.target_runner.checked_trace(inputs, "target", weights, inner=inner)
         except CANNOT_RUN:
             return None
+        return joining.joined(again, self.pairing.cuts[1], self.pairing.source) if inner else again
 
     def model_restored_by(self, weights: Weights | None = None, inputs: Inputs | None = None) -> bool:
         """Whether the site agrees when the whole target is run again with this change."""

@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from porter.declare.inputs import derived
-from porter.declare.inputs.batch import Batch
-from porter.declare.inputs.derived import InputSpace, Variants
+from porter.declare.inputs.batch import Batch, Drive
+from porter.declare.inputs.space import InputSpace
+from porter.proof.hunt import blank
+from porter.proof.hunt.lead import Lead
 from porter.running.runner import Runner
+from porter.running.survey import Operation, Survey
 from porter.running.worker import Pending
 from porter.support.arrays import Inputs
 from porter.verdict.pair import Pair
@@ -49,6 +51,14 @@ class Side(Generic[Seen]):
     def widened(self, bits: int) -> AbstractContextManager[Pending[bool]]:
         """Within this context, compute in floats of at least this size. The result tells whether that is a change."""
         return nullcontext(lambda: False)
+
+    def survey(self, batch: Batch, *, in_depth: bool = False) -> Survey:
+        """What a run shows of how the model could behave on other inputs. Empty if nothing can be seen."""
+        return Survey()
+
+    def declares(self, batch: Batch) -> bool:
+        """Whether the model declares that it takes inputs of these shapes."""
+        return False
 
 
 class Oracle(Side[Seen]):
@@ -97,18 +107,25 @@ class Comparison(Generic[Expected, Actual]):
     def keep(self, expected: Expected, actual: Actual) -> None:
         """Hear of the runs that later checks should study: those of the earliest failure, or else the first."""
 
-    def derived(self, batch: Batch) -> Iterable[Variants]:
-        """Further inputs on which a fault may show that the given ones hide."""
-        yield derived.second_call(batch)
-        space = self.oracle.input_space()
-        # Declared shapes that the given inputs themselves do not have say nothing about other inputs.
-        is_declared = space.holds(batch)
-        for variants in (*derived.other_values(batch), *derived.other_sizes(batch, space)):
-            yield [variant for variant in variants if space.holds(variant) or not is_declared]
+    def with_samples_first(self, batch: Batch) -> Batch:
+        """The batch as the hunt varies it: with the samples along the first axis of every array."""
+        return batch
 
-    def varied(self, blank: Batch) -> Iterable[Variants]:
+    def as_given(self, variant: Batch, given: Batch) -> Batch | None:
+        """Reverse `with_samples_first` for a variant of the given batch. None if the models are not meant for it."""
+        return variant
+
+    def leads(self, batch: Batch) -> Iterable[Lead]:
+        """What the hunt should try besides its own leads."""
+        return ()
+
+    def drives(self, in_source: bool, operation: Operation) -> Iterable[tuple[str, Drive]]:
+        """The layers before an operation that can be amplified in both models, by the target's names."""
+        return ()
+
+    def varied(self, batch: Batch) -> Iterable[Batch]:
         """Inputs that can show what a constant or grey batch cannot."""
-        return [[derived.varied(blank)]] if blank.target_inputs is None else []
+        return [blank.varied(batch)] if batch.target_inputs is None else []
 
     def plan_ahead(self, batches: Sequence[Batch], thread: ThreadPoolExecutor) -> None:
         """Queue any runs that the command will want after the proof, while the oracle is still starting."""

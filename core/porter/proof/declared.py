@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from porter.declare.inputs.batch import Batch
-from porter.declare.inputs.derived import Variants
 from porter.declare.layers import Settings
 from porter.declare.model import Model
 from porter.declare.probes import Probe
@@ -17,7 +16,9 @@ from porter.proof.hosted import Hosted, Values, Variant
 from porter.proof.observation import Observation
 from porter.proof.prefetch import Prefetched
 from porter.running.calling import CANNOT_RUN
+from porter.running.own_code import named_limit
 from porter.running.runner import Weights
+from porter.running.survey import Survey
 from porter.support.arrays import Array
 from porter.verdict.pair import Pair
 from porter.verdict.report import Report
@@ -37,6 +38,11 @@ class FlavourOracle(Oracle[Observations]):
     def probes(self) -> set[str]:
         """The probes that it can observe."""
         raise NotImplementedError
+
+    def survey(self, batch: Batch, *, in_depth: bool = False) -> Survey:
+        """Its settings alone are read, so that a source whose answers are cached need not start."""
+        limits = (named_limit(name, value) for name, value in self.model.settings.items())
+        return Survey(limits=set(filter(None, limits)))
 
 
 class DeclaredComparison(Comparison[Observations, Values]):
@@ -97,8 +103,8 @@ class DeclaredComparison(Comparison[Observations, Values]):
         rest = seen.values[:, 1:]
         return replace(seen, values=rest / rest.sum(1, keepdims=True) if seen.view == "softmax" else rest)
 
-    def varied(self, blank: Batch) -> Iterable[Variants]:
-        return ([batch] for batch in cases.for_flavour(self.oracle.model, None))
+    def varied(self, batch: Batch) -> Iterable[Batch]:
+        return cases.for_flavour(self.oracle.model, None)
 
     def plan_ahead(self, batches: Sequence[Batch], thread: ThreadPoolExecutor) -> None:
         if self._foreseen:

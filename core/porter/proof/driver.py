@@ -4,23 +4,27 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from porter.declare.inputs.batch import Batch, CallOrder
-from porter.declare.inputs.derived import Variants, is_blank
+from porter.proof import padding
 from porter.proof.comparison import Comparison, Look, Side
+from porter.proof.hunt.blank import is_blank
+from porter.proof.hunt.lead import Lead
+from porter.proof.hunt.search import Hunt
+from porter.proof.judge import Answered, Judge, Judged, if_it_runs, stepped_aside
+from porter.proof.narrow import NarrowCheck, WideRun
 from porter.proof.prefetch import Prefetched
-from porter.running.calling import CANNOT_RUN
+from porter.running.calling import CANNOT_RUN, RunFailed
 from porter.support import progress
 from porter.support.arrays import Array, listed, sample_count
 from porter.support.errors import PorterError
 from porter.verdict.measure import relative_error
-from porter.verdict.noise import ByPair, with_noise
 from porter.verdict.pair import Failure, Pair
-from porter.verdict.report import Report
+from porter.verdict.report import Cause, Report
 from porter.verdict.standard import IN_16_BITS, Standard, WithinTolerance
 from porter.verdict.tally import Tally
 
@@ -34,6 +38,13 @@ _BLANK = (
     "the inputs are constant or grey, which hides transposed kernels and exchanged channels. "
     "Give varied inputs, such as colour photographs."
 )
+_ROUNDING_HIDES = "rounding would hide a fault"
+_ONLY_TIES = (
+    "the models list different rows among scores that tie, on every input that was tried. "
+    "Give inputs on which the scores differ."
+)
+# This many small steps move a value by a ten-thousandth of the input's spread.
+_FAR_ENOUGH = 8
 _BOTH_SAMPLE = (
     "both models give other values on each run, and one seed does not make them draw the same numbers. "
     "Put both in inference mode, or pass the random numbers in as an input."
@@ -41,21 +52,29 @@ _BOTH_SAMPLE = (
 
 
 @contextmanager
-def prove(comparison: Compared, standard: Standard, *, only_given_inputs: bool = False) -> Iterator["Proof[Compared]"]:
-    """Run both sides, and give the finished proof. Within this context, the models stay as they were proven."""
+def prove(comparison: Compared, standard: Standard, *, budget: float = 1) -> Iterator["Proof[Compared]"]:
+    """Run both sides, and give the finished proof. Within this context, the models stay as they were proven.
+
+    `budget` multiplies the work that the hunt may do. With 0, only the given inputs are tried.
+    """
 
     def attempt() -> Proof[Compared]:
-        proof = Proof(comparison, standard, only_given_inputs=only_given_inputs)
+        proof = Proof(comparison, standard, budget=budget)
         proof.run()
         return proof
 
     sides = {"source": comparison.oracle, "target": comparison.target}
-    with in_float32(sides, attempt) as (proof, widened):
-        retried = _in_float64(sides, attempt) if proof.is_lost_in_rounding else None
-        proof = retried or proof
+    with in_float32(sides, attempt) as (first, widened):
+        retried = _in_float64(sides, attempt) if first.is_lost_in_rounding else None
+        proof = retried or first
         proof.conclude(widened)
         if retried:
             proof.tally.notes.append("Compared in float64, since float32 rounding moves the outputs by over 0.1%.")
+        if "target" not in widened or not proof.tally.is_passing:
+            yield proof
+            return
+    proof.run_in_16_bits(is_source_narrow="source" in widened)
+    with in_float32(sides, lambda: None):
         yield proof
 
 
@@ -88,35 +107,33 @@ def _in_float64(sides: Mapping[str, Side[Any]], attempt: Callable[[], "Proof[Com
     return None
 
 
-@dataclass(frozen=True)
-class Answered:
-    """A batch, and what the oracle gave for it."""
-
-    batch: Batch
-    expected: Any
-
-
 class Proof(Generic[Studied]):
     """One pass of a comparison over its inputs. Everything that it finds goes to its tally."""
 
-    def __init__(self, comparison: Studied, standard: Standard, *, only_given_inputs: bool) -> None:
+    def __init__(self, comparison: Studied, standard: Standard, *, budget: float) -> None:
         self.comparison = comparison
         self.standard = standard
         self.tally = Tally(standard)
         #: For experiments: the batch with the earliest failure, or else the first few.
         self.kept: list[Answered] = []
+        #: Whether that batch is small enough for a trace of every layer.
+        self.can_look_inside = True
         #: The names of the derived inputs that were judged.
         self.derived: list[str] = []
-        #: The derived inputs on which only the source runs, each with the target's error.
-        self.rejected_by_target: dict[str, str] = {}
+        #: None until it starts, and where no inputs may be derived.
+        self.hunt: Hunt | None = None
+        #: For each topic, the first input on which only the source runs.
+        self._rejected_by_target: dict[str, str] = {}
         self._skipped: list[str] = []
-        self._failing_outputs: list[Pair] = []
+        self.failing_outputs: list[Pair] = []
+        self._excuses: list[Judged] = []
+        self._wide_runs: list[WideRun] = []
         self._oracle = comparison.oracle
+        self._judge = Judge(comparison, standard)
         self._thread = ThreadPoolExecutor(1)
         self._target = Prefetched(comparison.target, self._thread)
-        self._derived_early: dict[Batch, list[Variants]] = {}
         self._are_both_live = self._oracle.is_live and self._target.is_live
-        self._may_derive = self._are_both_live and not only_given_inputs
+        self._budget = budget if self._are_both_live else 0
 
     def run(self) -> None:
         try:
@@ -138,25 +155,28 @@ class Proof(Generic[Studied]):
 
     def _plan_ahead(self, given: list[Batch]) -> None:
         """While the oracle starts, have the target make the runs that nearly every proof needs."""
+        if given and self._budget and not is_blank(given[0]):
+            self.hunt = Hunt(self.comparison, self._target, given[0], self._budget)
+        derived = [lead.variants[0] for lead in self.hunt.first_leads] if self.hunt else []
         self._target.plan((batch, self._look_at(number)) for number, batch in enumerate(given, 1))
-        derived = []
-        if given and self._may_derive:
-            self._derived_early[given[0]] = list(self.comparison.derived(given[0]))
-            derived = [variants[0] for variants in self._derived_early[given[0]] if variants]
         self._target.plan((batch, Look.OUTPUTS) for batch in derived)
         self.comparison.plan_ahead(given, self._thread)
         seeds = self.standard.noise_seeds()
-        self._target.plan((replace(batch, nudge=seed), Look.OUTPUTS) for batch in given + derived for seed in seeds)
+        self._target.plan((replace(batch, nudge=seed), Look.OUTPUTS) for batch in given for seed in seeds)
 
     def _look_at(self, number: int) -> Look:
         return Look.INSIDE if number == 1 or self.comparison.always_inside else Look.OUTPUTS
 
     def _run_batches(self, batches: Iterator[Batch]) -> None:
         varied = self._run_given(batches)
-        if self._may_derive and not self.tally.first_failure and not self.tally.is_in_doubt:
-            varied = varied or self._run_derived(self.comparison.varied(self.kept[0].batch))
-            origin = varied or self.kept[0].batch
-            self._run_derived(self._derived_early.get(origin) or self.comparison.derived(origin))
+        if self._budget and not self.tally.first_failure and not self.tally.is_in_doubt:
+            if varied is None:
+                others = [Lead("varied values", [batch]) for batch in self.comparison.varied(self.kept[0].batch)]
+                self._follow(others)
+                varied = next((lead.judged for lead in others if lead.judged), None)
+            if not self.tally.is_refuted:
+                self.hunt = self.hunt or Hunt(self.comparison, self._target, varied or self.kept[0].batch, self._budget)
+                self._follow(self.hunt.leads())
         if not varied:
             self.tally.doubt(_BLANK)
         if not self.tally.outputs_depend_on_input and not self.tally.first_failure and self._target.is_live:
@@ -170,45 +190,52 @@ class Proof(Generic[Studied]):
             look = self._look_at(number)
             oracle_run, target_run = self._oracle.start(batch, look), self._target.start(batch, look)
             answered, actual = Answered(batch, oracle_run()), target_run()
-            self._tally(answered, actual, self._measured(answered, self._target, actual, look), look)
+            self._tally(answered, actual, self._judge.judged(answered, self._target, actual, look), look)
+            if number == 1:
+                self._wide_runs.append(WideRun(answered, actual))
             if varied is None and not is_blank(batch):
                 varied = batch
         if not self.kept:
             raise PorterError("there are no inputs to compare the models on. Give at least one sample.")
         return varied
 
-    def _run_derived(self, groups: Iterable[Variants]) -> Batch | None:
-        """Judge one variant of each group, up to the first failure. Give the first batch that was judged."""
-        first = None
-        for variants in groups:
-            if self.tally.first_failure:
-                break
-            judged = self._run_variants(variants)
-            first = first or judged
-        return first
+    def _follow(self, leads: Iterable[Lead]) -> None:
+        for lead in leads:
+            self._run_variants(lead)
+            if self.tally.is_refuted:
+                return
 
-    def _run_variants(self, variants: Variants) -> Batch | None:
-        """Judge the first variant that can be judged, and give it. If none can, record why."""
-        reasons, target_errors = [], []
-        for batch in variants:
+    def _run_variants(self, lead: Lead) -> None:
+        """Judge the first variant that can be judged. If none can, record why."""
+        reasons, refused = [], []
+        for batch in lead.variants:
             progress.say("Running both sides on derived inputs", batch.case)
-            answered, actual, target_error = self._run_both(batch)
+            answered, actual, error = self._run_both(batch)
             if answered is None:
-                reasons.append("the source rejects it")
-            elif target_error is not None:
-                target_errors.append((batch.case, target_error))
-            elif reason := self._tally_derived(answered, actual):
+                lead.rejected_by_source.append(batch)
+            elif error is None:
+                if not (reason := self._tally_derived(lead, answered, actual)):
+                    break
                 reasons.append(reason)
+            elif batch not in lead.untrained and (lead.is_required or self._target.declares(batch)):
+                self._refute_for_failing(batch, error, is_declared=not lead.is_required)
+                return
             else:
-                self.rejected_by_target.update(rejected for rejected in target_errors[:1] if rejected[0] != batch.case)
-                return batch
-        if target_errors:
-            self.rejected_by_target.update(target_errors[:1])
-        elif reasons:
-            self._skipped.append(f"{variants[0].case} ({reasons[0]})")
-        return None
+                refused.append(batch.case)
+        if lead.rejected_by_source and not lead.is_guess:
+            reasons.append("the source rejects it")
+        if refused and (lead.judged is None or refused[-1] != lead.judged.case):
+            self._rejected_by_target.setdefault(lead.topic, refused[0 if lead.judged is None else -1])
+        elif reasons and lead.judged is None:
+            self._skipped.append(f"{lead.variants[0].case} ({reasons[0]})")
 
-    def _run_both(self, batch: Batch) -> tuple[Answered | None, Any, str | None]:
+    def _refute_for_failing(self, batch: Batch, error: PorterError, *, is_declared: bool) -> None:
+        shapes = ", ".join(str(values.shape) for values in listed(batch.inputs))
+        promise = f" It declares that it takes the shape {shapes}." if is_declared else ""
+        message = f"only the source runs on {batch.case}.{promise}\n{error}"
+        self.tally.refute(Cause("does-not-run", message), error.at if isinstance(error, RunFailed) else None)
+
+    def _run_both(self, batch: Batch) -> tuple[Answered | None, Any, PorterError | None]:
         """Give the oracle's answer if it has one, and either the target's outputs or its error."""
         actual, target_error = None, None
         try:
@@ -216,109 +243,101 @@ class Proof(Generic[Studied]):
             try:
                 actual = self._target.start(batch, Look.OUTPUTS)()
             except CANNOT_RUN as error:
-                target_error = str(error)
+                target_error = error
             return Answered(batch, oracle_run()), actual, target_error
         except CANNOT_RUN:
             return None, None, None
 
-    def _tally_derived(self, answered: Answered, actual: Any) -> str | None:
+    def _judge_derived(self, lead: Lead, batch: Batch) -> tuple[Answered, Any, Judged] | None:
+        answered, actual, error = self._run_both(batch)
+        if answered is None or error is not None:
+            return None
+        positions = lead.positions.get(batch, 0)
+        return answered, actual, self._judge.judged(answered, self._target, actual, Look.OUTPUTS, positions=positions)
+
+    def _agree_on(self, lead: Lead, batch: Batch) -> bool:
+        tried = self._judge_derived(lead, batch)
+        return tried is not None and self.standard.agree(tried[2].pairs)
+
+    def _tally_derived(self, lead: Lead, answered: Answered, actual: Any) -> str | None:
         """Judge a derived batch, or else say why it shows nothing."""
-        pairs = self._measured(answered, self._target, actual, Look.OUTPUTS, is_derived=True)
-        if any(map(_is_void, pairs)):
-            return "the source overflows or gives nothing"
-        if any(self.standard.judge(pair).failure is Failure.INCONCLUSIVE for pair in pairs):
-            return "rounding would hide a fault"
-        if not self.standard.agree(pairs) and self._is_source_unstable(answered.batch):
-            return "the source is numerically unstable on it"
+        positions = lead.positions.get(answered.batch, 0)
+        judged = self._judge.judged(answered, self._target, actual, Look.OUTPUTS, positions=positions)
+        if reason := self._why_unfit(judged):
+            return reason
+        if not self.standard.agree(judged.pairs):
+            answered, actual, judged = self._simplest_failure(lead, answered) or (answered, actual, judged)
+            if self._judge.could_be_drift(answered.batch, judged.pairs):
+                return _ROUNDING_HIDES
+            if reason := self._why_no_fault(lead, answered, actual):
+                return reason
+        lead.judged = answered.batch
         self.derived.append(answered.batch.case)
-        self._tally(answered, actual, pairs, Look.OUTPUTS)
+        if lead.is_telling:
+            self._wide_runs.append(WideRun(answered, actual))
+        self._tally(answered, actual, judged, Look.OUTPUTS, is_too_large=answered.batch in lead.too_large)
         return None
 
-    def _is_source_unstable(self, batch: Batch) -> bool:
-        """Whether a nudge moves the source's last inner probe far. A saturated output hides that from the noise."""
-        with suppress(*CANNOT_RUN):
-            actual = self._target.start(batch, Look.INSIDE)()
+    def _why_unfit(self, judged: Judged) -> str | None:
+        if any(map(_is_void, judged.pairs)):
+            return "the source overflows or gives nothing"
+        if any(self.standard.judge(pair).failure is Failure.INCONCLUSIVE for pair in judged.pairs):
+            return _ROUNDING_HIDES
+        return None
 
-            def inner(seed: int) -> dict[tuple[str, str], Array]:
-                expected = self._oracle.start(replace(batch, nudge=seed), Look.INSIDE)()
-                pairs = self.comparison.pairs(expected, actual, Look.INSIDE)
-                return {pair.key: pair.expected for pair in pairs if not pair.output and pair.expected is not None}
+    def _simplest_failure(self, lead: Lead, failing: Answered) -> tuple[Answered, Any, Judged] | None:
+        for batch in itertools.takewhile(lambda batch: batch is not failing.batch, lead.simpler):
+            tried = self._judge_derived(lead, batch)
+            if tried and not self._why_unfit(tried[2]) and not self.standard.agree(tried[2].pairs):
+                return tried
+        return None
 
-            still, moved = inner(0), inner(1)
-            shared = [key for key in still if key in moved]
-            if shared and relative_error(still[shared[-1]], moved[shared[-1]]) > self.standard.unstable:
-                # A value that also moves without a nudge is random, which excuses nothing.
-                again = inner(0).get(shared[-1])
-                return again is not None and np.array_equal(still[shared[-1]], again)
-        return False
-
-    def _pairs(self, batch: Batch, expected: Any, actual: Any, look: Look) -> list[Pair]:
-        return [_without_padding(pair, batch.padding) for pair in self.comparison.pairs(expected, actual, look)]
-
-    def _measured(
-        self, answered: Answered, target: Side[Any], actual: Any, look: Look, *, is_derived: bool = False
-    ) -> list[Pair]:
-        """Pair the two runs, and measure the noise and the rounding of the pairs that need it."""
+    def _why_no_fault(self, lead: Lead, answered: Answered, actual: Any) -> str | None:
+        """Why a difference on a derived batch says nothing about real inputs, if that is so."""
         batch = answered.batch
-        pairs = self._pairs(batch, answered.expected, actual, look)
-        is_in_doubt_inside = any(not pair.output and self._is_above_noise(pair) for pair in pairs)
-        look_again = look if is_in_doubt_inside else Look.OUTPUTS
+        if lead.pads_left and not self._judge.masks(answered, self._target, actual).hides_on_left(batch):
+            return "the source's mask does not hide it"
+        if lead.control and not self._agree_on(lead, lead.control):
+            return "the two layers do not scale alike"
+        # With enough values, one falls so near a threshold that the two models round it to different sides.
+        if (nearby := stepped_aside(batch, _FAR_ENOUGH, keeps_whole=True)) and self._agree_on(lead, nearby):
+            return "rounding tips a choice on it"
+        if batch not in lead.too_large and self._judge.is_source_unstable(batch, self._target):
+            return "the source is numerically unstable on it"
+        return None
 
-        def rerun_target(seed: int) -> ByPair | None:
-            moved = _if_it_runs(target, replace(batch, nudge=seed), look_again)
-            if moved is None:
-                return None
-            return {pair.key: pair.actual for pair in self._pairs(batch, answered.expected, moved, look_again)}
-
-        def rerun_source(seed: int) -> ByPair | None:
-            moved = _if_it_runs(self._oracle, replace(batch, nudge=seed), look_again)
-            if moved is None:
-                return None
-            return {pair.key: pair.expected for pair in self._pairs(batch, moved, actual, look_again)}
-
-        pairs = with_noise(
-            pairs,
-            self.standard,
-            source=rerun_source if self._oracle.is_live else None,
-            target=rerun_target if target.is_live else None,
-        )
-        return self._with_rounding_of_sums(pairs, batch, is_derived=is_derived)
-
-    def _is_above_noise(self, pair: Pair) -> bool:
-        return self.standard.judge(pair).failure is Failure.ABOVE_NOISE
-
-    def _with_rounding_of_sums(self, pairs: list[Pair], batch: Batch, *, is_derived: bool) -> list[Pair]:
-        """A nudge leaves the rounding of a long sum as it is, so the noise does not show it."""
-        slight = self.standard.most_excused
-        if not any(pair.output and pair.error <= slight and self._is_above_noise(pair) for pair in pairs):
-            return pairs
-        try:
-            terms = self._oracle.longest_sum(batch)
-        except CANNOT_RUN:
-            return pairs
-        # Derived inputs have flat regions, whose equal terms all round the same way.
-        rounding = self.standard.rounding_of_sum(terms, are_equal=is_derived)
-        return [replace(pair, rounding=rounding) if pair.output else pair for pair in pairs]
-
-    def _tally(self, answered: Answered, actual: Any, pairs: list[Pair], look: Look) -> None:
-        failure_before, batch = self.tally.first_failure, answered.batch
-        if look is Look.OUTPUTS and not failure_before and not self.standard.agree(pairs):
+    def _tally(
+        self, answered: Answered, actual: Any, judged: Judged, look: Look, *, is_too_large: bool = False
+    ) -> None:
+        failure_before, batch, pairs = self.tally.first_failure, answered.batch, judged.pairs
+        self._excuses.append(replace(judged, pairs=[]))
+        if not failure_before and not self.standard.agree(pairs):
+            self.can_look_inside = not is_too_large
+            studied = self._without_padding(batch) if judged.hides_padding else batch
+            if self.can_look_inside and (look is Look.OUTPUTS or studied is not batch):
+                answered = Answered(studied, self._oracle.start(studied, Look.INSIDE)())
+                actual = self._target.start(studied, Look.INSIDE)()
+                # The run that failed stands, even if this one would pass. The inner probes only locate the fault.
+                decided = {pair.key for pair in pairs if not pair.advisory}
+                inside = self.comparison.pairs(answered.expected, actual, Look.INSIDE)
+                located = [replace(pair, advisory=True) for pair in inside if pair.key not in decided]
+                pairs = located + [pair for pair in pairs if pair.key in decided]
             look = Look.INSIDE
-            answered = Answered(batch, self._oracle.start(batch, look)())
-            actual = self._target.start(batch, look)()
-            # The run that failed stands, even if this second one would pass. The inner probes only locate the fault.
-            decided = {pair.key for pair in pairs}
-            inside = self.comparison.pairs(answered.expected, actual, look)
-            pairs = [replace(pair, advisory=True) for pair in inside if pair.key not in decided] + pairs
         self.tally.add(batch.case, pairs, batch.samples)
         is_earliest_failure = look is Look.INSIDE and self.tally.first_failure is not failure_before
         if is_earliest_failure or not self.kept:
             self.comparison.keep(answered.expected, actual)
         if is_earliest_failure:
             self.kept = [answered]
-            self._failing_outputs = [pair for pair in pairs if pair.output and not pair.advisory]
+            self.failing_outputs = [pair for pair in pairs if pair.output and not pair.advisory]
         elif not failure_before and len(self.kept) < _KEPT_BATCHES and batch.case not in self.derived:
             self.kept.append(answered)
+
+    def _without_padding(self, batch: Batch) -> Batch:
+        """The harmless differences under a mask would mislead the search for a cause, so prefer a batch without any."""
+        plain = padding.without_padding(batch)
+        tried = self._judge_derived(Lead("", []), plain) if self._are_both_live else None
+        return plain if tried and not self.standard.agree(tried[2].pairs) else batch
 
     def _try_another_input(self) -> None:
         """One sample cannot show that the outputs depend on it. Several of one shape must show that themselves."""
@@ -326,7 +345,7 @@ class Proof(Generic[Studied]):
         shapes = [[values.shape for values in listed(answered.batch.inputs)] for answered in self.kept]
         if shapes[0] in shapes[1:] or sample_count(first.batch.inputs) != 1:
             return
-        actual = _if_it_runs(self._target, first.batch.changed(_another), Look.OUTPUTS)
+        actual = if_it_runs(self._target, first.batch.changed(_another), Look.OUTPUTS)
         if actual is not None:
             pairs = self.comparison.pairs(first.expected, actual, Look.OUTPUTS)
             self.tally.observe([pair for pair in pairs if pair.output])
@@ -339,16 +358,30 @@ class Proof(Generic[Studied]):
     def conclude(self, widened: Sequence[str]) -> None:
         """Make the checks that follow the last batch. `widened` names the sides that ran widened to float32."""
         if self.tally.first_failure:
-            if widened and self.standard.could_be_16_bit_rounding(self._failing_outputs):
+            if widened and self.standard.could_be_16_bit_rounding(self.failing_outputs):
                 self.tally.doubt_failures(f"one of the models could not be widened. {IN_16_BITS}")
             elif self._differ_by_sampling():
                 self.tally.doubt_failures(_BOTH_SAMPLE)
         self.comparison.check(self)
-        if self.rejected_by_target:
-            self.tally.notes.append(f"Only the source runs on {'; '.join(self.rejected_by_target)}.")
+        if self.hunt and (doubt := self.hunt.doubt()):
+            self.tally.doubt(doubt)
+        if all(judged.has_gaps for judged in self._excuses):
+            self.tally.doubt(_ONLY_TIES)
+        if any(judged.hides_padding for judged in self._excuses):
+            self.tally.notes.append("The positions that the mask hides differ, and were not compared.")
+        if any(judged.has_ties for judged in self._excuses):
+            self.tally.notes.append("Rows whose scores tie come in another order, which does not count.")
+        if self._rejected_by_target:
+            self.tally.notes.append(f"Only the source runs on {'; '.join(self._rejected_by_target.values())}.")
         self.tally.notes += self._oracle.notes
         if widened:
             self.tally.notes.append(f"The {' and the '.join(widened)} ran widened from 16 bits to float32.")
+
+    def run_in_16_bits(self, *, is_source_narrow: bool) -> None:
+        """Call this outside the widening, once the widened models have agreed."""
+        progress.say("Running the target in 16 bits")
+        check = NarrowCheck(self.comparison, self._judge, self.standard, is_source_narrow)
+        check.report_to(self.tally, self._wide_runs)
 
     def _differ_by_sampling(self) -> bool:
         """Whether both sides draw random numbers, and nothing shows that they differ in anything else."""
@@ -357,8 +390,8 @@ class Proof(Generic[Studied]):
             return False
         runs = []
         for order in (CallOrder.FIRST, CallOrder.REDRAWN):
-            expected = _if_it_runs(self._oracle, replace(batch, order=order), Look.OUTPUTS)
-            actual = _if_it_runs(self._target, replace(batch, order=order), Look.OUTPUTS)
+            expected = if_it_runs(self._oracle, replace(batch, order=order), Look.OUTPUTS)
+            actual = if_it_runs(self._target, replace(batch, order=order), Look.OUTPUTS)
             if expected is None or actual is None:
                 return False
             runs.append(self.comparison.pairs(expected, actual, Look.OUTPUTS))
@@ -380,6 +413,8 @@ class Proof(Generic[Studied]):
         report = replace(
             report, probes=probes, oracle=self._oracle.description, derived=self.derived, skipped=self._skipped
         )
+        if self.hunt and report.passed:
+            report = replace(report, exercised=self.hunt.exercised(), asleep=self.hunt.asleep())
         if note := report.derived_input_note:
             report.notes.insert(0, note)
         return self.comparison.described(report)
@@ -395,7 +430,9 @@ class Proof(Generic[Studied]):
         for answered in self.kept:
             actual = target.start(answered.batch, look)()
             if is_fine:
-                pairs = self._measured(answered, target, actual, look)
+                pairs = self._judge.judged(answered, target, actual, look).pairs
+            elif any(judged.hides_padding or judged.has_ties for judged in self._excuses):
+                pairs = self._judge.amended(answered, target, actual, look, is_derived=False)[0].pairs
             else:
                 pairs = self.comparison.pairs(answered.expected, actual, look)
             if not tally.add(answered.batch.case, pairs):
@@ -403,26 +440,9 @@ class Proof(Generic[Studied]):
         return tally.report()
 
 
-def _if_it_runs(side: Side[Result], batch: Batch, look: Look) -> Result | None:
-    try:
-        return side.start(batch, look)()
-    except CANNOT_RUN:
-        return None
-
-
 def _is_void(pair: Pair) -> bool:
     """Whether the source overflowed, or gave an empty result."""
     return pair.expected is not None and (not pair.expected.size or not (pair.expected.real < np.inf).all())
-
-
-def _without_padding(pair: Pair, padding: Array | None) -> Pair:
-    expected, actual = pair.expected, pair.actual
-    if padding is None or expected is None or actual is None:
-        return pair
-    if expected.shape != actual.shape or expected.shape[:2] != padding.shape:
-        return pair
-    hidden = padding.reshape(padding.shape + (1,) * (expected.ndim - 2))
-    return replace(pair, expected=np.where(hidden, 0, expected), actual=np.where(hidden, 0, actual))
 
 
 def _another(values: Array) -> Array:

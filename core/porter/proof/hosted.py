@@ -1,5 +1,6 @@
 """One side of a proof: a flavour's model, running in a worker of its own."""
 
+import math
 import tempfile
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -9,7 +10,7 @@ from typing import Self
 
 import numpy as np
 
-from porter.declare.inputs.batch import Batch
+from porter.declare.inputs.batch import Batch, CallOrder
 from porter.declare.layers import Settings
 from porter.declare.model import Model
 from porter.declare.probes import Probe, Tap
@@ -21,8 +22,9 @@ from porter.running.imported import Testimony
 from porter.running.proxy import RemoteRunner
 from porter.running.runner import LowRank, Runner, Weights
 from porter.running.streams import StoredWeights
+from porter.running.survey import Survey, Work
 from porter.running.worker import Pending, Worker
-from porter.support.arrays import Array, Inputs
+from porter.support.arrays import Array, Inputs, listed
 from porter.support.errors import PluginError, WorkerError, nearest
 from porter.support.modules import Parcel
 
@@ -31,6 +33,9 @@ Values = dict[str, Array]
 
 # glibc would keep each streamed weight's place in its heap, behind the small values that are tapped after it.
 _RETURN_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(1 << 20)}
+# Reading a weight from its file costs this many times what reading it from memory does.
+_READING = 10
+_USUAL_HEADS = 32
 
 
 class Hosted(Side[Values]):
@@ -56,6 +61,7 @@ class Hosted(Side[Values]):
         self.inputs_made_for: Model | None = None
         #: Whether it reads each weight only when it needs it.
         self.is_streamed = False
+        self._streamed_weights = 0
         #: The probes whose values must come from a run in which nothing else is watched.
         self._from_plain_run: set[str] = set()
         #: The size of float to which the model should be widened, and to which its worker has widened it, or 0.
@@ -105,6 +111,7 @@ class Hosted(Side[Values]):
     def stream(self, stored: StoredWeights, folder: Path | None) -> None:
         """Leave the weights in their file. `folder` has the config from which to build the model."""
         self.is_streamed = True
+        self._streamed_weights = sum(math.prod(shape) for _, shape in stored.tensors.values())
         self._worker.tell(Host.stream, stored, folder and folder.absolute(), self._worker.title)
 
     def open(self, path: Path) -> None:
@@ -181,12 +188,27 @@ class Hosted(Side[Values]):
 
     def start(self, batch: Batch, look: Look = Look.INSIDE) -> Pending[Values]:
         self._apply_width()
+        # A tap inside the model would see only the first of a decoder's steps.
+        look = Look.OUTPUTS if batch.order is CallOrder.STEPPED else look
         taps, plain_taps = self.taps_for(look), self._taps_of(self._from_plain_run)
         if self._through_loader and batch.raw is not None:
             run = self._worker.submit(Host.tap_raw, batch.raw, taps, batch.nudge, batch.order, plain_taps)
         else:
             run = self.runner.begin_run(Runner.tap_batch, self.fed(batch), taps, batch.nudge, batch.order, plain_taps)
         return lambda: self.canonical(self._complete(run(), taps))
+
+    def survey(self, batch: Batch, *, in_depth: bool = False) -> Survey:
+        self._apply_width()
+        if not self.is_streamed:
+            return self.runner.survey(self.fed(batch), in_depth=in_depth)
+        # A run reads the whole checkpoint, so its work is worked out and not watched.
+        tokens, weights = listed(batch.inputs)[0], self._streamed_weights
+        scores = _USUAL_HEADS * tokens.size * tokens.shape[-1]
+        work = Work(multiply_adds=weights * tokens.size, weights=_READING * weights, scores=scores)
+        return Survey(work, positions=tokens.shape[-1])
+
+    def declares(self, batch: Batch) -> bool:
+        return self.runner.declares(self.fed(batch))
 
     def _complete(self, tapped: Values, taps: list[Tap]) -> Values:
         missing = [tap for tap in taps if tap.probe not in tapped and tap.probe not in self._unpaired]

@@ -9,7 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
-from porter.proof import swallowed, views, weight_roles
+from porter.proof import joining, swallowed, views, weight_roles
 from porter.proof.contract import OutputContract
 from porter.running.trace import Call, Trace
 from porter.support.arrays import Array
@@ -142,8 +142,10 @@ class Pairing:
     def __init__(
         self, source: Trace, target: Trace, standard: Standard, contract: OutputContract | None = None
     ) -> None:
-        self.source = source
-        self.target = target
+        source, target = source.unjoined or source, target.unjoined or target
+        #: How each side cuts its sequence into steps, where the other does not do the same.
+        self.cuts = joining.cuts_of(source, target), joining.cuts_of(target, source)
+        self.source, self.target = source, target = self.joined(source, target)
         self.standard = standard
         self.tolerance = standard.tolerance
         self.contract = contract or OutputContract()
@@ -159,6 +161,10 @@ class Pairing:
         self.agreed = set(self.twins).union(*self.twins.values())
         self._by_dataflow()
         self.links = self._links()
+
+    def joined(self, source: Trace, target: Trace) -> tuple[Trace, Trace]:
+        """Join the repeated calls in these traces of the two models."""
+        return joining.joined(source, self.cuts[0], target), joining.joined(target, self.cuts[1], source)
 
     def _by_values(self) -> None:
         by_size = collections.defaultdict(list)

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from porter.declare.inputs.batch import Batch
 from porter.proof.comparison import Look, Side
+from porter.running.survey import Survey
 from porter.running.worker import Pending
 
 Seen = TypeVar("Seen")
@@ -18,10 +19,12 @@ class Prefetched(Side[Seen]):
         self.is_live = side.is_live
         self._side = side
         self._thread = thread
+        self._has_planned = False
         self._planned: list[tuple[Batch, Look, Future[Seen]]] = []
 
     def plan(self, runs: Iterable[tuple[Batch, Look]]) -> None:
         """Queue these runs. If one fails, its error is raised when it is asked for."""
+        self._has_planned = True
         self._planned += [(batch, look, self._thread.submit(self._run, batch, look)) for batch, look in runs]
 
     def _run(self, batch: Batch, look: Look) -> Seen:
@@ -35,3 +38,15 @@ class Prefetched(Side[Seen]):
                 return outcome.result
         self._thread.shutdown(cancel_futures=True)
         return self._side.start(batch, look)
+
+    def survey(self, batch: Batch, *, in_depth: bool = False) -> Survey:
+        self._take_worker_back()
+        return self._side.survey(batch, in_depth=in_depth)
+
+    def declares(self, batch: Batch) -> bool:
+        self._take_worker_back()
+        return self._side.declares(batch)
+
+    def _take_worker_back(self) -> None:
+        if self._has_planned:
+            self._thread.shutdown(cancel_futures=True)

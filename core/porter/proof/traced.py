@@ -1,21 +1,24 @@
 """Compare two models that have no plugin. Their probes are found by pairing their traces."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from porter.declare.inputs.batch import Batch, CallOrder
-from porter.declare.inputs.derived import InputSpace, Variants
-from porter.proof import target_layout, unreached
+from porter.declare.inputs.batch import Batch, CallOrder, Drive
+from porter.declare.inputs.space import InputSpace
+from porter.proof import drives, target_layout, unreached
 from porter.proof.comparison import Batches, Comparison, Look, Oracle, Side
 from porter.proof.contract import OutputContract, OutputPlace
 from porter.proof.driver import Proof
+from porter.proof.hunt.lead import Lead
 from porter.proof.pairing import Pairing
+from porter.running.calling import into_model, reporting_model_errors
 from porter.running.nudging import nudged_inputs
 from porter.running.runner import Runner
+from porter.running.survey import Operation, Survey
 from porter.running.trace import Call, Trace
 from porter.running.worker import Pending
 from porter.support.arrays import Array, Inputs, listed
@@ -60,6 +63,24 @@ class TracedModel(Side[Trace]):
         with self.runner.widened(bits) as is_changed:
             yield lambda: is_changed
 
+    @contextmanager
+    def set_up_for(self, batch: Batch) -> Iterator[None]:
+        """Within this context, the model runs as the batch asks: in steps, or with a layer amplified."""
+        with ExitStack() as stack:
+            if batch.order is CallOrder.STEPPED:
+                stack.enter_context(self.runner.stepping())
+            if batch.drive:
+                names = batch.drive.source_weights if self._role == "source" else batch.drive.target_weights
+                stack.enter_context(self.runner.amplified(names, batch.drive.gain))
+            yield
+
+    def survey(self, batch: Batch, *, in_depth: bool = False) -> Survey:
+        with self.set_up_for(batch), reporting_model_errors(f"the {self._role} failed"):
+            return into_model(self.runner.survey, self.fed(batch), in_depth=in_depth)
+
+    def declares(self, batch: Batch) -> bool:
+        return self.runner.declares(self.fed(batch))
+
     def start(self, batch: Batch, look: Look) -> Pending[Trace]:
         trace = self.run(batch, look)
         return lambda: trace
@@ -71,7 +92,7 @@ class TracedModel(Side[Trace]):
             with self.runner.seeded():
                 return self.runner.checked_trace(inputs, self._role, inner=inner, order=batch.order)
 
-        with self.runner.nudged(batch.nudge) if batch.nudge else nullcontext():
+        with self.set_up_for(batch), self.runner.nudged(batch.nudge) if batch.nudge else nullcontext():
             plain = trace(inner=False)
             if look is Look.OUTPUTS or not self.runner.conventions.shows_layers:
                 return plain
@@ -175,20 +196,23 @@ class TracedComparison(Comparison[Trace, Trace]):
         return [link.pair for link in self._latest.links]
 
     def keep(self, expected: Trace, actual: Trace) -> None:
-        if self._latest.source is not expected or self._latest.target is not actual:
+        paired = [trace.unjoined or trace for trace in (self._latest.source, self._latest.target)]
+        if paired[0] is not expected or paired[1] is not actual:
             self.pairs(expected, actual, Look.INSIDE)
         self.pairing = self._latest
 
-    def derived(self, batch: Batch) -> Iterable[Variants]:
-        yield from super().derived(batch)
-        if batch.target_inputs is None:
-            for rows in unreached.unseen_rows(self.pairing):
-                if any(np.array_equal(values, rows.source.inputs[0]) for values in listed(batch.inputs)):
-                    yield [_looking_up(batch, rows)]
+    def leads(self, batch: Batch) -> Iterable[Lead]:
+        for rows in unreached.unseen_rows(self.pairing):
+            if any(np.array_equal(values, rows.source.inputs[0]) for values in listed(batch.inputs)):
+                yield Lead("the ids whose rows differ", [_looking_up(batch, rows)])
+
+    def drives(self, in_source: bool, operation: Operation) -> Iterable[tuple[str, Drive]]:
+        return drives.before(self.pairing, in_source, operation)
 
     def differs_apart_from_sampling(self, batch: Batch) -> bool:
         """They do if a layer before the target's first random step differs, or if that step agrees."""
-        first, redrawn = self.pairing.target, self.target.run(replace(batch, order=CallOrder.REDRAWN), Look.INSIDE)
+        first = self.pairing.target
+        redrawn = self.target.run(replace(batch, order=CallOrder.REDRAWN), Look.INSIDE)
         differing = {link.target for link in self.pairing.links if link.pair.error > self._standard.tolerance}
         for call in first.calls:
             if self._is_redrawn(call, first.same_call(call, redrawn)):
@@ -208,8 +232,10 @@ class TracedComparison(Comparison[Trace, Trace]):
         if extra := [name for name, call in pairing.target.outputs.items() if call not in compared]:
             start = "--output left out" if self._chosen else "Only the target gives"
             tally.notes.append(f"{start} {some(extra)}; that was not compared.")
-        if excused := [call.name for call in pairing.excused]:
-            tally.notes.append(f"Differences that the next layers undo, as a folded bias does: {some(excused, 3)}.")
+        # Layers that work on parts of other sizes have not been compared at all.
+        excused = [call for call in pairing.excused if call.outputs[0].size == pairing.partners[call].outputs[0].size]
+        if names := list(dict.fromkeys(call.name for call in excused)):
+            tally.notes.append(f"These layers differ in a way that later ones undo: {some(names, 3)}.")
         if not pairing.partners and not any(call.is_layer for call in pairing.twins):
             tally.notes.append("No inner layers were paired, so only the outputs were compared.")
         tally.notes += self.target.notes
@@ -220,6 +246,7 @@ class TracedComparison(Comparison[Trace, Trace]):
             if _case_for(rows) not in derived_cases and rows.rows[-1] > rows.target.inputs[0].min():
                 yield unreached.of_rows(rows.target.name, rows.rows)
         yield from unreached.silent_channels(self.pairing)
+        yield from unreached.unchosen_experts(self.pairing)
         yield from unreached.idle_layers(self.pairing, self.oracle.runner, self.target.runner)
 
     def described(self, report: Report) -> Report:

@@ -98,6 +98,17 @@ def silent_channels(pairing: Pairing) -> Iterator[WeightDifference]:
             yield of_channels(ours.name, np.flatnonzero(differs))
 
 
+def unchosen_experts(pairing: Pairing) -> Iterator[WeightDifference]:
+    """Find a stack of matrices of which some differ, in a layer that agrees and whose other matrices are equal."""
+    for theirs, ours in _agreeing(pairing, "other"):
+        for expected, (name, actual) in zip(theirs.weights.values(), ours.weights.items(), strict=False):
+            if expected.ndim == 3 and expected.shape == actual.shape:
+                differs = differing_rows(expected, actual, pairing.tolerance)
+                if 0 < differs.sum() <= len(differs) / 2:
+                    shown = some([str(expert) for expert in np.flatnonzero(differs)])
+                    yield WeightDifference(ours.name, f"entries {shown} of {name} differ. No input chose them.")
+
+
 def idle_weights(trace: Trace) -> list[str]:
     used = {name for call in trace.calls for name in call.weights}
     return [name for name in trace.weights if name not in used]

@@ -29,6 +29,11 @@ class NotSupported(PorterError):
 class RunFailed(PorterError):
     """The model raised an error on these inputs."""
 
+    def __init__(self, message: str, at: str | None = None) -> None:
+        super().__init__(message)
+        #: The model's name for the step that failed, if its runtime tells.
+        self.at = at
+
 
 #: The errors with which a model rejects a run, in this process or in a worker. Anything else is a bug.
 CANNOT_RUN = (NotSupported, RunFailed, ModelFailed)

@@ -4,18 +4,23 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import FrameType
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from porter.declare.conventions import Conventions
 from porter.running.recorder import Recorder, leaves
+from porter.running.survey import Operation
 from porter.running.trace import Call, Trace
 from porter.support.arrays import Array, copied
 
 _PORTER = str(Path(__file__).parent.parent)
 # Whole numbers up to this many are sizes, axes or paddings.
 _FEW = 8
+
+Made = TypeVar("Made", covariant=True)
+#: Reads a tensor, without a copy if it can. It gives None for one that holds no numbers.
+View = Callable[[object], Array | None]
 
 
 class Node(NamedTuple):
@@ -36,33 +41,64 @@ class _PreparedWeights(NamedTuple):
     weights: dict[str, Array]
 
 
-class Operations:
-    def __init__(self, conventions: Conventions, view: Callable[[object], Array | None] = copied) -> None:
-        """`view` reads a weight, without a copy if it can. It gives None for a tensor that holds no numbers."""
+class OperationSink(Generic[Made]):
+    """A framework tells it of a model's weights and inputs, and then of each operation of one run."""
+
+    def weight(self, tensor: object, name: str, variable: object = None) -> None:
+        """`variable` holds the values, if the tensor itself is only a handle."""
+        raise NotImplementedError
+
+    def inputs(self, tensors: object) -> None:
+        raise NotImplementedError
+
+    def needs_place(self, label: str) -> bool:
+        """Whether it wants such an operation's scope and line, which take time to find."""
+        return True
+
+    def record(
+        self, operation: Operation, arguments: Mapping[str, object], result: object, *, in_place: bool = False
+    ) -> None:
+        raise NotImplementedError
+
+    def finish(self, result: object) -> Made:
+        raise NotImplementedError
+
+
+#: Makes a sink that reads tensors in the framework's way.
+SinkMaker = Callable[[View], OperationSink[Made]]
+
+
+class Operations(OperationSink[Trace]):
+    """Keeps each operation that depends on the input, with its values."""
+
+    def __init__(self, conventions: Conventions, view: View = copied) -> None:
         self._recorder = Recorder(conventions)
         self._view = view
         self._prepared: dict[int, _PreparedWeights] = {}
 
-    def weight(self, tensor: object, name: str, values: Array) -> None:
-        self._prepared.setdefault(id(tensor), _PreparedWeights(tensor, {name: values}))
+    def weight(self, tensor: object, name: str, variable: object = None) -> None:
+        values = self._view(tensor if variable is None else variable)
+        if values is not None:
+            self._prepared.setdefault(id(tensor), _PreparedWeights(tensor, {name: values}))
 
     def inputs(self, tensors: object) -> None:
         self._recorder.inputs(tensors)
 
-    def record(self, scope: str, label: str, arguments: Mapping[str, object], result: object) -> Call | None:
-        """None for one that does not depend on the input."""
-        call = self._recorder.begin(scope, "op", label, arguments)
+    def record(
+        self, operation: Operation, arguments: Mapping[str, object], result: object, *, in_place: bool = False
+    ) -> None:
+        call = self._recorder.begin(operation.scope, "op", operation.label, arguments)
+        call.line, call.in_place = operation.line, in_place
         for _, tensor in leaves(arguments):
             if prepared := self._prepared.get(id(tensor)):
                 call.weights |= prepared.weights
         if not call.parents:
             for _, tensor in leaves(result) if call.weights else ():
                 self._prepared[id(tensor)] = _PreparedWeights(tensor, call.weights)
-            return None
+            return
         for name, value in arguments.items():
             self._note(call, name, value)
         self._recorder.end(call, result)
-        return call
 
     def _note(self, call: Call, name: str, value: object) -> None:
         tensors = [tensor for _, tensor in leaves(value)]
@@ -116,12 +152,12 @@ def source_line(libraries: tuple[str, ...]) -> str:
 
 
 def of_graph(
-    recorder: Operations, nodes: Iterable[Node], values: Mapping[str, Array], outputs: Mapping[str, str]
-) -> Trace:
+    recorder: OperationSink[Made], nodes: Iterable[Node], values: Mapping[str, Array], outputs: Mapping[str, str]
+) -> Made:
     """The recorder knows the inputs and the weights. A tensor that holds no numbers still passes the dataflow on."""
     known = dict(values)
     for node in nodes:
         fed = {str(place): known.get(name) for place, name in enumerate(node.inputs)}
         results = [known.setdefault(name, np.zeros(0)) for name in node.outputs if name]
-        recorder.record(node.name, node.label, {**fed, **node.attributes}, results)
+        recorder.record(Operation(node.name, node.label), {**fed, **node.attributes}, results)
     return recorder.finish({name: known[tensor] for name, tensor in outputs.items() if tensor in known})

@@ -1,6 +1,6 @@
 """A runner in a worker process, and the proxy that stands for it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Concatenate
 
@@ -9,6 +9,7 @@ from porter.declare.inputs.kind import Example
 from porter.declare.probes import Tap
 from porter.running.calling import into_model, is_raised_by_porter
 from porter.running.runner import Runner, Variable, Weights
+from porter.running.survey import Operation, Survey
 from porter.running.trace import Call, Trace
 from porter.running.worker import Parameters, Pending, Result, Worker
 from porter.support.arrays import Array, Inputs
@@ -94,6 +95,15 @@ class RemoteRunner(Runner):
 
     def operations(self, inputs: Inputs, *, fused: bool = False) -> Trace:
         return self.begin_run(Runner.operations, inputs, fused=fused)()
+
+    def survey(self, inputs: Inputs, *, in_depth: bool = False) -> Survey:
+        return self.begin_run(Runner.survey, inputs, in_depth=in_depth)()
+
+    def outputs_without(self, inputs: Inputs, skipped: Collection[Operation]) -> Trace:
+        return self.begin_run(Runner.outputs_without, inputs, skipped)()
+
+    def declares(self, inputs: Inputs) -> bool:
+        return self.begin(Runner.declares, inputs)()
 
     def weights(self) -> dict[str, Array]:
         return self.begin(Runner.weights)()

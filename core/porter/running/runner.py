@@ -3,9 +3,10 @@
 import random
 import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,9 +15,14 @@ import numpy as np
 from porter.declare.conventions import Conventions
 from porter.declare.inputs.batch import CallOrder
 from porter.declare.inputs.kind import Example
+from porter.declare.inputs.space import has_shape
 from porter.declare.probes import Tap
 from porter.running import nudging
 from porter.running.calling import NotSupported, into_model, reporting_model_errors
+from porter.running.operations import Made, Operations, SinkMaker
+from porter.running.own_code import CodeReader, parameters_of
+from porter.running.survey import Operation, Survey
+from porter.running.surveyor import Surveyor
 from porter.running.trace import Call, Trace
 from porter.support.arrays import Array, Inputs, Shape, each, listed, sample_count
 from porter.support.errors import PorterError
@@ -105,12 +111,62 @@ class Runner:
         calls = self.checked_trace(inputs, "source").calls
         return max((_summed_terms(call) for call in calls if call.inputs and call.outputs), default=1)
 
+    def watch_operations(self, inputs: Inputs, make_sink: SinkMaker[Made], *, fused: bool) -> Made:
+        """Tell a sink of each operation, inside layers too. `fused` keeps the kernels that a plain run may take."""
+        raise NotSupported(f"porter does not see the operations of a {self.conventions.name} model")
+
     def operations(self, inputs: Inputs, *, fused: bool = False) -> Trace:
-        """Trace every single operation, inside layers too. `fused` keeps the kernels that a plain run may take."""
+        """Trace the single operations, or the layers if those cannot be seen."""
+        with suppress(NotSupported):
+            return into_model(self.watch_operations, inputs, partial(Operations, self.conventions), fused=fused)
         trace = into_model(self.trace, inputs)
         for call in trace.calls:
             call.handle = None
         return trace
+
+    def outputs_without(self, inputs: Inputs, skipped: Collection[Operation]) -> Trace:
+        """The outputs of a run in which these operations, and their like in other blocks, change nothing."""
+        raise NotSupported(f"porter cannot leave a step out of a {self.conventions.name} model")
+
+    def survey(self, inputs: Inputs, *, in_depth: bool = False) -> Survey:
+        """Find what could make the model behave otherwise on other inputs. `in_depth` adds ties and overflows."""
+        reader = CodeReader()
+        with self.seeded(), reader.watching():
+            try:
+                survey = into_model(self.watch_operations, inputs, partial(Surveyor, in_depth=in_depth), fused=True)
+            except NotSupported:
+                survey = Survey()
+                if self.entry_point():
+                    into_model(self.trace, inputs, inner=False)
+        reader.add_to(survey)
+        if entry_point := self.entry_point():
+            survey.parameters = parameters_of(
+                entry_point, inputs if isinstance(inputs, Mapping) else len(listed(inputs))
+            )
+        survey.has_cache = self.has_cache()
+        return survey
+
+    def entry_point(self) -> Callable[..., object] | None:
+        """The Python function that takes the inputs, if the model has one."""
+        return None
+
+    def has_cache(self) -> bool:
+        """Whether `stepping` has an effect."""
+        return False
+
+    def stepping(self) -> AbstractContextManager[None]:
+        """Within this context, a decoder computes its last tokens one by one, from its cache."""
+        return nullcontext()
+
+    @contextmanager
+    def amplified(self, names: Collection[str], gain: float) -> Iterator[None]:
+        """Within this context, these weights are multiplied by the gain."""
+        before = self.weights_named(list(names))
+        try:
+            self.assign({name: values * gain for name, values in before.items()})
+            yield
+        finally:
+            self.assign(before)
 
     def seeded(self) -> AbstractContextManager[None]:
         """Within this context, the model draws the same random numbers every time."""
@@ -147,7 +203,7 @@ class Runner:
         inputs = nudging.nudged_inputs(inputs, nudge)
 
         def tap_once(wanted: Sequence[Tap]) -> dict[str, Array]:
-            with self.seeded():
+            with self.seeded(), self.stepping() if order is CallOrder.STEPPED else nullcontext():
                 if order is CallOrder.REDRAWN:
                     with self.restoring_state():
                         self.tap(inputs, wanted)
@@ -217,6 +273,11 @@ class Runner:
     def input_shapes(self) -> list[tuple[int | None, ...]]:
         """The shapes that the model declares for its inputs, with None for an axis of any length."""
         return []
+
+    def declares(self, inputs: Inputs) -> bool:
+        """Whether the model declares that it takes inputs of these shapes."""
+        shapes, arrays = self.input_shapes(), listed(inputs)
+        return bool(shapes) and all(any(has_shape(values, shape) for values in arrays) for shape in shapes)
 
     def places(self) -> list[str]:
         """The names at which it can be tapped."""

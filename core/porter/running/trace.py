@@ -1,5 +1,6 @@
 """What one run of a model did, step by step."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -40,6 +41,11 @@ class Call:
     #: Such as `model.py:12`.
     line: str = ""
     in_place: bool = False
+    # Only a trace whose repeated calls were joined has the rest.
+    #: The calls that it stands for. One that could not be joined stands for itself.
+    steps: list["Call"] = field(default_factory=list)
+    #: The axis along which their first outputs were joined.
+    time_axis: int | None = None
 
     @property
     def is_layer(self) -> bool:
@@ -75,6 +81,8 @@ class Trace:
     named: bool = False
     #: The names of all the model's weights, used or not.
     weights: Sequence[str] = ()
+    #: If its repeated calls were joined: the trace as it was recorded.
+    unjoined: "Trace | None" = None
 
     @property
     def outputs(self) -> dict[str, Call]:
@@ -86,6 +94,18 @@ class Trace:
             for parent in call.parents:
                 found[parent].append(call)
         return found
+
+    def following(self, start: Call) -> Iterator[Call]:
+        """The descendants of a call, in the order of execution."""
+        reached = {start}
+        for call in itertools.islice(self.calls, self.positions[start] + 1, None):
+            if reached.intersection(call.parents):
+                reached.add(call)
+                yield call
+
+    @cached_property
+    def positions(self) -> dict[Call, int]:
+        return {call: position for position, call in enumerate(self.calls)}
 
     def same_call(self, call: Call, again: "Trace") -> Call | None:
         """The call that a second run made in this one's place."""

@@ -1,17 +1,18 @@
 """Measure how far rounding moves each side's values. That takes runs, so it is done only while a probe is in doubt."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from porter.support.arrays import Array
 from porter.verdict.measure import relative_error
-from porter.verdict.pair import Failure, Pair
+from porter.verdict.pair import Failure, Key, Pair
 from porter.verdict.standard import Standard
 
 #: One side's values, by the key of their pair.
-ByPair = dict[tuple[str, str], Array | None]
+ByPair = Mapping[Key, Array | None]
 #: Runs one side again, nudged with this seed, or as it is with 0. It gives None if the side rejects that run.
 Rerun = Callable[[int], ByPair | None]
 
@@ -26,7 +27,7 @@ class _Meter:
         self._values = {key: found for key, found in values.items() if found is not None}
         self._standard = standard
         self._is_random: bool | None = None
-        self.noise: dict[tuple[str, str], Array] = {}
+        self.noise: dict[Key, Array] = {}
 
     def measure(self, seed: int) -> None:
         again = self._rerun(seed) or {}
@@ -48,10 +49,10 @@ class _Meter:
         limit = self._standard.same_values
         return any(second is not None and relative_error(first, second) > limit for first, second in both)
 
-    def size(self, key: tuple[str, str]) -> float:
+    def size(self, key: Key) -> float:
         return float(np.linalg.norm(self.noise[key])) if key in self.noise else 0.0
 
-    def is_large(self, key: tuple[str, str]) -> bool:
+    def is_large(self, key: Key) -> bool:
         values = self._values[key]
         return self.size(key) > self._standard.same_values * float(np.linalg.norm(values[np.isfinite(values)]))
 
@@ -69,7 +70,7 @@ def with_noise(pairs: Sequence[Pair], standard: Standard, *, source: Rerun | Non
         return list(pairs)
     # A recording cannot run again, so the other side takes its turns. In only two runs, some value stays put by chance.
     runs = [(first, seed) for seed in standard.noise_seeds()] + [(second, seed) for seed in _FURTHER_SEEDS]
-    measured: dict[tuple[str, str], Pair] = {}
+    measured: dict[Key, Pair] = {}
     for meter, seed in runs:
         meter.measure(seed)
         other = None if meter is first else second
@@ -103,3 +104,23 @@ def _is_settled(pairs: list[Pair], standard: Standard) -> bool:
         if judgement.failure is Failure.ABOVE_NOISE and not is_hopeless:
             return False
     return True
+
+
+def jitter(runs: Sequence[Array | None], pair: Pair, standard: Standard) -> Array | None:
+    """The pair's noise, raised to the rounding in four runs whose inputs lie on a line, in equal small steps.
+
+    Their third difference takes out the slope and the curvature, and leaves the rounding of all four.
+    """
+    assert pair.expected is not None
+    values = [run for run in runs if run is not None and run.shape == pair.expected.shape]
+    if len(values) < len(runs) or pair.expected.dtype.kind != "f":
+        return None
+    with np.errstate(all="ignore"):
+        rounding = np.nan_to_num(np.abs(np.diff(np.stack(values).astype(np.float64), 3, 0)[0]), posinf=0) / math.sqrt(
+            20
+        )
+    size = np.linalg.norm(pair.expected[np.isfinite(pair.expected)])
+    # A larger movement is a jump, such as another choice of an argmax. A smaller one may be the kinks of ReLUs.
+    if not standard.negligible * size < np.linalg.norm(rounding) <= standard.most_excused * size:
+        return None
+    return np.asarray(rounding if pair.noise is None else np.maximum(rounding, pair.noise))

@@ -8,6 +8,9 @@ from functools import cached_property
 from porter.support.arrays import Array
 from porter.verdict.measure import output_error, relative_error
 
+#: A probe's name, and the source's own name for it.
+Key = tuple[str, str]
+
 
 class Failure(Enum):
     """The ways in which a pair can fail to agree."""
@@ -52,11 +55,11 @@ class Pair:
     advisory: bool = False
     #: How far each value moves when the inputs and weights move by one unit in the last place.
     noise: Array | None = None
-    #: The relative rounding of the source's long sums, which the noise does not show.
+    #: The relative rounding of long sums and far positions, which the noise does not show.
     rounding: float = 0.0
 
     @property
-    def key(self) -> tuple[str, str]:
+    def key(self) -> Key:
         return self.name, self.source
 
     @cached_property

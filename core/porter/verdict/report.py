@@ -59,6 +59,10 @@ class Report:
     derived: list[str] = field(default_factory=list)
     #: The inputs that porter made but could not judge, each with the reason.
     skipped: list[str] = field(default_factory=list)
+    #: What the derived inputs exercised, in one line.
+    exercised: str = ""
+    #: What could make the models part, and no input reached.
+    asleep: list[str] = field(default_factory=list)
     standard: Standard = field(default_factory=WithinNoise, repr=False)
     #: The two sides of the first divergence, with channels first, for the picture on the page.
     _evidence: tuple[Array, Array] | None = field(default=None, repr=False, compare=False)
@@ -114,5 +118,7 @@ class Report:
             "oracle": self.oracle,
             "derived": self.derived,
             "skipped": self.skipped,
+            "exercised": self.exercised,
+            "asleep": self.asleep,
             "probes": [vars(probe) for probe in self.probes],
         }

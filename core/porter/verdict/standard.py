@@ -52,6 +52,9 @@ class Standard:
     #: Measured: TensorFlow's mean or average pool drifts by up to 7.3e-9 a term, and this allows 7.5e-9.
     drift_per_term: float = _LAST_PLACE / 16
 
+    #: The error that each position of a long derived input adds, since a rotary angle rounds in proportion to its size.
+    drift_per_position: float = _LAST_PLACE / 2
+
     #: A slice agrees if its error is at most this many times its noise.
     #: Measured: right ports reach 3.7, or 12.0 if negligible errors count too, and the subtlest fault 136.
     noise_multiple: float = 12
@@ -76,6 +79,11 @@ class Standard:
     #: Measured against float32: float16 reaches 1.4e-2. bfloat16 reaches 1.0e-2 in shallow models, and 5.1e-2, just
     #: over this limit, in a deep one.
     rounding_16_bits: float = 5e-2
+
+    #: Run as it is, a 16-bit target may lose this many times what a 16-bit source does.
+    most_relative_loss: float = 4
+    #: Where the source has no 16-bit loss to go by, a target that loses more than this is broken.
+    broken_in_16_bits: float = 0.2
 
     #: A value that moves this far is unstable: under a nudge, or with the other samples of its batch.
     #: Measured: right ports move by up to 9.4e-6. One batch norm in training mode moves an output by 7.5e-4 to 1.7e-2
@@ -137,6 +145,17 @@ class Standard:
         """The relative rounding of a float32 sum whose terms are added one after the other."""
         drift = terms * self.drift_per_term if are_equal else 0
         return min(max(math.sqrt(terms) * _LAST_PLACE, drift), self.most_sum_rounding)
+
+    def rounding_of_derived(self, usual_noise: float, positions: int) -> float:
+        """The error of a derived input that the given inputs' relative noise, or its length, explains already."""
+        by_noise = min(usual_noise * self.noise_multiple / 3, self.most_sum_rounding)
+        return min(max(by_noise, positions * self.drift_per_position), self.most_excused)
+
+    def limit_in_16_bits(self, loss_of_source: float | None) -> float:
+        """How far a target may move from its own widened outputs when it runs in 16 bits."""
+        if loss_of_source is None:
+            return max(self.broken_in_16_bits, self.tolerance)
+        return max(self.rounding_16_bits, self.most_relative_loss * loss_of_source, self.tolerance)
 
     def could_be_16_bit_rounding(self, outputs: Sequence[Pair]) -> bool:
         """Whether outputs that fail may differ only because one side still computes in 16 bits."""

@@ -124,6 +124,10 @@ class Tally:
         return min(self._failures.values(), key=lambda pair: self._order[pair.name], default=None)
 
     @property
+    def is_refuted(self) -> bool:
+        return bool(self._failures or self._objections)
+
+    @property
     def is_in_doubt(self) -> bool:
         return bool(self._doubts)
 

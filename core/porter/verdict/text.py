@@ -78,7 +78,9 @@ def findings(report: Report) -> Iterator[str]:
         yield from entry("against", [report.oracle])
     yield from entry("compared", _comparisons(report))
     if report.passed:
-        yield from entry("also on", textwrap.wrap("; ".join(report.derived), _WIDTH))
+        if report.derived:
+            yield from entry("also on", [f"{_counted(len(report.derived), 'derived input')}: {report.exercised}"])
+        yield from entry("asleep", report.asleep)
         yield from entry("skipped", textwrap.wrap("; ".join(report.skipped), _WIDTH))
     if not derived_input:
         yield from entry("samples", _samples(report))

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
-from typing import Self
+from typing import NamedTuple, Self
 
 from porter.support.arrays import Array, Inputs, each
 
@@ -16,6 +16,17 @@ class CallOrder(Enum):
     SECOND = auto()
     #: A call with the state of the first, but with the next random numbers.
     REDRAWN = auto()
+    #: A decoder's calls for one token after another, from its cache. A model that has none makes its usual call.
+    STEPPED = auto()
+
+
+class Drive(NamedTuple):
+    """A layer that both models have, with its output amplified so that what follows gets larger values."""
+
+    gain: float
+    #: Each side's names for the weights to multiply.
+    source_weights: tuple[str, ...]
+    target_weights: tuple[str, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,8 +43,7 @@ class Batch:
     #: If not 0, the seed with which a side moves its inputs and weights by one unit in the last place.
     nudge: int = 0
     order: CallOrder = CallOrder.FIRST
-    #: By sample and position, what a derived mask hides. The outputs there mean nothing.
-    padding: Array | None = None
+    drive: Drive | None = None
 
     def changed(self, change: Callable[[Array], Array]) -> Self:
         """Give a copy in which every array of both sides is changed."""

@@ -9,9 +9,9 @@ import numpy as np
 from porter.declare.cases import Case
 from porter.declare.inputs import pixels
 from porter.declare.inputs.batch import Batch
-from porter.declare.inputs.derived import InputSpace
 from porter.declare.inputs.kind import BATCH_SIZE, Example, InputKind, Packed, Preprocessing
 from porter.declare.inputs.reading import Samples, regrouped
+from porter.declare.inputs.space import InputSpace
 from porter.declare.preprocess import Preprocess
 from porter.declare.source_code import literal, renamed
 from porter.support.arrays import Array, Inputs, only
@@ -50,7 +50,7 @@ class Images(InputKind):
 
     def space(self, model: "Model") -> InputSpace:
         least = model.architecture.min_side
-        return InputSpace([(None, 3, None, None)], min_length=least) if least else InputSpace()
+        return InputSpace([(None, 3, None, None)], min_length=least) if least else InputSpace(known_free_axes=[[]])
 
     def carried_over(self, source: "Model", target: "Model", inputs: Inputs) -> Inputs:
         theirs, ours = source.settings["preprocess"], target.settings["preprocess"]

@@ -8,8 +8,8 @@ import numpy as np
 
 from porter.declare.cases import Case
 from porter.declare.inputs.batch import Batch
-from porter.declare.inputs.derived import InputSpace
 from porter.declare.inputs.kind import Example, InputKind
+from porter.declare.inputs.space import InputSpace
 from porter.support.arrays import Array, Inputs, each, listed
 from porter.support.errors import PorterError
 

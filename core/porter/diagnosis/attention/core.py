@@ -4,17 +4,26 @@ import itertools
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from enum import Enum, auto
 
 import numpy as np
 
-from porter.diagnosis.alignment import Stretch, common_name, maker
+from porter.diagnosis.alignment import common_name, maker
 from porter.proof import views
-from porter.running.trace import Call
+from porter.running.trace import Call, Trace
 from porter.support.arrays import Array
 from porter.verdict.measure import relative_error
 
 # Masks add -1e4 or less.
 _HIDDEN = -5e3
+
+
+class Habit(Enum):
+    """What the steps of a decoder do that one whole attention cannot show."""
+
+    TOP_LEFT = auto()
+    CHANGES_KEYS = auto()
+    SEES_EMPTY_SLOTS = auto()
 
 
 @dataclass(frozen=True)
@@ -34,6 +43,9 @@ class Core:
     #: The softmax's input and output, as (samples × heads, queries, keys).
     scores: Array
     shares: Array
+    #: For attention that ran in steps: by query and key, whether the step had that key at all.
+    held: Array | None = None
+    habit: Habit | None = None
 
     @property
     def products(self) -> Array:
@@ -99,11 +111,11 @@ def _value_operand(mix: Call, shares: Array, lead: tuple[int, ...]) -> Operand |
     return None
 
 
-def _attention_around(side: Stretch, softmax: Call) -> Core | None:
+def around(trace: Trace, softmax: Call) -> Core | None:
     scores = softmax.inputs[0]
     before = softmax.ancestors(lambda step: not _is_batched_matmul(step))
     product = next((step for step in before if _is_batched_matmul(step) and step.outputs[0].size == scores.size), None)
-    mix = next(filter(_is_batched_matmul, side.following(softmax)), None)
+    mix = next(filter(_is_batched_matmul, trace.following(softmax)), None)
     if scores.ndim < 3 or not product or not mix or not (operands := _queries_and_keys(product)):
         return None
     shape = (-1, *product.outputs[0].shape[-2:])
@@ -114,13 +126,3 @@ def _attention_around(side: Stretch, softmax: Call) -> Core | None:
         if np.prod(lead) == len(shares) and (values := _value_operand(mix, shares, lead)):
             return Core(softmax, mix, *operands, values, scores.reshape(shape).astype(np.float64), shares)
     return None
-
-
-def before_end(side: Stretch) -> Core | None:
-    """Find the first attention between the last layers that agree and the value that differs."""
-
-    def goes_on(call: Call) -> bool:
-        return not (call.weights and side.has_twin(call))
-
-    softmaxes = [call for call in side.end.ancestors(goes_on) if common_name(call) == "softmax"]
-    return next(filter(None, (_attention_around(side, softmax) for softmax in side.in_order(softmaxes))), None)

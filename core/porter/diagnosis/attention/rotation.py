@@ -66,19 +66,21 @@ def _fit_rotation(origin: Call, before: Array, after: Array) -> Turn | None:
     return None
 
 
-def _is_projection(call: Call) -> bool:
-    """Having weights is not enough, since a graph stores its tables of angles as weights too."""
-    return bool(call.weights) and common_name(call) in ("matmul", "convolution")
+def _is_no_projection(call: Call) -> bool:
+    """Having weights does not make one, since a graph stores its tables of angles as weights too."""
+    return not call.weights or common_name(call) not in ("matmul", "convolution")
 
 
 def turn_of(operand: Operand) -> Turn | None:
     """Find the earliest value of which the operand is a rotation, and return that rotation."""
     after = operand.heads[0]
     found = None
-    for call in [operand.call, *operand.call.ancestors(lambda step: not _is_projection(step))]:
+    for call in [operand.call, *operand.call.ancestors(_is_no_projection)]:
         heads = (head for values in call.outputs for head in _first_heads(values, *after.shape))
         turn = next(filter(None, (_fit_rotation(call, head, after) for head in heads)), None)
-        if turn and (not found or not found.form or turn.form):
+        # The walk meets the halves that were exchanged for the rotation late, and they are a rotation too.
+        is_later = found is not None and turn is not None and found.origin in call.ancestors(_is_no_projection)
+        if turn and not is_later and (not found or not found.form or turn.form):
             found = turn
     return found
 

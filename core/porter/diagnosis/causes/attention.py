@@ -3,13 +3,25 @@
 import numpy as np
 
 from porter.diagnosis.alignment import common_name, only_moves
-from porter.diagnosis.attention import core, rotation
-from porter.diagnosis.attention.core import Core, factor
+from porter.diagnosis.attention import core, rotation, steps
+from porter.diagnosis.attention.core import Core, Habit, factor
 from porter.diagnosis.causes import positions
 from porter.diagnosis.site import Finding, Site, Stretches, contrast
 from porter.proof import views
 from porter.support.arrays import Array, sample_count
 from porter.verdict.measure import relative_error
+
+_NEWEST = "aligns its causal mask with the newest key"
+_TOP_LEFT = "aligns its causal mask with the first key, as is_causal=True does when there are more keys than queries"
+_HABITS = {
+    Habit.TOP_LEFT: ("lets each query see all the earlier keys", _TOP_LEFT, "With a cache, pass it an explicit mask."),
+    Habit.CHANGES_KEYS: (
+        "computes each key once",
+        "changes the keys in its cache from step to step, as rotating them again does",
+        "Apply each step to the new keys only.",
+    ),
+    Habit.SEES_EMPTY_SLOTS: ("attends to real keys only", "also attends to the empty slots of its cache", "Mask them."),
+}
 
 
 def _padded_keys(hidden: Array) -> Array:
@@ -37,10 +49,18 @@ def _describe_window(hidden: Array) -> str | None:
 
 def describe_masks(theirs: Array, ours: Array) -> tuple[str, str]:
     """Describe how two masks differ. Both are (samples × heads, queries, keys)."""
+    if steps.is_top_left(ours) != steps.is_top_left(theirs):
+        return (_NEWEST, _TOP_LEFT) if steps.is_top_left(ours) else (_TOP_LEFT, _NEWEST)
     their_padding, our_padding = _padded_keys(theirs), _padded_keys(ours)
     if np.array_equal(their_padding, ~our_padding):
         return "masks some keys", "masks just the others: its mask is inverted"
-    if their_padding.any() != our_padding.any() and np.array_equal(theirs | our_padding, ours | their_padding):
+    # For one query, any mask hides some keys from all the queries.
+    is_one_step = theirs.shape[1] == 1
+    if (
+        not is_one_step
+        and their_padding.any() != our_padding.any()
+        and np.array_equal(theirs | our_padding, ours | their_padding)
+    ):
         masks, lacks = "masks the padded keys", "has no padding mask"
         return (masks, lacks) if their_padding.any() else (lacks, masks)
     source, target = _describe_window(theirs), _describe_window(ours)
@@ -60,7 +80,7 @@ _AS_GOOD_AS_HIDDEN = 50
 def explain(site: Site) -> Finding | None:
     if (sides := site.operations) is None:
         return None
-    theirs, ours = core.before_end(sides.source), core.before_end(sides.target)
+    theirs, ours = steps.before_end(sides.source), steps.before_end(sides.target)
     if theirs is None or ours is None:
         return None
     return _Comparison(site, sides, theirs, ours).finding()
@@ -109,6 +129,8 @@ class _Comparison:
         theirs, ours = self._theirs, self._ours
         if theirs.shares.shape != ours.shares.shape:
             return self._check_head_shape()
+        if ours.habit and not theirs.habit and not self._agree(theirs.shares, ours.shares):
+            return self._report(*_HABITS[ours.habit])
         if self._agree(theirs.shares, ours.shares):
             if self._agree(theirs.result, ours.result):
                 return self._check_head_merging()
@@ -206,6 +228,13 @@ class _Comparison:
                 "treats a query whose keys are all masked in one way", "in another", "Use its mask value."
             )
         source, target = describe_masks(theirs.hidden, ours.hidden)
+        if ours.held is not None and (dropped := ~ours.held & ~theirs.hidden.all(0)).any():
+            window = _describe_window(ours.hidden)
+            source = _describe_window(theirs.hidden) or "sees those keys"
+            target = f"lacks {int(dropped.sum())} keys in its cache when it needs them" + (
+                f", and so {window}" if window else ""
+            )
+            return self._report(source, target, "Keep those keys in the cache from step to step.")
         if not ours.hidden.any():
             seen = ~theirs.hidden
             added = ours.scores - factor(_centred(ours.products, seen), _centred(ours.scores, seen))[0] * ours.products

@@ -34,7 +34,7 @@ def _fitting_windows(call: Call, fed: Array) -> list[windows.WindowPlacement]:
     """Find the strides and paddings that reproduce a few channels of the layer's output for the first sample."""
     roles = weight_roles.canonical(call)
     output = views.channels_first(call.outputs[0], call)[0]
-    if not roles or fed.ndim != roles["weight"].ndim:
+    if not roles or "weight" not in roles or fed.ndim != roles["weight"].ndim:
         return []
     x = fed[0]
     kernel = roles["weight"]

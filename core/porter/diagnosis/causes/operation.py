@@ -1,13 +1,14 @@
 """Find the first operation whose result the other model never computes, and say how it differs."""
 
+import collections
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from porter.diagnosis import relation
-from porter.diagnosis.alignment import Stretch, common_name, has_makers, maker, only_moves
-from porter.diagnosis.causes import positions
+from porter.diagnosis.alignment import Stretch, as_text, common_name, described, has_makers, maker, only_moves, where
+from porter.diagnosis.causes import extra_step, positions
 from porter.diagnosis.site import Finding, Site, Stretches, contrast
 from porter.proof import views
 from porter.running.trace import Call
@@ -15,7 +16,6 @@ from porter.support.arrays import Array
 from porter.verdict.measure import relative_error
 
 _SHOWN = 3
-_UNNAMED = re.compile(r"\d+|self|other|exponent")
 #: The cause to report when an operation gets the same operands on both sides but differs in these arguments.
 _KINDS_OF_ARGUMENTS = {
     "norm-epsilon": "eps|epsilon",
@@ -51,6 +51,9 @@ def _compare_up_to(site: Site, sides: Stretches, their_end: Call, our_end: Call)
     theirs, ours = sides.source.unexplained(their_end), sides.target.unexplained(our_end)
     if not theirs and not ours:
         return _other_operand(site, sides, their_end, our_end)
+    # The values of one step have no counterpart in a whole pass, whether they are right or wrong.
+    if _has_single_steps(theirs, sides.source) or _has_single_steps(ours, sides.target):
+        return None
     if finding := _overflow(site, theirs, ours) or _other_dilation(site, theirs, ours):
         return finding
     if theirs and ours and common_name(theirs[0]) == common_name(ours[0]):
@@ -64,15 +67,22 @@ def _compare_up_to(site: Site, sides: Stretches, their_end: Call, our_end: Call)
     at = site.place_of(ours[0]) if ours else site.target.name
     while theirs and ours and common_name(theirs[-1]) == common_name(ours[-1]):
         theirs, ours = theirs[:-1], ours[:-1]
-    if not ours:
-        return contrast("operation", f"computes {_format_calls(theirs)}", "does not", "Add that step.", at)
-    if not theirs:
-        return contrast("operation", "has no such step", f"computes {_format_calls(ours)}", "Remove that step.", at)
+    if not theirs or not ours:
+        return extra_step.explain(site, sides, theirs or ours, at, in_source=bool(theirs)) if theirs or ours else None
     # A layer that the two sides implement differently may differ in its weights instead.
     if _weights_differ(theirs, ours):
         return None
     change = "Compute it as the source does."
-    return contrast("operation", f"computes {_format_calls(theirs)}", f"computes {_format_calls(ours)}", change, at)
+    if sorted(map(common_name, theirs)) == sorted(map(common_name, ours)):
+        change = "They are the same steps in another order. Use the source's order."
+    return contrast("operation", f"computes {described(theirs)}", f"computes {described(ours)}", change, at)
+
+
+def _has_single_steps(calls: list[Call], side: Stretch) -> bool:
+    """Whether some of the calls belong to one step of a loop, and could not be joined with their like."""
+    single = [(call.identity, call.line) for call in calls if len(call.steps) == 1]
+    every = collections.Counter((call.identity, call.line) for call in side.trace.calls) if single else {}
+    return any(every[place] > 1 for place in single)
 
 
 def _weights_differ(theirs: list[Call], ours: list[Call]) -> bool:
@@ -84,21 +94,6 @@ def _is_among(values: Array, others: Sequence[Array], tolerance: float = views.R
     return any(views.same_values(other, values, tolerance) for other in others)
 
 
-def _as_text(call: Call, shown: Collection[str] | None = None) -> str:
-    chosen = {name: value for name, value in call.arguments.items() if shown is None or name in shown}
-    words = [f"{value}" if _UNNAMED.fullmatch(name) else f"{name}={value}" for name, value in chosen.items()]
-    return f"{call.label}({', '.join(words[:_SHOWN])})" if words else call.label
-
-
-def _where(call: Call) -> str:
-    return f" at {call.line}" if call.line else f" in {call.name}" if call.name else ""
-
-
-def _format_calls(calls: list[Call]) -> str:
-    more = ", …" if len(calls) > _SHOWN else ""
-    return f"{', '.join(map(_as_text, calls[:_SHOWN]))}{more}{_where(calls[0])}"
-
-
 def _overflow(site: Site, theirs: list[Call], ours: list[Call]) -> Finding | None:
     """Detect an overflow in the target. It may not reach the output, as a later step can turn infinity into zero."""
     if not all(np.isfinite(call.outputs[0]).all() for call in theirs):
@@ -106,7 +101,7 @@ def _overflow(site: Site, theirs: list[Call], ours: list[Call]) -> Finding | Non
     for call in ours:
         was_finite = all(np.isfinite(values).all() for values in [*call.inputs, *call.constants])
         if was_finite and common_name(call) in _MAY_OVERFLOW and np.isposinf(call.outputs[0]).any():
-            overflows = f"overflows in {_format_calls([call])}"
+            overflows = f"overflows in {described([call])}"
             return contrast("non-finite", "stays finite", overflows, "Compute it in float32.", site.place_of(call))
     return None
 
@@ -165,7 +160,7 @@ def _other_arguments(site: Site, theirs: Call, ours: Call) -> Finding | None:
     # An axis means something else in another shape.
     on = [f" on {shape}" if shapes[0] != shapes[1] else "" for shape in shapes]
     source, target = (
-        f"computes {_as_text(call, differing or None)}{shape}{_where(call)}"
+        f"computes {as_text(call, differing or None)}{shape}{where(call)}"
         for call, shape in zip((theirs, ours), on, strict=True)
     )
     return contrast(kind, source, target, "Make it compute what the source's does.", site.place_of(ours))
@@ -186,11 +181,13 @@ def _other_constants(site: Site, theirs: Call, ours: Call) -> Finding | None:
             continue
         if finding := positions.of_fixed_table(site, ours, expected, actual):
             return finding
+        if finding := positions.of_frequencies(site, ours, expected, actual):
+            return finding
         name = next((name for name, stored in ours.weights.items() if views.same_values(stored, actual)), None)
         if name and (finding := _other_weights(site, theirs, ours, name, expected)):
             return finding
-        source = f"gives {theirs.label} a constant {_summary(expected)}{_where(theirs)}"
-        target = f"gives {ours.label} another, {_summary(actual)}{_where(ours)}"
+        source = f"gives {theirs.label} a constant {_summary(expected)}{where(theirs)}"
+        target = f"gives {ours.label} another, {_summary(actual)}{where(ours)}"
         return contrast("operation", source, target, "Compute that constant as the source does.", site.place_of(ours))
     return None
 
@@ -231,7 +228,7 @@ def _describe_value(call: Call) -> str:
     call = _origin(call)
     if call.kind == "input":
         return "the input" if call.name == "input" else f"the input {call.name}"
-    return f"the result of {call.label}{f' in {call.name}' if call.name else _where(call)}"
+    return f"the result of {call.label}{f' in {call.name}' if call.name else where(call)}"
 
 
 def _other_operand(
@@ -245,7 +242,7 @@ def _other_operand(
             return None
         their_moves, our_moves = _rearranging_steps(sides.source, theirs), _rearranging_steps(sides.target, ours)
         at = site.place_of(our_moves[0]) if our_moves else site.place_of(reader) if reader else site.target.name
-        while min(len(their_moves), len(our_moves)) > 1 and _as_text(their_moves[-1]) == _as_text(our_moves[-1]):
+        while min(len(their_moves), len(our_moves)) > 1 and as_text(their_moves[-1]) == as_text(our_moves[-1]):
             their_moves, our_moves = their_moves[:-1], our_moves[:-1]
         change = "The values are the same, in another order. Arrange them as the source does."
         return contrast("operation", _describe_arrangement(their_moves), _describe_arrangement(our_moves), change, at)
@@ -254,9 +251,9 @@ def _other_operand(
     at = site.place_of(reader) if reader else site.target.name
     passes = f"passes {reader.label if reader else at}"
     source = f"{passes} {_describe_value(theirs)}"
-    target = f"{passes} {_describe_value(ours)}{_where(reader) if reader else ''}"
+    target = f"{passes} {_describe_value(ours)}{where(reader) if reader else ''}"
     if _origin(ours).in_place:
-        overwritten = f"{passes} a tensor that {_origin(ours).label} has overwritten in place{_where(_origin(ours))}"
+        overwritten = f"{passes} a tensor that {_origin(ours).label} has overwritten in place{where(_origin(ours))}"
         return contrast("operation", source, overwritten, "Do not work in place there.", at)
     return contrast("operation", source, target, "Pass it the value that the source does.", at)
 
@@ -269,4 +266,4 @@ def _rearranging_steps(side: Stretch, end: Call) -> list[Call]:
 def _describe_arrangement(moves: list[Call]) -> str:
     if join := next((call for call in moves if len(call.parents) > 1), None):
         return f"joins {', then '.join(map(_describe_value, join.parents[:_SHOWN]))}"
-    return f"arranges them by {_format_calls(moves)}" if moves else "leaves them in their order"
+    return f"arranges them by {described(moves)}" if moves else "leaves them in their order"

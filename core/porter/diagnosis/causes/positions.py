@@ -31,7 +31,7 @@ def of_rotation(site: Site, theirs: Core, ours: Core, at: str) -> Finding | None
     if not all(_same_channels(site, *both) for both in turns.values()):
         return None
     for part, both in turns.items():
-        if words := _check_angles(part, *both):
+        if words := _other_positions(part, *both, is_stepped=ours.held is not None) or _check_angles(part, *both):
             return contrast(_KIND, *words, at)
     # The first sample may be the one that has no padding.
     lengths = (np.linalg.norm(side.queries.heads, axis=2) for side in (theirs, ours))
@@ -203,3 +203,44 @@ def of_fixed_table(site: Site, call: Call, expected: Array, actual: Array) -> Fi
     is_reordered = np.allclose(np.sort(tables[0]), np.sort(tables[1]), atol=_CLOSE)
     how = "has its sines and cosines in other channels" if is_reordered else "has other frequencies or positions"
     return contrast(_KIND, "adds a table of sinusoids", how, "Build the table as the source does.", site.place_of(call))
+
+
+def _step_of_series(values: Array) -> float | None:
+    """The logarithm of the ratio of neighbouring values, if they fall as a geometric series."""
+    series = np.squeeze(values).astype(np.float64)
+    if series.ndim != 1 or len(series) < 4 or series.min() <= 0:
+        return None
+    steps = np.diff(np.log(series))
+    return float(steps.mean()) if steps.mean() < 0 and np.ptp(steps) <= -_CLOSE * steps.mean() else None
+
+
+def of_frequencies(site: Site, call: Call, expected: Array, actual: Array) -> Finding | None:
+    """Explain two constants that differ, if they are the frequencies of a sinusoidal embedding."""
+    theirs, ours = _step_of_series(expected), _step_of_series(actual)
+    if theirs is None or ours is None or expected.size != actual.size or abs(theirs / ours - 1) <= _CLOSE:
+        return None
+    count = expected.size
+    for their_steps, our_steps in ((count, count - 1), (count - 1, count)):
+        if abs(theirs * their_steps / (ours * our_steps) - 1) <= _CLOSE:
+            source = f"spreads its {count} frequencies over {their_steps} steps"
+            change = f"Divide their exponent by {their_steps}."
+            return contrast(_KIND, source, f"spreads them over {our_steps}", change, site.place_of(call))
+    source, target = (f"has frequencies with a base of {np.exp(-step * count):.4g}" for step in (theirs, ours))
+    return contrast(_KIND, source, target, "Use the source's base.", site.place_of(call))
+
+
+def _other_positions(part: str, theirs: Turn, ours: Turn, *, is_stepped: bool) -> tuple[str, str, str] | None:
+    """Detect rows that are rotated as the source rotates other rows. One token alone at position 0 is not rotated."""
+    if theirs.angles is None or not is_stepped:
+        return None
+    angles = np.zeros(theirs.angles.shape) if ours.angles is None else ours.angles
+    if angles.shape != theirs.angles.shape:
+        return None
+    gaps = np.stack([np.abs(np.exp(1j * theirs.angles) - np.exp(1j * row)).max(1) for row in angles])
+    used = gaps.argmin(1)
+    wrong = np.flatnonzero(used != np.arange(len(used)))
+    if not wrong.size or gaps.min(1).max() > _CLOSE:
+        return None
+    source = f"rotates the {part} at {_format_rows(wrong)} by those positions (RoPE)"
+    target = f"runs in steps, and rotates them by {_format_rows(used[wrong])}"
+    return source, target, "Count each step's positions on from the number of tokens before it."

@@ -23,6 +23,9 @@ class FunctionRunner(Runner):
         given = each(lambda values: into_model(convert, values), inputs)
         return call_with(self._function, self._function, given if isinstance(given, dict | tuple) else (given,))
 
+    def entry_point(self) -> Callable[..., object]:
+        return self._function
+
     def trace(self, inputs: Inputs, weights: Weights | None = None, *, inner: bool = True) -> Trace:
         """The function gets numpy arrays or, if it fails on those, torch tensors."""
         try:

@@ -7,16 +7,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 from tensorflow.python.framework import op_callbacks
 
-from porter.frameworks.keras import CONVENTIONS, running
+from porter.frameworks.keras import running
 from porter.frameworks.keras.layers import Layer, intercepted, library_of, variables, walk
 from porter.frameworks.tf_graph.nodes import NO_DATAFLOW
 from porter.frameworks.tf_graph.operations import is_setting
 from porter.running.calling import into_model
-from porter.running.operations import Operations, call_model, source_line
-from porter.running.trace import Trace
+from porter.running.operations import Made, OperationSink, SinkMaker, call_model, source_line
+from porter.running.survey import Operation
 from porter.support.arrays import Array, Inputs, copied
 
 _NOT_NUMBERS = ("resource", "variant", "string")
@@ -27,11 +28,13 @@ def _holds_numbers(tensor: Any) -> bool:
 
 
 def _view(tensor: Any) -> Array | None:
+    if isinstance(tensor, np.ndarray):
+        return tensor
     return None if tf.is_tensor(tensor) and not _holds_numbers(tensor) else copied(tensor)
 
 
 class _OperationCallback:
-    def __init__(self, model: Layer, recorder: Operations) -> None:
+    def __init__(self, model: Layer, recorder: OperationSink[Any]) -> None:
         self._recorder = recorder
         self._libraries = tuple(f"{Path(str(module.__file__)).parent}{os.sep}" for module in (tf, library_of(model)))
         self._scopes = [""]
@@ -55,14 +58,15 @@ class _OperationCallback:
         arguments |= {name: value for name, value in attributes.items() if is_setting(name, value)}
         self._is_recording = True  # reading a variable is an operation too
         try:
-            if call := self._recorder.record(self._scopes[-1], label, arguments, list(filter(_holds_numbers, outputs))):
-                call.line = source_line(self._libraries)
+            line = source_line(self._libraries) if self._recorder.needs_place(label) else ""
+            operation = Operation(self._scopes[-1], label, line)
+            self._recorder.record(operation, arguments, list(filter(_holds_numbers, outputs)))
         finally:
             self._is_recording = False
 
 
-def operations(model: Layer, inputs: Inputs) -> Trace:
-    recorder = Operations(CONVENTIONS, _view)
+def watch(model: Layer, inputs: Inputs, make_sink: SinkMaker[Made]) -> Made:
+    recorder = make_sink(_view)
     for name, variable in variables(model).items():
         values = copied(variable)
         for tensor in (variable, getattr(variable, "_value", variable)):

@@ -11,6 +11,7 @@ from porter.declare.probes import Tap
 from porter.frameworks.keras import CONVENTIONS, running, tracing
 from porter.frameworks.keras.layers import Layer, intercepted, variables, walk
 from porter.running.calling import into_model
+from porter.running.operations import Made, SinkMaker
 from porter.running.outputs import pick
 from porter.running.runner import Runner, Variable, Weights
 from porter.running.trace import Call, Trace
@@ -31,12 +32,12 @@ class KerasRunner(Runner):
     def trace_second_call(self, first: Inputs, inputs: Inputs, *, inner: bool = True) -> Trace:
         return tracing.trace(self._model, inputs, None, inner, first)
 
-    def operations(self, inputs: Inputs, *, fused: bool = False) -> Trace:
+    def watch_operations(self, inputs: Inputs, make_sink: SinkMaker[Made], *, fused: bool) -> Made:
         if running.backend_of(self._model) != "tensorflow":
-            return super().operations(inputs)
-        from porter.frameworks.keras.operations import operations
+            return super().watch_operations(inputs, make_sink, fused=fused)
+        from porter.frameworks.keras import operations
 
-        return operations(self._model, inputs)
+        return operations.watch(self._model, inputs, make_sink)
 
     @contextmanager
     def seeded(self) -> Iterator[None]:

@@ -145,7 +145,11 @@ def undisturbed(model: Layer, name: str, weights: Weights | None) -> Iterator[No
     with ExitStack() as stack:
         if tf := sys.modules.get("tensorflow"):
             _run_eagerly_without_tf32(tf, model, stack)
+        if weights:
+            stack.callback(refresh_statistics, model)
         stack.enter_context(restoring_state(model, [known[key] for key in weights]))
         for key, values in weights.items():
             known[key].assign(values)
+        if weights:
+            refresh_statistics(model)
         yield

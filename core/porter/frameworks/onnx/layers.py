@@ -52,7 +52,7 @@ class OnnxLayer:
         """Describe the layer as a `Call`, leaving its inputs and outputs for the caller to fill in."""
         node = self.nodes[0]
         call, settings = Call(name_of(node), self.kind, node.op_type, CONVENTIONS, handle=self), attributes(node)
-        call.weights = {key: copied(session.initializer(name)) for key, name in self.initializers.items()}
+        call.weights = {key: copied(session.weight(name)) for key, name in self.initializers.items()}
         call.slots = slots_of(call, usual_slot)
         if self.kind == "dense" and call.slots and not settings.get("transB"):
             call.slots[0] = Slot(call.slots[0].name, ("weight",), "o i -> i o")
@@ -80,7 +80,8 @@ class OnnxLayer:
         return list(session.open(model.SerializeToString(), optimise=False).run(None, feed))
 
 
-def of_graph(graph: onnx.GraphProto, stored: Mapping[str, onnx.TensorProto]) -> list[OnnxLayer]:
+def of_graph(graph: onnx.GraphProto, stored: Mapping[str, int]) -> list[OnnxLayer]:
+    """`stored` has the number of axes of each weight."""
     readers = collections.defaultdict(list)
     for node in graph.node:
         for name in node.input:
@@ -93,7 +94,7 @@ def of_graph(graph: onnx.GraphProto, stored: Mapping[str, onnx.TensorProto]) -> 
         layer = _layer(node, stored)
         following = readers[node.output[0]]
         if node.op_type == "MatMul" and layer.initializers and len(following) == 1 and node.output[0] not in outputs:
-            biases = [name for name in following[0].input if name in stored and len(stored[name].dims) == 1]
+            biases = [name for name in following[0].input if name in stored and stored[name] == 1]
             if following[0].op_type == "Add" and biases:
                 layer = OnnxLayer(
                     "dense", [node, *following], layer.initializers | {f"{name_of(node)}.bias": biases[0]}
@@ -103,9 +104,9 @@ def of_graph(graph: onnx.GraphProto, stored: Mapping[str, onnx.TensorProto]) -> 
     return found
 
 
-def _layer(node: onnx.NodeProto, stored: Mapping[str, onnx.TensorProto]) -> OnnxLayer:
+def _layer(node: onnx.NodeProto, stored: Mapping[str, int]) -> OnnxLayer:
     kind, roles = _LAYERS.get(node.op_type, ("other", ()))
-    if kind == "dense" and (node.input[1] not in stored or len(stored[node.input[1]].dims) != 2):
+    if kind == "dense" and (node.input[1] not in stored or stored[node.input[1]] != 2):
         kind, roles = "other", ()
     named = zip(roles, node.input[1:], strict=False)
     return OnnxLayer(kind, [node], {f"{name_of(node)}.{role}": name for role, name in named if name in stored})

@@ -1,7 +1,8 @@
 """Trace and tap an ONNX file."""
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ import onnx
 from porter.declare.probes import Tap
 from porter.frameworks.onnx import CONVENTIONS, layers
 from porter.frameworks.onnx.session import Session, numpy_dtype
-from porter.running.operations import Node, Operations, of_graph
+from porter.running.operations import Made, Node, SinkMaker, of_graph
 from porter.running.outputs import joined_samples
 from porter.running.runner import Runner, Weights
 from porter.running.trace import Call, Trace
@@ -42,6 +43,12 @@ class OnnxRunner(Runner):
 
     def input_shapes(self) -> list[tuple[int | None, ...]]:
         return [tuple(size.dim_value or None for size in fed.shape.dim) for fed in self._session.inputs.values()]
+
+    def declares(self, inputs: Inputs) -> bool:
+        feed = self._feed(inputs)
+        if self._session.fixed_batch() == 1:
+            feed = {name: values[:1] if values.ndim else values for name, values in feed.items()}
+        return self._session.declares(feed)
 
     def unexercised(self) -> list[str]:
         needed = set(self._tapped)
@@ -100,7 +107,17 @@ class OnnxRunner(Runner):
 
     @cached_property
     def _layers(self) -> list[layers.OnnxLayer]:
-        return layers.of_graph(self._graph, self._session.initializers)
+        return layers.of_graph(self._graph, self._session.ranks())
+
+    @contextmanager
+    def amplified(self, names: Collection[str], gain: float) -> Iterator[None]:
+        stored = {name for layer in self._layers for key, name in layer.initializers.items() if key in names}
+        before = self._session
+        self._session = before.with_initializers({name: before.weight(name) * gain for name in stored})
+        try:
+            yield
+        finally:
+            self._session = before
 
     def _with_weights(self, weights: Weights) -> "OnnxRunner":
         stored = {key: name for layer in self._layers for key, name in layer.initializers.items()}
@@ -133,13 +150,13 @@ class OnnxRunner(Runner):
                 calls.append(Call(name, "output", "output", CONVENTIONS, parents, [values[name]], [values[name]]))
         return Trace(calls, named=True)
 
-    def operations(self, inputs: Inputs, *, fused: bool = False) -> Trace:
-        feed, recorder = self._feed(inputs), Operations(CONVENTIONS, np.asarray)
+    def watch_operations(self, inputs: Inputs, make_sink: SinkMaker[Made], *, fused: bool) -> Made:
+        feed, recorder = self._feed(inputs), make_sink(np.asarray)
         values = self._values(feed, inner=True)
         for name, stored in self.weights().items():
             values[name] = stored
             if stored.size > 1 and stored.dtype.kind == "f":
-                recorder.weight(stored, name, stored)
+                recorder.weight(stored, name)
         recorder.inputs({name: values[name] for name in feed if name in values})
         nodes = [
             Node(layers.name_of(node), node.op_type, list(_reads(node)), node.output, layers.attributes(node))

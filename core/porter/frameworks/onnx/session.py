@@ -1,6 +1,7 @@
 """Run an ONNX file in onnxruntime. Inner tensors are tapped on a copy in memory; the file is not changed."""
 
 import copy
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,10 +18,22 @@ from porter.support.arrays import Array
 _SMALL = 128
 # A lean session lets go of external weights larger than this after each run, so two models do not add up.
 _HEAVY = 1 << 30
+_UNPACKING = ("DequantizeLinear", "Cast", "Transpose", "Identity")
 
 
 class RuntimeFailed(RunFailed):
     """onnxruntime refused the model or its input."""
+
+
+def _in_short(error: Exception) -> str:
+    """The runtime's message, without the place in its own C++ code."""
+    message = " ".join(str(error).split())
+    return re.sub(r"/\S+\.(cc|h):\d+ .*?\) (?=\w)(.*? was false\. )?", "", message)[:400]
+
+
+def _failing_node(error: Exception) -> str | None:
+    named = re.search(r"node\. Name:'([^']+)'", str(error))
+    return named[1] if named else None
 
 
 def numpy_dtype(declared: onnx.TypeProto.Tensor) -> np.dtype[Any]:
@@ -45,6 +58,12 @@ class Session:
             value.name: value.type.tensor_type for value in graph.input if value.name not in self.initializers
         }
         self.outputs = [value.name for value in graph.output]
+        #: The nodes that only unpack a stored weight, by their outputs.
+        self.unpacking: dict[str, onnx.NodeProto] = {}
+        for node in graph.node:
+            is_stored = all(name in self.initializers or name in self.unpacking for name in node.input if name)
+            if node.op_type in _UNPACKING and is_stored and node.output[0] not in self.outputs:
+                self.unpacking[node.output[0]] = node
         self._sessions: dict[tuple[str, ...], onnxruntime.InferenceSession] = {}
         if mend:
             self._mend()
@@ -63,13 +82,36 @@ class Session:
             if tensor.name in replaced:
                 dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
                 tensor.CopyFrom(onnx.numpy_helper.from_array(replaced[tensor.name].astype(dtype), tensor.name))
+        for name in replaced.keys() & self.unpacking.keys():
+            other.graph.node.remove(self.unpacking[name])
+            values = replaced[name].astype(self.weight(name).dtype)
+            other.graph.initializer.append(onnx.numpy_helper.from_array(values, name))
         session = copy.copy(self)
+        session.unpacking = {name: node for name, node in self.unpacking.items() if name not in replaced}
         session.model, session._sessions, session._is_changed = other, {}, True
         session.initializers = {tensor.name: tensor for tensor in other.graph.initializer}
         return session
 
     def initializer(self, name: str) -> Array:
         return onnx.numpy_helper.to_array(self.initializers[name], str(self._folder))
+
+    def weight(self, name: str) -> Array:
+        """An initializer, or what the graph unpacks from one."""
+        if name not in self.unpacking:
+            return self.initializer(name)
+        from onnx.reference import ReferenceEvaluator
+
+        node = self.unpacking[name]
+        stored = {fed: self.weight(fed) for fed in node.input if fed}
+        (unpacked,) = ReferenceEvaluator(node).run(None, stored)
+        return np.asarray(unpacked)
+
+    def ranks(self) -> dict[str, int]:
+        """The number of axes of each weight."""
+        ranks = {name: len(tensor.dims) for name, tensor in self.initializers.items()}
+        for name, node in self.unpacking.items():
+            ranks[name] = ranks[node.input[0]]
+        return ranks
 
     def open(self, model: bytes | str, *, optimise: bool) -> onnxruntime.InferenceSession:
         options = onnxruntime.SessionOptions()
@@ -104,7 +146,7 @@ class Session:
             if inner:
                 found.update(zip(inner, self._tapping(tuple(inner)).run(inner, dict(feed)), strict=True))
         except Exception as error:  # the runtime's errors share no base class
-            raise RuntimeFailed(" ".join(str(error).split())[:400]) from None
+            raise RuntimeFailed(_in_short(error), at=_failing_node(error)) from None
         finally:
             if self._is_heavy:
                 self._sessions.clear()
@@ -119,6 +161,27 @@ class Session:
                 shape = [size.dim_value or like.get(axis, 1) for axis, size in enumerate(declared.shape.dim)]
                 complete[name] = np.ones(shape, numpy_dtype(declared))
         return complete
+
+    def declares(self, feed: Mapping[str, Array]) -> bool:
+        """Whether the arrays have the declared shapes, with one length for all the axes that share a name."""
+        named: dict[str, float] = {}
+        for name, values in feed.items():
+            declared = self.inputs[name]
+            if not declared.HasField("shape"):
+                continue
+            if len(declared.shape.dim) != values.ndim:
+                return False
+            for size, length in zip(declared.shape.dim, values.shape, strict=True):
+                if size.dim_value > 0 and size.dim_value != length:
+                    return False
+                if not size.dim_param:
+                    continue
+                # torch's exporter writes an axis that must be a multiple as, for example, 32*h.
+                multiple = re.fullmatch(r"(?:(\d+)\*)?([^*/+]+)", size.dim_param)
+                base = length / int(multiple[1] or 1) if multiple else 0.5
+                if not multiple or base % 1 or named.setdefault(multiple[2], base) != base:
+                    return False
+        return True
 
     def fixed_batch(self) -> int | None:
         """The input with the most axes tells."""

@@ -13,7 +13,7 @@ from porter.frameworks.tf_graph.operations import operations
 from porter.frameworks.tf_graph.saved import SavedGraph
 from porter.frameworks.tf_graph.steps import Grouping, NodeGroup, can_be_traced, is_number
 from porter.running.calling import NotSupported, RunFailed
-from porter.running.operations import Operations, of_graph
+from porter.running.operations import Made, SinkMaker, of_graph
 from porter.running.outputs import joined_samples
 from porter.running.runner import Runner, Weights
 from porter.running.trace import Call, Trace
@@ -122,17 +122,17 @@ class SavedGraphRunner(Runner):
         used = dict.fromkeys(name for call in calls for name in call.weights)
         return Trace(calls, model.ends.named, list(used))
 
-    def operations(self, inputs: Inputs, *, fused: bool = False) -> Trace:
+    def watch_operations(self, inputs: Inputs, make_sink: SinkMaker[Made], *, fused: bool) -> Made:
         model, feed = self._model, self._feed(inputs)
         if not self.conventions.shows_layers:
-            return super().operations(inputs)
+            return super().watch_operations(inputs, make_sink, fused=fused)
         nodes = list(operations(model.nodes))
         used = {tensor for node in nodes for tensor in node.inputs} | {*model.ends.outputs.values()}
         wanted = [tensor for tensor in used if is_number(model.tensor(tensor).dtype)]
         live = downstream(model.nodes, list(model.ends.inputs.values()))
         values = self._run([tensor for tensor in wanted if node_of(tensor) not in live], {}, None)
         values |= self._run_batch([tensor for tensor in wanted if node_of(tensor) in live], feed, None)
-        recorder = Operations(self.conventions, np.asarray)
+        recorder = make_sink(np.asarray)
         for name, stored in self.weights().items():
             recorder.weight(values.setdefault(f"{name}:0", stored), name, stored)
         recorder.inputs({name: values[tensor] for name, tensor in model.ends.inputs.items() if tensor in values})

@@ -1,7 +1,8 @@
 """Record the single operations of a torch module, at the dispatcher. That takes no hooks, and sees scripts too."""
 
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from porter.frameworks.torch import CONVENTIONS, running
 from porter.running.calling import into_model
-from porter.running.operations import Operations, call_model, model_frames, source_line
+from porter.running.operations import Made, OperationSink, SinkMaker, call_model, model_frames, source_line
+from porter.running.recorder import Recorder
+from porter.running.survey import Operation
 from porter.running.trace import Trace
 from porter.support.arrays import Array, Inputs, copied
 
@@ -34,52 +37,104 @@ _NO_MEANING = (
 )
 
 
-def _view(tensor: Any) -> Array:
-    is_plain = torch.is_tensor(tensor) and tensor.dtype == torch.float32 and tensor.device.type == "cpu"
+def _view(tensor: Any) -> Array | None:
+    if not torch.is_tensor(tensor):
+        return copied(tensor)
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized or tensor.is_meta:
+        return None
+    is_plain = tensor.dtype in (torch.float32, torch.int64) and tensor.device.type == "cpu"
     return tensor.detach().numpy() if is_plain else copied(tensor)
 
 
 class _DispatchWatcher(TorchDispatchMode):
-    def __init__(self, model: nn.Module, recorder: Operations) -> None:
+    """It knows which module and which line of the model's code an operation comes from."""
+
+    def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self._recorder = recorder
         self._names: dict[int, str] = {id(module): name for name, module in model.named_modules()}
 
-    def _scope(self) -> str:
-        for frame in model_frames():
-            if frame.f_code.co_varnames[:1] == ("self",) and id(frame.f_locals.get("self")) in self._names:
-                return self._names[id(frame.f_locals["self"])]
-        return ""
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Nothing is compiled while it watches, and importing the compiler only to disable it takes a second."""
+        return False
+
+    def _located(self, label: str) -> Operation:
+        frames = (frame for frame in model_frames() if frame.f_code.co_varnames[:1] == ("self",))
+        owners = (id(frame.f_locals.get("self")) for frame in frames)
+        scope = next((self._names[owner] for owner in owners if owner in self._names), "")
+        return Operation(scope, label, source_line(_LIBRARY))
+
+
+class _Recording(_DispatchWatcher):
+    def __init__(self, model: nn.Module, sink: OperationSink[Any]) -> None:
+        super().__init__(model)
+        self._sink = sink
 
     def __torch_dispatch__(self, function: Any, _: object, positional: Any = (), named: Any = None) -> object:
         result = into_model(function, *positional, **(named or {}))
-        label, parameters = function.overloadpacket.__name__, function._schema.arguments
-        if any(word in label for word in _NO_DATAFLOW):
+        name, parameters = function.overloadpacket.__name__, function._schema.arguments
+        if any(word in name for word in _NO_DATAFLOW):
             return result
         given = {parameter.name: value for parameter, value in zip(parameters, positional, strict=False)}
         arguments = {name: value for name, value in (given | (named or {})).items() if name not in _NO_MEANING}
         written = positional[0] if positional and result is positional[0] else None
-        scope = self._scope()
-        if call := self._recorder.record(scope, label.strip("_"), arguments, result):
-            call.line, call.in_place = source_line(_LIBRARY), written is not None
+        label = name.strip("_")
+        operation = self._located(label) if self._sink.needs_place(label) else Operation("", label)
+        self._sink.record(operation, arguments, result, in_place=written is not None)
         # Writing into a view changes the tensor that it is part of.
         if written is not None and written._base is not None:
-            self._recorder.record(scope, "update", {"whole": written._base, "part": written}, written._base)
+            update = Operation(operation.scope, "update")
+            self._sink.record(update, {"whole": written._base, "part": written}, written._base)
         return result
 
 
-def operations(model: nn.Module, inputs: Inputs, *, fused: bool) -> Trace:
+class _Skipping(_DispatchWatcher):
+    """It has some operations pass their first operand on unchanged, in whichever module they run."""
+
+    def __init__(self, model: nn.Module, skipped: Collection[Operation]) -> None:
+        super().__init__(model)
+        self._skipped = {_in_any_block(operation) for operation in skipped}
+        self._labels = {operation.label for operation in skipped}
+
+    def __torch_dispatch__(self, function: Any, _: object, positional: Any = (), named: Any = None) -> object:
+        label = function.overloadpacket.__name__.strip("_")
+        if label in self._labels and _in_any_block(self._located(label)) in self._skipped:
+            return positional[0] if function._schema.is_mutable else into_model(positional[0].clone)
+        return into_model(function, *positional, **(named or {}))
+
+
+def _in_any_block(operation: Operation) -> Operation:
+    return operation._replace(scope=re.sub(r"\d+", "", operation.scope))
+
+
+def _unfused(stack: ExitStack) -> None:
+    stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+    stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+    torch.backends.mha.set_fastpath_enabled(False)
+
+
+def watch(model: nn.Module, inputs: Inputs, make_sink: SinkMaker[Made], *, fused: bool) -> Made:
     model = running.uncompiled(model)
-    recorder = Operations(CONVENTIONS, _view)
+    sink = make_sink(_view)
     for name, tensor in running.state_of(model).items():
-        recorder.weight(tensor, name, _view(tensor))
+        sink.weight(tensor, name)
     tensors = running.as_tensors(model, inputs)
-    recorder.inputs(tensors if isinstance(inputs, Mapping | tuple) else next(iter(tensors)))
+    sink.inputs(tensors if isinstance(inputs, Mapping | tuple) else next(iter(tensors)))
     with running.undisturbed(model), ExitStack() as stack:
+        running.run_eagerly(stack)
         if not fused:
-            stack.enter_context(sdpa_kernel(SDPBackend.MATH))
-            stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
-            torch.backends.mha.set_fastpath_enabled(False)
-        with _DispatchWatcher(model, recorder):
+            _unfused(stack)
+        with _Recording(model, sink):
             result = call_model(lambda: running.call(model, tensors))
-    return recorder.finish(result)
+    return sink.finish(result)
+
+
+def outputs_without(model: nn.Module, inputs: Inputs, skipped: Collection[Operation]) -> Trace:
+    model = running.uncompiled(model)
+    tensors = running.as_tensors(model, inputs)
+    with running.undisturbed(model), ExitStack() as stack:
+        running.run_eagerly(stack)
+        _unfused(stack)
+        with _Skipping(model, skipped):
+            result = call_model(lambda: running.call(model, tensors))
+    return Recorder(CONVENTIONS).finish(result)

@@ -1,7 +1,7 @@
 """Run and tap a torch module."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,11 +12,13 @@ from torch import nn
 
 from porter.declare.inputs.kind import Example
 from porter.declare.probes import Tap
-from porter.frameworks.torch import CONVENTIONS, running, tapping, tracing
+from porter.frameworks.torch import CONVENTIONS, decoding, running, tapping, tracing
 from porter.running import nudging
 from porter.running.calling import into_model
+from porter.running.operations import Made, SinkMaker
 from porter.running.outputs import pick
 from porter.running.runner import LowRank, Runner, Variable, Weights
+from porter.running.survey import Operation
 from porter.running.trace import Call, Trace
 from porter.support.arrays import Array, Inputs, copied
 from porter.support.errors import PorterError
@@ -38,10 +40,34 @@ class TorchRunner(Runner):
     def trace_second_call(self, first: Inputs, inputs: Inputs, *, inner: bool = True) -> Trace:
         return tracing.trace(self._model, inputs, None, inner, first)
 
-    def operations(self, inputs: Inputs, *, fused: bool = False) -> Trace:
-        from porter.frameworks.torch.operations import operations
+    def watch_operations(self, inputs: Inputs, make_sink: SinkMaker[Made], *, fused: bool) -> Made:
+        from porter.frameworks.torch import operations
 
-        return operations(self._model, inputs, fused=fused)
+        return operations.watch(self._model, inputs, make_sink, fused=fused)
+
+    def outputs_without(self, inputs: Inputs, skipped: Collection[Operation]) -> Trace:
+        from porter.frameworks.torch import operations
+
+        return operations.outputs_without(self._model, inputs, skipped)
+
+    def entry_point(self) -> Callable[..., object]:
+        forward: Callable[..., object] = running.uncompiled(self._model).forward
+        return forward
+
+    def has_cache(self) -> bool:
+        return not isinstance(self._model, torch.jit.ScriptModule) and decoding.has_cache(self._model)
+
+    def stepping(self) -> AbstractContextManager[None]:
+        return decoding.stepping(self._model) if self.has_cache() else nullcontext()
+
+    @contextmanager
+    def amplified(self, names: Collection[str], gain: float) -> Iterator[None]:
+        tensors = self._tensors()
+        with ExitStack() as stack:
+            for tensor in {id(tensors[name]): tensors[name] for name in names}.values():
+                stack.callback(setattr, tensor, "data", tensor.data)
+                tensor.data = tensor.data * gain
+            yield
 
     def restoring_state(self) -> AbstractContextManager[None]:
         return running.undisturbed(self._model)

@@ -1,5 +1,6 @@
 """Call a torch module on numpy inputs, and leave it as it was."""
 
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import TypeAlias
@@ -50,6 +51,12 @@ def with_update(update: LowRank, _: nn.Module, inputs: Sequence[torch.Tensor], o
 def uncompiled(model: nn.Module) -> nn.Module:
     """What `torch.compile` was given."""
     return getattr(model, "_orig_mod", model)
+
+
+def run_eagerly(stack: ExitStack) -> None:
+    """Until the stack closes. Compiled parts would take porter's hooks into their graphs."""
+    if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
 
 
 def _without_tf32(stack: ExitStack) -> None:

@@ -2,7 +2,6 @@
 
 import copy
 import re
-import sys
 from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
@@ -190,9 +189,7 @@ def trace(model: nn.Module, inputs: Inputs, weights: Weights | None, inner: bool
         if first is not None:
             running.call(model, running.as_tensors(model, first))
         if inner and not isinstance(model, torch.jit.ScriptModule):
-            # Compiled parts would take the hooks into their graphs.
-            if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            running.run_eagerly(stack)
             for name, tensor in state_of(model).items():
                 recorder.weight(tensor, name, tensor)
                 first_names.setdefault(id(tensor), name)

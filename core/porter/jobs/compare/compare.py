@@ -9,6 +9,7 @@ from porter.catalogue.registry import Registry
 from porter.diagnosis.explain import traced_report
 from porter.proof import cases
 from porter.proof.driver import prove
+from porter.proof.hunt.budget import factor_for
 from porter.proof.traced import TracedComparison, TracedSource
 from porter.verdict.report import Report
 from porter.verdict.standard import standard_for
@@ -23,6 +24,7 @@ def compare(
     tolerance: float | None = None,
     outputs: Sequence[str] | None = None,
     only_given_inputs: bool = False,
+    budget: float = 1,
     start: Sequence[str] | None = None,
     end: Sequence[str] | None = None,
     weights: str | os.PathLike[str] | None = None,
@@ -41,5 +43,5 @@ def compare(
     source_runner, target_runner = runners
     standard = standard_for(tolerance)
     comparison = TracedComparison(TracedSource(source_runner, batches), target_runner, standard, outputs=chosen)
-    with prove(comparison, standard, only_given_inputs=only_given_inputs) as proof:
+    with prove(comparison, standard, budget=factor_for(budget, only_given_inputs=only_given_inputs)) as proof:
         return traced_report(proof)

@@ -52,6 +52,7 @@ def run(
     plugin: Path | None,
     force: bool,
     only_given_inputs: bool,
+    budget: float,
     opening: Opening,
 ) -> tuple[Match, dict[str, Path | None]]:
     """Weights are written only if they are proven. The map is kept whenever they were all placed."""
@@ -94,6 +95,7 @@ def run(
             hints=hints,
             tolerance=tolerance,
             only_given_inputs=only_given_inputs,
+            budget=budget,
         )
         if not found.placed:
             return found, {"output": None, "key_map_file": None, "plugin": None}

@@ -21,6 +21,7 @@ from porter.mapping.names import brief
 from porter.mapping.plan import PlanStep
 from porter.proof import cases, target_layout, unreached
 from porter.proof.driver import in_float32, prove
+from porter.proof.hunt.budget import factor_for
 from porter.proof.traced import TracedComparison, TracedModel, TracedSource
 from porter.running.runner import Runner
 from porter.running.trace import Trace
@@ -79,6 +80,7 @@ def match(
     hints: Mapping[str, str] | None = None,
     tolerance: float | None = None,
     only_given_inputs: bool = False,
+    budget: float = 1,
     start: Sequence[str] | None = None,
     end: Sequence[str] | None = None,
     weights: str | os.PathLike[str] | None = None,
@@ -88,7 +90,7 @@ def match(
     The source may be the path or `hf://` name of a saved model, with `start`, `end` and `weights` as in `compare`.
     """
     registry = Registry()
-    standard = standard_for(tolerance)
+    standard, factor = standard_for(tolerance), factor_for(budget, only_given_inputs=only_given_inputs)
     source_runner, target_runner = _runners(registry, source, target, models.opening(start, end, weights))
     with source_runner.in_inference() as source_was_training, target_runner.in_inference() as target_was_training:
         progress.say("Tracing both models")
@@ -114,7 +116,7 @@ def match(
         with (
             _set_aside(theirs, source_runner),
             _set_aside(search.target, target_runner),
-            prove(comparison, standard, only_given_inputs=only_given_inputs) as proof,
+            prove(comparison, standard, budget=factor) as proof,
         ):
             result.report = traced_report(proof)
         result._runs = (

@@ -96,7 +96,9 @@ class Search:
         self._follow_flattening()
         before = self._kept()
         try:
-            trials = Trials(self._runner, self._inputs, self._tolerance)
+            trials = Trials(
+                self._runner, self._inputs, self._tolerance, self.source.consumers() | self.target.consumers()
+            )
             trials.load(self._pairs(self.groups))
             self.groups = self._with(trials.settle(ready))
         finally:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from porter.jobs.match.folds import norm_after
 from porter.jobs.match.open_choices import OpenChoice, Option
 from porter.jobs.match.placement import Pairs, place
+from porter.jobs.match.roles import role_of
 from porter.jobs.match.unit import WeightUnit
 from porter.proof import views
 from porter.running import recorder
@@ -34,7 +35,9 @@ class _Answer(NamedTuple):
 class Trials:
     """Tries pairings by overwriting the target's weights. The caller must restore them."""
 
-    def __init__(self, runner: Runner, inputs: Inputs, tolerance: float) -> None:
+    def __init__(self, runner: Runner, inputs: Inputs, tolerance: float, consumers: Mapping[Call, list[Call]]) -> None:
+        """`consumers` holds the calls of both models."""
+        self._consumers = consumers
         self._runner = runner
         self._inputs = inputs
         self._tolerance = tolerance
@@ -102,16 +105,26 @@ class Trials:
         # The target has a fault here or upstream. The nearest plain option lets the proof show where.
         if carried:
             return carried._replace(agrees=False)
+        by_roles = [option for option in plain if self._keeps_roles(choice, option)]
+        if len(by_roles) == 1 and not errors[best] < _CLEARLY**2 * errors[by_roles[0]]:
+            return _Answer(by_roles[0], agrees=False, is_clear=True)
         nearest = min(plain, key=errors.__getitem__)
         if all(unit.whole for group in choice.groups for unit in group.units):
             nearest = plain[0]
         best = best if errors[best] < _CLEARLY * errors[nearest] else nearest
         return _Answer(best, agrees=False, is_clear=bool(choice.fused) or _stands_out(best, errors))
 
+    def _keeps_roles(self, choice: OpenChoice, option: Option) -> bool:
+        """Whether each layer is used as its partner is, as a query or a gate for example."""
+        pairs = choice.apply(option).items()
+        return all(
+            role_of(ours.call, self._consumers) == role_of(theirs.call, self._consumers) for ours, theirs in pairs
+        )
+
 
 def _stands_out(best: Option, errors: Mapping[Option, float]) -> bool:
     rivals = [error for option, error in errors.items() if option.pairing != best.pairing]
-    return not rivals or max(errors[best], views.ROUNDING / 10) < _CLEARLY * min(rivals) < math.inf
+    return not rivals or max(errors[best], views.ROUNDING / 10) < _CLEARLY * min(rivals)
 
 
 def _error(theirs: Call, ours: Call) -> float:

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from porter.declare.inputs.batch import Batch
-from porter.declare.inputs.derived import Variants, other_values
+from porter.declare.inputs.batch import Batch, CallOrder
 from porter.frameworks.onnx.session import RuntimeFailed, Session
 from porter.jobs.onnx import samples
 from porter.jobs.onnx.edited_graph import EditedGraph, Place, label, reads
 from porter.proof.comparison import Comparison, Look, Oracle, Side
 from porter.proof.driver import Proof, prove
+from porter.proof.hunt.lead import Lead
 from porter.running.nudging import nudged_inputs
 from porter.running.worker import Pending
 from porter.support.arrays import Array
@@ -140,8 +140,9 @@ def _joined(parts: list[Array], place: Place | None, size: int, count: int) -> A
 
 
 class _Edited(Side[Tensors]):
-    def __init__(self, path: Path, probes: "_EditComparison") -> None:
+    def __init__(self, path: Path, probes: "_EditComparison", *, is_changed: bool) -> None:
         self._session = Session(path, lean=True)
+        self._is_changed = is_changed
         self._names = [*probes.inner, *probes.outputs]
 
     def start(self, batch: Batch, look: Look) -> Pending[Tensors]:
@@ -152,6 +153,10 @@ class _Edited(Side[Tensors]):
                 raise
             raise _Refuted(Cause("unknown", f"the edited model does not run: {failure}")) from None
         return lambda: {name: _as_array(value) for name, value in found.items()}
+
+    def declares(self, batch: Batch) -> bool:
+        """Only an edit that changes the function on purpose may narrow what the model takes."""
+        return not self._is_changed
 
 
 class _EditComparison(Comparison[Tensors, Tensors]):
@@ -186,7 +191,10 @@ class _EditComparison(Comparison[Tensors, Tensors]):
         }
         self.moved: dict[str, float | None] = {}
         self._seen: list[tuple[Tensors, Tensors]] = []
-        super().__init__(_Original(draft, original, self, guesses), _Edited(edited, self))
+        oracle = _Original(draft, original, self, guesses)
+        first = _fed(next(oracle.batches()))
+        self._flags = {name: values for name, values in first.items() if values.dtype == bool and values.size == 1}
+        super().__init__(oracle, _Edited(edited, self, is_changed=bool(draft.changed)))
 
     def pairs(self, expected: Tensors, actual: Tensors, look: Look) -> list[Pair]:
         # The runs that measure noise or look for trouble say nothing about the edits' own effect.
@@ -213,28 +221,26 @@ class _EditComparison(Comparison[Tensors, Tensors]):
             for name, origin in (steady | outputs).items()
         ]
 
-    def derived(self, batch: Batch) -> Iterable[Variants]:
-        yield from self._other_values(batch)
-        feed = _fed(batch)
-        # A flag chooses between the branches of an If.
-        for name, values in feed.items():
-            if values.dtype == bool and values.size == 1:
-                yield [replace(batch, inputs=feed | {name: np.asarray(~values)}, case=f"the other value of {name}")]
-
-    def _other_values(self, batch: Batch) -> Iterator[Variants]:
-        """Derive inputs with each one's batch axis in front, and keep those that the edited model declares."""
+    def with_samples_first(self, batch: Batch) -> Batch:
         feed = _fed(batch)
         axes = {name: axis for name, axis in self._input_axes.items() if feed[name].ndim}
-        if not axes:
-            return
-        in_front = replace(batch, inputs={name: np.moveaxis(feed[name], axis, 0) for name, axis in axes.items()})
-        for variants in other_values(in_front):
-            whole = []
-            for variant in variants:
-                inputs = feed | {name: np.moveaxis(values, 0, axes[name]) for name, values in _fed(variant).items()}
-                if samples.fit(self._inputs, inputs):
-                    whole.append(replace(variant, inputs=inputs))
-            yield whole
+        moved = {name: np.moveaxis(feed[name], axis, 0) for name, axis in axes.items()}
+        return replace(batch, inputs=moved or feed)
+
+    def as_given(self, variant: Batch, given: Batch) -> Batch | None:
+        """Keep only the variants that the edited model declares."""
+        inputs = _fed(given)
+        for name, values in _fed(variant).items():
+            inputs[name] = np.moveaxis(values, 0, self._input_axes.get(name, 0)) if values.ndim else values
+        is_new = variant.order is CallOrder.FIRST
+        return replace(variant, inputs=inputs) if is_new and samples.fit(self._inputs, inputs) else None
+
+    def leads(self, batch: Batch) -> Iterable[Lead]:
+        """A flag chooses between the branches of an If. It has no samples, so the hunt did not get it."""
+        for name, values in self._flags.items():
+            if name not in _fed(batch):
+                flipped = _fed(batch) | {name: np.asarray(~values)}
+                yield Lead("flags", [replace(batch, inputs=flipped, case=f"the other value of {name}")])
 
     def _comparable(self, origin: str, expected: Array, actual: Array) -> bool:
         """An inner tensor need not be finite, or have its samples on a known axis."""
@@ -257,10 +263,6 @@ class _EditComparison(Comparison[Tensors, Tensors]):
             if first[name].shape == last[name].shape
         ]
         tally.observe(both_runs, afresh=True)
-        # Only an edit that changes the function on purpose may narrow what the model takes.
-        if proof.rejected_by_target and not self._draft.changed:
-            case, failure = next(iter(proof.rejected_by_target.items()))
-            tally.refute(Cause("unknown", f"only the original runs on {case}: {failure}"))
         if not tally.is_passing:
             return
         if not any(relative_error(first[name], last[name]) for name in self.outputs):
@@ -271,12 +273,12 @@ class _EditComparison(Comparison[Tensors, Tensors]):
 
 
 def prove_edit(
-    draft: EditedGraph, original: Path, edited: Path, guesses: Iterable[list[Tensors]], *, only_given_inputs: bool
+    draft: EditedGraph, original: Path, edited: Path, guesses: Iterable[list[Tensors]], *, budget: float
 ) -> tuple[Report, dict[str, float | None]]:
     """Give the report, and the relative change of each output that was changed on purpose."""
     comparison = _EditComparison(draft, original, edited, guesses)
     try:
-        with prove(comparison, WithinNoise(), only_given_inputs=only_given_inputs) as proof:
+        with prove(comparison, WithinNoise(), budget=budget) as proof:
             return proof.report(), comparison.moved
     except _Refuted as error:
         return error.report, comparison.moved

@@ -15,6 +15,7 @@ from porter.jobs.onnx import operators, preprocessing, rewiring, samples, storag
 from porter.jobs.onnx.batch import resize
 from porter.jobs.onnx.edited_graph import EditedGraph
 from porter.jobs.onnx.edits import Edit
+from porter.proof.hunt.budget import factor_for
 from porter.support import progress, reads, requirements
 from porter.support.arrays import Array
 from porter.support.errors import PorterError, typed
@@ -62,6 +63,7 @@ def edit(
     verify: bool = True,
     force: bool = False,
     only_given_inputs: bool = False,
+    budget: float = 1,
 ) -> Edited:
     """Apply the edits in order. `inputs` is an .npy or .npz for the edited model; else they are made up."""
     if not edits:
@@ -94,7 +96,9 @@ def edit(
 
             progress.say("Running both models")
             feeds = _feeds(draft, edits, inputs, only_given=only_given_inputs)
-            report, moved = prove_edit(draft, source.path, path, feeds, only_given_inputs=only_given_inputs)
+            report, moved = prove_edit(
+                draft, source.path, path, feeds, budget=factor_for(budget, only_given_inputs=only_given_inputs)
+            )
             result = Edited(report, moved=moved)
         if result.passed is not False:
             hand_over(output, stage)

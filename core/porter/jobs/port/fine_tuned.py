@@ -62,7 +62,7 @@ def port(
         tolerance=request.tolerance,
         verify=request.verify,
         force=request.force,
-        only_given_inputs=request.only_given_inputs,
+        budget=request.budget,
         rewrite=graft,
         command=("port", architecture.name, "--to", flavour.name),
     )

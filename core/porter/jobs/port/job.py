@@ -202,7 +202,7 @@ class _PortJob:
         standard = standard_for(request.tolerance, self._target.architecture.tolerance)
         if request.into:
             result._stock = stock.Stock()
-        with prove(comparison, standard, only_given_inputs=request.only_given_inputs) as proof:
+        with prove(comparison, standard, budget=request.budget) as proof:
             report = trials.explained_report(proof, result._plan if request.into else None)
             confirmed: set[str] = set()
             if report.passed and request.reference and target.author:

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from functools import cached_property
 
 from porter.declare.inputs.batch import Batch
-from porter.declare.inputs.derived import InputSpace
+from porter.declare.inputs.space import InputSpace
 from porter.jobs.port import activation_cache, file_model
 from porter.jobs.port.activation_cache import Cache, Computed
 from porter.jobs.port.file_model import ModelCheck

@@ -27,7 +27,8 @@ class PortRequest:
     try_stock: bool = True
     #: Whether the source's activations may come from the cache.
     cached: bool = True
-    only_given_inputs: bool = False
+    #: It multiplies the work of the hunt. With 0, only the given inputs are tried.
+    budget: float = 1
     #: For a fine-tuned model: the user's own functions and classes, by their names in the file.
     layers: Mapping[str, object] = field(default_factory=dict)
     #: Entered before such a model runs, which it does in the caller's process.

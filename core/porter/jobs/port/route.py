@@ -18,6 +18,7 @@ from porter.jobs.port.source import NotWhole, OtherNetwork
 from porter.mapping import names
 from porter.mapping.listing import listing_of
 from porter.mapping.recognise import Found
+from porter.proof.hunt.budget import factor_for
 from porter.support import progress, reads
 from porter.support.errors import PorterError, some, typed
 
@@ -80,6 +81,7 @@ def port(
     verify: bool = True,
     force: bool = False,
     only_given_inputs: bool = False,
+    budget: float = 1,
     layers: Mapping[str, object] | None = None,
 ) -> "Port | FineTuned":
     """Port a checkpoint and prove it. If the proof fails, `passed` is False and nothing is written.
@@ -96,7 +98,7 @@ def port(
         force=force,
         into=into,
         opset=opset,
-        only_given_inputs=only_given_inputs,
+        budget=factor_for(budget, only_given_inputs=only_given_inputs),
         layers=layers or {},
     )
     return run(Registry(), arch, source, from_, options, request)

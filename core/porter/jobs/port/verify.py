@@ -24,6 +24,7 @@ from porter.proof import cases
 from porter.proof.declared import DeclaredComparison, DeclaredProof, FlavourOracle, trial
 from porter.proof.driver import prove
 from porter.proof.hosted import Hosted
+from porter.proof.hunt.budget import factor_for
 from porter.support import progress, requirements
 from porter.support.errors import PorterError
 from porter.verdict.report import Cause, Report
@@ -42,7 +43,8 @@ class VerifyRequest:
     inputs: files.PathLike | None
     options: Mapping[str, object] | None
     tolerance: float | None
-    only_given_inputs: bool = False
+    #: It multiplies the work of the hunt. With 0, only the given inputs are tried.
+    budget: float = 1
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,7 @@ def verify(
     options: Mapping[str, object] | None = None,
     tolerance: float | None = None,
     only_given_inputs: bool = False,
+    budget: float = 1,
 ) -> Report:
     """Prove a checkpoint against its source. It runs with the settings in its record, or else the default ones."""
     request = VerifyRequest(
@@ -76,7 +79,7 @@ def verify(
         inputs=inputs,
         options=options,
         tolerance=tolerance,
-        only_given_inputs=only_given_inputs,
+        budget=factor_for(budget, only_given_inputs=only_given_inputs),
     )
     return run(Registry(), request)
 
@@ -116,7 +119,7 @@ def run(registry: Registry, request: VerifyRequest) -> Report:
             target.inputs_made_for = source.model
         audit = stored_weights.of_checkpoint(source, ported, target, trim=opened.trim) if source else None
         comparison = DeclaredComparison(oracle, target, trim=opened.trim, audit=audit)
-        with prove(comparison, standard, only_given_inputs=request.only_given_inputs) as proof:
+        with prove(comparison, standard, budget=request.budget) as proof:
             cause = _preprocessing_cause(proof, ported.label)
             report = proof.report().explained(cause) if cause else trials.explained_report(proof)
     notes = [ported.how_it_ran(), *ported.notes, *report.notes, *target_notes]

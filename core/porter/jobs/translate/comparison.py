@@ -11,7 +11,7 @@ import numpy as np
 
 from porter.declare.conventions import Conventions
 from porter.declare.inputs.batch import Batch
-from porter.declare.inputs.derived import InputSpace
+from porter.declare.inputs.space import InputSpace
 from porter.diagnosis.explain import traced_report
 from porter.jobs.translate import samples
 from porter.jobs.translate.draft import Draft, Drafter
@@ -137,7 +137,7 @@ def prove_translation(
 
     def report_on(batches: Batches) -> Report:
         comparison = _TranslationComparison(models, batches, standard, reference)
-        with prove(comparison, standard, only_given_inputs=request.only_given_inputs) as proof:
+        with prove(comparison, standard, budget=request.budget) as proof:
             return traced_report(proof)
 
     if given is not None:

@@ -28,7 +28,8 @@ class TranslateRequest:
     tolerance: float | None = None
     verify: bool = True
     force: bool = False
-    only_given_inputs: bool = False
+    #: It multiplies the work of the hunt. With 0, only the given inputs are tried.
+    budget: float = 1
     #: Changes each reading of the model before it is written.
     rewrite: Callable[[Network], Network] | None = None
     #: What the user would type after `porter`, and before the source.

@@ -19,6 +19,7 @@ from porter.jobs.translate.request import TranslateRequest, paths_among
 from porter.jobs.translate.translators import Translators
 from porter.mapping import names
 from porter.network.steps import Needs, Reading
+from porter.proof.hunt.budget import factor_for
 from porter.running.calling import RunFailed
 from porter.support import modules, progress, reads
 from porter.support.arrays import Array
@@ -72,6 +73,7 @@ def translate(
     verify: bool = True,
     force: bool = False,
     only_given_inputs: bool = False,
+    budget: float = 1,
 ) -> Translation:
     """Write a Keras model or a TensorFlow graph as a PyTorch class, and prove it.
 
@@ -89,7 +91,7 @@ def translate(
         tolerance=tolerance,
         verify=verify,
         force=force,
-        only_given_inputs=only_given_inputs,
+        budget=factor_for(budget, only_given_inputs=only_given_inputs),
     )
     return run(Registry(), request)
 

@@ -1,0 +1,69 @@
+"""Run a transformers decoder as `generate` does: the prompt in one pass, then token by token from its cache."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from porter.running.calling import NotSupported, into_model
+
+_SINGLE_STEPS = 3
+_BY_POSITION = ("input_ids", "position_ids", "token_type_ids")
+
+
+def has_cache(model: nn.Module) -> bool:
+    """Whether it takes ids and a cache under the names that transformers gives them, and attends to the past only."""
+    config, parameters = getattr(model, "config", None), inspect.signature(model.forward).parameters
+    if not {"input_ids", "past_key_values", "use_cache"} <= parameters.keys():
+        return False
+    is_causal = any(getattr(module, "is_causal", None) is True for module in model.modules())
+    # A classifier pools over the positions, so its steps do not add up to its whole pass.
+    gives_sequence = not type(model).__name__.endswith(("SequenceClassification", "MultipleChoice"))
+    return is_causal and gives_sequence and not getattr(config, "is_encoder_decoder", True)
+
+
+@contextmanager
+def stepping(model: nn.Module) -> Iterator[None]:
+    """Within this context, each call of the model decodes its last few tokens one by one."""
+    forward, own_forward = model.forward, vars(model).get("forward")
+
+    @functools.wraps(forward)
+    def in_steps(*positional: object, **named: object) -> object:
+        names = inspect.signature(forward).parameters
+        return _in_steps(forward, dict(zip(names, positional, strict=False)) | named)
+
+    vars(model)["forward"] = in_steps
+    try:
+        yield
+    finally:
+        del vars(model)["forward"]
+        if own_forward:
+            vars(model)["forward"] = own_forward
+
+
+def _in_steps(forward: Callable[..., Any], arguments: Mapping[str, Any]) -> object:
+    ids = arguments.get("input_ids")
+    if ids is None or ids.ndim != 2 or ids.shape[1] < 2 or not arguments.keys() <= {*_BY_POSITION, "attention_mask"}:
+        raise NotSupported("only a sequence of token ids can be decoded step by step")
+    length = ids.shape[1]
+    ends = range(max(length - _SINGLE_STEPS, 1), length + 1)
+    cache, steps = None, []
+    for start, end in zip([0, *ends], ends, strict=False):
+        step = {name: value[:, start if name in _BY_POSITION else 0 : end] for name, value in arguments.items()}
+        result = into_model(forward, **step, past_key_values=cache, use_cache=True)
+        if not isinstance(result, Mapping) or (cache := result.get("past_key_values")) is None:
+            raise NotSupported("the model does not return its cache under the name past_key_values")
+        steps.append({name: value for name, value in result.items() if name != "past_key_values"})
+    return {name: _joined([step[name] for step in steps], length) for name in steps[0]}
+
+
+def _joined(parts: list[Any], length: int) -> object:
+    if isinstance(parts[0], tuple):
+        return tuple(_joined(list(column), length) for column in zip(*parts, strict=True))
+    if not all(torch.is_tensor(part) and part.ndim == 3 for part in parts) or sum(p.shape[1] for p in parts) != length:
+        raise NotSupported("the model has an output that is not one row for each token")
+    return torch.cat(parts, 1)

@@ -1,0 +1,1 @@
+"""The search for inputs on which a dormant fault wakes."""

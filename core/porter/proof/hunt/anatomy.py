@@ -1,0 +1,140 @@
+"""Tell what each array of a batch stands for, so that a derived input is one that real use could bring."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+
+import numpy as np
+
+from porter.declare.inputs.batch import Batch
+from porter.running.survey import Survey, input_key
+from porter.support.arrays import Array, each, is_pixels, listed, sample_count
+
+# A mask that is added to the scores hides with a value below this.
+_HIDING = -9e3
+# A larger table holds words, some of which have a meaning of their own.
+_FEW_ROWS = 16
+
+
+class Role(Enum):
+    #: Measurements, such as pixels, sound or features.
+    SIGNAL = auto()
+    #: Rows of a table.
+    IDS = auto()
+    #: One value for each step of each sample, which says whether that step is padding.
+    MASK = auto()
+    #: The numbers of the steps.
+    POSITIONS = auto()
+    #: For each sample, the number of its steps that are no padding.
+    LENGTHS = auto()
+    OTHER = auto()
+
+
+@dataclass(frozen=True)
+class Field:
+    role: Role
+    #: For ids: the number of rows of their table, if a model showed it.
+    rows: int | None = None
+    #: For a mask: its value at a real step, and at padding.
+    shown: float = 1
+    hidden: float = 0
+
+
+class Anatomy:
+    """The fields of a batch. They hold for any other batch of the same arrays."""
+
+    def __init__(self, batch: Batch, surveys: Sequence[Survey] = ()) -> None:
+        """`surveys` were made on this batch, the source's first."""
+        arrays = listed(batch.inputs)
+        names = list(batch.inputs) if isinstance(batch.inputs, Mapping) else [""] * len(arrays)
+        self.fields = [_field(values, name, arrays, surveys) for values, name in zip(arrays, names, strict=True)]
+        self.tested_ids = {tested for survey in surveys for tested in survey.tested_ids}
+        self.special_ids = self.tested_ids.union(*(survey.special_ids for survey in surveys))
+        self.padding_id = self._padding_id(arrays, surveys)
+
+    def _padding_id(self, arrays: Sequence[Array], surveys: Sequence[Survey]) -> int:
+        if not self.where(Role.IDS):
+            return 0
+        words = self.where(Role.IDS)[0]
+        for mask in self.where(Role.MASK):
+            padding = arrays[mask] == self.fields[mask].hidden
+            if padding.shape == arrays[words].shape and np.unique(arrays[words][padding]).size == 1:
+                return int(arrays[words][padding][0])
+        rows = self.fields[words].rows or 0
+        stated = [survey.padding_id for survey in surveys if survey.padding_id in range(rows)]
+        return next(iter(stated), None) or 0
+
+    def where(self, *roles: Role) -> list[int]:
+        """The positions of the arrays that have one of these roles."""
+        return [position for position, field in enumerate(self.fields) if field.role in roles]
+
+    def is_ordinary(self, position: int, ids: Array) -> Array:
+        """Which of the ids have no meaning of their own, and so may be exchanged for others."""
+        rows = self.fields[position].rows
+        is_flag = rows is not None and rows <= _FEW_ROWS
+        return np.ones(ids.shape, bool) if is_flag else ~np.isin(ids, [self.padding_id, *self.special_ids])
+
+    def drawn_ids(self, position: int, given: Array, count: int, generator: np.random.Generator) -> Array:
+        """Ordinary ids: any rows of the table, or where that is not known, some of the given ones."""
+        rows = self.fields[position].rows
+        every = np.arange(rows) if rows else np.unique(given)
+        ordinary = every[self.is_ordinary(position, every)]
+        return np.asarray(generator.choice(ordinary if ordinary.size else every, count), given.dtype)
+
+
+def _field(values: Array, name: str, arrays: Sequence[Array], surveys: Sequence[Survey]) -> Field:
+    key, is_first = input_key(values), values is arrays[0]
+    rows = next((survey.tables[key] for survey in surveys if key in survey.tables), None)
+    are_integers = values.dtype.kind in "iu" and not is_pixels(values)
+    if are_integers and not is_first and _counts_steps(values):
+        return Field(Role.POSITIONS)
+    if rows and values.min() >= 0 and values.max() < rows:
+        return Field(Role.IDS, rows)
+    is_mask_shaped = values.ndim == 2 and len(arrays) > 1 and (not is_first or "mask" in name)
+    if is_mask_shaped and not re.search("type|segment", name) and (mask := _mask(values, name)):
+        return mask
+    if values.dtype.kind == "f" and not _is_binary(values) and not values.min() < _HIDING * 1e4:
+        return Field(Role.SIGNAL)
+    if are_integers and values.ndim == 1 and not is_first and _are_lengths(values, arrays[0]):
+        return Field(Role.LENGTHS)
+    return Field(Role.IDS if are_integers and is_first and values.ndim == 2 else Role.OTHER)
+
+
+def _is_binary(values: Array) -> bool:
+    return bool(((values == 0) | (values == 1)).all())
+
+
+def _mask(values: Array, name: str) -> Field | None:
+    lowest = float(values.min())
+    if lowest < _HIDING and ((values == 0) | (values == lowest)).all():
+        return Field(Role.MASK, shown=0, hidden=lowest)
+    if not _is_binary(values):
+        return None
+    # A batch is usually padded to its longest sample. Failing that, torch's own masks are true at the padding.
+    if values.all(1).any() or not values.any(1).all():
+        ones_hide = not values.all(1).any()
+    else:
+        ones_hide = "pad" in name or (values.dtype == bool and "attention" not in name and not values[:, 0].any())
+    return Field(Role.MASK, shown=0, hidden=1) if ones_hide else Field(Role.MASK)
+
+
+def _counts_steps(values: Array) -> bool:
+    return values.ndim == 2 and values.shape[1] > 2 and bool((np.diff(values) == 1).all(1).any())
+
+
+def _are_lengths(values: Array, first: Array) -> bool:
+    return first.ndim > 1 and len(values) == len(first) and values.min() > 0 and values.max() in first.shape[1:]
+
+
+def with_arrays(batch: Batch, case: str, arrays: Sequence[Array]) -> Batch:
+    """A derived batch of the same structure."""
+    remaining = iter(arrays)
+    return replace(batch, case=case, inputs=each(lambda _: next(remaining), batch.inputs), samples=(), raw=None)
+
+
+def with_samples(batch: Batch, samples: Sequence[int]) -> Batch:
+    """A batch of these samples, or the batch itself if its arrays do not agree on their number."""
+    if not sample_count(batch.inputs):
+        return batch
+    return replace(batch.changed(lambda values: values[list(samples)]), samples=())
