@@ -2,6 +2,7 @@
 
 python benchmarks/reported/score.py [NAME...]            score porter
 python benchmarks/reported/score.py --truth [NAME...]    check the cases themselves, without porter
+python benchmarks/reported/score.py --modern [NAME...]   either of those, on today's models and dormant faults
 """
 
 import argparse
@@ -11,12 +12,13 @@ import sys
 from collections import Counter
 
 CASE_FILES = ("wrong_keras", "wrong_torch", "wrong_onnx", "right_ports")
+MODERN_FILES = ("wrong_dormant", "wrong_today", "right_today")
 
 
-def load_cases():
+def load_cases(files):
     os.environ["KERAS_BACKEND"] = "tensorflow"
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    for name in CASE_FILES:
+    for name in files:
         importlib.import_module(name)
     return importlib.import_module("kit").CASES
 
@@ -77,8 +79,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="NAME", help="the cases to run (default: all)")
     parser.add_argument("--truth", action="store_true", help="check the cases without porter")
+    parser.add_argument("--modern", action="store_true", help="take the second set: today's models, and dormant faults")
     arguments = parser.parse_args()
-    known = load_cases()
+    known = load_cases(MODERN_FILES if arguments.modern else CASE_FILES)
     if unknown := [name for name in arguments.names if name not in known]:
         parser.error(f"no such case: {', '.join(unknown)}")
     cases = [known[name] for name in arguments.names or known]

@@ -21,7 +21,8 @@ def run(model, inputs, in_float64=False):
     if isinstance(model, Path):
         session = onnxruntime.InferenceSession(model)
         names = [entry.name for entry in session.get_inputs()]
-        outputs = session.run(None, dict(zip(names, keras.tree.flatten(inputs), strict=True)))
+        feed = inputs if isinstance(inputs, dict) else dict(zip(names, keras.tree.flatten(inputs), strict=True))
+        outputs = session.run(None, feed)
     elif isinstance(model, nn.Module):
         outputs = run_torch(copy.deepcopy(model).double() if in_float64 else model, inputs, in_float64)
     else:
@@ -37,6 +38,8 @@ def run_torch(model, inputs, in_float64):
 
     tensors = keras.tree.map_structure(as_tensor, inputs)
     outputs = model(**tensors) if isinstance(tensors, dict) else model(*keras.tree.flatten(tensors))
+    if hasattr(outputs, "to_tuple"):
+        outputs = outputs.to_tuple()
     return [output.double().numpy() for output in keras.tree.flatten(outputs)]
 
 
@@ -55,6 +58,8 @@ def gap(pair, inputs, in_float64=False):
         actual = [output.transpose(0, 2, 3, 1) if output.ndim == 4 else output for output in actual]
     else:
         actual = run(pair.target, inputs, in_float64)
+    if specified := getattr(pair, "specified", None):
+        expected, actual = specified(expected, inputs), specified(actual, inputs)
     return max(output_gap(*outputs) for outputs in zip(expected, actual, strict=True))
 
 
@@ -94,7 +99,8 @@ def check_right(case):
     in_float64 = gap(pair, pair.inputs, in_float64=True)
     # Weights that the port folded in float32 or cast to float16 keep that rounding in float64.
     limit = ROUNDING["float16" if pair.precision == "float16" else "float64"]
-    return as_given <= ROUNDING[pair.precision] and in_float64 <= limit, f"{detail}, {in_float64:.1e} in float64"
+    close_as_given = as_given <= ROUNDING[pair.precision] or getattr(pair, "ill_conditioned", False)
+    return close_as_given and in_float64 <= limit, f"{detail}, {in_float64:.1e} in float64"
 
 
 def check(case):

@@ -55,15 +55,15 @@ def was_called_before(model, x):
 
 FAULTS = {
     "one sample": Fault("pictures", PICTURES, lambda _, x: len(x) == 1, shown_by="a batch of one"),
-    "several samples": Fault("pictures", PICTURES[:1], lambda _, x: len(x) > 1, shown_by="a batch of two"),
+    "several samples": Fault("pictures", PICTURES[:1], lambda _, x: len(x) > 1, shown_by="louder and quieter"),
     "large values": Fault("pictures", PICTURES, lambda _, x: x.max() > 2, shown_by="times 4"),
-    "padding": Fault("sequences", IDS, lambda _, x: (x == 0).any(), shown_by="tail zeroed"),
+    "padding": Fault("sequences", IDS, lambda _, x: (x == 0).any(), shown_by="padded on the right"),
     "repeated index": Fault("indices", IDS[0, :4], lambda _, x: len(x.unique()) < len(x), shown_by="index repeated"),
     "long sequence": Fault("sequences", IDS, lambda _, x: x.shape[1] > 8, shown_by="a longer input"),
     "state": Fault("pictures", PICTURES, was_called_before, shown_by="a second call"),
     "odd size": Fault("pictures", PICTURES, lambda _, x: x.shape[2] == 17, shown_by="one pixel larger"),
     "small size": Fault("pictures", PICTURES, lambda _, x: x.shape[2] < 8, shown_by="0.125 times the size"),
-    "large size": Fault("pictures", PICTURES, lambda _, x: x.shape[2] > 20, shown_by="1.5 times the size"),
+    "large size": Fault("pictures", PICTURES, lambda _, x: x.shape[2] > 20, shown_by="taller images"),
     "table rows": Fault("sequences", IDS, spoils=lambda weight: weight[18:].zero_(), shown_by="differ"),
     "unused channel": Fault(
         "pictures", PICTURES * np.float32([1, 1, 0]), spoils=lambda weight: weight[:, 2].zero_(), shown_by="channels 2"

@@ -118,7 +118,8 @@ def test_without_a_fault_every_command_passes_on_the_same_inputs(name, plant):
     source = plant(no_fault)
     reports = [command(no_fault, source) for command in COMMANDS]
     assert all(reports)
-    assert [report.derived for report in reports] == [reports[0].derived] * len(COMMANDS)
+    # How far the hunt goes beyond these depends on what the models' code holds, and on what their runs cost.
+    assert [report.derived[:9] for report in reports] == [reports[0].derived[:9]] * len(COMMANDS)
 
 
 LIBRARY = """

@@ -348,7 +348,9 @@ def test_a_fault_beside_sampling_is_still_a_fault():
 
 
 def test_an_input_that_the_source_rejects_is_listed():
-    report = porter.compare(mlp(), mlp(), normal(4, 6))
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Embedding(9, 4), nn.Flatten(), nn.Linear(24, 3))
+    report = porter.compare(model, model, np.arange(12).reshape(2, 6) % 9)
     assert report.passed and report.skipped == ["a longer input, of 25 steps (the source rejects it)"]
     assert "the source rejects it" in str(report)
 

@@ -10,7 +10,7 @@ import numpy as np
 from porter.diagnosis.alignment import Stretch, hide_masked, locate
 from porter.proof import joining, views
 from porter.proof.pairing import Pairing
-from porter.running.calling import CANNOT_RUN, into_model, reporting_model_errors
+from porter.running.calling import CANNOT_RUN, NotSupported, into_model, reporting_model_errors
 from porter.running.runner import Runner, Weights
 from porter.running.survey import Operation
 from porter.running.trace import Call, Trace
@@ -157,8 +157,10 @@ class Site:
         try:
             with reporting_model_errors("the model failed"):
                 without = into_model(runner.outputs_without, inputs, skipped)
-        except CANNOT_RUN:
+        except NotSupported:
             return None
+        except CANNOT_RUN:
+            return False
         contract = self.pairing.contract
         source, target = (without, self.pairing.target) if in_source else (self.pairing.source, without)
         # Bare outputs do not show whether their channels may have moved, so any usual layout will do.

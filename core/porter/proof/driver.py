@@ -44,7 +44,7 @@ _ONLY_TIES = (
     "Give inputs on which the scores differ."
 )
 # This many small steps move a value by a ten-thousandth of the input's spread.
-_FAR_ENOUGH = 8
+_FAR_ENOUGH = 4
 _BOTH_SAMPLE = (
     "both models give other values on each run, and one seed does not make them draw the same numbers. "
     "Put both in inference mode, or pass the random numbers in as an input."

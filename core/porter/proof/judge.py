@@ -15,7 +15,7 @@ from porter.proof.padding import Masks
 from porter.running.calling import CANNOT_RUN
 from porter.support.arrays import Array, listed
 from porter.verdict.measure import relative_error
-from porter.verdict.noise import ByPair, jitter, with_noise
+from porter.verdict.noise import ByPair, with_jitter, with_noise
 from porter.verdict.pair import Failure, Key, Pair
 from porter.verdict.standard import Standard
 
@@ -25,7 +25,7 @@ Values = Mapping[Key, Array]
 Amendment = Callable[[Values], Values]
 
 # This share of an input's spread changes how inner values round, and is too small to show a model's curvature.
-_SMALL_STEP = 2.0**-16
+_SMALL_STEP = 2.0**-15
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class Judge:
         self._comparison = comparison
         self._oracle = comparison.oracle
         self._standard = standard
-        #: The relative noise of each output on the given inputs, where that was measured.
+        #: The relative noise of each output on the first batch that needed it measured.
         self._usual_noise: dict[Key, float] = {}
 
     def judged(
@@ -109,8 +109,7 @@ class Judge:
         pairs = self._with_rounding_of_sums(pairs, batch, is_derived=is_derived)
         if self._oracle.is_live:
             pairs = self._with_jitter(pairs, batch, of_source)
-        if not is_derived:
-            self._learn_noise(pairs)
+        self._learn_noise(pairs)
         return replace(judged, pairs=pairs)
 
     def amended(
@@ -180,7 +179,7 @@ class Judge:
                 self._usual_noise.setdefault(pair.key, float(np.linalg.norm(pair.noise)) / size if size else 0)
 
     def _with_known_rounding(self, pair: Pair, positions: int) -> Pair:
-        """What the given inputs and the length already explain needs no runs to measure its noise."""
+        """What the usual noise and the length already explain needs no runs to measure its noise."""
         rounding = self._standard.rounding_of_derived(self._usual_noise.get(pair.key, 0), positions)
         return replace(pair, rounding=rounding) if rounding else pair
 
@@ -200,23 +199,17 @@ class Judge:
     def _with_jitter(self, pairs: list[Pair], batch: Batch, run: Callable[[Batch], ByPair | None]) -> list[Pair]:
         """A nudge may be too small to change how a large inner value rounds, as where a norm gets 100 ± 0.03."""
         doubtful = [pair for pair in pairs if self._is_above_noise(pair)]
-        if not doubtful or any(pair.error > self._standard.gross for pair in doubtful):
+        if not doubtful or any(pair.error > 10 * self._standard.gross for pair in doubtful):
             return pairs
-        runs = []
-        for steps in range(1, 5):
-            stepped = stepped_aside(batch, steps)
-            if stepped is None or (values := run(stepped)) is None:
-                return pairs
-            runs.append(values)
-        measured = {}
-        for pair in doubtful:
-            noise = jitter([values.get(pair.key) for values in runs], pair, self._standard)
-            if noise is not None:
-                measured[pair.key] = replace(pair, noise=noise)
+        batches = [stepped_aside(batch, steps) for steps in range(1, 5)]
+        runs = [(run(stepped) if stepped else None) or {} for stepped in batches]
+        measured = {
+            pair.key: with_jitter(pair, [run.get(pair.key) for run in runs], self._standard) for pair in doubtful
+        }
         return [measured.get(pair.key, pair) for pair in pairs]
 
     def could_be_drift(self, batch: Batch, pairs: Sequence[Pair]) -> bool:
-        """Whether a sum of very many equal terms rounds further than any pass allows, and as far as the pairs differ."""
+        """Whether a sum of many equal terms rounds further than any pass allows, and as far as the pairs differ."""
         worst = max(pair.error for pair in pairs if self._standard.refutes(pair))
         with suppress(*CANNOT_RUN):
             if worst <= self._standard.most_excused:

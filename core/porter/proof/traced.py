@@ -9,7 +9,7 @@ import numpy as np
 
 from porter.declare.inputs.batch import Batch, CallOrder, Drive
 from porter.declare.inputs.space import InputSpace
-from porter.proof import drives, target_layout, unreached
+from porter.proof import drives, joining, target_layout, unreached
 from porter.proof.comparison import Batches, Comparison, Look, Oracle, Side
 from porter.proof.contract import OutputContract, OutputPlace
 from porter.proof.driver import Proof
@@ -213,6 +213,7 @@ class TracedComparison(Comparison[Trace, Trace]):
         """They do if a layer before the target's first random step differs, or if that step agrees."""
         first = self.pairing.target
         redrawn = self.target.run(replace(batch, order=CallOrder.REDRAWN), Look.INSIDE)
+        redrawn = joining.joined(redrawn, self.pairing.cuts[1], self.pairing.source)
         differing = {link.target for link in self.pairing.links if link.pair.error > self._standard.tolerance}
         for call in first.calls:
             if self._is_redrawn(call, first.same_call(call, redrawn)):

@@ -6,6 +6,10 @@ from typing import NamedTuple
 
 from porter.support.arrays import Array
 
+#: What the releases of transformers call a decoder's cache.
+CACHE_PARAMETERS = ("cache", "past_key_values", "cache_params")
+#: How the name of a limit starts that is the end of a table.
+TABLE = "the rows of "
 InputKey = tuple[float, ...]
 
 

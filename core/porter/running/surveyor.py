@@ -12,6 +12,7 @@ import numpy as np
 from porter.running.operations import OperationSink, View
 from porter.running.recorder import leaves
 from porter.running.survey import (
+    TABLE,
     InputKey,
     Limit,
     Operation,
@@ -30,6 +31,10 @@ _EQUALS = re.compile(r"eq|ne|(not)?equal|isin")
 _CASTS = re.compile(r"tocopy|cast")
 _RANKS = re.compile(r"topk|(arg)?sort|argm(ax|in)|m(ax|in)|nms")
 _LOOKS_UP = re.compile(r"embedding(bag)?|(resource)?gather|index(select)?")
+_MOVES = re.compile(
+    r"(unsafe)?view|reshape|flatten|(un)?squeeze|expand(dims)?|t|transpose|permute|tocopy|cast|clone|identity|alias"
+    r"|(strided)?slice|select|split.*|unbind|index|gather|.*pad.*"
+)
 _MULTIPLIES = re.compile(r".*mm|.*matmul|linear|einsum")
 _CONVOLVES = re.compile(r".*conv(olution|transpose|\dd.*)?")
 _RECURS = re.compile(r".*(lstm|gru|rnn).*")
@@ -64,6 +69,8 @@ class _Origin(NamedTuple):
     inputs: int
     #: The weight that it is, or was computed from.
     weight: str
+    #: Whether it holds only values of its one input, in any shape and type.
+    is_copy: bool = False
 
 
 _CONSTANT = _Origin(None, 0, "")
@@ -114,12 +121,12 @@ class Surveyor(OperationSink[Survey]):
 
     def inputs(self, tensors: object) -> None:
         for position, (_, tensor) in enumerate(leaves(tensors)):
-            self._set_origin(tensor, 1 << position, "")
+            self._set_origin(tensor, 1 << position, "", is_copy=True)
             self._inputs.append(self._view(tensor))
 
-    def _set_origin(self, tensor: object, inputs: int, weight: str) -> None:
+    def _set_origin(self, tensor: object, inputs: int, weight: str, *, is_copy: bool = False) -> None:
         if type(tensor).__weakrefoffset__:
-            self._origins[id(tensor)] = _Origin(weakref.ref(tensor), inputs, weight)
+            self._origins[id(tensor)] = _Origin(weakref.ref(tensor), inputs, weight, is_copy)
 
     def _origin(self, tensor: object) -> _Origin:
         origin = self._origins.get(id(tensor))
@@ -140,15 +147,17 @@ class Surveyor(OperationSink[Survey]):
             inputs, weight = inputs | origin.inputs, weight or origin.weight
         if inputs and weight:
             self._routing_is_used()
+        name = _plain_name(operation.label)
         if operands and results:
-            name = _plain_name(operation.label)
             self._count(name, operands, results[0])
             # What is computed from weights alone is the same for every input.
             if inputs or not weight:
                 self._study(name, operation, arguments, operands, results)
             self._study_tables(name, operands, results[0])
+        first = self._origin(operands[0]) if operands else _CONSTANT
+        is_copy = first.is_copy and first.inputs == inputs and bool(_MOVES.fullmatch(name))
         for tensor in results:
-            self._set_origin(tensor, inputs, "" if inputs else weight)
+            self._set_origin(tensor, inputs, "" if inputs else weight, is_copy=is_copy)
 
     def _study(
         self, name: str, operation: Operation, arguments: Mapping[str, object], operands: list[Any], results: list[Any]
@@ -273,9 +282,10 @@ class Surveyor(OperationSink[Survey]):
         if bits.bit_count() != 1:
             return None
         given, values = self._inputs[bits.bit_length() - 1], self._values(tensor)
-        if given is None or not values.size or not _are_whole(values) or not np.isin(values, given).all():
+        if given is None or not values.size or not _are_whole(values):
             return None
-        return input_key(given)
+        is_whole_input = values.size == given.size and np.array_equal(values.ravel(), given.ravel())
+        return input_key(given) if is_whole_input or self._origin(tensor).is_copy else None
 
     def _study_special_ids(self, arguments: Mapping[str, object], operands: list[Any]) -> None:
         if all(self._input_held_by(tensor) is None for tensor in operands):
@@ -304,7 +314,7 @@ class Surveyor(OperationSink[Survey]):
 
     def _note_table(self, table: Any, rows: int) -> None:
         weight = self._origin(table).weight
-        self._survey.limits.add(Limit(rows, f"the rows of {weight}" if weight else ""))
+        self._survey.limits.add(Limit(rows, TABLE + weight if weight else ""))
 
     def finish(self, result: object) -> Survey:
         outputs = sum(_size(tensor) for _, tensor in leaves(result))

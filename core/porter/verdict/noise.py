@@ -106,21 +106,23 @@ def _is_settled(pairs: list[Pair], standard: Standard) -> bool:
     return True
 
 
-def jitter(runs: Sequence[Array | None], pair: Pair, standard: Standard) -> Array | None:
-    """The pair's noise, raised to the rounding in four runs whose inputs lie on a line, in equal small steps.
+def with_jitter(pair: Pair, runs: Sequence[Array | None], standard: Standard) -> Pair:
+    """Give the pair back with the rounding in four runs of the source, whose inputs lie on a line in small steps.
 
     Their third difference takes out the slope and the curvature, and leaves the rounding of all four.
     """
     assert pair.expected is not None
     values = [run for run in runs if run is not None and run.shape == pair.expected.shape]
-    if len(values) < len(runs) or pair.expected.dtype.kind != "f":
-        return None
+    size = float(np.linalg.norm(pair.expected[np.isfinite(pair.expected)]))
+    if len(values) < len(runs) or pair.expected.dtype.kind != "f" or not size:
+        return pair
     with np.errstate(all="ignore"):
-        rounding = np.nan_to_num(np.abs(np.diff(np.stack(values).astype(np.float64), 3, 0)[0]), posinf=0) / math.sqrt(
-            20
-        )
-    size = np.linalg.norm(pair.expected[np.isfinite(pair.expected)])
-    # A larger movement is a jump, such as another choice of an argmax. A smaller one may be the kinks of ReLUs.
-    if not standard.negligible * size < np.linalg.norm(rounding) <= standard.most_excused * size:
-        return None
-    return np.asarray(rounding if pair.noise is None else np.maximum(rounding, pair.noise))
+        third_difference = np.diff(np.stack(values).astype(np.float64), 3, 0)[0]
+    rounding = np.nan_to_num(np.abs(third_difference), posinf=0) / math.sqrt(20)
+    jitter = float(np.linalg.norm(rounding)) / size
+    # A larger movement may be a jump, such as another choice of an argmax. A smaller one may be the kinks of ReLUs.
+    if not standard.negligible < jitter <= standard.most_excused:
+        return replace(pair, jitter=jitter)
+    # In so few runs, no value of some samples rounds otherwise, so the samples share what was seen.
+    shared = np.broadcast_to(np.sqrt(np.square(np.atleast_1d(rounding)).mean(0)), rounding.shape)
+    return replace(pair, jitter=jitter, noise=shared if pair.noise is None else np.maximum(shared, pair.noise))

@@ -75,6 +75,10 @@ class Standard:
     #: This is a policy. Measured: a wrong epsilon is at least 1.4e-3, but a tanh GELU at most 2.0e-4, so noise just
     #: below this limit can still hide a subtle fault.
     most_excused: float = 1e-3
+    #: A source whose outputs jitter by more than this, under small steps of its input, is ill-conditioned there.
+    ill_conditioned: float = 1e-5
+    #: Four runs can miss most of its rounding, so an error up to this many times its jitter is inconclusive.
+    jitter_multiple: float = 50
     #: Two right computations in 16 bits can differ by this much.
     #: Measured against float32: float16 reaches 1.4e-2. bfloat16 reaches 1.0e-2 in shallow models, and 5.1e-2, just
     #: over this limit, in a deep one.
@@ -147,7 +151,7 @@ class Standard:
         return min(max(math.sqrt(terms) * _LAST_PLACE, drift), self.most_sum_rounding)
 
     def rounding_of_derived(self, usual_noise: float, positions: int) -> float:
-        """The error of a derived input that the given inputs' relative noise, or its length, explains already."""
+        """The error of a derived input that an earlier batch's relative noise, or its length, explains already."""
         by_noise = min(usual_noise * self.noise_multiple / 3, self.most_sum_rounding)
         return min(max(by_noise, positions * self.drift_per_position), self.most_excused)
 
@@ -192,10 +196,11 @@ class WithinNoise(Standard):
         if all(narrow) and pair.error <= self.rounding_16_bits:
             return Judgement(Failure.INCONCLUSIVE, f"{pair.target} is off by {pair.error:.1e}. {IN_16_BITS}")
         measured = ratio if math.isfinite(ratio) else None
-        if ratio > self.noise_multiple or any(narrow):
+        is_ill_conditioned = pair.jitter > self.ill_conditioned and pair.error <= self.jitter_multiple * pair.jitter
+        if (ratio > self.noise_multiple and not is_ill_conditioned) or any(narrow):
             note = str(worst) if worst and pair.error <= self.tolerance else ""
             return Judgement(Failure.DIFFERENT if any(narrow) else Failure.ABOVE_NOISE, note, measured)
-        if pair.error > self.most_excused:
+        if pair.error > self.most_excused or ratio > self.noise_multiple:
             note = (
                 f"{pair.target} is off by {pair.error:.1e}, but rounding alone moves it as far, so a fault would not "
                 "show. Compare the models on other inputs, or a part at a time."

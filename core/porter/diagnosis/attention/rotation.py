@@ -32,6 +32,13 @@ class Turn:
         assert self.angles is not None
         return np.asarray(np.angle(np.exp(1j * np.diff(self.angles, axis=0)).sum(0)))
 
+    @property
+    def is_steady(self) -> bool:
+        """Whether the angles grow by the same amount at every position, so that `rates` describes them."""
+        assert self.angles is not None
+        steps = np.exp(1j * np.diff(self.angles, axis=0))
+        return bool(np.abs(steps - np.exp(1j * self.rates)).max(initial=0) <= 100 * _CLOSE)
+
 
 def _first_heads(values: Array, length: int, width: int) -> Iterator[Array]:
     """Yield the candidates for the first head, from a projection (perhaps a fused one) or a tensor split into heads."""

@@ -84,6 +84,9 @@ def _check_angles(part: str, theirs: Turn, ours: Turn) -> tuple[str, str, str] |
         return source, target, f"Rotate {2 * theirs.angles.shape[1]}."
     if np.abs(np.exp(1j * theirs.angles) - np.exp(1j * ours.angles)).max() <= _CLOSE:
         return None
+    by_others = f"rotates the {part} by some positions (RoPE)", "by others", "Pass it the source's position ids."
+    if not theirs.is_steady or not ours.is_steady:
+        return by_others
     ratio, error = factor(theirs.rates, ours.rates)
     bases = rotation.base_of(theirs.rates), rotation.base_of(ours.rates)
     if bases[0] and bases[1] and abs(bases[0] / bases[1] - 1) > 0.02:
@@ -95,10 +98,10 @@ def _check_angles(part: str, theirs: Turn, ours: Turn) -> tuple[str, str, str] |
         return source, "has other frequencies" if source == target else target, "Give it the source's rope scaling."
     if ratio < 0:
         return "rotates one way (RoPE)", "rotates the other way", "Change the sign of the sine."
-    if abs(ratio - 1) > _CLOSE:
+    if abs(ratio - 1) > 10 * _CLOSE:
         source, target = (f"scales RoPE's positions by {abs(turn.rates[0]):.3g}" for turn in (theirs, ours))
         return source, target, "Give it the source's rope scaling."
-    return f"rotates the {part} by some positions (RoPE)", "by others", "Pass it the source's position ids."
+    return by_others
 
 
 def of_bias(gap: Array, seen: Array, samples: int, at: str) -> Finding | None:
@@ -231,16 +234,23 @@ def of_frequencies(site: Site, call: Call, expected: Array, actual: Array) -> Fi
 
 def _other_positions(part: str, theirs: Turn, ours: Turn, *, is_stepped: bool) -> tuple[str, str, str] | None:
     """Detect rows that are rotated as the source rotates other rows. One token alone at position 0 is not rotated."""
-    if theirs.angles is None or not is_stepped:
+    if theirs.angles is None or (ours.angles is None and not is_stepped):
         return None
     angles = np.zeros(theirs.angles.shape) if ours.angles is None else ours.angles
     if angles.shape != theirs.angles.shape:
         return None
-    gaps = np.stack([np.abs(np.exp(1j * theirs.angles) - np.exp(1j * row)).max(1) for row in angles])
+    # The target may count past the source's last position.
+    beyond = theirs.angles[-1] + theirs.rates * np.arange(1, len(angles) + 1)[:, None]
+    turns = np.exp(1j * np.concatenate([theirs.angles, beyond]))
+    gaps = np.stack([np.abs(turns - np.exp(1j * row)).max(1) for row in angles])
     used = gaps.argmin(1)
     wrong = np.flatnonzero(used != np.arange(len(used)))
-    if not wrong.size or gaps.min(1).max() > _CLOSE:
+    # Positions that are all multiplied by one factor are a matter of scaling.
+    is_scaled = used[-1] > len(used) and np.array_equal(used, used[1] * np.arange(len(used)))
+    if not wrong.size or is_scaled or gaps.min(1).max() > _CLOSE:
         return None
     source = f"rotates the {part} at {_format_rows(wrong)} by those positions (RoPE)"
-    target = f"runs in steps, and rotates them by {_format_rows(used[wrong])}"
-    return source, target, "Count each step's positions on from the number of tokens before it."
+    target = f"rotates them by {_format_rows(used[wrong])}"
+    if not is_stepped:
+        return source, target, "Compute the positions as the source does."
+    return source, f"runs in steps, and {target}", "Count each step's positions on from the number of tokens before it."

@@ -37,11 +37,14 @@ def _second_trace(runner: Runner, inputs: Inputs) -> Trace:
 
 
 def explain(site: Site) -> Finding | None:
-    for side, call, trace, runner, inputs in (
-        ("source", site.source, site.pairing.source, site.source_runner, site.source_inputs),
-        ("target", site.target, site.pairing.target, site.target_runner, site.target_inputs),
+    theirs, ours = site.pairing.joined(
+        _second_trace(site.source_runner, site.source_inputs), _second_trace(site.target_runner, site.target_inputs)
+    )
+    for side, call, trace, again in (
+        ("source", site.source, site.pairing.source, theirs),
+        ("target", site.target, site.pairing.target, ours),
     ):
-        if step := _first_random_step(site, call, trace, _second_trace(runner, inputs)):
+        if step := _first_random_step(site, call, trace, again):
             message = f"the {side}'s {step.name} ({step.label}) gives other values on each run. {_FIX}"
             return Finding("training-mode", message, site.module_of(step) if side == "target" else None)
     if site.target.kind != "batch_norm":

@@ -10,20 +10,26 @@ import torch
 from torch import nn
 
 from porter.running.calling import NotSupported, into_model
+from porter.running.survey import CACHE_PARAMETERS
 
 _SINGLE_STEPS = 3
 _BY_POSITION = ("input_ids", "position_ids", "token_type_ids")
 
 
+def _cache_name(forward: Callable[..., Any]) -> str | None:
+    parameters = inspect.signature(forward).parameters
+    is_decoder = "input_ids" in parameters and "use_cache" in parameters
+    return next((name for name in CACHE_PARAMETERS if name in parameters), None) if is_decoder else None
+
+
 def has_cache(model: nn.Module) -> bool:
-    """Whether it takes ids and a cache under the names that transformers gives them, and attends to the past only."""
-    config, parameters = getattr(model, "config", None), inspect.signature(model.forward).parameters
-    if not {"input_ids", "past_key_values", "use_cache"} <= parameters.keys():
+    """Whether it takes ids and a cache under the names that transformers gives them, and looks at the past only."""
+    if getattr(getattr(model, "config", None), "is_encoder_decoder", True) or not _cache_name(model.forward):
         return False
-    is_causal = any(getattr(module, "is_causal", None) is True for module in model.modules())
+    kind = type(model).__name__
+    is_causal = kind.endswith("ForCausalLM") or any(getattr(part, "is_causal", 0) is True for part in model.modules())
     # A classifier pools over the positions, so its steps do not add up to its whole pass.
-    gives_sequence = not type(model).__name__.endswith(("SequenceClassification", "MultipleChoice"))
-    return is_causal and gives_sequence and not getattr(config, "is_encoder_decoder", True)
+    return is_causal and not kind.endswith(("SequenceClassification", "MultipleChoice"))
 
 
 @contextmanager
@@ -51,13 +57,13 @@ def _in_steps(forward: Callable[..., Any], arguments: Mapping[str, Any]) -> obje
         raise NotSupported("only a sequence of token ids can be decoded step by step")
     length = ids.shape[1]
     ends = range(max(length - _SINGLE_STEPS, 1), length + 1)
-    cache, steps = None, []
+    cache_name, cache, steps = _cache_name(forward) or "", None, []
     for start, end in zip([0, *ends], ends, strict=False):
         step = {name: value[:, start if name in _BY_POSITION else 0 : end] for name, value in arguments.items()}
-        result = into_model(forward, **step, past_key_values=cache, use_cache=True)
-        if not isinstance(result, Mapping) or (cache := result.get("past_key_values")) is None:
-            raise NotSupported("the model does not return its cache under the name past_key_values")
-        steps.append({name: value for name, value in result.items() if name != "past_key_values"})
+        result = into_model(forward, **step, **{cache_name: cache}, use_cache=True)
+        if not isinstance(result, Mapping) or (cache := result.get(cache_name)) is None:
+            raise NotSupported(f"the model does not return its cache under the name {cache_name}")
+        steps.append({name: value for name, value in result.items() if name != cache_name})
     return {name: _joined([step[name] for step in steps], length) for name in steps[0]}
 
 

@@ -20,6 +20,7 @@ _MOST_SCORES = 1 << 27
 _MOST_TRACED = 1 << 29
 # A guess may take this share of the budget.
 _CHEAP = 1 / 16
+_USUAL_HEADS = 16
 
 
 def factor_for(budget: float, *, only_given_inputs: bool) -> float:
@@ -61,7 +62,15 @@ def extrapolated(short: Measured, long: Measured, length: int) -> Work:
 
     parts = zip(Work._fields, short.work, long.work, strict=True)
     work = Work(*(at(first, second, may_curve=name != "operations") for name, first, second in parts))
-    return work._replace(scores=long.work.scores * (length / long.length) ** 2)
+    # Its largest attention may be over another input, which does not grow.
+    has_grown = long.work.scores > short.work.scores
+    scores = long.work.scores * (length / long.length) ** 2 if has_grown else _USUAL_HEADS * length**2
+    return work._replace(scores=max(scores, long.work.scores) if long.work.scores else 0)
+
+
+def in_proportion(work: Work, growth: float) -> Work:
+    """Continue one measurement, for inputs that grow by this factor. Only the scores grow faster."""
+    return scaled(work, growth)._replace(scores=work.scores * growth**2)
 
 
 @dataclass

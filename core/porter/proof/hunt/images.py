@@ -9,7 +9,7 @@ from porter.declare.inputs.batch import Batch
 from porter.declare.inputs.space import InputSpace
 from porter.proof.hunt.anatomy import with_arrays, with_samples
 from porter.proof.hunt.lead import Lead
-from porter.support.arrays import listed, sample_count
+from porter.support.arrays import Array, listed, sample_count
 
 #: For each array, the axes that are the sides of an image.
 Sides = Sequence[Sequence[int]]
@@ -60,16 +60,24 @@ class Images:
         return Lead(TOPIC, variants, is_guess=not self.is_declared)
 
     def _resized(self, batch: Batch, case: str, layout: Sides, resize: Resize) -> Batch | None:
-        """Cut each side short, or repeat it from its start."""
+        """Cut each side short, or add lines to it."""
         arrays = []
         for values, axes in zip(listed(batch.inputs), layout, strict=True):
             sides = resize([values.shape[axis] for axis in axes]) if axes else []
             if min(sides, default=self.min_side) < self.min_side:
                 return None
             for axis, side in zip(axes, sides, strict=True):
-                values = values.take(np.arange(side), axis, mode="wrap")
+                values = values.take(_lines(values, axis, side), axis)
             arrays.append(values)
         return with_arrays(batch, case, arrays)
+
+
+def _lines(values: Array, axis: int, side: int) -> Array:
+    """New lines are drawn from the old ones, since a repeated picture would look the same to a shifted window."""
+    given = values.shape[axis]
+    is_mask = ((values == 0) | (values == 1)).all()
+    drawn = np.random.default_rng(axis).integers(given - 1 if is_mask else 0, given, max(side - given, 0))
+    return np.concatenate([np.arange(min(side, given)), drawn])
 
 
 def _scaled(factor: float) -> tuple[str, Resize]:

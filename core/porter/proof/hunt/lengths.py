@@ -11,7 +11,7 @@ from porter.proof.hunt.budget import Budget
 from porter.proof.hunt.coverage import SOURCE, TARGET, Sleeper
 from porter.proof.hunt.lead import Lead
 from porter.proof.hunt.timeline import Timeline
-from porter.running.survey import Limit, Survey, Work
+from porter.running.survey import TABLE, Limit, Survey, Work
 from porter.support.arrays import sample_count
 
 TOPIC = "other lengths"
@@ -23,7 +23,7 @@ _MOST_ADDED_STEPS = 256
 # These are tried where they are cheap, since a model may hold a limit where porter cannot see it.
 _USUAL_LIMITS = (Limit(128), Limit(512), Limit(1024))
 _MOST_EXACT = 3
-_TRAINED = re.compile(r"max_(\w+_)?position\w*|n_positions|n_ctx|(max_)?(context|seq(uence)?)_len\w*|the rows of .*")
+_TRAINED = re.compile(r"max_(\w+_)?position\w*|n_positions|n_ctx|(max_)?(context|seq(uence)?)_len\w*|" + TABLE + ".*")
 _SHAPES_ATTENTION = re.compile(r".*(window|original_max_position|max_distance).*")
 
 
@@ -113,11 +113,14 @@ class FarLengths:
     def _is_affordable(self, limit: Limit, length: int) -> bool:
         return (self._budget.affords if limit.name else self._budget.is_cheap)(self._works(length))
 
-    def leads(self, reached: int, surveys: Mapping[str, Survey]) -> Iterator[Lead]:
-        """`reached` is the longest length that has been judged."""
+    def affordable(self, reached: int) -> list[int]:
+        """The lengths to try beyond the longest that has been judged, in ascending order."""
         # At its limit, a table is read to its last row.
         wanted = [(limit, steps) for limit in [*self._limits, *_USUAL_LIMITS] for steps in (_past(limit), limit.steps)]
-        lengths = sorted({steps for limit, steps in wanted if steps > reached and self._is_affordable(limit, steps)})
+        return sorted({steps for limit, steps in wanted if steps > reached and self._is_affordable(limit, steps)})
+
+    def leads(self, reached: int, surveys: Mapping[str, Survey]) -> Iterator[Lead]:
+        lengths = self.affordable(reached)
         far = self._lead(lengths[::-1], surveys)
         far.simpler = [variant for variant in far.variants[::-1] if self._is_past_a_limit(variant)]
         far.is_telling = bool(lengths) and self._budget.is_cheap(self._works(lengths[-1]))
@@ -151,7 +154,11 @@ class FarLengths:
 
     def unreached(self, reached: int, rejected: float) -> list[tuple[Limit, int]]:
         """The named limits that the budget kept out of reach, each with the factor that would pay for it."""
-        beyond = [limit for limit in self._limits if limit.name and reached <= limit.steps < rejected]
+        # Nothing lies past the end of a table.
+        ends = [limit.steps for limit in self._limits if limit.name.startswith(TABLE) and limit.steps > reached - 1]
+        beyond = [
+            limit for limit in self._limits if limit.name and reached <= limit.steps <= min(ends, default=math.inf)
+        ]
         needs = [(limit, self._budget.factor_needed(self._works(_past(limit)))) for limit in beyond]
         return [
             (limit, math.ceil(factor))

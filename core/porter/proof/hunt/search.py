@@ -16,7 +16,7 @@ from porter.proof.hunt.coverage import SOURCE, TARGET, Coverage, Sleeper
 from porter.proof.hunt.lead import Lead
 from porter.proof.hunt.lengths import FarLengths, Sequences
 from porter.running.calling import CANNOT_RUN
-from porter.running.survey import Limit, Survey, Work
+from porter.running.survey import CACHE_PARAMETERS, Limit, Survey, Work
 from porter.support.arrays import sample_count
 
 # Of a larger batch, one sample is surveyed.
@@ -114,10 +114,10 @@ class Hunt:
         # The target's own inputs may have another scale and other axes.
         if batch.target_inputs is not None:
             return
+        masked = values.with_attention_mask(anatomy, batch, self._surveys[SOURCE], self._surveys[TARGET])
+        yield from values.larger(anatomy, batch)
+        yield from values.padding(Anatomy(masked, list(self._surveys.values())) if masked else anatomy, masked or batch)
         yield from values.other_values(anatomy, batch)
-        masked = values.with_attention_mask(batch, self._surveys[SOURCE], self._surveys[TARGET])
-        if masked and anatomy.where(Role.IDS):
-            yield from values.padding(Anatomy(masked, list(self._surveys.values())), masked)
         seen = [survey.takes_images for survey in self._surveys.values() if survey.work]
         self._images = images.of(batch, self._space, takes_images=any(seen) if seen else None)
         of_images = self._images is not None or self._space.free_axes(batch) is not None
@@ -125,7 +125,9 @@ class Hunt:
             options = [Sequences(batch, line) for line in timelines]
             self._sequences += options
             longer = [variant for sequences in options for variant in sequences.longer()]
-            yield Lead(lengths.TOPIC, longer, is_guess=True, is_telling=True)
+            # A row of features is no sequence, so its refusal is worth no word.
+            is_guess = len(timelines) == 1 and not timelines[0].has_ids
+            yield Lead(lengths.TOPIC, longer, is_guess=is_guess, is_telling=True)
         if self._images:
             yield from self._images.first_leads()
 
@@ -147,7 +149,7 @@ class Hunt:
             if lead.is_telling and lead.judged and lead.topic != lengths.TOPIC:
                 self._cover(self._made_as[lead.judged])
         longer = [lead for lead in self._tried if lead.topic == lengths.TOPIC and lead.judged]
-        growths = [(lead, self._cover(self._made(lead), always=True)) for lead in longer]
+        growths = [(lead, self._cover(self._made(lead), always=self._may_go_far(self._made(lead)))) for lead in longer]
         yield from self._more_samples()
         yield from self._waking()
         for lead, surveys in growths:
@@ -157,6 +159,16 @@ class Hunt:
     def _made(self, lead: Lead) -> Batch:
         assert lead.judged
         return self._made_as[lead.judged]
+
+    def _may_go_far(self, longer: Batch) -> bool:
+        """Whether any limit is within reach if the work grows in proportion. If not, its growth does not matter."""
+        sequences = self._sequences_of(longer)
+        estimate = partial(self._work_at, sequences.timeline.length, longer, sequences.lengths[longer], {})
+        limits = lengths.limits_of(self._surveys, sequences.timeline.length)
+        return bool(FarLengths(sequences, limits, estimate, self._budget, 1).affordable(sequences.lengths[longer]))
+
+    def _sequences_of(self, batch: Batch) -> Sequences:
+        return next(sequences for sequences in self._sequences if batch in sequences.lengths)
 
     def _cover(self, batch: Batch, *, always: bool = False) -> dict[str, Survey]:
         """Survey a batch that was judged, to see what it woke."""
@@ -209,7 +221,7 @@ class Hunt:
 
     def _other_lengths(self, longer: Batch, surveys: Mapping[str, Survey], before: Sequence[Sleeper]) -> Iterator[Lead]:
         """`longer` is the first longer batch that was judged, and `surveys` were made on it."""
-        sequences = next(sequences for sequences in self._sequences if longer in sequences.lengths)
+        sequences = self._sequences_of(longer)
         given, reached = sequences.timeline.length, sequences.lengths[longer]
         takes_one = any(lead.judged and sample_count(self._made(lead).inputs) == 1 for lead in self._tried)
         count = 1 if takes_one else self._count
@@ -243,15 +255,22 @@ class Hunt:
     def _work_at(
         self, given: int, longer: Batch, reached: int, surveys: Mapping[str, Survey], length: int
     ) -> list[Work]:
-        """Each model's work for one sample of this length, from the surveys of two lengths."""
+        """Each model's work for one sample of this length. `surveys` are those of the longer batch, if it has any."""
         counts = [sample_count(batch.inputs) or 1 for batch in (self._surveyed, longer)]
+        # Other inputs, such as the sound that a decoder's tokens go with, do not grow.
+        sizes = [size_of(batch) / count for batch, count in zip((self._surveyed, longer), counts, strict=True)]
+        growth = 1 + (sizes[1] / sizes[0] - 1) * (length - given) / (reached - given)
         works = []
-        for role, survey in surveys.items():
-            if survey.work and (first := self._surveys[role].work):
-                short = Measured(given, budgets.scaled(first, 1 / counts[0]))
-                long = Measured(reached, budgets.scaled(survey.work, 1 / counts[1]))
+        for role, first in self._surveys.items():
+            if not first.work:
+                continue
+            short = Measured(given, budgets.scaled(first.work, 1 / counts[0]))
+            if second := surveys.get(role, Survey()).work:
+                long = Measured(reached, budgets.scaled(second, 1 / counts[1]))
                 works.append(budgets.extrapolated(short, long, length))
-        return works or [_guessed_work(size_of(longer) * length // reached // counts[1], length)]
+            else:
+                works.append(budgets.in_proportion(short.work, growth))
+        return works or [_guessed_work(int(sizes[0] * growth), length)]
 
     def _larger_images(self) -> Iterator[Lead]:
         """Go past the largest number in the models' code that may be a size, or else to twice the size."""
@@ -286,14 +305,14 @@ class Hunt:
             elif lead.judged and lead.topic.startswith("padding"):
                 self._coverage.used("attention_mask")
             if lead.judged and lead.topic == "cached decoding":
-                self._coverage.used("past_key_values")
+                self._coverage.used(*CACHE_PARAMETERS)
         found = [f"no input was longer than {_described(*beyond)}" for beyond in self._first_unreached()]
         if self._unaffordable:
             found.append(f"the budget did not allow {'; '.join(self._unaffordable)}")
         return found + list(self._coverage.asleep())
 
     def _first_unreached(self) -> list[tuple[Limit, int]]:
-        return list({limit.steps: (limit, factor) for limit, factor in self._unreached}.values())[:2]
+        return list({limit.steps: (limit, factor) for limit, factor in reversed(self._unreached)}.values())[::-1][:2]
 
     def doubt(self) -> str | None:
         """Why the proof may have missed a difference that the models' settings point to."""

@@ -28,11 +28,13 @@ def in_steps(batch: Batch) -> Lead:
     return Lead("cached decoding", [replace(batch, case=case, samples=(), order=CallOrder.STEPPED)])
 
 
+def larger(anatomy: Anatomy, batch: Batch) -> Iterator[Lead]:
+    if anatomy.where(Role.SIGNAL):
+        yield Lead("other magnitudes", [scaled(anatomy, batch, _LOUDER)])
+
+
 def other_values(anatomy: Anatomy, batch: Batch) -> Iterator[Lead]:
     arrays, signals = listed(batch.inputs), anatomy.where(Role.SIGNAL)
-    if signals:
-        yield Lead("other magnitudes", [scaled(anatomy, batch, _LOUDER)])
-    yield from padding(anatomy, batch)
     yield from _last_rows(anatomy, batch)
     if count := sample_count(batch.inputs):
         sizes = dict.fromkeys([3, count] if count > 1 else [3])
@@ -165,10 +167,11 @@ def _with_zeroed_tail(values: Array) -> Array:
     return changed
 
 
-def with_attention_mask(batch: Batch, source: Survey, target: Survey) -> Batch | None:
+def with_attention_mask(anatomy: Anatomy, batch: Batch, source: Survey, target: Survey) -> Batch | None:
     """Give token ids a mask of ones, if both models take one and the user gave none."""
     arrays = listed(batch.inputs)
-    if len(arrays) > 1 or arrays[0].ndim != 2 or not (source.parameters.get(_MASK) and target.parameters.get(_MASK)):
+    are_ids_alone = len(arrays) == 1 and arrays[0].ndim == 2 and anatomy.where(Role.IDS)
+    if not are_ids_alone or not (source.parameters.get(_MASK) and target.parameters.get(_MASK)):
         return None
     mask = np.ones(arrays[0].shape, np.int64)
     theirs, ours = list(source.parameters), list(target.parameters)
