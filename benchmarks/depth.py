@@ -26,18 +26,21 @@ def call_alone(work: str, depth: int) -> Cost:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("works", nargs="*", metavar="WORK", help=f"of {', '.join(_ROWS)}, smollm2")
+    parser.add_argument("works", nargs="*", metavar="WORK", help=f"of {', '.join(_ROWS)}, smollm2, hunt")
     parser.add_argument("--depth", type=int, default=6)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    works, depths = options.works or [*_ROWS, "smollm2"], (options.depth, 10 * options.depth)
-    if unknown := set(works) - {*_ROWS, "smollm2"}:
+    works, depths = options.works or [*_ROWS, "smollm2", "hunt"], (options.depth, 10 * options.depth)
+    if unknown := set(works) - {*_ROWS, "smollm2", "hunt"}:
         parser.error(f"no such work: {', '.join(sorted(unknown))}")
     heading()
     for work in works:
         if work in _ROWS:
             costs = in_turns(options.rounds, *(partial(call_alone, work, depth) for depth in depths))
             row(f"{_ROWS[work]}: {depths[0]} blocks, then {depths[1]}", *costs, 12)
+        elif work == "hunt":
+            costs = in_turns(options.rounds, *(partial(call_alone, work, budget) for budget in (0, 1)))
+            row("`compare` trained SmolLM2-135M with its twin: on the given input only, then with the hunt", *costs)
         else:
             loading, matching = (measure(sys.executable, WORK, step) for step in ("load", "smollm2"))
             missed = " (missed)" if matching.seconds > 120 else ""

@@ -69,12 +69,25 @@ def smollm2(*, match: bool) -> None:
         sys.exit(str(found))
 
 
+def smollm2_twins(*, hunts: bool) -> float:
+    """Time a passing `compare` of eager against fused attention."""
+    source, target = (
+        transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32, attn_implementation=kind)
+        for kind in ("eager", "sdpa")
+    )
+    start = time.perf_counter()
+    if not (report := porter.compare(source, target, TOKENS + 1000, only_given_inputs=not hunts)):
+        sys.exit(str(report))
+    return time.perf_counter() - start
+
+
 if __name__ == "__main__":
     if sys.argv[1] in ("load", "smollm2"):
         smollm2(match=sys.argv[1] == "smollm2")
     else:
-        seconds(sys.argv[1], 1)  # porter's own imports are lazy
-        taken = seconds(sys.argv[1], int(sys.argv[2]))
+        seconds("cnn" if sys.argv[1] == "hunt" else sys.argv[1], 1)  # porter's own imports are lazy
+        size = int(sys.argv[2])
+        taken = smollm2_twins(hunts=bool(size)) if sys.argv[1] == "hunt" else seconds(sys.argv[1], size)
         print(
             taken, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
         )

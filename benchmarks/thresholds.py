@@ -15,14 +15,19 @@ import numpy as np
 import onnxruntime
 import tensorflow as tf
 import torch
+import transformers
 from onnx import TensorProto, helper
 from torch import nn
 
 import porter
 from faults import cnn, common, rnn, transformer
 from porter.catalogue.registry import Registry
+from porter.declare.inputs.batch import Batch
+from porter.proof.judge import stepped_aside
 from porter.running.nudging import nudged_inputs
 from porter.verdict.measure import relative_error
+from porter.verdict.noise import with_jitter
+from porter.verdict.pair import Pair
 from porter.verdict.slices import worst_slice
 from porter.verdict.standard import Standard, WithinNoise
 
@@ -72,7 +77,8 @@ def run(model, inputs):
     if not isinstance(model, nn.Module):
         return model(inputs).numpy()
     with torch.no_grad():
-        return model(in_torch(inputs)).float().numpy()
+        outputs = model(in_torch(inputs))
+        return getattr(outputs, "logits", outputs).float().numpy()
 
 
 def nudged_run(model, inputs, seed):
@@ -275,11 +281,80 @@ def gradients():
     yield "saturated", "tanh's gradient " + ", ".join(by_gap), ""
 
 
+def llama(seed, **settings):
+    torch.manual_seed(seed)
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = transformers.MistralConfig(vocab_size=50, num_hidden_layers=2, initializer_range=0.2, **sizes, **settings)
+    return transformers.MistralForCausalLM(config).eval()
+
+
+def worst_position(expected, actual):
+    return float((np.linalg.norm(expected - actual, axis=-1) / np.linalg.norm(expected, axis=-1)).max())
+
+
+def far_positions(length=2304):
+    """A right port rounds its rotary frequencies otherwise, and a wrong one has a window of one key less."""
+    drifts, faults = [], []
+    for seed in SEEDS[:3]:
+        ids = np.random.default_rng(seed).integers(0, 50, (1, length))
+        source, other = llama(seed, sliding_window=2048), llama(seed, sliding_window=2048)
+        other.model.rotary_emb.inv_freq = torch.from_numpy(nudged_inputs(source.model.rotary_emb.inv_freq.numpy(), 1))
+        expected = run(source, ids)
+        drifts.append(worst_position(expected, run(other, ids)) / length)
+        faults.append(worst_position(expected, run(llama(seed, sliding_window=2047), ids)) / length)
+    yield "drift_per_position", number(max(drifts)), f"a window one key short {number(min(faults))}"
+
+
+def narrow_losses():
+    """Eager and fused attention, both in bfloat16, each against its own run in float32."""
+    losses = []
+    for seed in SEEDS:
+        ids = np.random.default_rng(seed).integers(0, 50, (2, 16))
+        models = [llama(seed, attn_implementation=kind).bfloat16() for kind in ("eager", "sdpa")]
+        narrow = [run(model, ids) for model in models]
+        losses.append(
+            [relative_error(run(model.float(), ids), seen) for model, seen in zip(models, narrow, strict=True)]
+        )
+    yield "most_relative_loss", number(max(max(pair) / min(pair) for pair in losses)), ""
+    yield "broken_in_16_bits", number(np.max(losses)), ""
+
+
+def jitter_of(source, target, inputs):
+    """The source's jitter, and the target's error over it."""
+    expected = run(source, inputs)
+    runs = [run(source, stepped_aside(Batch("", inputs), steps).inputs) for steps in range(1, 5)]
+    pair = with_jitter(Pair("", "", "", expected, run(target, inputs), output=True), runs, STANDARD)
+    return pair.jitter, pair.error / pair.jitter
+
+
+def nearly_constant(seed, epsilon=1e-6):
+    source = keras.Sequential(
+        [keras.Input((16,)), keras.layers.Dense(32), keras.layers.LayerNormalization(epsilon=1e-6)]
+    )
+    kernel = np.random.default_rng(seed).normal(0, 0.007, (16, 32))
+    source.layers[0].set_weights([kernel, np.full(32, 100)])
+    target = nn.Sequential(nn.Linear(16, 32), nn.LayerNorm(32, epsilon, elementwise_affine=False))
+    return (
+        source,
+        common.loaded(target, {"0.weight": kernel.T, "0.bias": np.full(32, 100.0)}),
+        common.batch(seed, 4, 16),
+    )
+
+
+def conditioning():
+    usual = [jitter_of(*deep(seed))[0] for seed in SEEDS]
+    jitters, ratios = zip(*(jitter_of(*nearly_constant(seed)) for seed in SEEDS), strict=True)
+    wrong = [jitter_of(*nearly_constant(seed, 1e-4))[1] for seed in SEEDS]
+    yield "ill_conditioned", f"a deep model {number(max(usual))}, a norm of 100 ± 0.03 {span(jitters)}", ""
+    yield "jitter_multiple", number(max(ratios)), f"epsilon {number(min(wrong))}"
+
+
 def main():
     torch.set_num_threads(1)
     right = {name: ports(build) for name, build in RIGHT.items()}
     subtle = {name: ports(build) for name, build in SUBTLE.items()}
     found = [*errors(right, subtle), *ratios(right, subtle), *functions(), *sums(), *gradients()]
+    found += [*far_positions(), *narrow_losses(), *conditioning()]
     rows = {name: cells for name, *cells in found}
     print("| Field | Value | Right ports, or rounding | Faults |\n|---|---|---|---|")
     for field in fields(Standard):

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 from porter.declare.inputs.batch import Batch, CallOrder
@@ -12,7 +13,7 @@ from porter.diagnosis.declarations import Declarations
 from porter.diagnosis.search import Divergence
 from porter.mapping.plan import Plan
 from porter.proof import views
-from porter.proof.comparison import Witness
+from porter.proof.comparison import Look, Witness
 from porter.proof.declared import DeclaredProof
 from porter.proof.driver import Proof
 from porter.proof.pairing import Pairing
@@ -45,9 +46,14 @@ def traced_report(proof: Proof[TracedComparison]) -> Report:
     if proof.can_look_inside:
         source, target = comparison.oracle.runner, comparison.target.runner
         with _surviving_bugs(report), ExitStack() as stack:
-            for side in (comparison.oracle, comparison.target):
+            # One token at a time shows too little of its attention, so the steps are set beside a whole pass.
+            whole = replace(batch, order=CallOrder.FIRST)
+            if batch.order is CallOrder.STEPPED:
+                expected = comparison.oracle.run(whole, Look.INSIDE)
+                pairing = Pairing(expected, pairing.target, proof.standard, pairing.contract)
+            for side, run in ((comparison.oracle, whole), (comparison.target, batch)):
                 stack.enter_context(side.runner.seeded())
-                stack.enter_context(side.set_up_for(batch))
+                stack.enter_context(side.set_up_for(run))
             inputs = (batch.inputs, comparison.target.fed(batch))
             if found := search.explain(pairing, (source, target), inputs, surely_differ=True):
                 report = report.explained(found.cause, found.at)

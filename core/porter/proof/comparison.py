@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from porter.declare.inputs.batch import Batch, Drive
 from porter.declare.inputs.space import InputSpace
-from porter.proof.hunt import blank
+from porter.proof.hunt import blank, timeline
 from porter.proof.hunt.lead import Lead
 from porter.running.runner import Runner
 from porter.running.survey import Operation, Survey
@@ -109,11 +109,11 @@ class Comparison(Generic[Expected, Actual]):
 
     def with_samples_first(self, batch: Batch) -> Batch:
         """The batch as the hunt varies it: with the samples along the first axis of every array."""
-        return batch
+        return timeline.samples_first(batch)
 
     def as_given(self, variant: Batch, given: Batch) -> Batch | None:
         """Reverse `with_samples_first` for a variant of the given batch. None if the models are not meant for it."""
-        return variant
+        return timeline.as_given(variant, given)
 
     def leads(self, batch: Batch) -> Iterable[Lead]:
         """What the hunt should try besides its own leads."""

@@ -295,7 +295,8 @@ class Proof(Generic[Studied]):
     def _why_no_fault(self, lead: Lead, answered: Answered, actual: Any) -> str | None:
         """Why a difference on a derived batch says nothing about real inputs, if that is so."""
         batch = answered.batch
-        if lead.pads_left and not self._judge.masks(answered, self._target, actual).hides_on_left(batch):
+        masks = self._judge.masks(answered, self._target, actual)
+        if lead.pads_left and not masks.hides_on_left(self.comparison.with_samples_first(batch)):
             return "the source's mask does not hide it"
         if lead.control and not self._agree_on(lead, lead.control):
             return "the two layers do not scale alike"
@@ -335,9 +336,9 @@ class Proof(Generic[Studied]):
 
     def _without_padding(self, batch: Batch) -> Batch:
         """The harmless differences under a mask would mislead the search for a cause, so prefer a batch without any."""
-        plain = padding.without_padding(batch)
-        tried = self._judge_derived(Lead("", []), plain) if self._are_both_live else None
-        return plain if tried and not self.standard.agree(tried[2].pairs) else batch
+        plain = self.comparison.as_given(padding.without_padding(self.comparison.with_samples_first(batch)), batch)
+        tried = self._judge_derived(Lead("", []), plain) if plain and self._are_both_live else None
+        return plain if plain and tried and not self.standard.agree(tried[2].pairs) else batch
 
     def _try_another_input(self) -> None:
         """One sample cannot show that the outputs depend on it. Several of one shape must show that themselves."""

@@ -129,7 +129,9 @@ class Judge:
         outputs, inner = ([pair for pair in judged.pairs if pair.output is wanted] for wanted in (True, False))
         side = _expected if self._oracle.is_live else _actual
         masks = self.masks(answered, target, actual)
-        if hidden := masks.hidden(answered.batch, side(outputs), side(inner), is_derived=is_derived):
+        if hidden := masks.hidden(
+            self._comparison.with_samples_first(answered.batch), side(outputs), side(inner), is_derived=is_derived
+        ):
             amendments.append(lambda values: _without(values, hidden))
             judged = Judged(_amended_pairs(judged.pairs, amendments[-1]), hides_padding=True)
         if only_padding:
@@ -150,7 +152,8 @@ class Judge:
         """The experiments are made on the source, unless that is a recording."""
 
         def outputs(batch: Batch) -> Values | None:
-            seen = if_it_runs(self._oracle if self._oracle.is_live else target, batch, Look.OUTPUTS)
+            fed = self._comparison.as_given(batch, answered.batch)
+            seen = if_it_runs(self._oracle if self._oracle.is_live else target, fed, Look.OUTPUTS) if fed else None
             if seen is None:
                 return None
             both = (seen, actual) if self._oracle.is_live else (answered.expected, seen)

@@ -63,7 +63,8 @@ class Masks:
 
     def hides_on_left(self, batch: Batch) -> bool:
         """Whether the model is meant for padding on the left. One that pools its first position is not."""
-        return any(self._blocks(line, batch, on_left=True) for line, _ in padded_sequences(batch))
+        on_left = [line for line, padding in padded_sequences(batch) if padding[:, 0].any()]
+        return all(self._blocks(line, batch, on_left=True) for line in on_left)
 
     def _is_mask(self, line: Timeline, batch: Batch) -> bool:
         # A causal model ignores what follows with or without a mask, and lengths cannot hide the first steps.

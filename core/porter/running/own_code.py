@@ -18,7 +18,7 @@ _LIMIT_NAME = re.compile(
 )
 # These name a setting of training or of generation, or a number of layers.
 _NO_LIMIT_NAME = re.compile(r"(?i).*(layers|pattern|dim|width)|max_length")
-_SPECIAL_ID_NAME = re.compile(r"\w+_token_(id|index)")
+_SPECIAL_ID_NAME = re.compile(r"(bos|eos|sep|cls|mask|unk)_token_id")
 _PADDING_ID_NAME = re.compile(r"pad(ding)?_(token_)?(id|idx|index)")
 #: Methods and parameters that are no path through the model at inference.
 _HOUSEKEEPING = re.compile(
@@ -93,8 +93,8 @@ class CodeReader:
             self._found.special_ids.add(value)
         elif limit := named_limit(name, value):
             self._found.limits.add(limit)
-        elif is_users and _SHORTEST <= value <= _LONGEST and (value % 32 == 0 or value % 50 == 0):
-            self._found.limits.add(Limit(value))
+        elif is_users and _SHORTEST <= abs(value) <= _LONGEST and (value % 32 == 0 or value % 50 == 0):
+            self._found.limits.add(Limit(abs(value)))
 
     def add_to(self, survey: Survey) -> None:
         survey.limits |= self._found.limits

@@ -53,6 +53,8 @@ class Standard:
     drift_per_term: float = _LAST_PLACE / 16
 
     #: The error that each position of a long derived input adds, since a rotary angle rounds in proportion to its size.
+    #: Measured: frequencies that round otherwise add up to 4.4e-7 a position, so such a port needs its noise too. A
+    #: window that is one key short adds at least 3.3e-5.
     drift_per_position: float = _LAST_PLACE / 2
 
     #: A slice agrees if its error is at most this many times its noise.
@@ -76,8 +78,10 @@ class Standard:
     #: below this limit can still hide a subtle fault.
     most_excused: float = 1e-3
     #: A source whose outputs jitter by more than this, under small steps of its input, is ill-conditioned there.
+    #: Measured: a deep model jitters by up to 3.2e-6, and a norm whose input is 100 ± 0.03 by at least 3.1e-5.
     ill_conditioned: float = 1e-5
     #: Four runs can miss most of its rounding, so an error up to this many times its jitter is inconclusive.
+    #: Measured on that norm: right ports reach 7.2, and a wrong epsilon at least 769.
     jitter_multiple: float = 50
     #: Two right computations in 16 bits can differ by this much.
     #: Measured against float32: float16 reaches 1.4e-2. bfloat16 reaches 1.0e-2 in shallow models, and 5.1e-2, just
@@ -85,8 +89,10 @@ class Standard:
     rounding_16_bits: float = 5e-2
 
     #: Run as it is, a 16-bit target may lose this many times what a 16-bit source does.
+    #: Measured: eager and fused attention in bfloat16 lose within a factor of 1.2 of each other.
     most_relative_loss: float = 4
     #: Where the source has no 16-bit loss to go by, a target that loses more than this is broken.
+    #: Measured: a small bfloat16 decoder loses up to 1.7e-2, and a deep stack of norms 5.1e-2.
     broken_in_16_bits: float = 0.2
 
     #: A value that moves this far is unstable: under a nudge, or with the other samples of its batch.

@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn import functional
 
 import porter
+import stepping
 from decoders import Block, RMSNorm, decoder, shaken
 from faults.common import batch, randomised
 from helpers import error, same_bits
@@ -270,3 +271,21 @@ def test_tensorflow_operations_between_layers():
     outputs(source, inputs)
     parts = {"a": nn.Linear(4, 3), "b": nn.Linear(4, 3)}
     matched(source, Net(lambda m, x: m.a(x.amax((2, 3))) * m.b(x.mean((2, 3))).sigmoid(), **parts), inputs)
+
+
+def test_a_rewrite_with_other_heads_is_filled_by_roles_and_its_mistake_is_named():
+    source, target = stepping.Decoder(), stepping.Decoder()
+    for parameter in target.parameters():
+        nn.init.normal_(parameter)
+    target.attention.heads = 1
+    found = porter.match(source, target, stepping.words(2, 10))
+    assert found.placed and not found.ambiguous and all(ours == theirs for ours, theirs in found.key_map.items())
+    assert found.report.cause.kind == "attention" and "Give it 2 heads" in found.report.cause.message
+
+
+def test_a_batch_norm_without_weights_fills_a_keras_normalization():
+    source = nn.Sequential(nn.BatchNorm1d(4, 1e-12, affine=False), nn.Linear(4, 3)).eval()
+    source[0].running_mean.copy_(torch.tensor([-1, 0.5, 2, 1]))
+    source[0].running_var.copy_(torch.tensor([0.5, 3, 2, 1.5]))
+    target = keras.Sequential([keras.Input((4,)), keras.layers.Normalization(), keras.layers.Dense(3)])
+    assert porter.match(source, target, stepping.normal(5, 4))

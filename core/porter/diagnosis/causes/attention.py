@@ -103,6 +103,10 @@ def _head_sharing(heads: Array) -> str:
     return f"takes the grouped heads in the order {first_equal}"
 
 
+def _heads(count: int) -> str:
+    return f"{count} head{'s' * (count != 1)}"
+
+
 def _normalised(values: Array) -> Array:
     return np.asarray(values / np.linalg.norm(values))
 
@@ -153,8 +157,8 @@ class _Comparison:
         if not views.same_values(theirs, ours, self._site.tolerance):
             return None
         if theirs.shape[1] == ours.shape[1]:
-            source, target = (f"has {len(side) // self._samples} heads of {side.shape[2]}" for side in (theirs, ours))
-            return self._report(source, target, f"Give it {len(theirs) // self._samples} heads.")
+            source, target = (f"has {_heads(len(side) // self._samples)} of {side.shape[2]}" for side in (theirs, ours))
+            return self._report(source, target, f"Give it {_heads(len(theirs) // self._samples)}.")
         if ours.shape[1] == self._samples and theirs.shape[2] == ours.shape[2]:
             source, target = f"attends over {theirs.shape[1]} positions", f"attends across the {self._samples} samples"
             return self._report(source, target, "Exchange the two axes, or set batch_first.")

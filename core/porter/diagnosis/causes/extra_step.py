@@ -18,6 +18,8 @@ def explain(site: Site, sides: Stretches, extra: list[Call], at: str, *, in_sour
     if idle := _same_step_on_same_values(extra[0], other, site.tolerance):
         words = [f"computes {described(calls)}" for calls in (extra[:1], [idle])]
         source, target = words if in_source else words[::-1]
+        if extra[0].arguments == idle.arguments:
+            target += ", with another constant"
         return contrast("operation", source, target, "Make it compute what the source's does.", at)
     if later := _same_step_later(extra[0], own, other):
         layer = site.source.name if in_source else site.target.name
@@ -45,13 +47,17 @@ def _same_step_on_same_values(step: Call, other: Stretch, tolerance: float) -> C
     if common_name(step) in _SELECTING or not step.inputs:
         return None
     for call in other.trace.calls:
-        is_alike = common_name(call) == common_name(step) and call.inputs and call.arguments != step.arguments
+        is_alike = common_name(call) == common_name(step) and call.inputs and not _has_same_settings(call, step)
         if not is_alike or views.closest(call.inputs[:1], step.inputs[:1]).error > tolerance:
             continue
         # One whose result both sides compute is for something else, as a residual stream is added to twice.
         if not other.has_counterpart(call) or views.closest(call.inputs[:1], call.outputs[:1]).error <= tolerance:
             return call
     return None
+
+
+def _has_same_settings(first: Call, second: Call) -> bool:
+    return first.arguments == second.arguments and _is_like(first, second)
 
 
 def _is_like(first: Call, second: Call) -> bool:

@@ -74,6 +74,11 @@ def explain(pairing: Pairing, source: Call, target: Call | None) -> Finding | No
     if contract.channels_may_move(source, target) and expected.shape[1:] != actual.shape[1:]:
         moved = (np.moveaxis(expected, *axes) for axes in ((-1, 1), (1, -1)))
         expected = next((view for view in moved if view.shape[1:] == actual.shape[1:]), expected)
+    # A list of boxes has rows too, but they are no samples.
+    counts = {call.outputs[0].shape[:1] for call in pairing.source.calls if call.kind == "input"}
+    are_samples = not counts or expected.shape[:1] in counts
+    if not are_samples and expected.shape[1:] == actual.shape[1:] and expected.shape != actual.shape:
+        return None
     if finding := _rows_lost(expected, actual, tolerance):
         return finding
     if finding := _cut(target.name, expected, actual, tolerance):

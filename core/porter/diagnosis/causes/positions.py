@@ -178,6 +178,10 @@ def of_embedding(site: Site) -> Finding | None:
         tables = [next(iter(call.weights.values())) for call in (source, target)]
         theirs, ours = source.inputs[0], target.inputs[0]
         are_positions = not source.parents or not target.parents or _counts_up(theirs) or _counts_up(ours)
+        is_fed = any(parent.kind == "input" for parent in source.parents)
+        if is_fed and not target.parents and not _counts_up(ours) and not np.array_equal(theirs, ours):
+            fed = f"looks up its input {source.parents[0].name} in {source.name}"
+            return contrast("operation", fed, "looks up rows that depend on no input", "Pass that input on.")
         if are_positions and theirs.ndim and relative_error(*tables) <= views.ROUNDING:
             return _other_rows(target.name, theirs, ours, target.name)
     return None

@@ -106,7 +106,9 @@ class Trials:
         if carried:
             return carried._replace(agrees=False)
         by_roles = [option for option in plain if self._keeps_roles(choice, option)]
-        if len(by_roles) == 1 and not errors[best] < _CLEARLY**2 * errors[by_roles[0]]:
+        # Several keep the roles if a layer was cut into parts. The first keeps their order too.
+        is_settled = len(by_roles) == 1 or (bool(by_roles) and bool(choice.fused))
+        if is_settled and not errors[best] < _CLEARLY**2 * errors[by_roles[0]]:
             return _Answer(by_roles[0], agrees=False, is_clear=True)
         nearest = min(plain, key=errors.__getitem__)
         if all(unit.whole for group in choice.groups for unit in group.units):

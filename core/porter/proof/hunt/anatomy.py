@@ -1,5 +1,6 @@
 """Tell what each array of a batch stands for, so that a derived input is one that real use could bring."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -15,6 +16,7 @@ from porter.support.arrays import Array, each, is_pixels, listed, sample_count
 _HIDING = -9e3
 # A larger table holds words, some of which have a meaning of their own.
 _FEW_ROWS = 16
+_NEARLY_WHITE = 0.8
 
 
 class Role(Enum):
@@ -52,6 +54,9 @@ class Anatomy:
         self.tested_ids = {tested for survey in surveys for tested in survey.tested_ids}
         self.special_ids = self.tested_ids.union(*(survey.special_ids for survey in surveys))
         self.padding_id = self._padding_id(arrays, surveys)
+        self.is_padding_tested = bool(surveys) and self.padding_id in surveys[0].tested_ids
+        #: The white of an image, if the target clips its pixels there. No real image is brighter.
+        self.ceiling = _ceiling(arrays[0], surveys[-1]) if surveys else math.inf
 
     def _padding_id(self, arrays: Sequence[Array], surveys: Sequence[Survey]) -> int:
         if not self.where(Role.IDS):
@@ -83,6 +88,16 @@ class Anatomy:
         return np.asarray(generator.choice(ordinary if ordinary.size else every, count), given.dtype)
 
 
+def _ceiling(pixels: Array, target: Survey) -> float:
+    if pixels.ndim < 4 or pixels.min() < 0:
+        return math.inf
+    for (operation, bound), reach in target.thresholds.items():
+        is_on_pixels = bound in (1, 255) and _NEARLY_WHITE * bound <= reach.high <= pixels.max() <= bound
+        if is_on_pixels and re.match(r"(?i)clamp|clip", operation.label):
+            return bound
+    return math.inf
+
+
 def _field(values: Array, name: str, arrays: Sequence[Array], surveys: Sequence[Survey]) -> Field:
     key, is_first = input_key(values), values is arrays[0]
     rows = next((survey.tables[key] for survey in surveys if key in survey.tables), None)
@@ -94,15 +109,27 @@ def _field(values: Array, name: str, arrays: Sequence[Array], surveys: Sequence[
     is_mask_shaped = values.ndim == 2 and len(arrays) > 1 and (not is_first or "mask" in name)
     if is_mask_shaped and not re.search("type|segment", name) and (mask := _mask(values, name)):
         return mask
-    if values.dtype.kind == "f" and not _is_binary(values) and not values.min() < _HIDING * 1e4:
+    if (
+        values.dtype.kind == "f"
+        and not _is_binary(values)
+        and not are_shares(values)
+        and not values.min() < _HIDING * 1e4
+    ):
         return Field(Role.SIGNAL)
     if are_integers and values.ndim == 1 and not is_first and _are_lengths(values, arrays[0]):
         return Field(Role.LENGTHS)
-    return Field(Role.IDS if are_integers and is_first and values.ndim == 2 else Role.OTHER)
+    has_mask = any(other is not values and other.shape == values.shape and _is_binary(other) for other in arrays)
+    are_words = is_first or (has_mask and not _is_binary(values))
+    return Field(Role.IDS if are_integers and are_words and values.ndim == 2 else Role.OTHER)
 
 
 def _is_binary(values: Array) -> bool:
     return bool(((values == 0) | (values == 1)).all())
+
+
+def are_shares(values: Array) -> bool:
+    """Whether they are probabilities, which no real input scales or zeroes."""
+    return values.ndim > 1 and values.shape[-1] > 1 and values.min() >= 0 and np.allclose(values.sum(-1), 1, 0, 1e-4)
 
 
 def _mask(values: Array, name: str) -> Field | None:

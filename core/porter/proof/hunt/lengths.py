@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from porter.declare.inputs.batch import Batch
 from porter.proof.hunt import budget as budgets
@@ -41,8 +42,8 @@ class Sequences:
         #: The length of each variant that it has made.
         self.lengths: dict[Batch, int] = {}
 
-    def _resized(self, batch: Batch, length: int) -> Batch:
-        variant = self.timeline.resized(batch, _case(length, self.timeline.length), length)
+    def _resized(self, batch: Batch, length: int, remark: str = "") -> Batch:
+        variant = self.timeline.resized(batch, _case(length, self.timeline.length) + remark, length)
         self.lengths[variant] = length
         return variant
 
@@ -53,8 +54,13 @@ class Sequences:
         batches = [with_samples(self._batch, [0, self._count - 1]), self._batch] if self._count > 2 else [self._batch]
         return [self._resized(batch, length + steps) for steps in added for batch in batches]
 
-    def of_length(self, length: int, count: int = 1) -> Batch:
-        return self._resized(self.timeline.fullest(self._batch, count), length)
+    def of_length(self, length: int, count: int = 1, remark: str = "") -> Batch:
+        return self._resized(self.timeline.fullest(self._batch, count), length, remark)
+
+    def monotonous(self, length: int, count: int) -> Lead:
+        longer = self.timeline.resized(self.timeline.fullest(self._batch, count), "", length)
+        variant = replace(self.timeline, length=length).monotonous(longer, f"{length} steps, most of them the same")
+        return Lead("repeated steps", [variant], is_guess=True)
 
     def nearby(self, min_length: int, count: int) -> Iterator[Lead]:
         """The other parity, and short inputs, on which code may take another path."""
@@ -139,15 +145,20 @@ class FarLengths:
         return self._sequences.lengths[variant] in map(_past, [*self._limits, *_USUAL_LIMITS])
 
     def _lead(self, lengths: Sequence[int], surveys: Mapping[str, Survey]) -> Lead:
-        made = {self._sequences.of_length(length, self._count): length for length in lengths}
-        trained = [limit.steps for limit in surveys[SOURCE].limits if _TRAINED.fullmatch(limit.name)]
+        trained = min(
+            (limit.steps for limit in surveys[SOURCE].limits if _TRAINED.fullmatch(limit.name)), default=math.inf
+        )
+        remark = f", past the {trained:,} that the source is made for"
+        made = {
+            self._sequences.of_length(length, self._count, remark * (length > trained)): length for length in lengths
+        }
         is_seen = any(survey.work for survey in surveys.values())
         share = max(survey.positions for survey in surveys.values()) / self._sequences.timeline.length if is_seen else 1
         return Lead(
             TOPIC,
             list(made),
             is_guess=True,
-            untrained=[batch for batch, length in made.items() if length > min(trained, default=math.inf)],
+            untrained=[batch for batch, length in made.items() if length > trained],
             positions={batch: int(length * min(share, 1)) for batch, length in made.items()},
             too_large=[batch for batch, length in made.items() if not budgets.can_be_traced(self._works(length))],
         )

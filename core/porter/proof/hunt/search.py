@@ -26,6 +26,8 @@ _MANY_SAMPLES, _SAMPLES_FOR_EXPERTS = (33, 9), (257, 65, 17)
 # A threshold that is further than this from its values is taken for a safeguard that real inputs do not reach.
 _MOST_GAIN = 16
 _MOST_DRIVEN = 4
+# This many equal steps all go to the same experts, which shows any limit on an expert's load.
+_MONOTONOUS = 257
 _HARMLESS_GAIN = 0.5
 
 
@@ -62,7 +64,8 @@ class Hunt:
 
     def _survey(self, role: str, batch: Batch) -> Survey | None:
         try:
-            return self._sides[role].survey(batch)
+            fed = self._comparison.as_given(batch, self._given)
+            return self._sides[role].survey(fed) if fed else None
         except CANNOT_RUN:
             return None
 
@@ -80,15 +83,21 @@ class Hunt:
     def _usable(self, lead: Lead) -> Lead:
         """Keep the variants that the source is meant for, in the form in which the models take them."""
         # Declared shapes that the given inputs themselves do not have say nothing about other inputs.
-        is_declared = self._space.holds(self._batch)
-        variants = []
+        is_declared = self._space.holds(self._given)
+        fed = {}
         for made in lead.variants:
             variant = self._comparison.as_given(made, self._given)
-            if variant and (self._space.holds(made) or not is_declared):
+            if variant and (self._space.holds(variant) or not is_declared):
+                fed[made] = variant
                 self._made_as[variant] = made
-                variants.append(variant)
-        lead.variants = variants
-        lead.simpler = [batch for batch in lead.simpler if batch in variants]
+
+        def as_fed(batches: Iterable[Batch]) -> list[Batch]:
+            return [fed[batch] for batch in batches if batch in fed]
+
+        lead.variants, lead.simpler = as_fed(lead.variants), as_fed(lead.simpler)
+        lead.untrained, lead.too_large = as_fed(lead.untrained), as_fed(lead.too_large)
+        lead.positions = {fed[batch]: count for batch, count in lead.positions.items() if batch in fed}
+        lead.control = lead.control and self._comparison.as_given(lead.control, self._given)
         return lead
 
     def _paid_for(self, leads: Iterable[Lead]) -> Iterator[Lead]:
@@ -118,6 +127,7 @@ class Hunt:
         yield from values.larger(anatomy, batch)
         yield from values.padding(Anatomy(masked, list(self._surveys.values())) if masked else anatomy, masked or batch)
         yield from values.other_values(anatomy, batch)
+        yield from values.special_ids(anatomy, batch, self._surveys[SOURCE], self._surveys[TARGET])
         seen = [survey.takes_images for survey in self._surveys.values() if survey.work]
         self._images = images.of(batch, self._space, takes_images=any(seen) if seen else None)
         of_images = self._images is not None or self._space.free_axes(batch) is not None
@@ -206,7 +216,11 @@ class Hunt:
                         self._cover(self._made(lead))
 
     def _leads_for(self, sleeper: Sleeper) -> Iterator[Lead]:
-        if sleeper.reach.is_whole or sleeper.gain_needed > _MOST_GAIN:
+        if (
+            sleeper.reach.is_whole
+            or sleeper.gain_needed > _MOST_GAIN
+            or sleeper.threshold.bound == self._anatomy.ceiling
+        ):
             return
         on_first_batch = sleeper._replace(reach=self._surveys[sleeper.role].thresholds[sleeper.threshold])
         gain = float(f"{2 * min(on_first_batch.gain_needed, _MOST_GAIN):.2g}")
@@ -231,6 +245,8 @@ class Hunt:
         limits |= set(lengths.limits_behind(before, after, given, reached))
         estimate = partial(self._work_at, given, longer, reached, surveys)
         far = FarLengths(sequences, limits, estimate, self._budget, count)
+        if any(survey.routings for survey in self._surveys.values()) and self._budget.is_cheap(estimate(_MONOTONOUS)):
+            yield self._usable(sequences.monotonous(_MONOTONOUS, count))
         rejected = math.inf
         for lead in map(self._usable, far.leads(reached, self._surveys)):
             yield lead

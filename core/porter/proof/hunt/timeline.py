@@ -1,7 +1,8 @@
 """Make a batch's sequences longer, shorter or padded. Their ends stay as they are, and a mask gets no holes."""
 
+import collections
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -103,7 +104,7 @@ class Timeline:
     def padded(self, batch: Batch, case: str, sample: int, *, on_left: bool) -> Batch:
         """Cut one sample to at most two thirds of the steps, and pad it on one side."""
         real = self.real_steps(batch, sample)
-        kept = _ends(real, min(len(real), max(1, 2 * self.length // 3)))
+        kept = self._kept(batch, sample, real, min(len(real), max(1, 2 * self.length // 3)))
         missing = self.length - len(kept)
         arrays = [values.copy() for values in listed(batch.inputs)]
         for position, values in enumerate(arrays):
@@ -115,6 +116,23 @@ class Timeline:
                 steps[missing if on_left else 0 :][: len(kept)] = content
             elif position in self.masks:
                 values[sample] = len(kept)
+        return with_arrays(batch, case, arrays)
+
+    def _kept(self, batch: Batch, sample: int, real: Array, count: int) -> Array:
+        """This many of the real steps, from both ends. Ids that a model looks for, such as placeholders, all stay."""
+        if not self.has_ids:
+            return _ends(real, count)
+        ids = listed(batch.inputs)[self._members(Role.IDS)[0]][sample]
+        is_tested = np.isin(ids[real], list(self.anatomy.tested_ids)) if ids.ndim == 1 else np.zeros(len(real), bool)
+        return np.union1d(real[is_tested], _ends(real[~is_tested], max(count - int(is_tested.sum()), 0))).astype(int)
+
+    def monotonous(self, batch: Batch, case: str) -> Batch:
+        """Have the middle of each sample repeat one step, as silence or a run of spaces does."""
+        arrays = [values.copy() for values in listed(batch.inputs)]
+        start, stop = self.length // 8, self.length - self.length // 8
+        for position in self._members(Role.IDS, Role.SIGNAL):
+            steps = np.moveaxis(arrays[position], self.axes[position][0], 0)
+            steps[start:stop] = steps[self.length // 2]
         return with_arrays(batch, case, arrays)
 
     def with_mask(self, batch: Batch, padding: Array) -> Batch:
@@ -170,15 +188,43 @@ def along(anatomy: Anatomy, batch: Batch, position: int, axis: int) -> Timeline:
 
 def masked(anatomy: Anatomy, batch: Batch) -> Iterator[Timeline]:
     """The timeline of each mask, or of the lengths, that goes with a sequence."""
-    arrays, seen = listed(batch.inputs), set[int]()
-    if not sample_count(batch.inputs):
-        return
-    for mask in anatomy.where(Role.MASK, Role.LENGTHS):
-        length = arrays[mask].shape[1] if arrays[mask].ndim == 2 else int(arrays[mask].max())
+    arrays = listed(batch.inputs)
+    by_length = collections.defaultdict(list)
+    for mask in anatomy.where(Role.MASK, Role.LENGTHS) if sample_count(batch.inputs) else ():
+        by_length[arrays[mask].shape[1] if arrays[mask].ndim == 2 else int(arrays[mask].max())].append(mask)
+    for length, masks in by_length.items():
         sequences = [place for place in anatomy.where(Role.IDS, Role.SIGNAL) if length in arrays[place].shape[1:]]
-        if sequences and length > 1 and length not in seen:
-            seen.add(length)
-            yield along(anatomy, batch, sequences[0], arrays[sequences[0]].shape.index(length, 1))
+        if not sequences or length < 2:
+            continue
+        line = along(anatomy, batch, sequences[0], arrays[sequences[0]].shape.index(length, 1))
+        if len(masks) == 1 or len(masks) != len(sequences):
+            yield line
+            continue
+        # An encoder's and a decoder's sequences may have one length by chance.
+        for own in zip(sequences, masks, strict=True):
+            yield replace(line, axes=tuple(axes if place in own else () for place, axes in enumerate(line.axes)))
+
+
+def samples_first(batch: Batch) -> Batch:
+    """Exchange the first two axes of sequences that have time first, as their mask or their lengths show."""
+    return batch.changed(_exchanged) if _has_time_first(batch) else batch
+
+
+def as_given(variant: Batch, given: Batch) -> Batch:
+    """Reverse `samples_first`."""
+    return variant.changed(_exchanged) if _has_time_first(given) else variant
+
+
+def _exchanged(values: Array) -> Array:
+    return np.ascontiguousarray(values.swapaxes(0, 1)) if values.ndim == 3 else values
+
+
+def _has_time_first(batch: Batch) -> bool:
+    if sample_count(batch.inputs) or batch.target_inputs is not None:
+        return False
+    return bool(
+        sample_count(tuple(values.swapaxes(0, 1) if values.ndim == 3 else values for values in listed(batch.inputs)))
+    )
 
 
 def candidates(anatomy: Anatomy, batch: Batch, *, of_images: bool) -> Iterator[list[Timeline]]:

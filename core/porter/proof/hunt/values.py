@@ -7,12 +7,14 @@ import numpy as np
 
 from porter.declare.inputs.batch import Batch, CallOrder
 from porter.proof.hunt import timeline
-from porter.proof.hunt.anatomy import Anatomy, Role, with_arrays, with_samples
+from porter.proof.hunt.anatomy import Anatomy, Role, are_shares, with_arrays, with_samples
 from porter.proof.hunt.lead import Lead
 from porter.running.survey import Survey
 from porter.support.arrays import Array, listed, sample_count
+from porter.support.errors import some
 
 _LOUDER, _QUIETER = 4, 1e-3
+_FEW_FEATURES = 256
 _MASK = "attention_mask"
 
 
@@ -31,6 +33,11 @@ def in_steps(batch: Batch) -> Lead:
 def larger(anatomy: Anatomy, batch: Batch) -> Iterator[Lead]:
     if anatomy.where(Role.SIGNAL):
         yield Lead("other magnitudes", [scaled(anatomy, batch, _LOUDER)])
+    # Scaling all alike keeps their ratios, as of boxes to the size of their image.
+    if len(signals := anatomy.where(Role.SIGNAL)) > 1:
+        arrays = listed(batch.inputs)
+        arrays[signals[0]] = listed(scaled(anatomy, batch, _LOUDER).inputs)[signals[0]]
+        yield Lead("other magnitudes", [with_arrays(batch, f"the first of its inputs times {_LOUDER}", arrays)])
 
 
 def other_values(anatomy: Anatomy, batch: Batch) -> Iterator[Lead]:
@@ -54,7 +61,12 @@ def scaled(anatomy: Anatomy, batch: Batch, factor: float) -> Batch:
     arrays = listed(batch.inputs)
     for position in anatomy.where(Role.SIGNAL):
         arrays[position] = np.asarray(arrays[position] * factor)
+    arrays[0] = _at_most(arrays[0], anatomy.ceiling)
     return with_arrays(batch, f"the input times {factor:.3g}", arrays)
+
+
+def _at_most(values: Array, ceiling: float) -> Array:
+    return np.minimum(values, ceiling, dtype=values.dtype) if np.isfinite(ceiling) else values
 
 
 def _are_whole(values: Array) -> bool:
@@ -113,7 +125,13 @@ def _among_others(anatomy: Anatomy, batch: Batch, count: int) -> Batch:
     for position in anatomy.where(Role.SIGNAL):
         arrays[position][1:2] *= _LOUDER
         arrays[position][-1:] *= _QUIETER
-    return replace(others, case="a batch with louder and quieter samples") if anatomy.where(Role.SIGNAL) else others
+    if not anatomy.where(Role.SIGNAL):
+        return others
+    arrays[0] = _at_most(arrays[0], anatomy.ceiling)
+    # A floor that depends on the loudest sample acts on silence.
+    if len(arrays) == 1 and arrays[0].ndim > 1 and arrays[0].shape[-1] > _FEW_FEATURES:
+        arrays[0][0, ..., -arrays[0].shape[-1] // 4 :] = 0
+    return with_arrays(others, "a batch with louder and quieter samples", arrays)
 
 
 def _last_rows(anatomy: Anatomy, batch: Batch) -> Iterator[Lead]:
@@ -147,13 +165,19 @@ def padding(anatomy: Anatomy, batch: Batch) -> Iterator[Lead]:
     if timelines or not any(values.ndim > 1 and values.shape[1] > 1 for values in arrays):
         return
     if anatomy.fields[0].role is not Role.IDS or arrays[0].ndim != 2 or not sample_count(batch.inputs):
-        zeroed = with_arrays(batch, "the input with its tail zeroed", list(map(_with_zeroed_tail, arrays)))
-        yield Lead("zeroed regions", [zeroed])
+        largest = max(arrays, key=np.size)
+        # A short row beside the content, such as an image's size, has no tail.
+        is_short = [values is not largest and values.ndim == 2 and values.shape[1] <= 4 for values in arrays]
+        zeroed = [
+            values if short else _with_zeroed_tail(values) for values, short in zip(arrays, is_short, strict=True)
+        ]
+        if not are_shares(largest):
+            yield Lead("zeroed regions", [with_arrays(batch, "the input with its tail zeroed", zeroed)])
         return
     line = timeline.along(anatomy, batch, 0, 1)
     yield Lead("padding on the right", [line.padded(batch, "a sample padded on the right", 0, on_left=False)])
-    # A model that looks for its padding id makes its own mask. The user's padding shows which side it is meant for.
-    if anatomy.padding_id in anatomy.tested_ids and not (arrays[0][:, -1] == anatomy.padding_id).any():
+    # A source that looks for the padding id makes its own mask.
+    if anatomy.is_padding_tested:
         yield Lead("padding on the left", [line.padded(batch, "a sample padded on the left", 0, on_left=True)])
 
 
@@ -165,6 +189,25 @@ def _with_zeroed_tail(values: Array) -> Array:
     steps = changed[0] if values.ndim < 4 else changed[0].swapaxes(0, 1)
     steps[max(1, 2 * len(steps) // 3) :] = 0
     return changed
+
+
+def special_ids(anatomy: Anatomy, batch: Batch, source: Survey, target: Survey) -> Iterator[Lead]:
+    """Put an id into the text that only one model looks for, such as the end of a chat's turn."""
+    in_texts = (source.special_ids | target.special_ids) & (source.tested_ids ^ target.tested_ids)
+    arrays = [values.copy() for values in listed(batch.inputs)]
+    has_mask = bool(anatomy.where(Role.MASK))
+    for position in anatomy.where(Role.IDS)[:1] if source.work and target.work else ():
+        ids, rows = arrays[position].reshape(-1), anatomy.fields[position].rows or 0
+        places = np.flatnonzero(anatomy.is_ordinary(position, ids))[1:]
+        # Without a mask, the padding id would make a hole.
+        wanted = [
+            special for special in sorted(in_texts) if special < rows and (has_mask or special != anatomy.padding_id)
+        ]
+        if wanted and len(places) > len(wanted):
+            ids[places[: len(wanted)]] = wanted
+            yield Lead(
+                "special ids", [with_arrays(batch, f"the id {some(list(map(str, wanted)))} inside the text", arrays)]
+            )
 
 
 def with_attention_mask(anatomy: Anatomy, batch: Batch, source: Survey, target: Survey) -> Batch | None:
