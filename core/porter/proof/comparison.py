@@ -56,6 +56,10 @@ class Side(Generic[Seen]):
         """What a run shows of how the model could behave on other inputs. Empty if nothing can be seen."""
         return Survey()
 
+    def longest_sum(self, batch: Batch) -> int:
+        """The most terms that it adds one after the other for this batch. Their rounding is no fault."""
+        return 1
+
     def declares(self, batch: Batch) -> bool:
         """Whether the model declares that it takes inputs of these shapes."""
         return False
@@ -82,10 +86,6 @@ class Oracle(Side[Seen]):
 
     def input_space(self) -> InputSpace:
         return InputSpace()
-
-    def longest_sum(self, batch: Batch) -> int:
-        """The most terms that it adds one after the other for this batch. Their rounding is no fault of the target."""
-        return 1
 
 
 class Comparison(Generic[Expected, Actual]):

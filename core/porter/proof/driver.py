@@ -231,7 +231,7 @@ class Proof(Generic[Studied]):
 
     def _refute_for_failing(self, batch: Batch, error: PorterError, *, is_declared: bool) -> None:
         shapes = ", ".join(str(values.shape) for values in listed(batch.inputs))
-        promise = f" It declares that it takes the shape {shapes}." if is_declared else ""
+        promise = f" The target declares that it takes the shape {shapes}." if is_declared else ""
         message = f"only the source runs on {batch.case}.{promise}\n{error}"
         self.tally.refute(Cause("does-not-run", message), error.at if isinstance(error, RunFailed) else None)
 
@@ -267,7 +267,7 @@ class Proof(Generic[Studied]):
             return reason
         if not self.standard.agree(judged.pairs):
             answered, actual, judged = self._simplest_failure(lead, answered) or (answered, actual, judged)
-            if self._judge.could_be_drift(answered.batch, judged.pairs):
+            if self._judge.could_be_drift(answered.batch, self._target, judged.pairs):
                 return _ROUNDING_HIDES
             if reason := self._why_no_fault(lead, answered, actual):
                 return reason
@@ -311,18 +311,19 @@ class Proof(Generic[Studied]):
         self, answered: Answered, actual: Any, judged: Judged, look: Look, *, is_too_large: bool = False
     ) -> None:
         failure_before, batch, pairs = self.tally.first_failure, answered.batch, judged.pairs
-        self._excuses.append(replace(judged, pairs=[]))
+        if self.standard.agree(pairs):
+            self._excuses.append(replace(judged, pairs=[]))
         if not failure_before and not self.standard.agree(pairs):
             self.can_look_inside = not is_too_large
-            studied = self._without_padding(batch) if judged.hides_padding else batch
-            if self.can_look_inside and (look is Look.OUTPUTS or studied is not batch):
-                answered = Answered(studied, self._oracle.start(studied, Look.INSIDE)())
-                actual = self._target.start(studied, Look.INSIDE)()
+            if judged.hides_padding and (plain := self._failure_without_padding(batch, look)):
+                answered, actual, pairs = plain[0], plain[1], plain[2].pairs
+            if self.can_look_inside and look is Look.OUTPUTS:
+                answered = Answered(answered.batch, self._oracle.start(answered.batch, Look.INSIDE)())
+                actual = self._target.start(answered.batch, Look.INSIDE)()
                 # The run that failed stands, even if this one would pass. The inner probes only locate the fault.
-                decided = {pair.key for pair in pairs if not pair.advisory}
+                decided = {pair.key for pair in pairs}
                 inside = self.comparison.pairs(answered.expected, actual, Look.INSIDE)
-                located = [replace(pair, advisory=True) for pair in inside if pair.key not in decided]
-                pairs = located + [pair for pair in pairs if pair.key in decided]
+                pairs = [replace(pair, advisory=True) for pair in inside if pair.key not in decided] + pairs
             look = Look.INSIDE
         self.tally.add(batch.case, pairs, batch.samples)
         is_earliest_failure = look is Look.INSIDE and self.tally.first_failure is not failure_before
@@ -334,11 +335,17 @@ class Proof(Generic[Studied]):
         elif not failure_before and len(self.kept) < _KEPT_BATCHES and batch.case not in self.derived:
             self.kept.append(answered)
 
-    def _without_padding(self, batch: Batch) -> Batch:
+    def _failure_without_padding(self, batch: Batch, look: Look) -> tuple[Answered, Any, Judged] | None:
         """The harmless differences under a mask would mislead the search for a cause, so prefer a batch without any."""
         plain = self.comparison.as_given(padding.without_padding(self.comparison.with_samples_first(batch)), batch)
-        tried = self._judge_derived(Lead("", []), plain) if plain and self._are_both_live else None
-        return plain if plain and tried and not self.standard.agree(tried[2].pairs) else batch
+        if plain is None or not self._are_both_live:
+            return None
+        expected, actual = (if_it_runs(side, plain, look) for side in (self._oracle, self._target))
+        if expected is None or actual is None:
+            return None
+        answered = Answered(plain, expected)
+        judged = self._judge.judged(answered, self._target, actual, look, positions=0)
+        return None if self.standard.agree(judged.pairs) else (answered, actual, judged)
 
     def _try_another_input(self) -> None:
         """One sample cannot show that the outputs depend on it. Several of one shape must show that themselves."""
@@ -366,7 +373,7 @@ class Proof(Generic[Studied]):
         self.comparison.check(self)
         if self.hunt and (doubt := self.hunt.doubt()):
             self.tally.doubt(doubt)
-        if all(judged.has_gaps for judged in self._excuses):
+        if self._excuses and all(judged.has_gaps for judged in self._excuses):
             self.tally.doubt(_ONLY_TIES)
         if any(judged.hides_padding for judged in self._excuses):
             self.tally.notes.append("The positions that the mask hides differ, and were not compared.")
@@ -432,7 +439,7 @@ class Proof(Generic[Studied]):
             actual = target.start(answered.batch, look)()
             if is_fine:
                 pairs = self._judge.judged(answered, target, actual, look).pairs
-            elif any(judged.hides_padding or judged.has_ties for judged in self._excuses):
+            elif padding.padded_sequences(answered.batch) or any(judged.has_ties for judged in self._excuses):
                 pairs = self._judge.amended(answered, target, actual, look, is_derived=False)[0].pairs
             else:
                 pairs = self.comparison.pairs(answered.expected, actual, look)

@@ -207,6 +207,9 @@ class Hosted(Side[Values]):
         work = Work(multiply_adds=weights * tokens.size, weights=_READING * weights, scores=scores)
         return Survey(work, positions=tokens.shape[-1])
 
+    def longest_sum(self, batch: Batch) -> int:
+        return self.runner.longest_sum(self.fed(batch)) if self.model.conventions.sums_in_order else 1
+
     def declares(self, batch: Batch) -> bool:
         return self.runner.declares(self.fed(batch))
 

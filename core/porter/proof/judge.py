@@ -106,7 +106,7 @@ class Judge:
             source=(lambda seed: of_source(replace(batch, nudge=seed))) if self._oracle.is_live else None,
             target=(lambda seed: of_target(replace(batch, nudge=seed))) if target.is_live else None,
         )
-        pairs = self._with_rounding_of_sums(pairs, batch, is_derived=is_derived)
+        pairs = self._with_rounding_of_sums(pairs, batch, target if is_derived else None)
         if self._oracle.is_live:
             pairs = self._with_jitter(pairs, batch, of_source)
         self._learn_noise(pairs)
@@ -186,18 +186,21 @@ class Judge:
         rounding = self._standard.rounding_of_derived(self._usual_noise.get(pair.key, 0), positions)
         return replace(pair, rounding=rounding) if rounding else pair
 
-    def _with_rounding_of_sums(self, pairs: list[Pair], batch: Batch, *, is_derived: bool) -> list[Pair]:
-        """A nudge leaves the rounding of a long sum as it is, so the noise does not show it."""
+    def _with_rounding_of_sums(self, pairs: list[Pair], batch: Batch, target: Side[Any] | None) -> list[Pair]:
+        """A nudge leaves the rounding of a long sum as it is. On a derived input, the `target`'s sums count too."""
         slight = self._standard.most_excused
         if not any(pair.output and pair.error <= slight and self._is_above_noise(pair) for pair in pairs):
             return pairs
-        try:
-            terms = self._oracle.longest_sum(batch)
-        except CANNOT_RUN:
-            return pairs
+        terms = self._longest_sum(batch, target)
         # Derived inputs have flat regions, whose equal terms all round the same way.
-        rounding = self._standard.rounding_of_sum(terms, are_equal=is_derived)
+        rounding = self._standard.rounding_of_sum(terms, are_equal=target is not None)
         return [replace(pair, rounding=max(rounding, pair.rounding)) if pair.output else pair for pair in pairs]
+
+    def _longest_sum(self, batch: Batch, target: Side[Any] | None) -> int:
+        try:
+            return max(self._oracle.longest_sum(batch), target.longest_sum(batch) if target else 1)
+        except CANNOT_RUN:
+            return 1
 
     def _with_jitter(self, pairs: list[Pair], batch: Batch, run: Callable[[Batch], ByPair | None]) -> list[Pair]:
         """A nudge may be too small to change how a large inner value rounds, as where a norm gets 100 ± 0.03."""
@@ -211,14 +214,13 @@ class Judge:
         }
         return [measured.get(pair.key, pair) for pair in pairs]
 
-    def could_be_drift(self, batch: Batch, pairs: Sequence[Pair]) -> bool:
+    def could_be_drift(self, batch: Batch, target: Side[Any], pairs: Sequence[Pair]) -> bool:
         """Whether a sum of many equal terms rounds further than any pass allows, and as far as the pairs differ."""
         worst = max(pair.error for pair in pairs if self._standard.refutes(pair))
-        with suppress(*CANNOT_RUN):
-            if worst <= self._standard.most_excused:
-                drift = self._oracle.longest_sum(batch) * self._standard.drift_per_term
-                return max(worst, self._standard.most_sum_rounding) < drift
-        return False
+        if worst > self._standard.most_excused:
+            return False
+        drift = self._longest_sum(batch, target) * self._standard.drift_per_term
+        return max(worst, self._standard.most_sum_rounding) < drift
 
     def is_source_unstable(self, batch: Batch, target: Side[Any]) -> bool:
         """Whether a nudge moves the source's last inner probe far. A saturated output hides that from the noise."""

@@ -43,6 +43,10 @@ class Prefetched(Side[Seen]):
         self._take_worker_back()
         return self._side.survey(batch, in_depth=in_depth)
 
+    def longest_sum(self, batch: Batch) -> int:
+        self._take_worker_back()
+        return self._side.longest_sum(batch)
+
     def declares(self, batch: Batch) -> bool:
         self._take_worker_back()
         return self._side.declares(batch)

@@ -78,6 +78,10 @@ class TracedModel(Side[Trace]):
         with self.set_up_for(batch), reporting_model_errors(f"the {self._role} failed"):
             return into_model(self.runner.survey, self.fed(batch), in_depth=in_depth)
 
+    def longest_sum(self, batch: Batch) -> int:
+        with self.runner.seeded():
+            return self.runner.longest_sum(self.fed(batch))
+
     def declares(self, batch: Batch) -> bool:
         return self.runner.declares(self.fed(batch))
 
@@ -125,10 +129,6 @@ class TracedSource(TracedModel, Oracle[Trace]):
 
     def input_space(self) -> InputSpace:
         return self._space or InputSpace(self.runner.input_shapes())
-
-    def longest_sum(self, batch: Batch) -> int:
-        with self.runner.seeded():
-            return self.runner.longest_sum(batch.inputs)
 
 
 class TracedTarget(TracedModel):

@@ -203,7 +203,7 @@ def test_the_proof_catches_a_branch_that_does_not_run(monkeypatch):
     text = BRANCHES.format("Neg (row)")
     result = edit(save(text, sizes=[1, 4]), [Batch(size="N")], "out.onnx")
     assert result.passed is False
-    assert "only the original runs on the other value of flag" in result.report.cause.message
+    assert "only the source runs on the other value of flag" in result.report.cause.message
 
 
 def test_one_given_sample_does_not_prove_a_batch():

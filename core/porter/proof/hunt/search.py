@@ -26,6 +26,8 @@ _MANY_SAMPLES, _SAMPLES_FOR_EXPERTS = (33, 9), (257, 65, 17)
 # A threshold that is further than this from its values is taken for a safeguard that real inputs do not reach.
 _MOST_GAIN = 16
 _MOST_DRIVEN = 4
+# A larger number in a model's code is hardly the side of an image, and would make one too large to study.
+_MOST_PIXELS = 512**2
 # This many equal steps all go to the same experts, which shows any limit on an expert's load.
 _MONOTONOUS = 257
 _HARMLESS_GAIN = 0.5
@@ -293,7 +295,8 @@ class Hunt:
         if not self._images or not any(lead.judged and lead.topic == images.TOPIC for lead in self._tried):
             return
         side = min(self._images.sides)
-        limits = {limit.steps for survey in self._surveys.values() for limit in survey.limits if limit.steps > side}
+        numbers = {limit.steps for survey in self._surveys.values() for limit in survey.limits}
+        limits = [number for number in numbers if side < number and number ** len(self._images.sides) <= _MOST_PIXELS]
         for limit in [*sorted(limits, reverse=True), side]:
             growth = (limit // side + 1) ** len(self._images.sides)
             works = [budgets.scaled(work, growth / self._count) for work in self._works(self._batch)]
