@@ -10,7 +10,7 @@ import numpy as np
 from porter.declare.inputs.batch import Batch
 from porter.proof import ties
 from porter.proof.comparison import Comparison, Look, Side
-from porter.proof.hunt.anatomy import Anatomy, Role, with_arrays
+from porter.proof.hunt.anatomy import Anatomy, Meaning, with_arrays
 from porter.proof.padding import Masks
 from porter.running.calling import CANNOT_RUN
 from porter.support.arrays import Array, listed
@@ -55,7 +55,7 @@ def if_it_runs(side: Side[Result], batch: Batch, look: Look) -> Result | None:
 
 def stepped_aside(batch: Batch, steps: float, *, keeps_whole: bool = False) -> Batch | None:
     """Move the signals away from zero by some small steps. None if the batch has no signals."""
-    arrays, signals = listed(batch.inputs), Anatomy(batch).where(Role.SIGNAL)
+    arrays, signals = listed(batch.inputs), Anatomy(batch).where(Meaning.SIGNAL)
     if not signals or batch.target_inputs is not None:
         return None
     generator = np.random.default_rng(0)

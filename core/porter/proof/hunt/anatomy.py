@@ -19,7 +19,7 @@ _FEW_ROWS = 16
 _NEARLY_WHITE = 0.8
 
 
-class Role(Enum):
+class Meaning(Enum):
     #: Measurements, such as pixels, sound or features.
     SIGNAL = auto()
     #: Rows of a table.
@@ -35,7 +35,7 @@ class Role(Enum):
 
 @dataclass(frozen=True)
 class Field:
-    role: Role
+    meaning: Meaning
     #: For ids: the number of rows of their table, if a model showed it.
     rows: int | None = None
     #: For a mask: its value at a real step, and at padding.
@@ -59,10 +59,10 @@ class Anatomy:
         self.ceiling = _ceiling(arrays[0], surveys[-1]) if surveys else math.inf
 
     def _padding_id(self, arrays: Sequence[Array], surveys: Sequence[Survey]) -> int:
-        if not self.where(Role.IDS):
+        if not self.where(Meaning.IDS):
             return 0
-        words = self.where(Role.IDS)[0]
-        for mask in self.where(Role.MASK):
+        words = self.where(Meaning.IDS)[0]
+        for mask in self.where(Meaning.MASK):
             padding = arrays[mask] == self.fields[mask].hidden
             if padding.shape == arrays[words].shape and np.unique(arrays[words][padding]).size == 1:
                 return int(arrays[words][padding][0])
@@ -70,9 +70,9 @@ class Anatomy:
         stated = [survey.padding_id for survey in surveys if survey.padding_id in range(rows)]
         return next(iter(stated), None) or 0
 
-    def where(self, *roles: Role) -> list[int]:
-        """The positions of the arrays that have one of these roles."""
-        return [position for position, field in enumerate(self.fields) if field.role in roles]
+    def where(self, *meanings: Meaning) -> list[int]:
+        """The positions of the arrays that have one of these meanings."""
+        return [position for position, field in enumerate(self.fields) if field.meaning in meanings]
 
     def is_ordinary(self, position: int, ids: Array) -> Array:
         """Which of the ids have no meaning of their own, and so may be exchanged for others."""
@@ -103,9 +103,9 @@ def _field(values: Array, name: str, arrays: Sequence[Array], surveys: Sequence[
     rows = next((survey.tables[key] for survey in surveys if key in survey.tables), None)
     are_integers = values.dtype.kind in "iu" and not is_pixels(values)
     if are_integers and not is_first and _counts_steps(values):
-        return Field(Role.POSITIONS)
+        return Field(Meaning.POSITIONS)
     if rows and values.min() >= 0 and values.max() < rows:
-        return Field(Role.IDS, rows)
+        return Field(Meaning.IDS, rows)
     is_mask_shaped = values.ndim == 2 and len(arrays) > 1 and (not is_first or "mask" in name)
     if is_mask_shaped and not re.search("type|segment", name) and (mask := _mask(values, name)):
         return mask
@@ -115,12 +115,12 @@ def _field(values: Array, name: str, arrays: Sequence[Array], surveys: Sequence[
         and not are_shares(values)
         and not values.min() < _HIDING * 1e4
     ):
-        return Field(Role.SIGNAL)
+        return Field(Meaning.SIGNAL)
     if are_integers and values.ndim == 1 and not is_first and _are_lengths(values, arrays[0]):
-        return Field(Role.LENGTHS)
+        return Field(Meaning.LENGTHS)
     has_mask = any(other is not values and other.shape == values.shape and _is_binary(other) for other in arrays)
     are_words = is_first or (has_mask and not _is_binary(values))
-    return Field(Role.IDS if are_integers and are_words and values.ndim == 2 else Role.OTHER)
+    return Field(Meaning.IDS if are_integers and are_words and values.ndim == 2 else Meaning.OTHER)
 
 
 def _is_binary(values: Array) -> bool:
@@ -135,7 +135,7 @@ def are_shares(values: Array) -> bool:
 def _mask(values: Array, name: str) -> Field | None:
     lowest = float(values.min())
     if lowest < _HIDING and ((values == 0) | (values == lowest)).all():
-        return Field(Role.MASK, shown=0, hidden=lowest)
+        return Field(Meaning.MASK, shown=0, hidden=lowest)
     if not _is_binary(values):
         return None
     # A batch is usually padded to its longest sample. Failing that, torch's own masks are true at the padding.
@@ -143,7 +143,7 @@ def _mask(values: Array, name: str) -> Field | None:
         ones_hide = not values.all(1).any()
     else:
         ones_hide = "pad" in name or (values.dtype == bool and "attention" not in name and not values[:, 0].any())
-    return Field(Role.MASK, shown=0, hidden=1) if ones_hide else Field(Role.MASK)
+    return Field(Meaning.MASK, shown=0, hidden=1) if ones_hide else Field(Meaning.MASK)
 
 
 def _counts_steps(values: Array) -> bool:

@@ -18,7 +18,7 @@ TOPIC = "other image sizes"
 
 
 @dataclass(frozen=True)
-class Images:
+class ImageSizes:
     batch: Batch
     #: The possible layouts. The source rejects a wrong guess, which would change the number of channels.
     layouts: Sequence[Sides]
@@ -96,7 +96,7 @@ def _exchanged(sides: list[int]) -> list[int]:
     return sides[:-2] + sides[-2:][::-1]
 
 
-def of(batch: Batch, space: InputSpace, *, takes_images: bool | None) -> Images | None:
+def of(batch: Batch, space: InputSpace, *, takes_images: bool | None) -> ImageSizes | None:
     """The batch's images, if their size may vary. `takes_images` is None if neither model's operations can be seen."""
     arrays = listed(batch.inputs)
     first = next((values for values in arrays if values.ndim > 3), None)
@@ -106,14 +106,14 @@ def of(batch: Batch, space: InputSpace, *, takes_images: bool | None) -> Images 
     if declared is not None:
         sides = [[axis for axis in axes if axis < values.ndim] for values, axes in zip(arrays, declared, strict=True)]
         sides = [axes if values.ndim > 2 else [] for values, axes in zip(arrays, sides, strict=True)]
-        return Images(batch, [sides], is_declared=True, min_side=space.min_length) if any(sides) else None
+        return ImageSizes(batch, [sides], is_declared=True, min_side=space.min_length) if any(sides) else None
     if not (min(first.shape[1], first.shape[-1]) <= 4 if takes_images is None else takes_images):
         return None
     guesses = [first.shape[2:], first.shape[1:-1]]
     if first.shape[-1] < first.shape[1]:
         guesses.reverse()
     layouts = [[_axes_with(values.shape, sides) for values in arrays] for sides in dict.fromkeys(guesses)]
-    return Images(batch, layouts, is_declared=False, min_side=space.min_length)
+    return ImageSizes(batch, layouts, is_declared=False, min_side=space.min_length)
 
 
 def _axes_with(shape: tuple[int, ...], sides: tuple[int, ...]) -> list[int]:

@@ -10,7 +10,7 @@ from porter.declare.inputs.batch import Batch
 from porter.proof.comparison import Comparison, Side
 from porter.proof.hunt import budget as budgets
 from porter.proof.hunt import images, lengths, timeline, values
-from porter.proof.hunt.anatomy import Anatomy, Role, with_samples
+from porter.proof.hunt.anatomy import Anatomy, Meaning, with_samples
 from porter.proof.hunt.budget import Budget, Measured, size_of
 from porter.proof.hunt.coverage import SOURCE, TARGET, Coverage, Sleeper
 from porter.proof.hunt.lead import Lead
@@ -49,7 +49,7 @@ class Hunt:
         self._coverage = Coverage(self._surveys)
         self._budget = Budget.beside(self._works(self._batch), factor)
         self._sequences: list[Sequences] = []
-        self._images: images.Images | None = None
+        self._images: images.ImageSizes | None = None
         self._tried: list[Lead] = []
         self._unaffordable: list[str] = []
         #: For each variant as the models take it, the batch that it was made as.
@@ -232,7 +232,7 @@ class Hunt:
             driven = replace(self._batch, case=case, samples=(), drive=drive._replace(gain=gain))
             control = replace(driven, drive=drive._replace(gain=_HARMLESS_GAIN))
             yield Lead("amplified layers", [driven], is_guess=True, control=control)
-        if not drives and self._anatomy.where(Role.SIGNAL):
+        if not drives and self._anatomy.where(Meaning.SIGNAL):
             yield Lead("other magnitudes", [values.scaled(self._anatomy, self._batch, gain)], is_guess=True)
 
     def _other_lengths(self, longer: Batch, surveys: Mapping[str, Survey], before: Sequence[Sleeper]) -> Iterator[Lead]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from porter.declare.inputs.batch import Batch
-from porter.proof.hunt.anatomy import Anatomy, Role, with_arrays, with_samples
+from porter.proof.hunt.anatomy import Anatomy, Meaning, with_arrays, with_samples
 from porter.support.arrays import Array, listed, sample_count
 
 
@@ -20,24 +20,24 @@ class Timeline:
     #: For each array. A square mask has two such axes, and an array that is no sequence has none.
     axes: tuple[tuple[int, ...], ...]
 
-    def _members(self, *roles: Role) -> list[int]:
-        return [position for position in self.anatomy.where(*roles) if self.axes[position]]
+    def _members(self, *meanings: Meaning) -> list[int]:
+        return [position for position in self.anatomy.where(*meanings) if self.axes[position]]
 
     @property
     def masks(self) -> list[int]:
         """The positions of the arrays that say which steps are padding."""
-        return self._members(Role.MASK) or self.anatomy.where(Role.LENGTHS)
+        return self._members(Meaning.MASK) or self.anatomy.where(Meaning.LENGTHS)
 
     @property
     def has_ids(self) -> bool:
-        return bool(self._members(Role.IDS))
+        return bool(self._members(Meaning.IDS))
 
     def padding(self, batch: Batch) -> Array | None:
         """By sample and step, what the batch's mask hides. None if it has no mask."""
         if not self.masks:
             return None
         values, field = listed(batch.inputs)[self.masks[0]], self.anatomy.fields[self.masks[0]]
-        if field.role is Role.LENGTHS:
+        if field.meaning is Meaning.LENGTHS:
             return np.asarray(np.arange(self.length) >= values[:, None])
         return np.asarray(values == field.hidden)
 
@@ -56,9 +56,9 @@ class Timeline:
 
     def _filling(self, position: int) -> float:
         field = self.anatomy.fields[position]
-        if field.role is Role.MASK:
+        if field.meaning is Meaning.MASK:
             return field.hidden
-        return self.anatomy.padding_id if position in self._members(Role.IDS)[:1] else 0
+        return self.anatomy.padding_id if position in self._members(Meaning.IDS)[:1] else 0
 
     def fullest(self, batch: Batch, count: int = 1) -> Batch:
         """A batch of its least padded sample, this many times."""
@@ -82,18 +82,18 @@ class Timeline:
     def _resized_sample(
         self, position: int, sample: Array, real: Array, length: int, generator: np.random.Generator
     ) -> Array:
-        role, axes = self.anatomy.fields[position].role, [axis - 1 for axis in self.axes[position]]
+        meaning, axes = self.anatomy.fields[position].meaning, [axis - 1 for axis in self.axes[position]]
         if length <= self.length:
             kept = _ends(real, length) if length <= len(real) else np.resize(real, length)
-            return sample[kept[0]] + np.arange(length) if role is Role.POSITIONS else _taken(sample, kept, axes)
+            return sample[kept[0]] + np.arange(length) if meaning is Meaning.POSITIONS else _taken(sample, kept, axes)
         added, middle = length - self.length, int(real[len(real) // 2])
-        is_content = role is Role.SIGNAL and len(axes) == 1
+        is_content = meaning is Meaning.SIGNAL and len(axes) == 1
         new = np.pad(real, (0, added), "symmetric")[len(real) :] if is_content else np.full(added, middle)
         longer = _taken(sample, np.insert(np.arange(self.length), middle, new), axes)
         inserted = np.moveaxis(longer, axes[0], -1)[..., middle : middle + added]
-        if role is Role.IDS:
+        if meaning is Meaning.IDS:
             inserted[...] = self.anatomy.drawn_ids(position, sample, inserted.size, generator).reshape(inserted.shape)
-        elif role is Role.POSITIONS:
+        elif meaning is Meaning.POSITIONS:
             inserted += np.arange(added, dtype=longer.dtype)
             longer[middle + added : real[-1] + added + 1] += added
         elif is_content and sample.min() < 0 < sample.max():
@@ -110,7 +110,7 @@ class Timeline:
         for position, values in enumerate(arrays):
             if len(self.axes[position]) == 1:
                 steps = np.moveaxis(values[sample], self.axes[position][0] - 1, 0)
-                is_positions = self.anatomy.fields[position].role is Role.POSITIONS
+                is_positions = self.anatomy.fields[position].meaning is Meaning.POSITIONS
                 content = steps[kept[0]] + np.arange(len(kept)) if is_positions else steps[kept]
                 steps[...] = self._filling(position)
                 steps[missing if on_left else 0 :][: len(kept)] = content
@@ -122,7 +122,7 @@ class Timeline:
         """This many of the real steps, from both ends. Ids that a model looks for, such as placeholders, all stay."""
         if not self.has_ids:
             return _ends(real, count)
-        ids = listed(batch.inputs)[self._members(Role.IDS)[0]][sample]
+        ids = listed(batch.inputs)[self._members(Meaning.IDS)[0]][sample]
         is_tested = np.isin(ids[real], list(self.anatomy.tested_ids)) if ids.ndim == 1 else np.zeros(len(real), bool)
         return np.union1d(real[is_tested], _ends(real[~is_tested], max(count - int(is_tested.sum()), 0))).astype(int)
 
@@ -130,7 +130,7 @@ class Timeline:
         """Have the middle of each sample repeat one step, as silence or a run of spaces does."""
         arrays = [values.copy() for values in listed(batch.inputs)]
         start, stop = self.length // 8, self.length - self.length // 8
-        for position in self._members(Role.IDS, Role.SIGNAL):
+        for position in self._members(Meaning.IDS, Meaning.SIGNAL):
             steps = np.moveaxis(arrays[position], self.axes[position][0], 0)
             steps[start:stop] = steps[self.length // 2]
         return with_arrays(batch, case, arrays)
@@ -140,16 +140,18 @@ class Timeline:
         arrays = listed(batch.inputs)
         for position in self.masks:
             field, dtype = self.anatomy.fields[position], arrays[position].dtype
-            mask = (~padding).sum(1) if field.role is Role.LENGTHS else np.where(padding, field.hidden, field.shown)
+            mask = (
+                (~padding).sum(1) if field.meaning is Meaning.LENGTHS else np.where(padding, field.hidden, field.shown)
+            )
             arrays[position] = mask.astype(dtype)
         return with_arrays(batch, batch.case, arrays)
 
     def with_other_content(self, batch: Batch, steps: Array) -> Batch:
         """Other ids or values at these steps, which are given by sample."""
         arrays = listed(batch.inputs)
-        for position in self._members(Role.IDS, Role.SIGNAL):
+        for position in self._members(Meaning.IDS, Meaning.SIGNAL):
             values = arrays[position]
-            if self.anatomy.fields[position].role is Role.IDS:
+            if self.anatomy.fields[position].meaning is Meaning.IDS:
                 known = np.unique(values)
                 other = known[(np.searchsorted(known, values) + 1) % len(known)]
             else:
@@ -176,24 +178,30 @@ def along(anatomy: Anatomy, batch: Batch, position: int, axis: int) -> Timeline:
     arrays = listed(batch.inputs)
     length = arrays[position].shape[axis]
 
-    def axes_of(values: Array, role: Role) -> tuple[int, ...]:
+    def axes_of(values: Array, meaning: Meaning) -> tuple[int, ...]:
         matching = tuple(other for other in range(1, values.ndim) if values.shape[other] == length)
-        if values is arrays[position] or (role is Role.SIGNAL and axis in matching):
+        if values is arrays[position] or (meaning is Meaning.SIGNAL and axis in matching):
             return (axis,)
-        return () if role is Role.SIGNAL and values.ndim < 3 else matching if role is Role.OTHER else matching[:1]
+        return (
+            ()
+            if meaning is Meaning.SIGNAL and values.ndim < 3
+            else matching
+            if meaning is Meaning.OTHER
+            else matching[:1]
+        )
 
     fields = zip(arrays, anatomy.fields, strict=True)
-    return Timeline(anatomy, length, tuple(axes_of(values, field.role) for values, field in fields))
+    return Timeline(anatomy, length, tuple(axes_of(values, field.meaning) for values, field in fields))
 
 
 def masked(anatomy: Anatomy, batch: Batch) -> Iterator[Timeline]:
     """The timeline of each mask, or of the lengths, that goes with a sequence."""
     arrays = listed(batch.inputs)
     by_length = collections.defaultdict(list)
-    for mask in anatomy.where(Role.MASK, Role.LENGTHS) if sample_count(batch.inputs) else ():
+    for mask in anatomy.where(Meaning.MASK, Meaning.LENGTHS) if sample_count(batch.inputs) else ():
         by_length[arrays[mask].shape[1] if arrays[mask].ndim == 2 else int(arrays[mask].max())].append(mask)
     for length, masks in by_length.items():
-        sequences = [place for place in anatomy.where(Role.IDS, Role.SIGNAL) if length in arrays[place].shape[1:]]
+        sequences = [place for place in anatomy.where(Meaning.IDS, Meaning.SIGNAL) if length in arrays[place].shape[1:]]
         if not sequences or length < 2:
             continue
         line = along(anatomy, batch, sequences[0], arrays[sequences[0]].shape.index(length, 1))
@@ -231,7 +239,7 @@ def candidates(anatomy: Anatomy, batch: Batch, *, of_images: bool) -> Iterator[l
     """For each sequence of the batch, its possible timelines. Only the source can tell which axis is time."""
     covered: set[int] = set()
     for position, values in enumerate(listed(batch.inputs)):
-        is_content = position == 0 or anatomy.fields[position].role in (Role.IDS, Role.SIGNAL)
+        is_content = position == 0 or anatomy.fields[position].meaning in (Meaning.IDS, Meaning.SIGNAL)
         # Four axes that are no image are a batch of heads.
         axes = range(1, values.ndim) if values.ndim < 4 else () if of_images else (2, 1)
         if is_content and axes and position not in covered:

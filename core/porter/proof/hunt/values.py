@@ -7,7 +7,7 @@ import numpy as np
 
 from porter.declare.inputs.batch import Batch, CallOrder
 from porter.proof.hunt import timeline
-from porter.proof.hunt.anatomy import Anatomy, Role, are_shares, with_arrays, with_samples
+from porter.proof.hunt.anatomy import Anatomy, Meaning, are_shares, with_arrays, with_samples
 from porter.proof.hunt.lead import Lead
 from porter.running.survey import Survey
 from porter.support.arrays import Array, listed, sample_count
@@ -31,17 +31,17 @@ def in_steps(batch: Batch) -> Lead:
 
 
 def larger(anatomy: Anatomy, batch: Batch) -> Iterator[Lead]:
-    if anatomy.where(Role.SIGNAL):
+    if anatomy.where(Meaning.SIGNAL):
         yield Lead("other magnitudes", [scaled(anatomy, batch, _LOUDER)])
     # Scaling all alike keeps their ratios, as of boxes to the size of their image.
-    if len(signals := anatomy.where(Role.SIGNAL)) > 1:
+    if len(signals := anatomy.where(Meaning.SIGNAL)) > 1:
         arrays = listed(batch.inputs)
         arrays[signals[0]] = listed(scaled(anatomy, batch, _LOUDER).inputs)[signals[0]]
         yield Lead("other magnitudes", [with_arrays(batch, f"the first of its inputs times {_LOUDER}", arrays)])
 
 
 def other_values(anatomy: Anatomy, batch: Batch) -> Iterator[Lead]:
-    arrays, signals = listed(batch.inputs), anatomy.where(Role.SIGNAL)
+    arrays, signals = listed(batch.inputs), anatomy.where(Meaning.SIGNAL)
     yield from _last_rows(anatomy, batch)
     if count := sample_count(batch.inputs):
         sizes = dict.fromkeys([3, count] if count > 1 else [3])
@@ -59,7 +59,7 @@ def other_values(anatomy: Anatomy, batch: Batch) -> Iterator[Lead]:
 
 def scaled(anatomy: Anatomy, batch: Batch, factor: float) -> Batch:
     arrays = listed(batch.inputs)
-    for position in anatomy.where(Role.SIGNAL):
+    for position in anatomy.where(Meaning.SIGNAL):
         arrays[position] = np.asarray(arrays[position] * factor)
     arrays[0] = _at_most(arrays[0], anatomy.ceiling)
     return with_arrays(batch, f"the input times {factor:.3g}", arrays)
@@ -76,7 +76,7 @@ def _are_whole(values: Array) -> bool:
 def _with_fractions(anatomy: Anatomy, batch: Batch) -> Batch:
     """Move whole numbers towards zero, so that they stay within their range. Zeros may be padding, and stay."""
     arrays, generator = listed(batch.inputs), np.random.default_rng(0)
-    for position in anatomy.where(Role.SIGNAL):
+    for position in anatomy.where(Meaning.SIGNAL):
         if _are_whole(values := arrays[position]):
             fractions = np.resize([0.3, 0.7], values.shape) + generator.uniform(-0.15, 0.15, values.shape)
             arrays[position] = np.asarray(values - np.sign(values) * fractions, values.dtype)
@@ -97,11 +97,11 @@ def other_samples(anatomy: Anatomy, batch: Batch, count: int) -> Batch:
     given = sample_count(batch.inputs) or 1
     generator = np.random.default_rng(count)
     arrays = listed(with_samples(batch, [0, *(np.arange(count - 1) * given // max(count - 1, 1))]).inputs)
-    for position in anatomy.where(Role.IDS):
+    for position in anatomy.where(Meaning.IDS):
         others = arrays[position][1:]
         ordinary = anatomy.is_ordinary(position, others)
         others[ordinary] = anatomy.drawn_ids(position, listed(batch.inputs)[position], ordinary.sum(), generator)
-    for position in anatomy.where(Role.SIGNAL):
+    for position in anatomy.where(Meaning.SIGNAL):
         arrays[position][1:] = _mixed(arrays[position][1:], generator)
     return with_arrays(batch, f"a batch of {count} other samples", arrays)
 
@@ -122,10 +122,10 @@ def _among_others(anatomy: Anatomy, batch: Batch, count: int) -> Batch:
     """Neighbours of other content and magnitude show a statistic that is taken over the whole batch."""
     others = other_samples(anatomy, batch, count)
     arrays = listed(others.inputs)
-    for position in anatomy.where(Role.SIGNAL):
+    for position in anatomy.where(Meaning.SIGNAL):
         arrays[position][1:2] *= _LOUDER
         arrays[position][-1:] *= _QUIETER
-    if not anatomy.where(Role.SIGNAL):
+    if not anatomy.where(Meaning.SIGNAL):
         return others
     arrays[0] = _at_most(arrays[0], anatomy.ceiling)
     # A floor that depends on the loudest sample acts on silence.
@@ -136,7 +136,7 @@ def _among_others(anatomy: Anatomy, batch: Batch, count: int) -> Batch:
 
 def _last_rows(anatomy: Anatomy, batch: Batch) -> Iterator[Lead]:
     arrays = [values.copy() for values in listed(batch.inputs)]
-    for position in anatomy.where(Role.IDS):
+    for position in anatomy.where(Meaning.IDS):
         ids, rows = arrays[position].reshape(-1), anatomy.fields[position].rows
         if rows:
             last = np.arange(rows - 1, max(rows - 1 - ids.size, ids.min()), -1)
@@ -164,7 +164,7 @@ def padding(anatomy: Anatomy, batch: Batch) -> Iterator[Lead]:
             yield Lead("padding on the left", left, pads_left=True)
     if timelines or not any(values.ndim > 1 and values.shape[1] > 1 for values in arrays):
         return
-    if anatomy.fields[0].role is not Role.IDS or arrays[0].ndim != 2 or not sample_count(batch.inputs):
+    if anatomy.fields[0].meaning is not Meaning.IDS or arrays[0].ndim != 2 or not sample_count(batch.inputs):
         largest = max(arrays, key=np.size)
         # A short row beside the content, such as an image's size, has no tail.
         is_short = [values is not largest and values.ndim == 2 and values.shape[1] <= 4 for values in arrays]
@@ -195,8 +195,8 @@ def special_ids(anatomy: Anatomy, batch: Batch, source: Survey, target: Survey) 
     """Put an id into the text that only one model looks for, such as the end of a chat's turn."""
     in_texts = (source.special_ids | target.special_ids) & (source.tested_ids ^ target.tested_ids)
     arrays = [values.copy() for values in listed(batch.inputs)]
-    has_mask = bool(anatomy.where(Role.MASK))
-    for position in anatomy.where(Role.IDS)[:1] if source.work and target.work else ():
+    has_mask = bool(anatomy.where(Meaning.MASK))
+    for position in anatomy.where(Meaning.IDS)[:1] if source.work and target.work else ():
         ids, rows = arrays[position].reshape(-1), anatomy.fields[position].rows or 0
         places = np.flatnonzero(anatomy.is_ordinary(position, ids))[1:]
         # Without a mask, the padding id would make a hole.
@@ -213,7 +213,7 @@ def special_ids(anatomy: Anatomy, batch: Batch, source: Survey, target: Survey) 
 def with_attention_mask(anatomy: Anatomy, batch: Batch, source: Survey, target: Survey) -> Batch | None:
     """Give token ids a mask of ones, if both models take one and the user gave none."""
     arrays = listed(batch.inputs)
-    are_ids_alone = len(arrays) == 1 and arrays[0].ndim == 2 and anatomy.where(Role.IDS)
+    are_ids_alone = len(arrays) == 1 and arrays[0].ndim == 2 and anatomy.where(Meaning.IDS)
     if not are_ids_alone or not (source.parameters.get(_MASK) and target.parameters.get(_MASK)):
         return None
     mask = np.ones(arrays[0].shape, np.int64)
