@@ -15,7 +15,7 @@ from porter.proof.padding import Masks
 from porter.running.calling import CANNOT_RUN
 from porter.support.arrays import Array, listed
 from porter.verdict.measure import relative_error
-from porter.verdict.noise import ByPair, with_jitter, with_noise
+from porter.verdict.noise import ByPair, UsualNoise, with_jitter, with_noise
 from porter.verdict.pair import Failure, Key, Pair
 from porter.verdict.standard import Standard
 
@@ -73,8 +73,8 @@ class Judge:
         self._comparison = comparison
         self._oracle = comparison.oracle
         self._standard = standard
-        #: The relative noise of each output on the first batch that needed it measured.
-        self._usual_noise: dict[Key, float] = {}
+        #: The noise of each output on the first batch that needed it measured.
+        self._usual: dict[Key, UsualNoise] = {}
 
     def judged(
         self, answered: Answered, target: Side[Any], actual: Any, look: Look, *, positions: int | None = None
@@ -177,14 +177,18 @@ class Judge:
 
     def _learn_noise(self, pairs: Sequence[Pair]) -> None:
         for pair in pairs:
-            if pair.output and pair.noise is not None and pair.expected is not None:
-                size = float(np.linalg.norm(pair.expected[np.isfinite(pair.expected)]))
-                self._usual_noise.setdefault(pair.key, float(np.linalg.norm(pair.noise)) / size if size else 0)
+            if pair.output and pair.noise is not None and self._standard.judge(pair).passed:
+                self._usual.setdefault(pair.key, UsualNoise.of(pair))
 
     def _with_known_rounding(self, pair: Pair, positions: int) -> Pair:
         """What the usual noise and the length already explain needs no runs to measure its noise."""
-        rounding = self._standard.rounding_of_derived(self._usual_noise.get(pair.key, 0), positions)
-        return replace(pair, rounding=rounding) if rounding else pair
+        usual = self._usual.get(pair.key)
+        rounding = self._standard.rounding_of_derived(usual.share if usual else 0, positions)
+        pair = replace(pair, rounding=rounding) if rounding else pair
+        if usual and self._is_above_noise(pair) and pair.error <= self._standard.most_sum_rounding:
+            guessed = replace(pair, noise=usual.carried_to(pair))
+            return guessed if self._standard.judge(guessed).passed else pair
+        return pair
 
     def _with_rounding_of_sums(self, pairs: list[Pair], batch: Batch, target: Side[Any] | None) -> list[Pair]:
         """A nudge leaves the rounding of a long sum as it is. On a derived input, the `target`'s sums count too."""

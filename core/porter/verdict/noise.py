@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -17,6 +17,37 @@ ByPair = Mapping[Key, Array | None]
 Rerun = Callable[[int], ByPair | None]
 
 _FURTHER_SEEDS = (3, 4)
+
+
+@dataclass(frozen=True)
+class UsualNoise:
+    """One output's measured noise, kept so that it need not be measured again for every derived input."""
+
+    #: Of the whole output's size.
+    share: float
+    #: For each value of a sample, as a share of the sample's size.
+    by_value: Array
+
+    @classmethod
+    def of(cls, pair: Pair) -> "UsualNoise":
+        assert pair.noise is not None and pair.expected is not None
+        sizes = _sample_sizes(pair.expected)
+        relative = np.divide(
+            np.atleast_1d(pair.noise), sizes, out=np.zeros(np.atleast_1d(pair.noise).shape), where=sizes > 0
+        )
+        size = float(np.linalg.norm(pair.expected[np.isfinite(pair.expected)]))
+        return cls(float(np.linalg.norm(pair.noise)) / size if size else 0, np.sqrt(np.square(relative).mean(0)))
+
+    def carried_to(self, pair: Pair) -> Array | None:
+        """The noise of other samples of the same shape, in proportion to their sizes."""
+        if pair.expected is None or not pair.expected.ndim or pair.expected.shape[1:] != self.by_value.shape:
+            return None
+        return np.asarray(self.by_value * _sample_sizes(pair.expected)) if self.by_value.any() else None
+
+
+def _sample_sizes(values: Array) -> Array:
+    sizes = np.nan_to_num(np.abs(np.atleast_1d(values)).astype(np.float64), posinf=0)
+    return np.asarray(np.sqrt(np.square(sizes).mean(tuple(range(1, sizes.ndim)), keepdims=True)))
 
 
 class _Meter:
