@@ -144,10 +144,32 @@ class TestValues:
         target = changed(source, run=lambda net, x: net.layer((x * 1000).round().div(1000).trunc() / 1024))
         woken(source, target, np.float32([[981], [301]]))
 
+    def test_probabilities_are_not_scaled(self):
+        source = Net(lambda net, x: net.layer(x) + 1, layer=nn.Linear(6, 2))
+        target = changed(source, run=lambda net, x: net.layer(x) + x.sum(-1, keepdim=True))
+        assert porter.compare(source, target, torch.tensor(normal(4, 6)).softmax(-1).numpy())
+        assert not porter.compare(source, target, np.abs(normal(4, 6)))
+
+    def test_an_id_that_only_one_model_looks_for_is_put_into_the_text(self):
+        source = Net(lambda net, ids: net.table(ids), table=nn.Embedding(4000, 4), eos_token_id=3209)
+        target = changed(source, run=lambda net, ids: net.table(ids) * (ids != net.eos_token_id)[..., None])
+        assert "the id 3209 inside the text" in str(woken(source, target, words(2, 6)))
+
     def test_a_statistic_over_the_whole_batch(self):
         source = Net(lambda net, x: net.layer(torch.maximum(x, x.amax(1, keepdim=True) - 8)), layer=nn.Linear(6, 2))
         target = changed(source, run=lambda net, x: net.layer(torch.maximum(x, x.amax((0, 1), keepdim=True) - 8)))
         woken(source, target, np.abs(normal(2, 6)) + 2)
+
+    @pytest.mark.parametrize(
+        "fault", [lambda x: x.clamp(max=6), lambda x: x + (x == 0), lambda x: x + (x.std(1, keepdim=True) < 0.01)]
+    )
+    @pytest.mark.parametrize("takes_any_batch", [True, False])
+    def test_a_costly_model_gets_the_same_values_in_fewer_runs(self, fault, takes_any_batch, monkeypatch):
+        monkeypatch.setattr("porter.proof.hunt.budget._CHEAP", 0)
+        source = Net(lambda net, x: net.layer(x if takes_any_batch else x.view(2, 6)), layer=nn.Linear(6, 2))
+        target = changed(source, run=lambda net, x: net.layer(fault(x)))
+        report = woken(source, target, normal(2, 6) + np.float32([[0], [2]]))
+        assert ("zeroed, louder and quieter" in str(report)) == takes_any_batch
 
     def test_a_table_that_lacks_the_last_rows(self):
         source = Net(lambda net, ids: net.table(ids), table=nn.Embedding(WORDS, 4))
@@ -217,6 +239,20 @@ class TestMasks:
         source = changed(Encoder(), pools_first=True)
         report = porter.compare(source, changed(source, counts_mask=True), (words(3, 9), self.PADDED))
         assert report.passed and "a sample padded on the left (the source's mask does not hide it)" in report.skipped
+
+    def test_a_mask_made_from_the_ids_is_padded_on_the_left_unless_the_user_pads_on_the_right(self):
+        source = Net(lambda net, ids: net.encoder(ids, ids != 0), encoder=changed(Encoder(), blanks_padding=True))
+        target = changed(source, counts_mask=True)
+        assert "padded on the left" in str(woken(source, target, words(3, 9)))
+        report = porter.compare(source, target, words(3, 9) * self.PADDED)
+        assert report.passed and report.asleep[0].startswith("no input was padded on the left")
+
+    def test_time_first_sequences_are_padded_by_their_mask(self):
+        def masked_mean(net, x, is_padding):
+            return (net.layer(x) * ~is_padding.T[..., None]).sum(0) / (~is_padding).sum(1, keepdim=True)
+
+        source = Net(masked_mean, layer=nn.Linear(4, 2))
+        woken(source, changed(source, run=lambda net, x, _: net.layer(x).mean(0)), (normal(9, 3, 4), self.FULL == 0))
 
     def test_flags_that_are_no_mask_hide_nothing(self):
         source = Net(lambda net, x, flags: net.layer(x).cumsum(1) + flags[..., None], layer=nn.Linear(3, 2))

@@ -50,6 +50,7 @@ class Hunt:
         self._budget = Budget.beside(self._works(self._batch), factor)
         self._sequences: list[Sequences] = []
         self._images: images.ImageSizes | None = None
+        self._all_in_one: Lead | None = None
         self._tried: list[Lead] = []
         self._unaffordable: list[str] = []
         #: For each variant as the models take it, the batch that it was made as.
@@ -126,8 +127,13 @@ class Hunt:
         if batch.target_inputs is not None:
             return
         masked = values.with_attention_mask(anatomy, batch, self._surveys[SOURCE], self._surveys[TARGET])
-        yield from values.larger(anatomy, batch)
-        yield from values.padding(Anatomy(masked, list(self._surveys.values())) if masked else anatomy, masked or batch)
+        if not self._budget.is_cheap(self._works(batch)):
+            self._all_in_one = values.all_in_one(anatomy, batch)
+        if self._all_in_one:
+            yield self._all_in_one
+        else:
+            with_mask = (Anatomy(masked, list(self._surveys.values())), masked) if masked else None
+            yield from values.one_by_one(anatomy, batch, with_mask)
         yield from values.other_values(anatomy, batch)
         yield from values.special_ids(anatomy, batch, self._surveys[SOURCE], self._surveys[TARGET])
         seen = [survey.takes_images for survey in self._surveys.values() if survey.work]
@@ -155,6 +161,8 @@ class Hunt:
                 yield lead
 
     def _further_leads(self) -> Iterator[Lead]:
+        if self._all_in_one and not self._all_in_one.judged:
+            yield from self._paid_for(values.one_by_one(self._anatomy, self._batch))
         yield from self._paid_for(self._comparison.leads(self._batch))
         before = self._coverage.one_sided() + self._coverage.sleepers(SOURCE)
         for lead in list(self._tried):
@@ -326,6 +334,8 @@ class Hunt:
             if lead.judged and lead.topic == "cached decoding":
                 self._coverage.used(*CACHE_PARAMETERS)
         found = [f"no input was longer than {_described(*beyond)}" for beyond in self._first_unreached()]
+        if values.is_padded_on_right(self._anatomy, self._batch):
+            found.append("no input was padded on the left, since yours have no mask and are padded on the right")
         if self._unaffordable:
             found.append(f"the budget did not allow {'; '.join(self._unaffordable)}")
         return found + list(self._coverage.asleep())

@@ -30,7 +30,7 @@ def in_steps(batch: Batch) -> Lead:
     return Lead("cached decoding", [replace(batch, case=case, samples=(), order=CallOrder.STEPPED)])
 
 
-def larger(anatomy: Anatomy, batch: Batch) -> Iterator[Lead]:
+def _larger(anatomy: Anatomy, batch: Batch) -> Iterator[Lead]:
     if anatomy.where(Meaning.SIGNAL):
         yield Lead("other magnitudes", [scaled(anatomy, batch, _LOUDER)])
     # Scaling all alike keeps their ratios, as of boxes to the size of their image.
@@ -43,9 +43,6 @@ def larger(anatomy: Anatomy, batch: Batch) -> Iterator[Lead]:
 def other_values(anatomy: Anatomy, batch: Batch) -> Iterator[Lead]:
     arrays, signals = listed(batch.inputs), anatomy.where(Meaning.SIGNAL)
     yield from _last_rows(anatomy, batch)
-    if count := sample_count(batch.inputs):
-        sizes = dict.fromkeys([3, count] if count > 1 else [3])
-        yield Lead("other batches", [_among_others(anatomy, batch, size) for size in sizes], is_telling=True)
     if any(_are_whole(arrays[position]) for position in signals):
         yield Lead("fractions", [_with_fractions(anatomy, batch)])
     if any(map(_is_distinct_indices, arrays)):
@@ -134,6 +131,27 @@ def _among_others(anatomy: Anatomy, batch: Batch, count: int) -> Batch:
     return with_arrays(others, "a batch with louder and quieter samples", arrays)
 
 
+def all_in_one(anatomy: Anatomy, batch: Batch) -> Lead | None:
+    """For a costly model of one signal: a zeroed tail, larger values and a quiet neighbour, each as one sample."""
+    if len(anatomy.fields) > 1 or not anatomy.where(Meaning.SIGNAL) or not sample_count(batch.inputs):
+        return None
+    others = other_samples(anatomy, batch, 3)
+    (samples,), (given,) = listed(others.inputs), listed(batch.inputs)
+    samples[1] = _at_most(given[-1] * _LOUDER, anatomy.ceiling)
+    samples[2] *= _QUIETER
+    variant = with_arrays(others, "a batch with zeroed, louder and quieter samples", [_with_zeroed_tail(samples)])
+    return Lead("other batches and magnitudes, zeroed regions", [variant], is_guess=True, is_telling=True)
+
+
+def one_by_one(anatomy: Anatomy, batch: Batch, masked: tuple[Anatomy, Batch] | None = None) -> Iterator[Lead]:
+    """What `all_in_one` tries, in batches of their own. `masked` is the batch with a mask that porter added."""
+    yield from _larger(anatomy, batch)
+    yield from _padding(*(masked or (anatomy, batch)))
+    if count := sample_count(batch.inputs):
+        sizes = dict.fromkeys([3, count] if count > 1 else [3])
+        yield Lead("other batches", [_among_others(anatomy, batch, size) for size in sizes], is_telling=True)
+
+
 def _last_rows(anatomy: Anatomy, batch: Batch) -> Iterator[Lead]:
     arrays = [values.copy() for values in listed(batch.inputs)]
     for position in anatomy.where(Meaning.IDS):
@@ -149,7 +167,7 @@ def _last_rows(anatomy: Anatomy, batch: Batch) -> Iterator[Lead]:
         yield Lead("the last ids", [variant], is_required=True, is_telling=True)
 
 
-def padding(anatomy: Anatomy, batch: Batch) -> Iterator[Lead]:
+def _padding(anatomy: Anatomy, batch: Batch) -> Iterator[Lead]:
     arrays, count = listed(batch.inputs), sample_count(batch.inputs) or 1
     timelines = list(timeline.masked(anatomy, batch))
     # Packing wants the shortest sample last.
@@ -177,8 +195,15 @@ def padding(anatomy: Anatomy, batch: Batch) -> Iterator[Lead]:
     line = timeline.along(anatomy, batch, 0, 1)
     yield Lead("padding on the right", [line.padded(batch, "a sample padded on the right", 0, on_left=False)])
     # A source that looks for the padding id makes its own mask.
-    if anatomy.is_padding_tested:
+    if anatomy.is_padding_tested and not is_padded_on_right(anatomy, batch):
         yield Lead("padding on the left", [line.padded(batch, "a sample padded on the left", 0, on_left=True)])
+
+
+def is_padded_on_right(anatomy: Anatomy, batch: Batch) -> bool:
+    """Whether the source makes its mask from ids that end in padding. Their owner's pipeline then pads that side."""
+    ids = listed(batch.inputs)[0]
+    makes_mask = anatomy.is_padding_tested and not anatomy.where(Meaning.MASK) and ids.ndim == 2
+    return makes_mask and bool((ids[:, -1] == anatomy.padding_id).any())
 
 
 def _with_zeroed_tail(values: Array) -> Array:
