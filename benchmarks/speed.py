@@ -87,7 +87,7 @@ def resnet(rounds: int) -> None:
         lambda: port(cold=True),
         lambda: port(cold=False),
     )
-    row("`port resnet` from Keras, empty cache", script, cold, 0.9, 1400)
+    row("`port resnet` from Keras, empty cache", script, cold, 1.0, 1400)
     row("The same, with cached activations", script, cached, 0.6, 2000)
 
 

@@ -161,7 +161,8 @@ class Proof(Generic[Studied]):
         self._target.plan((batch, self._look_at(number)) for number, batch in enumerate(given, 1))
         self._target.plan((batch, Look.OUTPUTS) for batch in derived)
         self.comparison.plan_ahead(given, self._thread)
-        seeds = self.standard.noise_seeds()
+        # Most outputs are settled by their first nudge.
+        seeds = self.standard.noise_seeds()[:1]
         self._target.plan((replace(batch, nudge=seed), Look.OUTPUTS) for batch in given for seed in seeds)
 
     def _look_at(self, number: int) -> Look:

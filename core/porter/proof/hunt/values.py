@@ -140,7 +140,7 @@ def all_in_one(anatomy: Anatomy, batch: Batch) -> Lead | None:
     samples[1] = _at_most(given[-1] * _LOUDER, anatomy.ceiling)
     samples[2] *= _QUIETER
     variant = with_arrays(others, "a batch with zeroed, louder and quieter samples", [_with_zeroed_tail(samples)])
-    return Lead("other batches and magnitudes, zeroed regions", [variant], is_guess=True, is_telling=True)
+    return Lead("magnitudes and zeroed regions", [variant], is_guess=True, is_telling=True)
 
 
 def one_by_one(anatomy: Anatomy, batch: Batch, masked: tuple[Anatomy, Batch] | None = None) -> Iterator[Lead]:
