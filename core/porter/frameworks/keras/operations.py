@@ -40,7 +40,7 @@ class _OperationCallback:
         self._scopes = [""]
         self._is_recording = False
 
-    def inside(self, name: str, run: Callable[..., object], *positional: object, **named: object) -> object:
+    def inside(self, name: str, run: Callable[..., object], /, *positional: object, **named: object) -> object:
         self._scopes.append(name)
         try:
             return into_model(run, *positional, **named)
