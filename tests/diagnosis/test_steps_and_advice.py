@@ -5,7 +5,8 @@ import torch
 from torch import nn
 
 import porter
-from stepping import Decoder, Net, changed, normal, words
+from nets import Net
+from stepping import Decoder, changed, normal, words
 
 
 @pytest.fixture(autouse=True)

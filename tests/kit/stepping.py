@@ -30,18 +30,6 @@ def changed(model, **settings):
     return model
 
 
-class Net(nn.Module):
-    def __init__(self, run, **parts):
-        super().__init__()
-        self.run = run
-        for name, part in parts.items():
-            setattr(self, name, part)
-        self.eval()
-
-    def forward(self, *inputs):
-        return self.run(self, *inputs)
-
-
 def exported(model, inputs, axes):
     torch.onnx.export(
         model, (torch.tensor(inputs),), "model.onnx", dynamo=False, input_names=["x"], dynamic_axes={"x": axes}

@@ -12,10 +12,11 @@ from torch import nn
 from torch.nn import functional
 
 import porter
+from nets import Net
 from porter.declare.inputs.batch import Batch
 from porter.proof.hunt import timeline
 from porter.proof.hunt.anatomy import Anatomy
-from stepping import WORDS, Decoder, Encoder, Net, changed, exported, normal, words
+from stepping import WORDS, Decoder, Encoder, changed, exported, normal, words
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
