@@ -9,6 +9,7 @@ from functools import cache, cached_property
 import numpy as np
 
 from porter.proof import views
+from porter.running.operations import plain_name
 from porter.running.trace import Call, Trace
 from porter.support.arrays import Array
 
@@ -36,7 +37,7 @@ _SILENT = ("clone", "expand", "broadcastto", "alias", "detach", "identity", "upd
 
 def common_name(call: Call) -> str:
     """Return a name for the operation that is the same in every framework, if it is a common one."""
-    name = re.sub(r"_|v\d$", "", call.label.lower())
+    name = plain_name(call.label)
     return next((common for common, others in _SYNONYMS.items() if re.fullmatch(others, name)), name)
 
 

@@ -177,8 +177,9 @@ class Judge:
 
     def _learn_noise(self, pairs: Sequence[Pair]) -> None:
         for pair in pairs:
-            if pair.output and pair.noise is not None and self._standard.judge(pair).passed:
-                self._usual.setdefault(pair.key, UsualNoise.of(pair))
+            is_new = pair.output and pair.noise is not None and pair.key not in self._usual
+            if is_new and self._standard.judge(pair).passed:
+                self._usual[pair.key] = UsualNoise.of(pair)
 
     def _with_known_rounding(self, pair: Pair, positions: int) -> Pair:
         """What the usual noise and the length already explain needs no runs to measure its noise."""

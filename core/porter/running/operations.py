@@ -1,5 +1,6 @@
 """Build a trace of single operations, with their arguments and lines of source, in any framework."""
 
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -127,6 +128,11 @@ def _plain(value: object) -> object:
     if isinstance(value, float):
         return float(f"{value:.6g}")  # a graph stores it in float32
     return value if isinstance(value, int | str) else str(value)
+
+
+def plain_name(label: str) -> str:
+    """An operation's label without its capitals, its underscores and its version."""
+    return re.sub(r"_|v\d$", "", label.lower())
 
 
 def model_frames() -> Iterator[FrameType]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from porter.running.operations import OperationSink, View
+from porter.running.operations import OperationSink, View, plain_name
 from porter.running.recorder import leaves
 from porter.running.survey import (
     TABLE,
@@ -99,10 +99,6 @@ def _is_float(tensor: Any) -> bool:
     return "float" in _type_name(tensor)
 
 
-def _plain_name(label: str) -> str:
-    return re.sub(r"_|v\d$", "", label.lower())
-
-
 class Surveyor(OperationSink[Survey]):
     def __init__(self, view: View, *, in_depth: bool = False) -> None:
         """`in_depth` also looks for ties and overflows, which takes a pass over the values of most operations."""
@@ -133,7 +129,7 @@ class Surveyor(OperationSink[Survey]):
         return origin if origin and origin.tensor() is tensor else _CONSTANT
 
     def needs_place(self, label: str) -> bool:
-        name = _plain_name(label)
+        name = plain_name(label)
         kinds = (_COMPARES, _CASTS, _RANKS)
         return self._in_depth or name in _OWN_BOUNDS or any(kind.fullmatch(name) for kind in kinds)
 
@@ -147,7 +143,7 @@ class Surveyor(OperationSink[Survey]):
             inputs, weight = inputs | origin.inputs, weight or origin.weight
         if inputs and weight:
             self._routing_is_used()
-        name = _plain_name(operation.label)
+        name = plain_name(operation.label)
         if operands and results:
             self._count(name, operands, results[0])
             # What is computed from weights alone is the same for every input.

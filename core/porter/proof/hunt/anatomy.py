@@ -111,19 +111,19 @@ def _field(values: Array, name: str, arrays: Sequence[Array], surveys: Sequence[
         return mask
     if (
         values.dtype.kind == "f"
-        and not _is_binary(values)
+        and not is_binary(values)
         and not are_shares(values)
         and not values.min() < _HIDING * 1e4
     ):
         return Field(Meaning.SIGNAL)
     if are_integers and values.ndim == 1 and not is_first and _are_lengths(values, arrays[0]):
         return Field(Meaning.LENGTHS)
-    has_mask = any(other is not values and other.shape == values.shape and _is_binary(other) for other in arrays)
-    are_words = is_first or (has_mask and not _is_binary(values))
+    has_mask = any(other is not values and other.shape == values.shape and is_binary(other) for other in arrays)
+    are_words = is_first or (has_mask and not is_binary(values))
     return Field(Meaning.IDS if are_integers and are_words and values.ndim == 2 else Meaning.OTHER)
 
 
-def _is_binary(values: Array) -> bool:
+def is_binary(values: Array) -> bool:
     return bool(((values == 0) | (values == 1)).all())
 
 
@@ -136,7 +136,7 @@ def _mask(values: Array, name: str) -> Field | None:
     lowest = float(values.min())
     if lowest < _HIDING and ((values == 0) | (values == lowest)).all():
         return Field(Meaning.MASK, shown=0, hidden=lowest)
-    if not _is_binary(values):
+    if not is_binary(values):
         return None
     # A batch is usually padded to its longest sample. Failing that, torch's own masks are true at the padding.
     if values.all(1).any() or not values.any(1).all():

@@ -7,7 +7,7 @@ import numpy as np
 
 from porter.declare.inputs.batch import Batch
 from porter.declare.inputs.space import InputSpace
-from porter.proof.hunt.anatomy import with_arrays, with_samples
+from porter.proof.hunt.anatomy import is_binary, with_arrays, with_samples
 from porter.proof.hunt.lead import Lead
 from porter.support.arrays import Array, listed, sample_count
 
@@ -75,8 +75,7 @@ class ImageSizes:
 def _lines(values: Array, axis: int, side: int) -> Array:
     """New lines are drawn from the old ones, since a repeated picture would look the same to a shifted window."""
     given = values.shape[axis]
-    is_mask = ((values == 0) | (values == 1)).all()
-    drawn = np.random.default_rng(axis).integers(given - 1 if is_mask else 0, given, max(side - given, 0))
+    drawn = np.random.default_rng(axis).integers(given - 1 if is_binary(values) else 0, given, max(side - given, 0))
     return np.concatenate([np.arange(min(side, given)), drawn])
 
 

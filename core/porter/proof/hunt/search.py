@@ -167,7 +167,7 @@ class Hunt:
         before = self._coverage.one_sided() + self._coverage.sleepers(SOURCE)
         for lead in list(self._tried):
             if lead.is_telling and lead.judged and lead.topic != lengths.TOPIC:
-                self._cover(self._made_as[lead.judged])
+                self._cover(self._made(lead))
         longer = [lead for lead in self._tried if lead.topic == lengths.TOPIC and lead.judged]
         growths = [(lead, self._cover(self._made(lead), always=self._may_go_far(self._made(lead)))) for lead in longer]
         yield from self._more_samples()
