@@ -8,8 +8,11 @@ from pathlib import Path
 
 from porter.catalogue import files
 from porter.catalogue.registry import Registry
-from porter.formats import onnx_weights
+from porter.formats import dumps, onnx_weights
+from porter.formats.checkpoint import Checkpoint
+from porter.formats.detect import head_of, read_file
 from porter.formats.faults import reading
+from porter.frameworks import program
 from porter.frameworks.framework import Framework, Opening
 from porter.support import code_files, reads
 from porter.support.errors import PorterError
@@ -32,10 +35,15 @@ def opening(
     return Opening(names(start), names(end), None if weights is None else Path(weights).expanduser())
 
 
+def _is_program(name: str) -> bool:
+    """`run:build` is a factory in the module `run`."""
+    return name.startswith(program.PREFIX) and not re.fullmatch(r"[\w.]+", name.removeprefix(program.PREFIX))
+
+
 def is_factory(name: str) -> bool:
     """Check if a command-line argument refers to Python code, even with a mistake in it, and not to a saved model."""
     path = Path(name).expanduser()
-    if _ADDRESS.match(name):
+    if _ADDRESS.match(name) or _is_program(name):
         return False
     if os.path.lexists(path):
         return path.suffix == ".py"
@@ -48,7 +56,9 @@ def protect(*given: object) -> None:
     """Count as read the files of the models that these arguments name. Those that are objects have none."""
     for name in (os.fspath(item) for item in given if isinstance(item, str | os.PathLike)):
         path = Path(name).expanduser()
-        if is_factory(name):
+        if _is_program(name):
+            reads.add(*map(Path, program.Program.parsed(name, None).words))
+        elif is_factory(name):
             code_files.protect(name)
         elif path.is_dir():
             reads.add(*(file for pattern in _PARTS_OF_A_FOLDER for file in path.glob(pattern)))
@@ -59,6 +69,30 @@ def protect(*given: object) -> None:
 def named(name: str) -> object:
     """Build the model if the argument is a factory. Otherwise return the argument, for `opened` to load."""
     return build_from(name) if is_factory(name) else name
+
+
+def in_other_runtime(registry: Registry, given: object, timeout: float | None) -> object:
+    """The program or the dump that an argument names. Anything else is passed through."""
+    if not isinstance(given, str | os.PathLike) or _ADDRESS.match(name := os.fspath(given)):
+        return given
+    if _is_program(name):
+        return program.Program.parsed(name, timeout)
+    path = Path(name).expanduser()
+    with reading(path):
+        is_file = path.is_file()
+    if is_file and (checkpoint := _as_dump_file(registry, path)):
+        if dumps.RESULT in checkpoint or not _framework_that_opens(registry, path):
+            return dumps.of_file(checkpoint, name)
+    elif dumps.is_folder_of_arrays(path) and not _framework_that_opens(registry, path):
+        return dumps.of_folder(path, name)
+    return given
+
+
+def _as_dump_file(registry: Registry, path: Path) -> Checkpoint | None:
+    with reading(path):
+        head = head_of(path)
+        form = next((form for form in registry.formats.values() if form.detect(path, head)), None)
+    return read_file(path, [form]) if form and form.name in dumps.FORMATS else None
 
 
 def opened(registry: Registry, given: Sequence[object], how: Opening) -> list[object]:

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 import click
 
-from porter.cli import checkpoints, compare, onnx, port, regress, terminal, translate, zoo
+from porter.cli import checkpoints, compare, onnx, port, record, regress, terminal, translate, zoo
 from porter.support import reads
 from porter.support.errors import NeedsArguments, PorterError
 
@@ -46,7 +46,7 @@ _ZOO = _Commands(
     help="Work with known checkpoints.\n\nExample: porter zoo list",
 )
 for _command in (
-    *(port.port, translate.translate, port.verify, port.record, port.list_architectures),
+    *(port.port, translate.translate, port.verify, record.record, port.list_architectures),
     *(checkpoints.inspect, checkpoints.convert, checkpoints.diff),
     *(compare.compare, compare.match, compare.new),
     *(_ONNX, _ZOO, regress.regress),

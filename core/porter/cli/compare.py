@@ -13,6 +13,7 @@ from porter.cli import shared, terminal
 from porter.support import text
 
 _MODEL = "MODULE:FACTORY, a saved model, an ONNX file or hf://OWNER/REPO."
+_ANY_MODEL = "MODULE:FACTORY, a saved model, hf://OWNER/REPO, a dump, or 'run:COMMAND {input} {output}'."
 _FACTORY = click.argument("target", metavar="MODULE:FACTORY", help="A function that returns the model to fill.")
 _INPUTS = click.option(
     "--input",
@@ -49,8 +50,8 @@ def _next_steps(folder: Path, name: str) -> list[str]:
 
 
 @click.command("compare")
-@click.argument("source", help=_MODEL)
-@click.argument("target", help=_MODEL)
+@click.argument("source", help=_ANY_MODEL)
+@click.argument("target", help=_ANY_MODEL)
 @_INPUTS
 @click.option("--output", "outputs", multiple=True, metavar="NAME", help="Compare only this output. Repeatable.")
 @shared.START
@@ -58,8 +59,14 @@ def _next_steps(folder: Path, name: str) -> list[str]:
 @shared.WEIGHTS
 @_TARGET_INPUTS
 @shared.TOLERANCE
+@click.option(
+    "--precision",
+    metavar="P",
+    help="The target is meant to be lossy: float16, bfloat16 or quantized. Prove it up to that, and give the loss.",
+)
 @shared.ONLY_GIVEN_INPUTS
 @shared.BUDGET
+@click.option("--timeout", type=float, metavar="SECONDS", help="For one run of a program. [default: 120]")
 @shared.REPORT
 @shared.JSON
 def compare(
@@ -72,8 +79,10 @@ def compare(
     weights: Path | None,
     target_inputs: Path | None,
     tolerance: float | None,
+    precision: str | None,
     only_given_inputs: bool,
     budget: float,
+    timeout: float | None,
     report_file: Path | None,
     as_json: bool,
 ) -> None:
@@ -94,6 +103,8 @@ def compare(
             inputs,
             target_inputs=target_inputs,
             tolerance=tolerance,
+            precision=precision,
+            timeout=timeout,
             outputs=outputs,
             only_given_inputs=only_given_inputs,
             budget=budget,
@@ -102,7 +113,7 @@ def compare(
             weights=weights,
         )
     lines = list(of_report(report, f"{target} gives the same outputs as {source}"))
-    shared.write_report(report_file, report, lines[0])
+    shared.write_report(report_file, report, lines[0], about=shared.about(source, target, inputs))
     terminal.finish(report.to_json(), as_json, lines)
 
 
@@ -175,7 +186,7 @@ def match(
     lines += text.entry("wrote", [", ".join(map(str, filter(None, written.values()))) or "nothing"])
     if plugin and written["plugin"]:
         lines += ["Next:", *_next_steps(plugin, command.plugin_name(plugin))]
-    shared.write_report(report_file, found.report, lines[0], found._steps)
+    shared.write_report(report_file, found.report, lines[0], found._steps, about=shared.about(source, target, inputs))
     terminal.finish({**written, **found.to_json()}, as_json, lines)
 
 

@@ -68,8 +68,11 @@ def _metadata(metadata: dict[str, object]) -> list[str]:
 
 
 def _graph(graph: dict[str, Any], *, nodes: bool) -> Iterator[str]:
-    opsets = ", ".join(f"{domain} {version}" for domain, version in graph["opsets"].items())
-    versions = f"IR {graph['ir_version']}; opset {opsets}"
+    if "opsets" in graph:
+        opsets = ", ".join(f"{domain} {version}" for domain, version in graph["opsets"].items())
+        versions = f"IR {graph['ir_version']}; opset {opsets}"
+    else:
+        versions = f"schema {graph['schema_version']}"
     if graph["producer"]:
         versions += f"; by {graph['producer']}"
     yield from entry("versions", [versions])

@@ -9,7 +9,6 @@ import click
 
 from porter.cli import compare, shared, terminal
 from porter.proof.hunt.budget import factor_for
-from porter.support import text
 
 _SOURCE = "A file, a folder, a TensorFlow prefix, hf://OWNER/REPO or zoo:NAME."
 
@@ -99,14 +98,17 @@ def port(
         in_this_process=_running_keras,
     )
     result = porting.run(shared.registry(plugin_files, zoo), arch, source, from_, shared.pairs(option), request)
+    about = shared.about(source or arch, result.output or out or "not written", inputs)
     if not isinstance(result, Port):
         from porter.reports import fine_tuned
 
         lines = list(fine_tuned.verdict(result))
-        shared.write_report(report_file, result.report, lines[0], result._steps, fine_tuned.facts(result))
+        shared.write_report(report_file, result.report, lines[0], result._steps, fine_tuned.facts(result), about=about)
         terminal.finish(result.to_json(), as_json, lines)
     lines = list(port_verdict.of_plan(result) if dry_run else port_verdict.of_port(result))
-    shared.write_report(report_file, result.report, lines[0], result._plan.steps, port_verdict.facts(result))
+    shared.write_report(
+        report_file, result.report, lines[0], result._plan.steps, port_verdict.facts(result), about=about
+    )
     terminal.finish(result.to_json(), as_json, lines)
 
 
@@ -166,49 +168,8 @@ def verify(
     )
     report = run(registry, request)
     lines = list(of_report(report, f"{checkpoint} gives the same outputs as {against or reference}"))
-    shared.write_report(report_file, report, lines[0])
+    shared.write_report(report_file, report, lines[0], about=shared.about(against or reference, checkpoint, inputs))
     terminal.finish(report.to_json(), as_json, lines)
-
-
-@click.command("record")
-@shared.ARCH
-@click.argument("source", help=_SOURCE)
-@click.option("-o", "--output", "out", type=shared.PATH, required=True, metavar="R.npz", help="The reference to write.")
-@shared.FROM
-@shared.INPUT
-@shared.OPTIONS
-@shared.FORCE
-@shared.ZOO
-@shared.PLUGIN_FILES
-@shared.JSON
-def record(
-    arch: str,
-    source: str,
-    out: Path,
-    from_: str | None,
-    inputs: Path | None,
-    option: tuple[str, ...],
-    force: bool,
-    zoo: Path | None,
-    plugin_files: tuple[Path, ...],
-    as_json: bool,
-) -> None:
-    """Record a source's activations, to prove ports where its framework is not installed.
-
-    Example: porter record s3fd S3FD.npy -o reference.npz
-    """
-    from porter.jobs.port import lookup, reference_writer
-
-    registry = shared.registry(plugin_files, zoo)
-    found, _ = lookup.find(registry, registry.architecture(arch), source, from_, shared.pairs(option))
-    done = reference_writer.record(registry, found, out, inputs, force)
-    count = len(done["keys"]) - len(done["inputs"])
-    lines = [
-        f"Recorded the input and {count} activations of {source} ({found.model}) in {out}",
-        *text.entry("assumed", done["assumptions"]),
-        *text.entry("note", done["notes"]),
-    ]
-    terminal.finish(done, as_json, lines)
 
 
 @click.command("list")

@@ -1,6 +1,6 @@
 """The flags that several commands take."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -102,11 +102,22 @@ def check_report(path: Path | None, *endings: str) -> None:
             stage.check(path.name)
 
 
+def about(source: object, target: object, inputs: Path | None) -> dict[str, str]:
+    """What a report's page says that it is about."""
+    return {"Source": str(source), "Target": str(target), "Input": str(inputs or "made by porter")}
+
+
 def write_report(
-    path: Path | None, report: "Report", headline: str, steps: Sequence["PlanStep"] = (), facts: Sequence[str] = ()
+    path: Path | None,
+    report: "Report",
+    headline: str,
+    steps: Sequence["PlanStep"] = (),
+    facts: Sequence[str] = (),
+    *,
+    about: Mapping[str, str],
 ) -> None:
     if path:
         from porter.reports.page import render
         from porter.support.staging import write_text
 
-        write_text(path, render(report, headline, steps, facts))
+        write_text(path, render(report, headline, steps, facts, about))

@@ -79,5 +79,12 @@ def translate(
     with compare.running_users_code():
         result = translating.run(shared.registry(plugin_files), request)
     lines = list(translation.verdict(result))
-    shared.write_report(report_file, result.report, lines[0], result._steps, translation.facts(result))
+    shared.write_report(
+        report_file,
+        result.report,
+        lines[0],
+        result._steps,
+        translation.facts(result),
+        about=shared.about(source, out, inputs),
+    )
     terminal.finish(result.to_json(), as_json, lines)

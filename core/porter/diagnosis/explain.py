@@ -10,12 +10,14 @@ from porter.declare.inputs.batch import Batch, CallOrder
 from porter.diagnosis import search
 from porter.diagnosis.causes import length
 from porter.diagnosis.declarations import Declarations
+from porter.diagnosis.dumps import search as dump_search
 from porter.diagnosis.search import Divergence
 from porter.mapping.plan import Plan
 from porter.proof import views
 from porter.proof.comparison import Look, Witness
 from porter.proof.declared import DeclaredProof
 from porter.proof.driver import Proof
+from porter.proof.dumps.comparison import DumpComparison
 from porter.proof.pairing import Pairing
 from porter.proof.traced import TracedComparison
 from porter.running.calling import CANNOT_RUN
@@ -57,6 +59,19 @@ def traced_report(proof: Proof[TracedComparison]) -> Report:
             inputs = (batch.inputs, comparison.target.fed(batch))
             if found := search.explain(pairing, (source, target), inputs, surely_differ=True):
                 report = report.explained(found.cause, found.at)
+    return _by_length(proof, report)
+
+
+def dump_report(proof: Proof[DumpComparison]) -> Report:
+    """The report of a proof with a dump or a program, with the cause of any difference."""
+    report = proof.report()
+    if not proof.tally.first_failure or report.is_inconclusive:
+        return report
+    progress.say("Looking for the cause")
+    if proof.can_look_inside:
+        with _surviving_bugs(report):
+            found = dump_search.explain(proof.comparison, proof.standard)
+            report = report.explained(Cause(found.kind, found.message), found.at)
     return _by_length(proof, report)
 
 

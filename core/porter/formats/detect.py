@@ -90,8 +90,8 @@ def _check_totals(checkpoint: Checkpoint) -> None:
 
 
 def require_tensors(checkpoint: Checkpoint) -> None:
-    # An ONNX graph is a model even without weights.
-    if not checkpoint.tensors and checkpoint.format != "onnx":
+    # A graph is a model even without weights.
+    if not checkpoint.tensors and checkpoint.format not in ("onnx", "tflite"):
         others = sorted({*checkpoint.unreadable.values(), *checkpoint.objects.values()}) or list(checkpoint.metadata)
         only = f", only: {some(others)}" if any(others) else ""
         raise PorterError(f"{checkpoint.path} holds no tensors that porter can read{only}. Is it the weights file?")

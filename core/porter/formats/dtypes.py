@@ -66,3 +66,11 @@ def require_held(tensors: Mapping[str, "Tensor"], held: Collection[str], format_
 def readable(values: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
     """Cast to float32 if numpy cannot print or compare the dtype, as with bfloat16."""
     return values if name_of(values.dtype) in NUMPY else values.astype(np.float32)
+
+
+def limits(dtype: DType) -> Any:
+    """numpy's `finfo` or `iinfo`, for the types that it lacks too."""
+    import ml_dtypes
+
+    describe: Any = ml_dtypes.finfo if is_float(dtype) else ml_dtypes.iinfo
+    return describe(dtype)

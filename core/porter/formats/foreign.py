@@ -11,7 +11,6 @@ _CORE_ML = ("a Core ML model", _ORIGINAL)
 _TORCH7 = ("a Lua Torch7 file", "Convert it to PyTorch first.")
 _LENGTH = rb"[\x80-\xff]{0,4}[\0-\x7f]"
 _SIGNATURES = {
-    rb"....TFL3": ("a TensorFlow Lite model", _ORIGINAL),
     rb"....E[TH]\d\d": ("an ExecuTorch program", _ORIGINAL),
     rb"....ORTM": ("an ONNX Runtime .ort model", "Use the .onnx file that it was made from."),
     rb"....PTMF": ("a PyTorch Mobile model", _ORIGINAL),

@@ -112,6 +112,7 @@ KERAS_ARCHIVE = Format(
 KERAS_HDF5 = Format(
     "keras-h5", lambda _, head: _HDF5_MAGIC in (head[:8], head[512:520]), _lazy("keras_files", "read_hdf5")
 )
+LITE = Format("tflite", lambda _, head: head[4:8] == b"TFL3", _lazy("lite_files", "read"))
 NPY = Format(
     "npy",
     detect=lambda _, head: head.startswith(NPY_MAGIC),

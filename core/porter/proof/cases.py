@@ -36,10 +36,12 @@ def restartable(model: Model, path: str | os.PathLike[str] | None) -> Batches:
     return partial(for_flavour, model, path)
 
 
-def for_runners(source: Runner, target: Runner, inputs: object, target_inputs: object = None) -> Iterator[Batch]:
+def for_runners(
+    source: Runner, target: Runner, inputs: object, target_inputs: object = None, *, may_split: bool = True
+) -> Iterator[Batch]:
     """The batches for two models that have no plugin."""
     # A function may do its own batching, which is then part of what is compared.
-    may_split = source.conventions.shows_layers and target.conventions.shows_layers
+    may_split = may_split and source.conventions.shows_layers and target.conventions.shows_layers
     theirs = _batched(inputs, source, may_split, None if target_inputs is not None else target)
     if target_inputs is None:
         yield from (Batch("input", samples.inputs, samples.names) for samples in theirs)

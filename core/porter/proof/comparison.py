@@ -11,10 +11,12 @@ from porter.declare.inputs.batch import Batch, Drive
 from porter.declare.inputs.space import InputSpace
 from porter.proof.hunt import blank, timeline
 from porter.proof.hunt.lead import Lead
+from porter.running.rounding import Precision
 from porter.running.runner import Runner
 from porter.running.survey import Operation, Survey
 from porter.running.worker import Pending
 from porter.support.arrays import Inputs
+from porter.verdict.loss import LayerLoss, Loss
 from porter.verdict.pair import Pair
 from porter.verdict.report import Report
 
@@ -95,6 +97,12 @@ class Comparison(Generic[Expected, Actual]):
     always_inside = True
     #: Whether the target has time to spare for runs that may not be needed.
     may_run_ahead = False
+    #: Whether the outputs cannot be judged without the inner values, on derived inputs too.
+    judges_inside = False
+    #: Whether a run may keep the values of all its operations, in memory or on a disk. The hunt's inputs stay smaller.
+    keeps_values = False
+    #: That of a side which is meant to be lossy.
+    precision: Precision | None = None
 
     def __init__(self, oracle: Oracle[Expected], target: Side[Actual]) -> None:
         self.oracle = oracle
@@ -133,6 +141,17 @@ class Comparison(Generic[Expected, Actual]):
     def differs_apart_from_sampling(self, batch: Batch) -> bool:
         """For two models that both draw random numbers: whether they differ in a way that those do not explain."""
         return False
+
+    def why_unreal(self, batch: Batch) -> str | None:
+        """Why real use could not bring this derived batch, on which the models differ."""
+        return None
+
+    def layer_losses(self, proof: "Proof[Any]") -> list[LayerLoss]:
+        """What the lossy side loses in each layer, on the first batch."""
+        return []
+
+    def check_loss(self, proof: "Proof[Any]", loss: Loss) -> None:
+        """Tell the tally if the loss has a cause that is no rounding. It is called after `layer_losses`."""
 
     def check(self, proof: "Proof[Any]") -> None:
         """Tell the tally of anything else that the verdict depends on. It is called after the last batch."""

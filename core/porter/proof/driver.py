@@ -16,9 +16,11 @@ from porter.proof.hunt.blank import is_blank
 from porter.proof.hunt.lead import Lead
 from porter.proof.hunt.search import Hunt
 from porter.proof.judge import Answered, Judge, Judged, if_it_runs, stepped_aside
+from porter.proof.lossy import measuring
 from porter.proof.narrow import NarrowCheck, WideRun
 from porter.proof.prefetch import Prefetched
 from porter.running.calling import CANNOT_RUN, RunFailed
+from porter.running.rounding import Precision
 from porter.support import progress
 from porter.support.arrays import Array, listed, sample_count
 from porter.support.errors import PorterError
@@ -70,10 +72,10 @@ def prove(comparison: Compared, standard: Standard, *, budget: float = 1) -> Ite
         proof.conclude(widened)
         if retried:
             proof.tally.notes.append("Compared in float64, since float32 rounding moves the outputs by over 0.1%.")
-        if "target" not in widened or not proof.tally.is_passing:
+        if not proof.tally.is_passing or not ("target" in widened or comparison.precision):
             yield proof
             return
-    proof.run_in_16_bits(is_source_narrow="source" in widened)
+    proof.run_as_it_is(widened)
     with in_float32(sides, lambda: None):
         yield proof
 
@@ -134,6 +136,7 @@ class Proof(Generic[Studied]):
         self._target = Prefetched(comparison.target, self._thread)
         self._are_both_live = self._oracle.is_live and self._target.is_live
         self._budget = budget if self._are_both_live else 0
+        self._derived_look = Look.INSIDE if comparison.judges_inside else Look.OUTPUTS
 
     def run(self) -> None:
         try:
@@ -166,7 +169,7 @@ class Proof(Generic[Studied]):
         self._target.plan((replace(batch, nudge=seed), Look.OUTPUTS) for batch in given for seed in seeds)
 
     def _look_at(self, number: int) -> Look:
-        return Look.INSIDE if number == 1 or self.comparison.always_inside else Look.OUTPUTS
+        return Look.INSIDE if number == 1 or self.comparison.always_inside else self._derived_look
 
     def _run_batches(self, batches: Iterator[Batch]) -> None:
         varied = self._run_given(batches)
@@ -180,7 +183,7 @@ class Proof(Generic[Studied]):
                 self._follow(self.hunt.leads())
         if not varied:
             self.tally.doubt(_BLANK)
-        if not self.tally.outputs_depend_on_input and not self.tally.first_failure and self._target.is_live:
+        if not self.tally.outputs_depend_on_input and not self.tally.first_failure:
             self._try_another_input()
 
     def _run_given(self, batches: Iterator[Batch]) -> Batch | None:
@@ -240,9 +243,9 @@ class Proof(Generic[Studied]):
         """Give the oracle's answer if it has one, and either the target's outputs or its error."""
         actual, target_error = None, None
         try:
-            oracle_run = self._oracle.start(batch, Look.OUTPUTS)
+            oracle_run = self._oracle.start(batch, self._derived_look)
             try:
-                actual = self._target.start(batch, Look.OUTPUTS)()
+                actual = self._target.start(batch, self._derived_look)()
             except CANNOT_RUN as error:
                 target_error = error
             return Answered(batch, oracle_run()), actual, target_error
@@ -254,7 +257,11 @@ class Proof(Generic[Studied]):
         if answered is None or error is not None:
             return None
         positions = lead.positions.get(batch, 0)
-        return answered, actual, self._judge.judged(answered, self._target, actual, Look.OUTPUTS, positions=positions)
+        return (
+            answered,
+            actual,
+            self._judge.judged(answered, self._target, actual, self._derived_look, positions=positions),
+        )
 
     def _agree_on(self, lead: Lead, batch: Batch) -> bool:
         tried = self._judge_derived(lead, batch)
@@ -263,7 +270,7 @@ class Proof(Generic[Studied]):
     def _tally_derived(self, lead: Lead, answered: Answered, actual: Any) -> str | None:
         """Judge a derived batch, or else say why it shows nothing."""
         positions = lead.positions.get(answered.batch, 0)
-        judged = self._judge.judged(answered, self._target, actual, Look.OUTPUTS, positions=positions)
+        judged = self._judge.judged(answered, self._target, actual, self._derived_look, positions=positions)
         if reason := self._why_unfit(judged):
             return reason
         if not self.standard.agree(judged.pairs):
@@ -276,7 +283,7 @@ class Proof(Generic[Studied]):
         self.derived.append(answered.batch.case)
         if lead.is_telling:
             self._wide_runs.append(WideRun(answered, actual))
-        self._tally(answered, actual, judged, Look.OUTPUTS, is_too_large=answered.batch in lead.too_large)
+        self._tally(answered, actual, judged, self._derived_look, is_too_large=answered.batch in lead.too_large)
         return None
 
     def _why_unfit(self, judged: Judged) -> str | None:
@@ -306,7 +313,7 @@ class Proof(Generic[Studied]):
             return "rounding tips a choice on it"
         if batch not in lead.too_large and self._judge.is_source_unstable(batch, self._target):
             return "the source is numerically unstable on it"
-        return None
+        return None if batch in lead.too_large else self.comparison.why_unreal(batch)
 
     def _tally(
         self, answered: Answered, actual: Any, judged: Judged, look: Look, *, is_too_large: bool = False
@@ -354,10 +361,22 @@ class Proof(Generic[Studied]):
         shapes = [[values.shape for values in listed(answered.batch.inputs)] for answered in self.kept]
         if shapes[0] in shapes[1:] or sample_count(first.batch.inputs) != 1:
             return
-        actual = if_it_runs(self._target, first.batch.changed(_another), Look.OUTPUTS)
-        if actual is not None:
-            pairs = self.comparison.pairs(first.expected, actual, Look.OUTPUTS)
-            self.tally.observe([pair for pair in pairs if pair.output])
+        other = first.batch.changed(_another)
+        if self._target.is_live:
+            actual = if_it_runs(self._target, other, Look.OUTPUTS)
+            pairs = [] if actual is None else self.comparison.pairs(first.expected, actual, Look.OUTPUTS)
+        else:
+            # A recording has agreed with the source, so it is enough that the source's outputs depend on the input.
+            expected, recorded = (
+                if_it_runs(self._oracle, other, Look.OUTPUTS),
+                self._target.start(first.batch, Look.OUTPUTS)(),
+            )
+            if expected is None:
+                return
+            given, pairs = (self.comparison.pairs(run, recorded, Look.OUTPUTS) for run in (first.expected, expected))
+            self.tally.observe([replace(pair, actual=pair.expected) for pair in given], afresh=True)
+            pairs = [replace(pair, actual=pair.expected) for pair in pairs]
+        self.tally.observe([pair for pair in pairs if pair.output])
 
     @property
     def is_lost_in_rounding(self) -> bool:
@@ -383,14 +402,19 @@ class Proof(Generic[Studied]):
         if self._rejected_by_target:
             self.tally.notes.append(f"Only the source runs on {'; '.join(self._rejected_by_target.values())}.")
         self.tally.notes += self._oracle.notes
-        if widened:
+        if widened and not self.comparison.precision:
             self.tally.notes.append(f"The {' and the '.join(widened)} ran widened from 16 bits to float32.")
 
-    def run_in_16_bits(self, *, is_source_narrow: bool) -> None:
+    def run_as_it_is(self, widened: Sequence[str]) -> None:
         """Call this outside the widening, once the widened models have agreed."""
-        progress.say("Running the target in 16 bits")
-        check = NarrowCheck(self.comparison, self._judge, self.standard, is_source_narrow)
-        check.report_to(self.tally, self._wide_runs)
+        progress.say("Running the target as it is")
+        precision = self.comparison.precision
+        # A quantized model is only meant for inputs like those that it was calibrated on, and derived ones are not.
+        if "target" in widened and precision is not Precision.QUANTIZED:
+            check = NarrowCheck(self.comparison, self._judge, self.standard, is_source_narrow="source" in widened)
+            check.report_to(self.tally, self._wide_runs)
+        if precision and self.tally.is_passing:
+            measuring.report_loss(self, self._judge, precision)
 
     def _differ_by_sampling(self) -> bool:
         """Whether both sides draw random numbers, and nothing shows that they differ in anything else."""

@@ -50,12 +50,14 @@ class NarrowCheck:
             ours = self._errors(run.answered, actual)
             narrow = if_it_runs(self.comparison.oracle, batch, Look.OUTPUTS) if self.is_source_narrow else None
             theirs = None if narrow is None else self._errors(Answered(batch, narrow), run.actual)
-            limit = self.standard.limit_in_16_bits(theirs.whole if theirs and np.isfinite(theirs.whole) else None)
+            # A target that is meant to be lossy may be coarser than its source.
+            is_guide = theirs is not None and np.isfinite(theirs.whole) and not self.comparison.precision
+            limit = self.standard.limit_in_16_bits(theirs.whole if theirs and is_guide else None)
             # Two models that break in the same way are the same.
             are_alike = ours.whole > limit and narrow is not None and self._are_alike(Answered(batch, narrow), actual)
             if ours.whole > limit and not are_alike and self._refute(tally, run, ours, limit):
                 return
-            if run is runs[0]:
+            if run is runs[0] and not self.comparison.precision:
                 of_source = f", and the source's by {theirs.whole:.1e}" if theirs else ""
                 tally.notes.append(f"In 16 bits, the target's outputs move by {ours.whole:.1e}{of_source}.")
 

@@ -17,6 +17,7 @@ from porter.proof.hunt.lead import Lead
 from porter.proof.pairing import Pairing
 from porter.running.calling import into_model, reporting_model_errors
 from porter.running.nudging import nudged_inputs
+from porter.running.rounding import Expansion
 from porter.running.runner import Runner
 from porter.running.survey import Operation, Survey
 from porter.running.trace import Call, Trace
@@ -54,14 +55,17 @@ class TracedModel(Side[Trace]):
         self.runner = runner
         self._role = role
         self._arrange = arrange
+        #: What widening it to float32 runs in its place, if it is meant to be lossy.
+        self.expansion: Expansion | None = None
 
     def fed(self, batch: Batch) -> Inputs:
         return self._arrange(batch.inputs)
 
     @contextmanager
     def widened(self, bits: int) -> Iterator[Pending[bool]]:
-        with self.runner.widened(bits) as is_changed:
-            yield lambda: is_changed
+        expansion = self.expansion if bits == 32 else None
+        with expansion.applied() if expansion else nullcontext(), self.runner.widened(bits) as is_changed:
+            yield lambda: is_changed or expansion is not None
 
     @contextmanager
     def set_up_for(self, batch: Batch) -> Iterator[None]:
@@ -91,16 +95,16 @@ class TracedModel(Side[Trace]):
 
     def run(self, batch: Batch, look: Look) -> Trace:
         inputs = nudged_inputs(self.fed(batch), batch.nudge)
-
-        def trace(*, inner: bool) -> Trace:
-            with self.runner.seeded():
-                return self.runner.checked_trace(inputs, self._role, inner=inner, order=batch.order)
-
         with self.set_up_for(batch), self.runner.nudged(batch.nudge) if batch.nudge else nullcontext():
-            plain = trace(inner=False)
+            with self.runner.seeded():
+                plain = self.runner.checked_trace(inputs, self._role, inner=False, order=batch.order)
             if look is Look.OUTPUTS or not self.runner.conventions.shows_layers:
                 return plain
-            return _with_outputs(trace(inner=True), plain)
+            return _with_outputs(self._inside(inputs, batch.order), plain)
+
+    def _inside(self, inputs: Inputs, order: CallOrder) -> Trace:
+        with self.runner.seeded():
+            return self.runner.checked_trace(inputs, self._role, order=order)
 
 
 def _with_outputs(traced: Trace, plain: Trace) -> Trace:

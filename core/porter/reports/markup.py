@@ -10,13 +10,16 @@ h1 { font-size: 1.5rem; overflow-wrap: anywhere; } h2 { font-size: 1.1rem; margi
 table { border-collapse: collapse; width: 100%; font-size: 13px; }
 td, th { text-align: left; padding: .25rem .6rem; border-bottom: 1px solid var(--line); overflow-wrap: anywhere; }
 summary { cursor: pointer; margin-top: 1rem; font-weight: 600; }
-figure { display: inline-block; margin: 0 1rem 1rem 0; } figcaption, .quiet { opacity: .7; font-size: 13px; }
+dl { display: grid; grid-template-columns: max-content 1fr; gap: 0 1rem; } dt { opacity: .7; }
+dd { margin: 0; overflow-wrap: anywhere; }
+figure { display: inline-block; vertical-align: top; max-width: 15rem; margin: 0 1rem 1rem 0; }
+figcaption, .quiet { opacity: .7; font-size: 13px; }
 img { image-rendering: pixelated; width: 15rem; max-height: 20rem; min-height: 3rem; border: 1px solid var(--line); }
 svg text { font-size: 11px; fill: currentColor; } svg .grid { stroke: var(--line); }
 .passed { color: var(--good); } .failed, .error { color: var(--bad); } .skipped { color: var(--warn); }
 .cause { border-left: 4px solid var(--bad); padding: .5rem 1rem; background: #cf222e14; overflow-wrap: anywhere; }
 .remark { border-left: 4px solid var(--warn); padding: .5rem 1rem; overflow-wrap: anywhere; }
-.cause, .remark { margin: .5rem 0; }
+.cause, .remark { margin: .5rem 0; white-space: pre-line; }
 """
 
 

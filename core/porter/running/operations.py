@@ -1,5 +1,6 @@
 """Build a trace of single operations, with their arguments and lines of source, in any framework."""
 
+import itertools
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -11,6 +12,7 @@ import numpy as np
 
 from porter.declare.conventions import Conventions
 from porter.running.recorder import Recorder, leaves
+from porter.running.redo import Kernel, LiveOperand, Redo
 from porter.running.survey import Operation
 from porter.running.trace import Call, Trace
 from porter.support.arrays import Array, copied
@@ -32,6 +34,7 @@ class Node(NamedTuple):
     inputs: Sequence[str]
     outputs: Sequence[str]
     attributes: Mapping[str, object]
+    kernel: Kernel | None = None
 
 
 class _PreparedWeights(NamedTuple):
@@ -57,7 +60,13 @@ class OperationSink(Generic[Made]):
         return True
 
     def record(
-        self, operation: Operation, arguments: Mapping[str, object], result: object, *, in_place: bool = False
+        self,
+        operation: Operation,
+        arguments: Mapping[str, object],
+        result: object,
+        *,
+        in_place: bool = False,
+        kernel: Kernel | None = None,
     ) -> None:
         raise NotImplementedError
 
@@ -72,7 +81,8 @@ SinkMaker = Callable[[View], OperationSink[Made]]
 class Operations(OperationSink[Trace]):
     """Keeps each operation that depends on the input, with its values."""
 
-    def __init__(self, conventions: Conventions, view: View = copied) -> None:
+    def __init__(self, conventions: Conventions, view: View = copied, *, replayable: bool = False) -> None:
+        self._is_replayable = replayable
         self._recorder = Recorder(conventions)
         self._view = view
         self._prepared: dict[int, _PreparedWeights] = {}
@@ -86,7 +96,13 @@ class Operations(OperationSink[Trace]):
         self._recorder.inputs(tensors)
 
     def record(
-        self, operation: Operation, arguments: Mapping[str, object], result: object, *, in_place: bool = False
+        self,
+        operation: Operation,
+        arguments: Mapping[str, object],
+        result: object,
+        *,
+        in_place: bool = False,
+        kernel: Kernel | None = None,
     ) -> None:
         call = self._recorder.begin(operation.scope, "op", operation.label, arguments)
         call.line, call.in_place = operation.line, in_place
@@ -99,15 +115,32 @@ class Operations(OperationSink[Trace]):
             return
         for name, value in arguments.items():
             self._note(call, name, value)
+        if kernel and self._is_replayable:
+            positions = itertools.count()
+            call.redo = Redo(kernel, {name: self._for_redo(value, positions) for name, value in arguments.items()})
         self._recorder.end(call, result)
+
+    def _is_live(self, tensor: object) -> bool:
+        return bool(self._recorder.begin("", "op", "", tensor).parents)
+
+    def _for_redo(self, value: object, positions: Iterator[int]) -> object:
+        if isinstance(value, list | tuple):
+            return [self._for_redo(item, positions) for item in value]
+        if not any(leaves(value)):
+            return value
+        if self._is_live(value):
+            return LiveOperand(next(positions))
+        values = self._view(value)
+        if values is None:
+            return value
+        return values if id(value) in self._prepared else values.copy()
 
     def _note(self, call: Call, name: str, value: object) -> None:
         tensors = [tensor for _, tensor in leaves(value)]
         if not tensors and value not in (None, sys.maxsize):
             call.arguments[name] = _plain(value)
         for tensor in tensors:
-            is_live = bool(self._recorder.begin("", "op", "", tensor).parents)
-            values = None if is_live else self._view(tensor)
+            values = None if self._is_live(tensor) else self._view(tensor)
             if values is None:
                 continue
             is_weight = id(tensor) in self._prepared
@@ -165,5 +198,5 @@ def of_graph(
     for node in nodes:
         fed = {str(place): known.get(name) for place, name in enumerate(node.inputs)}
         results = [known.setdefault(name, np.zeros(0)) for name in node.outputs if name]
-        recorder.record(Operation(node.name, node.label), {**fed, **node.attributes}, results)
+        recorder.record(Operation(node.name, node.label), {**fed, **node.attributes}, results, kernel=node.kernel)
     return recorder.finish({name: known[tensor] for name, tensor in outputs.items() if tensor in known})

@@ -21,6 +21,7 @@ from porter.running import nudging
 from porter.running.calling import NotSupported, into_model, reporting_model_errors
 from porter.running.operations import Made, Operations, SinkMaker
 from porter.running.own_code import CodeReader, parameters_of
+from porter.running.rounding import AssignedExpansion, Expansion, Precision
 from porter.running.survey import Operation, Survey
 from porter.running.surveyor import Surveyor
 from porter.running.trace import Call, Trace
@@ -70,6 +71,8 @@ class Runner:
     """Runs one model and leaves it as it was. A subclass must define `trace`; the rest has defaults."""
 
     conventions: Conventions
+    #: Whether it answers for any input. A dump answers for one.
+    is_live = True
     #: Whether watching inner layers can send the model down another path, as torch's hooks do with fused attention.
     taps_can_change_outputs = True
     # What the default `tap` learned in its latest run.
@@ -124,6 +127,13 @@ class Runner:
             call.handle = None
         return trace
 
+    def replayable_operations(self, inputs: Inputs) -> Trace:
+        """Trace the single operations, so that each can be computed again where the framework allows that."""
+        with suppress(NotSupported):
+            sink = partial(Operations, self.conventions, replayable=True)
+            return into_model(self.watch_operations, inputs, sink, fused=False)
+        return into_model(self.trace, inputs)
+
     def outputs_without(self, inputs: Inputs, skipped: Collection[Operation]) -> Trace:
         """The outputs of a run in which these operations, and their like in other blocks, change nothing."""
         raise NotSupported(f"porter cannot leave a step out of a {self.conventions.name} model")
@@ -175,6 +185,16 @@ class Runner:
     def widened(self, bits: int = 32) -> AbstractContextManager[bool]:
         """Within this context, the model computes in floats of at least this size. Gives whether that is a change."""
         return nullcontext(False)
+
+    def expansion(self, stated: Precision | None) -> Expansion | None:
+        """The model with its rounding taken out, or None if it has none. `stated` is the user's word for it."""
+        if type(self).assign is Runner.assign:
+            raise NotSupported(f"porter cannot take the rounding out of a {self.conventions.name} model")
+        return AssignedExpansion.of(self, stated)
+
+    def stored_floats(self) -> Mapping[str, Array]:
+        """Every float tensor that the model holds, also those that it would not save. They must not be changed."""
+        return {name: values for name, values in self.weights().items() if values.dtype.kind == "f"}
 
     def nudged(self, seed: int) -> AbstractContextManager[Any]:
         """Within this context, the weights are moved by one unit in the last place, if they can be changed."""

@@ -11,6 +11,7 @@ import numpy as np
 
 from porter.running.operations import OperationSink, View, plain_name
 from porter.running.recorder import leaves
+from porter.running.redo import Kernel
 from porter.running.survey import (
     TABLE,
     InputKey,
@@ -134,7 +135,13 @@ class Surveyor(OperationSink[Survey]):
         return self._in_depth or name in _OWN_BOUNDS or any(kind.fullmatch(name) for kind in kinds)
 
     def record(
-        self, operation: Operation, arguments: Mapping[str, object], result: object, *, in_place: bool = False
+        self,
+        operation: Operation,
+        arguments: Mapping[str, object],
+        result: object,
+        *,
+        in_place: bool = False,
+        kernel: Kernel | None = None,
     ) -> None:
         operands = [tensor for _, tensor in leaves(arguments)]
         results = [tensor for _, tensor in leaves(result)]

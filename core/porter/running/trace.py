@@ -7,6 +7,8 @@ from functools import cached_property
 from typing import Any
 
 from porter.declare.conventions import Conventions
+from porter.formats.dumps import Dump
+from porter.running.redo import Redo
 from porter.running.slots import Slot
 from porter.support.arrays import Array
 
@@ -41,6 +43,8 @@ class Call:
     #: Such as `model.py:12`.
     line: str = ""
     in_place: bool = False
+    #: Computes it again on other values. Only a trace that was made to be replayed has that.
+    redo: Redo | None = None
     # Only a trace whose repeated calls were joined has the rest.
     #: The calls that it stands for. One that could not be joined stands for itself.
     steps: list["Call"] = field(default_factory=list)
@@ -83,6 +87,8 @@ class Trace:
     weights: Sequence[str] = ()
     #: If its repeated calls were joined: the trace as it was recorded.
     unjoined: "Trace | None" = None
+    #: What a program wrote. Such a trace has no calls.
+    dump: Dump | None = None
 
     @property
     def outputs(self) -> dict[str, Call]:

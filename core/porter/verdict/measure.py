@@ -12,6 +12,7 @@ SMALLEST_PROBABILITY = 1e-30
 _LOG_FLOOR = math.log(SMALLEST_PROBABILITY)
 _BLOCK = 1 << 16
 _FEWEST_TELLING = 3
+_SHORTEST_ROW = 8
 
 
 def relative_error(expected: Array, actual: Array) -> float:
@@ -87,3 +88,19 @@ def log_probabilities(probabilities: Array) -> Array:
     """The logarithms of probabilities, in which saturation hides nothing."""
     with np.errstate(all="ignore"):
         return np.maximum(np.log(probabilities.astype(np.float64)), _LOG_FLOOR)
+
+
+def error_by_rows(expected: Array, gap: Array) -> float:
+    """The size of the gap, with each row in proportion to its own values, so that one huge row does not decide."""
+    width = expected.shape[-1] if expected.ndim > 1 and expected.shape[-1] >= _SHORTEST_ROW else max(expected.size, 1)
+    with np.errstate(all="ignore"):
+        # A mask's huge values are no part of a row's size.
+        counted = np.isfinite(expected) & (expected > -1e30)
+        sizes, gaps = (
+            np.linalg.norm(np.where(counted, side, 0).reshape(-1, width).astype(np.float64), axis=1)
+            for side in (expected, gap)
+        )
+        if not sizes.any():
+            return math.inf if gaps.any() else 0.0
+        weights = 1 / np.maximum(sizes, np.median(sizes[sizes > 0]) / 2)
+        return float(np.linalg.norm(gaps * weights) / np.linalg.norm(sizes * weights))

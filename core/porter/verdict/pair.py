@@ -59,6 +59,8 @@ class Pair:
     rounding: float = 0.0
     #: The relative rounding that small steps of the input showed in the source, where that was measured.
     jitter: float = 0.0
+    #: For an advisory pair of which one side was not kept in memory: its error.
+    known_error: float | None = None
 
     @property
     def key(self) -> Key:
@@ -67,7 +69,7 @@ class Pair:
     @cached_property
     def error(self) -> float:
         if self.expected is None or self.actual is None:
-            return math.inf
+            return math.inf if self.known_error is None else self.known_error
         return (output_error if self.output else relative_error)(self.expected, self.actual)
 
     @cached_property

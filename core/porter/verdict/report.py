@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
 from porter.support.arrays import Array
+from porter.verdict.loss import Loss
 from porter.verdict.standard import Standard, WithinNoise
 
 #: The kind of cause for a proof that could not have seen a fault.
@@ -25,6 +26,8 @@ class ProbeResult:
     note: str = ""
     #: The error divided by the noise, in the worst slice. None where the noise was not needed.
     noise_ratio: float | None = None
+    #: The largest error that the standard would have passed here, if the error had grown evenly.
+    limit: float | None = None
 
     @property
     def badness(self) -> float:
@@ -63,6 +66,8 @@ class Report:
     exercised: str = ""
     #: What could make the models part, and no input reached.
     asleep: list[str] = field(default_factory=list)
+    #: What a target loses that is meant to be lossy. None unless it was found to be right with its rounding taken out.
+    loss: Loss | None = None
     standard: Standard = field(default_factory=WithinNoise, repr=False)
     #: The two sides of the first divergence, with channels first, for the picture on the page.
     _evidence: tuple[Array, Array] | None = field(default=None, repr=False, compare=False)
@@ -120,5 +125,6 @@ class Report:
             "skipped": self.skipped,
             "exercised": self.exercised,
             "asleep": self.asleep,
+            "loss": self.loss.to_json() if self.loss else None,
             "probes": [vars(probe) for probe in self.probes],
         }

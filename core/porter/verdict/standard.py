@@ -7,9 +7,10 @@ from typing import ClassVar
 
 import numpy as np
 
+from porter.running.rounding import Precision
 from porter.support.arrays import Array
 from porter.support.errors import PorterError
-from porter.verdict.measure import fits_16_bits, why_unmeasurable
+from porter.verdict.measure import error_by_rows, fits_16_bits, why_unmeasurable
 from porter.verdict.pair import Failure, Judgement, Pair
 from porter.verdict.slices import worst_slice
 
@@ -95,6 +96,31 @@ class Standard:
     #: Measured: a small bfloat16 decoder loses up to 1.7e-2, and a deep stack of norms 5.1e-2.
     broken_in_16_bits: float = 0.2
 
+    #: A stored weight is the rounding of one that lies within this many of its steps.
+    #: Measured: ONNX Runtime's quantizers stay within 0.5, and a rounding to float16 before them adds up to 0.06.
+    most_steps: float = 0.6
+    #: A value that is this many steps off, among others that are in place, is wrong.
+    #: Measured: two exchanged rows of an int8 table are off by at least 60 steps, and those of a 4-bit one by 5.
+    gross_steps: float = 4
+    #: Integers whose steps are so coarse that a whole matrix is off by more than this resolve nothing.
+    #: Measured: 4-bit blocks are off by up to 0.09. One right int8 table of a trained BERT is off by 0.40.
+    most_weight_error: float = 0.5
+    #: Rounding that could not be taken out may move the outputs this many times as far as a simulated one does.
+    #: Measured: real rounding moves them up to 1.5 times as far.
+    leeway_multiple: float = 3
+    #: A range that clips an activation by more than this is tested for whether it causes the loss.
+    #: Measured: calibrated ranges clip by up to 2e-2 on other inputs, and one that is a third too small by 0.2.
+    most_saturation: float = 0.1
+    #: A target that loses this much is no port, whatever its structure. Outputs that are all zeros have an error of 1.
+    #: This is a policy. Measured: small models lose up to 0.2 with 4-bit weights.
+    broken: float = 0.7
+    #: A step of a lossy dump agrees if its error is at most this many times its simulated rounding.
+    #: Measured: right steps reach 1.2, and an attention scale that is 6% low at least 2.
+    step_multiple: float = 1.6
+    #: A step whose rounding could hide a larger error than this makes the proof inconclusive.
+    #: This is a policy. Measured: a block in bfloat16 can hide up to 3e-2.
+    most_hidden: float = 0.1
+
     #: A value that moves this far is unstable: under a nudge, or with the other samples of its batch.
     #: Measured: right ports move by up to 9.4e-6. One batch norm in training mode moves an output by 7.5e-4 to 1.7e-2
     #: on images of noise, so this limit misses it for 7 of 10 seeds.
@@ -131,6 +157,8 @@ class Standard:
 
     def _judge(self, pair: Pair) -> Judgement:
         expected, actual = pair.expected, pair.actual
+        if pair.known_error is not None:
+            return self._judge_whole(pair)
         if expected is None or actual is None:
             return Judgement(Failure.MISSING, f"the {'source' if expected is None else 'target'} has no such value")
         if not math.isfinite(pair.error):
@@ -179,8 +207,15 @@ class Standard:
         """The nudges with which the target's noise is first measured. Empty if the standard needs no noise."""
         return ()
 
+    def limit_at(self, pair: Pair) -> float:
+        """The largest error that would pass at this pair."""
+        return self.tolerance
+
     def limit_in_words(self) -> str:
         raise NotImplementedError
+
+    def rule_in_words(self) -> str:
+        return self.limit_in_words()
 
 
 @dataclass(frozen=True)
@@ -226,6 +261,18 @@ class WithinNoise(Standard):
     def limit_in_words(self) -> str:
         return "float32 rounding"
 
+    def limit_at(self, pair: Pair) -> float:
+        judgement = self.judge(pair)
+        if judgement.ratio and math.isfinite(pair.error):
+            return min(pair.error * self.noise_multiple / judgement.ratio, self.most_excused)
+        if pair.advisory or not pair.output:
+            return self.tolerance
+        return max(self.negligible, pair.rounding, pair.error if judgement.passed else 0)
+
+    def rule_in_words(self) -> str:
+        outputs = f"{self.negligible:g} or {self.noise_multiple:g} times its float32 noise for each slice of an output"
+        return f"{outputs}, and {self.tolerance:g} for an inner layer"
+
 
 @dataclass(frozen=True)
 class WithinTolerance(Standard):
@@ -254,6 +301,60 @@ class WithinTolerance(Standard):
 
     def limit_in_words(self) -> str:
         return f"the tolerance of {self.tolerance:g}"
+
+
+@dataclass(frozen=True)
+class WithinRounding(Standard):
+    """Each step must agree as closely as its own rounding allows. A pair's noise is that rounding, simulated."""
+
+    name = "rounding"
+    precision: Precision = Precision.BFLOAT16
+
+    def _noise_of(self, pair: Pair) -> Array:
+        """A step whose simulation happens to be exact may still round its result."""
+        assert pair.expected is not None and pair.noise is not None
+        unit = 2.0**-11 if self.precision is Precision.FLOAT16 else 2.0**-8
+        return np.asarray(np.maximum(pair.noise, np.nan_to_num(np.abs(pair.expected), posinf=0) * (unit / 8)))
+
+    def _multiple_for(self, values: Array) -> float:
+        """Two roundings of a few values can differ widely in size."""
+        return self.step_multiple * (1 + 3 / math.sqrt(values.size))
+
+    def largest_hidden_error(self, pair: Pair) -> float:
+        assert pair.expected is not None
+        return self._multiple_for(pair.expected) * error_by_rows(pair.expected, self._noise_of(pair))
+
+    def _judge_numbers(self, pair: Pair, expected: Array, actual: Array) -> Judgement:
+        if pair.noise is None or pair.error <= self.negligible:
+            return self._judge_whole(pair)
+        noise = self._noise_of(pair)
+        with np.errstate(invalid="ignore"):
+            ratio = error_by_rows(expected, actual - expected) / max(error_by_rows(expected, noise), self.negligible)
+        if ratio > self._multiple_for(expected):
+            note = f"its step is off by {pair.error:.1e}, {ratio:,.1f} times as far as rounding moves it"
+            return Judgement(Failure.DIFFERENT, note, ratio)
+        # The logarithms of probabilities would show only that small ones are flushed to zero.
+        worst = worst_slice(-expected, -actual, noise, 0, self)
+        if worst.ratio > self.noise_multiple:
+            return Judgement(Failure.DIFFERENT, str(worst), worst.ratio)
+        return Judgement(ratio=ratio)
+
+    def limit_in_words(self) -> str:
+        return f"their step's {self.precision.rounding_in_words}"
+
+    def limit_at(self, pair: Pair) -> float:
+        if pair.noise is None or pair.expected is None:
+            return self.tolerance
+        ratio = self.judge(pair).ratio
+        is_by_ratio = ratio and math.isfinite(pair.error) and self.judge(pair).passed
+        return (
+            pair.error * self._multiple_for(pair.expected) / ratio
+            if ratio and is_by_ratio
+            else self.largest_hidden_error(pair)
+        )
+
+    def rule_in_words(self) -> str:
+        return f"{self.step_multiple:g} times what {self.precision.rounding_in_words} does to that step alone"
 
 
 def standard_for(tolerance: float | None, default: float | None = None) -> Standard:

@@ -3,7 +3,7 @@
 import collections
 import heapq
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from porter.support.arrays import Array
 from porter.support.errors import some
+from porter.verdict.loss import Loss
 from porter.verdict.measure import relative_error
 from porter.verdict.pair import Failure, Judgement, Pair
 from porter.verdict.report import INCONCLUSIVE, Cause, ProbeResult, Report
@@ -39,6 +40,7 @@ class Tally:
         self.standard = standard
         #: Remarks that go into the report, whatever the verdict.
         self.notes: list[str] = []
+        self.loss: Loss | None = None
         self._results: dict[tuple[str, str, str], ProbeResult] = {}
         self._order: dict[str, int] = {}
         self._failures: dict[str, Pair] = {}
@@ -85,6 +87,7 @@ class Tally:
             passed=judgement.passed,
             note=judgement.note,
             noise_ratio=judgement.ratio,
+            limit=self.standard.limit_at(pair),
         )
         self._order.setdefault(pair.name, len(self._order))
         earlier = self._results.get((case, *pair.key))
@@ -95,6 +98,12 @@ class Tally:
         """Look for signs that the target's outputs depend on its input. With `afresh`, within each pair alone."""
         for pair in outputs:
             self._dependence.observe(pair, afresh=afresh)
+
+    def measure_samples_again(self, batches: Iterable[tuple[Sequence[Pair], Sequence[str]]]) -> None:
+        """Replace how the user's samples fared by these outputs and their samples' names, from the target as it is."""
+        self._samples = _Samples()
+        for outputs, samples in batches:
+            self._samples.add(outputs, samples)
 
     def refute(self, cause: Cause, at: str | None = None) -> None:
         """Record a difference that a check found in something other than the probes, such as in the weights."""
@@ -165,6 +174,7 @@ class Tally:
             cause=objection.cause if objection else None,
             notes=[*([] if objection else self._notes_on_a_pass()), *self.notes],
             samples=self._samples.summary(),
+            loss=self.loss,
             standard=self.standard,
         )
         if failure and failure.expected is not None and failure.actual is not None:

@@ -1,11 +1,13 @@
 """A report as plain text, with what the user must act on first."""
 
+import math
 import textwrap
 from collections.abc import Iterator
 
 from porter.mapping import names
 from porter.support.errors import some
 from porter.support.text import entry
+from porter.verdict.loss import Loss
 from porter.verdict.report import Report
 
 _WIDTH = 104
@@ -19,8 +21,19 @@ def _counted(count: int, noun: str) -> str:
     return f"{count} {noun}" + ("" if count == 1 else "s")
 
 
+def percent(share: float) -> str:
+    """With two significant digits, however small it is."""
+    return f"{float(f'{100 * share:.2g}'):g}%" if math.isfinite(share) else "everything"
+
+
 def of_report(report: Report, claim: str) -> Iterator[str]:
-    yield f"Proven: {claim}" if report.passed else headline_without_pass(report)
+    if not report.passed:
+        yield headline_without_pass(report)
+    elif report.loss:
+        rounding = report.loss.precision.rounding_in_words
+        yield f"Proven up to {rounding}, which loses {percent(report.loss.error)}: {claim}"
+    else:
+        yield f"Proven: {claim}"
     yield from findings(report)
 
 
@@ -65,6 +78,21 @@ def _samples(report: Report) -> Iterator[str]:
     yield f"largest errors: {', '.join(worst)}"
 
 
+def of_loss(loss: Loss) -> Iterator[str]:
+    figures = [f"relative error {_number(loss.error if math.isfinite(loss.error) else None)} at the outputs"]
+    if loss.top1_agreement is not None:
+        figures.append(f"top-1 agreement {loss.top1_agreement:.1%}")
+    if loss.kl is not None:
+        figures.append(f"KL {loss.kl:.1e}")
+    yield "; ".join(figures)
+    if worst := loss.worst_layers(3):
+        yield "the error grows most in these layers, so keep them in float32 first:"
+        yield from (f"  {percent(layer.added):>6}  {layer.name}" for layer in worst)
+    saturating = sorted((layer for layer in loss.layers if layer.saturated), key=lambda layer: -layer.saturated)
+    if named := [f"{layer.name} ({percent(layer.saturated)})" for layer in saturating]:
+        yield f"values lie outside the stored range in {some(named, 3)}"
+
+
 def findings(report: Report) -> Iterator[str]:
     if report.cause:
         yield from entry("cause", f"{report.cause.kind}: {report.cause.message}".split("\n"))
@@ -74,6 +102,8 @@ def findings(report: Report) -> Iterator[str]:
     yield from entry("assumed", report.assumptions)
     if report.unproven:
         yield from entry("unproven", [f"no compared value depends on {some(names.brief(report.unproven), 4)}"])
+    if report.loss:
+        yield from entry("loss", of_loss(report.loss))
     if report.oracle:
         yield from entry("against", [report.oracle])
     yield from entry("compared", _comparisons(report))

@@ -21,7 +21,7 @@ def _sigmoid(x: Array) -> Array:
     return np.asarray(0.5 + 0.5 * np.tanh(x / 2))
 
 
-_FUNCTIONS: dict[str, Callable[[Array], Array]] = {
+FUNCTIONS: dict[str, Callable[[Array], Array]] = {
     "relu": lambda x: np.maximum(x, 0),
     "relu6": lambda x: np.clip(x, 0, 6),
     "elu": lambda x: np.where(x > 0, x, np.expm1(np.minimum(x, 0))),
@@ -72,7 +72,7 @@ def identify(x: Array, y: Array) -> str | None:
         wanted = y.ravel()[::step]
         if relative_error(few, wanted) <= _EXACT:
             return None
-        results = {name: function(few) for name, function in _FUNCTIONS.items()}
+        results = {name: function(few) for name, function in FUNCTIONS.items()}
         negative = few < 0
         if negative.any():
             slope = float(np.median(wanted[negative] / few[negative]))

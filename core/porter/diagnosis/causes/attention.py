@@ -86,13 +86,13 @@ def explain(site: Site) -> Finding | None:
     return _Comparison(site, sides, theirs, ours).finding()
 
 
-def _centred(scores: Array, seen: Array) -> Array:
+def centred(scores: Array, seen: Array) -> Array:
     """Subtract each row's mean from its unmasked scores, since a softmax ignores that."""
     scores = np.where(seen, scores, 0)
     return np.asarray((scores - scores.sum(-1, keepdims=True) / np.maximum(seen.sum(-1, keepdims=True), 1))[seen])
 
 
-def _head_sharing(heads: Array) -> str:
+def head_sharing(heads: Array) -> str:
     """Describe how the first sample's key or value heads are repeated for the query heads."""
     first_equal = [next(place for place, other in enumerate(heads) if np.array_equal(other, head)) for head in heads]
     distinct = len(set(first_equal))
@@ -140,10 +140,7 @@ class _Comparison:
                 return self._check_head_merging()
             return self._check_head_split(theirs.values, ours.values)
         everywhere = np.ones(ours.shares.shape, bool)
-        if (
-            factor(_centred(theirs.products, everywhere), _centred(ours.products, everywhere))[1]
-            <= self._site.tolerance
-        ):
+        if factor(centred(theirs.products, everywhere), centred(ours.products, everywhere))[1] <= self._site.tolerance:
             return self._check_mask() or self._check_scores()
         return (
             self._check_grouping(theirs.keys.heads, ours.keys.heads)
@@ -195,11 +192,9 @@ class _Comparison:
         count = max(len(ours) // self._samples, 1)
         theirs, ours = _normalised(theirs)[:count], _normalised(ours)[:count]
         is_reordered = all(any(self._agree(other, head) for other in theirs) for head in ours)
-        if not is_reordered or _head_sharing(theirs) == _head_sharing(ours):
+        if not is_reordered or head_sharing(theirs) == head_sharing(ours):
             return None
-        return self._report(
-            _head_sharing(theirs), _head_sharing(ours), "Repeat the keys and values as the source does."
-        )
+        return self._report(head_sharing(theirs), head_sharing(ours), "Repeat the keys and values as the source does.")
 
     def _check_head_split(self, theirs: core.Operand, ours: core.Operand) -> Finding | None:
         if finding := self._check_grouping(theirs.heads, ours.heads):
@@ -241,7 +236,7 @@ class _Comparison:
             return self._report(source, target, "Keep those keys in the cache from step to step.")
         if not ours.hidden.any():
             seen = ~theirs.hidden
-            added = ours.scores - factor(_centred(ours.products, seen), _centred(ours.scores, seen))[0] * ours.products
+            added = ours.scores - factor(centred(ours.products, seen), centred(ours.scores, seen))[0] * ours.products
             gap = float(added[theirs.hidden].mean() - added[seen].mean())
             if abs(gap) > _FITS and np.ptp(added[theirs.hidden]) < _FITS:
                 target = f"only adds {gap:.3g} to the masked scores"
@@ -251,12 +246,12 @@ class _Comparison:
         theirs, ours = self._theirs, self._ours
         seen = ~(theirs.hidden | ours.hidden)
         gap = np.where(seen, ours.scores, 0) - np.where(seen, theirs.scores, 0)
-        extra, error = factor(_centred(theirs.products, seen), _centred(gap, seen))
+        extra, error = factor(centred(theirs.products, seen), centred(gap, seen))
         if error > _FITS and (masked := np.abs(gap) > _AS_GOOD_AS_HIDDEN).any() and np.abs(gap[~masked]).max() < _FITS:
             return self._report(*describe_masks(masked & (gap > 0), masked & (gap < 0)), "Give it the source's mask.")
         if error > _FITS:
             return positions.of_bias(gap, seen, self._samples, self._at)
-        own, _ = factor(_centred(theirs.products, seen), _centred(theirs.scores, seen))
+        own, _ = factor(centred(theirs.products, seen), centred(theirs.scores, seen))
         turns = rotation.turn_of(theirs.queries), rotation.turn_of(theirs.keys)
         earlier = turns[0].scale * turns[1].scale if turns[0] and turns[1] else 1
         source, target = (f"scales the scores by {scale * earlier:.4g}" for scale in (own, own + extra))

@@ -11,8 +11,8 @@ from porter.running.trace import Call
 from porter.support.arrays import Array, each, listed
 
 _MEAN, _STD = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
-# These take images with their channels last.
-_USUAL: dict[str, Callable[[Array], Array]] = {
+#: These take images with their channels last.
+USUAL: dict[str, Callable[[Array], Array]] = {
     "": lambda x: x,
     "divided by 255": lambda x: x / 255,
     "multiplied by 255": lambda x: x * 255,
@@ -98,7 +98,7 @@ def try_usual(site: Site) -> Finding | None:
     axis = colour_axis or -1
     flips = (False, True) if colour_axis else (False,)
     channels_last = np.moveaxis(batch, axis, -1)
-    for (name, change), flip in itertools.product(_USUAL.items(), flips):
+    for (name, change), flip in itertools.product(USUAL.items(), flips):
         steps = ["with its channels reversed (RGB against BGR)"] if flip else []
         if name:
             steps.append(name)

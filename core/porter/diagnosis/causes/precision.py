@@ -23,4 +23,4 @@ def explain(site: Site) -> Finding | None:
     if error > _LOOSEST / 8 and kind == "float16" and site.target.kind != "output":
         return None
     message = f"every value that the {side} gives at {site.target.name} fits in {kind}, and the error is of that size."
-    return Finding("precision", f"{message} Run it in float32.")
+    return Finding("precision", f"{message} Run it in float32, or add --precision {kind}.")

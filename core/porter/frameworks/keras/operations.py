@@ -1,7 +1,7 @@
 """Record the single TensorFlow operations of a Keras model, inside its layers too."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.eager import context, execute
 from tensorflow.python.framework import op_callbacks
 
 from porter.frameworks.keras import running
@@ -31,6 +32,16 @@ def _view(tensor: Any) -> Array | None:
     if isinstance(tensor, np.ndarray):
         return tensor
     return None if tf.is_tensor(tensor) and not _holds_numbers(tensor) else copied(tensor)
+
+
+def _compute(
+    label: str, attributes: Mapping[str, object], operands: int, results: int, arguments: Mapping[str, object]
+) -> list[Array]:
+    """Compute one operation again. The first `operands` arguments are its tensors."""
+    tensors = [tf.convert_to_tensor(arguments[str(place)]) for place in range(operands)]
+    flat = tuple(part for name, value in attributes.items() for part in (name, arguments.get(name, value)))
+    outputs = into_model(execute.quick_execute, label.encode(), results, tensors, flat, context.context())
+    return [copied(tensor) for tensor in outputs if _holds_numbers(tensor)]
 
 
 class _OperationCallback:
@@ -60,7 +71,8 @@ class _OperationCallback:
         try:
             line = source_line(self._libraries) if self._recorder.needs_place(label) else ""
             operation = Operation(self._scopes[-1], label, line)
-            self._recorder.record(operation, arguments, list(filter(_holds_numbers, outputs)))
+            kernel = partial(_compute, label, attributes, len(inputs), len(outputs))
+            self._recorder.record(operation, arguments, list(filter(_holds_numbers, outputs)), kernel=kernel)
         finally:
             self._is_recording = False
 

@@ -18,6 +18,14 @@ def graphs(graph: Any) -> Iterator[Any]:
             yield from graphs(body)
 
 
+def reads(node: onnx.NodeProto) -> Iterator[str]:
+    """The tensors that a node reads, in its bodies too."""
+    yield from node.input
+    for attribute in node.attribute:
+        for inner in attribute.g.node:
+            yield from reads(inner)
+
+
 def tensors(model: Any) -> Iterator[Any]:
     for graph in (inner for top in [model.graph, *model.functions] for inner in graphs(top)):
         attributes = [attribute for node in graph.node for attribute in node.attribute]

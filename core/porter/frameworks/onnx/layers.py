@@ -72,12 +72,7 @@ class OnnxLayer:
                 attribute.i = 0
         del nodes[0].output[1:]
         feed = {nodes[0].input[0]: fed} | {self.initializers[key]: values for key, values in weights.items()}
-        inputs = [onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in feed]
-        graph = onnx.helper.make_graph(nodes, "one", inputs, [onnx.ValueInfoProto(name=nodes[-1].output[0])])
-        whole = session.model
-        model = onnx.helper.make_model(graph, opset_imports=whole.opset_import, ir_version=whole.ir_version)
-        feed = {name: np.ascontiguousarray(values, np.float32) for name, values in feed.items()}
-        return list(session.open(model.SerializeToString(), optimise=False).run(None, feed))
+        return session.alone(nodes, {name: np.asarray(values, np.float32) for name, values in feed.items()})
 
 
 def of_graph(graph: onnx.GraphProto, stored: Mapping[str, int]) -> list[OnnxLayer]:

@@ -1,9 +1,10 @@
 """Trace and tap an ONNX file."""
 
 import copy
+import weakref
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,11 @@ import numpy as np
 import onnx
 
 from porter.declare.probes import Tap
-from porter.frameworks.onnx import CONVENTIONS, layers
+from porter.frameworks.onnx import CONVENTIONS, expansion, external, layers
 from porter.frameworks.onnx.session import Session, numpy_dtype
 from porter.running.operations import Made, Node, SinkMaker, of_graph
 from porter.running.outputs import joined_samples
+from porter.running.rounding import Expansion, Precision
 from porter.running.runner import Runner, Weights
 from porter.running.trace import Call, Trace
 from porter.support.arrays import Array, Inputs, copied, listed
@@ -34,9 +36,24 @@ class OnnxRunner(Runner):
 
     def __init__(self, path: Path, *, input_last: bool = False) -> None:
         self._session = Session(path)
-        self._graph = self._session.model.graph
         self._input_last = input_last
         self._tapped: set[str] = set()
+        self._layers_by_session = weakref.WeakKeyDictionary[Session, list[layers.OnnxLayer]]()
+
+    @property
+    def _graph(self) -> onnx.GraphProto:
+        return self._session.model.graph
+
+    @contextmanager
+    def _using(self, session: Session) -> Iterator[None]:
+        before, self._session = self._session, session
+        try:
+            yield
+        finally:
+            self._session = before
+
+    def expansion(self, stated: Precision | None) -> Expansion | None:
+        return expansion.of(self._session, self._using, lambda inputs: self._run(self._feed(inputs), self.places()))
 
     def places(self) -> list[str]:
         return [name for node in self._graph.node for name in node.output if name]
@@ -54,7 +71,7 @@ class OnnxRunner(Runner):
         needed = set(self._tapped)
         for node in reversed(self._graph.node):
             if needed.intersection(node.output):
-                needed.update(_reads(node))
+                needed.update(external.reads(node))
         floats = [name for name, tensor in self._session.initializers.items() if tensor.data_type in _FLOATS]
         return [name for name in floats if name not in needed]
 
@@ -105,19 +122,17 @@ class OnnxRunner(Runner):
         computed = self._run(feed, [*(self.places() if inner else ()), *self._session.outputs])
         return {name: copied(value) for name, value in (feed | computed).items() if _holds_numbers(value)}
 
-    @cached_property
+    @property
     def _layers(self) -> list[layers.OnnxLayer]:
-        return layers.of_graph(self._graph, self._session.ranks())
+        if self._session not in self._layers_by_session:
+            self._layers_by_session[self._session] = layers.of_graph(self._graph, self._session.ranks())
+        return self._layers_by_session[self._session]
 
     @contextmanager
     def amplified(self, names: Collection[str], gain: float) -> Iterator[None]:
         stored = {name for layer in self._layers for key, name in layer.initializers.items() if key in names}
-        before = self._session
-        self._session = before.with_initializers({name: before.weight(name) * gain for name in stored})
-        try:
+        with self._using(self._session.with_initializers({name: self._session.weight(name) * gain for name in stored})):
             yield
-        finally:
-            self._session = before
 
     def _with_weights(self, weights: Weights) -> "OnnxRunner":
         stored = {key: name for layer in self._layers for key, name in layer.initializers.items()}
@@ -159,22 +174,33 @@ class OnnxRunner(Runner):
                 recorder.weight(stored, name)
         recorder.inputs({name: values[name] for name in feed if name in values})
         nodes = [
-            Node(layers.name_of(node), node.op_type, list(_reads(node)), node.output, layers.attributes(node))
+            Node(
+                layers.name_of(node),
+                node.op_type,
+                list(external.reads(node)),
+                node.output,
+                layers.attributes(node),
+                partial(self._compute, node),
+            )
             for node in self._graph.node
             if node.op_type not in _NO_DATAFLOW
         ]
         return of_graph(recorder, nodes, values, {name: name for name in self._session.outputs})
 
+    def _compute(self, node: onnx.NodeProto, arguments: Mapping[str, Any]) -> list[Array]:
+        """Compute one node again. Its tensors are the arguments 0, 1 and so on."""
+        changed, own = copy.deepcopy(node), layers.attributes(node)
+        for name, value in arguments.items():
+            if not name.isdigit() and value != own.get(name):
+                kept = [attribute for attribute in changed.attribute if attribute.name != name]
+                changed.ClearField("attribute")
+                changed.attribute.extend([*kept, onnx.helper.make_attribute(name, value)])
+        operands = {name: arguments[str(place)] for place, name in enumerate(external.reads(node))}
+        return self._session.alone([changed], {name: values for name, values in operands.items() if values is not None})
+
     def rerun(self, call: Call, weights: Weights | None = None, **config: Any) -> list[Array]:
         layer: layers.OnnxLayer = call.handle
         return layer.rerun(self._session, call.inputs[0], {**call.weights, **(weights or {})}, config.get("epsilon"))
-
-
-def _reads(node: onnx.NodeProto) -> Iterator[str]:
-    yield from node.input
-    for attribute in node.attribute:
-        for inner in attribute.g.node:
-            yield from _reads(inner)
 
 
 def _holds_numbers(value: object) -> bool:

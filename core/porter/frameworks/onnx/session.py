@@ -13,6 +13,7 @@ import onnxruntime
 from porter.frameworks.onnx import external
 from porter.running.calling import RunFailed
 from porter.support.arrays import Array
+from porter.support.ordering import sources_first
 
 # The runtime's shape inference reads tensors up to this size, and cannot reach external ones.
 _SMALL = 128
@@ -40,6 +41,16 @@ def numpy_dtype(declared: onnx.TypeProto.Tensor) -> np.dtype[Any]:
     return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(declared.elem_type))
 
 
+def _sort_nodes(graph: onnx.GraphProto) -> None:
+    """The runtime takes nodes in any order, and its own converter to float16 puts the casts of the inputs last."""
+    makers = {name: place for place, node in enumerate(graph.node) for name in node.output if name}
+    sources = [[makers[name] for name in external.reads(node) if name in makers] for node in graph.node]
+    if any(source > place for place, earlier in enumerate(sources) for source in earlier):
+        nodes = [copy.deepcopy(graph.node[place]) for place in sources_first(range(len(sources)), sources.__getitem__)]
+        graph.ClearField("node")
+        graph.node.extend(nodes)
+
+
 class Session:
     def __init__(self, path: Path, *, lean: bool = False, mend: bool = False) -> None:
         """`lean` keeps external weights mapped, where the runtime would copy them to rearrange them.
@@ -49,10 +60,11 @@ class Session:
         self.path = Path(path)
         self._lean = lean
         self.model = onnx.load(self.path, "protobuf", load_external_data=False)
-        self._folder, data_files = external.follow_links(self.model, self.path)
+        self.folder, data_files = external.follow_links(self.model, self.path)
         self._is_changed = mend or bool(data_files)
         self._is_heavy = lean and sum(file.stat().st_size for file in data_files) > _HEAVY
         graph = self.model.graph
+        _sort_nodes(graph)
         self.initializers = {tensor.name: tensor for tensor in graph.initializer}
         self.inputs = {
             value.name: value.type.tensor_type for value in graph.input if value.name not in self.initializers
@@ -93,7 +105,7 @@ class Session:
         return session
 
     def initializer(self, name: str) -> Array:
-        return onnx.numpy_helper.to_array(self.initializers[name], str(self._folder))
+        return onnx.numpy_helper.to_array(self.initializers[name], str(self.folder))
 
     def weight(self, name: str) -> Array:
         """An initializer, or what the graph unpacks from one."""
@@ -119,8 +131,21 @@ class Session:
         if self._lean or not optimise:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
             options.add_session_config_entry("session.disable_prepacking", "1")
-        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(self._folder))
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(self.folder))
         return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+    def alone(self, nodes: Sequence[onnx.NodeProto], feed: Mapping[str, Array]) -> list[Array]:
+        """Run some nodes by themselves, and give the outputs of the last."""
+        kinds = {name: onnx.helper.np_dtype_to_tensor_dtype(values.dtype) for name, values in feed.items()}
+        inputs = [onnx.helper.make_tensor_value_info(name, kind, None) for name, kind in kinds.items()]
+        outputs = [onnx.ValueInfoProto(name=name) for name in nodes[-1].output if name]
+        graph = onnx.helper.make_graph(nodes, "alone", inputs, outputs)
+        model = onnx.helper.make_model(graph, opset_imports=self.model.opset_import, ir_version=self.model.ir_version)
+        try:
+            session = self.open(model.SerializeToString(), optimise=False)
+            return list(session.run(None, {name: np.asarray(values, order="C") for name, values in feed.items()}))
+        except Exception as error:  # the runtime's errors share no base class
+            raise RuntimeFailed(_in_short(error)) from None
 
     def _tapping(self, inner: tuple[str, ...]) -> onnxruntime.InferenceSession:
         if inner not in self._sessions:

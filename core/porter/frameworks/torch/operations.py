@@ -4,9 +4,11 @@ import os
 import re
 from collections.abc import Collection, Mapping
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -15,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from porter.frameworks.torch import CONVENTIONS, running
 from porter.running.calling import into_model
 from porter.running.operations import Made, OperationSink, SinkMaker, call_model, model_frames, source_line
-from porter.running.recorder import Recorder
+from porter.running.recorder import Recorder, leaves
 from porter.running.survey import Operation
 from porter.running.trace import Trace
 from porter.support.arrays import Array, Inputs, copied
@@ -80,12 +82,40 @@ class _Recording(_DispatchWatcher):
         written = positional[0] if positional and result is positional[0] else None
         label = name.strip("_")
         operation = self._located(label) if self._sink.needs_place(label) else Operation("", label)
-        self._sink.record(operation, arguments, result, in_place=written is not None)
+        others = {name: value for name, value in (given | (named or {})).items() if name in _NO_MEANING}
+        kernel = partial(_compute, function, others)
+        self._sink.record(operation, arguments, result, in_place=written is not None, kernel=kernel)
         # Writing into a view changes the tensor that it is part of.
         if written is not None and written._base is not None:
             update = Operation(operation.scope, "update")
-            self._sink.record(update, {"whole": written._base, "part": written}, written._base)
+            kernel = partial(_update, written.stride(), written.storage_offset() - written._base.storage_offset())
+            self._sink.record(update, {"whole": written._base, "part": written}, written._base, kernel=kernel)
         return result
+
+
+def _as_tensors(value: object, *, may_share: bool) -> object:
+    if isinstance(value, list):
+        return [_as_tensors(item, may_share=may_share) for item in value]
+    if not isinstance(value, np.ndarray):
+        return value
+    is_plain = value.flags.writeable and min(value.strides, default=0) >= 0
+    return torch.from_numpy(value if may_share and is_plain else value.copy())
+
+
+def _compute(function: Any, others: Mapping[str, object], arguments: Mapping[str, object]) -> list[Array]:
+    """Compute one operation again, on the processor."""
+    may_share = not function._schema.is_mutable
+    named = {name: _as_tensors(value, may_share=may_share) for name, value in {**others, **arguments}.items()}
+    if "device" in named:
+        named["device"] = torch.device("cpu")
+    with torch.no_grad():
+        return [copied(tensor) for _, tensor in leaves(into_model(function, **named))]
+
+
+def _update(strides: tuple[int, ...], offset: int, arguments: Mapping[str, object]) -> list[Array]:
+    whole, part = (torch.from_numpy(np.array(arguments[name], order="C")) for name in ("whole", "part"))
+    into_model(whole.as_strided, part.shape, strides, offset).copy_(part)
+    return [whole.numpy()]
 
 
 class _Skipping(_DispatchWatcher):

@@ -12,11 +12,12 @@ from torch import nn
 
 from porter.declare.inputs.kind import Example
 from porter.declare.probes import Tap
-from porter.frameworks.torch import CONVENTIONS, decoding, running, tapping, tracing
+from porter.frameworks.torch import CONVENTIONS, decoding, expansion, running, tapping, tracing
 from porter.running import nudging
 from porter.running.calling import into_model
 from porter.running.operations import Made, SinkMaker
 from porter.running.outputs import pick
+from porter.running.rounding import Expansion, Precision
 from porter.running.runner import LowRank, Runner, Variable, Weights
 from porter.running.survey import Operation
 from porter.running.trace import Call, Trace
@@ -84,6 +85,13 @@ class TorchRunner(Runner):
                 yield is_changed
             finally:
                 self._is_widened = was_widened
+
+    def expansion(self, stated: Precision | None) -> Expansion | None:
+        return expansion.of(self._model, stated, self.trace)
+
+    def stored_floats(self) -> Mapping[str, Array]:
+        tensors = expansion.named_tensors(self._model).items()
+        return {name: tracing.uncopied(tensor) for name, tensor in tensors if tensor.is_floating_point()}
 
     def nudged(self, seed: int) -> AbstractContextManager[Any]:
         generator = np.random.default_rng(seed)

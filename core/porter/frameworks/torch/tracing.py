@@ -168,7 +168,7 @@ class _TorchTracer(TorchFunctionMode):
         stack.enter_context(self)
 
 
-def _uncopied(tensor: torch.Tensor) -> Array:
+def uncopied(tensor: torch.Tensor) -> Array:
     """A read-only view of a parameter, so that a trace does not hold the model again. A run may change a buffer."""
     is_plain = type(tensor) is nn.Parameter and tensor.layout == torch.strided and tensor.device.type == "cpu"
     if not is_plain or tensor.element_size() < 4:
@@ -182,7 +182,7 @@ def trace(model: nn.Module, inputs: Inputs, weights: Weights | None, inner: bool
     """`first` is for a call before the one that is recorded."""
     if inner:
         model = running.uncompiled(model)
-    recorder = Recorder(CONVENTIONS, find_slot, copied if weights else _uncopied)
+    recorder = Recorder(CONVENTIONS, find_slot, copied if weights else uncopied)
     tensors = running.as_tensors(model, inputs)
     first_names: dict[int, str] = {}
     with undisturbed(model, weights), ExitStack() as stack:

@@ -10,15 +10,15 @@ import numpy as np
 
 from porter.catalogue import identifying
 from porter.catalogue.registry import Registry
-from porter.formats import dtypes, onnx_weights
+from porter.formats import dtypes, lite_files, on_demand, onnx_graph, onnx_weights
 from porter.formats.checkpoint import Array, Checkpoint, Shape, Tensor
 from porter.formats.faults import reading
-from porter.formats.onnx_graph import outline
 from porter.mapping import names
 from porter.mapping.recognise import Found
 from porter.support.errors import PorterError, nearest
 
 _BLOCK = 1 << 20
+_OUTLINES = {onnx_weights.FORMAT.name: onnx_graph.outline, on_demand.LITE.name: lite_files.outline}
 
 
 class Statistics(TypedDict):
@@ -178,7 +178,7 @@ def describe(
         unreadable=checkpoint.unreadable,
         notes=checkpoint.notes,
     )
-    if checkpoint.format == onnx_weights.FORMAT.name:
+    if outline := _OUTLINES.get(checkpoint.format):
         summary["graph"] = outline(checkpoint.path)
     return {**summary, "tensors": rows}
 

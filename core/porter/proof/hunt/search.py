@@ -47,7 +47,7 @@ class Hunt:
         self._surveyed, self._surveys = self._first_surveys()
         self._anatomy = Anatomy(self._batch, list(self._surveys.values()))
         self._coverage = Coverage(self._surveys)
-        self._budget = Budget.beside(self._works(self._batch), factor)
+        self._budget = Budget.beside(self._works(self._batch), factor, keeps_values=comparison.keeps_values)
         self._sequences: list[Sequences] = []
         self._images: images.ImageSizes | None = None
         self._all_in_one: Lead | None = None
