@@ -157,6 +157,8 @@ class Expansion:
 
     #: The coarsest precision that the model uses.
     precision: Precision
+    #: Whether the model's own tensors show that. Otherwise the user said so.
+    is_evident = True
     #: By the names of the expanded model's calls.
     ranges: Mapping[str, ValueRange] = MappingProxyType({})
     #: The operators whose rounding is still there.
@@ -209,15 +211,18 @@ class AssignedExpansion(Expansion):
         weights = runner.weights()
         if any(values.ndim > 1 and values.itemsize == 1 for values in weights.values()):
             raise NotSupported(f"porter cannot expand the quantized weights of a {runner.conventions.name} model")
-        precision = coarsest(map(sixteen_bits_of, weights.values())) or stated
+        found = coarsest(map(sixteen_bits_of, weights.values()))
+        precision = found or stated
         if precision is None or precision is Precision.QUANTIZED:
             return None
         floats = {name: values for name, values in weights.items() if values.dtype.kind == "f"}
-        return cls(
+        expansion = cls(
             runner,
             precision,
-            [name for name in floats if np.array_equal(precision.rounded(floats[name]), floats[name])],
+            [name for name, values in floats.items() if np.array_equal(precision.rounded(values), values)],
         )
+        expansion.is_evident = found is not None
+        return expansion
 
     def weights(self) -> Iterator[RoundedWeight]:
         for name, values in self._runner.weights_named(self._names).items():

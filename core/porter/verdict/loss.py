@@ -20,7 +20,7 @@ _BLOCK = 1 << 22
 @dataclass(frozen=True)
 class LayerLoss:
     name: str
-    #: The relative L2 error of its output, and the part of that which arises in the layer itself.
+    #: The relative L2 error of its output, and what that is when the exact layer gets the same input.
     error: float
     added: float
     #: The share of its values that lie outside the range that the target can store.

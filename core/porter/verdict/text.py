@@ -11,6 +11,8 @@ from porter.verdict.loss import Loss
 from porter.verdict.report import Report
 
 _WIDTH = 104
+# Any calibrated range misses a few values.
+_NOTABLE = 1e-3
 
 
 def _number(error: float | None) -> str:
@@ -86,9 +88,11 @@ def of_loss(loss: Loss) -> Iterator[str]:
         figures.append(f"KL {loss.kl:.1e}")
     yield "; ".join(figures)
     if worst := loss.worst_layers(3):
-        yield "the error grows most in these layers, so keep them in float32 first:"
+        yield "these layers lose most, so they are the first to keep in float32:"
         yield from (f"  {percent(layer.added):>6}  {layer.name}" for layer in worst)
-    saturating = sorted((layer for layer in loss.layers if layer.saturated), key=lambda layer: -layer.saturated)
+    saturating = sorted(
+        (layer for layer in loss.layers if layer.saturated >= _NOTABLE), key=lambda layer: -layer.saturated
+    )
     if named := [f"{layer.name} ({percent(layer.saturated)})" for layer in saturating]:
         yield f"values lie outside the stored range in {some(named, 3)}"
 

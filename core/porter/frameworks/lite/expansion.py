@@ -17,13 +17,15 @@ from porter.running.rounding import (
     Precision,
     RoundedWeight,
     ValueRange,
-    by_same_calls,
     coarsest,
 )
 from porter.running.trace import Call, Trace
 from porter.support.arrays import Array, Inputs
 
 Swap = Callable[[LiteModel], AbstractContextManager[None]]
+#: Runs the lossy model, and gives every tensor by its index.
+InnerRun = Callable[[Inputs], dict[int, Array]]
+
 _CONVERSIONS = ("QUANTIZE", "DEQUANTIZE")
 # These copy integers, whatever scales the file gives their input and their output.
 _COPYING = (
@@ -40,16 +42,16 @@ def _precision_of(tensor: Any) -> Precision | None:
     return Precision.QUANTIZED if has_blocks or lite_files.grid_of(tensor) else None
 
 
-def of(model: LiteModel, swap: Swap, trace: Callable[[Inputs], Trace]) -> Expansion | None:
-    """`swap` has the runner run another model, and `trace` is the runner's own."""
+def of(model: LiteModel, swap: Swap, run: InnerRun) -> Expansion | None:
+    """`swap` has the runner run another model."""
     precision = coarsest(_precision_of(tensor) for graph in model.model.subgraphs for tensor in graph.tensors or ())
-    return _LiteExpansion(model, precision, swap, trace) if precision else None
+    return _LiteExpansion(model, precision, swap, run) if precision else None
 
 
 class _LiteExpansion(Expansion):
-    def __init__(self, lossy: LiteModel, precision: Precision, swap: Swap, trace: Callable[[Inputs], Trace]) -> None:
+    def __init__(self, lossy: LiteModel, precision: Precision, swap: Swap, run: InnerRun) -> None:
         self.precision = precision
-        self._lossy, self._swap, self._trace = lossy, swap, trace
+        self._lossy, self._swap, self._run = lossy, swap, run
         self._model = lossy.editable()
         #: For each rounded constant, the tensor as it is stored and as it is expanded, and the layer that reads it.
         self._constants: dict[str, tuple[Any, Any, str]] = {}
@@ -136,7 +138,11 @@ class _LiteExpansion(Expansion):
         return self._swap(LiteModel(model, self._lossy.label))
 
     def rounded_outputs(self, inputs: Inputs, expanded: Trace) -> dict[Call, Array]:
-        return by_same_calls(expanded, self._trace(inputs))
+        values = self._run(inputs)
+        places = {name: index for index, name in enumerate(self._lossy.names) if index in values} | self._lossy.inputs
+        return {
+            call: values[places[call.name]] for call in expanded.calls if call.name in places and call.kind != "output"
+        }
 
 
 def _readers(model: Any, graph: Any) -> dict[int, int]:

@@ -48,7 +48,7 @@ class LiteRunner(Runner):
             self._model = before
 
     def expansion(self, stated: Precision | None) -> Expansion | None:
-        return expansion.of(self._model, self._running, self.trace)
+        return expansion.of(self._model, self._running, lambda inputs: self._model.run(self._feed(inputs), inner=True))
 
     def input_shapes(self) -> list[tuple[int | None, ...]]:
         model = self._model

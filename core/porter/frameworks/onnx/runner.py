@@ -53,7 +53,9 @@ class OnnxRunner(Runner):
             self._session = before
 
     def expansion(self, stated: Precision | None) -> Expansion | None:
-        return expansion.of(self._session, self._using, lambda inputs: self._run(self._feed(inputs), self.places()))
+        return expansion.of(
+            self._session, self._using, lambda inputs: self._run(self._feed(inputs), self.places(), in_one_run=True)
+        )
 
     def places(self) -> list[str]:
         return [name for node in self._graph.node for name in node.output if name]
@@ -91,14 +93,15 @@ class OnnxRunner(Runner):
             for name, values in zip(declared, arrays, strict=True)
         }
 
-    def _run(self, feed: dict[str, Array], names: Sequence[str]) -> dict[str, Any]:
+    def _run(self, feed: dict[str, Array], names: Sequence[str], *, in_one_run: bool = False) -> dict[str, Any]:
         """A model exported for one sample is given them one by one."""
         count = len(max(feed.values(), key=np.ndim)) if self._session.fixed_batch() == 1 else 1
         if count == 1:
-            return self._session.run(feed, names)
+            return self._session.run(feed, names, in_one_run=in_one_run)
         parts = []
         for row in range(count):
-            parts.append(self._session.run({name: values[row : row + 1] for name, values in feed.items()}, names))
+            sample = {name: values[row : row + 1] for name, values in feed.items()}
+            parts.append(self._session.run(sample, names, in_one_run=in_one_run))
         return {
             name: joined_samples([part[name] for part in parts]) if np.ndim(first) else first
             for name, first in parts[0].items()

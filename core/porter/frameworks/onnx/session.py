@@ -157,13 +157,13 @@ class Session:
             self._sessions[inner] = self.open(model, optimise=not inner)
         return self._sessions[inner]
 
-    def run(self, feed: Mapping[str, Array], names: Sequence[str]) -> dict[str, Any]:
-        """The outputs come from a run without taps, which would keep the runtime from optimising the graph."""
+    def run(self, feed: Mapping[str, Array], names: Sequence[str], *, in_one_run: bool = False) -> dict[str, Any]:
+        """Unless `in_one_run`, the outputs come from a run without taps, which keep the runtime from optimising."""
         outputs = [name for name in self.outputs if name in names]
         inner = [name for name in dict.fromkeys(names) if name not in self.outputs]
         found: dict[str, Any] = {}
         try:
-            if self._lean and inner:  # it does not optimise, so one run gives both
+            if (self._lean or in_one_run) and inner:  # a lean session never optimises
                 both = [*outputs, *inner]
                 return dict(zip(both, self._tapping(tuple(inner)).run(both, dict(feed)), strict=True))
             if outputs:

@@ -75,8 +75,13 @@ def of(model: nn.Module, stated: Precision | None, trace: Callable[[Inputs], Tra
         for name, tensor in tensors.items()
         if (found := precisions[name] or _if_it_fits(tensor, usual))
     }
-    precision = precision or stated
-    return _TorchExpansion(model, precision, rounded, layers, trace) if precision else None
+    # Weights that were quantized may be stored in 16 bits.
+    meant = stated if stated is Precision.QUANTIZED or not precision else precision
+    if meant is None:
+        return None
+    expansion = _TorchExpansion(model, meant, rounded, layers, trace)
+    expansion.is_evident = meant is precision
+    return expansion
 
 
 def _precision_of(tensor: torch.Tensor) -> Precision | None:

@@ -111,9 +111,10 @@ class _TwoModels:
         """None if neither model is rounded, or one is rounded further than the user said."""
         if self.source.conventions.gives_dumps:
             raise NotSupported("a dump holds no weights")
-        of_source, of_target = _expansion(self.source), None
-        if not (of_source and of_source.precision is precision and not _expansion(self.target)):
-            of_target = self.target.expansion(precision)
+        of_target, of_source = self.target.expansion(precision), _expansion(self.source)
+        # A float32 target is expanded on the user's word alone, unless that word is about the source.
+        if of_target and of_source and of_source.precision is precision and not of_target.is_evident:
+            of_target = None
         lossy = of_target or of_source
         if lossy is None or lossy.precision.is_coarser_than(precision):
             return None

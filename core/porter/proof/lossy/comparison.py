@@ -12,7 +12,7 @@ from porter.declare.inputs.batch import Batch
 from porter.proof import unreached
 from porter.proof.comparison import Look
 from porter.proof.driver import Proof
-from porter.proof.lossy import ranges, restoring
+from porter.proof.lossy import layers, ranges, restoring
 from porter.proof.lossy.originals import Originals
 from porter.proof.lossy.ranges import Bounds, Excess
 from porter.proof.lossy.restoring import Unaccounted
@@ -20,7 +20,7 @@ from porter.proof.traced import TracedComparison, TracedModel, TracedSource
 from porter.running.calling import into_model, reporting_model_errors
 from porter.running.rounding import Expansion, Precision
 from porter.running.runner import Runner
-from porter.running.trace import Call, Trace
+from porter.running.trace import Trace
 from porter.support.arrays import Array
 from porter.support.errors import some
 from porter.verdict.loss import LayerLoss, Loss
@@ -204,22 +204,12 @@ class ExpandedComparison(TracedComparison):
             expanded = side.run(batch, Look.INSIDE)
         with side.runner.seeded(), reporting_model_errors("the model failed"):
             rounded = into_model(self._expansion.rounded_outputs, side.fed(batch), expanded)
-        self._excesses = list(ranges.excesses(self._expansion.ranges, self._bounds, expanded))
-        shares = {excess.call: excess.share for excess in self._excesses}
-        errors: dict[Call, float] = {}
-        losses: dict[str, LayerLoss] = {}
-        for call in expanded.calls:
-            before = errors[call] = max((errors[parent] for parent in call.parents), default=0.0)
-            values = call.outputs[0]
-            if call in rounded and rounded[call].shape == values.shape and values.dtype.kind == "f" and values.any():
-                errors[call] = _error_apart_from_masks(
-                    np.clip(values, *self._bounds.get(call.name, Bounds())), rounded[call]
+            self._excesses = list(ranges.excesses(self._expansion.ranges, self._bounds, expanded))
+            with side.widened(32):
+                operations = into_model(side.runner.replayable_operations, side.fed(batch))
+                return layers.losses(
+                    rounded, operations, self._bounds, {found.call: found.share for found in self._excesses}
                 )
-                added = math.sqrt(max(errors[call] ** 2 - before**2, 0)) if math.isfinite(before) else 0.0
-                # The operations inside one module count as one layer.
-                if call.name not in losses or added > losses[call.name].added:
-                    losses[call.name] = LayerLoss(call.name, errors[call], added, shares.get(call, 0.0))
-        return list(losses.values())
 
     def check_loss(self, proof: Proof[Any], loss: Loss) -> None:
         standard = self._standard
@@ -242,12 +232,6 @@ class ExpandedComparison(TracedComparison):
             if effect > max(_MOST_OF_IT * loss.error, standard.gross):
                 proof.tally.refute(_saturation(excess, effect), name)
                 return
-
-
-def _error_apart_from_masks(exact: Array, rounded: Array) -> float:
-    """A mask's -3e38 becomes -inf or -65504, which is no loss."""
-    shown = ~((exact < -9e3) & (rounded < -9e3) & ~np.isclose(exact, rounded, 0.5))
-    return relative_error(exact[shown], rounded[shown]) if shown.any() else 0.0
 
 
 def _cause_of(wrong: Unaccounted, standard: Standard) -> Cause:
