@@ -1,5 +1,7 @@
 """Detect a different scale, mask or split into heads in attention, working back from its result."""
 
+import itertools
+
 import numpy as np
 
 from porter.diagnosis.alignment import common_name, only_moves
@@ -133,6 +135,8 @@ class _Comparison:
         theirs, ours = self._theirs, self._ours
         if theirs.shares.shape != ours.shares.shape:
             return self._check_head_shape()
+        if finding := self._check_roles():
+            return finding
         if ours.habit and not theirs.habit and not self._agree(theirs.shares, ours.shares):
             return self._report(*_HABITS[ours.habit])
         if self._agree(theirs.shares, ours.shares):
@@ -148,6 +152,27 @@ class _Comparison:
             or self._check_head_split(theirs.queries, ours.queries)
             or self._check_head_split(theirs.keys, ours.keys)
         )
+
+    def _check_roles(self) -> Finding | None:
+        """Detect that two of the queries, the keys and the values are exchanged, by what each was before any RoPE."""
+        theirs, ours = (
+            {
+                role: turn.before if (turn := rotation.turn_of(operand)) else operand.heads[0]
+                for role, operand in (("queries", side.queries), ("keys", side.keys), ("values", side.values))
+            }
+            for side in (self._theirs, self._ours)
+        )
+
+        def is_like(their_role: str, our_role: str) -> bool:
+            return factor(theirs[their_role], ours[our_role])[1] <= self._site.tolerance
+
+        for first, second in itertools.combinations(theirs, 2):
+            if is_like(first, second) and is_like(second, first) and not is_like(first, first):
+                message = (
+                    f"the target's {first} are the source's {second}, and the reverse. Exchange their projections."
+                )
+                return Finding("weights-swapped", message, self._at)
+        return None
 
     def _check_head_shape(self) -> Finding | None:
         theirs, ours = self._theirs.values.heads, self._ours.values.heads

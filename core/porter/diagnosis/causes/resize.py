@@ -49,18 +49,18 @@ _KERNELS: dict[str, Callable[[Array], Array]] = {
 _AREA = "the mean of an area"
 
 
-class _Resize(NamedTuple):
+class ResizeMethod(NamedTuple):
     method: str
     grid: str
     antialias: bool
 
 
-def _words(resize: _Resize) -> dict[str, str]:
+def _words(resize: ResizeMethod) -> dict[str, str]:
     antialias = "antialiasing" if resize.antialias else "no antialiasing"
     return {"method": resize.method, "grid": resize.grid, "antialias": antialias}
 
 
-def _matrix(resize: _Resize, size: int, count: int, *, repeats_edge: bool) -> Array:
+def _matrix(resize: ResizeMethod, size: int, count: int, *, repeats_edge: bool) -> Array:
     at, pixels = _GRIDS[resize.grid](size, count), np.arange(size)
     if resize.method in _ROUNDINGS:
         return np.asarray(np.clip(_ROUNDINGS[resize.method](at), 0, size - 1)[:, None] == pixels, np.float64)
@@ -77,20 +77,37 @@ def _matrix(resize: _Resize, size: int, count: int, *, repeats_edge: bool) -> Ar
     return np.asarray(weights / weights.sum(1, keepdims=True))
 
 
-def _fitting_resizes(x: Array, y: Array) -> Iterator[_Resize]:
+def resized(x: Array, sizes: tuple[int, ...], resize: ResizeMethod, *, repeats_edge: bool = True) -> Array:
+    """x is (channels, *space)."""
+    for size, count in zip(x.shape[1:], sizes, strict=True):
+        x = np.tensordot(x, _matrix(resize, size, count, repeats_edge=repeats_edge), (1, 1))
+    return x
+
+
+def others_than(call: Call) -> Iterator[tuple[ResizeMethod, readings.ConventionDifference]]:
+    """If the operation resizes: each other way to do that, with the difference in words."""
+    if not _RESIZING.search(call.label) or not call.inputs or call.inputs[0].ndim < 3:
+        return
+    own = list(
+        _fitting_resizes(*(views.channels_first(side[0], call)[0, :_CHANNELS] for side in (call.inputs, call.outputs)))
+    )
+    others = map(ResizeMethod._make, itertools.product([*_ROUNDINGS, *_KERNELS], _GRIDS, (False, True)))
+    found = [(other, difference) for other in others if (difference := readings.difference(own, [other], _words))]
+    yield from sorted(found, key=lambda way: len(way[1].fields))
+
+
+def _fitting_resizes(x: Array, y: Array) -> Iterator[ResizeMethod]:
     """Yield each way of resizing that maps x to y. Both are (channels, *space)."""
     for choice in itertools.product([*_ROUNDINGS, *_KERNELS, _AREA], _GRIDS, (False, True)):
         for repeats_edge in (True, False):
-            result = x
-            for size, count in zip(x.shape[1:], y.shape[1:], strict=True):
-                result = np.tensordot(result, _matrix(_Resize(*choice), size, count, repeats_edge=repeats_edge), (1, 1))
+            result = resized(x, y.shape[1:], ResizeMethod(*choice), repeats_edge=repeats_edge)
             # TensorFlow takes its cubic weights from a table.
             if relative_error(y, result) <= (2e-3 if "cubic" in choice[0] else views.ROUNDING):
-                yield _Resize(*choice)
+                yield ResizeMethod(*choice)
                 break
 
 
-def _find_resize(x: Array, steps: list[Call]) -> tuple[Call | None, list[_Resize]]:
+def _find_resize(x: Array, steps: list[Call]) -> tuple[Call | None, list[ResizeMethod]]:
     labelled = [call for call in steps if _RESIZING.search(call.label)]
     for call in labelled or steps[::-1][:4]:
         y = call.outputs[0]

@@ -9,8 +9,9 @@ from functools import partial
 import numpy as np
 
 from porter.diagnosis.alignment import as_text, common_name, where
-from porter.diagnosis.causes import activation, input_convention, norm_epsilon
-from porter.proof.dumps.replay import Dataflow, Point, redone
+from porter.diagnosis.causes import activation, input_convention, norm_epsilon, resize
+from porter.proof import views
+from porter.proof.dumps.replay import Dataflow, Point, has_matrix, redone
 from porter.running.operations import plain_name
 from porter.running.rounding import FLOAT16_MAX, Precision
 from porter.running.trace import Call
@@ -25,6 +26,10 @@ _MOVES = re.compile(
     r"(unsafe)?view|reshape|t|transpose|permute|(un)?squeeze|expand.*|clone|contiguous|alias|detach|identity|tocopy|cast"
 )
 _LARGEST_EPSILON = 1e-2
+_WIDEST_POOL = 8
+_AS_SOURCE = "Do as the source does."
+# From torch's layout of a kernel to Keras's, to TensorFlow Lite's and to ggml's.
+_KERNEL_ORDERS = ((2, 3, 1, 0), (0, 2, 3, 1), (3, 2, 1, 0))
 
 
 @dataclass(frozen=True)
@@ -170,47 +175,119 @@ def of_windows(calls: Sequence[Call]) -> Iterator[Convention]:
         has_window = any(np.squeeze(values).ndim > 2 for values in call.weights.values())
         if (is_pool or (common_name(call) == "convolution" and has_window)) and call.inputs[0].ndim > 2:
             yield from _shifted_windows(call, "pool-padding" if is_pool else "padding")
-        if re.search("av(era)?ge?pool", label):
-            counts, skips = "counts the padding in its averages", "averages over the real values alone"
-            for flag, words in ((False, (counts, skips)), (True, (skips, counts))):
-                yield Convention(
-                    "pool-padding",
-                    *words,
-                    "Do as the source does.",
-                    {call: with_arguments({"count_include_pad": flag})},
-                )
-        if "align_corners" in call.arguments:
-            aligns = bool(call.arguments["align_corners"])
-            words = ("aligns the corners", "does not") if aligns else ("does not align the corners", "does")
-            yield Convention(
-                "resize", *words, "Do as the source does.", {call: with_arguments({"align_corners": not aligns})}
-            )
+        if is_pool and "max" not in label and call.inputs[0].ndim > 2:
+            yield from _other_averages(call)
+        for method, words in resize.others_than(call):
+            change = {call: partial(_resized, method)}
+            yield Convention("resize", f"resizes with {words.source}", f"with {words.target}", _AS_SOURCE, change)
+
+
+def _resized(method: resize.ResizeMethod, call: Call, inputs: list[Array], _: Read) -> list[Array]:
+    before, like = (views.channels_first(values, call) for values in (inputs[0], call.outputs[0]))
+    after = resize.resized(before.reshape(-1, *before.shape[2:]), like.shape[2:], method).reshape(like.shape)
+    return [np.asarray(np.moveaxis(after, 1, -1) if call.conventions.channels_last else after, like.dtype)]
+
+
+def _with_margins(call: Call, inputs: list[Array], shift: int = 0, windows: int = 1) -> list[Array]:
+    """Run the operation on its input with more windows of padding at each end, and drop those from the result.
+
+    With a `shift`, so much of the padding moves from the start to the end.
+    """
+    before, after = call.inputs[0], call.outputs[0]
+    margins, kept = [(0, 0)] * before.ndim, [slice(None)] * before.ndim
+    for axis, stride in _strides(call).items():
+        margins[axis] = (windows * stride - shift, windows * stride + shift)
+        kept[axis] = slice(windows, windows + after.shape[axis])
+    padded = np.pad(inputs[0], margins, constant_values=-np.inf if "max" in plain_name(call.label) else 0)
+    return [values[tuple(kept)] for values in redone(call, [padded, *inputs[1:]])]
+
+
+def _strides(call: Call) -> dict[int, int]:
+    before, after = call.inputs[0], call.outputs[0]
+    axes = range(1, before.ndim - 1) if call.conventions.channels_last else range(2, before.ndim)
+    return {axis: max(round(before.shape[axis] / after.shape[axis]), 1) for axis in axes}
 
 
 def _shifted_windows(call: Call, kind: str) -> Iterator[Convention]:
-    before, after = call.inputs[0], call.outputs[0]
-    axes = range(1, before.ndim - 1) if call.conventions.channels_last else range(2, before.ndim)
-    strides = {axis: max(round(before.shape[axis] / after.shape[axis]), 1) for axis in axes}
-    fill = -np.inf if "max" in plain_name(call.label) else 0
-
     def shifted(shift: int, call: Call, inputs: list[Array], _: Read) -> list[Array]:
-        """With one more window at each end, any padding at the start can be moved to the end."""
-        margins = [
-            (strides[axis] - shift, strides[axis] + shift) if axis in axes else (0, 0) for axis in range(before.ndim)
-        ]
-        kept = tuple(slice(1, 1 + after.shape[axis]) if axis in axes else slice(None) for axis in range(before.ndim))
-        return [
-            values[kept] for values in redone(call, [np.pad(inputs[0], margins, constant_values=fill), *inputs[1:]])
-        ]
+        return _with_margins(call, inputs, shift)
 
-    model = (
-        f"pads its {'pool' if kind == 'pool-padding' else 'convolution'} of stride {max(strides.values())} in one way"
-    )
-    for shift, runtime in (
-        (1, "one less at the start and one more at the end, as SAME may"),
-        (-1, "one more at the start and one less at the end"),
-    ):
-        yield Convention(kind, model, f"pads {runtime}", "Use the source's padding.", {call: partial(shifted, shift)})
+    layer = "pool" if kind == "pool-padding" else "convolution"
+    model = f"pads its {layer} of stride {max(_strides(call).values())} in one way"
+    for shift, start, end in ((1, "less", "more, as SAME may"), (-1, "more", "less")):
+        runtime = f"pads one {start} at the start, and at the end one {end}"
+        yield Convention(kind, model, runtime, "Use the source's padding.", {call: partial(shifted, shift)})
+
+
+def _other_averages(call: Call) -> Iterator[Convention]:
+    def counting(call: Call, inputs: list[Array], _: Read) -> list[Array]:
+        return _with_margins(call, inputs, windows=_WIDEST_POOL)
+
+    def skipping(call: Call, inputs: list[Array], _: Read) -> list[Array]:
+        return [redone(call, inputs)[0] / redone(call, [np.ones_like(inputs[0])])[0]]
+
+    counts, skips = "counts the padding in its averages", "averages over the real values alone"
+    yield Convention("pool-padding", skips, counts, _AS_SOURCE, {call: counting})
+    yield Convention("pool-padding", counts, skips, _AS_SOURCE, {call: skipping})
+
+
+def of_reshapes(calls: Sequence[Call]) -> Iterator[Convention]:
+    """A runtime may flatten a map, or merge or split heads, in another order."""
+    for call in calls:
+        if not re.fullmatch(r"(unsafe)?view|reshape|flatten", plain_name(call.label)) or call.weights:
+            continue
+        before, after = call.inputs[0].shape, call.outputs[0].shape
+        finer = max(before, after, key=len)
+        if len(before) == len(after) or not 2 < len(finer) <= 5 or before[:1] != after[:1]:
+            continue
+        for order in itertools.islice(itertools.permutations(range(1, len(finer))), 1, None):
+            words = (
+                f"reshapes {before} to {after}{where(call)}",
+                f"does so with the axes of {finer} in the order {(0, *order)}",
+            )
+            yield Convention("operation", *words, "Use the source's order.", {call: partial(_reshaped, (0, *order))})
+
+
+def _reshaped(order: tuple[int, ...], call: Call, inputs: list[Array], _: Read) -> list[Array]:
+    shape = call.outputs[0].shape
+    if inputs[0].ndim > len(shape):
+        return [inputs[0].transpose(order).reshape(shape)]
+    return [inputs[0].reshape([shape[axis] for axis in order]).transpose(np.argsort(order))]
+
+
+def of_exchanges(flow: Dataflow, calls: Sequence[Call]) -> Iterator[Convention]:
+    """Two layers that read one value, as a gate and an up projection do, may have been loaded into each other."""
+
+    def past_moves(point: Point) -> Point:
+        while only_moves(point.call) and (operand := flow.operands(point.call)[0]):
+            point = operand
+        return point
+
+    siblings: dict[tuple[Point, tuple[int, ...]], dict[Point, list[Call]]] = {}
+    for call in calls:
+        for operand in filter(None, flow.operands(call)):
+            layer = past_moves(operand).call
+            # What the calls read is the layer's own output, unless the dump has it in a later form.
+            if (
+                has_matrix(layer)
+                and (operand.call is layer or operand.call not in calls)
+                and (fed := flow.operands(layer)[0])
+            ):
+                siblings.setdefault((past_moves(fed), operand.values.shape), {}).setdefault(operand, []).append(call)
+    for readers in siblings.values():
+        for first, second in itertools.combinations(readers, 2):
+            change = partial(_reading_exchanged, flow, {first: second, second: first})
+            model = f"has {past_moves(first).call.name} and {past_moves(second).call.name}"
+            changes = dict.fromkeys([*readers[first], *readers[second]], change)
+            yield Convention(
+                "weights-swapped", model, "has each in the other's place", "Exchange their weights.", changes
+            )
+
+
+def _reading_exchanged(
+    flow: Dataflow, others: Mapping[Point, Point], call: Call, _: list[Array], read: Read
+) -> list[Array]:
+    return redone(call, flow.inputs_from(call, lambda point: read(others.get(point, point))))
 
 
 def _misreadings(values: Array) -> Iterator[tuple[str, str, Array]]:
@@ -237,10 +314,6 @@ def _misreadings(values: Array) -> Iterator[tuple[str, str, Array]]:
             words = "reads its values in another order of axes, as a reshape in place of a transpose does"
             yield "weights-permuted", words, moved.reshape(values.shape)
             yield "weights-permuted", words, values.reshape(moved.shape).transpose(np.argsort(order))
-
-
-# From torch's layout of a kernel to Keras's, to TensorFlow Lite's and to ggml's.
-_KERNEL_ORDERS = ((2, 3, 1, 0), (0, 2, 3, 1), (3, 2, 1, 0))
 
 
 def of_weights(calls: Sequence[Call]) -> Iterator[Convention]:

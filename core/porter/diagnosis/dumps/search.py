@@ -128,6 +128,8 @@ class _DumpSearch:
         yield from conventions.of_inputs(calls)
         yield from conventions.of_overflows(calls)
         yield from conventions.of_weights(calls)
+        yield from conventions.of_exchanges(flow, calls)
+        yield from conventions.of_reshapes(calls)
         yield from conventions.of_missing_steps(calls)
 
     def _by_experiments(self) -> Finding | None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from porter.formats import lite_files
 from porter.formats.lite_files import numbers
-from porter.frameworks.lite.model import LiteModel, store
+from porter.frameworks.lite.model import LiteModel, become, store
 from porter.running.rounding import (
     FLOAT16_MAX,
     Expansion,
@@ -94,7 +94,7 @@ class _LiteExpansion(Expansion):
             operator.intermediates = None
             label = lite_files.operator_of(self._model, operator)
             if label in (*_CONVERSIONS, "CAST") and operator.inputs[0] not in kept:
-                _become(self._model, operator, "CAST")
+                become(self._model, operator, "CAST")
 
     def _unexpandable(self, graph: Any, names: list[str]) -> set[int]:
         """Sparse and block-wise tensors stay as they are."""
@@ -155,18 +155,6 @@ def _readers(model: Any, graph: Any) -> dict[int, int]:
     return readers
 
 
-def _become(model: Any, operator: Any, label: str) -> None:
-    schema = lite_files.schema()
-    code = schema.OperatorCodeT()
-    code.builtinCode = code.deprecatedBuiltinCode = getattr(schema.BuiltinOperator, label)
-    known = [(other.builtinCode, other.version) for other in model.operatorCodes]
-    if (code.builtinCode, code.version) not in known:
-        model.operatorCodes.append(code)
-        known.append((code.builtinCode, code.version))
-    operator.opcodeIndex = known.index((code.builtinCode, code.version))
-    operator.builtinOptionsType, operator.builtinOptions = 0, None
-
-
 def _append_bound(model: Any, index: int, label: str, bound: float) -> None:
     """Have whatever read this tensor read its MINIMUM or MAXIMUM with the bound."""
     schema, graph = lite_files.schema(), model.subgraphs[0]
@@ -184,6 +172,6 @@ def _append_bound(model: Any, index: int, label: str, bound: float) -> None:
         for end in (end for signature in model.signatureDefs or () for end in signature.outputs):
             end.tensorIndex = new if end.tensorIndex == index else end.tensorIndex
     operator.inputs, operator.outputs = [index, new + 1], [new]
-    _become(model, operator, label)
+    become(model, operator, label)
     makers = [place for place, maker in enumerate(graph.operators) if index in numbers(maker.outputs)]
     graph.operators.insert(makers[0] + 1 if makers else 0, operator)

@@ -45,6 +45,19 @@ def store(model: Any, tensor: Any, values: Array) -> None:
     model.buffers.append(buffer)
 
 
+def become(model: Any, operator: Any, label: str) -> None:
+    """Make the operator a built-in one that has no options."""
+    schema = lite_files.schema()
+    code = schema.OperatorCodeT()
+    code.builtinCode = code.deprecatedBuiltinCode = getattr(schema.BuiltinOperator, label)
+    known = [(other.builtinCode, other.version) for other in model.operatorCodes]
+    if (code.builtinCode, code.version) not in known:
+        model.operatorCodes.append(code)
+        known.append((code.builtinCode, code.version))
+    operator.opcodeIndex = known.index((code.builtinCode, code.version))
+    operator.builtinOptionsType, operator.builtinOptions = 0, None
+
+
 class LiteModel:
     def __init__(self, model: Any, label: str, content: bytes | None = None) -> None:
         """`model` is an object of the schema, and `content` is its file if it has one."""
@@ -95,6 +108,33 @@ class LiteModel:
         """A copy of the schema's object that shares the buffers' bytes."""
         shared = {id(buffer.data): buffer.data for buffer in self.model.buffers if buffer.data is not None}
         return copy.deepcopy(self.model, shared)
+
+    @cached_property
+    def unfused(self) -> "LiteModel":
+        """The same model, in which the fused activation of each float layer is an operator of its own."""
+
+        def is_fused(operator: Any) -> bool:
+            is_layer = self.label_of(operator).endswith(("CONV_2D", "FULLY_CONNECTED"))
+            is_float = is_layer and lite_files.type_of(self.tensors[operator.outputs[0]]) == "float32"
+            return is_float and lite_files.activation_of(operator) in ("RELU", "RELU6", "RELU_N1_TO_1")
+
+        if not any(map(is_fused, self.operators)):
+            return self
+        model = self.editable()
+        graph, operators = model.subgraphs[0], []
+        for operator in graph.operators:
+            operators.append(operator)
+            if is_fused(operator):
+                label, after = str(lite_files.activation_of(operator)), lite_files.schema().OperatorT()
+                before = copy.copy(graph.tensors[operator.outputs[0]])
+                before.name = f"{self.names[operator.outputs[0]]} (before {label})".encode()
+                after.inputs, after.outputs = [len(graph.tensors)], operator.outputs
+                operator.outputs, operator.builtinOptions.fusedActivationFunction = after.inputs, 0
+                graph.tensors.append(before)
+                become(model, after, label)
+                operators.append(after)
+        graph.operators = operators
+        return LiteModel(model, self.label)
 
     def with_constants(self, replaced: Mapping[int, Array]) -> "LiteModel":
         model = self.editable()

@@ -37,27 +37,32 @@ class LiteRunner(Runner):
     taps_can_change_outputs = False
 
     def __init__(self, model: LiteModel) -> None:
-        self._model = model
+        self._whole = model
+
+    @property
+    def _model(self) -> LiteModel:
+        """The outputs come from the model as it is, and all else from this one."""
+        return self._whole.unfused
 
     @contextmanager
     def _running(self, model: LiteModel) -> Iterator[None]:
-        before, self._model = self._model, model
+        before, self._whole = self._whole, model
         try:
             yield
         finally:
-            self._model = before
+            self._whole = before
 
     def expansion(self, stated: Precision | None) -> Expansion | None:
-        return expansion.of(self._model, self._running, lambda inputs: self._model.run(self._feed(inputs), inner=True))
+        return expansion.of(self._whole, self._running, lambda inputs: self._whole.run(self._feed(inputs), inner=True))
 
     def input_shapes(self) -> list[tuple[int | None, ...]]:
-        model = self._model
+        model = self._whole
         shapes = [lite_files.declared_shape(model.tensors[index]) for index in model.inputs.values()]
         return [(None, *shape[1:]) for shape in shapes] if model.takes_one_sample() else shapes
 
     def _feed(self, inputs: Inputs) -> dict[int, Array]:
         """The converter does not keep the order of the inputs, so their shapes decide where they can."""
-        declared, arrays, shapes = self._model.inputs, listed(inputs), self.input_shapes()
+        declared, arrays, shapes = self._whole.inputs, listed(inputs), self.input_shapes()
         if isinstance(inputs, Mapping) and set(declared) <= set(inputs):
             arrays = [inputs[name] for name in declared]
         for order in itertools.islice(itertools.permutations(arrays), 1000):
@@ -65,10 +70,10 @@ class LiteRunner(Runner):
                 return dict(zip(declared.values(), order, strict=True))
         wanted = ", ".join(f"{name} {shape}" for name, shape in zip(declared, shapes, strict=True))
         given = ", ".join(str(values.shape) for values in arrays)
-        raise RunFailed(f"{self._model.label} takes {wanted}, and not {given}.")
+        raise RunFailed(f"{self._whole.label} takes {wanted}, and not {given}.")
 
     def _values(self, feed: dict[int, Array], *, inner: bool) -> dict[int, Array]:
-        return (self._model.run(feed, inner=True) if inner else feed) | self._model.run(feed, inner=False)
+        return (self._model.run(feed, inner=True) if inner else feed) | self._whole.run(feed, inner=False)
 
     def _weights_of(self, operator: Any) -> dict[str, int]:
         model, inputs = self._model, numbers(operator.inputs)
@@ -102,7 +107,7 @@ class LiteRunner(Runner):
     def trace(self, inputs: Inputs, weights: Weights | None = None, *, inner: bool = True) -> Trace:
         if weights:
             return LiteRunner(self._with_weights(weights)).trace(inputs, inner=inner)
-        model = self._model
+        model = self._model if inner else self._whole
         values = self._values(self._feed(inputs), inner=inner)
         makers = {
             index: Call(name, "input", "input", CONVENTIONS, outputs=[values[index]])

@@ -14,7 +14,7 @@ from porter.proof.comparison import Look
 from porter.proof.driver import Proof
 from porter.proof.lossy import layers, ranges, restoring
 from porter.proof.lossy.originals import Originals
-from porter.proof.lossy.ranges import Bounds, Excess
+from porter.proof.lossy.ranges import Bounds, Clamps, Excess
 from porter.proof.lossy.restoring import Unaccounted
 from porter.proof.traced import TracedComparison, TracedModel, TracedSource
 from porter.running.calling import into_model, reporting_model_errors
@@ -32,6 +32,7 @@ from porter.verdict.text import percent
 # A range counts as the cause of a loss if clipping there alone gives this share of it.
 _MOST_OF_IT = 0.7
 _TRIED_RANGES = 3
+_MOST_ROUNDS = 12
 
 
 class ExpandedComparison(TracedComparison):
@@ -75,24 +76,34 @@ class ExpandedComparison(TracedComparison):
             yield
 
     def _operations(self, batch: Batch) -> Trace:
-        with self._exact.runner.seeded(), reporting_model_errors("a model failed"):
-            return into_model(self._exact.runner.operations, self._exact.fed(batch))
+        side = self._exact
+        with side.set_up_for(batch), side.runner.seeded(), reporting_model_errors("a model failed"):
+            return into_model(side.runner.replayable_operations, side.fed(batch))
 
     def _restore(self) -> list[Unaccounted]:
-        expansion, batch = self._expansion, self._batch
-        starting_at_zero = {name: stored for name, stored in expansion.ranges.items() if stored.low == 0}
-        for name, stored in starting_at_zero.items():
-            expansion.clip(name, stored.low, stored.high)
         with self._expanded():
             # The source runs first, since that tells in which layout the target takes its inputs.
-            runs: dict[TracedModel, Trace] = {side: side.run(batch, Look.INSIDE) for side in (self.oracle, self.target)}
-            operations = self._operations(batch)
-            originals = Originals(self._exact.runner.stored_floats(), runs[self._exact], operations)
-        clamps = ranges.clamps(starting_at_zero, runs[self._lossy], operations)
-        self._bounds = {name: clamps.get(name, Bounds(low=0)) for name in starting_at_zero}
-        for name, bounds in self._bounds.items():
-            expansion.clip(name, *bounds)
-        return restoring.restore(expansion, originals, self._standard)
+            of_source = self.oracle.run(self._batch, Look.INSIDE)
+            of_target = self.target.run(self._batch, Look.INSIDE if self._exact is self.target else Look.OUTPUTS)
+            operations = self._operations(self._batch)
+            stored = self._exact.runner.stored_floats()
+            originals = Originals(stored, of_target if self._exact is self.target else of_source, operations)
+        unaccounted = restoring.restore(self._expansion, originals, self._standard)
+        self._restore_clamps(Clamps(operations))
+        return unaccounted
+
+    def _restore_clamps(self, clamps: Clamps) -> None:
+        """Each clamp that is put back brings the later values nearer to their counterparts."""
+        stored = self._expansion.ranges
+        found = {name: Bounds(low=0) for name in stored if stored[name].low == 0}
+        for _ in range(_MOST_ROUNDS):
+            if found == self._bounds:
+                return
+            self._bounds = found
+            for name, bounds in found.items():
+                self._expansion.clip(name, *bounds)
+            with self._lossy.widened(32):
+                found = found | clamps.behind(stored, self._lossy.run(self._batch, Look.INSIDE))
 
     def _outputs(self) -> tuple[Trace, Trace]:
         with self._expanded():
@@ -157,13 +168,14 @@ class ExpandedComparison(TracedComparison):
         self._wrong = self._wrong or max(wrong, key=lambda left: left.most_steps_off)
 
     def why_unreal(self, batch: Batch) -> str | None:
-        """A range may also stand for a clamp that the first batch did not reach."""
+        """A range may also stand for a clamp that the first batch did not show."""
         if self._bounds:
-            clamps = ranges.clamps(self._expansion.ranges, self._lossy.run(batch, Look.INSIDE), self._operations(batch))
-            for name, bounds in clamps.items():
-                known = self._bounds[name]
-                if bounds.high < known.high or (bounds.low != known.low and known.low == 0):
-                    return "it lies outside the range that the target was calibrated on"
+            found = Clamps(self._operations(batch)).behind(self._expansion.ranges, self._lossy.run(batch, Look.INSIDE))
+            if any(
+                bounds.high < self._bounds[name].high or bounds.low < self._bounds[name].low
+                for name, bounds in found.items()
+            ):
+                return "it lies outside the range that the target was calibrated on"
         return None
 
     def check(self, proof: Proof[Any]) -> None:

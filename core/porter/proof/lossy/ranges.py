@@ -2,17 +2,22 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
 
+from porter.proof.dumps.replay import Point, points_of, redone
 from porter.proof.locating import ValueIndex
+from porter.running.calling import CANNOT_RUN
 from porter.running.rounding import ValueRange
 from porter.running.trace import Call, Trace
 from porter.support.arrays import Array
 from porter.verdict.measure import relative_error
 
 _SURE = 0.8
+_HUGE = 1e4
 
 
 class Bounds(NamedTuple):
@@ -31,24 +36,42 @@ class Excess(NamedTuple):
     largest: float
 
 
-def clamps(ranges: Mapping[str, ValueRange], lossy: Trace, exact: Trace) -> dict[str, Bounds]:
-    """A quantizer whose range starts at 0 does the work of a ReLU or a ReLU6, so converters remove those.
+def _bounds_of(point: Point, consumers: Mapping[Call, list[Call]]) -> Bounds:
+    """Find what an operation clips to, by giving it huge inputs. A clamp may be a lower and an upper one in a row."""
+    call, values = point.call, point.values
+    with suppress(*CANNOT_RUN):
+        if len(call.inputs) == 1 and call.inputs[0].size > 1 and not call.weights:
+            huge = np.resize(np.array([-_HUGE, _HUGE], call.inputs[0].dtype), call.inputs[0].shape)
+            values = redone(call, [huge])[point.place]
+            while len(after := consumers[call]) == 1 and after[0].kind == "op" and len(after[0].inputs) == 1:
+                if not np.array_equal(after[0].outputs[0], point.values):
+                    break
+                call, values = after[0], redone(after[0], [values])[0]
+    least, largest = float(values.min()), float(values.max())
+    return Bounds(0 if least == 0 else -math.inf, largest if largest.is_integer() and largest < _HUGE else math.inf)
 
-    Give the bounds that the `exact` model's operations show for such ranges. One with no counterpart is left out.
-    """
-    arrays = [values for call in exact.calls for values in call.outputs if values.dtype.kind == "f"]
-    index = ValueIndex({place: values.size for place, values in enumerate(arrays)}, arrays.__getitem__)
-    found = {}
-    for call in lossy.calls:
-        stored = ranges.get(call.name)
-        if stored is None or stored.low != 0 or call.kind in ("input", "output"):
-            continue
-        nearest = next(index.ranked(np.clip(call.outputs[0], stored.low, stored.high)), None)
-        if nearest and nearest.likeness > _SURE:
-            least, largest = float(arrays[nearest.name].min()), float(arrays[nearest.name].max())
-            is_clamp = largest.is_integer() and largest >= stored.high - stored.step
-            found[call.name] = Bounds(0 if least == 0 else -math.inf, largest if is_clamp else math.inf)
-    return found
+
+class Clamps:
+    """A quantizer whose range starts at 0 does the work of a ReLU or a ReLU6, so converters remove those."""
+
+    def __init__(self, operations: Trace) -> None:
+        """`operations` are those of the model that does not round."""
+        points = [point for call in operations.calls for point in points_of(call) if point.values.dtype.kind == "f"]
+        self._index = ValueIndex({point: point.values.size for point in points}, lambda point: point.values)
+        self._bounds_of = cache(partial(_bounds_of, consumers=operations.consumers()))
+
+    def behind(self, ranges: Mapping[str, ValueRange], expanded: Trace) -> dict[str, Bounds]:
+        """The clamps that such ranges stand for. A range whose values have no counterpart is left out."""
+        found = {}
+        for call in expanded.calls:
+            stored = ranges.get(call.name)
+            if stored is None or stored.low != 0 or call.kind in ("input", "output"):
+                continue
+            nearest = next(self._index.ranked(np.maximum(call.outputs[0], 0)), None)
+            if nearest and nearest.likeness > _SURE:
+                low, high = self._bounds_of(nearest.name)
+                found[call.name] = Bounds(low, high if high >= stored.high - stored.step else math.inf)
+        return found
 
 
 def excesses(ranges: Mapping[str, ValueRange], bounds: Mapping[str, Bounds], expanded: Trace) -> Iterator[Excess]:
