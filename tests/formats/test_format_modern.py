@@ -258,7 +258,6 @@ FOREIGN = [
     ("Caffe", field(100, LAYER)),
     ("Caffe", field(1, b"CaffeNet") + field(2, field(2, b"data") + field(4, b"fc"))),
     ("Caffe", field(1, b"CaffeNet") + field(2, field(1, LAYER))),
-    ("TensorFlow Lite", b"\x1c\0\0\0TFL3" + bytes(40)),
 ]
 
 

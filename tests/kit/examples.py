@@ -18,12 +18,13 @@ def commands(block):
 
 
 def run_command(line):
-    return subprocess.run([sys.executable, "-m", *shlex.split(line)], capture_output=True, text=True)
+    words = shlex.split(line)
+    return subprocess.run(words if words[0] == "cc" else [sys.executable, "-m", *words], capture_output=True, text=True)
 
 
 def run_code(language, block):
     """A block that starts with a file's name is saved under it."""
-    if name := re.match(r"# (\w+\.\w+)\n", block):
+    if name := re.match(r"(?:#|//) (\w+\.\w+)\n", block):
         Path(name[1]).write_text(block, encoding="utf-8")
     elif language == "python":
         python(block)

@@ -17,6 +17,8 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 @pytest.fixture
 def example_files(page, s3fd_file, upstream):
     shutil.copy(s3fd_file, "S3FD.npy")
+    if page.name == "runtimes.md" and not shutil.which("cc"):
+        pytest.skip("its example needs a C compiler")
     if page.name == "port.md":
         shutil.copy(upstream("keras-resnet50") / "model.h5", "model.h5")
     if page.name == "formats.md":

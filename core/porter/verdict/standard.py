@@ -331,7 +331,8 @@ class WithinRounding(Standard):
         with np.errstate(invalid="ignore"):
             ratio = error_by_rows(expected, actual - expected) / max(error_by_rows(expected, noise), self.negligible)
         if ratio > self._multiple_for(expected):
-            note = f"its step is off by {pair.error:.1e}, {ratio:,.{0 if ratio > 10 else 1}f} times as far as rounding moves it"
+            times = f"{ratio:,.0f}" if ratio > 10 else f"{ratio:.1f}"
+            note = f"its step is off by {pair.error:.1e}, {times} times as far as rounding moves it"
             return Judgement(Failure.DIFFERENT, note, ratio)
         # The logarithms of probabilities would show only that small ones are flushed to zero.
         worst = worst_slice(-expected, -actual, noise, 0, self)

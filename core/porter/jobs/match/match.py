@@ -226,7 +226,7 @@ def _runners(registry: Registry, source: object, target: object, opening: Openin
     if source_runner is None or not source_runner.conventions.shows_layers:
         raise PorterError(
             "match needs a Keras model, a torch module or a saved graph as its source, and pairs their layers. It sees "
-            "none in an ONNX file, a function, or a graph with TensorFlow 1's loops or branches.\n"
+            "none in an ONNX or Lite file, a function, or a graph with TensorFlow 1's loops or branches.\n"
             "Fill the target yourself, and prove it with compare."
         )
     return source_runner, target_runner
