@@ -81,7 +81,7 @@ def in_other_runtime(registry: Registry, given: object, timeout: float | None) -
     with reading(path):
         is_file = path.is_file()
     if is_file and (checkpoint := _as_dump_file(registry, path)):
-        if dumps.RESULT in checkpoint or not _framework_that_opens(registry, path):
+        if dumps.RESULT in checkpoint or not checkpoint.tensors or not _framework_that_opens(registry, path):
             return dumps.of_file(checkpoint, name)
     elif dumps.is_folder_of_arrays(path) and not _framework_that_opens(registry, path):
         return dumps.of_folder(path, name)

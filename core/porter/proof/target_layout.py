@@ -7,7 +7,7 @@ import numpy as np
 
 from porter.declare.conventions import Conventions
 from porter.proof import views
-from porter.running.calling import CANNOT_RUN
+from porter.running.calling import CANNOT_RUN, RunFailed
 from porter.running.runner import Runner
 from porter.running.slots import FEATURES_LAST
 from porter.running.trace import Call, Trace
@@ -98,7 +98,7 @@ def arrangement(source: Runner, target: Runner, trace: Trace, inputs: Inputs) ->
         if not (source.conventions.shows_layers and target.conventions.shows_layers):
             break
     if not runnable:
-        raise PorterError(f"{complaints[0]}\nIf it takes another layout: {_ASK}")
+        raise RunFailed(f"{complaints[0]}\nIf it takes another layout: {_ASK}")
     if len(runnable) > 1 and max(ranks) == 3 and theirs:
         raise PorterError(
             f"cannot tell whether the target takes the channel axis first or last; it runs on both. {_ASK}"

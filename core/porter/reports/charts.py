@@ -10,7 +10,7 @@ from porter.verdict.text import percent
 
 _WIDTH, _PLOT, _LEFT, _TOP = 960, 250, 64, 10
 # Below the plot lie the layers' names, at a slant, and then the title of the axis.
-_NAMES, _TITLE = 110, 20
+_PER_LETTER, _TITLE = 4.2, 36
 _MOST_NAMES, _LONGEST_NAME = 30, 28
 
 
@@ -46,7 +46,8 @@ class _Axes:
             y = self.y(10.0**power)
             frame.append(tag("line", x1=_LEFT, x2=_WIDTH, y1=y, y2=y, class_="grid"))
             frame.append(tag("text", f"1e{power}", x=_LEFT - 6, y=y + 4, text_anchor="end"))
-        middle, height = _TOP + _PLOT / 2, _TOP + _PLOT + _NAMES + _TITLE
+        longest = min(max(map(len, self._names)), _LONGEST_NAME)
+        middle, height = _TOP + _PLOT / 2, round(_TOP + _PLOT + _PER_LETTER * longest + _TITLE)
         frame.append(
             tag("text", "relative L2 error", x=12, y=middle, text_anchor="middle", transform=f"rotate(-90 12 {middle})")
         )
@@ -59,7 +60,7 @@ class _Axes:
 
     def line(self, errors: Sequence[float]) -> Markup:
         points = " ".join(f"{self.x(place)},{self.y(error)}" for place, error in enumerate(errors))
-        return tag("polyline", points=points, fill="none", stroke="var(--line)", stroke_width=2)
+        return tag("polyline", points=points, fill="none", stroke="#888", stroke_width=1)
 
 
 def measured(probe: ProbeResult) -> str:

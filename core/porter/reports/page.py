@@ -55,7 +55,7 @@ def render(
 
 
 def _loss(loss: Loss) -> Markup:
-    parts: list[object] = [tag("h2", "What is lost"), tag("p", f"The target has a {next(of_loss(loss))}.")]
+    parts: list[object] = [tag("h2", "What is lost"), tag("p", f"On the given inputs: {next(of_loss(loss))}.")]
     if loss.layers:
         legend = "Bars are what each layer adds, in brown if it saturates. The line is the error so far."
         rows = [
@@ -100,7 +100,9 @@ def _pictures(expected: Array, actual: Array) -> Iterator[Markup]:
     if not gap.size:
         return
     if gap.ndim > 3:
-        yield _heat(gap.reshape(-1, *gap.shape[-2:]).mean(0), "by position, over all channels")
+        yield _heat(
+            gap.reshape(-1, *gap.shape[-2:]).mean(0), "along the last two axes, such as an image's height and width"
+        )
     if gap.ndim == 3:
         yield _heat(
             gap.mean(0)[:1024, :4096], "along axis 1 (rows) and axis 2 (columns), such as positions and features"

@@ -178,14 +178,14 @@ class _DumpSearch:
                     name, point = other, like.name
         upstream = {point.call, *point.call.ancestors()}
         layers = list(dict.fromkeys(call.name or call.label for call in convention.changes if call in upstream))
-        result = f"With that change in {some(layers, 2)}, the {self._model} gives the dump's {name}"
+        result = f"If the {self._model} does the same in {some(layers, 2)}, it gives the dump's {name}"
         result += " to within its rounding." if self._comparison.steps else "."
         if self._comparison.is_flipped:
             at = layers[0] if layers else point.call.name
             return Finding(
                 convention.kind, f"the target {convention.model};\nthe source {convention.runtime}.\n{result}", at
             )
-        return contrast(convention.kind, convention.model, convention.runtime, f"{convention.advice}\n{result}", name)
+        return contrast(convention.kind, convention.model, convention.runtime, f"{result}\n{convention.advice}", name)
 
     def _own_calls(self, located: Located) -> list[Call]:
         calls = self._pairing.flow.steps([located.point], {found.point for found in self._right})

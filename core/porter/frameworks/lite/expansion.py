@@ -77,6 +77,8 @@ class _LiteExpansion(Expansion):
     def _expand(self, number: int, graph: Any) -> None:
         names, stored = lite_files.tensor_names(graph), self._lossy.model.subgraphs[number].tensors
         readers = _readers(self._model, graph)
+        if not number:
+            names = _call_names(self._model)
         kept = self._unexpandable(graph, names)
         for index, tensor in enumerate(graph.tensors or ()):
             if index in kept or not _precision_of(tensor):
@@ -134,7 +136,7 @@ class _LiteExpansion(Expansion):
         for name, (low, high) in self._bounds.items():
             for label, bound in (("MINIMUM", high), ("MAXIMUM", low)):
                 if math.isfinite(bound):
-                    _append_bound(model, lite_files.tensor_names(model.subgraphs[0]).index(name), label, bound)
+                    _append_bound(model, _call_names(model).index(name), label, bound)
         return self._swap(LiteModel(model, self._lossy.label))
 
     def rounded_outputs(self, inputs: Inputs, expanded: Trace) -> dict[Call, Array]:
@@ -143,6 +145,12 @@ class _LiteExpansion(Expansion):
         return {
             call: values[places[call.name]] for call in expanded.calls if call.name in places and call.kind != "output"
         }
+
+
+def _call_names(model: Any) -> list[str]:
+    """For each tensor of the main graph, the name of the call that gives it in a trace."""
+    inputs = {index: name for name, index in lite_files.ends(model, "inputs").items()}
+    return [inputs.get(index, name) for index, name in enumerate(lite_files.tensor_names(model.subgraphs[0]))]
 
 
 def _readers(model: Any, graph: Any) -> dict[int, int]:

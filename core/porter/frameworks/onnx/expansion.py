@@ -36,6 +36,8 @@ _COPYING = (
 # The runtime's shape inference reads tensors up to this size, and cannot reach external ones.
 _SMALL = 128
 _DATA = "weights"
+# The endings of the constants that the expansion itself adds to the graph.
+_MADE = ("/gain", "/shift")
 
 
 def _types(graph: Any) -> Iterator[int]:
@@ -113,7 +115,8 @@ class _OnnxExpansion(Expansion):
         computing = [node for node in originals if not _is_tensor_constant(node)]
         dequantized: dict[str, Callable[[str, str], RoundedWeight]] = {}
         nodes = []
-        for node in quantized.QuantizedOperators(computing, self._constant, self._add_constant).rewritten():
+        plain = quantized.QuantizedOperators(computing, self._constant, self._add_constant).rewritten()
+        for node in [*self._dequantize_tables(plain), *plain]:
             if node.op_type == "DequantizeLinear" and all(name in self._stored for name in node.input if name):
                 dequantized[node.output[0]] = partial(self._dequantized, node)
             else:
@@ -135,6 +138,20 @@ class _OnnxExpansion(Expansion):
         read |= {value.name for value in graph.output}
         for name in sorted(read & {*dequantized, *own, *(name for name in before if name.endswith(_MADE))}):
             self._store(graph.initializer.add(name=name), dequantized.get(name))
+
+    def _dequantize_tables(self, nodes: Sequence[NodeProto]) -> list[NodeProto]:
+        """A table's rows are dequantized after they are looked up. Have the lookup read a dequantized table."""
+        makers, added = {node.output[0]: node for node in nodes}, []
+        for node in nodes:
+            lookup = makers.get(node.input[0]) if node.op_type == "DequantizeLinear" else None
+            while lookup and lookup.op_type in _COPYING and lookup.input[0] in makers:
+                lookup = makers[lookup.input[0]]
+            scale = self._constant(node.input[1]) if lookup and lookup.op_type in _COPYING else None
+            if lookup and scale is not None and scale.size == 1 and lookup.input[0] in self._stored:
+                table = f"{lookup.input[0]} for {name_of(lookup)}"
+                added.append(helper.make_node("DequantizeLinear", [lookup.input[0], *node.input[1:]], [table]))
+                self._grids[table], lookup.input[0] = _Grid(node.input[1], [*node.input, ""][2]), table
+        return added
 
     def _store(self, tensor: TensorProto, read: Callable[[str, str], RoundedWeight] | None) -> None:
         if read is None:
@@ -270,10 +287,6 @@ class _OnnxExpansion(Expansion):
             elif values.dtype.kind == "f":
                 found[call] = values.astype(np.float32)
         return found
-
-
-# The endings of the constants that the expansion itself adds to the graph.
-_MADE = ("/gain", "/shift")
 
 
 def _is_tensor_constant(node: NodeProto) -> bool:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import onnx
 from onnx import NodeProto, helper
 
 from porter.frameworks.onnx.layers import attributes, name_of
@@ -57,7 +56,6 @@ class QuantizedOperators:
             "DynamicQuantizeMatMul": self._dynamic_product,
             "MatMulIntegerToFloat": self._product_to_float,
             "MatMulNBits": self._block_product,
-            "Gather": self._lookup,
         }
 
     def rewritten(self) -> list[NodeProto]:
@@ -168,13 +166,3 @@ class QuantizedOperators:
         parts = {"levels": levels, "scales": scales, "zeros": zeros}
         stored = [self._add(f"{given[1]}/{name}", values.T) for name, values in parts.items()]
         return self._product(node, [given[0], self._real(node, *stored, axis=0, block_size=block)], given[5])
-
-    def _lookup(self, node: NodeProto, given: list[str]) -> list[NodeProto] | None:
-        """The rows of a quantized table are dequantized after they are looked up."""
-        after = self._only_reader(node.output[0], "DequantizeLinear")
-        scale = self._constant(after.input[1]) if after else None
-        if after is None or scale is None or scale.size != 1 or given[0] in self._makers:
-            return None
-        self._absorbed.add(after.output[0])
-        table = self._real(node, given[0], *[*after.input[1:], ""][:2])
-        return [onnx.helper.make_node("Gather", [table, given[1]], after.output, name_of(node), **attributes(node))]

@@ -29,9 +29,8 @@ from porter.verdict.report import Cause, Report
 from porter.verdict.standard import Standard, WithinTolerance
 from porter.verdict.text import percent
 
-# A range counts as the cause of a loss if clipping there alone gives this share of it.
+# Ranges count as the cause of a loss if clipping to them alone gives this share of it.
 _MOST_OF_IT = 0.7
-_TRIED_RANGES = 3
 _MOST_ROUNDS = 12
 
 
@@ -235,15 +234,16 @@ class ExpandedComparison(TracedComparison):
             for excess in self._excesses
             if excess.error > standard.most_saturation and excess.share > standard.gross
         ]
-        before = self._lossy_outputs() if heavy else Trace([])
-        for excess in sorted(heavy, key=lambda excess: -excess.error)[:_TRIED_RANGES]:
-            name = excess.call.name
-            self._expansion.clip(name, excess.range.low, excess.range.high)
-            effect = self._distance(before, self._lossy_outputs())
-            self._expansion.clip(name, *self._bounds.get(name, Bounds()))
-            if effect > max(_MOST_OF_IT * loss.error, standard.gross):
-                proof.tally.refute(_saturation(excess, effect), name)
-                return
+        if not heavy:
+            return
+        before = self._lossy_outputs()
+        for excess in heavy:
+            self._expansion.clip(excess.call.name, excess.range.low, excess.range.high)
+        effect = self._distance(before, self._lossy_outputs())
+        for excess in heavy:
+            self._expansion.clip(excess.call.name, *self._bounds.get(excess.call.name, Bounds()))
+        if effect > max(_MOST_OF_IT * loss.error, standard.gross):
+            proof.tally.refute(_saturation(heavy, effect), heavy[0].call.name)
 
 
 def _cause_of(wrong: Unaccounted, standard: Standard) -> Cause:
@@ -261,11 +261,12 @@ def _cause_of(wrong: Unaccounted, standard: Standard) -> Cause:
     )
 
 
-def _saturation(excess: Excess, effect: float) -> Cause:
-    stored = excess.range
+def _saturation(excesses: Sequence[Excess], effect: float) -> Cause:
+    first, stored = excesses[0], excesses[0].range
+    clipping = "That alone moves" if len(excesses) == 1 else f"This and {len(excesses) - 1} later ranges move"
     return Cause(
         "precision",
-        f"{excess.call.name} saturates: it stores values from {stored.low:.3g} to {stored.high:.3g}, but "
-        f"{excess.share:.0%} of them lie outside, as far as {excess.largest:.3g}.\nThat alone moves the outputs by "
+        f"{first.call.name} saturates: it stores values from {stored.low:.3g} to {stored.high:.3g}, but "
+        f"{first.share:.0%} of them lie outside, as far as {first.largest:.3g}.\n{clipping} the outputs by "
         f"{percent(effect)}. Calibrate it on inputs like these, or keep that layer in float32.",
     )
