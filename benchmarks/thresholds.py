@@ -4,7 +4,9 @@ Over the seeds, a figure is the largest for right ports and the smallest for fau
 """
 
 import copy
+import itertools
 import sys
+import tempfile
 from dataclasses import fields, replace
 from pathlib import Path
 
@@ -20,11 +22,13 @@ from onnx import TensorProto, helper
 from torch import nn
 
 import porter
+import runtimes
 from faults import cnn, common, rnn, transformer
 from porter.catalogue.registry import Registry
 from porter.declare.inputs.batch import Batch
 from porter.proof.judge import stepped_aside
 from porter.running.nudging import nudged_inputs
+from porter.running.rounding import RoundedWeight
 from porter.verdict.measure import relative_error
 from porter.verdict.noise import with_jitter
 from porter.verdict.pair import Pair
@@ -349,12 +353,81 @@ def conditioning():
     yield "jitter_multiple", number(max(ratios)), f"epsilon {number(min(wrong))}"
 
 
+def quantized(values, top):
+    """Round to so many levels on each side of 0, in blocks of 32."""
+    blocks = values.reshape(-1, 32)
+    scale = np.abs(blocks).max(1, keepdims=True) / np.float32(top)
+    return RoundedWeight.of_levels("", "", np.rint(blocks / scale).astype("i1"), scale, np.zeros(()))
+
+
+def rounded_weights():
+    tables = [np.random.default_rng(seed).normal(size=(256, 32)).astype("f4") for seed in SEEDS]
+    twice = [quantized(table.astype("f2").astype("f4"), 127).steps_from(table).max() for table in tables]
+    yield "most_steps", number(max(twice)), ""
+    exchanged = [quantized(table[[1, 0, *range(2, 256)]], 7).steps_from(table).max() for table in tables]
+    yield "gross_steps", "", f"two exchanged rows in 4 bits {number(min(exchanged))}"
+    yield "most_weight_error", number(max(relative_error(table, quantized(table, 7).values) for table in tables)), ""
+
+
+def with_matrices(model, change):
+    changed = copy.deepcopy(model)
+    for tensor in (tensor for tensor in changed.parameters() if tensor.ndim == 2):
+        tensor.data = torch.as_tensor(change(tensor.data.numpy()), dtype=torch.float32).reshape(tensor.shape)
+    return changed
+
+
+def lossy_models():
+    model, losses, ratios, clipped, narrowed = runtimes.tiny_llama(), [], [], [], []
+    for seed in SEEDS:
+        ids, generator = runtimes.tokens(seed=seed), np.random.default_rng(seed)
+
+        def dithered(values, generator=generator):
+            return (
+                values.reshape(-1, 32)
+                + generator.choice([-0.3, 0.3], (values.size // 32, 32)) * quantized(values, 7).steps
+            )
+
+        changes = (np.asarray, lambda values: quantized(values, 7).values, dithered)
+        exact, rounded, simulated = (runtimes.logits(with_matrices(model, change), ids) for change in changes)
+        losses.append(relative_error(exact, rounded))
+        ratios.append(losses[-1] / relative_error(exact, simulated))
+        calibration = runtimes.logits(model, runtimes.tokens(8, seed=seed + 100))
+        for errors_, share in ((clipped, 1), (narrowed, 1 / 3)):
+            errors_.append(relative_error(exact, np.clip(exact, share * calibration.min(), share * calibration.max())))
+    yield "leeway_multiple", number(max(ratios)), ""
+    yield "most_saturation", number(max(clipped)), f"a third of the range {number(min(narrowed))}"
+    yield "broken", f"4-bit weights {number(max(losses))}", ""
+
+
+def replayed_steps():
+    source, right, wrong = (runtimes.tiny_llama() for _ in range(3))
+    for layer in wrong.model.layers:
+        layer.self_attn.scaling *= 0.94
+    block, ratios, limits = type(source.model.layers[0]), {True: [], False: []}, []
+    with tempfile.TemporaryDirectory() as scratch:
+        for seed, target, kinds in itertools.product(SEEDS, (right.bfloat16(), wrong.bfloat16()), (None, block)):
+            ids = runtimes.tokens(seed=seed)
+            dump = runtimes.save(runtimes.hooked(target, ids, kinds), f"{scratch}/dump.npz")
+            probes = porter.compare(source, dump, ids, precision="bfloat16").probes
+            ratios[target is right].append(max(probe.noise_ratio or 0 for probe in probes))
+            limits += [probe.limit for probe in probes if target is right]
+    yield "step_multiple", number(max(ratios[True])), f"attention scale 6% low {span(ratios[False])}"
+    yield "most_hidden", number(max(limits)), ""
+
+
 def main():
     torch.set_num_threads(1)
     right = {name: ports(build) for name, build in RIGHT.items()}
     subtle = {name: ports(build) for name, build in SUBTLE.items()}
     found = [*errors(right, subtle), *ratios(right, subtle), *functions(), *sums(), *gradients()]
-    found += [*far_positions(), *narrow_losses(), *conditioning()]
+    found += [
+        *far_positions(),
+        *narrow_losses(),
+        *conditioning(),
+        *rounded_weights(),
+        *lossy_models(),
+        *replayed_steps(),
+    ]
     rows = {name: cells for name, *cells in found}
     print("| Field | Value | Right ports, or rounding | Faults |\n|---|---|---|---|")
     for field in fields(Standard):

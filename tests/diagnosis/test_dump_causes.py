@@ -132,6 +132,21 @@ def test_a_cnn(place, layer, at, kind, through_onnx):
     fails(Case("source.onnx" if through_onnx else source, save(arrays, "dump.npz"), batch, 0), {at}, {kind})
 
 
+def test_another_slope_and_another_temperature():
+    def built(slope=0.1, temperature=0.7):
+        return seeded(
+            nn.Sequential(nn.Linear(8, 32), nn.LeakyReLU(slope), nn.Linear(32, 16), Scaled(lambda x: x / temperature))
+        )
+
+    rows = np.random.default_rng(0).normal(size=(4, 8)).astype("f4")
+    for port, at, words in (
+        (built(slope=0.3), "at 1", "leaky relu (0.3)"),
+        (built(temperature=0.9), "output", "0.9 in place"),
+    ):
+        arrays = {name: values for name, values in hooked(port, rows).items() if name != "at 3"}
+        assert words in fails(Case(built(), save(arrays, "dump.npz"), rows, 0), {at}).cause.message
+
+
 def test_an_onnx_decoder_as_the_source():
     source = tiny_llama()
     case = dump(source, llama, tokens(), "dump.npz", wrong_at="q_turned-0", base=5e5)

@@ -4,6 +4,7 @@ import copy
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 import torch
 from hypothesis import given
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 from onnx import helper, numpy_helper
 from onnxruntime import quantization
 from onnxruntime.quantization import QuantFormat, QuantType
+from onnxruntime.quantization.matmul_bnb4_quantizer import MatMulBnb4Quantizer
 from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 from onnxruntime.transformers.float16 import convert_float_to_float16
 from torch import nn
@@ -19,7 +21,7 @@ import porter
 from helpers import error
 from porter.running.rounding import RoundedWeight
 from porter.verdict.standard import Standard
-from runtimes import images, run_onnx, seeded, tokens
+from runtimes import Recurrent, images, seeded, tokens
 
 BATCH, IDS = images(size=8), tokens()
 
@@ -80,7 +82,8 @@ def assert_only_rounded(source, path, inputs):
     report = compare(source, path, inputs)
     assert report.passed, str(report)
     expected = source(torch.as_tensor(inputs)).detach().numpy()
-    assert report.loss.error == pytest.approx(error(expected, run_onnx(path, inputs)), rel=0.02)
+    (actual,) = onnxruntime.InferenceSession(path).run(None, {"x": inputs})
+    assert report.loss.error == pytest.approx(error(expected, actual), rel=0.02)
     assert report.loss.error > 1e-3 and report.loss.worst_layers(1)[0].added > 1e-3
 
 
@@ -162,18 +165,38 @@ def test_weights_that_were_changed_beyond_rounding_are_inconclusive():
     assert compare(encoder(), dynamic(smoothed), IDS).cause.kind == "activation"
 
 
+@pytest.mark.parametrize("bidirectional", [False, True])
+def test_a_dynamic_lstm(bidirectional):
+    source, inputs = seeded(Recurrent(nn.LSTM(8, 16, batch_first=True, bidirectional=bidirectional))), BATCH[:, 0, :5]
+    assert_only_rounded(source, dynamic(source, inputs), inputs)
+
+
 def test_an_operator_that_cannot_be_expanded_is_inconclusive():
-    class Recurrent(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.lstm = nn.LSTM(8, 16, batch_first=True)
+    quantizer = MatMulBnb4Quantizer(onnx.load(exported(encoder(), IDS)), MatMulBnb4Quantizer.NF4, 32)
+    quantizer.process()
+    quantizer.model.save_model_to_file("lossy.onnx")
+    report = compare(encoder(), "lossy.onnx", IDS)
+    assert report.is_inconclusive and "MatMulBnb4" in report.cause.message
 
-        def forward(self, x):
-            return self.lstm(x)[0]
 
-    source, inputs = seeded(Recurrent()), BATCH[:, 0, :5]
-    report = compare(source, dynamic(source, inputs), inputs)
-    assert report.is_inconclusive and "DynamicQuantizeLSTM" in report.cause.message
+def test_an_activation_that_only_a_range_shows():
+    loud, clamped, rectified = cnn(nn.ReLU), cnn(), nn.Sequential(*cnn(), nn.ReLU())
+    for model in (loud, clamped):
+        model[1].weight.data *= 3
+    assert compare(loud, static(clamped), BATCH).cause.kind == "activation"
+    assert compare(cnn(), static(rectified), BATCH).cause.kind == "activation"
+
+
+def test_a_matrix_of_which_half_is_clipped():
+    clipped = encoder()
+    clipped[1].weight.data.clamp_(-0.08, 0.08)
+    assert compare(encoder(), dynamic(clipped), IDS).cause.kind == "weights-differ"
+
+
+def test_both_sides_lossy():
+    onnx.save(convert_float_to_float16(onnx.load(exported(encoder(), IDS)), keep_io_types=True), "half.onnx")
+    assert compare("half.onnx", dynamic(encoder()), IDS).passed
+    assert compare("half.onnx", dynamic(encoder("tanh")), IDS).passed is False
 
 
 def test_steps_so_coarse_that_nothing_is_left():

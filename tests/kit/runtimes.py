@@ -555,3 +555,12 @@ def hooked(model, inputs, kinds=None):
     with stack, torch.no_grad():
         result = model(batch.to(like.dtype) if batch.is_floating_point() else batch)
     return arrays | {"output": getattr(result, "logits", result).float().numpy()}
+
+
+class Recurrent(nn.Module):
+    def __init__(self, cell):
+        super().__init__()
+        self.cell = cell
+
+    def forward(self, x):
+        return self.cell(x)[0]

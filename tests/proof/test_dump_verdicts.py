@@ -171,3 +171,29 @@ def test_a_bfloat16_array_that_numpy_saved_is_named():
     np.savez("dump.npz", output=np.ones((3, 4), ml_dtypes.bfloat16))
     with pytest.raises(porter.PorterError, match="dump.npz. Save the values as float32"):
         porter.compare(TwoHeads(), "dump.npz", np.ones((3, 8)))
+
+
+class Head(nn.Module):
+    def __init__(self, size):
+        super().__init__()
+        torch.manual_seed(0)
+        self.conv = nn.Conv2d(3, size, 1)
+
+    def forward(self, x):
+        return self.conv(x).permute(0, 2, 3, 1)
+
+
+@pytest.mark.parametrize(("channels", "kind"), [(5, "output-structure"), (8, "inconclusive")])
+def test_a_reshape_in_place_of_a_permute_is_no_layout(channels, kind):
+    source, batch = Head(channels), images(size=8)
+    values = source.conv(torch.as_tensor(batch)).detach().numpy()
+    report = porter.compare(source, save({"output": values.reshape(4, 8, 8, channels)}, "dump.npz"), batch)
+    assert (report.passed, report.cause.kind) == (False, kind)
+
+
+def test_one_sample_whose_softmax_is_saturated():
+    torch.manual_seed(0)
+    source, sample = nn.Sequential(nn.Linear(8, 4), nn.Softmax(1)).eval(), torch.rand(1, 8)
+    source[0].bias.data[0] += 14
+    np.save("result.npy", source(sample).detach().numpy())
+    assert porter.compare(source, "result.npy", sample).passed

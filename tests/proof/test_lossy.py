@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
+import transformers
 from onnx import numpy_helper
 from onnxruntime import quantization
 from torch import nn
@@ -13,8 +14,10 @@ from torch import nn
 import porter
 from helpers import error, run
 from runtimes import (
+    SIZES,
     Case,
     Holding,
+    Recurrent,
     check_loss,
     dump,
     dynamically_quantized,
@@ -31,6 +34,7 @@ from runtimes import (
     passes,
     program,
     save,
+    seeded,
     tiny_gpt2,
     tiny_llama,
     tiny_resnet,
@@ -378,3 +382,62 @@ class TestReplay:
         ).derived
         wrong = program(tiny_llama(), llama, tokens(), dtype="bfloat16", window=12)
         fails(wrong, {"mixed-0"}, {"attention"}, precision="bfloat16", budget=0.2)
+
+
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.router, self.experts = nn.Linear(64, 3), nn.ModuleList(nn.Linear(64, 64) for _ in range(3))
+
+    def forward(self, x):
+        result, chosen = torch.zeros_like(x), self.router(x).argmax(1)
+        for number, expert in enumerate(self.experts):
+            (rows,) = torch.where(chosen == number)
+            result.index_add_(0, rows, expert(x[rows]))
+        return result
+
+
+@pytest.mark.parametrize(
+    ("build", "inputs"),
+    [
+        (lambda: Recurrent(nn.LSTM(8, 16, batch_first=True)), ROWS.reshape(16, 8, 8)),
+        (lambda: Recurrent(nn.GRU(8, 16, batch_first=True)), ROWS.reshape(16, 8, 8)),
+        (Experts, ROWS),
+    ],
+)
+def test_steps_that_write_in_place_are_replayed(build, inputs):
+    source, wrong = seeded(build()), seeded(build())
+    passes(lossy_dump(source, copy.deepcopy(source).half(), inputs), precision="float16")
+    list(wrong.parameters())[-2].data *= 1.05
+    report = lossy_dump(source, wrong.half(), inputs).compare(precision="float16")
+    assert report.passed is False and not report.is_inconclusive
+
+
+def test_padded_positions_may_hold_anything():
+    config = transformers.BertConfig(**SIZES, vocab_size=50, num_labels=8)
+    source = seeded(transformers.BertForSequenceClassification(config))
+    inputs = {"input_ids": tokens(4), "attention_mask": (np.arange(12) < [[12], [7], [9], [5]]).astype(int)}
+    narrow = copy.deepcopy(source).bfloat16()
+    with torch.no_grad():
+        result = narrow(**{name: torch.as_tensor(inputs[name]) for name in inputs}, output_hidden_states=True)
+    arrays = {
+        f"block{n}": state.float().numpy() * inputs["attention_mask"][..., None]
+        for n, state in enumerate(result.hidden_states)
+    }
+    case = Case(source, save(arrays | {"output": result.logits.float().numpy()}, "dump.npz"), inputs, 0)
+    assert len(passes(case, precision="bfloat16").probes) == 5
+
+
+def test_torchs_static_quantization():
+    source = nn.Sequential(*cnn_layers()).eval()
+    target = nn.Sequential(
+        torch.ao.quantization.QuantStub(), *copy.deepcopy(source), torch.ao.quantization.DeQuantStub()
+    ).eval()
+    target.qconfig = torch.ao.quantization.get_default_qconfig("fbgemm")
+    torch.ao.quantization.prepare(target, inplace=True)(torch.as_tensor(images(64, 8, seed=1)))
+    target = torch.ao.quantization.convert(target)
+    assert porter.compare(source, target, images(size=8), precision="quantized").passed
+
+
+def cnn_layers():
+    return seeded(nn.Sequential(nn.Conv2d(3, 16, 3), nn.ReLU(), nn.Conv2d(16, 8, 3)))

@@ -14,7 +14,7 @@ from porter.formats.detect import head_of, read_file
 from porter.formats.faults import reading
 from porter.frameworks import program
 from porter.frameworks.framework import Framework, Opening
-from porter.support import code_files, reads
+from porter.support import code_files, reads, requirements
 from porter.support.errors import PorterError
 from porter.support.modules import build_from
 
@@ -36,8 +36,11 @@ def opening(
 
 
 def _is_program(name: str) -> bool:
-    """`run:build` is a factory in the module `run`."""
-    return name.startswith(program.PREFIX) and not re.fullmatch(r"[\w.]+", name.removeprefix(program.PREFIX))
+    """`run:build` is a factory, if there is a module called `run`."""
+    if not name.startswith(program.PREFIX):
+        return False
+    has_module = Path("run.py").exists() or Path("run").is_dir() or requirements.is_installed("run")
+    return not (has_module and re.fullmatch(r"[\w.]+", name.removeprefix(program.PREFIX)))
 
 
 def is_factory(name: str) -> bool:
@@ -80,7 +83,7 @@ def in_other_runtime(registry: Registry, given: object, timeout: float | None) -
     path = Path(name).expanduser()
     with reading(path):
         is_file = path.is_file()
-    if is_file and (checkpoint := _as_dump_file(registry, path)):
+    if is_file and (checkpoint := _as_dump_file(registry, path)) is not None:
         if dumps.RESULT in checkpoint or not checkpoint.tensors or not _framework_that_opens(registry, path):
             return dumps.of_file(checkpoint, name)
     elif dumps.is_folder_of_arrays(path) and not _framework_that_opens(registry, path):
@@ -141,5 +144,6 @@ def _located(registry: Registry, name: str) -> tuple[Path, Framework | None]:
     raise PorterError(
         f"{name} holds only weights ({checkpoint.format}), and no model that porter can run.\n"
         "Name a function that builds the model and loads them, as MODULE:FACTORY, or name the file of its "
-        "architecture and give these with --weights. For an architecture in `porter list`, use `porter verify`."
+        "architecture and give these with --weights. For an architecture in `porter list`, use `porter verify`. "
+        "A dump of activations must be an .npz, a .safetensors or a folder of .npy files."
     )

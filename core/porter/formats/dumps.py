@@ -61,7 +61,9 @@ def is_folder_of_arrays(path: Path) -> bool:
 
 def _readable(checkpoint: Checkpoint) -> Checkpoint:
     if unreadable := [f"{name or 'its array'} ({kind})" for name, kind in checkpoint.unreadable.items()]:
-        raise PorterError(f"cannot read {some(unreadable, 2)} in {checkpoint.path}. Save the values as float32.")
+        raise PorterError(
+            f"cannot read {some(unreadable, 2)} in {checkpoint.path}. Save the values as float32, or in a .safetensors."
+        )
     return checkpoint
 
 

@@ -24,7 +24,7 @@ from porter.running.rounding import Precision
 from porter.support import progress
 from porter.support.arrays import Array, listed, sample_count
 from porter.support.errors import PorterError
-from porter.verdict.measure import relative_error
+from porter.verdict.measure import is_softmax, log_probabilities, relative_error
 from porter.verdict.pair import Failure, Pair
 from porter.verdict.report import Cause, Report
 from porter.verdict.standard import IN_16_BITS, Standard, WithinTolerance
@@ -374,8 +374,8 @@ class Proof(Generic[Studied]):
             if expected is None:
                 return
             given, pairs = (self.comparison.pairs(run, recorded, Look.OUTPUTS) for run in (first.expected, expected))
-            self.tally.observe([replace(pair, actual=pair.expected) for pair in given], afresh=True)
-            pairs = [replace(pair, actual=pair.expected) for pair in pairs]
+            self.tally.observe(list(map(_as_the_source_has_it, given)), afresh=True)
+            pairs = list(map(_as_the_source_has_it, pairs))
         self.tally.observe([pair for pair in pairs if pair.output])
 
     @property
@@ -476,6 +476,12 @@ class Proof(Generic[Studied]):
 def _is_void(pair: Pair) -> bool:
     """Whether the source overflowed, or gave an empty result."""
     return pair.expected is not None and (not pair.expected.size or not (pair.expected.real < np.inf).all())
+
+
+def _as_the_source_has_it(pair: Pair) -> Pair:
+    """Saturated probabilities move only in their logarithms."""
+    are_probabilities = pair.expected is not None and is_softmax(pair.expected)
+    return replace(pair, actual=log_probabilities(np.asarray(pair.expected)) if are_probabilities else pair.expected)
 
 
 def _another(values: Array) -> Array:

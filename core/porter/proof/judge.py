@@ -127,6 +127,9 @@ class Judge:
         if not self._differ_clearly(judged.pairs):
             return judged, []
         outputs, inner = ([pair for pair in judged.pairs if pair.output is wanted] for wanted in (True, False))
+        if self._comparison.judges_inside:
+            # The experiments need the outputs of the source's own run, and not of its replayed last step.
+            outputs = self._comparison.pairs(answered.expected, actual, Look.OUTPUTS)
         side = _expected if self._oracle.is_live else _actual
         masks = self.masks(answered, target, actual)
         if hidden := masks.hidden(

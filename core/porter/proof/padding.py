@@ -56,7 +56,7 @@ class Masks:
             if not places or not (is_derived or self._is_mask(line, batch)):
                 continue
             for key, values in inner.items():
-                if (layout := next(_layouts(padding, values.shape), None)) is not None:
+                if (layout := next(layouts(padding, values.shape), None)) is not None:
                     places[key] = layout
             found |= {key: layout | found.get(key, False) for key, layout in places.items()}
         return found
@@ -91,7 +91,7 @@ class Masks:
             if key not in second or second[key].shape != values.shape:
                 return None
             moved = self._moved(values, second[key])
-            for layout in _layouts(padding, values.shape):
+            for layout in layouts(padding, values.shape):
                 # A row of classes may have the length of the sequence by chance. Then it neither moves nor is blank.
                 is_blank = not moved.any() and np.unique(values[layout]).size <= values.shape[-1] < layout.sum()
                 if not moved[~layout].any() and (moved.any() or is_blank or not values[layout].any()):
@@ -108,7 +108,7 @@ class Masks:
             return np.asarray(np.abs(first - second) > self._standard.same_values * (np.abs(first) + typical))
 
 
-def _layouts(padding: Array, shape: tuple[int, ...]) -> Iterator[Array]:
+def layouts(padding: Array, shape: tuple[int, ...]) -> Iterator[Array]:
     """The ways in which an array of this shape may hold the padded steps, each as a mask of that shape."""
     count, length = padding.shape
     rank = len(shape)

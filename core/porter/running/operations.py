@@ -48,11 +48,17 @@ class _PreparedWeights(NamedTuple):
 class OperationSink(Generic[Made]):
     """A framework tells it of a model's weights and inputs, and then of each operation of one run."""
 
+    #: Whether it keeps what its view gives without a copy, and computes operations again later.
+    is_replayable = False
+
     def weight(self, tensor: object, name: str, variable: object = None) -> None:
         """`variable` holds the values, if the tensor itself is only a handle."""
         raise NotImplementedError
 
     def inputs(self, tensors: object) -> None:
+        raise NotImplementedError
+
+    def depends_on_input(self, tensor: object) -> bool:
         raise NotImplementedError
 
     def needs_place(self, label: str) -> bool:
@@ -82,10 +88,16 @@ class Operations(OperationSink[Trace]):
     """Keeps each operation that depends on the input, with its values."""
 
     def __init__(self, conventions: Conventions, view: View = copied, *, replayable: bool = False) -> None:
-        self._is_replayable = replayable
+        self.is_replayable = replayable
         self._recorder = Recorder(conventions)
         self._view = view
         self._prepared: dict[int, _PreparedWeights] = {}
+        if replayable:
+            self._recorder.keep = self._without_copy
+
+    def _without_copy(self, tensor: object) -> Array:
+        values = self._view(tensor)
+        return copied(tensor) if values is None else values
 
     def weight(self, tensor: object, name: str, variable: object = None) -> None:
         values = self._view(tensor if variable is None else variable)
@@ -115,12 +127,12 @@ class Operations(OperationSink[Trace]):
             return
         for name, value in arguments.items():
             self._note(call, name, value)
-        if kernel and self._is_replayable:
+        if kernel and self.is_replayable:
             positions = itertools.count()
             call.redo = Redo(kernel, {name: self._for_redo(value, positions) for name, value in arguments.items()})
         self._recorder.end(call, result)
 
-    def _is_live(self, tensor: object) -> bool:
+    def depends_on_input(self, tensor: object) -> bool:
         return bool(self._recorder.begin("", "op", "", tensor).parents)
 
     def _for_redo(self, value: object, positions: Iterator[int]) -> object:
@@ -128,7 +140,7 @@ class Operations(OperationSink[Trace]):
             return [self._for_redo(item, positions) for item in value]
         if not any(leaves(value)):
             return value
-        if self._is_live(value):
+        if self.depends_on_input(value):
             return LiveOperand(next(positions))
         values = self._view(value)
         if values is None:
@@ -140,7 +152,7 @@ class Operations(OperationSink[Trace]):
         if not tensors and value not in (None, sys.maxsize):
             call.arguments[name] = _plain(value)
         for tensor in tensors:
-            values = None if self._is_live(tensor) else self._view(tensor)
+            values = None if self.depends_on_input(tensor) else self._view(tensor)
             if values is None:
                 continue
             is_weight = id(tensor) in self._prepared

@@ -109,6 +109,8 @@ class Recorder:
     ) -> None:
         """`read` gives a weight's values."""
         self.read = read
+        #: Gives the values that a call's result is recorded with.
+        self.keep: Callable[[Any], Array] = copied
         #: The names of the weights that training does not change.
         self.constants: set[str] = set()
         self._last = _LAST.get()
@@ -153,7 +155,7 @@ class Recorder:
 
     def end(self, call: Call, result: object) -> None:
         for _, tensor in leaves(result):
-            call.outputs.append(copied(tensor))
+            call.outputs.append(self.keep(tensor))
             self._made[id(tensor)] = _Made(tensor, call, call.outputs[-1])
         if call.outputs:
             self.calls.append(call)

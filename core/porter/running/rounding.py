@@ -22,6 +22,7 @@ FLOAT16_MAX = 65504.0
 # Converters to float16 raise anything smaller than this to the smallest value that they keep.
 _FLOAT16_FLOOR = 2.4e-7
 _SAMPLE = 4096
+_MOST_CLIPPED = 0.01
 # Fewer distinct fractions than this may fit 16 bits by chance, as 0.5 and 0.25 do.
 _FEWEST_TELLING = 8
 # Block-wise schemes share one scale among at least this many weights, which span at least this many steps.
@@ -50,12 +51,12 @@ class Precision(Enum):
         return "quantization" if self is Precision.QUANTIZED else f"{self.value} rounding"
 
     def rounded(self, values: Array) -> Array:
-        """The values as this precision would hold them, but with no overflow. Quantization takes 8 bits."""
+        """The values as this precision would hold them, with no overflow. Many 8-bit kernels use only 7 bits."""
         if values.dtype.kind != "f" or not values.size:
             return values
         with np.errstate(all="ignore"):
             if self is Precision.QUANTIZED:
-                step = (max(values.max(), 0) - min(values.min(), 0)) / 255
+                step = (max(values.max(), 0) - min(values.min(), 0)) / 127
                 narrow = np.rint(values / step) * step
             else:
                 narrow = values.astype(dtypes.named(self.value)).astype(values.dtype)
@@ -111,7 +112,9 @@ class RoundedWeight:
         ends = None
         if is_narrow and levels.size and np.ptp(levels) >= _FEWEST_STEPS:
             ends = ((levels == levels.max()).astype(np.int8) - (levels == levels.min())) * np.sign(scale).astype("i1")
-        return cls(name, at, values, np.abs(scale).astype(np.float32), ends)
+        # The steps of 32-bit integers can be finer than float32's own.
+        floor = 0 if is_narrow else 4e-6 * np.abs(values).max(initial=0)
+        return cls(name, at, values, np.maximum(np.abs(scale), floor).astype(np.float32), ends)
 
     @classmethod
     def of_grid(cls, name: str, at: str, values: Array) -> "RoundedWeight":
@@ -121,12 +124,16 @@ class RoundedWeight:
         return cls(name, at, values, steps.reshape(values.shape))
 
     def steps_from(self, original: Array) -> Array:
-        """How many steps each value lies from this supposed original. One that was only clipped counts as 0."""
+        """How many steps each value lies from this supposed original. One that was mildly clipped counts as 0."""
         with np.errstate(all="ignore"):
             gaps = np.where(original == self.values, 0, original - self.values)
-            if self.ends is not None:
-                gaps = np.where(gaps * self.ends > 0, 0, gaps)
-            return np.where(gaps == 0, 0, np.abs(gaps) / self.steps)
+            steps = np.where(gaps == 0, 0, np.abs(gaps) / self.steps)
+            if self.ends is None:
+                return steps
+            clipped = (gaps * self.ends > 0) & (steps > 0.5)
+            # A quantizer clips a few outliers, or as much as it gains by finer steps.
+            is_mild = clipped.mean() <= _MOST_CLIPPED or np.square(steps[clipped]).sum() <= steps.size / 3
+            return np.where(clipped & is_mild, 0, steps)
 
 
 def _smallest_gaps(rows: Array) -> Array:
@@ -157,7 +164,7 @@ class Expansion:
 
     #: The coarsest precision that the model uses.
     precision: Precision
-    #: Whether the model's own tensors show that. Otherwise the user said so.
+    #: Whether its tensors have such types. Otherwise they are float32, and only their values or the user say so.
     is_evident = True
     #: By the names of the expanded model's calls.
     ranges: Mapping[str, ValueRange] = MappingProxyType({})
@@ -211,8 +218,7 @@ class AssignedExpansion(Expansion):
         weights = runner.weights()
         if any(values.ndim > 1 and values.itemsize == 1 for values in weights.values()):
             raise NotSupported(f"porter cannot expand the quantized weights of a {runner.conventions.name} model")
-        found = coarsest(map(sixteen_bits_of, weights.values()))
-        precision = found or stated
+        precision = coarsest(map(sixteen_bits_of, weights.values())) or stated
         if precision is None or precision is Precision.QUANTIZED:
             return None
         floats = {name: values for name, values in weights.items() if values.dtype.kind == "f"}
@@ -221,7 +227,7 @@ class AssignedExpansion(Expansion):
             precision,
             [name for name, values in floats.items() if np.array_equal(precision.rounded(values), values)],
         )
-        expansion.is_evident = found is not None
+        expansion.is_evident = any("16" in variable.dtype for variable in runner.variables().values())
         return expansion
 
     def weights(self) -> Iterator[RoundedWeight]:

@@ -65,6 +65,7 @@ def copied(tensor: Any) -> Array:
     """Copy any framework's tensor to numpy before an in-place op can overwrite it. Narrow floats become float32."""
     if hasattr(tensor, "detach"):
         tensor = tensor.detach().cpu()
+        tensor = tensor.dequantize() if getattr(tensor, "is_quantized", False) else tensor
         if tensor.is_floating_point() and tensor.element_size() < 4:
             tensor = tensor.float()
     values = np.array(tensor.numpy() if hasattr(tensor, "numpy") else tensor)

@@ -97,28 +97,28 @@ class Standard:
     broken_in_16_bits: float = 0.2
 
     #: A stored weight is the rounding of one that lies within this many of its steps.
-    #: Measured: ONNX Runtime's quantizers stay within 0.5, and a rounding to float16 before them adds up to 0.06.
+    #: Measured: rounding to the nearest step stays within 0.5, and a rounding to float16 before it adds up to 0.06.
     most_steps: float = 0.6
     #: A value that is this many steps off, among others that are in place, is wrong.
-    #: Measured: two exchanged rows of an int8 table are off by at least 60 steps, and those of a 4-bit one by 5.
+    #: Measured: two exchanged rows of a 4-bit table are off by at least 7.3 steps.
     gross_steps: float = 4
     #: Integers whose steps are so coarse that a whole matrix is off by more than this resolve nothing.
-    #: Measured: 4-bit blocks are off by up to 0.09. One right int8 table of a trained BERT is off by 0.40.
+    #: Measured: 4-bit blocks are off by up to 0.098. One scale for a whole tensor with outliers can give 0.4.
     most_weight_error: float = 0.5
     #: Rounding that could not be taken out may move the outputs this many times as far as a simulated one does.
-    #: Measured: real rounding moves them up to 1.5 times as far.
+    #: Measured: real rounding moves them up to 1.2 times as far.
     leeway_multiple: float = 3
     #: A range that clips an activation by more than this is tested for whether it causes the loss.
-    #: Measured: calibrated ranges clip by up to 2e-2 on other inputs, and one that is a third too small by 0.2.
+    #: Measured: calibrated ranges clip by up to 1.6e-2 on other inputs, and a third of that range by 0.3.
     most_saturation: float = 0.1
     #: A target that loses this much is no port, whatever its structure. Outputs that are all zeros have an error of 1.
-    #: This is a policy. Measured: small models lose up to 0.2 with 4-bit weights.
+    #: This is a policy. Measured: a small decoder loses up to 0.4 with 4-bit weights.
     broken: float = 0.7
     #: A step of a lossy dump agrees if its error is at most this many times its simulated rounding.
-    #: Measured: right steps reach 1.2, and an attention scale that is 6% low at least 2.
+    #: Measured: right steps reach 1.0, and an attention scale that is 6% low at least 2.8.
     step_multiple: float = 1.6
     #: A step whose rounding could hide a larger error than this makes the proof inconclusive.
-    #: This is a policy. Measured: a block in bfloat16 can hide up to 3e-2.
+    #: This is a policy. Measured: a block in bfloat16 can hide up to 1.4e-2.
     most_hidden: float = 0.1
 
     #: A value that moves this far is unstable: under a nudge, or with the other samples of its batch.

@@ -162,6 +162,14 @@ def of_activations(flow: Dataflow, calls: Sequence[Call]) -> Iterator[Convention
         for other, function in {**others, "no activation": lambda x: x}.items():
             change = {call: partial(_applied, function, start)}
             yield Convention("activation", f"applies {name}", f"applies {other}", f"Apply {name}.", change)
+        if "relu" in name:
+            yield from (_leaky(call, start, name, slope) for slope in (0.01, 0.1, 0.2))
+
+
+def _leaky(call: Call, start: Point, own: str, slope: float) -> Convention:
+    change = {call: partial(_applied, lambda x: np.where(x > 0, x, slope * x), start)}
+    words = f"applies {own}", f"applies leaky relu ({slope:.3g})", f"Apply {own}."
+    return Convention("activation", *words, change, slope, partial(_leaky, call, start, own))
 
 
 def _applied(function: Callable[[Array], Array], start: Point, call: Call, _: list[Array], read: Read) -> list[Array]:
@@ -377,3 +385,21 @@ def of_missing_steps(calls: Sequence[Call]) -> Iterator[Convention]:
 
 def _passed_on(place: int, call: Call, inputs: list[Array], _: Read) -> list[Array]:
     return [inputs[place], *call.outputs[1:]]
+
+
+def of_numbers(calls: Sequence[Call]) -> Iterator[Convention]:
+    """A runtime may have another constant, such as a temperature or the factor of an embedding."""
+    for call in calls:
+        for name, own in call.arguments.items():
+            if isinstance(own, float) and _LARGEST_EPSILON < abs(own) < np.inf:
+                yield from (_other_number(call, name, own, factor) for factor in (0.5, 2))
+
+
+def _other_number(call: Call, name: str, own: float, factor: float) -> Convention:
+    words = (
+        f"computes {as_text(call)}{where(call)}",
+        f"has {own * factor:.4g} in place of {own:g}",
+        f"Set it to {own:g}.",
+    )
+    change = {call: with_arguments({name: own * factor})}
+    return Convention("operation", *words, change, factor, partial(_other_number, call, name, own))

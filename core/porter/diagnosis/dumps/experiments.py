@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from porter.diagnosis.dumps.conventions import Change, Convention, only_moves
-from porter.proof.dumps.pairing import Located
-from porter.proof.dumps.replay import Dataflow, Point, points_of, redone
+from porter.proof.dumps.pairing import DumpPairing, Located
+from porter.proof.dumps.replay import Point, points_of, redone
 from porter.proof.locating import ValueIndex, every_order
 from porter.running.calling import CANNOT_RUN
 from porter.running.trace import Call
@@ -72,9 +72,10 @@ def _joined(group: Sequence[Convention]) -> Convention:
 
 
 class Laboratory:
-    def __init__(self, flow: Dataflow, known: Mapping[Point, Array], ends: Sequence[Point]) -> None:
+    def __init__(self, pairing: DumpPairing, known: Mapping[Point, Array], ends: Sequence[Point]) -> None:
         """The operations between the `known` values and the `ends` are the ones that can be changed."""
-        self._flow, self._known = flow, known
+        self._pairing, self._known = pairing, known
+        self._flow = flow = pairing.flow
         self._inputs = [call for call in flow.trace.calls if call.kind == "input"]
         self._work = 0.0
         self._usual = dict(known)
@@ -148,6 +149,7 @@ class Laboratory:
         attempts = []
         for array, point, dumped in readings:
             if changed[point].shape == dumped.shape:
+                dumped = self._pairing.with_padding_of(changed[point], dumped)
                 gap = np.where(changed[point] == dumped, 0, np.subtract(changed[point], dumped, dtype=np.float64))
                 error = error_by_rows(changed[point] if changed[point].any() else dumped + 1, gap)
                 attempts.append(Attempt(convention, array, point, gap, error if np.isfinite(gap).all() else math.inf))

@@ -12,6 +12,7 @@ from porter.diagnosis.attention.rotation import HALVES, PAIRS, Turn
 from porter.diagnosis.causes import attention
 from porter.diagnosis.dumps.conventions import Change, Convention, Read
 from porter.proof.dumps.replay import Dataflow, Point, redone
+from porter.running.rounding import Precision
 from porter.running.trace import Call
 from porter.support.arrays import Array
 
@@ -75,9 +76,9 @@ class _Rotary:
 
         return change
 
-    @property
-    def positions(self) -> Array:
-        return np.arange(len(self.angles))[:, None]
+    def by_rates(self, rates: Array) -> Array:
+        """The angles for these frequencies."""
+        return np.asarray(np.arange(len(self.angles))[:, None] * rates)
 
 
 class _Heads:
@@ -182,6 +183,9 @@ class _Heads:
         yield convention(
             ("counts positions from 0 (RoPE)", "counts them from 1", "Start at 0."), lambda own: own.angles + rates
         )
+        for precision in (Precision.BFLOAT16, Precision.FLOAT16):
+            words = "keeps RoPE's frequencies in float32", f"rounds them to {precision.value}", "Keep them in float32."
+            yield convention(words, partial(_Rotary.by_rates, rates=precision.rounded(rates)))
         own_base = rotation.base_of(rates)
 
         def with_base(base: float) -> Convention:
@@ -189,11 +193,11 @@ class _Heads:
             advice = f"Set the base (rope_theta) to {own_base:g}." if own_base else "Give it the source's rope scaling."
             others = base ** -(np.arange(len(rates)) / len(rates))
             words = model, f"has a plain base of {float(f'{base:.3g}'):g}", advice
-            return convention(words, lambda own: own.positions * others, number=base, with_number=with_base)
+            return convention(words, partial(_Rotary.by_rates, rates=others), number=base, with_number=with_base)
 
         def stretched(by: float) -> Convention:
             words = "has its own RoPE positions", f"multiplies them by {by:.3g}", "Give it the source's rope scaling."
-            return convention(words, lambda own: own.positions * rates * by, number=by, with_number=stretched)
+            return convention(words, partial(_Rotary.by_rates, rates=rates * by), number=by, with_number=stretched)
 
         yield from (with_base(base) for base in _USUAL_BASES if base != own_base)
         yield from map(stretched, _USUAL_STRETCHES)

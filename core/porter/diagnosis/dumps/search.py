@@ -51,13 +51,12 @@ class _DumpSearch:
         if finding := self._of_other_input():
             return finding
         structure = next(filter(None, map(self._of_structure, self._pairing.outputs)), None)
+        if structure and all(found.is_output for found in self._wrong):
+            return structure
         if not self._wrong:
             # An output can be wrong in one slice, and yet right as a whole.
-            self._wrong = [] if structure else [found for found in self._right if found.is_output]
+            self._wrong = [found for found in self._right if found.is_output]
             self._right = [found for found in self._right if not found.is_output]
-        if not self._wrong:
-            assert structure
-            return structure
         first = self._wrong[0]
         later = {first.point.call, *self._pairing.model.following(first.point.call)}
         self._right = [found for found in self._right if found.point.call not in later]
@@ -87,6 +86,15 @@ class _DumpSearch:
                 f"{found.name} has the shape {found.values.shape}, but the {self._model} gives {shape} for this input."
             )
             return Finding("output-structure", f"{message} Dump all of it, and from the same input.", found.name)
+        if found.nearer_layout:
+            message = f"{found.name} is in the wrong order: it agrees if it is read with {found.nearer_layout}."
+            return Finding("output-structure", f"{message} Does a reshape stand where the axes must move?", found.name)
+        if found.values.dtype.kind in "iu" and found.output.outputs[0].dtype.kind == "f":
+            return Finding(
+                "output-structure",
+                f"{found.name} holds integers. Dump the real numbers that they stand for.",
+                found.name,
+            )
         return None
 
     def _open_calls(self, calls: Sequence[Call]) -> list[Call]:
@@ -131,6 +139,7 @@ class _DumpSearch:
         yield from conventions.of_exchanges(flow, calls)
         yield from conventions.of_reshapes(calls)
         yield from conventions.of_missing_steps(calls)
+        yield from conventions.of_numbers(calls)
 
     def _by_experiments(self) -> Finding | None:
         is_lossy, first = bool(self._comparison.steps), self._wrong[0]
@@ -141,7 +150,7 @@ class _DumpSearch:
             found.point: np.asarray(found.read(), found.point.values.dtype) if is_lossy else found.point.values
             for found in self._right
         }
-        laboratory = Laboratory(self._pairing.flow, known, [found.point for found in ends])
+        laboratory = Laboratory(self._pairing, known, [found.point for found in ends])
         near, far = (
             self._open_calls(laboratory.calls_for([found.point for found in some_ends]))
             for some_ends in ([first], ends)
@@ -210,13 +219,19 @@ class _DumpSearch:
                 f"The last right array before it is {before[-1].name}. No usual convention explains the difference."
             )
         else:
-            lines.append("No earlier array agrees. Was the dump made from this input, and with these weights?")
+            is_program = self._comparison.oracle.is_live and self._comparison.target.is_live
+            lines.append(
+                "No earlier array agrees."
+                + " Was the dump made from this input, and with these weights?" * (not is_program)
+            )
         if self._has_nothing_right():
             return Finding("unknown", "\n".join(lines), self._place(first))
         if advice := what_to_dump(calls):
             lines.append(advice)
         elif calls:
-            weights = [name for call in calls for name in call.weights]
+            weights = (
+                list(dict.fromkeys(name for call in calls for name in call.weights)) if len(calls) <= _STUDIED else []
+            )
             lines.append(
                 f"Since then the {self._model} runs {described(calls)}."
                 + (f" Check {some(weights, 3)}." if weights else "")

@@ -74,6 +74,8 @@ def _along(parameter: Array, levels: Array, axis: int, block: int) -> Array:
     """A scale or a zero point, shaped so that it broadcasts against the levels."""
     if parameter.size == 1:
         return parameter.reshape(())
+    if parameter.ndim > 1 and not block:
+        return parameter
     if block:
         return np.take(np.repeat(parameter, block, axis), np.arange(levels.shape[axis]), axis)
     return parameter.reshape([-1 if place == axis % levels.ndim else 1 for place in range(levels.ndim)])

@@ -11,6 +11,7 @@ from porter.support.arrays import Array
 
 # QLinearAdd and its like take each operand with its scale and zero point, and then those of the result.
 _PLAIN = ("Add", "Mul", "MatMul", "Sigmoid", "LeakyRelu", "Softmax", "GlobalAveragePool", "AveragePool")
+_PARTS = ("levels", "scales", "zeros")
 _OWN_ATTRIBUTES = ("channels_last", "opset")
 #: The operators that round, besides those that start with QLinear.
 ROUNDING = (
@@ -56,6 +57,7 @@ class QuantizedOperators:
             "DynamicQuantizeMatMul": self._dynamic_product,
             "MatMulIntegerToFloat": self._product_to_float,
             "MatMulNBits": self._block_product,
+            "DynamicQuantizeLSTM": self._recurrence,
         }
 
     def rewritten(self) -> list[NodeProto]:
@@ -64,7 +66,7 @@ class QuantizedOperators:
             if node.output[0] not in self._absorbed:
                 self._before, rule = [], self._rules.get(node.op_type)
                 # Optional inputs at the end may be left out.
-                written = rule(node, [*node.input, *[""] * 9]) if rule else None
+                written = rule(node, [*node.input, *[""] * 12]) if rule else None
                 found += [*self._before, *written] if written else [node]
         return found
 
@@ -150,6 +152,20 @@ class QuantizedOperators:
         operands = [self._real(node, *given[place:6:2], axis=-1) for place in range(2)]
         return self._product(node, operands, given[6])
 
+    def _recurrence(self, node: NodeProto, given: list[str]) -> list[NodeProto] | None:
+        """Its two matrices are those of an LSTM, transposed. Each direction has a scale, or each of its columns."""
+        matrices = []
+        for levels, scale, zero in ((given[1], *given[8:10]), (given[2], *given[10:12])):
+            parts = [part for part in map(self._constant, (levels, scale, zero)) if part is not None]
+            if len(parts) < len(_PARTS):
+                return None
+            arranged = [parts[0].swapaxes(1, 2), *(part.reshape(len(parts[0]), -1, 1) for part in parts[1:])]
+            stored = [self._add(f"{levels}/{role}", values) for role, values in zip(_PARTS, arranged, strict=True)]
+            matrices.append(self._real(node, *stored))
+        return [
+            helper.make_node("LSTM", [given[0], *matrices, *given[3:8]], node.output, name_of(node), **attributes(node))
+        ]
+
     def _block_product(self, node: NodeProto, given: list[str]) -> list[NodeProto] | None:
         """MatMulNBits holds a row of packed blocks for each output, with a scale and a zero point for each block."""
         settings, (packed, scales, zeros) = attributes(node), map(self._constant, given[1:4])
@@ -163,6 +179,6 @@ class QuantizedOperators:
             zeros = np.full(scales.shape, 1 << bits - 1, np.uint8)
         else:
             zeros = _unpacked(zeros.reshape(outputs, -1), bits)[:, : scales.shape[1]]
-        parts = {"levels": levels, "scales": scales, "zeros": zeros}
-        stored = [self._add(f"{given[1]}/{name}", values.T) for name, values in parts.items()]
+        parts = zip(_PARTS, (levels, scales, zeros), strict=True)
+        stored = [self._add(f"{given[1]}/{role}", values.T) for role, values in parts]
         return self._product(node, [given[0], self._real(node, *stored, axis=0, block_size=block)], given[5])

@@ -80,7 +80,7 @@ def of(model: nn.Module, stated: Precision | None, trace: Callable[[Inputs], Tra
     if meant is None:
         return None
     expansion = _TorchExpansion(model, meant, rounded, layers, trace)
-    expansion.is_evident = meant is precision
+    expansion.is_evident = bool(layers) or any(tensor.dtype in _NARROW for tensor in tensors.values())
     return expansion
 
 

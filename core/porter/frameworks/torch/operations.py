@@ -1,5 +1,6 @@
 """Record the single operations of a torch module, at the dispatcher. That takes no hooks, and sees scripts too."""
 
+import collections
 import os
 import re
 from collections.abc import Collection, Mapping
@@ -48,6 +49,38 @@ def _view(tensor: Any) -> Array | None:
     return tensor.detach().numpy() if is_plain else copied(tensor)
 
 
+class _SharedValues:
+    """Gives tensors' values without a copy, and makes the copies only if their memory is about to be overwritten."""
+
+    def __init__(self, model: nn.Module) -> None:
+        # A run's changes to the buffers are undone when nothing watches any more.
+        self._unsafe = {_storage_of(buffer) for buffer in model.buffers()}
+        self._views: dict[int, list[Array]] = collections.defaultdict(list)
+        self._copies: dict[int, tuple[Array, Array]] = {}
+
+    def view(self, tensor: Any) -> Array | None:
+        values = _view(tensor)
+        if values is None or not torch.is_tensor(tensor):
+            return values
+        if _storage_of(tensor) in self._unsafe:
+            return values.copy()
+        self._views[_storage_of(tensor)].append(values)
+        return values
+
+    def before_write(self, tensor: torch.Tensor) -> None:
+        self._copies |= {id(values): (values, values.copy()) for values in self._views.pop(_storage_of(tensor), ())}
+
+    def settle(self, trace: Trace) -> None:
+        """Put the copies in place of the views that were overwritten."""
+        for call in trace.calls:
+            for arrays in (call.inputs, call.outputs):
+                arrays[:] = [self._copies[id(values)][1] if id(values) in self._copies else values for values in arrays]
+
+
+def _storage_of(tensor: torch.Tensor) -> int:
+    return int(tensor.untyped_storage().data_ptr()) if tensor.layout == torch.strided else 0
+
+
 class _DispatchWatcher(TorchDispatchMode):
     """It knows which module and which line of the model's code an operation comes from."""
 
@@ -68,11 +101,26 @@ class _DispatchWatcher(TorchDispatchMode):
 
 
 class _Recording(_DispatchWatcher):
-    def __init__(self, model: nn.Module, sink: OperationSink[Any]) -> None:
+    def __init__(self, model: nn.Module, sink: OperationSink[Any], shared: _SharedValues) -> None:
         super().__init__(model)
-        self._sink = sink
+        self._sink, self._shared = sink, shared
+
+    def _before_writing(self, function: Any, positional: Any, named: Mapping[str, Any]) -> dict[str, Array]:
+        """Give the arguments that the operation will overwrite, and that no earlier call holds."""
+        parameters, constants = function._schema.arguments, {}
+        given = dict(zip((parameter.name for parameter in parameters), positional, strict=False)) | dict(named)
+        for parameter in parameters:
+            for _, tensor in (
+                leaves(given.get(parameter.name)) if parameter.alias_info and parameter.alias_info.is_write else ()
+            ):
+                self._shared.before_write(tensor)
+                if tensor is given[parameter.name] and not self._sink.depends_on_input(tensor):
+                    constants[parameter.name] = copied(tensor)
+        return constants
 
     def __torch_dispatch__(self, function: Any, _: object, positional: Any = (), named: Any = None) -> object:
+        may_overwrite = self._sink.is_replayable and function._schema.is_mutable
+        overwritten = self._before_writing(function, positional, named or {}) if may_overwrite else {}
         result = into_model(function, *positional, **(named or {}))
         name, parameters = function.overloadpacket.__name__, function._schema.arguments
         if any(word in name for word in _NO_DATAFLOW):
@@ -84,7 +132,7 @@ class _Recording(_DispatchWatcher):
         operation = self._located(label) if self._sink.needs_place(label) else Operation("", label)
         others = {name: value for name, value in (given | (named or {})).items() if name in _NO_MEANING}
         kernel = partial(_compute, function, others)
-        self._sink.record(operation, arguments, result, in_place=written is not None, kernel=kernel)
+        self._sink.record(operation, arguments | overwritten, result, in_place=written is not None, kernel=kernel)
         # Writing into a view changes the tensor that it is part of.
         if written is not None and written._base is not None:
             update = Operation(operation.scope, "update")
@@ -145,7 +193,8 @@ def _unfused(stack: ExitStack) -> None:
 
 def watch(model: nn.Module, inputs: Inputs, make_sink: SinkMaker[Made], *, fused: bool) -> Made:
     model = running.uncompiled(model)
-    sink = make_sink(_view)
+    shared = _SharedValues(model)
+    sink: OperationSink[Made] = make_sink(lambda tensor: shared.view(tensor) if sink.is_replayable else _view(tensor))
     for name, tensor in running.state_of(model).items():
         sink.weight(tensor, name)
     tensors = running.as_tensors(model, inputs)
@@ -154,9 +203,16 @@ def watch(model: nn.Module, inputs: Inputs, make_sink: SinkMaker[Made], *, fused
         running.run_eagerly(stack)
         if not fused:
             _unfused(stack)
-        with _Recording(model, sink):
+        # The fused kernel would round only its result, where a runtime rounds each gate of each step.
+        if sink.is_replayable and any(isinstance(module, nn.LSTM) for module in model.modules()):
+            stack.callback(setattr, torch.backends.mkldnn, "enabled", torch.backends.mkldnn.enabled)
+            torch.backends.mkldnn.enabled = False
+        with _Recording(model, sink, shared):
             result = call_model(lambda: running.call(model, tensors))
-    return sink.finish(result)
+    made = sink.finish(result)
+    if isinstance(made, Trace):
+        shared.settle(made)
+    return made
 
 
 def outputs_without(model: nn.Module, inputs: Inputs, skipped: Collection[Operation]) -> Trace:

@@ -112,6 +112,8 @@ class _TwoModels:
         if self.source.conventions.gives_dumps:
             raise NotSupported("a dump holds no weights")
         of_target, of_source = self.target.expansion(precision), _expansion(self.source)
+        # Many float32 models hold weights that were trained in bfloat16, and are exact all the same.
+        of_source = of_source if of_source and of_source.is_evident else None
         # A float32 target is expanded on the user's word alone, unless that word is about the source.
         if of_target and of_source and of_source.precision is precision and not of_target.is_evident:
             of_target = None
@@ -123,12 +125,11 @@ class _TwoModels:
 
     def _suspected_precision(self, report: Report) -> tuple[Precision, str] | None:
         """The precision in which only one side computes, and that side."""
-        theirs, ours = (found.precision if found else None for found in map(_expansion, (self.source, self.target)))
-        if ours and (ours is not theirs or report.is_inconclusive):
-            return ours, "target"
-        # Many float32 models hold weights that were trained in bfloat16.
-        if theirs and not ours and theirs is not Precision.BFLOAT16:
-            return theirs, "source"
+        theirs, ours = map(_expansion, (self.source, self.target))
+        if ours and (not theirs or ours.precision is not theirs.precision or report.is_inconclusive):
+            return ours.precision, "target"
+        if theirs and theirs.is_evident and not ours:
+            return theirs.precision, "source"
         expected, actual = map(sixteen_bits_of, report._evidence) if report._evidence else (None, None)
         return (actual, "target") if actual and not expected and not self.source.conventions.gives_dumps else None
 
@@ -162,5 +163,7 @@ class _TwoModels:
             return report.explained(
                 Cause("precision", f"{is_lossy}, and that hides whether it has a fault. Add {flag}.")
             )
+        if (lossy.first_divergence, lossy.cause.kind) == (report.first_divergence, report.cause.kind):
+            return report
         note = f"Besides, {is_lossy}. The cause was found with {flag}, which a right port needs too."
         return replace(report, notes=[*report.notes, note]).explained(lossy.cause, lossy.first_divergence)

@@ -1,5 +1,6 @@
 """Compare a model with a dump, or with a program that writes one."""
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -23,6 +24,7 @@ from porter.proof.recording import Recording
 from porter.proof.traced import TracedSource, TracedTarget
 from porter.running.calling import CANNOT_RUN, into_model, reporting_model_errors
 from porter.running.operations import plain_name
+from porter.running.rounding import Precision
 from porter.running.runner import Runner
 from porter.running.trace import Call, Trace
 from porter.running.worker import Pending
@@ -32,10 +34,13 @@ from porter.verdict.loss import LayerLoss
 from porter.verdict.pair import Failure, Pair
 from porter.verdict.report import Report
 from porter.verdict.standard import Standard, WithinRounding
+from porter.verdict.text import percent
 
 # A transformer's block or a stage of a ResNet has up to this many layers with a matrix.
 _MOST_IN_A_STEP = 12
 _SUGGESTED = 4
+# What rounding its weights to 4 bits can do to a step.
+_FOUR_BITS = 0.2
 _CHOOSES = re.compile(r"topk|argmax|argmin|sort")
 
 
@@ -191,19 +196,39 @@ class DumpComparison(Comparison[Trace, Trace]):
         wrong = [step.located for step in self.steps if self._standard.refutes(step.pair)]
         return [step.located for step in self.steps if step.located not in wrong], wrong
 
+    def why_unreal(self, batch: Batch) -> str | None:
+        """A quantized runtime saturates on inputs outside its calibration. Only a clamp at 6 is a ReLU6 instead."""
+        if self.precision is not Precision.QUANTIZED:
+            return None
+        pairs = self.pairs(
+            self.oracle.start(batch, Look.INSIDE)(), self.target.start(batch, Look.INSIDE)(), Look.INSIDE
+        )
+        first = next(filter(self._standard.refutes, pairs), None)
+        if first is None or first.expected is None or first.actual is None or math.isclose(first.actual.max(), 6):
+            return None
+        clipped = replace(first, expected=np.clip(first.expected, first.actual.min(), first.actual.max()))
+        return (
+            None if self._standard.refutes(clipped) else "it lies outside the range that the target was calibrated on"
+        )
+
     def check(self, proof: Proof[Any]) -> None:
         assert self.pairing
         tally, (right, wrong) = proof.tally, self.judged()
-        if self._why_no_replay and tally.first_failure:
+        if ambiguous := next((found for found in self.pairing.outputs if found.is_ambiguous), None):
+            tally.doubt_failures(
+                f"{ambiguous.name} differs as it stands, but not if it is read with {ambiguous.nearer_layout}, and its "
+                "shape could mean either. If the runtime is meant to give it so, dump it in the source's layout."
+            )
+        elif self._why_no_replay and tally.first_failure:
             if (
                 self._standard.judge(tally.first_failure).failure is Failure.DIFFERENT
                 and tally.first_failure.error < self._standard.broken
             ):
                 tally.doubt_failures(f"rounding cannot be told from a fault, since {self._why_no_replay}.")
-        elif self.steps and (doubt := self._doubt_about(wrong[0]) if wrong else None):
-            tally.doubt_failures(doubt)
-        elif self.steps and not wrong:
+        elif self.steps and not tally.first_failure:
             self._check_coarseness(proof)
+        elif self.steps and wrong and (doubt := self._doubt_about(wrong[0])):
+            tally.doubt_failures(doubt)
         if not any(not found.is_output for found in [*right, *wrong]):
             tally.notes.append("No inner values were paired, so only the outputs were compared.")
         if (strays := self.pairing.strays([*right, *wrong])) and not isinstance(self.target, _LayersAsDump):
@@ -222,6 +247,13 @@ class DumpComparison(Comparison[Trace, Trace]):
         if not stepwise.is_faithful(self.pairing, calls, self._standard.same_values):
             return f"porter cannot replay the source's steps before {wrong.name} exactly. Compare the port in float32."
         step = next(step for step in self.steps if step.located is wrong)
+        if self.precision is Precision.QUANTIZED and step.error <= (
+            _FOUR_BITS if any(map(has_matrix, calls)) else self._standard.most_hidden / 2
+        ):
+            return (
+                f"the step to {wrong.name} is off by {percent(step.error)}, too much for 8 bits but not for 4. "
+                "Give the source the runtime's dequantized weights, or compare the port in float32."
+            )
         if any(_CHOOSES.search(plain_name(call.label)) for call in calls) and _is_off_in_few_rows(step, self._standard):
             return (
                 f"a few rows of {wrong.name} differ, after a choice that rounding can tip, such as that of an expert. "
@@ -237,14 +269,19 @@ class DumpComparison(Comparison[Trace, Trace]):
             if size <= standard.gross:
                 continue
             calls = self.pairing.flow.steps([located.point], known)
-            if size > standard.most_hidden or len(list(filter(has_matrix, calls))) > _MOST_IN_A_STEP:
+            if (
+                size > standard.most_hidden
+                or len({tuple(call.weights) for call in calls if has_matrix(call)}) > _MOST_IN_A_STEP
+            ):
                 advice = what_to_dump(calls) or "Compare the port in float32."
-                proof.tally.doubt(f"rounding could hide an error of {size:.1%} in the step to {located.name}. {advice}")
+                proof.tally.doubt(
+                    f"rounding could hide an error of {percent(size)} in the step to {located.name}. {advice}"
+                )
                 return
         worst = max(hidden, key=hidden.__getitem__)
         proof.tally.notes.append(
             f"Each step was judged against its own rounding. That can hide a small fault, such as another epsilon: an "
-            f"error of up to {hidden[worst]:.1%} at {worst.name}."
+            f"error of up to {percent(hidden[worst])} at {worst.name}."
         )
 
     def described(self, report: Report) -> Report:
@@ -267,9 +304,9 @@ def _is_off_in_few_rows(step: ReplayedStep, standard: Standard) -> bool:
 def what_to_dump(calls: Sequence[Call]) -> str | None:
     """Name some layers that are spread over these operations. None if there is none between their ends."""
     layers = list(dict.fromkeys(call.name for call in calls if call.weights and call.name))
-    layers = [name for name in layers if not calls or name != calls[-1].name]
-    if not layers:
+    if len(layers) < 2:
         return None
+    layers = [name for name in layers if name != calls[-1].name]
     places = np.unique(np.linspace(0, len(layers) - 1, _SUGGESTED + 2).round().astype(int))
     chosen = layers if len(layers) <= _SUGGESTED + 2 else [layers[place] for place in places[1:-1]]
     return f"Next, dump the outputs of {', '.join(chosen)}."

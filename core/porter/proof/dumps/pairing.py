@@ -4,12 +4,13 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
+from porter.declare.inputs.batch import Batch
 from porter.formats.dumps import Dump
-from porter.proof import views
+from porter.proof import padding, views
 from porter.proof.dumps.replay import Dataflow, Point, points_of
 from porter.proof.dumps.results import DumpedOutput
 from porter.proof.locating import Resemblance, ValueIndex
@@ -47,6 +48,8 @@ class DumpPairing:
         self.flow = Dataflow(model)
         points = [point for call in model.calls if call.kind != "output" for point in points_of(call)]
         self._index = ValueIndex({point: point.values.size for point in points}, lambda point: point.values)
+        inputs = {call.name: call.outputs[0] for call in model.calls if call.kind == "input"}
+        self._padded = [steps for _, steps in padding.padded_sequences(Batch("", inputs))] if inputs else []
         self._print_of = cache(_fingerprint)
         results = [self._of_output(output) for output in outputs if _has_its_shape(output)]
         self._inner_names = [name for name in dump.places if name not in {output.name for output in outputs}]
@@ -72,8 +75,21 @@ class DumpPairing:
         for found in self._index.ranked(values):
             if is_free(found.name) and found.is_likely and self._print_of(found.name) not in seen:
                 seen.add(self._print_of(found.name))
-                error = relative_error(found.name.values, found.as_held(values))
-                yield Located(name, found.name, _reader(self.dump, name, found), error), found.likeness
+                error = relative_error(found.name.values, self._arranged(found, values))
+                yield Located(name, found.name, partial(self._read, name, found), error), found.likeness
+
+    def _read(self, name: str, found: Resemblance[Point]) -> Array:
+        return self._arranged(found, self.dump[name])
+
+    def _arranged(self, found: Resemblance[Point], values: Array) -> Array:
+        return self.with_padding_of(found.name.values, found.as_held(values))
+
+    def with_padding_of(self, own: Array, dumped: Array) -> Array:
+        """A runtime may leave anything at padded positions, so the model's own values take their place."""
+        for steps in self._padded:
+            if (hidden := next(padding.layouts(steps, dumped.shape), None)) is not None:
+                dumped = np.where(hidden, own, dumped)
+        return dumped
 
     def _nearest(self, name: str, is_free: Callable[[Point], bool] = lambda _: True) -> tuple[Located, float] | None:
         """The samples may miss where two values differ, so a later candidate wins if it is much nearer as a whole."""
@@ -92,7 +108,7 @@ class DumpPairing:
         kept, displaced = [], []
         for located, likeness in sorted(filter(None, map(self._nearest, sized)), key=lambda found: found[0].error):
             holder = claims.setdefault(self._print_of(located.point), located)
-            if holder is located or math.isclose(holder.error, located.error, rel_tol=1e-6):
+            if holder is located or located.error <= holder.error * (1 + 1e-6):
                 kept.append(located)
             elif likeness < _COPY:
                 displaced.append(located)
@@ -150,10 +166,6 @@ def _fingerprint(point: Point) -> tuple[float, ...]:
     with np.errstate(all="ignore"):
         values = point.values
         return fingerprint(np.nan_to_num(np.abs(values) if values.dtype.kind == "c" else values))
-
-
-def _reader(dump: Dump, name: str, found: Resemblance[Point]) -> Callable[[], Array]:
-    return lambda: found.as_held(dump[name])
 
 
 def _has_its_shape(output: DumpedOutput) -> bool:

@@ -1,5 +1,7 @@
 """Find a model's outputs in a dump, by their names, and read them in the model's layout."""
 
+import itertools
+import operator
 import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -8,10 +10,12 @@ import numpy as np
 
 from porter.formats.dumps import RESULT, Dump
 from porter.running.trace import Call, Trace
-from porter.support.arrays import Array
+from porter.support.arrays import Array, Shape
 from porter.support.errors import PorterError, some
 from porter.verdict.measure import relative_error
 from porter.verdict.pair import Pair
+
+_MUCH_NEARER = 0.2
 
 
 class DumpedOutput(NamedTuple):
@@ -21,6 +25,16 @@ class DumpedOutput(NamedTuple):
     values: Array | None = None
     #: How the dump lays it out, in words, if not as the model does.
     layout: str = ""
+    #: Another layout in which its values would agree, and whether its shape could mean that one too.
+    nearer_layout: str = ""
+    is_ambiguous: bool = False
+
+
+class _Reading(NamedTuple):
+    error: float
+    fits_shape: bool
+    layout: str
+    values: Array
 
 
 def _orders(rank: int) -> Iterator[tuple[str, tuple[int, ...]]]:
@@ -33,24 +47,44 @@ def _orders(rank: int) -> Iterator[tuple[str, tuple[int, ...]]]:
         yield "the axes of each sample reversed", (0, *axes[:0:-1])
 
 
+def _is_merged_from(shape: Shape, finer: Shape) -> bool:
+    """Whether the shape is the finer one, with axes of size 1 added or left out, and neighbours merged."""
+    return set(itertools.accumulate(shape, operator.mul)) <= {1, *itertools.accumulate(finer, operator.mul)}
+
+
 def _read_as(output: Call, name: str, dumped: Array) -> DumpedOutput:
-    """Axes of size 1 may be missing. Others may be merged, but a layout that explains the shape comes first."""
+    """Only its shape can show that an array has another layout. Its values would also excuse a missing transpose."""
     expected = output.outputs[0]
     if dumped.size != expected.size:
         return DumpedOutput(output, name, dumped)
-    options = []
+    readings = []
     for layout, order in _orders(expected.ndim):
         shape = expected.transpose(order).shape
         values = dumped.reshape(shape).transpose(np.argsort(order))
-        has_its_shape = [size for size in shape if size != 1] == [size for size in dumped.shape if size != 1]
         error = relative_error(np.nan_to_num(expected), np.nan_to_num(values))
-        options.append((error if has_its_shape else 2 * error, DumpedOutput(output, name, values, layout)))
-    return min(options, key=lambda option: option[0])[1]
+        readings.append(_Reading(error, _is_merged_from(dumped.shape, shape), layout, values))
+    allowed = readings[:1] if readings[0].fits_shape else [reading for reading in readings if reading.fits_shape]
+    best = min(readings, key=lambda reading: reading.error)
+    if not allowed:
+        return DumpedOutput(output, name, dumped)
+    chosen = min(allowed, key=lambda reading: reading.error)
+    found = DumpedOutput(output, name, chosen.values, chosen.layout)
+    if best.error < _MUCH_NEARER * chosen.error:
+        return found._replace(nearer_layout=best.layout or "its values in their sequence", is_ambiguous=best.fits_shape)
+    return found
 
 
 def as_given(output: Call, pair: Pair) -> DumpedOutput:
     """For a target that gives its outputs as outputs. `pair` has both in the target's layout."""
-    return DumpedOutput(output) if pair.actual is None else _read_as(output, pair.target, pair.actual)
+    if pair.actual is None or pair.expected is None:
+        return DumpedOutput(output)
+    own = output.outputs[0]
+    for _, order in _orders(own.ndim):
+        if pair.actual.shape == pair.expected.shape and np.array_equal(
+            own.transpose(order), pair.expected, equal_nan=True
+        ):
+            return DumpedOutput(output, pair.target, pair.actual.transpose(np.argsort(order)))
+    return DumpedOutput(output, pair.target, pair.actual)
 
 
 def _plain(name: str) -> str:

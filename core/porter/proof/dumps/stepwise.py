@@ -1,6 +1,7 @@
 """Judge a lossy dump step by step. Each step of the model gets the dump's own input for it, so errors do not add up."""
 
 import collections
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
@@ -17,6 +18,7 @@ from porter.verdict.standard import WithinRounding
 
 # An array was really used by the runtime if starting from it shrinks the next array's error by this factor.
 _HELPS = 0.9
+_FEWEST_LEVELS = 7
 
 
 @dataclass(frozen=True)
@@ -65,9 +67,10 @@ def _replayed(
                 zip(plain, _rounded_outputs(call, flow.inputs_from(call, rounded.__getitem__), precision), strict=True)
             )
         for point, (values, with_rounding) in zip(points_of(call), results, strict=True):
-            exact[point], rounded[point] = values, with_rounding
+            # Both runs make the same choices, such as of experts, since another choice is no rounding.
+            exact[point], rounded[point] = values, with_rounding if values.dtype.kind == "f" else values
             for found in at.get(point, ()):
-                steps[found] = _step(found, values, precision.rounded(with_rounding))
+                steps[found] = _step(found, values, with_rounding, precision)
                 if found not in unused and values.shape == found.point.values.shape:
                     exact[point] = rounded[point] = np.asarray(steps[found].pair.actual, values.dtype)
         readers.subtract(flow.operands(call))
@@ -78,13 +81,17 @@ def _replayed(
     return steps
 
 
-def _step(located: Located, exact: Array, rounded: Array) -> ReplayedStep:
-    noise = np.zeros(exact.shape, np.float32)
+def _step(located: Located, exact: Array, rounded: Array, precision: Precision) -> ReplayedStep:
+    dumped, noise = located.read(), np.zeros(exact.shape, np.float32)
     if exact.dtype.kind == "f" and rounded.shape == exact.shape:
         with np.errstate(all="ignore"):
-            noise = np.nan_to_num(np.abs(rounded - exact), posinf=0)
+            noise = np.nan_to_num(np.abs(precision.rounded(rounded) - exact), posinf=0)
+        levels = np.unique(dumped) if precision is Precision.QUANTIZED else ()
+        # A range that was calibrated on other inputs has wider steps than this one needs, and the array shows them.
+        if len(levels) > _FEWEST_LEVELS:
+            noise = np.hypot(noise, np.diff(levels).min() / math.sqrt(12))
     name = located.name
-    pair = Pair(name, str(located.point), name, exact, located.read(), output=located.is_output, noise=noise)
+    pair = Pair(name, str(located.point), name, exact, dumped, output=located.is_output, noise=noise)
     return ReplayedStep(located, pair)
 
 

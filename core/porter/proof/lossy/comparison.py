@@ -89,6 +89,14 @@ class ExpandedComparison(TracedComparison):
             originals = Originals(stored, of_target if self._exact is self.target else of_source, operations)
         unaccounted = restoring.restore(self._expansion, originals, self._standard)
         self._restore_clamps(Clamps(operations))
+        if other := self._exact.expansion:
+            # Both sides round, and each may hold some tensors unrounded that the other has rounded.
+            with self._lossy.widened(32):
+                runner, fed = self._lossy.runner, self._lossy.fed(self._batch)
+                stored, operations = runner.stored_floats(), into_model(runner.operations, fed)
+                restoring.restore(
+                    other, Originals(stored, self._lossy.run(self._batch, Look.INSIDE), operations), self._standard
+                )
         return unaccounted
 
     def _restore_clamps(self, clamps: Clamps) -> None:
@@ -102,7 +110,13 @@ class ExpandedComparison(TracedComparison):
             for name, bounds in found.items():
                 self._expansion.clip(name, *bounds)
             with self._lossy.widened(32):
-                found = found | clamps.behind(stored, self._lossy.run(self._batch, Look.INSIDE))
+                expanded = self._lossy.run(self._batch, Look.INSIDE)
+            by_range = {
+                call.name: ranges.evident(stored[call.name], call)
+                for call in expanded.calls
+                if call.name in found and call.kind != "output"
+            }
+            found = found | by_range | clamps.behind(stored, expanded)
 
     def _outputs(self) -> tuple[Trace, Trace]:
         with self._expanded():
@@ -196,8 +210,12 @@ class ExpandedComparison(TracedComparison):
             tally.doubt(self._doubt(self._unaccounted if self._expansion.unexpanded else tensors))
 
     def described(self, report: Report) -> Report:
-        lossy = "target" if self._lossy is self.target else "source"
-        how = f"the source, with the {lossy} expanded to float32 and its weights as they were before rounding"
+        how = "expanded to float32, with its weights as they were before rounding"
+        how = f"the source; the target ran {how}" if self._lossy is self.target else f"the source, {how}"
+        # The clamps that stand for ranges are none of the user's.
+        report = replace(
+            report, asleep=[line for line in report.asleep if not any(name in line for name in self._bounds)]
+        )
         # Until the lossy side has run as it is, the samples' errors are those of the expansion.
         return replace(super().described(report), oracle=how, samples=report.samples if report.loss else None)
 
@@ -207,7 +225,10 @@ class ExpandedComparison(TracedComparison):
         else:
             names = some([left.weight.name for left in tensors], 3)
             what = f"porter cannot tell of which of the other model's tensors these are the rounding: {names}"
-        return f"{what}. So a small fault would not show. Compare it with the float32 file that it was made from."
+        has_other_framework = self._exact.runner.conventions.name != self._lossy.runner.conventions.name
+        has_better_source = has_other_framework and not self._expansion.unexpanded
+        advice = " Compare it with the float32 file that it was made from." if has_better_source else ""
+        return f"{what}. So a small fault would not show.{advice}"
 
     def layer_losses(self, proof: Proof[Any]) -> list[LayerLoss]:
         side, batch = self._lossy, self._batch
@@ -253,11 +274,13 @@ def _cause_of(wrong: Unaccounted, standard: Standard) -> Cause:
     where = ""
     if off.ndim > 1 and (rows := np.flatnonzero(off.reshape(len(off), -1).any(1))).size <= len(off) / 10:
         where = f", in rows {some([str(row) for row in rows])}"
+    advice = "Check its scales, their axis and its clipping" if wrong.weight.ends is not None else "Convert it again"
+    advice += ", and the epsilon of any norm that is folded in." if wrong.guess.is_fold else "."
     return Cause(
         "weights-differ",
         f"{wrong.weight.name} is not the rounding of {wrong.guess.name}: {off.sum():,} of its {off.size:,} values are "
         f"further off than rounding moves them{where}, and the whole is off by {error:.2g}.\n"
-        "With the right values in its place, the outputs agree. Check its scales and their axis, or convert it again.",
+        f"With the right values in its place, the outputs agree. {advice}",
     )
 
 
@@ -267,6 +290,6 @@ def _saturation(excesses: Sequence[Excess], effect: float) -> Cause:
     return Cause(
         "precision",
         f"{first.call.name} saturates: it stores values from {stored.low:.3g} to {stored.high:.3g}, but "
-        f"{first.share:.0%} of them lie outside, as far as {first.largest:.3g}.\n{clipping} the outputs by "
+        f"{first.share:.0%} of them lie outside, out to {first.largest:.3g}.\n{clipping} the outputs by "
         f"{percent(effect)}. Calibrate it on inputs like these, or keep that layer in float32.",
     )

@@ -12,15 +12,18 @@ from porter.proof import views, weight_roles
 from porter.proof.locating import ValueIndex, every_order
 from porter.running.trace import Call, Trace
 from porter.support.arrays import Array
+from porter.verdict.measure import relative_error
 
 # The numbers that converters write when they spell out an activation.
 _USUAL_NUMBERS = (math.sqrt(2), math.sqrt(0.5), math.sqrt(2 / math.pi), 0.044715, 1.702, 1 / 6, 1 / 3, 1 / 255, math.pi)
 # Queries, keys and values are fused in threes, gates in twos and fours.
 _PARTS = (3, 2, 4)
 _NEAREST = 3
+_NEAR = 0.3
 # Comparing each slice with every other takes time that grows with the square of their number.
 _MOST_SLICES = 8192
 _LONGEST_FOLD = 4
+_FOLDED = "folded in"
 
 
 class Original(NamedTuple):
@@ -30,6 +33,10 @@ class Original(NamedTuple):
     values: Array
     #: Whether the two are more alike than unrelated tensors.
     is_likely: bool = True
+
+    @property
+    def is_fold(self) -> bool:
+        return self.name.endswith(_FOLDED)
 
 
 class _Affine(NamedTuple):
@@ -101,7 +108,7 @@ def _folds(layers: Trace) -> Iterator[tuple[str, int, Callable[[], Array]]]:
         for other, affine in _chain(call, consumers.__getitem__, len(weight)):
             afters.append((other.name, afters[-1][1].then(affine)))
         for (first, before), (last, after) in itertools.islice(itertools.product(befores, afters), 1, None):
-            name = f"{call.name} with {' and '.join(filter(None, (first, last)))} folded in"
+            name = f"{call.name} with {' and '.join(filter(None, (first, last)))} {_FOLDED}"
             yield f"the weight of {name}", weight.size, partial(_scaled, weight, before, after)
             yield f"the bias of {name}", len(weight), partial(_shifted, weight, roles.get("bias", 0.0), before, after)
 
@@ -112,8 +119,9 @@ def _part(read: Callable[[], Array], count: int, axis: int, place: int) -> Array
 
 def _splits(shape: tuple[int, ...]) -> Iterator[tuple[int, int]]:
     """The ways in which a tensor may be several others side by side, as a count and an axis."""
-    axes = dict.fromkeys((0, len(shape) - 1)) if shape else ()
-    return ((count, axis) for count in _PARTS for axis in axes if shape[axis] % count == 0 and shape[axis] > count)
+    longer = [axis for axis, size in enumerate(shape) if size > 1]
+    axes = dict.fromkeys(longer[:1] + longer[-1:])
+    return ((count, axis) for count in _PARTS for axis in axes if shape[axis] % count == 0 and math.prod(shape) > count)
 
 
 class Originals:
@@ -157,11 +165,17 @@ class Originals:
         for found in itertools.islice(self._index.ranked(values), count):
             yield Original(found.name, found.as_own(self._readers[found.name](), values.shape), found.is_likely)
 
-    def fused(self, values: Array) -> Iterator[Original]:
-        """Several tensors side by side."""
+    def _nearest_part(self, part: Array, depth: int) -> Original | None:
+        whole = [found for found in self.nearest(part, 1) if found.is_likely]
+        if depth > 1 and not (whole and relative_error(whole[0].values, part) < _NEAR):
+            whole += self.fused(part, depth - 1)
+        return min(whole, key=lambda found: relative_error(found.values, part), default=None)
+
+    def fused(self, values: Array, depth: int = 2) -> Iterator[Original]:
+        """Several tensors side by side. Each may be several again, as the gates of two directions are."""
         for count, axis in _splits(values.shape):
-            parts = [next(self.nearest(part, 1), None) for part in np.split(values, count, axis)]
-            if len(found := [part for part in parts if part and part.is_likely]) == count:
+            parts = (self._nearest_part(part, depth) for part in np.split(values, count, axis))
+            if len(found := [part for part in itertools.takewhile(bool, parts) if part]) == count:
                 name = " and ".join(part.name for part in found)
                 yield Original(name, np.concatenate([part.values for part in found], axis))
 

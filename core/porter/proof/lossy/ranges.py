@@ -18,6 +18,7 @@ from porter.verdict.measure import relative_error
 
 _SURE = 0.8
 _HUGE = 1e4
+_FEW_STEPS = 3
 
 
 class Bounds(NamedTuple):
@@ -51,6 +52,13 @@ def _bounds_of(point: Point, consumers: Mapping[Call, list[Call]]) -> Bounds:
     return Bounds(0 if least == 0 else -math.inf, largest if largest.is_integer() and largest < _HUGE else math.inf)
 
 
+def evident(stored: ValueRange, call: Call) -> Bounds:
+    """What a range that starts at 0 suggests by itself. No calibration ends at exactly 6 without a ReLU6."""
+    if not call.weights and not any(earlier.weights for earlier in call.ancestors()):
+        return Bounds()
+    return Bounds(0, 6 if math.isclose(stored.high, 6, rel_tol=1e-5) else math.inf)
+
+
 class Clamps:
     """A quantizer whose range starts at 0 does the work of a ReLU or a ReLU6, so converters remove those."""
 
@@ -70,7 +78,11 @@ class Clamps:
             nearest = next(self._index.ranked(np.maximum(call.outputs[0], 0)), None)
             if nearest and nearest.likeness > _SURE:
                 low, high = self._bounds_of(nearest.name)
-                found[call.name] = Bounds(low, high if high >= stored.high - stored.step else math.inf)
+                own = evident(stored, call)
+                # GELU dips below 0 by less than a step of a wide range. What goes further meets a ReLU of the target's.
+                is_cut_off = own.low == 0 and nearest.name.values.min() < -_FEW_STEPS * stored.step
+                high = high if high >= stored.high - stored.step else math.inf
+                found[call.name] = Bounds(0 if is_cut_off else low, min(high, own.high))
         return found
 
 
@@ -83,4 +95,10 @@ def excesses(ranges: Mapping[str, ValueRange], bounds: Mapping[str, Bounds], exp
         outside = (values < stored.low - stored.step) | (values > stored.high + stored.step)
         if outside.any():
             error = relative_error(values, np.clip(values, stored.low, stored.high))
-            yield Excess(call, stored, float(outside.mean()), error, float(np.abs(values[outside]).max()))
+            yield Excess(
+                call,
+                stored,
+                float(outside.mean()),
+                error,
+                float(max(values[outside].min(), values[outside].max(), key=abs)),
+            )
