@@ -108,8 +108,8 @@ def minilm():
     ]
     with torch.no_grad():
         expected = source(*map(torch.as_tensor, inputs.values())).numpy()
-    # Seven bits of weight keep ONNX Runtime's sums from overflowing on processors without VNNI.
-    by_channel = {"per_channel": True, "reduce_range": True, "op_types_to_quantize": ["MatMul"]}
+    # Unsigned weights keep ONNX Runtime's sums from overflowing on processors without VNNI.
+    by_channel = {"per_channel": True, "weight_type": quantization.QuantType.QUInt8, "op_types_to_quantize": ["MatMul"]}
     converters = {
         "float16": lambda path, out: onnx.save(convert_float_to_float16(onnx.load(path), keep_io_types=True), out),
         "dynamic int8": lambda path, out: quantization.quantize_dynamic(path, out, **by_channel),
@@ -118,6 +118,8 @@ def minilm():
             out,
             Calibration(encoded([text]) for text in CALIBRATION),
             activation_type=quantization.QuantType.QUInt8,
+            # porter reports that the inputs of these layers lose most.
+            nodes_to_exclude=[f"/bert/encoder/layer.{number}/output/dense/MatMul" for number in range(6)],
             extra_options={"MatMulConstBOnly": True, "OpTypesToExcludeOutputQuantization": ["MatMul"]},
             **by_channel,
         ),

@@ -75,6 +75,10 @@ def test_a_lossy_source(int8):
     assert Case(int8, cnn("elu"), photos(), 0).compare(precision="quantized").passed is False
 
 
+def test_both_sides_lossy(int8):
+    assert passes(Case(int8, int8, photos(), 0), precision="quantized").loss.error == 0
+
+
 def test_bgr_in_int8():
     faulty = cnn()
     faulty.get_layer("stem").kernel.assign(faulty.get_layer("stem").kernel.numpy()[:, :, ::-1])

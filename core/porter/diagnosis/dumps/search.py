@@ -7,7 +7,7 @@ from contextlib import suppress
 import numpy as np
 
 from porter.diagnosis.alignment import described
-from porter.diagnosis.dumps import conventions, heads
+from porter.diagnosis.dumps import arithmetic, geometry, heads, loading
 from porter.diagnosis.dumps.conventions import Convention, only_moves
 from porter.diagnosis.dumps.experiments import Attempt, Laboratory, WrongArray, everywhere
 from porter.diagnosis.site import Finding, contrast
@@ -127,19 +127,19 @@ class _DumpSearch:
     def _conventions(self, calls: Sequence[Call], first: WrongArray) -> Iterator[Convention]:
         flow = self._pairing.flow
         if self._has_nothing_right():
-            yield from conventions.of_inputs(calls)
+            yield from geometry.of_inputs(calls)
             return
         yield from heads.of_attention(flow, calls, _first_wrong_positions(first))
-        yield from conventions.of_epsilons(calls)
-        yield from conventions.of_activations(flow, calls)
-        yield from conventions.of_windows(calls)
-        yield from conventions.of_inputs(calls)
-        yield from conventions.of_overflows(calls)
-        yield from conventions.of_weights(calls)
-        yield from conventions.of_exchanges(flow, calls)
-        yield from conventions.of_reshapes(calls)
-        yield from conventions.of_missing_steps(calls)
-        yield from conventions.of_numbers(calls)
+        yield from arithmetic.of_epsilons(calls)
+        yield from arithmetic.of_activations(flow, calls)
+        yield from geometry.of_windows(calls)
+        yield from geometry.of_inputs(calls)
+        yield from arithmetic.of_overflows(calls)
+        yield from loading.of_weights(calls)
+        yield from loading.of_exchanges(flow, calls)
+        yield from geometry.of_reshapes(calls)
+        yield from arithmetic.of_missing_steps(calls)
+        yield from arithmetic.of_numbers(calls)
 
     def _by_experiments(self) -> Finding | None:
         is_lossy, first = bool(self._comparison.steps), self._wrong[0]
@@ -204,7 +204,7 @@ class _DumpSearch:
         if np.isfinite(first.read()).all() or not np.isfinite(first.point.values).all():
             return None
         message = f"{first.name} holds NaN or infinity, and the {self._model}'s values do not."
-        if large := next(filter(conventions.too_large_for_float16, self._own_calls(first)), None):
+        if large := next(filter(arithmetic.too_large_for_float16, self._own_calls(first)), None):
             reach = f"{Point(large)} reaches {large.outputs[0].max():.3g}, which overflows in float16"
             message += f"\nBefore it, {reach}. Compute that step in float32."
         return Finding("non-finite", message, self._place(first))

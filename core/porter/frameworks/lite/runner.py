@@ -32,6 +32,16 @@ _ROLES = ("weight", "bias")
 _NO_DATAFLOW = "SHAPE"
 
 
+def _compute(model: LiteModel, operator: Any, arguments: Mapping[str, object]) -> list[Array]:
+    """Run one operator by itself. Its tensors are the arguments 0, 1 and so on."""
+    single = model.alone(operator)
+    places = numbers(single.operators[0].inputs)
+    given = {index: np.asarray(arguments[str(place)]) for place, index in enumerate(places) if index >= 0}
+    changed = single.with_constants({index: values for index, values in given.items() if single.is_constant(index)})
+    results = changed.run({index: given[index] for index in single.inputs.values()}, inner=True)
+    return [results[index] for index in single.outputs.values()]
+
+
 class LiteRunner(Runner):
     conventions = CONVENTIONS
     taps_can_change_outputs = False
@@ -155,21 +165,13 @@ class LiteRunner(Runner):
         options = vars(operator.builtinOptions) if operator.builtinOptions else {}
         settings: dict[str, object] = {name: value for name, value in options.items() if isinstance(value, int | float)}
         settings["fusedActivationFunction"] = lite_files.activation_of(operator)
-        return Node(outputs[0], model.label_of(operator), inputs, outputs, settings, partial(self._compute, operator))
-
-    def _compute(self, operator: Any, arguments: Mapping[str, object]) -> list[Array]:
-        single = self._model.alone(operator)
-        places = numbers(single.operators[0].inputs)
-        given = {index: np.asarray(arguments[str(place)]) for place, index in enumerate(places) if index >= 0}
-        changed = single.with_constants({index: values for index, values in given.items() if single.is_constant(index)})
-        results = changed.run({index: given[index] for index in single.inputs.values()}, inner=True)
-        return [results[index] for index in single.outputs.values()]
+        return Node(outputs[0], model.label_of(operator), inputs, outputs, settings, partial(_compute, model, operator))
 
     def rerun(self, call: Call, weights: Weights | None = None, **config: object) -> list[Array]:
         if not call.weights:
             return super().rerun(call, weights, **config)
         operands = [call.inputs[0], *{**call.weights, **(weights or {})}.values()]
-        return self._compute(call.handle, {str(place): values for place, values in enumerate(operands)})
+        return _compute(self._model, call.handle, {str(place): values for place, values in enumerate(operands)})
 
     def weights(self) -> dict[str, Array]:
         model = self._model
