@@ -246,12 +246,12 @@ class Runtime:
         return self.round(mixed.reshape(*v.shape[:2], -1))
 
 
-def llama(run, ids, base=1e4, pairs=False, tiled_groups=False, window=math.inf):
+def llama(run, ids, base=1e4, pairs=False, tiled_groups=False, window=math.inf, narrow_squares=False):
     x = run.keep("embedded", run.weights["model.embed_tokens.weight"][ids])
     groups = [0, 1, 0, 1] if tiled_groups else [0, 0, 1, 1]
     for n in range(3):
         layer = f"model.layers.{n}"
-        h = run.keep(f"norm_a-{n}", run.rms_norm(x, f"{layer}.input_layernorm", 1e-6))
+        h = run.keep(f"norm_a-{n}", run.rms_norm(x, f"{layer}.input_layernorm", 1e-6, narrow_squares))
         q, k, v = (
             run.keep(f"{role}-{n}", run.heads(run.linear(h, f"{layer}.self_attn.{role}_proj"))) for role in "qkv"
         )
@@ -259,29 +259,34 @@ def llama(run, ids, base=1e4, pairs=False, tiled_groups=False, window=math.inf):
         k = run.keep(f"k_turned-{n}", run.rope(k, base, pairs))
         h = run.keep(f"mixed-{n}", run.mix(run.attention(q, k[:, :, groups], window=window), v[:, :, groups]))
         x = run.keep(f"halfway-{n}", x + run.linear(h, f"{layer}.self_attn.o_proj"))
-        h = run.keep(f"norm_b-{n}", run.rms_norm(x, f"{layer}.post_attention_layernorm", 1e-6))
+        h = run.keep(f"norm_b-{n}", run.rms_norm(x, f"{layer}.post_attention_layernorm", 1e-6, narrow_squares))
         gate, up = run.linear(h, f"{layer}.mlp.gate_proj"), run.linear(h, f"{layer}.mlp.up_proj")
         h = run.keep(f"gated-{n}", gate / (1 + np.exp(-gate)) * up)
         x = run.keep(f"block-{n}", x + run.linear(h, f"{layer}.mlp.down_proj"))
-    run.keep("output", run.linear(run.keep("last_norm", run.rms_norm(x, "model.norm", 1e-6)), "lm_head"))
+    run.keep(
+        "output", run.linear(run.keep("last_norm", run.rms_norm(x, "model.norm", 1e-6, narrow_squares)), "lm_head")
+    )
 
 
-def gpt2(run, ids, tanh=True, unscaled_layer=None):
+def gpt2(run, ids, tanh=True, unscaled_layer=None, narrow_squares=False):
     positions = run.weights["transformer.wpe.weight"][: ids.shape[1]]
     x = run.keep("encoded", run.weights["transformer.wte.weight"][ids] + positions)
     for n in range(3):
         layer = f"transformer.h.{n}"
-        h = run.keep(f"ln_first{n}", run.layer_norm(x, f"{layer}.ln_1", 1e-5))
+        h = run.keep(f"ln_first{n}", run.layer_norm(x, f"{layer}.ln_1", 1e-5, narrow_squares))
         fused = run.keep(f"qkv{n}", run.linear(h, f"{layer}.attn.c_attn", inputs_first=True))
         q, k, v = map(run.heads, np.split(fused, 3, -1))
         h = run.keep(f"att{n}", run.mix(run.attention(q, k, 1 if n == unscaled_layer else 8**-0.5), v))
         h = run.keep(f"att_projected{n}", run.linear(h, f"{layer}.attn.c_proj", inputs_first=True))
         x = run.keep(f"residual{n}", x + h)
-        h = run.keep(f"ln_second{n}", run.layer_norm(x, f"{layer}.ln_2", 1e-5))
+        h = run.keep(f"ln_second{n}", run.layer_norm(x, f"{layer}.ln_2", 1e-5, narrow_squares))
         h = run.keep(f"wide{n}", run.linear(h, f"{layer}.mlp.c_fc", inputs_first=True))
         h = run.keep(f"bent{n}", run.gelu(h, tanh))
         x = run.keep(f"block{n}", x + run.linear(h, f"{layer}.mlp.c_proj", inputs_first=True))
-    run.keep("output", run.linear(run.keep("ln_last", run.layer_norm(x, "transformer.ln_f", 1e-5)), "lm_head"))
+    run.keep(
+        "output",
+        run.linear(run.keep("ln_last", run.layer_norm(x, "transformer.ln_f", 1e-5, narrow_squares)), "lm_head"),
+    )
 
 
 def resnet(run, pixels, epsilon=1e-5, strided_padding=(1, 1)):

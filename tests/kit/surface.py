@@ -76,7 +76,10 @@ def of_object(name, thing):
 def of_command(name, command):
     yield name
     arguments = [item for item in command.params if item.param_type_name == "argument"]
-    yield from (f"{name} argument {n}" + " (optional)" * (not item.required) for n, item in enumerate(arguments, 1))
+    for number, item in enumerate(arguments, 1):
+        yield f"{name} argument {number}"
+        if not item.required:
+            yield f"{name} argument {number} (optional)"
     flags = [item for item in command.params if item not in arguments]
     yield from (f"{name} {flag}" for item in flags for flag in (*item.opts, *item.secondary_opts))
     for child, subcommand in getattr(command, "commands", {}).items():

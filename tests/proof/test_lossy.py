@@ -19,6 +19,7 @@ from runtimes import (
     Holding,
     Recurrent,
     check_loss,
+    computed,
     dump,
     dynamically_quantized,
     exported,
@@ -40,6 +41,7 @@ from runtimes import (
     tiny_resnet,
     tiny_vit,
     tokens,
+    weights_of,
 )
 
 SQUARE_CONV = "/stages.1/layers.0/layer/layer.1/convolution/Conv"
@@ -441,3 +443,13 @@ def test_torchs_static_quantization():
 
 def cnn_layers():
     return seeded(nn.Sequential(nn.Conv2d(3, 16, 3), nn.ReLU(), nn.Conv2d(16, 8, 3)))
+
+
+@pytest.mark.parametrize("gain", [150, 1000])
+@pytest.mark.parametrize(("build", "network", "at"), [(tiny_llama, llama, "norm_a-0"), (tiny_gpt2, gpt2, "ln_first0")])
+def test_a_runtime_whose_norms_square_in_float16(build, network, at, gain):
+    source = build()
+    source.get_input_embeddings().weight.data *= gain
+    passes(dump(source, network, tokens(), "right.npz", dtype="float16"), precision="float16")
+    arrays = computed(network, weights_of(source), tokens(), "float16", narrow_squares=True)
+    fails(Case(source, save(arrays, "wrong.npz"), tokens(), 0), {at}, {"non-finite"}, precision="float16")

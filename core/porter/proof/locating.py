@@ -91,7 +91,7 @@ def _moved(values: Array, order: Order, shape: Shape, other_order: Order) -> Arr
     return other.transpose(np.argsort(other_order)).reshape(shape)
 
 
-class _Table(NamedTuple, Generic[Name]):
+class _Sketches(NamedTuple, Generic[Name]):
     """The arrays of one size, with a row for each order of each."""
 
     entries: list[tuple[Name, Shape, Order]]
@@ -112,12 +112,12 @@ class ValueIndex(Generic[Name]):
         self._names: dict[int, list[Name]] = collections.defaultdict(list)
         for name, size in sizes.items():
             self._names[size].append(name)
-        self._tables: dict[int, _Table[Name]] = {}
+        self._tables: dict[int, _Sketches[Name]] = {}
 
     def of_size(self, size: int) -> list[Name]:
         return self._names.get(size, [])
 
-    def _table(self, size: int) -> _Table[Name]:
+    def _table(self, size: int) -> _Sketches[Name]:
         if size not in self._tables:
             entries, sketches = [], []
             for name in self._names[size]:
@@ -126,7 +126,7 @@ class ValueIndex(Generic[Name]):
                     entries.append((name, values.shape, order))
                     sketches.append(_sketch(values, order))
             rows = np.stack(sketches)
-            self._tables[size] = _Table(entries, rows, np.einsum("ij,ij->i", rows, rows))
+            self._tables[size] = _Sketches(entries, rows, np.einsum("ij,ij->i", rows, rows))
         return self._tables[size]
 
     def ranked(self, values: Array, orders: Callable[[int], list[Order]] = every_order) -> Iterator[Resemblance[Name]]:

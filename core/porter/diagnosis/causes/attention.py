@@ -163,6 +163,12 @@ class _Comparison:
             for side in (self._theirs, self._ours)
         )
 
+        # Where one layer gives them all, the search through its weights may say more.
+        operands = self._ours.queries, self._ours.keys, self._ours.values
+        layers = {
+            next((call for call in [part.call, *part.call.ancestors()] if call.weights), None) for part in operands
+        }
+
         def is_like(their_role: str, our_role: str) -> bool:
             return factor(theirs[their_role], ours[our_role])[1] <= self._site.tolerance
 
@@ -171,7 +177,7 @@ class _Comparison:
                 message = (
                     f"the target's {first} are the source's {second}, and the reverse. Exchange their projections."
                 )
-                return Finding("weights-swapped", message, self._at)
+                return Finding("weights-swapped", message, self._at, partial=len(layers) == 1)
         return None
 
     def _check_head_shape(self) -> Finding | None:

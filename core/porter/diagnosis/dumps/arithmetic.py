@@ -10,11 +10,13 @@ from porter.diagnosis.alignment import as_text, common_name, where
 from porter.diagnosis.causes import activation, norm_epsilon
 from porter.diagnosis.dumps.conventions import Change, Convention, Read, only_moves, with_arguments
 from porter.proof.dumps.replay import Dataflow, Point, redone
+from porter.running.operations import plain_name
 from porter.running.rounding import FLOAT16_MAX
 from porter.running.trace import Call
 from porter.support.arrays import Array
 
 _LARGEST_EPSILON = 1e-2
+_OVERFLOWS = "overflows there, as float16 does", "Compute that step in float32."
 
 
 def of_epsilons(calls: Sequence[Call]) -> Iterator[Convention]:
@@ -107,13 +109,24 @@ def too_large_for_float16(call: Call) -> bool:
     return values.dtype.kind == "f" and bool(values.size) and FLOAT16_MAX < values.max() < np.inf
 
 
+def _squares_too_large(values: Array) -> Array:
+    """The rows in which a norm's square overflows in float16."""
+    return np.asarray(np.square(values - values.mean(-1, keepdims=True)).max(-1, keepdims=True) > FLOAT16_MAX)
+
+
+def _with_infinite_variance(call: Call, inputs: list[Array], _: Read) -> list[Array]:
+    return redone(call, [np.where(_squares_too_large(inputs[0]), 0, inputs[0]), *inputs[1:]])
+
+
 def of_overflows(calls: Sequence[Call]) -> Iterator[Convention]:
+    for call in calls:
+        if "layernorm" in plain_name(call.label) and _squares_too_large(call.inputs[0]).any():
+            model = f"squares values of up to {np.abs(call.inputs[0]).max():.3g} in {call.name}"
+            yield Convention("non-finite", model, *_OVERFLOWS, {call: _with_infinite_variance})
     for call in filter(too_large_for_float16, calls):
         change = {call: _with_result(lambda values: np.where(values > FLOAT16_MAX, np.inf, values))}
         model = f"has values of up to {call.outputs[0].max():.3g} in {as_text(call)}{where(call)}"
-        yield Convention(
-            "non-finite", model, "overflows there, as float16 does", "Compute that step in float32.", change
-        )
+        yield Convention("non-finite", model, *_OVERFLOWS, change)
 
 
 def _with_result(change: Callable[[Array], Array]) -> Change:
@@ -146,7 +159,7 @@ def of_numbers(calls: Sequence[Call]) -> Iterator[Convention]:
     for call in calls:
         for name, own in call.arguments.items():
             if isinstance(own, float) and _LARGEST_EPSILON < abs(own) < np.inf:
-                yield from (_other_number(call, name, own, factor) for factor in (0.5, 2))
+                yield from (_other_number(call, name, own, factor) for factor in (0.5, 0.9, 1.1, 2))
 
 
 def _other_number(call: Call, name: str, own: float, factor: float) -> Convention:

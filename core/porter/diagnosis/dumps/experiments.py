@@ -34,7 +34,7 @@ class WrongArray:
     limit: float
 
 
-class Attempt(NamedTuple):
+class Reproduction(NamedTuple):
     convention: Convention
     wrong: WrongArray
     #: Where the changed run comes nearest to the array, what it gives there less the array, and that error by rows.
@@ -112,11 +112,11 @@ class Laboratory:
 
     def attempts(
         self, conventions: Iterable[Convention], calls: Sequence[Call], wrong: Sequence[WrongArray]
-    ) -> Iterator[Attempt]:
+    ) -> Iterator[Reproduction]:
         """Try each convention that changes one of these calls. Then tune the number of the most promising ones."""
         index = ValueIndex({0: wrong[0].values.size}, lambda _: wrong[0].values, every_order)
         attempt, own = partial(self._attempt, calls, wrong, index), set(calls)
-        promising: dict[tuple[str, ...], Attempt] = {}
+        promising: dict[tuple[str, ...], Reproduction] = {}
         for convention in conventions:
             if self._work < _MOST_WORK and not own.isdisjoint(convention.changes) and (tried := attempt(convention)):
                 yield tried
@@ -137,7 +137,7 @@ class Laboratory:
 
     def _attempt(
         self, calls: Sequence[Call], wrong: Sequence[WrongArray], index: ValueIndex[int], convention: Convention
-    ) -> Attempt | None:
+    ) -> Reproduction | None:
         changed = self.changed_values(calls, convention.changes)
         readings = [(array, array.located.point, array.values) for array in wrong if array.located.point in changed]
         # A grossly wrong array may have been taken for a neighbour of its real counterpart.
@@ -152,13 +152,15 @@ class Laboratory:
                 dumped = self._pairing.with_padding_of(changed[point], dumped)
                 gap = np.where(changed[point] == dumped, 0, np.subtract(changed[point], dumped, dtype=np.float64))
                 error = error_by_rows(changed[point] if changed[point].any() else dumped + 1, gap)
-                attempts.append(Attempt(convention, array, point, gap, error if np.isfinite(gap).all() else math.inf))
+                attempts.append(
+                    Reproduction(convention, array, point, gap, error if np.isfinite(gap).all() else math.inf)
+                )
         return min(
             attempts, key=lambda tried: (not tried.reproduces, tried.wrong is not wrong[0], tried.error), default=None
         )
 
 
-def _newton_step(tried: Attempt, probe: Attempt) -> float:
+def _newton_step(tried: Reproduction, probe: Reproduction) -> float:
     """The change of the number's logarithm that would make the gap smallest, if the gap were linear in it."""
     if probe.gap.shape != tried.gap.shape:
         return 0.0

@@ -9,7 +9,7 @@ import numpy as np
 from porter.diagnosis.alignment import described
 from porter.diagnosis.dumps import arithmetic, geometry, heads, loading
 from porter.diagnosis.dumps.conventions import Convention, only_moves
-from porter.diagnosis.dumps.experiments import Attempt, Laboratory, WrongArray, everywhere
+from porter.diagnosis.dumps.experiments import Laboratory, Reproduction, WrongArray, everywhere
 from porter.diagnosis.site import Finding, contrast
 from porter.formats import dumps
 from porter.proof.dumps.comparison import DumpComparison, what_to_dump
@@ -18,6 +18,7 @@ from porter.proof.dumps.replay import Point
 from porter.proof.dumps.results import DumpedOutput
 from porter.proof.locating import ValueIndex
 from porter.running.calling import CANNOT_RUN
+from porter.running.rounding import Precision
 from porter.running.trace import Call
 from porter.support.arrays import Array
 from porter.support.errors import some
@@ -61,7 +62,7 @@ class _DumpSearch:
         later = {first.point.call, *self._pairing.model.following(first.point.call)}
         self._right = [found for found in self._right if found.point.call not in later]
         with suppress(*CANNOT_RUN):
-            if finding := self._by_experiments():
+            if finding := self._of_earlier_overflow(first) or self._by_experiments():
                 return finding
         return self._of_non_finite(first) or self._evidence(first)
 
@@ -141,6 +142,30 @@ class _DumpSearch:
         yield from arithmetic.of_missing_steps(calls)
         yield from arithmetic.of_numbers(calls)
 
+    def _of_earlier_overflow(self, first: Located) -> Finding | None:
+        """A norm that overflows gives zeros, which resemble nothing. Beside huge values, no step may miss them."""
+        strays, flow = self._pairing.strays([*self._right, *self._wrong]), self._pairing.flow
+        if self._comparison.precision is not Precision.FLOAT16 or not strays:
+            return None
+        before = flow.steps([first.point])
+        conventions = sorted(arithmetic.of_overflows(before), key=lambda found: before.index(next(iter(found.changes))))
+        laboratory = Laboratory(self._pairing, {}, [])
+        for convention in conventions[:_STUDIED]:
+            for point, values in laboratory.changed_values(before, convention.changes).items():
+                is_changed = relative_error(point.values, values) > self._standard.most_hidden
+                for name in strays if is_changed else ():
+                    if self._pairing.dump.size_of(name) == values.size and _holds(self._pairing.dump[name], values):
+                        layer = next(iter(convention.changes)).name
+                        result = f"If the source does the same in {layer}, it gives the dump's {name}."
+                        return contrast(
+                            convention.kind,
+                            convention.model,
+                            convention.runtime,
+                            f"{result}\n{convention.advice}",
+                            name,
+                        )
+        return None
+
     def _by_experiments(self) -> Finding | None:
         is_lossy, first = bool(self._comparison.steps), self._wrong[0]
         following = [found for found in self._pairing.located if found not in self._right and found is not first]
@@ -168,7 +193,7 @@ class _DumpSearch:
                 return self._of_attempt(found, laboratory.changed_values(calls, found.convention.changes))
         return None
 
-    def _of_attempt(self, found: Attempt, changed: dict[Point, Array]) -> Finding:
+    def _of_attempt(self, found: Reproduction, changed: dict[Point, Array]) -> Finding:
         convention, name, point = found.convention, found.wrong.located.name, found.point
         positions = self._pairing.model.positions
         index = ValueIndex({other: values.size for other, values in changed.items()}, changed.__getitem__)
@@ -239,7 +264,12 @@ class _DumpSearch:
         return Finding("unknown", "\n".join(lines), self._place(first))
 
 
-def _clearly_best(attempts: Sequence[Attempt]) -> Attempt | None:
+def _holds(dumped: Array, values: Array) -> bool:
+    """Whether the two have the same values in some order, to within float16's rounding."""
+    return bool(np.allclose(np.sort(dumped, None), np.sort(values, None), 1e-2, 1e-2, equal_nan=True))
+
+
+def _clearly_best(attempts: Sequence[Reproduction]) -> Reproduction | None:
     """Leaving a step out is the vaguest account, so it neither wins a tie nor spoils one."""
     if not attempts:
         return None

@@ -29,7 +29,7 @@ _ENDINGS = (".npz", ".safetensors")
 _LONGEST_NAME = 60
 
 
-class _Recording(Output):
+class _RecordingOutput(Output):
     def check_surroundings(self) -> None:
         if self.path.suffix.lower() in _ENDINGS:
             return
@@ -87,7 +87,7 @@ def _write_folder(arrays: dict[str, Array], kept: set[str], folder: Path) -> lis
 
 
 def record(name: str, inputs: Path, out: Path, opening: Opening, *, force: bool) -> dict[str, Any]:
-    registry, output = Registry(), _Recording(out)
+    registry, output = Registry(), _RecordingOutput(out)
     models.protect(name)
     with delivery(output, will_read=reading.files_of(inputs), force=force) as stage:
         given = models.in_other_runtime(registry, models.named(name), None)

@@ -30,7 +30,7 @@ class DumpedOutput(NamedTuple):
     is_ambiguous: bool = False
 
 
-class _Reading(NamedTuple):
+class _InLayout(NamedTuple):
     error: float
     fits_shape: bool
     layout: str
@@ -62,7 +62,7 @@ def _read_as(output: Call, name: str, dumped: Array) -> DumpedOutput:
         shape = expected.transpose(order).shape
         values = dumped.reshape(shape).transpose(np.argsort(order))
         error = relative_error(np.nan_to_num(expected), np.nan_to_num(values))
-        readings.append(_Reading(error, _is_merged_from(dumped.shape, shape), layout, values))
+        readings.append(_InLayout(error, _is_merged_from(dumped.shape, shape), layout, values))
     allowed = readings[:1] if readings[0].fits_shape else [reading for reading in readings if reading.fits_shape]
     best = min(readings, key=lambda reading: reading.error)
     if not allowed:
