@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import flatbuffers
 import keras
 import numpy as np
 import pytest
@@ -15,6 +16,8 @@ from keras import layers
 import porter
 from helpers import run
 from porter.formats import lite_files
+from porter.frameworks.framework import Opening
+from porter.jobs.compare.record import record
 from runtimes import Case, Holding, converted, fails, only_rounded, passes, photos, seeded_keras, tflite_case
 
 
@@ -136,3 +139,19 @@ def test_a_truncated_file_is_named(int8, share):
         porter.open("cut.tflite")
     with pytest.raises(porter.PorterError, match="cut.tflite is (truncated|damaged)"):
         porter.compare("cut.tflite", np.tanh, photos())
+
+
+def test_a_recording_of_a_quantized_file_holds_the_given_input(int8):
+    np.save("batch.npy", photos())
+    record(str(int8), Path("batch.npy"), Path("recording.npz"), Opening(), force=False)
+    assert "left out" not in str(passes(Case(int8, "recording.npz", photos(), 0)))
+
+
+def test_a_tensor_that_its_bytes_do_not_fit(int8):
+    model = schema.ModelT.InitFromPackedBuf(int8.read_bytes(), 0)
+    kernel = next(tensor for tensor in model.subgraphs[0].tensors if len(tensor.shape) == 2 and tensor.shape[0] == 10)
+    kernel.shape, builder = [11, kernel.shape[1]], flatbuffers.Builder()
+    builder.Finish(model.Pack(builder), b"TFL3")
+    Path("wrong.tflite").write_bytes(builder.Output())
+    with pytest.raises(porter.PorterError, match="wrong.tflite is damaged"):
+        porter.compare(cnn(), "wrong.tflite", photos())

@@ -453,3 +453,19 @@ def test_a_runtime_whose_norms_square_in_float16(build, network, at, gain):
     passes(dump(source, network, tokens(), "right.npz", dtype="float16"), precision="float16")
     arrays = computed(network, weights_of(source), tokens(), "float16", narrow_squares=True)
     fails(Case(source, save(arrays, "wrong.npz"), tokens(), 0), {at}, {"non-finite"}, precision="float16")
+
+
+def test_a_source_that_cannot_be_replayed_is_inconclusive():
+    np.save("result.npy", np.tanh(ROWS).astype("f2"))
+    assert porter.compare(np.tanh, "result.npy", ROWS, precision="float16").is_inconclusive
+    assert porter.compare(np.cos, "result.npy", ROWS, precision="float16").cause.kind != "inconclusive"
+
+
+def test_a_function_in_16_bits():
+    def in_float16(model):
+        return lambda x: copy.deepcopy(model).half()(torch.as_tensor(x).half()).detach().numpy()
+
+    wrong = mlp()
+    wrong[1] = nn.SiLU()
+    assert porter.compare(mlp(), in_float16(mlp()), ROWS, precision="float16").passed
+    assert porter.compare(mlp(), in_float16(wrong), ROWS, precision="float16").cause.kind == "activation"

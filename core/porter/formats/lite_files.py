@@ -95,7 +95,21 @@ def parsed(content: Array) -> Any:
                 raise Truncated("its data ends early")
             buffer.data = content[buffer.offset : buffer.offset + buffer.size]
         buffer.offset = buffer.size = 0
+    for graph in model.subgraphs:
+        _check(model, graph)
     return model
+
+
+def _check(model: Any, graph: Any) -> None:
+    tensors = graph.tensors or ()
+    sides = [side for user in (graph, *(graph.operators or ())) for side in (user.inputs, user.outputs)]
+    if not all(-1 <= index < len(tensors) for side in sides for index in numbers(side)):
+        raise Damaged("an operator refers to a tensor that it does not have")
+    for tensor in tensors:
+        if (data := data_of(model, tensor)) is not None and not why_unreadable(tensor):
+            # These fail if the bytes or the scales do not fit the shape.
+            values, grid = decoded(tensor, data), grid_of(tensor)
+            np.broadcast_shapes(values.shape, *(part.shape for part in grid or ()))
 
 
 def data_of(model: Any, tensor: Any) -> Array | None:

@@ -102,12 +102,7 @@ class _DumpSearch:
         """Those on which no right array depends."""
         computed = [found.point for found in self._right if found.point.call.kind != "input"]
         settled = set(self._pairing.flow.steps(computed))
-        has_right_input = len(computed) < len(self._right) and not computed
-        return [
-            call
-            for call in calls
-            if call not in settled and not (call.kind == "input" and computed and not has_right_input)
-        ]
+        return [call for call in calls if call not in settled and not (computed and call.kind == "input")]
 
     def _studied(self, located: Located) -> WrongArray:
         values = located.read()

@@ -83,7 +83,7 @@ class LiteRunner(Runner):
         raise RunFailed(f"{self._whole.label} takes {wanted}, and not {given}.")
 
     def _values(self, feed: dict[int, Array], *, inner: bool) -> dict[int, Array]:
-        return (self._model.run(feed, inner=True) if inner else feed) | self._whole.run(feed, inner=False)
+        return (self._model.run(feed, inner=True) if inner else {}) | feed | self._whole.run(feed, inner=False)
 
     def _weights_of(self, operator: Any) -> dict[str, int]:
         model, inputs = self._model, numbers(operator.inputs)

@@ -1,7 +1,6 @@
 """Start a program on some inputs, and read the dump that it writes."""
 
 import os
-import shlex
 import signal
 import subprocess
 import tempfile
@@ -41,7 +40,7 @@ class ProgramRunner(Runner):
 
     def __init__(self, program: Program) -> None:
         self._program = program
-        self._label = shlex.join(program.words)
+        self._label = " ".join(program.words)
 
     def trace(self, inputs: Inputs, weights: Weights | None = None, *, inner: bool = True) -> Trace:
         scratch = _Scratch()

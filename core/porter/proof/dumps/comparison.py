@@ -232,7 +232,7 @@ class DumpComparison(Comparison[Trace, Trace]):
         if not any(not found.is_output for found in [*right, *wrong]):
             tally.notes.append("No inner values were paired, so only the outputs were compared.")
         if (strays := self.pairing.strays([*right, *wrong])) and not isinstance(self.target, _LayersAsDump):
-            tally.notes.append(f"The model computes nothing like these arrays, which were left out: {some(strays, 3)}.")
+            tally.notes.append(f"These arrays are none of the model's values, and were left out: {some(strays, 3)}.")
         tally.notes += [f"{found.name} was read with {found.layout}." for found in self.pairing.outputs if found.layout]
 
     def calls_before(self, located: Located) -> list[Call]:

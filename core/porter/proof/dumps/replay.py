@@ -38,7 +38,7 @@ def redone(
     call: Call, inputs: Sequence[Array], constants: Callable[[Array], Array] | None = None, **changed: object
 ) -> list[Array]:
     """The call's outputs for these inputs. It may also get other constants, or other arguments by name."""
-    is_as_recorded = all(given is recorded for given, recorded in zip(inputs, call.inputs, strict=True))
+    is_as_recorded = list(map(id, inputs)) == list(map(id, call.inputs))
     if is_as_recorded and not changed and not constants:
         return call.outputs
     if call.redo is None:

@@ -109,20 +109,17 @@ def judged_steps(pairing: DumpPairing, standard: WithinRounding) -> list[Replaye
     without, following = _replayed(pairing, located, standard.precision, set(failing)), pairing.next_after(located)
 
     def is_stray(found: Located) -> bool:
-        if passes(without[found]) or not _can_be_compared(steps[found]):
-            return False
+        if passes(without[found]):
+            return False  # it only failed because it started from a stray
+        if not _can_be_compared(steps[found]):
+            return all(passes(without[later]) for later in following[found])
         after = [later for later in following[found] if _can_be_compared(steps[later], without[later])]
         if any(steps[later].error < _HELPS * without[later].error for later in after):
             return False
         # If the next arrays fail with it and without it, it is as likely to be the fault as they are.
         return all(passes(without[later]) or without[later].error < _HELPS * steps[later].error for later in after)
 
-    def is_harmless(found: Located) -> bool:
-        return not passes(without[found]) and all(passes(without[later]) for later in following[found])
-
-    strays = {
-        found for found in failing if is_stray(found) or (not _can_be_compared(steps[found]) and is_harmless(found))
-    }
+    strays = set(filter(is_stray, failing))
     if strays:
         located = [found for found in located if found not in strays]
         steps = _replayed(pairing, located, standard.precision)
