@@ -18,8 +18,8 @@ _OPERATION, _VALUE, _WEIGHT, _OUTPUT = 2e6, 30, 20, 300
 _MOST_SCORES = 1 << 27
 # The most values that a trace of every layer may hold: 2 GiB of float32.
 _MOST_TRACED = 1 << 29
-# The most values of a run whose operations are all kept and replayed. Unfused, it holds its scores so many times.
-_MOST_REPLAYED, _COPIES = 1 << 27, 64
+# A run whose operations are all kept and replayed is unfused, and holds its scores so many times.
+_COPIES = 64
 # A guess may take this share of the budget.
 _CHEAP = 1 / 16
 _USUAL_HEADS = 16
@@ -92,7 +92,7 @@ class Budget:
         """The factor with which a run of each model would still be affordable."""
         by_memory = max(work.scores for work in works) / _MOST_SCORES
         if self.keeps_values:
-            by_memory = max(by_memory, max(work.values + _COPIES * work.scores for work in works) / _MOST_REPLAYED)
+            by_memory = max(by_memory, max(work.values + _COPIES * work.scores for work in works) / _MOST_TRACED)
         return max((self.spent + _mean_cost(works)) / self.unit, by_memory)
 
     def affords(self, works: Sequence[Work]) -> bool:
