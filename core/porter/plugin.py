@@ -26,7 +26,10 @@ from porter.declare.rules import Absent, Counter, Derived, Fixed, Fold, Ignore, 
 from porter.declare.usual_rules import SLIM, TORCH
 from porter.families.classifiers.family import Twin, family
 from porter.families.classifiers.units import Unit, rounded_width
+from porter.families.decoders.description import ConfigTrait, Decoder, Experts, Windows
+from porter.families.decoders.family import decoder
 from porter.formats.checkpoint import Checkpoint, Format, Tensor
+from porter.formats.stacks import Stack
 from porter.frameworks.framework import Framework
 from porter.frameworks.keras.applications import is_preprocessed_so, keras_application, padded_symmetrically
 from porter.frameworks.torch.adapting import adapted, timm_arguments, timm_features, without_top
@@ -55,9 +58,12 @@ __all__ = [
     "Architecture",
     "Case",
     "Checkpoint",
+    "ConfigTrait",
     "Conventions",
     "Counter",
+    "Decoder",
     "Derived",
+    "Experts",
     "Fields",
     "Fixed",
     "Flavour",
@@ -78,6 +84,7 @@ __all__ = [
     "Rule",
     "Runner",
     "Settings",
+    "Stack",
     "Tap",
     "Tensor",
     "Tied",
@@ -89,7 +96,9 @@ __all__ = [
     "Trim",
     "Twin",
     "Unit",
+    "Windows",
     "adapted",
+    "decoder",
     "family",
     "fold_bias",
     "fold_epsilon",

@@ -4,10 +4,14 @@ from collections.abc import Iterator, Mapping
 
 from porter.plugin import Fields, Flavour, Ignore, JsonConfig, Listing, Map, PorterError, Ranks, Rule, Settings, Tap
 
-from . import canonical, frequencies
+from . import frequencies
 from .meta_axes import split_axes
 from .meta_params import hidden_width, params_for
+from .releases import from_kit, usual
 
+_TRANSFORMERS = from_kit.flavours[0]
+#: The defaults in Meta's code.
+_STOCK = {**_TRANSFORMERS.traits, "epsilon": 1e-5}
 _MODULES = {
     "norm1": "attention_norm", "v": "attention.wv", "proj": "attention.wo", "norm2": "ffn_norm",
     "gate": "feed_forward.w1", "up": "feed_forward.w3", "down": "feed_forward.w2",
@@ -46,7 +50,8 @@ def _axes(shapes: Mapping[str, tuple[int, ...]], count: int) -> dict[str, int]:
 
 def _rope(params: Fields) -> Settings:
     """Read the RoPE traits. Meta's code hard-codes the scaling, whose factor differs between releases."""
-    traits: dict[str, object] = dict(canonical.UNSCALED)
+    traits: dict[str, object] = {name: _STOCK[name] for name in _STOCK if name.startswith("rope_")}
+    del traits["rope_theta"]
     if params.choice("use_scaled_rope", {True: True, False: False}, False):
         traits["rope_scaling"] = "llama3"
         del traits["rope_factor"]
@@ -64,7 +69,7 @@ def _traits(params: Fields, settings: Settings) -> Settings:
     if hidden_width(settings["width"], params.count("multiple_of", 256), multiplier) != settings["hidden"]:
         raise params.invalid("multiple_of", f"such that, with ffn_dim_multiplier, its MLP is {settings['hidden']} wide")
     traits = {"heads": params.count("n_heads", 32), "epsilon": params.positive("norm_eps", 1e-5), **_rope(params)}
-    if canonical.check({**settings, **traits}):
+    if from_kit.check and from_kit.check({**settings, **traits}):
         rows = f"{settings['queries']} rows of queries and {settings['keys']} of keys"
         raise params.invalid("n_heads", f"a number of heads that fits its {rows}")
     return traits
@@ -84,7 +89,7 @@ def _stated(listing: Listing, settings: Settings) -> Settings:
     tied = listing.is_copy("output.weight", "tok_embeddings.weight")
     in_params = _CONFIG.stated(listing, settings)
     # The code of Llama 1 and 2 fixes the base, and that of Llama 3 has its own default.
-    in_code = {"rope_theta": canonical.usual(settings)["rope_theta"]} if in_params else {}
+    in_code = {"rope_theta": usual(settings)["rope_theta"]} if in_params else {}
     return {**in_code, **frequencies.traits(listing, settings), **(in_params or {}), "tied": tied}
 
 
@@ -96,6 +101,11 @@ def _folder(settings: Settings) -> dict[str, str]:
     return _CONFIG.folder(settings)
 
 
+def _cannot(settings: Settings) -> str | None:
+    scaling = settings["rope_scaling"]
+    return f"Meta's code has no {scaling} scaling of RoPE" if scaling in ("yarn", "longrope") else None
+
+
 flavour = Flavour(
     "meta",
     framework="torch",
@@ -104,7 +114,8 @@ flavour = Flavour(
     rules=list(_rules()),
     names=lambda layer, _: layer.name.replace("blocks", "layers"),
     taps=_taps,
-    traits=canonical.STOCK,
+    traits=_STOCK,
+    cannot=_cannot,
     patches=("rope_scaling=linear", "rope_factor", "rope_low", "rope_high", "rope_context"),
     writes={".pth": "torch-zip"},
     folder=_folder,
@@ -113,5 +124,5 @@ flavour = Flavour(
     carries={"tokenizer.model": ("tokenizer.model",)},
     configured=True,
     stated=_stated,
-    assumes=canonical.usual,
+    assumes=_TRANSFORMERS.assumes,
 )

@@ -16,6 +16,8 @@ def _frequencies(head_width: int, settings: Any) -> Any:
         return frequencies
     if settings["rope_scaling"] == "linear":
         return frequencies / settings["rope_factor"]
+    if settings["rope_scaling"] != "llama3":
+        raise ValueError(f"there is no {settings['rope_scaling']} scaling here")
     # Those that turn often within the old context stay, the slow ones are slowed further, and the rest blend.
     turns = settings["rope_context"] / (2 * math.pi / frequencies)
     kept = ((turns - settings["rope_low"]) / (settings["rope_high"] - settings["rope_low"])).clamp(0, 1)

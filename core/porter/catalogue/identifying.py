@@ -25,6 +25,7 @@ def likenesses(registry: Registry, checkpoint: Checkpoint, *, thorough: bool = F
 
     With `thorough`, an architecture is tried even if its `signs` or `lookalike` rules the file out.
     """
+    checkpoint = checkpoint.dequantized()
     every, listing = [], listing_of(checkpoint)[0]
     for plugin, architecture in registry.unvalidated.values():
         try:

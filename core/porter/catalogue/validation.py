@@ -57,7 +57,7 @@ def _validate_flavour(architecture: Architecture, flavour: Flavour) -> None:
         traits >= {*(patch.partition("=")[0] for patch in flavour.patches), *flavour.released},
         f"{name} names a trait that is not declared",
     )
-    _require(flavour.model is not None, f"{name} needs a `model`")
+    _require(flavour.model is not None or flavour.gguf, f"{name} needs a `model`")
     _require(not isinstance(flavour.model, Path) or flavour.model.is_file(), f"{flavour.model} does not exist")
     for rule in flavour.rules:
         if isinstance(rule, Map):

@@ -6,6 +6,7 @@ from porter.catalogue import hub
 from porter.catalogue.entry import Entry
 from porter.catalogue.registry import Registry
 from porter.declare.architecture import sample_flavour
+from porter.declare.configs.transformers_config import TransformersConfig
 from porter.formats import hashes, locate
 from porter.formats.checkpoint import Checkpoint, Tensor
 from porter.mapping.sample import sample_model, sample_tensors
@@ -36,7 +37,8 @@ def unchecked(registry: Registry, entry: Entry) -> Checkpoint:
     if entry.kind == "sample":
         return _sample(registry, entry)
     if entry.kind == "hub":
-        return read(hub.fetch(source))
+        # A port may hold the tokenizer, or carry it along.
+        return read(hub.fetch(source, list(TransformersConfig.TEXT_FILES)))
     if entry.kind == "url":
         from porter.catalogue import download
 

@@ -27,12 +27,13 @@ def _running_keras() -> Iterator[None]:
 @shared.ARCH
 @click.argument("source", required=False, help=f"{_SOURCE} [default: an untrained sample]")
 @shared.FROM
-@click.option("--to", metavar="F", help="A flavour, or tf, torch or onnx.")
+@click.option("--to", metavar="F", help="A flavour such as gguf; or tf, torch or onnx.")
 @click.option("-o", "--output", "out", type=shared.PATH, help="Its ending picks the format.")
 @shared.REFERENCE
 @shared.INPUT
 @shared.OPTIONS
 @click.option("--opset", type=int, metavar="N", help="For --to onnx. [default: 18]")
+@click.option("--dtype", metavar="TYPE", help="For --to gguf: f32, f16, bf16 or q8_0. [default: the source's]")
 @click.option("--into", metavar="MODULE:FACTORY", help="Port to your own class.")
 @click.option(
     "--layer", multiple=True, metavar="NAME=MODULE:OBJECT", help="For a fine-tuned model's Lambda or custom layer."
@@ -57,6 +58,7 @@ def port(
     inputs: Path | None,
     option: tuple[str, ...],
     opset: int | None,
+    dtype: str | None,
     into: str | None,
     layer: tuple[str, ...],
     tolerance: float | None,
@@ -93,6 +95,7 @@ def port(
         force=force,
         into=into,
         opset=opset,
+        dtype=dtype,
         budget=factor_for(budget, only_given_inputs=only_given_inputs),
         layers=shared.pairs(layer, "--layer", "NAME=MODULE:OBJECT"),
         in_this_process=_running_keras,
@@ -147,9 +150,12 @@ def verify(
 ) -> None:
     """Prove a checkpoint that is already ported, by porter or by hand.
 
+    ARCH may be `auto`. The checkpoint may be anyone's GGUF file, which then runs in llama.cpp.
+
     Example: porter verify s3fd s3fd.pt --against S3FD.npy
     """
-    from porter.jobs.port.verify import VerifyRequest, run
+    from porter.jobs.port.request import VerifyRequest
+    from porter.jobs.port.verify import run
     from porter.verdict.text import of_report
 
     shared.check_report(report_file)

@@ -31,6 +31,8 @@ class Trait(Declared):
     without: str | None = None
     #: Users choose it freely, and no proof can see a wrong guess. If nothing states it, porter stops and asks.
     asked: bool = False
+    #: For a number: 0 is allowed too, and means that the model has no such thing.
+    may_be_zero: bool = False
 
 
 @dataclass(frozen=True)
@@ -109,4 +111,8 @@ def sample_flavour(architecture: Architecture, name: str | None) -> Flavour:
 def counterparts(architecture: Architecture, source: Flavour) -> list[Flavour]:
     """Where a port goes if nobody says, the default first."""
     others = [flavour for flavour in architecture.flavours if flavour is not source]
+    if source.gguf:
+        return sorted(others, key=lambda flavour: flavour.rewritten) or [source]
+    # A model in llama.cpp can no longer be trained or edited.
+    others = [flavour for flavour in others if not flavour.gguf] or others
     return [flavour for flavour in others if flavour.framework != source.framework] or others or [source]

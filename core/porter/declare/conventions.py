@@ -24,5 +24,7 @@ class Conventions:
     repeats_scopes: bool = False
     #: It adds the terms of a mean one after the other, so that long sums lose accuracy. torch adds them in pairs.
     sums_in_order: bool = False
+    #: Its kernels round more than float32 does, in ways that `Runner.kernel_rounding` measures.
+    rounds_inside: bool = False
     #: A run gives a dump: arrays under any names and in any layouts, of which some are its outputs.
     gives_dumps: bool = False

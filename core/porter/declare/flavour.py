@@ -12,6 +12,7 @@ from porter.declare.listing import Listing
 from porter.declare.preprocess import Preprocess
 from porter.declare.probes import Tap
 from porter.declare.rules import Declared, Rule
+from porter.formats.stacks import Stack
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,25 @@ class Ranks(Declared):
 
 
 @dataclass(frozen=True)
+class GgufKeys(Declared):
+    """What llama.cpp must be told about a model, and what it does not compute whatever it is told."""
+
+    #: llama.cpp's name for the architecture.
+    architecture: str
+    #: The keys for a model, without that name before them.
+    values: Callable[[Settings], Mapping[str, Any]]
+    #: The settings that are numbers of tokens, past which the model computes something else.
+    limits: Callable[[Settings], Mapping[str, int]]
+    #: The traits for which llama.cpp has another value than these settings, each with that value.
+    departures: Callable[[Settings], Mapping[str, Any]]
+    #: The changes after which the model makes no choice that rounding could tip, such as that of its experts.
+    without_choices: Callable[[Settings], Mapping[str, Any]]
+
+    def of(self, settings: Settings) -> dict[str, Any]:
+        return {f"{self.architecture}.{key}": value for key, value in self.values(settings).items()}
+
+
+@dataclass(frozen=True)
 class Flavour(Declared):
     """One library's implementation of an architecture."""
 
@@ -32,7 +52,7 @@ class Flavour(Declared):
     #: "tf", "torch", or the name of a framework that a plugin registers.
     framework: str
     #: A module with `build(settings)`, as ".name" or a path, or such a function that needs no globals.
-    #: It is None only for an exported graph, which needs no code.
+    #: It is None only for an exported graph or a GGUF file, which need no code.
     model: str | Path | Callable[..., Any] | None
     rules: Sequence[Rule]
     taps: Callable[[Settings], Iterable[Tap]]
@@ -49,6 +69,8 @@ class Flavour(Declared):
     rewritten: bool = False
     #: The modules that the model code imports besides its framework, and the extra that installs them.
     requires: Mapping[str, str] = field(default_factory=dict)
+    #: Plain values that are defined under these names before the model code.
+    constants: Mapping[str, Any] = field(default_factory=dict)
     #: What its model calls each input, where that is not the architecture's name for it.
     input_names: Mapping[str, str] = field(default_factory=dict)
     #: (its model without the top, images) -> the last feature map. With it, it can be a fine-tuned model's backbone.
@@ -72,6 +94,8 @@ class Flavour(Declared):
     #: Whether the library has this size, and the optional parts that it lacks.
     has: Callable[[Settings], bool] | None = None
     lacks: tuple[str, ...] = ()
+    #: Why its library cannot compute a model with these settings, if it cannot.
+    cannot: Callable[[Settings], str | None] | None = None
     #: The optional parts that its class for these settings has no place for. They are dropped.
     omits: Callable[[Settings], Iterable[str]] | None = None
 
@@ -83,6 +107,8 @@ class Flavour(Declared):
     #: Its library's versions spell the steps without weights differently, so only running a file can check those.
     varies: bool = False
     ranks: Ranks | None = None
+    #: The tensors that its class holds as one, and its folders expert by expert.
+    stacks: tuple[Stack, ...] = ()
 
     # How its files are written.
     #: The format for each ending of an output's name, ahead of the usual ones. The first is the default.
@@ -97,6 +123,9 @@ class Flavour(Declared):
     carries: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     #: Its class is built from the config in its folder, which holds every trait but the `patches`.
     configured: bool = False
+
+    #: For llama.cpp, which builds the model from the keys of its file.
+    gguf: GgufKeys | None = None
 
     #: The Framework object. The registry sets it.
     _framework: Any = field(default=None, repr=False, compare=False)

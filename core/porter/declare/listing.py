@@ -30,6 +30,8 @@ class Listing:
     note: Callable[[str], None] = field(default_factory=lambda: _discard, repr=False, compare=False)
     #: Where the checkpoint lies, for a library that keeps its config in a file of its own.
     folder: Path | None = None
+    #: The plain values that the file itself holds, such as the keys of a GGUF file.
+    metadata: Mapping[str, Any] = field(default_factory=dict)
     #: Whether two tensors are equal, bit for bit. It reads only as far as the first difference.
     _same: Callable[[str, str], bool] | None = field(default=None, repr=False, compare=False)
 

@@ -99,7 +99,7 @@ class Tied(Declared):
 
 @dataclass(frozen=True)
 class Derived(Declared):
-    """A stored tensor that follows from the settings. It may be absent on reading, and is always written."""
+    """A stored tensor that follows from the settings. It may be absent on reading, and is written unless None."""
 
     stored: str
     values: Callable[[Mapping[str, Any]], Any]

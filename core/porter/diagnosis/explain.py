@@ -59,7 +59,7 @@ def traced_report(proof: Proof[TracedComparison]) -> Report:
             inputs = (batch.inputs, comparison.target.fed(batch))
             if found := search.explain(pairing, (source, target), inputs, surely_differ=True):
                 report = report.explained(found.cause, found.at)
-    return _by_length(proof, report)
+    return by_length(proof, report)
 
 
 def dump_report(proof: Proof[DumpComparison]) -> Report:
@@ -72,10 +72,10 @@ def dump_report(proof: Proof[DumpComparison]) -> Report:
         with _surviving_bugs(report):
             found = dump_search.explain(proof.comparison, proof.standard)
             report = report.explained(Cause(found.kind, found.message), found.at)
-    return _by_length(proof, report)
+    return by_length(proof, report)
 
 
-def _by_length(proof: Proof[Any], report: Report) -> Report:
+def by_length(proof: Proof[Any], report: Report) -> Report:
     """Where nothing else explains a difference on a long input, the position at which it begins may."""
     if not proof.hunt or not report.cause or report.cause.kind != "unknown":
         return report
@@ -93,7 +93,7 @@ def declared_report(proof: DeclaredProof, witness: Callable[[Batch], Witness | N
     if proof.kept[0].batch.order is CallOrder.SECOND:
         return _state_is_kept(report, None)
     if not proof.can_look_inside or proof.kept[0].batch.order is CallOrder.STEPPED:
-        return _by_length(proof, report)
+        return by_length(proof, report)
     # Whatever cannot be run or traced costs an explanation, never the verdict.
     found = None
     with _surviving_bugs(report), suppress(WorkerError, *CANNOT_RUN):
@@ -107,7 +107,7 @@ def declared_report(proof: DeclaredProof, witness: Callable[[Batch], Witness | N
             report = report.explained(cause)
             if right and not found and cause.kind == "unknown":
                 _rule_out_the_taps(proof, report, failure)
-    return _by_length(proof, report)
+    return by_length(proof, report)
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -105,6 +105,17 @@ class Checkpoint(Mapping[str, Array]):
     files: list[Path] = field(default_factory=list)
     format: str = ""
     path: Path = Path()
+    #: Those of the `unreadable` tensors that are quantized, as the real numbers that they stand for.
+    quantized: dict[str, Tensor] = field(default_factory=dict)
+    #: Whether the file holds its own config and tokenizer, so that those in its folder are another model's.
+    stands_alone: bool = False
+
+    def dequantized(self) -> "Checkpoint":
+        if not self.quantized:
+            return self
+        unreadable = {name: kind for name, kind in self.unreadable.items() if name not in self.quantized}
+        notes = [*self.notes, f"Its {len(self.quantized)} quantized tensors are read as float32."]
+        return replace(self, tensors=self.tensors | self.quantized, unreadable=unreadable, quantized={}, notes=notes)
 
     def __getitem__(self, name: str) -> Array:
         if name in self.unreadable and name not in self.tensors:

@@ -47,7 +47,7 @@ def read(path: Path, formats: Sequence[Format], *, may_be_empty: bool = False) -
     if NUMBERED_SHARD.fullmatch(file.name):
         notes.append(f"{file.name} is one shard. Name its folder or its index to read them all.")
     checkpoint.notes[:0] = notes
-    if checkpoint.config is None:
+    if checkpoint.config is None and not checkpoint.stands_alone:
         hub_configs.attach(checkpoint, file, USUAL_NAMES, partial(read_file, formats=formats))
     return checkpoint
 

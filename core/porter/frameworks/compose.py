@@ -38,6 +38,8 @@ def compose(model: Model, weights: str = "", format_name: str = "", code: str = 
     framework = framework_of(model.flavour)
     preprocessing = model.input_kind.preprocessing(model)
     parts = [_HEADER.format(usage=_usage(model, preprocessing))]
+    if not code:
+        parts += [f"{name} = {literal(value)}" for name, value in model.flavour.constants.items()]
     if model.flavour.model is not None:
         parts.append(code or model_code(model.flavour.model))
     definitions = framework.definitions_for_own_class() if code else framework.definitions()

@@ -44,6 +44,9 @@ class Output:
 class ModelOutput(Output):
     """A model's weights, the loader that builds it, and the record of how they were made."""
 
+    #: False for a file that its runtime loads by itself.
+    has_loader = True
+
     def __init__(self, path: Path, format_name: str, source_hash: Callable[[], str]) -> None:
         """`source_hash` gives an empty text for a source that is not in a file."""
         super().__init__(path)
@@ -53,7 +56,7 @@ class ModelOutput(Output):
         self.record = path.with_name(path.name + records.SUFFIX)
 
     def files(self) -> list[Path]:
-        return [self.loader, self.record, self.path]
+        return [self.loader, self.record, self.path] if self.has_loader else [self.record, self.path]
 
     @cached_property
     def _earlier_record(self) -> records.Record | None:
@@ -188,7 +191,8 @@ def deliver_model(
         flushed.result()
         records.write(stage.folder / output.record.name, _record(output, outcome, provenance, hashes))
         hand_over(output, stage)
-        outcome.output, outcome.loader, outcome.record = output.path, output.loader, output.record
+        outcome.output, outcome.record = output.path, output.record
+        outcome.loader = output.loader if output.has_loader else None
         return outcome
 
 

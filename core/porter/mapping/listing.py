@@ -29,7 +29,8 @@ def listing_of(checkpoint: Checkpoint) -> tuple[Listing, dict[str, str]]:
         shapes,
         checkpoint.config or {},
         read=lambda name: checkpoint[stored[name]],
-        folder=checkpoint.path.parent if checkpoint.files else None,
+        folder=checkpoint.path.parent if checkpoint.files and not checkpoint.stands_alone else None,
+        metadata=checkpoint.metadata,
         _same=lambda first, other: _same(checkpoint.tensors[stored[first]], checkpoint.tensors[stored[other]]),
     )
     return listing, stored

@@ -1,13 +1,14 @@
 """The key maps of two flavours, joined for one checkpoint. Every tensor on both sides has a step."""
 
-from collections.abc import Callable, Mapping
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, Literal
 
 import numpy as np
 
-from porter.declare.flavour import Flavour
+from porter.declare.flavour import Flavour, stock_traits
 from porter.declare.layers import Layer
 from porter.declare.model import Model
 from porter.declare.rules import Fixed, Fold, Tied
@@ -33,8 +34,12 @@ def retarget(source: Model, flavour: Flavour, *, trim: bool = False) -> Model:
         size = ", ".join(f"{key} {source.settings[key]}" for key in architecture.sizes[0])
         having = [other.name for other in architecture.flavours if other.offers(source.settings)]
         raise PorterError(f"{flavour.name} has no {architecture.name} of {size}. These have: {', '.join(having)}")
+    if flavour.cannot and (reason := flavour.cannot(source.settings)):
+        raise PorterError(f"{flavour.name} cannot hold this {architecture.name}: {reason}. Port to another flavour.")
     changes: dict[str, Any] = dict.fromkeys(flavour.lacks, False)
-    changes |= {rule.trait: flavour.traits[rule.trait] for rule in flavour.rules if isinstance(rule, Fixed)}
+    for rule in flavour.rules:
+        if isinstance(rule, Fixed):
+            changes[rule.trait] = stock_traits(flavour, source.settings)[rule.trait]
     if flavour.name != source.flavour.name:
         changes |= {trait.name: flavour.traits[trait.name] for trait in architecture.traits if not trait.carried}
     if trim and architecture.trim:
@@ -55,6 +60,26 @@ def _inherited_ties(source: Model, flavour: Flavour) -> dict[str, bool]:
         if isinstance(rule, Tied) and rule.when and rule.when not in source.settings:
             settings[rule.when] = settings.get(rule.when, True) and rule.canonical in tied
     return settings
+
+
+@dataclass(frozen=True)
+class _Roles(Mapping[str, Array]):
+    """A layer's tensors, read on demand, since a fold may need only the smallest of a large block's."""
+
+    layer: str
+    roles: tuple[str, ...]
+    read: Callable[[str], Array]
+
+    def __getitem__(self, role: str) -> Array:
+        if role not in self.roles:
+            raise KeyError(role)
+        return self.read(f"{self.layer}.{role}").astype(np.float64)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.roles)
+
+    def __len__(self) -> int:
+        return len(self.roles)
 
 
 class Plan:
@@ -132,6 +157,11 @@ class Plan:
             return None
         return origin.stored if origin.shapes(self.source)[0] == row.shapes(self.target)[0] else None
 
+    def folded_for(self, trait: str) -> list[str]:
+        """Name the target's tensors into which another value of this trait is folded."""
+        folded = [name for name in self._homes if any(what.startswith(f"{trait} ") for what in self._folded_into(name))]
+        return [self._homes[name].stored for name in folded]
+
     def _untied(self, name: str) -> str:
         """Return the canonical name under which the source holds this tensor."""
         tie = self._from.ties.get(name)
@@ -150,17 +180,16 @@ class Plan:
         return [what for what, fold in self._folds.get(layer.name, []) if role in fold.into]
 
     def _fold_layer(self, name: str, roles: tuple[str, ...]) -> dict[str, Array]:
-        tensors = {role: self._canonical(f"{name}.{role}").astype(np.float64) for role in roles}
+        changed: dict[str, Array] = {}
+        stored: Any = _Roles(name, roles, self._canonical)
         for _, fold in self._folds[name]:
-            tensors |= fold.apply(tensors, self.source.settings, self.target.settings)
-        return tensors
+            changed |= fold.apply(ChainMap(changed, stored), self.source.settings, self.target.settings)
+        return changed
 
     def _target_values(self, name: str) -> Array:
         layer, role = self._to.owners[name]
-        if self._folded_into(name):
-            values = self._folded_layer(layer.name, tuple(layer.tensors))[role].astype(np.float32)
-        else:
-            values = self._canonical(name)
+        folded = self._folded_layer(layer.name, tuple(layer.tensors)) if self._folded_into(name) else {}
+        values = folded[role].astype(np.float32) if role in folded else self._canonical(name)
         # The target is smaller only when a leading entry, such as a background class, is trimmed.
         shape = self.target.shape(layer.tensors[role])
         return values[tuple(slice(have - want, None) for have, want in zip(values.shape, shape, strict=True))]

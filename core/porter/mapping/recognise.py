@@ -226,6 +226,7 @@ def _match_at_prefix(
     parts = _present_parts(table, inside, choices)
     rows = {name: row for name, row in table.rows.items() if row.part is None or parts[row.part]}
     missing = [prefix + name for name in rows if name not in inside]
+    body = [name for name, row in rows.items() if not row.part]
     for name, tie in table.ties.items():
         layer, _ = table.owners[name]
         if tie.second and (layer.part is None or parts.get(layer.part, True)):
@@ -240,7 +241,7 @@ def _match_at_prefix(
             misshapen[own[name]] = accepted[0]
     found = Found(model, prefix, names=own, missing=missing, misshapen=misshapen)
     found.optional = [own[name] for name in own if rows[name].part]
-    found.has_body = all(name in own and own[name] not in misshapen for name, row in rows.items() if not row.part)
+    found.has_body = all(name in own and own[name] not in misshapen for name in body)
     _account_for_the_rest(found, table, inside, listing, choices)
     return found
 

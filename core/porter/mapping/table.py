@@ -99,7 +99,8 @@ class Table:
         return {tie.second: tie.first for tie in self.ties.values() if tie.second}
 
     def derived_values(self, settings: Settings) -> dict[str, Array]:
-        return {name: np.asarray(rule.values(settings)) for name, rule in self.derived.items()}
+        computed = {name: rule.values(settings) for name, rule in self.derived.items()}
+        return {name: np.asarray(values) for name, values in computed.items() if values is not None}
 
     def homes(self) -> dict[str, Row]:
         """Map each canonical tensor to the row that stores it."""

@@ -62,6 +62,10 @@ class Side(Generic[Seen]):
         """The most terms that it adds one after the other for this batch. Their rounding is no fault."""
         return 1
 
+    def kernel_rounding(self, batch: Batch) -> float | None:
+        """As `Runner.kernel_rounding`. None for a runtime whose rounding the noise shows by itself."""
+        return None
+
     def declares(self, batch: Batch) -> bool:
         """Whether the model declares that it takes inputs of these shapes."""
         return False
@@ -103,6 +107,8 @@ class Comparison(Generic[Expected, Actual]):
     keeps_values = False
     #: That of a side which is meant to be lossy.
     precision: Precision | None = None
+    #: Whether a target whose weights and structure are right passes however much it loses.
+    may_lose_all = False
 
     def __init__(self, oracle: Oracle[Expected], target: Side[Actual]) -> None:
         self.oracle = oracle

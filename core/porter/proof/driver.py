@@ -120,8 +120,8 @@ class Proof(Generic[Studied]):
         self.kept: list[Answered] = []
         #: Whether that batch is small enough for a trace of every layer.
         self.can_look_inside = True
-        #: The names of the derived inputs that were judged.
-        self.derived: list[str] = []
+        #: The derived inputs that were judged.
+        self.derived_batches: list[Batch] = []
         #: None until it starts, and where no inputs may be derived.
         self.hunt: Hunt | None = None
         #: For each topic, the first input on which only the source runs.
@@ -137,6 +137,10 @@ class Proof(Generic[Studied]):
         self._are_both_live = self._oracle.is_live and self._target.is_live
         self._budget = budget if self._are_both_live else 0
         self._derived_look = Look.INSIDE if comparison.judges_inside else Look.OUTPUTS
+
+    @property
+    def derived(self) -> list[str]:
+        return [batch.case for batch in self.derived_batches]
 
     def run(self) -> None:
         try:
@@ -280,7 +284,7 @@ class Proof(Generic[Studied]):
             if reason := self._why_no_fault(lead, answered, actual):
                 return reason
         lead.judged = answered.batch
-        self.derived.append(answered.batch.case)
+        self.derived_batches.append(answered.batch)
         if lead.is_telling:
             self._wide_runs.append(WideRun(answered, actual))
         self._tally(answered, actual, judged, self._derived_look, is_too_large=answered.batch in lead.too_large)
@@ -401,6 +405,8 @@ class Proof(Generic[Studied]):
             self.tally.notes.append("Rows whose scores tie come in another order, which does not count.")
         if self._rejected_by_target:
             self.tally.notes.append(f"Only the source runs on {'; '.join(self._rejected_by_target.values())}.")
+        if (allowed := self._judge.kernel_rounding) > self.standard.tolerance:
+            self.tally.notes.append(f"One runtime always rounds to 16 bits inside, so errors up to {allowed:.1e} pass.")
         self.tally.notes += self._oracle.notes
         if widened and not self.comparison.precision:
             self.tally.notes.append(f"The {' and the '.join(widened)} ran widened from 16 bits to float32.")

@@ -77,11 +77,19 @@ class Hosted(Side[Values]):
         environment = self.framework.environment_for(own_class=own_class)
         if model.architecture.streams:
             environment |= _RETURN_MEMORY
+        if model.flavour.gguf:
+            # Its worker is killed in the end, and could not remove its large copies.
+            environment |= dict.fromkeys(("TMPDIR", "TEMP", "TMP"), self._scratch.name)
         self._worker = Worker(title, Host, needs(model.flavour), environment)
         self.runner = RemoteRunner(self._worker, MAIN, model.conventions)
         if watches_imports:
             self._worker.tell(Host.watch_imports)
         self._worker.tell(Host.prepare, loader.absolute(), Parcel(self.framework), self.author)
+
+    @property
+    def scratch(self) -> Path:
+        """A folder that lasts as long as the worker does."""
+        return Path(self._scratch.name)
 
     def __enter__(self) -> Self:
         return self
@@ -209,6 +217,9 @@ class Hosted(Side[Values]):
 
     def longest_sum(self, batch: Batch) -> int:
         return self.runner.longest_sum(self.fed(batch)) if self.model.conventions.sums_in_order else 1
+
+    def kernel_rounding(self, batch: Batch) -> float | None:
+        return self.runner.kernel_rounding(self.fed(batch)) if self.model.conventions.rounds_inside else None
 
     def declares(self, batch: Batch) -> bool:
         return self.runner.declares(self.fed(batch))

@@ -75,6 +75,8 @@ class Judge:
         self._standard = standard
         #: The noise of each output on the first batch that needed it measured.
         self._usual: dict[Key, UsualNoise] = {}
+        #: The largest error that has been put down to a runtime's own kernels.
+        self.kernel_rounding = 0.0
 
     def judged(
         self, answered: Answered, target: Side[Any], actual: Any, look: Look, *, positions: int | None = None
@@ -85,6 +87,7 @@ class Judge:
         pairs = judged.pairs
         if positions is not None:
             pairs = [self._with_known_rounding(pair, positions) if pair.output else pair for pair in pairs]
+        pairs = self._with_rounding_of_kernels(pairs, batch, target)
         is_in_doubt_inside = any(not pair.output and self._is_above_noise(pair) for pair in pairs)
         look_again = look if is_in_doubt_inside else Look.OUTPUTS
 
@@ -193,6 +196,19 @@ class Judge:
             guessed = replace(pair, noise=usual.carried_to(pair))
             return guessed if self._standard.judge(guessed).passed else pair
         return pair
+
+    def _with_rounding_of_kernels(self, pairs: list[Pair], batch: Batch, target: Side[Any]) -> list[Pair]:
+        """No nudge shows the rounding of a table in 16 bits, or of rotary angles that are built step by step."""
+        standard = self._standard
+        if not any(pair.output and pair.error <= standard.gross and self._is_above_noise(pair) for pair in pairs):
+            return pairs
+        effects = [found for side in (self._oracle, target) if (found := side.kernel_rounding(batch)) is not None]
+        if not effects:
+            return pairs
+        of_kernels = min(standard.leeway_multiple * max(effects), standard.gross)
+        self.kernel_rounding = max(self.kernel_rounding, of_kernels)
+        rounding = max(of_kernels, standard.rounding_of_derived(0, listed(batch.inputs)[0].shape[-1]))
+        return [replace(pair, rounding=max(rounding, pair.rounding)) if pair.output else pair for pair in pairs]
 
     def _with_rounding_of_sums(self, pairs: list[Pair], batch: Batch, target: Side[Any] | None) -> list[Pair]:
         """A nudge leaves the rounding of a long sum as it is. On a derived input, the `target`'s sums count too."""

@@ -47,6 +47,9 @@ class Prefetched(Side[Seen]):
         self._take_worker_back()
         return self._side.longest_sum(batch)
 
+    def kernel_rounding(self, batch: Batch) -> float | None:
+        return self._side.kernel_rounding(batch)
+
     def declares(self, batch: Batch) -> bool:
         self._take_worker_back()
         return self._side.declares(batch)

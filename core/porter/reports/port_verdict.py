@@ -1,6 +1,7 @@
 """The verdict on a port, in one screen."""
 
 import collections
+import shlex
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -8,7 +9,7 @@ from porter.declare.spellings import spelled
 from porter.frameworks.compose import arguments
 from porter.mapping.plan import Plan
 from porter.support.text import entry, table
-from porter.verdict.text import findings, headline_without_pass
+from porter.verdict.text import findings, headline_without_pass, percent
 
 if TYPE_CHECKING:
     from porter.jobs.port.job import Port
@@ -39,6 +40,9 @@ def _headline(result: "Port") -> str:
         return "Ported, but NOT PROVEN: --no-verify skipped the proof"
     if not result.passed:
         return f"{headline_without_pass(result.report)}. No weights were written."
+    if loss := result.report.loss:
+        lost = f"{loss.precision.rounding_in_words}, which loses {percent(loss.error)}"
+        return f"Proven up to {lost}: the port gives the same outputs as the source, in {_what_ran(result)}"
     return f"Proven: the port gives the same outputs as the source, in {_what_ran(result)}"
 
 
@@ -104,6 +108,10 @@ def of_port(result: "Port") -> Iterator[str]:
         else:
             yield f"  from {result.loader.stem} import load"
             yield f"  outputs = load()({arguments(plan.target)})"
+    elif result.output:
+        yield from entry("wrote", [f"{result.output}, {result.record}"])
+        yield "Run it:"
+        yield f"  llama-cli -m {shlex.quote(str(result.output))}"
     if source.untrained:
         name = plan.source.architecture.name
         yield f"These weights are untrained. Port a real file with: porter port {name} YOUR_FILE"

@@ -82,6 +82,9 @@ class RemoteRunner(Runner):
     def longest_sum(self, inputs: Inputs) -> int:
         return self.begin_run(Runner.longest_sum, inputs)()
 
+    def kernel_rounding(self, inputs: Inputs) -> float:
+        return self.begin_run(Runner.kernel_rounding, inputs)()
+
     def input_shapes(self) -> list[tuple[int | None, ...]]:
         return self.begin(Runner.input_shapes)()
 

@@ -114,6 +114,10 @@ class Runner:
         calls = self.checked_trace(inputs, "source").calls
         return max((_summed_terms(call) for call in calls if call.inputs and call.outputs), default=1)
 
+    def kernel_rounding(self, inputs: Inputs) -> float:
+        """How far the outputs move by rounding that its kernels do in any precision, as a float16 table does."""
+        return 0.0
+
     def watch_operations(self, inputs: Inputs, make_sink: SinkMaker[Made], *, fused: bool) -> Made:
         """Tell a sink of each operation, inside layers too. `fused` keeps the kernels that a plain run may take."""
         raise NotSupported(f"porter does not see the operations of a {self.conventions.name} model")

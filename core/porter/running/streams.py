@@ -1,7 +1,7 @@
 """Weights that stay in their file until a module needs them."""
 
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from porter.formats import builtin, locate, ranks
+from porter.formats import builtin, locate, ranks, stacks
 from porter.formats.checkpoint import Tensor
 from porter.support import progress
 from porter.support.arrays import Array, Shape
@@ -27,12 +27,13 @@ class StoredWeights:
     tensors: Mapping[str, tuple[str, Shape]]
     #: Along which a tensor-parallel checkpoint is joined.
     axes: Mapping[str, int] = field(default_factory=dict)
+    stacked: Sequence[stacks.Stack] = ()
 
     def open(self) -> dict[str, Tensor]:
         if self.axes:
             checkpoint = ranks.joined(ranks.read(self.path), self.axes)
         else:
-            checkpoint = locate.read(self.path, builtin.FORMATS)
+            checkpoint = stacks.joined(locate.read(self.path, builtin.FORMATS), self.stacked)
         found = {name: (checkpoint.tensors[stored], shape) for name, (stored, shape) in self.tensors.items()}
         return {name: Tensor(shape, own.dtype, own.load, own.stream) for name, (own, shape) in found.items()}
 

@@ -75,9 +75,8 @@ def round_trips(architecture: Architecture, flavour: Flavour) -> None:
 def parity(registry: Registry, architecture: Architecture, source: str, target: str, folder: Path) -> None:
     """A real port of the sample, proven on every declared case."""
     sample = recognition.sample(architecture, architecture.choose(source)[0], Options())
-    report = port_source(
-        registry, sample, PortRequest(to=target, out=folder / "sample.safetensors", cached=False)
-    ).report
+    name = "sample.gguf" if architecture.choose(target)[0].gguf else "sample.safetensors"
+    report = port_source(registry, sample, PortRequest(to=target, out=folder / name, cached=False)).report
     _require(report.passed, f"{source} and {target} part at {report.first_divergence}: {report.cause}")
     _require(not report.unproven, f"no probe exercises {some(report.unproven)} in {target}")
 

@@ -157,10 +157,10 @@ class Tally:
             return Objection(_cause_without_experiments(failure, self.standard.judge(failure)), failure.target)
         if self._objections:
             return self._objections[0]
+        if self._doubts and (self._dependence.varies or not self._results):
+            return Objection(Cause(INCONCLUSIVE, self._doubts[0]))
         if not self._dependence.varies:
             return Objection(Cause("output-structure", "there was no output to compare"))
-        if self._doubts:
-            return Objection(Cause(INCONCLUSIVE, self._doubts[0]))
         if not self.outputs_depend_on_input:
             return Objection(Cause(INCONCLUSIVE, _IGNORES_INPUT))
         return None

@@ -22,6 +22,7 @@ def made(source: Source, plan: Plan, format_name: str) -> dict[str, str]:
     read = {name: source.checkpoint.tensors[stored] for name, stored in source.stored.items()}
     flavour = plan.target.flavour
     beside = dict(flavour.folder(plan.target.settings)) if flavour.folder else {}
+    beside |= flavour.gguf.of(plan.target.settings) if flavour.gguf else {}
     saved = list(map(flavour.saved_as or str, plan.shapes()))
     target = exported(plan.target) if format_name == onnx_weights.FORMAT.name else plan.target
     digests = {

@@ -37,3 +37,5 @@ SPECIAL_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id")
 #: The setting that keeps a config's dropout rates, which further training needs.
 DROPOUT = "dropout_rates"
 DROPOUT_FIELDS = ("*dropout*", "*_pdrop")
+#: The setting that keeps what is too long for an option, such as LongRoPE's factors.
+DETAILS = "details"

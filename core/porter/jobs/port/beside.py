@@ -29,6 +29,8 @@ def is_left(name: str, leave: Sequence[str]) -> bool:
 def is_in_model_folder(checkpoint: Checkpoint, label: str) -> bool:
     """Whether the files beside the checkpoint belong to its model, and do not just share a folder with it."""
     has_config = bool(checkpoint.config) and "class_name" not in (checkpoint.config or {})
+    if checkpoint.stands_alone:
+        return False
     return bool(checkpoint.files) and (has_config or Path(label).expanduser().is_dir())
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from porter.catalogue import files
 from porter.catalogue.registry import Registry
 from porter.declare.model import Model
-from porter.formats import dtypes, ranks, safetensors, shards
+from porter.formats import dtypes, ranks, safetensors, shards, stacks
 from porter.formats.checkpoint import Checkpoint
 
 SHARD_BYTES = 2 * 10**9
@@ -25,7 +25,7 @@ def write(registry: Registry, folder: Path, checkpoint: Checkpoint, model: Model
         (folder / name).write_text(text, encoding="utf-8")
     saved_as = flavour.saved_as or str
     tensors = {saved_as(name): tensor for name, tensor in checkpoint.tensors.items()}
-    checkpoint, path = Checkpoint(tensors, checkpoint.metadata), folder / flavour.saved_in
+    checkpoint, path = Checkpoint(stacks.split(tensors, flavour.stacks), checkpoint.metadata), folder / flavour.saved_in
     form = files.format_for(registry, path)
     axes, count = _over_ranks(checkpoint, model)
     if count > 1:

@@ -1,5 +1,6 @@
 """Port a recognised source with its plugin: plan the port, write it, prove it, and only then hand it over."""
 
+import math
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -122,6 +123,44 @@ class _PortJob:
         request, output = self._request, self._output
         runs_target = request.verify or output.is_written_by_model or bool(request.into)
         self._require_frameworks(runs_target)
+        if self._target.flavour.gguf:
+            self._write_for_llama_cpp(stage)
+        else:
+            self._write_with_loader(stage, runs_target)
+        libraries = [*needs(self._source.model.flavour), *needs(self._target.flavour)]
+        return self._result, Provenance(libraries, self._source.model.settings, self._assumed, trimmed=self._trim)
+
+    def _write_for_llama_cpp(self, stage: Stage) -> None:
+        from porter.jobs.port import gguf_output
+
+        request, result, path = self._request, self._result, self._output.path
+        if request.verify:
+            from porter.frameworks.llama_cpp import copies
+
+            # In float32, and at most once more as it is.
+            copies.require_room(6 * sum(map(math.prod, result._plan.shapes().values())), self._source.label)
+        progress.say(f"Writing {path}")
+        self._write(stage, None)
+        if not request.verify:
+            result.report.notes.extend(
+                f"It will answer wrongly: {how}." for how in gguf_output.departures(self._target)
+            )
+            return
+        from porter.jobs.port import gguf_proof
+
+        asked = gguf_proof.GgufRequest(
+            path=stage.folder / path.name,
+            label=str(path),
+            standard=standard_for(request.tolerance, self._target.architecture.tolerance),
+            budget=request.budget,
+            inputs=request.inputs,
+            reference=request.reference,
+        )
+        report = gguf_proof.report_for(self._registry, self._source, asked)
+        result.report = replace(report, assumptions=result.report.assumptions)
+
+    def _write_with_loader(self, stage: Stage, runs_target: bool) -> None:
+        request, output = self._request, self._output
         own_code = ""
         if request.into:
             from porter.jobs.port import own_class
@@ -134,8 +173,6 @@ class _PortJob:
         else:
             progress.say(f"Writing {output.path}")
             self._write(stage, None)
-        libraries = [*needs(self._source.model.flavour), *needs(self._target.flavour)]
-        return self._result, Provenance(libraries, self._source.model.settings, self._assumed, trimmed=self._trim)
 
     def _require_frameworks(self, runs_target: bool) -> None:
         request, flavour = self._request, self._target.flavour
@@ -170,7 +207,7 @@ class _PortJob:
             self._write(stage, target)
             if oracle:
                 self._output.load(target, stage.folder)
-                self._prove(oracle, target)
+                self._prove(oracle, target, stage)
 
     def _write(self, stage: Stage, target: "Hosted | None") -> None:
         request, plan = self._request, self._result._plan
@@ -185,8 +222,8 @@ class _PortJob:
         checkpoint = Checkpoint(tensors, {"porter": note_for(self._target, self._assumed)})
         self._output.write(checkpoint, plan.target, stage.folder / self._output.path.name, target)
 
-    def _prove(self, oracle: "FlavourOracle", target: "Hosted") -> None:
-        from porter.jobs.port import stored_weights, streaming, trials
+    def _prove(self, oracle: "FlavourOracle", target: "Hosted", stage: Stage) -> None:
+        from porter.jobs.port import gguf_text, stored_weights, streaming, trials
         from porter.proof.declared import DeclaredComparison
         from porter.proof.driver import prove
 
@@ -203,6 +240,8 @@ class _PortJob:
         if request.into:
             result._stock = stock.Stock()
         with prove(comparison, standard, budget=request.budget) as proof:
+            if self._source.checkpoint.stands_alone:
+                gguf_text.check_folder(proof.tally, self._source, stage.folder / self._output.path.name)
             report = trials.explained_report(proof, result._plan if request.into else None)
             confirmed: set[str] = set()
             if report.passed and request.reference and target.author:

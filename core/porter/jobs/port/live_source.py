@@ -8,13 +8,14 @@ from functools import cached_property
 
 from porter.declare.inputs.batch import Batch
 from porter.declare.inputs.space import InputSpace
+from porter.declare.layers import Settings
 from porter.jobs.port import activation_cache, file_model
 from porter.jobs.port.activation_cache import Cache, Computed
 from porter.jobs.port.file_model import ModelCheck
 from porter.jobs.port.source import Source
 from porter.proof.comparison import Batches, Look, Witness
 from porter.proof.declared import FlavourOracle, Observations
-from porter.proof.hosted import Hosted, Values
+from porter.proof.hosted import Hosted, Values, Variant
 from porter.proof.observation import Observation
 from porter.running.calling import RunFailed
 from porter.running.imported import ImportedCode
@@ -112,6 +113,13 @@ class LiveSource(FlavourOracle):
             return 1
         hosted = self._running()
         return hosted.runner.longest_sum(hosted.fed(batch))
+
+    def kernel_rounding(self, batch: Batch) -> float | None:
+        return self._running().kernel_rounding(batch) if self.model.conventions.rounds_inside else None
+
+    def variant(self, settings: Settings) -> Variant:
+        """The source with some other settings, as the plugin builds it."""
+        return Variant(self._running(), settings)
 
     @contextmanager
     def widened(self, bits: int) -> Iterator[Pending[bool]]:

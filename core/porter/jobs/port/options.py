@@ -58,8 +58,9 @@ def trait_value(trait: Trait, text: str) -> Any:
     if trait.choices:
         return _choice(trait.name, text, trait.choices)
     numbers = _numbers(text)
-    if len(numbers) != 1 or numbers[0] <= 0:
-        raise PorterError(f"the option {trait.name} takes a positive number, not {text!r}.")
+    if len(numbers) != 1 or numbers[0] < 0 or (numbers[0] == 0 and not trait.may_be_zero):
+        wanted = "0 or a positive number" if trait.may_be_zero else "a positive number"
+        raise PorterError(f"the option {trait.name} takes {wanted}, not {text!r}.")
     # Counts are often typed as 8e3 or 4.0.
     return int(numbers[0]) if numbers[0].is_integer() else numbers[0]
 

@@ -102,8 +102,12 @@ class ModelFolder(PortOutput):
     def _carried(self) -> dict[str, Path]:
         return tokenizers.carried(self._source, self.flavour)
 
+    @cached_property
+    def _converted(self) -> dict[str, str]:
+        return tokenizers.converted(self._source, self.flavour)
+
     def files(self) -> list[Path]:
-        inside = [*self._configs, self.flavour.saved_in]
+        inside = [*self._configs, *self._converted, self.flavour.saved_in]
         # The user may have put the same tokenizer there already.
         inside += [name for name, origin in self._carried.items() if not _is_copy(self.path / name, origin)]
         return [self.loader, self.record, *(self.path / name for name in inside)]
@@ -128,7 +132,7 @@ class ModelFolder(PortOutput):
             )
 
     def left_behind(self) -> list[str]:
-        return tokenizers.left_behind(self._source, self.flavour, self._carried)
+        return [] if self._converted else tokenizers.left_behind(self._source, self.flavour, self._carried)
 
     def prepare(self, plan: Plan) -> Model:
         assert self.flavour.folder
@@ -142,6 +146,8 @@ class ModelFolder(PortOutput):
         self._axes = folders.write(self._registry, path, checkpoint, model)
         for name, origin in self._carried.items():
             shutil.copyfile(origin, path / name)
+        for name, text in self._converted.items():
+            (path / name).write_text(text, encoding="utf-8")
 
     def load(self, target: "Hosted", stage_folder: Path) -> None:
         from porter.jobs.port import streaming
@@ -198,13 +204,17 @@ def choose(registry: Registry, source: Source, request: PortRequest) -> PortOutp
     is_onnx = onnx_flavour.is_asked_for(to) or (not to and path.suffix.lower() == ".onnx")
     if request.opset is not None and (not is_onnx or request.opset < _OLDEST_OPSET):
         raise PorterError(f"--opset is for --to onnx, and takes {_OLDEST_OPSET} or more.")
-    if is_onnx:
+    flavour = None
+    if not is_onnx:
+        flavour = architecture.choose(to)[0] if to else _default_flavour(architecture, source.model.flavour, path)
+    if request.dtype and not (flavour and flavour.gguf):
+        raise PorterError("--dtype is for --to gguf. To cast another checkpoint, use `porter convert --dtype`.")
+    if flavour is None:
         if path.is_dir():
             path /= f"{stem}.onnx"
         if path.suffix.lower() != ".onnx" or request.into:
             raise PorterError(f"cannot write {path} as ONNX. End its name in .onnx, and leave --into out.")
         return OnnxFile(registry, source, path, request.opset)
-    flavour = architecture.choose(to)[0] if to else _default_flavour(architecture, source.model.flavour, path)
     if request.into:
         flavour = _weights_only(flavour)
     if path.name in ("", "..") or (path.is_dir() and not flavour.folder):
@@ -212,6 +222,10 @@ def choose(registry: Registry, source: Source, request: PortRequest) -> PortOutp
         if any(file.parent.resolve() == path.resolve() for file in source.checkpoint.files):
             path = path.with_name(f"{stem}-{flavour.name}")
     format_name = _format(registry, flavour, path)
+    if flavour.gguf:
+        from porter.jobs.port.gguf_output import GgufFile
+
+        return GgufFile(registry, source, path, flavour, request.dtype)
     if format_name == FOLDER:
         return ModelFolder(registry, source, path, flavour, format_name)
     if format_name in framework_of(flavour).saves:
@@ -236,7 +250,8 @@ def _format(registry: Registry, flavour: Flavour, path: Path) -> str:
     except PorterError:
         name = FOLDER if flavour.folder else ""
     if name != FOLDER and name not in framework_of(flavour).readers:
-        usual = " or ".join(dict.fromkeys([*filter(None, _endings(flavour)), ".safetensors"]))
+        other = [".safetensors"] if framework_of(flavour).readers else []
+        usual = " or ".join(dict.fromkeys([*filter(None, _endings(flavour)), *other]))
         raise PorterError(f"cannot write {path} for {flavour.name}. End its name in {usual}, or change --to.")
     return name
 

@@ -22,7 +22,7 @@ from porter.frameworks.onnx.flavour import is_asked_for
 from porter.jobs.port import adapter as adapters
 from porter.jobs.port import beside, tokenizers
 from porter.jobs.port.options import Options, parse
-from porter.jobs.port.source import Source
+from porter.jobs.port.source import GgufSource, Source
 from porter.mapping.listing import listing_of
 from porter.mapping.names import brief
 from porter.mapping.recognise import LEFT, Found, recognise
@@ -30,8 +30,8 @@ from porter.mapping.sample import released_settings, sample_model, sample_tensor
 from porter.mapping.table import expand, whole
 from porter.support.errors import PorterError, some
 
-#: The settings that no proof needs, but the port's users do.
-_DESCRIBED = (*labels.SETTINGS, processors.SETTING, general.TOKEN_IDS, general.DROPOUT)
+#: The settings that are no traits, and that a record keeps for a file that cannot state them.
+_DESCRIBED = (*labels.SETTINGS, processors.SETTING, general.TOKEN_IDS, general.DROPOUT, general.DETAILS)
 
 
 def sample(architecture: Architecture, flavour: Flavour, options: Options, drawn: Checkpoint | None = None) -> Source:
@@ -40,7 +40,13 @@ def sample(architecture: Architecture, flavour: Flavour, options: Options, drawn
     model = model.changed(**options.traits, preprocess=_merged(model.settings["preprocess"], options.preprocess))
     model = _checked(model.without_omitted_parts(), "the sample")
     drawn = drawn or Checkpoint({name: Tensor.of(values) for name, values in sample_tensors(model).items()})
-    return Source("the built-in untrained sample", drawn, model, {name: name for name in drawn}, untrained=True)
+    return _kind_of(model)(
+        "the built-in untrained sample", drawn, model, {name: name for name in drawn}, untrained=True
+    )
+
+
+def _kind_of(model: Model) -> type[Source]:
+    return GgufSource if model.flavour.gguf else Source
 
 
 def _merged(preprocess: Mapping[str, Any] | None, changes: Mapping[str, Any]) -> dict[str, Any] | None:
@@ -58,7 +64,7 @@ def recognised(
 ) -> Source:
     """Find the model in a checkpoint. With `stock`, a trait that nothing states gets the library's default."""
     beside.require_whole(checkpoint, label)
-    checkpoint, axes = joining.joined(architecture, checkpoint, label)
+    checkpoint, axes = joining.joined(architecture, checkpoint.dequantized(), label)
     if checkpoint.unreadable:
         kinds = [f"{name} ({kind})" for name, kind in checkpoint.unreadable.items()]
         raise PorterError(f"{label} holds tensors that porter cannot read: {some(kinds)}. Save them as dense floats.")
@@ -131,9 +137,11 @@ def recognised(
     dropped |= dict.fromkeys(sorted(set(checkpoint) - set(stored.values())), "a constant of the graph")
     if left := [name for name, reason in found.dropped.items() if reason == LEFT]:
         notes.append(f"Left behind, so the port is of the network alone: {some(brief(left))}.")
-    source = Source(label, checkpoint, model, names, dropped, assumed, notes, record, guesses=_sequentials(found))
+    source = _kind_of(model)(
+        label, checkpoint, model, names, dropped, assumed, notes, record, guesses=_sequentials(found)
+    )
     source.is_part = bool(left or options.choices.ema or options.choices.prefix or options.weights_only)
-    source.axes, source.adapter = axes, adapter
+    source.axes, source.adapter, source.leaves = axes, adapter, leave
     asked = [trait.name for trait in architecture.traits if trait.asked]
     source.unstated = [name for name in assumed if name in asked and name not in told]
     given = {**known.traits, **options.traits}

@@ -1,8 +1,8 @@
-"""What the user asks of a port."""
+"""What the user asks of a port, or of a verification."""
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 
 from porter.catalogue import files
 from porter.support.errors import PorterError
@@ -23,6 +23,8 @@ class PortRequest:
     force: bool = False
     into: str | None = None
     opset: int | None = None
+    #: For a GGUF file: the type of its matrices.
+    dtype: str | None = None
     #: Whether to measure what the stock class would make of the weights.
     try_stock: bool = True
     #: Whether the source's activations may come from the cache.
@@ -40,3 +42,19 @@ class PortRequest:
             raise PorterError("a reference brings its own input. Give --reference or --input, not both.")
         if not self.verify and (self.reference or self.inputs):
             raise PorterError("--reference and --input are for the proof, which --no-verify skips. Leave one out.")
+
+
+@dataclass(frozen=True)
+class VerifyRequest:
+    arch: str
+    checkpoint: files.PathLike
+    _: KW_ONLY
+    against: files.PathLike | None
+    reference: files.PathLike | None
+    from_: str | None
+    to: str | None
+    inputs: files.PathLike | None
+    options: Mapping[str, object] | None
+    tolerance: float | None
+    #: It multiplies the work of the hunt. With 0, only the given inputs are tried.
+    budget: float = 1

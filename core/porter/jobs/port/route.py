@@ -24,6 +24,7 @@ from porter.support.errors import PorterError, some, typed
 
 
 def no_match(registry: Registry, checkpoint: Checkpoint, label: str) -> PorterError:
+    checkpoint = checkpoint.dequantized()
     every = identifying.likenesses(registry, checkpoint, thorough=True)
     lines = [f"{label} matches no installed architecture"]
     if nearest := max(every, key=_share, default=None):
@@ -77,6 +78,7 @@ def port(
     options: Mapping[str, object] | None = None,
     into: str | None = None,
     opset: int | None = None,
+    dtype: str | None = None,
     tolerance: float | None = None,
     verify: bool = True,
     force: bool = False,
@@ -98,6 +100,7 @@ def port(
         force=force,
         into=into,
         opset=opset,
+        dtype=dtype,
         budget=factor_for(budget, only_given_inputs=only_given_inputs),
         layers=layers or {},
     )
@@ -118,7 +121,7 @@ def run(
     request.check()
     progress.say("Reading the source")
     if architecture is None:
-        architecture = _identified(registry, path)
+        architecture = identified(registry, path)
     checkpoint = None
     if path is not None and not lookup.is_entry(path):
         checkpoint = files.open_with(registry, path, lookup.companions(architecture))
@@ -161,7 +164,7 @@ def run(
         ) from None
 
 
-def _identified(registry: Registry, path: files.PathLike | None) -> Architecture:
+def identified(registry: Registry, path: files.PathLike | None) -> Architecture:
     if path is None:
         raise PorterError(
             "`port auto` finds the architecture of a file. Name one, or an architecture from `porter list`."

@@ -15,7 +15,7 @@ from porter.declare.inputs.images import in_words
 from porter.declare.model import Model
 from porter.declare.spellings import spelled
 from porter.formats import hashes
-from porter.formats.checkpoint import Array, Checkpoint
+from porter.formats.checkpoint import Array, Checkpoint, Tensor
 from porter.frameworks.builtin import FRAMEWORKS
 from porter.frameworks.framework import Framework, framework_of
 from porter.jobs.port import stock
@@ -67,6 +67,8 @@ class Source:
     unstated: list[str] = field(default_factory=list)
     #: A LoRA adapter, which is merged into `checkpoint`.
     adapter: "Adapter | None" = None
+    #: The globs of what the user named to leave behind.
+    leaves: tuple[str, ...] = ()
 
     def read(self, name: str) -> Array:
         return self.checkpoint[self.stored[name]]
@@ -179,6 +181,29 @@ class Source:
             as_options = " ".join(f"--option {key}={spelled(preprocess[key])}" for key in ("channels", "mean", "std"))
             found.append(f"trained on {in_words(preprocess)}; if not, change the values in {as_options}")
         return found
+
+
+class GgufSource(Source):
+    """A model that llama.cpp builds from the keys of its own file."""
+
+    # llama.cpp is no Python code, so the cache would not notice an upgrade.
+    is_cacheable = False
+
+    def fill(self, hosted: "Hosted") -> None:
+        if self.checkpoint.stands_alone:
+            hosted.open(self.checkpoint.path)
+            return
+        from porter.frameworks.llama_cpp import writing
+
+        tensors = {name: Tensor.of(values) for name, values in self.weights() if name not in expand(self.model).aliases}
+        writing.write(hosted.scratch / "source.gguf", self.model, tensors)
+        hosted.open(hosted.scratch / "source.gguf")
+
+    def own_model(self) -> None:
+        return None
+
+    def description(self) -> str:
+        return "the GGUF file itself, in llama.cpp and in float32"
 
 
 def note_for(model: Model, assumed: list[str]) -> str:

@@ -46,7 +46,7 @@ def is_wanted(model: Model, format_name: str) -> bool:
 
 def _stored(model: Model, path: Path, names: Mapping[str, str], axes: Mapping[str, int]) -> StoredWeights:
     tensors = {name: (names[name], shape) for name, shape in _shapes(model).items()}
-    return StoredWeights(path.absolute(), tensors, axes)
+    return StoredWeights(path.absolute(), tensors, axes, model.flavour.stacks)
 
 
 def of_source(source: Source) -> StoredWeights:

@@ -32,10 +32,30 @@ _NOT_DOWNLOADED = re.compile(rb"\Z|" + LFS_POINTER)
 _TIKTOKEN = re.compile(rb"[A-Za-z0-9+/]+=* \d+\r?\n")
 
 
+#: `--option leave` takes this for the tokenizer.
+NAME = "tokenizer"
+
+
+def is_left(source: "Source") -> bool:
+    return NAME in source.leaves
+
+
+def converted(source: "Source", flavour: Flavour) -> dict[str, str]:
+    """The text of the files that the flavour's folder gets for a tokenizer that lies inside the source's file."""
+    if not source.checkpoint.stands_alone or "tokenizer.json" not in flavour.carries or is_left(source):
+        return {}
+    from porter.formats import gguf_files
+    from porter.frameworks.llama_cpp import tokenizer_writer
+
+    return tokenizer_writer.files_for(gguf_files.contents(source.checkpoint.path))
+
+
 def carried(source: "Source", flavour: Flavour) -> dict[str, Path]:
     """The source's files that go into the flavour's folder, by the name that each has there."""
+    if not source.checkpoint.files or source.checkpoint.stands_alone:
+        return {}
     found = {}
-    for name, spellings in flavour.carries.items() if source.checkpoint.files else ():
+    for name, spellings in flavour.carries.items():
         beside = (source.checkpoint.path.with_name(spelling) for spelling in spellings)
         if path := next((path for path in beside if path.is_file()), None):
             _require_downloaded(path)
@@ -54,6 +74,8 @@ def left_behind(source: "Source", flavour: Flavour, taken: Mapping[str, Path]) -
     """Say if the port has no tokenizer that loads, and name the source's files that it has no place for."""
     if not source.checkpoint.files or not any(other.carries for other in source.model.architecture.flavours):
         return []
+    if source.checkpoint.stands_alone:
+        return ["The port has no tokenizer. Use the one that the model was trained with."]
     present = sorted(file for file in source.checkpoint.path.parent.iterdir() if FILES.fullmatch(file.name))
     notes = []
     if not _is_whole(taken, flavour):

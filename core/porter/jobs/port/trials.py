@@ -77,10 +77,17 @@ def confirmed_traits(proof: DeclaredProof, assumed: Collection[str]) -> set[str]
     for trait in model.architecture.traits:
         if trait.carried and trait.name in assumed:
             progress.say("Trying other values of the assumed traits")
-            others = (trial(proof, {trait.name: value}) for value in _other_values(trait, model.settings[trait.name]))
-            if all(other.ran and not other.agrees for other in others):
+            changes = [{trait.name: value} for value in _other_values(trait, model.settings[trait.name])]
+            changes = [change for change in changes if _can_exist(model.changed(**change))]
+            others = (trial(proof, change) for change in changes)
+            if changes and all(other.ran and not other.agrees for other in others):
                 found.add(trait.name)
     return found
+
+
+def _can_exist(model: Model) -> bool:
+    checks = (model.architecture.check, model.flavour.cannot)
+    return not any(check(model.settings) for check in checks if check)
 
 
 def _other_values(trait: Trait, value: float) -> list[object]:

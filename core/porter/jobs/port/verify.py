@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from porter.catalogue import files
@@ -11,12 +12,13 @@ from porter.declare.architecture import Architecture
 from porter.declare.flavour import Flavour
 from porter.declare.inputs.images import in_words
 from porter.declare.model import Model
-from porter.formats import onnx_weights
+from porter.formats import on_demand, onnx_weights
 from porter.formats.checkpoint import Checkpoint
 from porter.frameworks.framework import needs
-from porter.jobs.port import file_model, lookup, onnx_ports, recognition, stored_weights, trials
+from porter.jobs.port import file_model, gguf_text, lookup, onnx_ports, recognition, route, stored_weights, trials
 from porter.jobs.port.live_source import LiveSource
 from porter.jobs.port.options import Options, parse
+from porter.jobs.port.request import VerifyRequest
 from porter.jobs.port.source import Source
 from porter.mapping.recognise import Choices
 from porter.mapping.sample import released_settings
@@ -29,22 +31,6 @@ from porter.support import progress, requirements
 from porter.support.errors import PorterError
 from porter.verdict.report import Cause, Report
 from porter.verdict.standard import standard_for
-
-
-@dataclass(frozen=True)
-class VerifyRequest:
-    arch: str
-    checkpoint: files.PathLike
-    _: KW_ONLY
-    against: files.PathLike | None
-    reference: files.PathLike | None
-    from_: str | None
-    to: str | None
-    inputs: files.PathLike | None
-    options: Mapping[str, object] | None
-    tolerance: float | None
-    #: It multiplies the work of the hunt. With 0, only the given inputs are tried.
-    budget: float = 1
 
 
 @dataclass(frozen=True)
@@ -89,7 +75,14 @@ def run(registry: Registry, request: VerifyRequest) -> Report:
         raise PorterError("say what to verify against: either --against SOURCE or --reference R.npz.")
     if request.reference and request.inputs:
         raise PorterError("a reference brings its own input. Give --reference or --input, not both.")
-    architecture = registry.architecture(request.arch)
+    if (ported_file := _if_gguf(registry, request)) is not None:
+        from porter.jobs.port import gguf_verify
+
+        return gguf_verify.report_for(registry, request, ported_file)
+    if request.arch == route.AUTO:
+        architecture = route.identified(registry, request.checkpoint)
+    else:
+        architecture = registry.architecture(request.arch)
     standard = standard_for(request.tolerance, architecture.tolerance)
     progress.say("Reading the checkpoints")
     opened = _open(registry, architecture, request)
@@ -120,10 +113,21 @@ def run(registry: Registry, request: VerifyRequest) -> Report:
         audit = stored_weights.of_checkpoint(source, ported, target, trim=opened.trim) if source else None
         comparison = DeclaredComparison(oracle, target, trim=opened.trim, audit=audit)
         with prove(comparison, standard, budget=request.budget) as proof:
+            if source and source.checkpoint.stands_alone:
+                gguf_text.check_folder(proof.tally, source, ported.checkpoint.path.parent)
             cause = _preprocessing_cause(proof, ported.label)
             report = proof.report().explained(cause) if cause else trials.explained_report(proof)
     notes = [ported.how_it_ran(), *ported.notes, *report.notes, *target_notes]
     return replace(report, assumptions=source.assumptions() if source else [], notes=notes)
+
+
+def _if_gguf(registry: Registry, request: VerifyRequest) -> Checkpoint | None:
+    if request.arch != route.AUTO:
+        architecture = registry.architecture(request.arch)
+        if not any(flavour.gguf for flavour in architecture.flavours) and Path(request.checkpoint).suffix != ".gguf":
+            return None
+    checkpoint = files.open_with(registry, request.checkpoint)
+    return checkpoint if checkpoint.format == on_demand.GGUF.name else None
 
 
 def _state_other_preprocessing(source: Source, ported: Source) -> bool:

@@ -38,7 +38,7 @@ def report_loss(proof: "Proof[Any]", judge: Judge, precision: Precision) -> None
         )
         return
     comparison.check_loss(proof, tally.loss)
-    if not tally.is_refuted and tally.loss.error > proof.standard.broken:
+    if not tally.is_refuted and not comparison.may_lose_all and tally.loss.error > proof.standard.broken:
         tally.refute(*_breakdown(tally.loss))
 
 
