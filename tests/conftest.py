@@ -122,3 +122,9 @@ def _first_torch_lab(tmp_path_factory):
 @pytest.fixture
 def torch_lab(_first_torch_lab, tmp_path):
     return Lab(shutil.copytree(_first_torch_lab, tmp_path / "lab"))
+
+
+@pytest.fixture(scope="session")
+def llama_cpp():
+    if shutil.which("llama-results") is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("llama.cpp's programs are not on the PATH")

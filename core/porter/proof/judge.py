@@ -208,7 +208,12 @@ class Judge:
         of_kernels = min(standard.leeway_multiple * max(effects), standard.gross)
         self.kernel_rounding = max(self.kernel_rounding, of_kernels)
         rounding = max(of_kernels, standard.rounding_of_derived(0, listed(batch.inputs)[0].shape[-1]))
-        return [replace(pair, rounding=max(rounding, pair.rounding)) if pair.output else pair for pair in pairs]
+
+        def excused(pair: Pair) -> Pair:
+            size = 0 if pair.expected is None else float(np.linalg.norm(pair.expected)) / pair.expected.size**0.5
+            return replace(pair, rounding=max(rounding, pair.rounding), kernel_gap=of_kernels * size)
+
+        return [excused(pair) if pair.output else pair for pair in pairs]
 
     def _with_rounding_of_sums(self, pairs: list[Pair], batch: Batch, target: Side[Any] | None) -> list[Pair]:
         """A nudge leaves the rounding of a long sum as it is. On a derived input, the `target`'s sums count too."""

@@ -27,7 +27,7 @@ class Slice(NamedTuple):
         return f"index {self.position} of axis {self.axis} is off by {self.gap:.1e}{scale}{against}"
 
 
-def worst_slice(expected: Array, actual: Array, noise: Array | None, rounding: float, standard: "Standard") -> Slice:
+def worst_slice(expected: Array, actual: Array, noise: Array | None, rounding: float, standard: "Standard", allowed_gap: float = 0) -> Slice:
     """Find the slice that is furthest above its noise. The error of the two arrays must be finite."""
     negligible = max(standard.negligible, rounding)
     is_close = relative_error(expected, actual) <= standard.same_values
@@ -44,7 +44,7 @@ def worst_slice(expected: Array, actual: Array, noise: Array | None, rounding: f
     largest = float(size.max())
     may_be_sigmoid = expected.real.min() >= 0 and largest <= 1
     approximation = standard.sigmoid_error if may_be_sigmoid else standard.function_error * min(largest, 1)
-    least_gap = approximation if is_close else 0
+    least_gap = max(approximation if is_close else 0, allowed_gap)
     worst = _worst(np.abs(expected - actual), size, noise, least_gap, negligible, standard)
     if not are_probabilities:
         return worst

@@ -232,7 +232,7 @@ class WithinNoise(Standard):
             return self._judge_whole(pair)
         if np.array_equal(expected, actual):
             return Judgement()
-        worst = worst_slice(expected, actual, pair.noise, pair.rounding, self) if pair.output else None
+        worst = worst_slice(expected, actual, pair.noise, pair.rounding, self, pair.kernel_gap) if pair.output else None
         ratio = worst.ratio if worst else _error_over_noise(expected, actual, pair.noise)
         if not ratio:
             return Judgement()

@@ -101,7 +101,7 @@ def report_for(registry: Registry, source: Source, request: GgufRequest) -> Repo
         def limits_after(changes: Settings) -> dict[str, int]:
             return {name: steps for name, steps in header.limits({**settings, **changes}).items() if steps < context}
 
-        limits = {Limit(steps, name) for name, steps in {**limits_after({}), "context": int(context)}.items()}
+        limits = {Limit(int(context)), *(Limit(steps, name) for name, steps in limits_after({}).items())}
         vary = None
         if isinstance(oracle, LiveSource) and source.model.flavour.model:
             vary = partial(_varied, oracle, batches, limits)

@@ -95,7 +95,7 @@ def report_for(
         findings.objections += _of_embedding(runner, file, request.standard)
         batches = _given(request, exact.vocabulary) or text.batches(partial(_random_batches, exact.vocabulary), context)
         limits = _windows(config, context)
-        named = {Limit(int(steps), name) for name, steps in {**limits, "context": context}.items() if steps < math.inf}
+        named = {Limit(int(steps), name) for name, steps in {**limits, "": context}.items() if steps < math.inf}
         proof = GgufProof(
             LogitsOracle(_OwnClass(runner), lambda seen: seen, batches, named),
             file,
