@@ -367,6 +367,8 @@ def rounded_weights():
     exchanged = [quantized(table[[1, 0, *range(2, 256)]], 7).steps_from(table).max() for table in tables]
     yield "gross_steps", "", f"two exchanged rows in 4 bits {number(min(exchanged))}"
     yield "most_weight_error", number(max(relative_error(table, quantized(table, 7).values) for table in tables)), ""
+    for name in ("most_row_errors", "most_scale_share"):
+        yield name, "see gguf_rounding.py", ""
 
 
 def with_matrices(model, change):
@@ -431,7 +433,8 @@ def main():
     rows = {name: cells for name, *cells in found}
     print("| Field | Value | Right ports, or rounding | Faults |\n|---|---|---|---|")
     for field in fields(Standard):
-        print(f"| {field.name} | {field.default:.4g} | {' | '.join(rows[field.name])} |")
+        value = ", ".join(f"{one:.4g}" for one in np.atleast_1d(field.default))
+        print(f"| {field.name} | {value} | {' | '.join(rows[field.name])} |")
 
 
 if __name__ == "__main__":

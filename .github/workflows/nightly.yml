@@ -29,6 +29,11 @@ jobs:
           path: nightly/history.sqlite
           key: history-${{ github.run_id }}-${{ github.run_attempt }}
           restore-keys: history-
+      - name: Install the newest llama.cpp
+        run: |
+          conda create -q -y -p "$RUNNER_TEMP/llama.cpp" --override-channels -c conda-forge llama.cpp
+          mkdir "$RUNNER_TEMP/bin" && ln -s "$RUNNER_TEMP"/llama.cpp/bin/llama-* "$RUNNER_TEMP/bin"
+          echo "$RUNNER_TEMP/bin" >> "$GITHUB_PATH"
       - run: python -m pip install tox && python -m tox -e nightly
       - if: always()
         uses: actions/cache/save@v4
@@ -51,4 +56,9 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
+      - name: Install the newest llama.cpp
+        run: |
+          conda create -q -y -p "$RUNNER_TEMP/llama.cpp" --override-channels -c conda-forge llama.cpp
+          mkdir "$RUNNER_TEMP/bin" && ln -s "$RUNNER_TEMP"/llama.cpp/bin/llama-* "$RUNNER_TEMP/bin"
+          echo "$RUNNER_TEMP/bin" >> "$GITHUB_PATH"
       - run: python -m pip install tox && python -m tox -e lowest

@@ -169,8 +169,9 @@ class WrongTensors:
         factor = float(np.vdot(expected, actual)) / (float(np.vdot(expected, expected)) or 1)
         if not actual.any():
             return "weights-differ", f"{name} is all zeros"
-        if abs(factor - 1) > limit and _is_near(factor * expected, actual, limit):
-            return "weights-differ", f"{name} is {factor:.3g} times the source's"
+        if abs(factor - 1) > checked.error / 3 and _is_near(factor * expected, actual, limit):
+            digits = 2 if limit > self.standard.gross and abs(factor - 1) > self.standard.gross else 3
+            return "weights-differ", f"{name} is {round(factor, digits) or factor:.3g} times the source's"
         rows, count = checked.wrong_rows, expected.size // expected.shape[-1]
         beyond = f"from the source's by more than {self.file.tensors[name].kind.name} rounds"
         if len(rows) <= count / 10:

@@ -27,7 +27,9 @@ class Slice(NamedTuple):
         return f"index {self.position} of axis {self.axis} is off by {self.gap:.1e}{scale}{against}"
 
 
-def worst_slice(expected: Array, actual: Array, noise: Array | None, rounding: float, standard: "Standard", allowed_gap: float = 0) -> Slice:
+def worst_slice(
+    expected: Array, actual: Array, noise: Array | None, rounding: float, standard: "Standard", allowed_gap: float = 0
+) -> Slice:
     """Find the slice that is furthest above its noise. The error of the two arrays must be finite."""
     negligible = max(standard.negligible, rounding)
     is_close = relative_error(expected, actual) <= standard.same_values

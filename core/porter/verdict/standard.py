@@ -106,8 +106,12 @@ class Standard:
     #: Measured: 4-bit blocks are off by up to 0.098. One scale for a whole tensor with outliers can give 0.4.
     most_weight_error: float = 0.5
     #: The largest error of a row of a GGUF tensor, for types of 1 to 8 bits.
-    #: Measured: ROWS
-    most_row_errors: tuple[float, ...] = (0.85, 0.65, 0.42, 0.28, 0.15, 0.09, 0.04, 0.02)
+    #: Measured on SmolLM2: IQ2_XXS, which counts as 1 bit, reaches 0.84. Types of 2 to 6 bits reach 0.34, 0.21, 0.17,
+    #: 0.095 and 0.032, and Q8_0 0.012. Two exchanged rows of its embedding are off by at least 0.84.
+    most_row_errors: tuple[float, ...] = (0.95, 0.65, 0.42, 0.28, 0.15, 0.09, 0.04, 0.02)
+    #: The rows of a quantized GGUF tensor are scaled if that explains more than this share of their error.
+    #: Measured on SmolLM2: right tensors reach 0.08. A scale that is 6% low gives at least 0.39 from 4 bits on.
+    most_scale_share: float = 0.25
     #: Rounding that could not be taken out may move the outputs this many times as far as a simulated one does.
     #: Measured: real rounding moves them up to 1.2 times as far.
     leeway_multiple: float = 3

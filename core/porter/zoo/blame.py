@@ -22,7 +22,6 @@ def made(source: Source, plan: Plan, format_name: str) -> dict[str, str]:
     read = {name: source.checkpoint.tensors[stored] for name, stored in source.stored.items()}
     flavour = plan.target.flavour
     beside = dict(flavour.folder(plan.target.settings)) if flavour.folder else {}
-    beside |= flavour.gguf.of(plan.target.settings) if flavour.gguf else {}
     saved = list(map(flavour.saved_as or str, plan.shapes()))
     target = exported(plan.target) if format_name == onnx_weights.FORMAT.name else plan.target
     digests = {
@@ -35,6 +34,8 @@ def made(source: Source, plan: Plan, format_name: str) -> dict[str, str]:
 
 def _how_it_runs(model: Model, weights: str = "", format_name: str = "") -> list[object]:
     taps = {probe: [tap.at, tap.output, tap.before, tap.chunk] for probe, tap in model.taps().items()}
+    if header := model.flavour.gguf:
+        return [header.of(model.settings), taps]
     return [_structure(ast.parse(compose(model, weights, format_name))), taps]
 
 

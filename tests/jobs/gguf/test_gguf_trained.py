@@ -20,7 +20,6 @@ FAULTS = {
     "epsilon": ({"keys": {"llama.attention.layer_norm_rms_epsilon": 1e-6}}, "norm-epsilon", "is 1e-06"),
     "base too large": ({"keys": {"llama.rope.freq_base": 130000.0}}, "positions", "rope.freq_base is 130000"),
     "base too small": ({"keys": {"llama.rope.freq_base": 10000.0}}, "positions", "rope.freq_base is 10000"),
-    "attention scale": ({"keys": {"llama.attention.scale": 0.94 / 8}}, "attention", "attention.scale"),
     "unpermuted": (
         {"tensors": {"blk.17.attn_q.weight": unpermuted(9), "blk.17.attn_k.weight": unpermuted(3)}},
         "weights-permuted",
@@ -66,6 +65,14 @@ def test_a_fault_is_named(four_bits, fault):
     report = porter.verify("auto", edit(four_bits, **changes), against=SOURCE)
     assert (report.passed, report.cause.kind) == (False, kind), report.cause.message
     assert words in report.cause.message
+
+
+def test_an_attention_scale_that_is_six_percent_low_is_named(four_bits):
+    """A Llama's file has no key for the scale, so the fault is in its queries."""
+    queries = {f"blk.{number}.attn_q.weight": lambda rows: rows * 0.94 for number in range(30)}
+    scaled = edit(four_bits.with_name("f16.gguf"), "scaled.gguf", tensors=queries)
+    report = porter.verify("auto", quantize(scaled, "Q4_K_M"), against=SOURCE)
+    assert not report.passed and "attn_q.weight is 0.94 times the source's" in report.cause.message
 
 
 def test_a_checkpoint_that_differs_by_one_percent_is_named(four_bits):

@@ -20,8 +20,9 @@ nightly = partial(pytest.param, marks=pytest.mark.nightly)
 
 #: The larger blocks of llama.cpp need rows of 256 values.
 WIDE = {"hidden_size": 256, "intermediate_size": 256}
-TYPES = "F16 BF16 Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K_M Q5_K_M Q6_K IQ4_NL IQ4_XS IQ3_S TQ1_0 TQ2_0 Q1_0".split()
-WITH_IMPORTANCES = "Q4_0 Q4_K_M IQ3_XXS IQ2_M IQ2_XS IQ2_XXS IQ1_M IQ1_S".split()
+TYPES = ["F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K_M", "Q5_K_M", "Q6_K",
+         "IQ4_NL", "IQ4_XS", "IQ3_S", "TQ1_0", "TQ2_0", "Q1_0"]  # fmt: skip
+WITH_IMPORTANCES = ["Q4_0", "Q4_K_M", "IQ3_XXS", "IQ2_M", "IQ2_XS", "IQ2_XXS", "IQ1_M", "IQ1_S"]
 
 
 def written(model_type="llama", **changes):
@@ -87,7 +88,6 @@ def retyped(kinds):
 FAULTS = {
     "epsilon": ({"keys": {"llama.attention.layer_norm_rms_epsilon": 1e-6}}, "norm-epsilon", "is 1e-06"),
     "base": ({"keys": {"llama.rope.freq_base": 13000.0}}, "positions", "rope.freq_base is 13000"),
-    "scale": ({"keys": {"llama.attention.scale": 0.94 / 8}}, "attention", "attention.scale"),
     "missing key": ({"keys": {"llama.attention.head_count_kv": None}}, "does-not-run", "lacks llama.attention.head"),
     "unpermuted": ({"tensors": {"blk.1.attn_k.weight": unpermuted(2)}}, "weights-permuted", "other form of RoPE"),
     "unread rows": ({"tensors": {"token_embd.weight": exchanged(200, 201)}}, "weights-differ", "200, 201"),
@@ -96,7 +96,6 @@ FAULTS = {
     "unmarked": ({"keys": {"tokenizer.ggml.token_type": retyped}}, "tokenizer", "<|"),
     "end token": ({"keys": {"tokenizer.ggml.eos_token_id": 40}}, "tokenizer", "40"),
     "template": ({"keys": {"tokenizer.chat_template": lambda old: old.replace("|>\n", "|>")}}, "tokenizer", "template"),
-    "no template": ({"keys": {"tokenizer.chat_template": None}}, "tokenizer", "template"),
 }
 
 
@@ -106,8 +105,16 @@ def test_a_fault_under_four_bit_rounding_is_named(four_bits, fault):
     assert_cause(verified(edit(four_bits, **changes)), kind, words)
 
 
-def test_a_key_that_changes_nothing_is_no_fault(four_bits):
-    assert verified(edit(four_bits, keys={"llama.vocab_size": None, "llama.rope.scaling.type": "none"})).passed
+def test_an_attention_scale_that_is_six_percent_low_is_named(four_bits):
+    scaled = edit("whole.gguf", "scaled.gguf", tensors={"blk.1.attn_q.weight": lambda rows: rows * 0.94})
+    assert_cause(verified(quantize(scaled, "Q4_K_M")), "weights-differ", "blk.1.attn_q.weight is 0.94 times")
+
+
+def test_keys_that_change_nothing_are_no_fault(four_bits):
+    """llama.cpp reads no scale for a Llama, and its own template is ChatML, as the source's is."""
+    keys = {"llama.vocab_size": None, "llama.attention.scale": 0.5, "tokenizer.chat_template": None}
+    assert gap(edit("whole.gguf", keys=keys)) < 1e-4
+    assert verified(edit(four_bits, keys=keys)).passed
 
 
 @pytest.mark.parametrize("kind", ["Q4_K_M", "Q8_0", nightly("Q4_0"), nightly("F16")])
@@ -187,6 +194,7 @@ def test_a_damaged_file_gets_a_short_error(four_bits):
         verified("cut.gguf")
 
 
-def test_given_ids_of_any_length_are_judged(four_bits):
-    np.save("ids.npy", np.arange(1, 8)[None])
-    assert verified(four_bits, inputs="ids.npy").passed
+@pytest.mark.parametrize("length", [5, *(nightly(length) for length in (1, 2, 3, 6, 7))])
+def test_any_number_of_ids_is_judged_with_an_odd_vocabulary(length):
+    np.save("ids.npy", np.arange(length)[None] + 9)
+    assert verified(written(vocab_size=355), inputs="ids.npy").passed

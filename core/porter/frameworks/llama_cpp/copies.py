@@ -36,6 +36,8 @@ _EXACT = ("-ctk", "f32", "-ctv", "f32", "-fa", "off")
 _AS_IN_GENERATION = ("-ub", "16")
 #: llama.cpp rounds a context up to a multiple of this.
 _CONTEXT_STEP = 256
+#: llama-results can abort on other numbers of tokens, since it reserves no room to align its arrays.
+_LENGTH_STEP = 4
 _IMPLIED = {f"gemma2.{WINDOW}": 4096}
 #: The architectures that have a GELU, which llama.cpp looks up in a float16 table.
 _WITH_GELU = re.compile(r"gemma.*|gpt2|gptneox|gptj|starcoder2?|phi2|falcon|bloom|mpt|codeshell|grok")
@@ -162,10 +164,11 @@ class Copy:
         original = f"{self.file.architecture}.{ORIGINAL_CONTEXT}"
         if len(ids) <= self.limits().get(original, context) < context:
             arguments += ["--override-kv", f"{original}=int:{context}"]
-        read, logits = programs.results(self._path, "".join(f"{number};" for number in ids), arguments)
-        if not np.array_equal(read, ids):
+        padded = np.pad(ids, (0, -len(ids) % _LENGTH_STEP))
+        read, logits = programs.results(self._path, "".join(f"{number};" for number in padded), arguments)
+        if not np.array_equal(read, padded):
             raise RunFailed(f"it has only {self.vocabulary} tokens, and the input has the id {ids.max()}")
-        return logits
+        return logits[: len(ids)]
 
     @property
     def has_gelu_table(self) -> bool:

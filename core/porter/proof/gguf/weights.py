@@ -22,6 +22,7 @@ _REFITTED = ("Q4_0", "Q4_1", "Q5_0", "Q5_1")
 _QUANTIZED_BY_PACKAGE = ("TQ1_0", "TQ2_0", "MXFP4")
 #: A scale is a float16: this is its relative rounding twice over, and half of its smallest value.
 _SCALE_ROUNDING, _SMALLEST_SCALE = 2.0**-10, 2.0**-25
+_ROWS_OF_A_HEAD = 32
 
 
 class Fit(IntEnum):
@@ -50,7 +51,8 @@ def row_limit(kind: BlockType, standard: Standard) -> float:
     if kind.dtype:
         return 2 * 2.0 ** -{F16: 11, BF16: 8}.get(kind, 20)
     bits = int(re.findall(r"\d", kind.name)[0])
-    return standard.most_row_errors[bits - 1]
+    # The coarser IQ types give up the rows that their importance matrix calls unimportant.
+    return standard.most_row_errors[bits - 1 - kind.name.startswith(("IQ2", "IQ3"))]
 
 
 def check(expected: Tensor, stored: Encoded, standard: Standard, *, has_importances: bool = False) -> CheckedTensor:
@@ -77,7 +79,7 @@ def _of_band(
     requantized = (_through(original, kind) for original in _originals(right, kind))
     if kind.name in _QUANTIZED_BY_PACKAGE and any(np.array_equal(values, found) for values in requantized):
         return Fit.ROUNDED, no_rows
-    wrong = _far_rows(right, found, kind, standard)
+    wrong = _far_rows(right, found, kind, standard) | (scale_ratios(right, found) > standard.most_scale_share)
     if wrong.any():
         return Fit.WRONG, wrong
     if kind.name not in _GRIDS:
@@ -138,6 +140,23 @@ def _far_rows(right: Array, found: Array, kind: BlockType, standard: Standard) -
         of_block = min(standard.gross_steps * limit, 1 - standard.gross)
         wrong |= _exceed(right, found, kind.values, of_block, kind).reshape(len(right), -1).any(1)
     return wrong
+
+
+def scale_ratios(right: Array, found: Array) -> Array:
+    """For each row: how far the rows around it are scaled, as a share of their error. Rounding scales hardly at all."""
+    starts = np.arange(0, max(len(right) - _ROWS_OF_A_HEAD + 1, 1), _ROWS_OF_A_HEAD)
+
+    def summed(first: Array, second: Array) -> Array:
+        return np.add.reduceat(np.einsum("ij,ij->i", first, second).astype(np.float64), starts)
+
+    gaps, signs, counts = found - right, np.sign(right), np.diff(starts, append=len(right))
+    errors = np.sqrt(summed(gaps, gaps) / summed(right, right))
+    # One clipped outlier can move the first estimate, and values that round to zero the second.
+    by_squares, by_sizes = summed(gaps, right) / summed(right, right), summed(gaps, signs) / summed(right, signs)
+    scaled = np.where(by_squares * by_sizes > 0, np.minimum(np.abs(by_squares), np.abs(by_sizes)), 0)
+    # The best rounding shrinks by the square of its error, and a few values differ by chance.
+    explained = errors**2 + 4 * errors / np.sqrt(counts * right.shape[1]) + 2.0**-8
+    return np.repeat(np.nan_to_num((scaled - explained) / errors, neginf=0), counts)
 
 
 class _Steps:
