@@ -218,7 +218,7 @@ def flatten_scores(draft):
 def overwrite(name, offset, data):
     def finish(path):
         start = next(tensor.data_offset for tensor in gguf.GGUFReader(path).tensors if tensor.name == name)
-        with open(path, "r+b") as file:
+        with Path(path).open("r+b") as file:
             file.seek(start + offset)
             file.write(data)
 

@@ -97,7 +97,7 @@ def server(path):
             return json.load(connection.getresponse())
 
     settings = f"--host 127.0.0.1 --port {port} -c 256 -np 1 -t 1 -dev none -fit off --no-warmup --jinja -v".split()
-    with open("server.log", "wb") as log:
+    with Path("server.log").open("wb") as log:
         process = subprocess.Popen(["llama-server", "-m", path, *settings], stdout=log, stderr=log)
     try:
         for _ in range(600):
