@@ -15,8 +15,8 @@ from porter.formats.checkpoint import Tensor
 from porter.formats.gguf_blocks import Encoded
 from porter.formats.gguf_files import Gguf
 from porter.proof.gguf import weights
-from porter.proof.gguf.comparison import Change, Sides
-from porter.proof.gguf.weights import CheckedTensor, Fit
+from porter.proof.gguf.comparison import Sides, Variation
+from porter.proof.gguf.weights import CheckedTensor, Fidelity
 from porter.support.arrays import Array, only
 from porter.support.errors import some
 from porter.verdict.report import Cause
@@ -32,7 +32,7 @@ _SEARCHED_ROWS = 16
 class Suspect:
     """A way in which the file differs from one that porter would write, and the change that undoes it."""
 
-    change: Change
+    change: Variation
     kind: str
     finding: str
     at: str
@@ -65,7 +65,7 @@ def of_keys(file: Gguf, expected: Mapping[str, Any], *, is_complete: bool) -> It
         else:
             finding = f"{key} is {_shown(found)}, but the source's is {_shown(right)}"
         kind = next((kind for pattern, kind in _KINDS_OF_KEYS.items() if re.search(pattern, key)), "operation")
-        yield Suspect(Change(keys={key: right}), kind, finding, key)
+        yield Suspect(Variation(keys={key: right}), kind, finding, key)
 
 
 def of_rope_tensor(name: str, expected: Tensor | None, is_stored: bool) -> Suspect:
@@ -74,14 +74,14 @@ def of_rope_tensor(name: str, expected: Tensor | None, is_stored: bool) -> Suspe
         finding = f"the file scales RoPE by {name}, and the source does not"
     elif not is_stored:
         finding = f"the file lacks {name}, and so the source's scaling of RoPE"
-    return Suspect(Change(tensors={name: Encoded.of(expected) if expected else None}), "positions", finding, name)
+    return Suspect(Variation(tensors={name: Encoded.of(expected) if expected else None}), "positions", finding, name)
 
 
 def smallest_mend(sides: Sides, suspects: Sequence[Suspect], batch: Batch, error: float) -> list[Suspect]:
     """The suspects whose changes together make the models agree, leaving out those that are not needed for that."""
 
     def mends(chosen: Sequence[Suspect]) -> bool:
-        return bool(chosen) and sides.agree(reduce(Change.__or__, (one.change for one in chosen)), batch, error)
+        return bool(chosen) and sides.agree(reduce(Variation.__or__, (one.change for one in chosen)), batch, error)
 
     needed = list(suspects)
     if not mends(needed):
@@ -128,7 +128,7 @@ class WrongTensors:
         if len(self.names) > 1:
             finding += f". It is one of {len(self.names)} tensors that differ"
         right = {name: Encoded.of(self.expected[name]) if name in self.expected else None for name in self.names}
-        return Suspect(Change(tensors=right), kind, finding, name)
+        return Suspect(Variation(tensors=right), kind, finding, name)
 
     def _relation(self, name: str) -> tuple[str, str]:
         if name not in self.file.tensors:
@@ -155,7 +155,7 @@ class WrongTensors:
     def _holds(self, stored: Encoded, tensor: Tensor) -> bool:
         if not _is_near(next(gguf_blocks.bands_of(tensor)), next(stored.bands()), self._limit(stored)):
             return False
-        return weights.check(tensor, stored, self.standard).fit < Fit.WRONG
+        return weights.check(tensor, stored, self.standard).fit < Fidelity.WRONG
 
     def _by_values(self, name: str, expected: Array, actual: Array) -> tuple[str, str]:
         checked, limit = self.checked[name], self._limit(self.file.tensors[name])

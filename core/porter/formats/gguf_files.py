@@ -28,7 +28,7 @@ _LONGEST_LIST = 1024
 _PART = re.compile(r"(?i)(.*)-\d{5}-of-\d{5}(\.gguf)")
 
 
-class Entry(NamedTuple):
+class KeyValue(NamedTuple):
     """A value in a file's metadata, with the code of its type, and for a list, that of its items."""
 
     value: Any
@@ -40,7 +40,7 @@ class Entry(NamedTuple):
 class Gguf:
     """All that a file holds, as it is stored."""
 
-    keys: Mapping[str, Entry]
+    keys: Mapping[str, KeyValue]
     tensors: Mapping[str, Encoded]
 
     def get(self, key: str, default: Any = None) -> Any:
@@ -51,7 +51,7 @@ class Gguf:
         return str(self.get(ARCHITECTURE))
 
 
-class _Place(NamedTuple):
+class _Stored(NamedTuple):
     span: Span
     shape: Shape
     code: int
@@ -62,8 +62,8 @@ class _Place(NamedTuple):
 
 
 class _Header(NamedTuple):
-    keys: dict[str, Entry]
-    places: dict[str, _Place]
+    keys: dict[str, KeyValue]
+    places: dict[str, _Stored]
     #: The bytes that belong to no tensor, by what to call them.
     unclaimed: list[str]
     files: list[Path]
@@ -114,7 +114,7 @@ def _read_all_parts(path: Path, longest_list: int) -> _Header:
         companion(path, f"{named[1]}-{number + 1:05d}-of-{count:05d}{named[2]}", "its part") for number in range(count)
     ]
     parts = [_read_one(file, longest_list) for file in files]
-    places: dict[str, _Place] = {}
+    places: dict[str, _Stored] = {}
     for number, part in enumerate(parts):
         is_in_place = "split.no" in part.keys and part.keys["split.no"].value == number
         if not is_in_place or not places.keys().isdisjoint(part.places):
@@ -144,7 +144,7 @@ def _read_one(path: Path, longest_list: int) -> _Header:
         if alignment <= 0 or alignment & (alignment - 1):
             raise Damaged(f"its alignment of {alignment} is no power of two")
         start = _aligned(cursor.position, alignment)
-    places: dict[str, _Place] = {}
+    places: dict[str, _Stored] = {}
     end = unclaimed = 0
     for name, shape, code, offset in sorted(table, key=lambda row: row[3]):
         size = math.prod(shape) // TYPES[code].values * TYPES[code].size if code in TYPES else 0
@@ -153,7 +153,7 @@ def _read_one(path: Path, longest_list: int) -> _Header:
         if size:
             unclaimed += max(offset - _aligned(end, alignment), 0)
             end = offset + size
-        places[name] = _Place(Span(file, start + offset if size else 0, size), shape, code, cursor.order)
+        places[name] = _Stored(Span(file, start + offset if size else 0, size), shape, code, cursor.order)
     unclaimed += max(file.size - start - _aligned(end, alignment), 0)
     # A type that is not known has no known size either.
     has_unclaimed = unclaimed and all(code in TYPES for _, _, code, _ in table)
@@ -168,24 +168,26 @@ def _string(cursor: Cursor) -> str:
     return cursor.take(cursor.number("Q")).decode(errors="backslashreplace")
 
 
-def _value(cursor: Cursor, kind: int, longest_list: int, depth: int = 0) -> Entry:
+def _value(cursor: Cursor, kind: int, longest_list: int, depth: int = 0) -> KeyValue:
     if kind in _NUMBERS:
-        return Entry(cursor.number(_NUMBERS[kind]), kind)
+        return KeyValue(cursor.number(_NUMBERS[kind]), kind)
     if kind == _STRING:
-        return Entry(_string(cursor), kind)
+        return KeyValue(_string(cursor), kind)
     if kind != _LIST:
         raise Damaged(f"its metadata has a value of the unknown type {kind}")
     if depth > MAX_NESTING:
         raise OverLimit(f"its lists are nested more than {MAX_NESTING} deep")
     inner, count = cursor.number("I"), cursor.number("Q")
     if count <= longest_list:
-        return Entry([_value(cursor, inner, longest_list, depth + 1).value for _ in cursor.count(count)], kind, inner)
+        return KeyValue(
+            [_value(cursor, inner, longest_list, depth + 1).value for _ in cursor.count(count)], kind, inner
+        )
     if inner in _NUMBERS:
         cursor.skip(count * struct.calcsize("<" + _NUMBERS[inner]))
     else:
         for _ in cursor.count(count):
             _value(cursor, inner, longest_list, depth + 1)
-    return Entry(f"(a list of {count:,} values, not read)", _STRING)
+    return KeyValue(f"(a list of {count:,} values, not read)", _STRING)
 
 
 def _table_row(cursor: Cursor) -> tuple[str, Shape, int, int]:
@@ -195,7 +197,7 @@ def _table_row(cursor: Cursor) -> tuple[str, Shape, int, int]:
     return name, checked_shape(reversed(sizes)), cursor.number("I"), cursor.number("Q")
 
 
-def _tensor(place: _Place) -> Tensor | Unreadable:
+def _tensor(place: _Stored) -> Tensor | Unreadable:
     span, shape, code, order = place
     if code not in TYPES or not TYPES[code].dtype:
         return Unreadable(f"quantized tensor of type {TYPES[code].name if code in TYPES else code}")

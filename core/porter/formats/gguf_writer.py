@@ -9,29 +9,29 @@ import gguf
 import numpy as np
 
 from porter.formats.gguf_blocks import CODES, Encoded
-from porter.formats.gguf_files import ARCHITECTURE, Entry
+from porter.formats.gguf_files import ARCHITECTURE, KeyValue
 
 _KINDS = gguf.GGUFValueType
 _OF_ONE = {bool: _KINDS.BOOL, int: _KINDS.UINT32, float: _KINDS.FLOAT32, str: _KINDS.STRING}
 _IN_LISTS = _OF_ONE | {int: _KINDS.INT32}
 
 
-def entries(values: Mapping[str, Any]) -> dict[str, Entry]:
+def entries(values: Mapping[str, Any]) -> dict[str, KeyValue]:
     """Give each value the type in which llama.cpp expects such a value."""
     return {
-        key: Entry(value, _KINDS.ARRAY, _IN_LISTS[type(value[0])])
+        key: KeyValue(value, _KINDS.ARRAY, _IN_LISTS[type(value[0])])
         if isinstance(value, list)
-        else Entry(value, _OF_ONE[type(value)])
+        else KeyValue(value, _OF_ONE[type(value)])
         for key, value in values.items()
     }
 
 
-def of_part(number: int, count: int, tensors: int) -> dict[str, Entry]:
+def of_part(number: int, count: int, tensors: int) -> dict[str, KeyValue]:
     """The keys that make a file one part of a model that has this many `tensors` in all."""
     return {
-        "split.no": Entry(number, _KINDS.UINT16),
-        "split.count": Entry(count, _KINDS.UINT16),
-        "split.tensors.count": Entry(tensors, _KINDS.INT32),
+        "split.no": KeyValue(number, _KINDS.UINT16),
+        "split.count": KeyValue(count, _KINDS.UINT16),
+        "split.tensors.count": KeyValue(tensors, _KINDS.INT32),
     }
 
 
@@ -47,7 +47,7 @@ class _Streamed:
             file.write(chunk.data)
 
 
-def write(path: Path, keys: Mapping[str, Entry], tensors: Mapping[str, Encoded]) -> None:
+def write(path: Path, keys: Mapping[str, KeyValue], tensors: Mapping[str, Encoded]) -> None:
     with closing(gguf.GGUFWriter(path, keys[ARCHITECTURE].value)) as writer:
         for key, entry in keys.items():
             # The package cannot write an empty list, which means the same as no key.

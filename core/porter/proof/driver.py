@@ -406,7 +406,9 @@ class Proof(Generic[Studied]):
         if self._rejected_by_target:
             self.tally.notes.append(f"Only the source runs on {'; '.join(self._rejected_by_target.values())}.")
         if (allowed := self._judge.kernel_rounding) > self.standard.tolerance:
-            self.tally.notes.append(f"One runtime always rounds to 16 bits inside, so errors up to {allowed:.1e} pass.")
+            self.tally.notes.append(
+                f"One runtime rounds further than float32 must, so errors up to {allowed:.1e} pass."
+            )
         self.tally.notes += self._oracle.notes
         if widened and not self.comparison.precision:
             self.tally.notes.append(f"The {' and the '.join(widened)} ran widened from 16 bits to float32.")

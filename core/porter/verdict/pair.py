@@ -57,7 +57,7 @@ class Pair:
     noise: Array | None = None
     #: The relative rounding of long sums and far positions, which the noise does not show.
     rounding: float = 0.0
-    #: The absolute rounding of a runtime's 16-bit kernels, which moves small values as far as large ones.
+    #: The absolute rounding of a runtime's own kernels, which moves small values as far as large ones.
     kernel_gap: float = 0.0
     #: The relative rounding that small steps of the input showed in the source, where that was measured.
     jitter: float = 0.0

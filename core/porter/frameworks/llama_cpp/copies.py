@@ -20,7 +20,7 @@ import numpy as np
 from porter.formats import gguf_writer
 from porter.formats.checkpoint import Tensor
 from porter.formats.gguf_blocks import Encoded
-from porter.formats.gguf_files import ARCHITECTURE, Entry, Gguf
+from porter.formats.gguf_files import ARCHITECTURE, Gguf, KeyValue
 from porter.frameworks.llama_cpp import programs
 from porter.running.calling import RunFailed
 from porter.support import progress
@@ -41,7 +41,8 @@ _LENGTH_STEP = 4
 _IMPLIED = {f"gemma2.{WINDOW}": 4096}
 #: The architectures that have a GELU, which llama.cpp looks up in a float16 table.
 _WITH_GELU = re.compile(r"gemma.*|gpt2|gptneox|gptj|starcoder2?|phi2|falcon|bloom|mpt|codeshell|grok")
-_FLOAT16_UNIT = 2.0**-11
+_FLOAT16_UNIT, _FLOAT32_UNIT = 2.0**-11, 2.0**-23
+_USUAL_BASE, _USUAL_HEAD = 10000.0, 128
 _NOT_COPIED = ("tokenizer.", "general.", "split.", "quantize.")
 _SPARE_BYTES = 256 << 20
 
@@ -65,7 +66,7 @@ def room_for(file: Gguf) -> int:
 class _SecondPart:
     """It is written when it is first needed, and removed with the last copy that shares it."""
 
-    def __init__(self, architecture: Entry, tensors: Mapping[str, Encoded]) -> None:
+    def __init__(self, architecture: KeyValue, tensors: Mapping[str, Encoded]) -> None:
         self.tensors = tensors
         self._architecture = architecture
         self._numbers = itertools.count()
@@ -176,19 +177,27 @@ class Copy:
 
     @cached_property
     def _rounded_otherwise(self) -> Self:
-        """The input of each MLP is moved as far as the table's rounding moves it."""
+        return self.varied(self._moved_base(), self._moved_norms() if self.has_gelu_table else {})
+
+    def _moved_base(self) -> dict[str, float]:
+        """llama.cpp gets each rotary angle from the one before, so each is one rounding further off."""
+        base, width = self.own("rope.freq_base", _USUAL_BASE), self.own("rope.dimension_count", _USUAL_HEAD)
+        if type(base) is not float or type(width) is not int:
+            return {}
+        return {f"{self.file.architecture}.rope.freq_base": base * (1 + width / 2 * _FLOAT32_UNIT)}
+
+    def _moved_norms(self) -> dict[str, Encoded]:
+        """The input of each MLP is moved as far as the rounding of GELU's table moves it."""
         norms = [name for name in self.file.tensors if re.fullmatch(r"blk\..*norm\.weight", name)]
         generator, moved = np.random.default_rng(0), {}
         for name in [name for name in norms if ".ffn_norm." in name] or norms:
             values = self.file.tensors[name].in_float32().read()
             factors = 1 + generator.uniform(-_FLOAT16_UNIT, _FLOAT16_UNIT, values.shape)
             moved[name] = Encoded.of(Tensor.of((values * factors).astype(np.float32)))
-        return self.varied({}, moved)
+        return moved
 
-    def table_rounding(self, ids: Array, logits: Array) -> float:
-        """How far the float16 table of GELU can move the worst position of these logits. 0 without such a table."""
-        if not self.has_gelu_table:
-            return 0.0
+    def kernel_rounding(self, ids: Array, logits: Array) -> float:
+        """How far llama.cpp's own rounding can move the worst position of these logits."""
         moved = self._rounded_otherwise.logits(ids)
         moved -= logits
         return float(np.nan_to_num(position_norms(moved) / position_norms(logits), posinf=0).max())

@@ -35,7 +35,7 @@ class LlamaCppRunner(Runner):
 
     def kernel_rounding(self, inputs: Inputs) -> float:
         ids = only(inputs)
-        return self.copy.table_rounding(ids, self.logits(ids)) if self.copy.has_gelu_table else 0.0
+        return self.copy.kernel_rounding(ids, self.logits(ids))
 
     def trace(self, inputs: Inputs, weights: Weights | None = None, *, inner: bool = True) -> Trace:
         raise NotSupported("llama.cpp's programs show only the logits")

@@ -29,8 +29,8 @@ from porter.proof import cases
 from porter.proof.comparison import Batches
 from porter.proof.declared import FlavourOracle, Observations
 from porter.proof.gguf import weights
-from porter.proof.gguf.comparison import LOGITS, Change, LogitsOracle
-from porter.proof.gguf.weights import CheckedTensor, Fit
+from porter.proof.gguf.comparison import LOGITS, LogitsOracle, Variation
+from porter.proof.gguf.weights import CheckedTensor, Fidelity
 from porter.proof.hosted import Values
 from porter.proof.observation import Observation
 from porter.running.survey import Limit
@@ -95,7 +95,7 @@ def report_for(registry: Registry, source: Source, request: GgufRequest) -> Repo
             finding = message
             if steps := header.limits(settings).get(name):
                 finding += f". For inputs of up to {steps:,} tokens, port it with --option context={steps}"
-            findings.departures.append(Suspect(Change({name: value}), causes.get(name, "positions"), finding, name))
+            findings.departures.append(Suspect(Variation({name: value}), causes.get(name, "positions"), finding, name))
         findings.notes += _notes_on_context(exact, settings["context"])
 
         def limits_after(changes: Settings) -> dict[str, int]:
@@ -117,7 +117,7 @@ def report_for(registry: Registry, source: Source, request: GgufRequest) -> Repo
             context=context,
             vary_source=vary,
             limits_after=limits_after,
-            without_choices=Change(choices, dict(other_keys)) if choices and vary else None,
+            without_choices=Variation(choices, dict(other_keys)) if choices and vary else None,
         )
         return proof.report()
 
@@ -154,7 +154,7 @@ class _Tensors:
         """The file in float32, with the source's values for each tensor that is their rounding."""
         stored, expected = self._file.tensors, self._expected
         checked = self._checked()
-        right = {name for name, result in checked.items() if result.fit < Fit.WRONG}
+        right = {name for name, result in checked.items() if result.fit < Fidelity.WRONG}
         wrong = [name for name in {**expected, **stored} if name not in right]
         of_rope = [name for name in wrong if name in self._derived]
         findings.keys += [diagnosis.of_rope_tensor(name, expected.get(name), name in stored) for name in of_rope]

@@ -18,8 +18,8 @@ from porter.formats.gguf_blocks import BF16, F16, F32
 from porter.formats.gguf_files import Gguf
 from porter.frameworks.llama_cpp.copies import EMBEDDING, Copy
 from porter.proof.driver import Proof, prove
-from porter.proof.gguf.comparison import Change, GgufComparison, InLlamaCpp, LogitsOracle, Sides
-from porter.proof.gguf.weights import Fit
+from porter.proof.gguf.comparison import GgufComparison, InLlamaCpp, LogitsOracle, Sides, Variation
+from porter.proof.gguf.weights import Fidelity
 from porter.running.calling import RunFailed
 from porter.running.rounding import Precision, coarsest
 from porter.support import progress
@@ -42,7 +42,7 @@ class Findings:
     """What is known about a file before it runs."""
 
     #: How each tensor fits that is not wrong.
-    fits: Mapping[str, Fit] = field(default_factory=dict)
+    fits: Mapping[str, Fidelity] = field(default_factory=dict)
     wrong: WrongTensors | None = None
     #: Its keys that differ from those that the source calls for. Many such differences are harmless.
     keys: list[Suspect] = field(default_factory=list)
@@ -67,14 +67,14 @@ class GgufProof:
     context: float
     vary_source: Callable[[Settings], LogitsOracle] | None = None
     limits_after: Callable[[Settings], Mapping[str, int]] = lambda _: {}
-    without_choices: Change | None = None
+    without_choices: Variation | None = None
 
     @cached_property
     def _precision(self) -> Precision | None:
         floats = {F32: None, F16: Precision.FLOAT16, BF16: Precision.BFLOAT16}
         stored = coarsest(floats.get(tensor.kind, Precision.QUANTIZED) for tensor in self.file.tensors.values())
         # A float32 file may have been made from one in 16 bits.
-        return stored or (Precision.BFLOAT16 if Fit.ROUNDED in self.findings.fits.values() else None)
+        return stored or (Precision.BFLOAT16 if Fidelity.ROUNDED in self.findings.fits.values() else None)
 
     @cached_property
     def _sides(self) -> Sides:
@@ -155,7 +155,7 @@ class GgufProof:
             self._check_limits(proof)
         for cause, at in findings.objections:
             tally.refute(cause, at)
-        if unclear := [name for name, fit in findings.fits.items() if fit is Fit.UNCLEAR]:
+        if unclear := [name for name, fit in findings.fits.items() if fit is Fidelity.UNCLEAR]:
             tally.doubt(
                 f"{some(unclear, 3)} lie near the source's, but some of their values are not those that the source's "
                 "round to. So the file was made from another checkpoint, such as a fine-tuned one, or quantized twice. "
@@ -221,14 +221,14 @@ class GgufProof:
 
     def _on_weights(self) -> Iterator[str]:
         counts = Counter(self.findings.fits.values())
-        if not counts or self.findings.wrong or Fit.UNCLEAR in counts:
+        if not counts or self.findings.wrong or Fidelity.UNCLEAR in counts:
             return
         kinds = Counter(self.file.tensors[name].kind.name for name in self.findings.fits)
         types = ", ".join(f"{count} {kind}" for kind, count in kinds.most_common())
-        if counts[Fit.NEAR]:
+        if near := counts[Fidelity.NEAR]:
             yield (
-                f"The tensors ({types}) are the source's, but {counts[Fit.NEAR]} of them only within their rounding. "
+                f"The tensors ({types}) are the source's, but {near} of them only within their rounding. "
                 "In those, a slightly different checkpoint would not show."
             )
         else:
-            yield f"The tensors ({types}) are exactly the source's{', rounded' if counts[Fit.ROUNDED] else ''}."
+            yield f"The tensors ({types}) are exactly the source's{', rounded' if counts[Fidelity.ROUNDED] else ''}."

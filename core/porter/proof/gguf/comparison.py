@@ -41,14 +41,14 @@ _TOKENS_FOR_A_TIE = 32
 
 
 @dataclass(frozen=True)
-class Answer:
+class SourceLogits:
     """The source's logits, and the batch that it gave them for."""
 
     batch: Batch
     logits: Observation
 
 
-class LogitsOracle(Oracle[Answer]):
+class LogitsOracle(Oracle[SourceLogits]):
     """Any source, as far as its logits go."""
 
     def __init__(
@@ -59,7 +59,7 @@ class LogitsOracle(Oracle[Answer]):
         self._batches = batches
         self.limits = limits
         self.is_live = side.is_live
-        self._latest: Answer | None = None
+        self._latest: SourceLogits | None = None
 
     def batches(self) -> Iterator[Batch]:
         return self._batches()
@@ -81,13 +81,13 @@ class LogitsOracle(Oracle[Answer]):
     def kernel_rounding(self, batch: Batch) -> float | None:
         return self._side.kernel_rounding(batch)
 
-    def start(self, batch: Batch, look: Look) -> Pending[Answer]:
+    def start(self, batch: Batch, look: Look) -> Pending[SourceLogits]:
         if (latest := self._latest) and latest.batch is batch:
             return lambda: latest
         run = self._side.start(batch, Look.OUTPUTS)
 
-        def answer() -> Answer:
-            found = Answer(batch, self._pick(run()))
+        def answer() -> SourceLogits:
+            found = SourceLogits(batch, self._pick(run()))
             self._latest = self._latest if batch.nudge else found
             return found
 
@@ -128,15 +128,15 @@ class InLlamaCpp(Side[Array]):
 
 
 @dataclass(frozen=True)
-class Change:
+class Variation:
     """Other settings for the source, and other keys and tensors for the file. None removes one of those."""
 
     settings: Settings = field(default_factory=dict)
     keys: Mapping[str, Any] = field(default_factory=dict)
     tensors: Mapping[str, Encoded | None] = field(default_factory=dict)
 
-    def __or__(self, other: "Change") -> "Change":
-        return Change(
+    def __or__(self, other: "Variation") -> "Variation":
+        return Variation(
             {**self.settings, **other.settings}, {**self.keys, **other.keys}, {**self.tensors, **other.tensors}
         )
 
@@ -155,7 +155,7 @@ class Sides:
     #: For each limit that is too far to reach, a small one to take its place in both models.
     shortened: Mapping[int, int] = field(default_factory=dict)
 
-    def changed(self, change: Change) -> tuple[LogitsOracle, InLlamaCpp]:
+    def changed(self, change: Variation) -> tuple[LogitsOracle, InLlamaCpp]:
         settings, copy = dict(change.settings), self.target.exact.copy.varied(change.keys, change.tensors)
         if self.shortened:
             settings |= _mapped(self.limits_after(settings), self.shortened)
@@ -163,7 +163,7 @@ class Sides:
         source = self.vary_source(settings) if settings and self.vary_source else self.source
         return source, self.target if copy is self.target.exact.copy else InLlamaCpp(copy)
 
-    def agree(self, change: Change, batch: Batch, error_before: float = math.inf) -> bool:
+    def agree(self, change: Variation, batch: Batch, error_before: float = math.inf) -> bool:
         """Whether the two agree on this batch after the change, and far better than before it."""
         source, target = self.changed(change)
         try:
@@ -192,7 +192,7 @@ def _pair(expected: Observation, actual: Array, *, whole: bool = False) -> Pair:
     return Pair(LOGITS, expected.name, LOGITS, *expected.beside(actual), output=True)
 
 
-class GgufComparison(Comparison[Answer, Array]):
+class GgufComparison(Comparison[SourceLogits, Array]):
     oracle: LogitsOracle
     target: InLlamaCpp
     always_inside = False
@@ -205,13 +205,13 @@ class GgufComparison(Comparison[Answer, Array]):
         *,
         context: float = math.inf,
         precision: Precision | None = None,
-        without_choices: Change | None = None,
+        without_choices: Variation | None = None,
         budget: float = 1,
         batches: Batches | None = None,
         further_checks: Sequence[Callable[[Proof[Any]], None]] = (),
     ) -> None:
         """No input is longer than the `context`. After the change `without_choices`, every token uses all experts."""
-        super().__init__(*sides.changed(Change()))
+        super().__init__(*sides.changed(Variation()))
         if batches:
             self.oracle = self.oracle.with_batches(batches)
         self.sides = sides
@@ -224,7 +224,7 @@ class GgufComparison(Comparison[Answer, Array]):
         #: By the ids of a sample, the number of its positions that agree, and whether a tipped choice follows them.
         self._agreeing: dict[bytes, tuple[int, bool]] = {}
 
-    def pairs(self, expected: Answer, actual: Array, look: Look) -> list[Pair]:
+    def pairs(self, expected: SourceLogits, actual: Array, look: Look) -> list[Pair]:
         pair = _pair(expected.logits, actual, whole=not self.target.is_widened)
         is_whole_run = (
             pair.expected is not None and pair.actual is not None and pair.expected.shape == pair.actual.shape
@@ -233,7 +233,7 @@ class GgufComparison(Comparison[Answer, Array]):
             return [self._up_to_tipped_choices(pair, expected.batch, self._without_choices)]
         return [pair]
 
-    def _up_to_tipped_choices(self, pair: Pair, batch: Batch, without_choices: Change) -> Pair:
+    def _up_to_tipped_choices(self, pair: Pair, batch: Batch, without_choices: Variation) -> Pair:
         """Where two experts tie, the models may choose differently, and every later position then differs."""
         assert pair.expected is not None and pair.actual is not None
         ids, standard = only(batch.inputs), self.sides.standard

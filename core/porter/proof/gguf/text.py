@@ -264,13 +264,17 @@ class TextCheck:
             return
         names = ["model", "pre", "add_bos_token", "add_eos_token", "add_space_prefix"]
         names += ["bos_token_id"] if right[f"{PREFIX}add_bos_token"] else []
-        for key in (PREFIX + name for name in names if PREFIX + name in right):
-            if file.get(key, right[key] and None) != right[key]:
+        has_scores = f"{PREFIX}scores" in right
+        implied = {"add_bos_token": has_scores, "add_eos_token": False, "add_space_prefix": has_scores}
+        for name, key in ((name, PREFIX + name) for name in names if PREFIX + name in right):
+            if file.get(key, implied.get(name)) != right[key]:
                 yield f"Its {key} is {_spelled(file.get(key))}, and {_spelled(right[key])} fits {self.source.label}."
         if unmarked := sorted(set(self.source.words()[0]) - set(self.target.words()[0]) - self._unknown_tokens()):
             yield f"Its {PREFIX}token_type does not mark {some(unmarked, 3)} as special."
         if f"{PREFIX}merges" in right and file.get(f"{PREFIX}merges") != right[f"{PREFIX}merges"]:
             yield f"Its {PREFIX}merges are not those of {self.source.label}."
+        if has_scores and len(set(file.get(f"{PREFIX}scores", ()))) < len(set(right[f"{PREFIX}scores"])) / 2:
+            yield f"Its {PREFIX}scores do not rank the pieces."
 
     def _unknown_tokens(self) -> set[str]:
         return {self.source.special_tokens().get("unk_token", "<unk>")}

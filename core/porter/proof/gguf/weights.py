@@ -25,7 +25,7 @@ _SCALE_ROUNDING, _SMALLEST_SCALE = 2.0**-10, 2.0**-25
 _ROWS_OF_A_HEAD = 32
 
 
-class Fit(IntEnum):
+class Fidelity(IntEnum):
     """How a stored tensor relates to the source's, from the best to the worst."""
 
     IDENTICAL = auto()
@@ -40,7 +40,7 @@ class Fit(IntEnum):
 
 @dataclass(frozen=True)
 class CheckedTensor:
-    fit: Fit
+    fit: Fidelity
     #: The relative L2 error of the whole, and the rows that are wrong. A stack's rows are counted through.
     error: float
     wrong_rows: Array
@@ -57,7 +57,7 @@ def row_limit(kind: BlockType, standard: Standard) -> float:
 
 def check(expected: Tensor, stored: Encoded, standard: Standard, *, has_importances: bool = False) -> CheckedTensor:
     """`has_importances` says that the file was quantized with an importance matrix."""
-    fit, squares, wrong = Fit.IDENTICAL, np.zeros(2), []
+    fit, squares, wrong = Fidelity.IDENTICAL, np.zeros(2), []
     for right, found in zip(gguf_blocks.bands_of(expected), stored.bands(), strict=True):
         with np.errstate(all="ignore"):
             of_band, rows = _of_band(right, found, stored.kind, standard, has_importances)
@@ -70,28 +70,28 @@ def check(expected: Tensor, stored: Encoded, standard: Standard, *, has_importan
 
 def _of_band(
     right: Array, found: Array, kind: BlockType, standard: Standard, has_importances: bool
-) -> tuple[Fit, Array]:
+) -> tuple[Fidelity, Array]:
     no_rows = np.zeros(len(right), bool)
     if np.array_equal(right, found):
-        return Fit.IDENTICAL, no_rows
+        return Fidelity.IDENTICAL, no_rows
     if kind.dtype:
         return _of_floats(right, found, kind, standard)
     requantized = (_through(original, kind) for original in _originals(right, kind))
     if kind.name in _QUANTIZED_BY_PACKAGE and any(np.array_equal(values, found) for values in requantized):
-        return Fit.ROUNDED, no_rows
+        return Fidelity.ROUNDED, no_rows
     wrong = _far_rows(right, found, kind, standard) | (scale_ratios(right, found) > standard.most_scale_share)
     if wrong.any():
-        return Fit.WRONG, wrong
+        return Fidelity.WRONG, wrong
     if kind.name not in _GRIDS:
-        return Fit.NEAR, no_rows
+        return Fidelity.NEAR, no_rows
     steps = _Steps(found, kind)
     if not all(steps.rows_off(original, 0.5).any() for original in _originals(right, kind)):
-        return Fit.ROUNDED, no_rows
+        return Fidelity.ROUNDED, no_rows
     if has_importances and kind.name in _REFITTED:
-        return Fit.NEAR, no_rows
+        return Fidelity.NEAR, no_rows
     # Nothing finer than Q8_0 could have been rounded twice.
     wrong = steps.rows_off(right, 0.5 if kind is Q8_0 else standard.gross_steps)
-    return Fit.WRONG if wrong.any() else Fit.UNCLEAR, wrong
+    return Fidelity.WRONG if wrong.any() else Fidelity.UNCLEAR, wrong
 
 
 def _through(values: Array, kind: BlockType) -> Array:
@@ -107,19 +107,19 @@ def _originals(right: Array, kind: BlockType) -> Iterator[Array]:
         yield from (_through(values, Q8_0) for values in (right, *in_16_bits))
 
 
-def _of_floats(right: Array, found: Array, kind: BlockType, standard: Standard) -> tuple[Fit, Array]:
+def _of_floats(right: Array, found: Array, kind: BlockType, standard: Standard) -> tuple[Fidelity, Array]:
     if kind not in (F32, F16, BF16):
-        return Fit.WRONG, np.ones(len(right), bool)
+        return Fidelity.WRONG, np.ones(len(right), bool)
     if np.array_equal(_through(right, kind), found):
-        return Fit.ROUNDED, np.zeros(len(right), bool)
+        return Fidelity.ROUNDED, np.zeros(len(right), bool)
     weight = RoundedWeight.of_floats("", "", found, kind.dtype)
     fewest: Array = np.ones(len(right), bool)
     for original in _originals(right, kind):
         wrong = np.asarray(~(weight.steps_from(original) <= standard.most_steps).all(1))
         if not wrong.any():
-            return Fit.IDENTICAL if kind is F32 and original is right else Fit.ROUNDED, wrong
+            return Fidelity.IDENTICAL if kind is F32 and original is right else Fidelity.ROUNDED, wrong
         fewest = min(fewest, wrong, key=np.sum)
-    return Fit.WRONG, fewest
+    return Fidelity.WRONG, fewest
 
 
 def _underflow(kind: BlockType) -> float:

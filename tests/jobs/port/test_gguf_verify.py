@@ -132,6 +132,19 @@ def test_a_wrong_window_that_no_input_reaches_is_named():
     assert_cause(report, "attention", "sliding_window is 16384")
 
 
+def test_the_rounding_of_far_rotary_angles_is_no_fault_but_a_base_that_is_slightly_off_is():
+    """Large queries and keys make the attention sharp, so that it shows the last bits of the angles."""
+    save_decoder("llama", head_dim=128, max_position_embeddings=2048)
+    model = transformers.AutoModelForCausalLM.from_pretrained("source")
+    for layer in model.model.layers:
+        layer.self_attn.q_proj.weight.data *= 8
+    model.save_pretrained("source")
+    np.save("ids.npy", np.random.default_rng(0).integers(352, size=(1, 2000)))
+    assert porter.port("auto", "source", to="gguf", out="whole.gguf", inputs="ids.npy").passed
+    report = verified(edit("whole.gguf", keys={"llama.rope.freq_base": 10010.0}), inputs="ids.npy")
+    assert_cause(report, "positions", "freq_base is 10010")
+
+
 def test_a_wrong_key_that_the_table_of_gelu_hides_is_named():
     path = edit(written("gemma2"), keys={"gemma2.final_logit_softcapping": 25.0})
     assert gap(path) < 3e-3
