@@ -208,7 +208,8 @@ class Plan:
         if not all(homes):
             raise PorterError(f"{self.target} folds {what} into a tensor that it lacks. Correct the plugin's rules.")
         self._folds.setdefault(layer.name, []).append((what, fold))
-        self.folds[f"{what} into {' and '.join(fold.into)}"] = fold.inference_only
+        into = f"{layer.name}.{fold.into[0]}" if len(layer.tensors) == 1 else " and ".join(fold.into)
+        self.folds[f"{what} into {into}"] = fold.inference_only
         return ", ".join(home.stored for home in homes if home)
 
     def _settle_absent(self) -> list[PlanStep]:
