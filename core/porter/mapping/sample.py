@@ -37,7 +37,7 @@ def fullest_model(architecture: Architecture, flavour: Flavour, size: Settings |
 def sample_tensors(model: Model, seed: int = 0) -> dict[str, Array]:
     """Draw seeded weights in the flavour's names and layouts. A tied tensor appears under its first name only."""
     random = np.random.RandomState(seed)  # its stream is frozen, unlike that of default_rng
-    draw = model.architecture.sample or _draw
+    draw = model.architecture.sample or usual_draw
     canonical = {}
     for layer in model.layers():
         sized = replace(layer, tensors={role: model.shape(sizes) for role, sizes in layer.tensors.items()})
@@ -58,7 +58,7 @@ def _tied_anywhere(model: Model) -> Iterator[tuple[str, ...]]:
                 yield from canonical.matches(rule.canonical, rule.to)
 
 
-def _draw(layer: Layer, _: Settings, random: np.random.RandomState) -> Mapping[str, Array]:
+def usual_draw(layer: Layer, _: Settings, random: np.random.RandomState) -> Mapping[str, Array]:
     """Draw weights that keep activations near 1. None is exactly 0 or 1, which could hide a mistake."""
     drawn = {}
     for role, sizes in layer.tensors.items():

@@ -1,15 +1,21 @@
 """An architecture with a flavour each for transformers and llama.cpp, from the description of a decoder."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from porter.declare.architecture import Architecture
 from porter.declare.cases import Case
 from porter.declare.inputs.tokens import Tokens
+from porter.declare.layers import Layer, Settings
 from porter.declare.listing import Listing
 from porter.families.decoders import canonical, gguf_flavour, transformers_flavour
 from porter.families.decoders.description import Decoder
+from porter.mapping.sample import usual_draw
+from porter.support.arrays import Array
 
 # Scaled RoPE turns only the slowest frequencies, which a few tokens hardly show.
 _CASES = (Case("a short batch", (2, 16)), Case("a long input", (1, 256)))
@@ -29,6 +35,7 @@ def decoder(family: Decoder, **more: Any) -> Architecture:
         counts=("depth",),
         dimensions=canonical.sample_dimensions(family),
         traits=canonical.traits(family),
+        sample=_draw,
         inputs=Tokens("vocabulary", mask=None),
         lookalike=partial(_lookalike, family),
         signs=partial(_is_named_by_file, family),
@@ -36,6 +43,12 @@ def decoder(family: Decoder, **more: Any) -> Architecture:
         streams=True,
     )
     return replace(architecture, **more)
+
+
+def _draw(layer: Layer, settings: Settings, random: np.random.RandomState) -> Mapping[str, Array]:
+    """A stack of experts is no kernel. Drawn like one, its experts would be too faint for a fault to show."""
+    drawn = usual_draw(layer, settings, random)
+    return {role: values * values.shape[1] ** 0.5 if values.ndim == 3 else values for role, values in drawn.items()}
 
 
 def _lookalike(family: Decoder, listing: Listing) -> str | None:
