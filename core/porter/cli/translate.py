@@ -10,7 +10,7 @@ from porter.proof.hunt.budget import factor_for
 
 
 @click.command("translate")
-@click.argument("source", help="A saved Keras model, a SavedModel, a graph, hf://OWNER/REPO or MODULE:FACTORY.")
+@click.argument("source", help="A Keras, TensorFlow, .tflite or .onnx model, hf://OWNER/REPO or MODULE:FACTORY.")
 @click.option("-o", "--output", "out", type=shared.PATH, required=True, metavar="OUT.pt", help="For the weights.")
 @shared.WEIGHTS
 @shared.START
@@ -19,6 +19,7 @@ from porter.proof.hunt.budget import factor_for
     "--layer", multiple=True, metavar="NAME=MODULE:OBJECT", help="A Lambda's or custom layer's original. Repeatable."
 )
 @click.option("--keep-layout", is_flag=True, help="Take and give images in the source's order of axes.")
+@click.option("--logits", is_flag=True, help="Leave out the softmax in which the model ends, for training.")
 @shared.INPUT
 @click.option("--reference", metavar="R.npz", help="Also judge by these recorded inputs and outputs.")
 @shared.TOLERANCE
@@ -37,6 +38,7 @@ def translate(
     end: tuple[str, ...],
     layer: tuple[str, ...],
     keep_layout: bool,
+    logits: bool,
     inputs: Path | None,
     reference: str | None,
     tolerance: float | None,
@@ -48,7 +50,7 @@ def translate(
     plugin_files: tuple[Path, ...],
     as_json: bool,
 ) -> None:
-    """Write a Keras or TensorFlow model as a PyTorch class, and prove it.
+    """Write a Keras, TensorFlow, Lite or ONNX model as a PyTorch class, and prove it.
 
     Example: porter translate model.h5 -o model.pt
     """
@@ -67,6 +69,7 @@ def translate(
         opening,
         layers,
         keep_layout=keep_layout,
+        logits=logits,
         inputs=inputs,
         reference=reference,
         tolerance=tolerance,

@@ -31,12 +31,12 @@ def schema() -> ModuleType:
 
 
 @cache
-def _names(enumeration: str) -> dict[int, str]:
+def code_names(enumeration: str) -> dict[int, str]:
     return {code: name for name, code in vars(getattr(schema(), enumeration)).items() if name[0].isupper()}
 
 
 def type_of(tensor: Any) -> str:
-    return _names("TensorType").get(tensor.type, "other").lower()
+    return code_names("TensorType").get(tensor.type, "other").lower()
 
 
 def operator_of(model: Any, operator: Any) -> str:
@@ -44,13 +44,13 @@ def operator_of(model: Any, operator: Any) -> str:
     if code.customCode:
         return _text(code.customCode)
     number = max(code.builtinCode, code.deprecatedBuiltinCode)
-    return _names("BuiltinOperator").get(number, f"operator {number}")
+    return code_names("BuiltinOperator").get(number, f"operator {number}")
 
 
 def activation_of(operator: Any) -> str | None:
     """The activation that is fused into the operator."""
     code = getattr(operator.builtinOptions, "fusedActivationFunction", 0)
-    return _names("ActivationFunctionType")[code] if code else None
+    return code_names("ActivationFunctionType")[code] if code else None
 
 
 def _text(stored: bytes | None) -> str:

@@ -17,7 +17,7 @@ from porter.running.runner import Runner
 from porter.support.arrays import Inputs
 
 if TYPE_CHECKING:
-    from porter.network.steps import Needs, Reading
+    from porter.network.reading import Needs, Reading
     from porter.running.streams import Streams
 
 Reader = Callable[..., object]

@@ -1,1 +1,1 @@
-"""A model as steps and tensors, which readers make and the translator writes as code."""
+"""A model as typed steps and tensors, in no framework's terms. Readers make it, and `translate` writes it as code."""

@@ -11,7 +11,7 @@ from porter.network.steps import Step
 class Translator:
     """Writes one kind of layer or operation as PyTorch code."""
 
-    #: A Keras class, such as `Dense`, or a TensorFlow operation, such as `tf.Erf`.
+    #: A Keras class, such as `Dense`, or an operation, such as `tf.Erf`, `onnx.Erf` or `tflite.GELU`.
     name: str
     #: Called with the `Code`, the `Step` and a value for each input. Returns the result's expression.
     write: Callable[..., Any]

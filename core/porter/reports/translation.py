@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from porter.jobs.translate.output import Translation
 from porter.support.text import entry
-from porter.verdict.text import findings, headline_without_pass
+from porter.verdict.text import findings, headline_of_pass, headline_without_pass
 
 
 def _headline(result: Translation) -> str:
@@ -12,7 +12,9 @@ def _headline(result: Translation) -> str:
         return "Translated, but NOT PROVEN: --no-verify skipped the proof"
     if not result.passed:
         return f"{headline_without_pass(result.report)}. Nothing was written."
-    return f"Proven: the new class {result._class_name} gives the same outputs as {result._source}"
+    return headline_of_pass(
+        result.report, f"the new class {result._class_name} gives the same outputs as {result._source}"
+    )
 
 
 def facts(result: Translation) -> list[str]:

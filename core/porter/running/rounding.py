@@ -1,5 +1,6 @@
 """How a lossy model rounds, and the same model with its rounding taken out."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -157,6 +158,13 @@ class ValueRange(NamedTuple):
         limits = dtypes.limits(dtype)
         low, high = ((float(end) - zero.astype(np.float64)) * scale for end in (limits.min, limits.max))
         return cls(float(np.min(low)), float(np.max(high)), float(np.max(scale)))
+
+    @property
+    def implied_clamp(self) -> tuple[float, float]:
+        """The bounds of the ReLU that it may stand for. No calibration ends at exactly 6 without a ReLU6."""
+        if self.low != 0:
+            return -math.inf, math.inf
+        return 0, 6 if math.isclose(self.high, 6, rel_tol=1e-5) else math.inf
 
 
 class Expansion:

@@ -29,14 +29,14 @@ def percent(share: float) -> str:
 
 
 def of_report(report: Report, claim: str) -> Iterator[str]:
-    if not report.passed:
-        yield headline_without_pass(report)
-    elif report.loss:
-        rounding = report.loss.precision.rounding_in_words
-        yield f"Proven up to {rounding}, which loses {percent(report.loss.error)}: {claim}"
-    else:
-        yield f"Proven: {claim}"
+    yield headline_of_pass(report, claim) if report.passed else headline_without_pass(report)
     yield from findings(report)
+
+
+def headline_of_pass(report: Report, claim: str) -> str:
+    if not report.loss:
+        return f"Proven: {claim}"
+    return f"Proven up to {report.loss.precision.rounding_in_words}, which loses {percent(report.loss.error)}: {claim}"
 
 
 def headline_without_pass(report: Report) -> str:

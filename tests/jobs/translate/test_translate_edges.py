@@ -13,8 +13,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 import porter
-from porter.catalogue.registry import Registry
-from porter.jobs.translate.translators import Translators
+from porter.frameworks.tf_graph.lowering.operations import READERS
 from porter.support.modules import execute
 
 raw, BOTH = tf.raw_ops, (False, True)
@@ -261,6 +260,6 @@ def test_edge_values(group):
 
 def test_every_operation_is_tried():
     tried = {f"tf.{operation.type}" for group in GROUPS for operation in graph_of(group)[0].get_operations()}
-    translated = {kind for kind in Translators(Registry()).kinds if kind.startswith("tf.")}
+    translated = {f"tf.{kind}" for kind in READERS}
     # Two libraries do not draw the same numbers.
     assert translated - tried == {"tf.RandomUniform", "tf.RandomStandardNormal"}

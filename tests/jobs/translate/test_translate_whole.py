@@ -16,8 +16,9 @@ import torch
 
 import porter
 from helpers import run
-from porter.jobs.translate import known_settings
+from porter.frameworks.keras.lowering import stock_layers
 from porter.jobs.translate.identifiers import MODULE_ATTRIBUTES
+from porter.network.operators.layers import Window
 from porter.support.modules import execute
 from translation_kit import Translated, assert_close, chain, check, normal
 
@@ -73,9 +74,8 @@ def test_a_setting_that_no_translator_reads_is_not_passed_over(monkeypatch):
     with pytest.raises(porter.PorterError, match="Cast: it has no translator that reads its Truncate"):
         porter.translate(frozen(lambda x: tf.raw_ops.Cast(x=x, DstT=tf.bfloat16, Truncate=True), (2, 3)), "other.pt")
     # As if strides were new in Keras: the layer is then read as the operations that it runs.
-    known = known_settings._known
-    monkeypatch.setattr(known_settings, "_known", lambda kind: known(kind) - {"strides"})
-    assert "Conv2d" not in check(chain(keras, (7, 7, 2), keras.layers.Conv2D(2, 3, strides=2))).kinds
+    monkeypatch.setattr(stock_layers, "_window", lambda _call, size: Window.of(size))
+    assert "stride=2" in check(chain(keras, (7, 7, 2), keras.layers.Conv2D(2, 3, strides=2))).text
 
 
 def test_float64_layers_and_inputs_keep_their_precision():

@@ -19,7 +19,7 @@ from porter.support.arrays import Array as Array
 from porter.support.arrays import Inputs, listed
 
 if TYPE_CHECKING:
-    from porter.network.steps import Needs, Reading
+    from porter.network.reading import Needs, Reading
 
 CONVENTIONS = Conventions("keras", channels_last=True, outputs_last=True, repeats_scopes=True, sums_in_order=True)
 

@@ -1,8 +1,9 @@
 """TensorFlow Lite files, in LiteRT."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from porter.declare.conventions import Conventions
 from porter.formats import on_demand
@@ -10,6 +11,9 @@ from porter.formats.detect import head_of
 from porter.frameworks.framework import Framework, Opening, inherits
 from porter.frameworks.opening import refuse_cuts, refuse_weights
 from porter.running.runner import Runner
+
+if TYPE_CHECKING:
+    from porter.network.reading import Needs, Reading
 
 CONVENTIONS = Conventions("tflite", channels_last=True, either_order=True)
 
@@ -30,6 +34,11 @@ class Lite(Framework):
 
     def runner_with_weights(self, model: object) -> None:
         return None
+
+    def readings(self, model: Any, needs: "Needs") -> Iterator["Reading"]:
+        from porter.frameworks.lite.lowering import readings
+
+        return readings.readings(model, needs)
 
     def holds_model(self, path: Path) -> bool:
         return path.is_file() and on_demand.LITE.detect(path, head_of(path))

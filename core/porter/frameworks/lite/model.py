@@ -95,14 +95,32 @@ class LiteModel:
             return None
         tensor, operator = self.tensors[index], self.unpacking.get(index)
         if operator and self.label_of(operator) == "DENSIFY":
-            return self.alone(operator).run({}, inner=True)[-1]
+            return self._dense(int(operator.inputs[0]))
         if operator:
             values = self.constant(int(operator.inputs[0]))
             return None if values is None else _as_stored(tensor, values)
         data = lite_files.data_of(self.model, tensor)
+        if tensor.sparsity:
+            return self._dense(index)
         if data is None or lite_files.why_unreadable(tensor):
             return None
         return real(tensor, lite_files.decoded(tensor, data))
+
+    def _dense(self, index: int) -> Array:
+        """Have the runtime fill in the zeros of a sparse tensor."""
+        model, graph, operator = copy.copy(self.model), lite_files.schema().SubGraphT(), lite_files.schema().OperatorT()
+        model.subgraphs, model.operatorCodes, model.signatureDefs, model.metadata = [graph], [], None, None
+        graph.tensors, graph.operators = [self.tensors[index], copy.copy(self.tensors[index])], [operator]
+        graph.tensors[1].sparsity, graph.tensors[1].buffer = None, 0
+        graph.inputs, graph.outputs, operator.inputs, operator.outputs = [], [1], [0], [1]
+        become(model, operator, "DENSIFY")
+        return LiteModel(model, self.label).run({}, inner=True)[-1]
+
+    def subgraph(self, number: int) -> "LiteModel":
+        """A model for reading the tensors of one subgraph."""
+        model = copy.copy(self.model)
+        model.subgraphs, model.signatureDefs = [self.model.subgraphs[number]], None
+        return LiteModel(model, self.label)
 
     def editable(self) -> Any:
         """A copy of the schema's object that shares the buffers' bytes."""

@@ -50,6 +50,11 @@ class LiteRunner(Runner):
         self._whole = model
 
     @property
+    def model(self) -> LiteModel:
+        """The model that it runs now."""
+        return self._whole
+
+    @property
     def _model(self) -> LiteModel:
         """The outputs come from the model as it is, and all else from this one."""
         return self._whole.unfused

@@ -1,10 +1,11 @@
 """ONNX files, in onnxruntime."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from types import MappingProxyType
+from typing import TYPE_CHECKING
 
 from porter.declare.conventions import Conventions
 from porter.declare.probes import Tap
@@ -16,6 +17,10 @@ from porter.frameworks.onnx import pieces
 from porter.running.runner import Runner
 from porter.support import requirements
 from porter.support.errors import PorterError
+
+if TYPE_CHECKING:
+    from porter.frameworks.onnx.runner import OnnxRunner
+    from porter.network.reading import Needs, Reading
 
 CONVENTIONS = Conventions("onnx", either_order=True)
 
@@ -33,7 +38,7 @@ class Onnx(Framework):
     def owns(self, model: object) -> bool:
         return isinstance(model, str | os.PathLike)
 
-    def runner(self, model: str | os.PathLike[str]) -> Runner:
+    def runner(self, model: str | os.PathLike[str]) -> "OnnxRunner":
         requirements.require(self.requires, f"running {model}")
         from porter.frameworks.onnx.runner import OnnxRunner
 
@@ -44,6 +49,12 @@ class Onnx(Framework):
 
     def runner_with_weights(self, model: object) -> None:
         return None
+
+    def readings(self, model: str | os.PathLike[str], needs: "Needs") -> Iterator["Reading"]:
+        runner = self.runner(model)
+        from porter.frameworks.onnx.lowering import readings
+
+        return readings.readings(runner, needs)
 
     def surviving_taps(self, taps: Mapping[str, Tap], runner: Runner) -> Mapping[str, Tap]:
         tensors = set(runner.places())

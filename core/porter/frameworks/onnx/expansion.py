@@ -29,7 +29,7 @@ RawRun = Callable[[Inputs], dict[str, Any]]
 _NARROW: dict[int, Precision] = {TensorProto.FLOAT16: Precision.FLOAT16, TensorProto.BFLOAT16: Precision.BFLOAT16}
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
 # These pass on some of their first input's values, so their result lies on the same grid.
-_COPYING = (
+COPYING = (
     "Identity", "Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Split", "Gather", "MaxPool",
     "Resize", "Expand", "Tile", "DepthToSpace", "SpaceToDepth",
 )  # fmt: skip
@@ -146,9 +146,9 @@ class _OnnxExpansion(Expansion):
         makers, added = {node.output[0]: node for node in nodes}, []
         for node in nodes:
             lookup = makers.get(node.input[0]) if node.op_type == "DequantizeLinear" else None
-            while lookup and lookup.op_type in _COPYING and lookup.input[0] in makers:
+            while lookup and lookup.op_type in COPYING and lookup.input[0] in makers:
                 lookup = makers[lookup.input[0]]
-            scale = self._constant(node.input[1]) if lookup and lookup.op_type in _COPYING else None
+            scale = self._constant(node.input[1]) if lookup and lookup.op_type in COPYING else None
             if lookup and scale is not None and scale.size == 1 and lookup.input[0] in self._stored:
                 table = f"{lookup.input[0]} for {name_of(lookup)}"
                 added.append(helper.make_node("DequantizeLinear", [lookup.input[0], *node.input[1:]], [table]))
@@ -213,7 +213,7 @@ class _OnnxExpansion(Expansion):
             return self._without_quantizer(node)
         if node.op_type == "DequantizeLinear" and first in self._grids:
             return self._from_grid(node, self._grids[first], _Grid(given[1], given[2], attributes(node).get("axis", 1)))
-        if node.op_type in _COPYING and first in self._grids:
+        if node.op_type in COPYING and first in self._grids:
             self._grids |= dict.fromkeys(node.output[: 1 if node.op_type == "MaxPool" else None], self._grids[first])
         elif quantized.rounds(node) and node.op_type != "DequantizeLinear":
             self._unexpanded.append(f"{name_of(node)} ({node.op_type})")

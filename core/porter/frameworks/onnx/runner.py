@@ -3,7 +3,7 @@
 import copy
 import weakref
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ import onnx
 
 from porter.declare.probes import Tap
 from porter.frameworks.onnx import CONVENTIONS, expansion, external, layers
-from porter.frameworks.onnx.session import Session, numpy_dtype
+from porter.frameworks.onnx.session import RuntimeFailed, Session, numpy_dtype
 from porter.running.operations import Made, Node, SinkMaker, of_graph
 from porter.running.outputs import joined_samples
 from porter.running.rounding import Expansion, Precision
@@ -41,6 +41,11 @@ class OnnxRunner(Runner):
         self._layers_by_session = weakref.WeakKeyDictionary[Session, list[layers.OnnxLayer]]()
 
     @property
+    def session(self) -> Session:
+        """The model that it runs now."""
+        return self._session
+
+    @property
     def _graph(self) -> onnx.GraphProto:
         return self._session.model.graph
 
@@ -51,6 +56,33 @@ class OnnxRunner(Runner):
             yield
         finally:
             self._session = before
+
+    def widen_last_sigmoids(self) -> bool:
+        """From now on, compute the sigmoids that give outputs in float64. Say whether there are any.
+
+        The runtime's own is off by 1e-7 however small its result, and a detector's scores may all be that small.
+        """
+        floats = onnx.TensorProto.FLOAT
+        last = {value.name for value in self._graph.output if value.type.tensor_type.elem_type == floats}
+        nodes, count = [], len(self._graph.node)
+        for node in reversed(self._graph.node):
+            if node.output[0] in last and node.op_type in (*expansion.COPYING, "Concat"):
+                last.update(node.input)
+            if node.output[0] not in last or node.op_type != "Sigmoid":
+                nodes.append(node)
+                continue
+            before, after = f"{node.output[0]} before its sigmoid", f"{node.output[0]} in float64"
+            nodes += [
+                onnx.helper.make_node("Cast", [after], node.output, to=floats),
+                onnx.helper.make_node("Sigmoid", [before], [after], node.name),
+                onnx.helper.make_node("Cast", node.input, [before], to=onnx.TensorProto.DOUBLE),
+            ]
+        if len(nodes) > count:
+            model = copy.deepcopy(self._session.model)
+            model.graph.ClearField("node")
+            model.graph.node.extend(reversed(nodes))
+            self._session = self._session.with_model(model)
+        return len(nodes) > count
 
     def expansion(self, stated: Precision | None) -> Expansion | None:
         return expansion.of(
@@ -122,7 +154,10 @@ class OnnxRunner(Runner):
         return {probe: copied(found[name]) for probe, name in names.items()}
 
     def _values(self, feed: dict[str, Array], *, inner: bool) -> dict[str, Array]:
-        computed = self._run(feed, [*(self.places() if inner else ()), *self._session.outputs])
+        computed = self._run(feed, self._session.outputs)
+        # Some files break the specification in a way that only the runtime's optimiser mends, and taps turn that off.
+        with suppress(RuntimeFailed):
+            computed |= self._run(feed, [name for name in self.places() if name not in computed]) if inner else {}
         return {name: copied(value) for name, value in (feed | computed).items() if _holds_numbers(value)}
 
     @property

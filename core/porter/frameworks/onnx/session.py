@@ -98,10 +98,14 @@ class Session:
             other.graph.node.remove(self.unpacking[name])
             values = replaced[name].astype(self.weight(name).dtype)
             other.graph.initializer.append(onnx.numpy_helper.from_array(values, name))
-        session = copy.copy(self)
+        session = self.with_model(other)
         session.unpacking = {name: node for name, node in self.unpacking.items() if name not in replaced}
-        session.model, session._sessions, session._is_changed = other, {}, True
-        session.initializers = {tensor.name: tensor for tensor in other.graph.initializer}
+        return session
+
+    def with_model(self, changed: onnx.ModelProto) -> "Session":
+        session = copy.copy(self)
+        session.model, session._sessions, session._is_changed = changed, {}, True
+        session.initializers = {tensor.name: tensor for tensor in changed.graph.initializer}
         return session
 
     def initializer(self, name: str) -> Array:

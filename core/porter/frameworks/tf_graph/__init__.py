@@ -15,7 +15,7 @@ from porter.support import requirements
 from porter.support.errors import PorterError
 
 if TYPE_CHECKING:
-    from porter.network.steps import Needs, Reading
+    from porter.network.reading import Needs, Reading
 
 CONVENTIONS = Conventions("graph", channels_last=True, outputs_last=True, shows_layers=False, sums_in_order=True)
 

@@ -23,21 +23,26 @@ def average_same(pool: nn.Module, x: Tensor) -> Tensor:
     return pool(pad_same(x, pool.kernel_size, pool.stride)) / pool(pad_same(ones, pool.kernel_size, pool.stride))
 
 
-def pad_mirrored(x: Tensor, dim: int, before: int, after: int, *, repeat_edge: bool) -> Tensor:
-    """Mirror any axis at both ends."""
-    skip = 0 if repeat_edge else 1
-    head = x.narrow(dim, skip, before).flip(dim)
-    tail = x.narrow(dim, x.shape[dim] - after - skip, after).flip(dim)
-    return torch.cat([head, x, tail], dim)
+def average_within(pool: nn.Module, x: Tensor, pads: Sequence[int]) -> Tensor:
+    """Average pooling with uneven padding, which does not count."""
+    return pool(F.pad(x, pads)) / pool(F.pad(torch.ones_like(x[:1, :1]), pads))
 
 
-def fit_transposed(x: Tensor, size: Sequence[int], *, same: bool = False) -> Tensor:
-    """Crop or extend the result of a transposed convolution to the size that TensorFlow was asked for."""
-    pads: list[int] = []
-    for full, wanted in zip(x.shape[2:], size, strict=True):
-        before = max(full - wanted, 0) // 2 if same else 0
-        pads = [-before, wanted - full + before, *pads]
-    return F.pad(x, pads)
+def pad_axis(x: Tensor, dim: int, before: int, after: int, mode: str) -> Tensor:
+    """Pad any axis as numpy does in the mode reflect, symmetric, edge or wrap."""
+    size = x.shape[dim]
+    places = torch.arange(-before, size + after, device=x.device)
+    if mode in ("reflect", "symmetric"):
+        period = 2 * size if mode == "symmetric" else max(2 * size - 2, 1)
+        places = torch.minimum(places % period, period - places % period - int(mode == "symmetric"))
+    return x.index_select(dim, places % size if mode == "wrap" else places.clamp(0, size - 1))
+
+
+def overwritten(x: Tensor, part: Tensor, ranges: dict[int, tuple[int | None, int | None]]) -> Tensor:
+    """Copy x, with `part` between a start and a stop on some axes."""
+    x = x.clone()
+    x[tuple(slice(*ranges.get(dim, (None, None))) for dim in range(x.ndim))] = part
+    return x
 
 
 def resize_bilinear(x: Tensor, size: Sequence[int], *, centred: bool = False) -> Tensor:
@@ -51,12 +56,44 @@ def resize_bilinear(x: Tensor, size: Sequence[int], *, centred: bool = False) ->
     return x
 
 
-def resize_nearest_aligned(x: Tensor, size: Sequence[int]) -> Tensor:
-    """Nearest-neighbour resizing that keeps the corner pixels in place."""
-    for dim, new in zip((2, 3), size, strict=True):
-        position = torch.arange(new, device=x.device) * ((x.shape[dim] - 1) / max(new - 1, 1))
-        x = x.index_select(dim, (position + 0.5).long())
-    return x
+def resample(
+    x: Tensor,
+    dim: int,
+    mode: str,
+    anchor: str,
+    *,
+    size: int = 0,
+    factor: float = 0,
+    rounding: str = "floor",
+    sharpness: float = -0.75,
+    drops_outside: bool = False,
+    smoothed: bool = False,
+) -> Tensor:
+    """Resize one axis to a size or by a factor, in the ways that `F.interpolate` lacks. The anchor stays in place."""
+    old = x.shape[dim]
+    size, factor = size or int(old * factor), factor or size / old
+    steps = torch.arange(size, device=x.device, dtype=torch.float64)
+    position = (steps + 0.5) / factor - 0.5
+    if anchor == "origin" or (anchor == "edges_or_origin" and size == 1):
+        position = steps / factor
+    elif anchor == "corners":
+        position = steps * (old - 1) / max(size - 1, 1)
+    elif anchor == "middle":
+        position = position + (old - size / factor) / 2
+    if mode == "nearest":
+        position = (position * 2**20).round() / 2**20
+        shift = {"floor": 0, "ceil": 0, "half_up": 0.5, "half_down": -0.5}[rounding]
+        nearest = (position + shift).ceil() if rounding in ("ceil", "half_down") else (position + shift).floor()
+        return x.index_select(dim, nearest.long().clamp(0, old - 1))
+    stretch = min(factor, 1) if smoothed else 1
+    reach = int((2 if mode == "cubic" else 1) / stretch) + 1
+    taps = position.floor()[:, None] + torch.arange(1 - reach, reach + 1, device=x.device)
+    gap = (taps - position[:, None]).abs() * stretch
+    near, far = ((sharpness + 2) * gap - sharpness - 3) * gap**2 + 1, (((gap - 5) * gap + 8) * gap - 4) * sharpness
+    weights = torch.where(gap <= 1, near, far * (gap < 2)) if mode == "cubic" else (1 - gap).clamp(min=0)
+    weights = weights * (taps >= 0) * (taps < old) if drops_outside else weights
+    pixels = x.movedim(dim, -1)[..., taps.long().clamp(0, old - 1)]
+    return (pixels * (weights / weights.sum(1, keepdim=True)).to(x.dtype)).sum(-1).movedim(-1, dim)
 
 
 def resize_bicubic(x: Tensor, size: Sequence[int], *, centred: bool = False, aligned: bool = False) -> Tensor:
@@ -107,6 +144,52 @@ def gather(x: Tensor, indices: Tensor, dim: int, batch_dims: int) -> Tensor:
     return picked.movedim(tuple(range(batch_dims, indices.ndim)), tuple(range(dim, dim + extra)))
 
 
+def gather_points(x: Tensor, points: Tensor, batch_dims: int) -> Tensor:
+    """Index by the coordinates along the last axis of `points`, which are others for each of the first axes."""
+    leading = torch.meshgrid(*(torch.arange(size, device=x.device) for size in points.shape[:-1]), indexing="ij")
+    return x[(*leading[:batch_dims], *points.unbind(-1))]
+
+
+def scatter_points(x: Tensor, points: Tensor, values: Tensor, reduction: str) -> Tensor:
+    """Combine x with the values, at the coordinates along the last axis of `points`."""
+    places = torch.arange(x.numel(), device=x.device).reshape(x.shape)[points.unbind(-1)]
+    return x.flatten().scatter_reduce(0, places.flatten(), values.flatten(), reduction).reshape(x.shape)
+
+
+def suppress_overlaps(boxes: Tensor, scores: Tensor, most: int, overlap: float, least_score: float) -> Tensor:
+    """Non-maximum suppression. Gives a row of (sample, class, box) for each box that is kept."""
+    low, high = torch.minimum(boxes[..., :2], boxes[..., 2:]), torch.maximum(boxes[..., :2], boxes[..., 2:])
+    areas, kept = (high - low).prod(-1), []
+    for sample, kind in torch.ones(scores.shape[:2]).nonzero().tolist():
+        ranked, rest = scores[sample, kind].sort(descending=True, stable=True)
+        rest, count = rest[ranked > least_score], 0
+        while len(rest) and count < most:
+            best, rest, count = rest[0], rest[1:], count + 1
+            kept.append([sample, kind, int(best)])
+            sides = high[sample, rest].minimum(high[sample, best]) - low[sample, rest].maximum(low[sample, best])
+            shared = sides.clamp(min=0).prod(-1)
+            rest = rest[~(shared / (areas[sample, rest] + areas[sample, best] - shared) > overlap)]
+    return torch.tensor(kept, dtype=torch.long, device=boxes.device).reshape(-1, 3)
+
+
+def roi_align(
+    x: Tensor, boxes: Tensor, images: Tensor, size: Sequence[int], scale: float, samples: int, *, centred: bool
+) -> Tensor:
+    """Cut each box (x1, y1, x2, y2) into cells, and average bilinear samples in each, as torchvision does."""
+    results = [x.new_zeros(0, x.shape[1], *size)]
+    for box, image in zip(boxes * scale - 0.5 * centred, images, strict=True):
+        pooled = x[image]
+        for dim, start, stop, cells in zip((1, 2), box[[1, 0]], box[[3, 2]], size, strict=True):
+            extent, old = stop - start if centred else (stop - start).clamp(min=1), pooled.shape[dim]
+            count = max(samples or int((extent / cells).ceil()), 1)
+            position = start + (torch.arange(cells * count, device=x.device) + 0.5) * extent / (cells * count)
+            gaps = (position.clamp(0, old - 1)[:, None] - torch.arange(old, device=x.device)).abs()
+            weights = (1 - gaps).clamp(min=0) * ((position >= -1) & (position <= old))[:, None]
+            pooled = (pooled.movedim(dim, -1) @ weights.unflatten(0, (cells, count)).mean(1).T).movedim(-1, dim)
+        results.append(pooled[None])
+    return torch.cat(results)
+
+
 def reverse_sequences(x: Tensor, lengths: Tensor) -> Tensor:
     """Reverse the first `lengths` steps of each sample."""
     steps = torch.arange(x.shape[1], device=x.device)
@@ -149,10 +232,18 @@ class GaussianNoise(nn.Module):
 
 
 class LSTMCell(nn.LSTMCell):
-    """With a choice of activations."""
+    """With a choice of activations, and a limit for the magnitude of its memory."""
 
-    def __init__(self, *sizes: int, bias: bool = True, activation: Callable[..., Tensor], gate: Callable[..., Tensor]):
+    def __init__(
+        self,
+        *sizes: int,
+        bias: bool = True,
+        activation: Callable[..., Tensor],
+        gate: Callable[..., Tensor],
+        limit: float = torch.inf,
+    ):
         super().__init__(*sizes, bias=bias)
+        self.limit = limit
         self.activation = activation
         self.gate = gate
 
@@ -161,6 +252,7 @@ class LSTMCell(nn.LSTMCell):
         gates = F.linear(x, self.weight_ih, self.bias_ih) + F.linear(hidden, self.weight_hh, self.bias_hh)
         admit, keep, candidate, emit = gates.chunk(4, 1)
         memory = self.gate(keep) * memory + self.gate(admit) * self.activation(candidate)
+        memory = memory.clamp(-self.limit, self.limit)
         return self.gate(emit) * self.activation(memory), memory
 
 
@@ -184,7 +276,9 @@ class GRUCell(nn.GRUCell):
         x_reset, x_keep, x_new = F.linear(x, self.weight_ih, self.bias_ih).chunk(3, 1)
         h_reset, h_keep, h_new = F.linear(hidden, self.weight_hh, self.bias_hh).chunk(3, 1)
         reset, keep = self.gate(x_reset + h_reset), self.gate(x_keep + h_keep)
-        recalled = reset * h_new if self.reset_after else F.linear(reset * hidden, self.weight_hh.chunk(3)[2])
+        recalled = reset * h_new
+        if not self.reset_after:
+            recalled = F.linear(reset * hidden, self.weight_hh, self.bias_hh).chunk(3, 1)[2]
         return keep * hidden + (1 - keep) * self.activation(x_new + recalled)
 
 
@@ -251,6 +345,17 @@ def unroll(cell: nn.Module, sequences: Sequence[Tensor], states: Sequence[Tensor
     rows = []
     for items in zip(*sequences, strict=True):
         results = cell(*items, *states, *others)
+        results = results if isinstance(results, tuple) else (results,)
+        states, row = results[: len(states)], results[len(states) :]
+        rows.append(row)
+    return [*states, *(torch.stack(column) for column in zip(*rows, strict=True))]
+
+
+def repeat_while(cell: nn.Module, states: Sequence[Tensor], *others: Tensor) -> list[Tensor]:
+    """Run a cell while its first state is true. Gives its last states, and then whatever else it returns, stacked."""
+    rows = []
+    while states[0]:
+        results = cell(*states, *others)
         results = results if isinstance(results, tuple) else (results,)
         states, row = results[: len(states)], results[len(states) :]
         rows.append(row)

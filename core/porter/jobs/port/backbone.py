@@ -1,6 +1,5 @@
 """Find a known network among a Keras model's steps, and put the library's class in its place."""
 
-import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from glob import escape
@@ -16,12 +15,15 @@ from porter.jobs.port import recognition
 from porter.jobs.port.options import Options
 from porter.jobs.port.source import Source
 from porter.mapping.plan import retarget
-from porter.network.steps import LIBRARY_CLASS, Edge, Network, Owner, Step, free_edges, needed, users
+from porter.network.operators.arithmetic import Pointwise
+from porter.network.operators.arrangement import Concatenate, Pad
+from porter.network.operators.layers import BatchNorm, Convolution, LibraryClass, Pool, Window
+from porter.network.steps import Edge, Network, Owner, Step, free_edges, needed, users
 from porter.support.errors import PorterError, some
 
 #: The steps without weights in which a backbone may end.
-_JOINING = re.compile(r"Add|Concatenate|Multiply|tf\.(AddV2|Add|Mul|Relu6|RealDiv)")
-_ACTIVATING = ("Activation", "ReLU")
+_JOINING = tuple(map(Pointwise, ("add", "multiply", "divide", "relu6")))
+_ACTIVATING = tuple(map(Pointwise, ("relu", "silu", "gelu", "hard_swish")))
 _IMAGE_RANK = 4
 
 
@@ -30,7 +32,8 @@ class NotAlone(PorterError):
 
 
 def _weights(step: Step) -> list[Edge]:
-    return [*step.weights.values(), *(edge for edge in step.inputs if edge.is_weight)]
+    own = [*step.weights.values(), *(edge for edge in step.operands if edge.is_weight)]
+    return [original for edge in own for original in edge.originals()]
 
 
 def _home(weighted: Sequence[Step]) -> Sequence[Owner]:
@@ -61,12 +64,9 @@ class Graft:
             model = model.changed(pooling="none")
         plan = replace(source, model=model).plan(retarget(model, self.flavour))
         self.target = plan.target
-        step = Step(LIBRARY_CLASS, "backbone", [given], [result])
-        step.settings = {
-            "code": _code(plan.target),
-            "tensors": {name: plan.tensor(name) for name in plan.shapes()},
-            "left_behind": _carry_training(step, weighted),
-        }
+        operator = LibraryClass(_code(plan.target), {name: plan.tensor(name) for name in plan.shapes()}, [])
+        step = Step(operator, "backbone", [given], [result])
+        operator.left_behind.extend(_carry_training(step, weighted))
         result.label = "features"
         kept = [other for other in network.steps if other not in inside]
         # `.backbone` lies in the outermost class, so the models that held it are opened up.
@@ -117,9 +117,11 @@ def _between(network: Network, weighted: Sequence[Step]) -> set[Step]:
             inside.add(step)
             made.update(step.outputs)
     first = next(step for step in upstream if step in own)
-    if first.settings.get("padding") != "same":
+    if not isinstance(first.operator, Convolution) or first.operator.window == Window.of(
+        first.operator.window.size, first.operator.window.stride
+    ):
         for step in upstream:
-            if step.kind == "tf.Pad" and first.inputs[0] in step.outputs and step.owners == first.owners:
+            if isinstance(step.operator, Pad) and first.inputs[0] in step.outputs and step.owners == first.owners:
                 inside.add(step)
     # What follows the last weights belongs to it as long as it only joins and activates what the backbone made.
     activated: set[Edge] = set()
@@ -130,10 +132,11 @@ def _between(network: Network, weighted: Sequence[Step]) -> set[Step]:
             continue
         if any(len(edge.shape) != _IMAGE_RANK for edge in taken) or _weights(step):
             continue
-        is_activation = step.kind in _ACTIVATING and activated.isdisjoint(taken)
+        is_activation = step.operator in _ACTIVATING and activated.isdisjoint(taken)
         # VGG has no norms, and ends in a pooling.
-        is_pooling = weighted[-1].kind == "Conv2D" and step.kind == "MaxPooling2D" and _pools_so(step, inside)
-        if (is_activation or is_pooling or _JOINING.fullmatch(step.kind)) and _is_last(taken, readers, inside):
+        is_pooling = isinstance(weighted[-1].operator, Convolution) and _pools_so(step, inside)
+        is_joining = step.operator in _JOINING or isinstance(step.operator, Concatenate)
+        if (is_activation or is_pooling or is_joining) and _is_last(taken, readers, inside):
             inside.add(step)
             made.update(step.outputs)
             activated.update(step.outputs if is_activation else ())
@@ -143,10 +146,8 @@ def _between(network: Network, weighted: Sequence[Step]) -> set[Step]:
 
 
 def _pools_so(step: Step, inside: Collection[Step]) -> bool:
-    keys = ("pool_size", "strides")
-    return any(
-        other.kind == step.kind and all(other.settings[key] == step.settings[key] for key in keys) for other in inside
-    )
+    is_max = isinstance(step.operator, Pool) and step.operator.is_max
+    return is_max and any(other.operator == step.operator for other in inside)
 
 
 def _is_last(taken: Sequence[Edge], readers: Mapping[Edge, list[Step]], inside: Collection[Step]) -> bool:
@@ -157,7 +158,7 @@ def _is_last(taken: Sequence[Edge], readers: Mapping[Edge, list[Step]], inside: 
 def _carry_training(step: Step, weighted: Sequence[Step]) -> list[str]:
     """Carry over which layers are frozen, and list what cannot be carried over."""
     frozen = {not any(edge.trainable for edge in _weights(layer)) for layer in weighted}
-    held = {layer.never_trains for layer in weighted if layer.kind == "BatchNormalization"}
+    held = {layer.never_trains for layer in weighted if isinstance(layer.operator, BatchNorm)}
     step.is_frozen, step.never_trains = frozen == {True}, held == {True}
     return ["freezing only some of the backbone's layers"] if len(frozen) > 1 or len(held) > 1 else []
 

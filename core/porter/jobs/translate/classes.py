@@ -1,15 +1,23 @@
 """The generated nn.Module classes: their attributes, their tensors and their source text."""
 
+import itertools
+import keyword
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
 import numpy as np
 
+from porter.jobs.translate import arguments
 from porter.jobs.translate.identifiers import MODULE_ATTRIBUTES, Names, class_identifier, identifier, literal
+from porter.network.steps import Edge, ModulePath
 from porter.support.arrays import Array
 
 _MOST_WRITTEN_OUT = 16
+_SHORTEST_RUN = 3
+#: The names that no part of a path may have, since a module or a container has them.
+_RESERVED = MODULE_ATTRIBUTES | {*keyword.kwlist, "clear", "items", "keys", "pop", "update", "values"}
 
 
 class Role(Enum):
@@ -32,28 +40,70 @@ class Member:
     frozen: bool = False
     #: Whether it stays in inference mode.
     never_trains: bool = False
-    #: The source's names for its weights.
-    sources: Sequence[str] = ()
+    #: The weights that its tensors were made from.
+    weights: Sequence[Edge] = ()
     nested: "Class | None" = None
     #: Whether it is a library's class. Its tensors then come from a plugin's plan, which may have folded some.
     is_borrowed: bool = False
-    #: Its attribute name, which is set when a method first uses it.
-    name: str = ""
+    #: Whether it is a constant that the author's state dict does not have.
+    is_extra: bool = False
+    #: Where it should go within its class, if not under its `hint`.
+    path: ModulePath = ()
+    #: Where it went. It is set when a method first uses it.
+    place: ModulePath = ()
+
+
+def reference(path: ModulePath) -> str:
+    return "self" + "".join(f"[{name}]" if name.isdigit() else f".{name}" for name in path)
 
 
 class Class:
-    def __init__(self, hint: str) -> None:
-        self.hint = hint
+    def __init__(self, hint: str, path: ModulePath = (), *, is_block: bool = False) -> None:
+        """`path` is where its author had it."""
+        self.hint, self.path, self.is_block = hint, path, is_block
         #: The members that the methods use, in order.
         self.members: list[Member] = []
+        #: The names of the methods' variables.
+        self.variables: list[str] = []
         self._names = Names(MODULE_ATTRIBUTES)
         self._methods: dict[str, str] = {}
+        #: For each place that holds others, torch's class for it. Members' own places have an empty text.
+        self._containers: dict[ModulePath, str] = {}
+        #: For each list that is called as a whole, its activations by their numbers.
+        self._activations: dict[ModulePath, dict[int, str]] = {}
 
-    def adopt(self, member: Member) -> str:
-        if not member.name:
-            member.name = self._names.new(identifier(member.hint, "layer"))
-            self.members.append(member)
-        return member.name
+    def adopt(self, members: Sequence[Member]) -> None:
+        """Give each new member a place. Those with weights come first, so that they get their author's."""
+        new = [member for member in members if not member.place]
+        for member in sorted(new, key=lambda member: not (member.path and (member.weights or member.nested))):
+            path = ("layers", *member.path) if member.path and member.path[0].isdigit() else member.path
+            if not path or not self._is_free(path, member):
+                path = (self._names.new(identifier("_".join(path) or member.hint, "layer")),)
+            self._names.reserve(path[0])
+            self._containers = _containers_for(path, member) | self._containers
+            member.place = path
+        self.members += new
+
+    def _is_free(self, path: ModulePath, member: Member) -> bool:
+        are_plain = all(re.fullmatch(r"0|[1-9]\d{0,3}|_?[A-Za-z]\w*", name, re.ASCII) for name in path)
+        if not are_plain or not _RESERVED.isdisjoint(path) or any(re.fullmatch(r"_[vm]\d+_?", name) for name in path):
+            return False
+        if path in self._containers or (member.role is Role.BUFFER and len(path) > 1) or path[0] == "forward":
+            return False
+        wanted = _containers_for(path, member).items()
+        return all(
+            self._containers.get(place, kind) == kind and place not in self._activations for place, kind in wanted
+        )
+
+    def numbers_in(self, path: ModulePath) -> list[int]:
+        return sorted(int(place[-1]) for place in self._containers if place[:-1] == path)
+
+    def call_as_whole(self, path: ModulePath, activations: dict[int, str], *, is_sequential: bool) -> bool:
+        """Settle that a list holds just these activations besides its members. Say whether it can."""
+        if self._activations.setdefault(path, activations) != activations:
+            return False
+        self._containers[path] = "Sequential" if is_sequential else self._containers[path]
+        return True
 
     def method(self, text: str) -> str:
         """Add a method and return its name. `text` is its source after the name; equal texts share one method."""
@@ -63,14 +113,15 @@ class Class:
 
     def walk(self, prefix: str = "") -> Iterator[tuple[str, Member]]:
         for member in self.members:
-            yield prefix + member.name, member
+            path = prefix + ".".join(member.place)
+            yield path, member
             if member.nested:
-                yield from member.nested.walk(f"{prefix}{member.name}.")
+                yield from member.nested.walk(f"{path}.")
 
     def tensors(self) -> Iterator[tuple[str, Member, str]]:
         """Yield each name in the state dict, with its member and its path inside that member."""
         for path, member in self.walk():
-            for inner in member.tensors:
+            for inner in () if _is_unsaved(member) else member.tensors:
                 yield f"{path}.{inner}" if inner else path, member, inner
 
     def ties(self) -> Iterator[str]:
@@ -78,7 +129,7 @@ class Class:
         first: dict[object, str] = {}
         for path, member in self.walk():
             if member.role is not Role.BUFFER and member.tensors and first.setdefault(member.key, path) != path:
-                yield f"self.{path} = self.{first[member.key]}"
+                yield " = ".join(reference(tuple(name.split("."))) for name in (path, first[member.key]))
 
     def long_constants(self) -> list[str]:
         """Return the lines that fill the buffers which are too long to be written out."""
@@ -95,17 +146,54 @@ class Class:
         ]
 
     def body(self, constructors: Mapping["Class", str], of_root: Sequence[str] = ()) -> str:
-        setup = [_creation(member, constructors) for member in self.members]
+        members = {member.place: member for member in self.members}
+        setup = []
+        for name in dict.fromkeys(place[0] for place in members):
+            member = members.get((name,))
+            is_buffer = member and member.role is Role.BUFFER
+            made = self._constructor((name,), members, constructors)
+            unsaved = ", persistent=False" if member and _is_unsaved(member) else ""
+            setup.append(
+                f"self.register_buffer({literal(name)}, {made}{unsaved})" if is_buffer else f"self.{name} = {made}"
+            )
         lines = [*setup, *of_root, *self._freezing()]
         parts = ["def __init__(self):\n" + _indented(["super().__init__()", *lines])] if lines else []
         parts += self._train()
         parts += [f"def {name}{text}" for text, name in self._methods.items()]
         return _indented("\n\n".join(parts).split("\n"))
 
+    def _constructor(
+        self, path: ModulePath, members: Mapping[ModulePath, Member], constructors: Mapping["Class", str]
+    ) -> str:
+        if path in members:
+            return _creation(members[path], constructors)
+        kind = self._containers[path]
+        names = dict.fromkeys(place[len(path)] for place in members if place[: len(path)] == path)
+        made = {name: self._constructor((*path, name), members, constructors) for name in names}
+        if kind.endswith("Dict"):
+            return f"nn.{kind}({{{', '.join(f'{literal(name)}: {text}' for name, text in made.items())}}})"
+        numbered = {int(name): text for name, text in made.items()} | self._activations.get(path, {})
+        items = []
+        # The numbers are part of the weights' names, so a gap keeps its place.
+        for text, run in itertools.groupby(
+            numbered.get(number, "nn.Identity()") for number in range(max(numbered) + 1)
+        ):
+            count = len(list(run))
+            items += [text] * count if count < _SHORTEST_RUN else [f"*({text} for _ in range({count}))"]
+        if kind == "Sequential":
+            return f"nn.Sequential({', '.join(items)})"
+        return (
+            f"nn.{kind}{items[0][1:]}"
+            if len(items) == 1 and items[0].startswith("*")
+            else f"nn.{kind}([{', '.join(items)}])"
+        )
+
     def _freezing(self) -> list[str]:
         modules = [member for member in self.members if member.role is Role.MODULE and member.tensors]
-        frozen = [f"self.{member.name}" for member in modules if member.frozen]
-        fixed = [f"self.{member.name}.{path}" for member in modules if not member.frozen for path in member.fixed]
+        frozen = [reference(member.place) for member in modules if member.frozen]
+        fixed = [
+            f"{reference(member.place)}.{path}" for member in modules if not member.frozen for path in member.fixed
+        ]
         lines = []
         if frozen:
             lines.append("# Frozen in the source.")
@@ -118,7 +206,7 @@ class Class:
         return lines
 
     def _train(self) -> list[str]:
-        held = [f"self.{member.name}" for member in self.members if member.never_trains]
+        held = [reference(member.place) for member in self.members if member.never_trains]
         if not held:
             return []
         lines = [
@@ -130,17 +218,29 @@ class Class:
         return ["def train(self, mode=True):\n" + _indented(lines)]
 
 
+def _containers_for(path: ModulePath, member: Member) -> dict[ModulePath, str]:
+    found = {path: ""}
+    for length in range(1, len(path)):
+        content = "Parameter" if member.role is Role.PARAMETER and length == len(path) - 1 else "Module"
+        found[path[:length]] = content + ("List" if path[length].isdigit() else "Dict")
+    return found
+
+
+def _is_unsaved(member: Member) -> bool:
+    return member.is_extra and _written_out(member.tensors[""], "") is not None
+
+
 def _creation(member: Member, constructors: Mapping[Class, str]) -> str:
     if member.nested:
-        return f"self.{member.name} = {constructors[member.nested]}()"
+        return constructors[member.nested]
     if member.role is Role.MODULE:
-        return f"self.{member.name} = {member.constructor}"
+        return member.constructor
     values = member.tensors[""]
     dtype = "" if values.dtype == "float32" else f", dtype=torch.{values.dtype.name}"
     zeros = f"torch.zeros({', '.join(map(str, values.shape)) or '()'}{dtype})"
     if member.role is Role.BUFFER:
-        return f"self.register_buffer({literal(member.name)}, {_written_out(values, dtype) or zeros})"
-    return f"self.{member.name} = nn.Parameter({zeros})"
+        return _written_out(values, dtype) or zeros
+    return f"nn.Parameter({zeros})"
 
 
 def _written_out(values: Array, dtype: str) -> str | None:
@@ -168,24 +268,42 @@ def _indented(lines: Sequence[str]) -> str:
     return "\n".join(f"    {line}" if line else "" for line in lines)
 
 
+def _height(owner: Class, heights: dict[Class, int]) -> int:
+    """Count the levels of classes within a class, and add them all to `heights`."""
+    heights[owner] = max((1 + _height(member.nested, heights) for member in owner.members if member.nested), default=0)
+    return heights[owner]
+
+
+def _without_names(owner: Class, pieces: Sequence[str]) -> str:
+    """Give a class's text with numbers for its variables, so that their names do not tell two classes apart."""
+    numbers = {name: f"<{number}>" for number, name in enumerate(dict.fromkeys(owner.variables))}
+    return re.sub(r"(?<![\w.\"])\w+\b(?![=(])", lambda found: numbers.get(found[0], found[0]), "?".join(pieces))
+
+
 def definitions(root: Class, names: Names, docstring: str) -> tuple[list[str], str]:
-    """Return the source of each class, with equal ones written once, and the root class's name."""
+    """Return the source of each class, with like ones written once, and the root class's name."""
     root_name = names.new(class_identifier(root.hint))
     constructors: dict[Class, str] = {}
-    by_body: dict[str, str] = {}
-
-    def define(owner: Class) -> None:
-        for member in owner.members:
-            if member.nested:
-                define(member.nested)
-                body = member.nested.body(constructors)
-                if body not in by_body:
-                    by_body[body] = names.new(class_identifier(member.nested.hint))
-                constructors[member.nested] = by_body[body]
-
-    define(root)
-    texts = [f"class {name}(nn.Module):\n{body}" for body, name in by_body.items()]
+    heights: dict[Class, int] = {}
+    texts = []
+    for height in range(_height(root, heights)):
+        alike: dict[str, dict[Class, arguments.Template]] = {}
+        for owner in (owner for owner in heights if heights[owner] == height):
+            template = arguments.template(owner.body(constructors))
+            alike.setdefault(_without_names(owner, template.pieces), {})[owner] = template
+        groups = list(alike.values())
+        for group in groups:
+            merged = arguments.merged(list(group.values()))
+            if merged is None:
+                distinct = dict.fromkeys(template.numbers for template in group.values())
+                groups += [
+                    {owner: own for owner, own in group.items() if own.numbers == numbers} for numbers in distinct
+                ]
+                continue
+            name = names.new(class_identifier(next(iter(group)).hint))
+            texts.append(f"class {name}(nn.Module):\n{merged[0]}")
+            constructors |= {owner: f"{name}({given})" for owner, given in zip(group, merged[1], strict=True)}
     head = _indented(f'"""{docstring}"""'.split("\n"))
     body = root.body(constructors, [*root.ties(), *root.long_constants()])
     texts.append(f"class {root_name}(nn.Module):\n{head}\n\n{body}")
-    return texts, root_name
+    return list(map(arguments.without_defaults, texts)), root_name

@@ -3,14 +3,16 @@
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
 from porter.jobs.translate.classes import Class, Member, Role
-from porter.jobs.translate.identifiers import Expression, call, literal
-from porter.jobs.translate.lines import Line
-from porter.jobs.translate.values import Length, Order, Untranslatable, Value, completed, plain, second
-from porter.network.steps import Edge, Step
+from porter.jobs.translate.identifiers import Expression, call, meant
+from porter.jobs.translate.lines import VARIABLE, Line
+from porter.jobs.translate.values import Length, Order, Value, completed, plain, second
+from porter.network.sizes import Element, Formula, Free, Part, Size
+from porter.network.steps import Edge, ModulePath, Operator, Step, Untranslatable
 from porter.network.translator import Translator
 from porter.support.arrays import Array
 
@@ -23,7 +25,8 @@ def code_to_reorder(value: Value, order: Order) -> str:
     if len(long) == 1 and None not in sizes:
         return call(f"{value}.reshape", *(size if size == 1 else -1 for size in sizes))
     kept = [axis for axis in value.order if axis in order]
-    if stays_in_order and kept != [axis for axis in order if axis in kept]:
+    would_move = kept != [axis for axis in order if axis in kept]
+    if stays_in_order and would_move and (len(kept) < len(order) or len(long) == len(order) - 1):
         kept = long
     text = value.code
     if dropped := [dim for dim, axis in enumerate(value.order) if axis not in kept]:
@@ -40,13 +43,10 @@ def code_to_reorder(value: Value, order: Order) -> str:
     return text
 
 
-_CONSTANT_NAMES = {
-    "tf.Sub": "offset",
-    "tf.AddV2": "offset",
-    "tf.Add": "offset",
-    "tf.Mul": "scale",
-    "tf.RealDiv": "divisor",
-}
+_CONSTANT_NAMES = {"subtract": "offset", "add": "offset", "multiply": "scale", "divide": "divisor"}
+_FORMULAS = {"truncated": "int({} / {})", "min": "min({}, {})", "max": "max({}, {})"}
+#: For each kind of operator, the function that writes it. It is called with the `Code`, the operator and its inputs.
+Writers = Mapping[type[Operator], Callable[..., Any]]
 
 
 @dataclass
@@ -57,10 +57,10 @@ class Attempt:
     #: The flattens that must keep the source's order, as no weights can absorb another. Adding one repeats the pass.
     unshuffled: set[Step]
     read: Callable[[Edge], Array]
+    #: Whether the steps have their author's module paths.
+    has_paths: bool
     #: Why each step that could not be translated was refused.
     refused: dict[Step, str] = field(default_factory=dict)
-    #: The tensors whose shapes are not known, since a step before them could not be read.
-    vague: set[Edge] = field(default_factory=set)
     left_behind: dict[str, list[str]] = field(default_factory=dict)
     assumptions: list[str] = field(default_factory=list)
     shuffled: set[Step] = field(default_factory=set)
@@ -80,9 +80,16 @@ class Code:
         self.owner = owner
         self.lines: list[Line] = []
         #: The step that is being translated.
-        self.step = Step("", "inputs", [], [])
+        self.step = Step(Operator(), "inputs", [], [])
         #: The tensors that the current layer is given by name.
         self.extras: dict[str, Value] = {}
+        #: The tensors from which the current step can read lengths.
+        self.measured: dict[Edge, Value] = {}
+        #: For a variable and the first and the last of some axes, the variable in which those were still one.
+        self.unsplit: dict[tuple[str, int, int], str] = {}
+        #: What to call each variable.
+        self.hints: dict[str, str] = {}
+        self._comment = ""
         #: The code for the device on which to make new tensors.
         self.device = Expression("None")
         self._arranged: dict[tuple[str, Order, int], str] = {}
@@ -96,11 +103,21 @@ class Code:
         """Assign the expression to a new variable, and return the variable."""
         return self.unpack("{}", expression, leads=leads)[0]
 
-    def unpack(self, pattern: str, expression: str, *, leads: bool = False) -> list[str]:
+    def unpack(self, pattern: str, expression: str, *, leads: bool = False, is_moved: bool = False) -> list[str]:
         """Unpack the expression into a new variable for each {} in the pattern, and return the variables."""
         names = [self.variable() for _ in range(pattern.count("{}"))]
-        self.lines.append(Line(pattern.format(*names), expression, hint=self.step.name, step=self.step, leads=leads))
+        hint, read = self.step.name, VARIABLE.findall(expression)
+        # A tensor keeps its name while it is only rearranged.
+        if len(read) == len(names) == 1 and (is_moved or self.step.operator.moves):
+            hint = self.hints.get(read[0], hint)
+        self.hints |= dict.fromkeys(names, hint)
+        self.lines.append(Line(pattern.format(*names), expression, hint, self.step, leads, self._comment))
+        self._comment = ""
         return names
+
+    def comment(self, text: str) -> None:
+        """Put a comment above the next statement."""
+        self._comment = text
 
     def result(self, expression: str, order: Order | None = None, *, place: int = 0, leads: bool = False) -> Value:
         """Make the expression an output of the current step, with its axes in `order` or else the source's."""
@@ -130,7 +147,7 @@ class Code:
         key = (step.key, part, constructor)
         hint = f"{step.name}_{part}" if part else step.name
         member = Member(Role.MODULE, key, hint, constructor, tensors=tensors or {}, fixed=fixed, frozen=step.is_frozen)
-        member.never_trains, member.sources = step.never_trains, [edge.name for edge in weights]
+        member.never_trains, member.weights, member.path = step.never_trains, list(weights), self.inside(step.path)
         first = self.attempt.first_tensors.setdefault(key, member.tensors)
         if first is not member.tensors and not all(np.array_equal(first[name], member.tensors[name]) for name in first):
             # A shared layer gets its features in two orders, so its weights cannot absorb either.
@@ -139,6 +156,15 @@ class Code:
         if self.attempt.members[handle].never_trains != member.never_trains:
             self.leave_behind("keeping only some calls of a layer in inference mode")
         return handle
+
+    def inside(self, path: ModulePath) -> ModulePath:
+        """Give a path as the class that is being written knows it."""
+        start = self.owner.path
+        return path[len(start) :] if path[: len(start)] == start else path
+
+    def epsilon(self, value: float) -> float | None:
+        """Return None for torch's default."""
+        return None if np.float32(value) == np.float32(1e-5) else value
 
     def handle(self, member: Member) -> str:
         handles = self.attempt.handles
@@ -158,7 +184,9 @@ class Code:
             return self.constant(edge.values, edge.label)
         role = Role.PARAMETER if edge.trainable else Role.BUFFER
         tensors = {"": storable(self.attempt.read(edge))}
-        member = Member(role, edge, edge.label or edge.name, tensors=tensors, sources=[edge.name])
+        member = Member(
+            role, edge, edge.label or edge.name, tensors=tensors, weights=[edge], path=self.inside(edge.path)
+        )
         return Value(self.handle(member), edge.shape, edge.dtype, plain(len(edge.shape)))
 
     def constant(self, values: Array, hint: str = "", order: Order | None = None) -> Value:
@@ -167,40 +195,45 @@ class Code:
             order = tuple(axis for axis, size in enumerate(values.shape) if size != 1)
         if not order and values.dtype.kind in "biuf":
             return Value(
-                f"({literal(values.flat[0])})", values.shape, values.dtype.name, (), known=values, is_number=True
+                f"({meant(values.flat[0])})", values.shape, values.dtype.name, (), known=values, is_number=True
             )
         rest = [axis for axis in range(values.ndim) if axis not in order]
         arranged = values.transpose((*order, *rest)).reshape([values.shape[axis] for axis in order])
-        hint = hint or f"{self.step.name}_{_CONSTANT_NAMES.get(self.step.kind, 'constant')}"
+        hint = (
+            hint or f"{self.step.name}_{_CONSTANT_NAMES.get(getattr(self.step.operator, 'function', ''), 'constant')}"
+        )
         key = (arranged.shape, arranged.dtype.name, arranged.tobytes())
-        handle = self.handle(Member(Role.BUFFER, key, hint, tensors={"": storable(arranged)}))
+        member = Member(Role.BUFFER, key, hint, tensors={"": storable(arranged)}, is_extra=self.attempt.has_paths)
+        handle = self.handle(member)
         return Value(handle, values.shape, values.dtype.name, order, known=values)
 
-    def lengths(self, items: Array, dtype: str) -> Value:
-        """Make a value from sizes. Arithmetic on shapes stays in Python's integers."""
-        if not any(isinstance(item, Expression) for item in items.flat):
-            return self.constant(items.astype(dtype))
-        if not items.ndim:
-            return Value(f"({items.item()})", (), dtype, (), known=items, is_number=True)
-        text = f"torch.tensor({literal(items.tolist())}, device={self.device})"
-        return Value(text, items.shape, dtype, plain(items.ndim), known=items)
+    def size(self, size: Size) -> Length:
+        """Return a size as a Python integer, or as code that gives one."""
+        if not isinstance(size, Free):
+            return size
+        for edge, value in self.measured.items():
+            if size in edge.axes:
+                return value.length(edge.axes.index(size))
+        factors = sorted(self._part(part) for part, power in size.parts for _ in range(power))
+        text = " * ".join([str(size.factor)][: abs(size.factor) != 1] + factors)
+        offset = f" {'+' if size.offset > 0 else '-'} {abs(size.offset)}" if size.offset else ""
+        return Expression(f"({'-' * (size.factor == -1)}{text}{offset})")
 
-    def integers(self, value: Value) -> list[Length]:
-        """Return a shape or other small tensor as a list of Python integers, or of code that gives them."""
-        if value.known is not None:
-            return [item if isinstance(item, Expression) else int(item) for item in value.known.flat]
-        if None in value.shape:
-            raise Untranslatable("it is given a shape of unknown length")
-        whole = self.arranged(value)
-        count = int(np.prod([size or 0 for size in value.shape]))
-        return [
-            Expression(f"int({whole}.flatten()[{place}])" if value.rank else f"int({whole})") for place in range(count)
-        ]
+    def sizes(self, sizes: Sequence[Size]) -> list[Length]:
+        return list(map(self.size, sizes))
 
-    def fixed(self, value: Value, what: str) -> Array:
-        if value.known is None or not value.is_constant:
-            raise Untranslatable(f"its {what} depends on the input")
-        return value.known
+    def _part(self, part: Part) -> str:
+        if any(Free.of(part) in edge.axes for edge in self.measured):
+            return str(self.size(Free.of(part)))
+        if isinstance(part, Formula):
+            template = _FORMULAS.get(part.kind, f"({{}} {part.kind} {{}})")
+            return template.format(self.size(part.left), self.size(part.right))
+        if not isinstance(part, Element):
+            raise Untranslatable("it needs a length that no tensor at hand has")
+        value = self.measured[part.edge]
+        if value.is_number or np.prod(value.shape) == 1:  # type: ignore[arg-type]
+            return f"int({value})"
+        return f"int({self.arranged(value)}{'.flatten()' * (value.rank > 1)}[{part.place}])"
 
     # Layouts
 
@@ -225,7 +258,7 @@ class Code:
             return self.tensor(self.constant(value.known, self._hint_of(value), order))
         key = (value.code, tuple(order.index(axis) if axis in order else -1 for axis in value.order), len(order))
         if key not in self._arranged:
-            self._arranged[key] = self.let(code_to_reorder(value, order))
+            (self._arranged[key],) = self.unpack("{}", code_to_reorder(value, order), is_moved=True)
         return replace(value, code=self._arranged[key], order=order)
 
     def _hint_of(self, constant: Value) -> str:

@@ -17,7 +17,8 @@ from porter.jobs.translate import samples
 from porter.jobs.translate.draft import Draft, Drafter
 from porter.jobs.translate.gradients import GradientCheck
 from porter.jobs.translate.request import TranslateRequest
-from porter.network.steps import Reading, Sizes
+from porter.network.reading import Reading
+from porter.network.steps import Sizes
 from porter.proof import cases
 from porter.proof.comparison import Batches
 from porter.proof.contract import OutputContract, OutputPlace
@@ -90,6 +91,11 @@ class _TranslationComparison(TracedComparison):
         source = TracedSource(models.source, batches, models.input_space())
         source.description = models.reading.rebuilt or "the source's own model"
         super().__init__(source, models.target, standard, layout=models.layout())
+        if expansion := models.reading.expansion:
+            source.expansion, self.precision = expansion, expansion.precision
+            source.description += ", expanded to float32"
+            # What the file's own rounding loses is no fault of the translation.
+            self.may_lose_all = True
         self._models = models
         self._reference = reference
 
@@ -147,7 +153,10 @@ def prove_translation(
     for mild in (False, True):
         seeded = _first_accepted(models, mild, reasons)
         if seeded is not None:
-            report = report_on(partial(iter, [Batch("seeded inputs", seeded)]))
+            batches = [Batch("seeded inputs", seeded)]
+            if samples.has_switch(models.reading) and (other := _first_accepted(models, mild, [], switched=True)):
+                batches.append(Batch("seeded inputs for the other branch", other))
+            report = report_on(partial(iter, batches))
             if not report.is_inconclusive:
                 break
     if report is None:
@@ -164,9 +173,9 @@ def _no_inputs(reason: str) -> PorterError:
     return PorterError(f"porter could not make inputs that the model takes: {reason}\nGive some with --input.")
 
 
-def _first_accepted(models: BothModels, mild: bool, reasons: list[str]) -> Inputs | None:
+def _first_accepted(models: BothModels, mild: bool, reasons: list[str], *, switched: bool = False) -> Inputs | None:
     """The first seeded inputs on which the source gives numbers. Why it rejects others is added to `reasons`."""
-    for arrays in samples.candidates(models.reading, mild=mild):
+    for arrays in samples.candidates(models.reading, mild=mild, switched=switched):
         inputs = samples.for_source(models.reading, arrays)
         try:
             outputs = models.source.checked_trace(inputs, "source", inner=False).outputs.values()

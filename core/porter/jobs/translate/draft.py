@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from porter.jobs.translate import classes, helpers, methods, nesting
+from porter.jobs.translate import classes, helpers, methods
 from porter.jobs.translate.classes import Class
 from porter.jobs.translate.code import Attempt, Code
 from porter.jobs.translate.identifiers import GLOBALS, Names
 from porter.jobs.translate.values import Order, Value, plain, second
+from porter.network import nesting
 from porter.network.steps import Edge, Network, Step
 from porter.network.translator import Translator
 from porter.support import tidying
@@ -62,12 +63,7 @@ def _shape(value: Value) -> str:
     words = [str(size) if size is not None else "any" if dim else "batch" for dim, size in enumerate(sizes)]
     kind = "" if value.is_float else ", booleans" if value.dtype == "bool" else ", integers"
     layout = ", channels first" if value.order != plain(value.rank) else ""
-    return f"({', '.join(words)}){kind}{layout}"
-
-
-def _values_of(edge: Edge) -> Array:
-    assert edge.values is not None
-    return edge.values
+    return f"({', '.join(words)}{',' * (len(words) == 1 and words != ['batch'])}){kind}{layout}"
 
 
 class Drafter:
@@ -111,23 +107,28 @@ class Drafter:
         """
 
         def read(edge: Edge) -> Array:
-            return others.get(edge.name, np.broadcast_to(np.float32(0), _values_of(edge).shape))
+            if edge.derivation:
+                return edge.derivation.function(*map(read, edge.derivation.parents))
+            return others.get(edge.name, np.broadcast_to(np.float32(0), edge.stored().shape))
 
         found = {}
         for name, member, path in self._pass(read).root.tensors():
-            if not member.is_borrowed:
+            if not member.is_borrowed and all(edge.has_gradient for edge in member.weights):
                 found[name] = np.zeros_like(member.tensors[path]) if path in member.fixed else member.tensors[path]
         return found
 
     def _stable_pass(self) -> Draft:
         while True:
             count = len(self._unshuffled)
-            draft = self._pass(_values_of)
+            draft = self._pass(Edge.stored)
             if len(self._unshuffled) == count:
                 return draft
 
     def _pass(self, read: Callable[[Edge], Array]) -> Draft:
-        attempt, root = Attempt(self._translator_for, self._unshuffled, read), Class(self._network.name)
+        attempt, root = (
+            Attempt(self._translator_for, self._unshuffled, read, self._network.has_paths),
+            Class(self._network.name),
+        )
         inputs = []
         for edge, order in zip(self._network.inputs, self._orders, strict=True):
             is_image = len(order) >= _IMAGE_RANK and not self._keep_layout

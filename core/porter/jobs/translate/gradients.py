@@ -7,7 +7,7 @@ import numpy as np
 
 from porter.jobs.translate.draft import Draft, Drafter
 from porter.jobs.translate.values import Value
-from porter.network.steps import Reading
+from porter.network.reading import Reading
 from porter.running import nudging
 from porter.running.runner import Runner
 from porter.support.arrays import Array, listed
@@ -67,7 +67,7 @@ class GradientCheck:
         own_slopes = [
             slope.transpose(np.argsort(value.order)) for slope, value in zip(slopes, draft.outputs, strict=True)
         ]
-        found = self.reading.gradients(inputs, own_slopes)
+        found = self.reading.gradients(inputs, own_slopes) if self.reading.gradients else None
         if found is None or not all(np.isfinite(values).all() for values in found.values()):
             return None
         ends = zip(self.reading.network.inputs, draft.arguments, draft.inputs, strict=True)
@@ -108,7 +108,7 @@ class GradientCheck:
 
     def report_to(self, tally: Tally, inputs: Sequence[Array]) -> None:
         """`inputs` are in the source's layout."""
-        errors, standard = self._least_errors(inputs), self.standard
+        errors, standard = self._least_errors(inputs) if self.reading.gradients else None, self.standard
         if errors is None:
             tally.notes.append("The source gives no gradients, so those were not compared.")
             return

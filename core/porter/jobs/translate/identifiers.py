@@ -6,12 +6,15 @@ import math
 import re
 import unicodedata
 from collections.abc import Collection, Iterable
+from typing import Any, TypeVar
 
 import numpy as np
 
 from porter.support import tidying
 
 _LONGEST = 48
+# A number with no more digits than this was typed as it is.
+_FEWEST_ODD_DIGITS = 5
 #: The attributes that an `nn.Module` already has.
 MODULE_ATTRIBUTES = frozenset((
     "T_destination", "add_module", "apply", "bfloat16", "buffers", "call_super_init", "children", "compile", "cpu",
@@ -26,6 +29,9 @@ MODULE_ATTRIBUTES = frozenset((
 ))  # fmt: skip
 #: Names that a variable or a class must not shadow. ruff refuses l, I and O.
 GLOBALS = frozenset((*dir(builtins), "torch", "nn", "F", "Tensor", "Path", "WEIGHTS", "load", "self", "l", "I", "O"))
+
+
+Number = TypeVar("Number")
 
 
 class Expression(str):
@@ -50,6 +56,23 @@ def literal(value: object) -> str:
     raise TypeError(f"{type(value).__name__} is not a number, a string or a tuple")
 
 
+def meant(value: Any) -> str:
+    """Write a number as its author will have typed it, such as `1 / 255`, if that gives the same float32."""
+    text = literal(value)
+    if not isinstance(value, np.float32) or not math.isfinite(value) or len(text.strip("-0.")) <= _FEWEST_ODD_DIGITS:
+        return text
+    size, sign = abs(float(value)), "-" * bool(value < 0)
+    if size == np.finfo(np.float32).max:
+        return f"torch.finfo(torch.float32).{'min' if sign else 'max'}"
+    guesses = {"torch.pi": math.pi, "2 * torch.pi": math.tau, "torch.pi / 2": math.pi / 2}
+    if 1e-6 < size < 1e3:
+        inverse, square, inverse_square = round(1 / size, 1), round(size**2), round(size**-2)
+        guesses |= {f"1 / {inverse:g}": 1 / inverse} if 1 < inverse < 1e4 or inverse in (32767, 32768, 65535) else {}
+        guesses |= {f"{square} ** 0.5": square**0.5} if 1 < square < 1e4 else {}
+        guesses |= {f"{inverse_square} ** -0.5": inverse_square**-0.5} if 1 < inverse_square < 1e4 else {}
+    return next((sign + guess for guess, number in guesses.items() if np.float32(number) == np.float32(size)), text)
+
+
 def call(function: str, *positional: object, **named: object) -> Expression:
     """Write a function call. Keyword arguments that are None are left out."""
     keywords = (f"{name}={literal(value)}" for name, value in named.items() if value is not None)
@@ -61,7 +84,7 @@ def unless(value: object, default: object) -> object:
     return None if value == default else value
 
 
-def same_on_each_axis(sizes: Iterable[int]) -> int | tuple[int, ...]:
+def same_on_each_axis(sizes: Iterable[Number]) -> Number | tuple[Number, ...]:
     every = tuple(sizes)
     return every[0] if len(set(every)) == 1 else every
 
@@ -84,6 +107,9 @@ class Names:
         self._taken = {*reserved, *keyword.kwlist}
         self._separator = separator
         self._next: dict[str, int] = {}
+
+    def reserve(self, name: str) -> None:
+        self._taken.add(name)
 
     def new(self, wanted: str) -> str:
         name = wanted

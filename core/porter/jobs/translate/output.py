@@ -1,6 +1,7 @@
 """What a translation writes, and what it gives back."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
@@ -51,14 +52,19 @@ class TranslationOutput(ModelOutput):
         path = request.out.expanduser()
         self._writer = files.format_for(registry, path)
         super().__init__(path, self._writer.name, cache(partial(_source_hash, request)))
+        self.vocabulary = path.with_name(f"{path.stem}.vocabulary.json")
 
-    def write(self, stage: Stage, draft: Draft) -> str:
+    def write(self, stage: Stage, draft: Draft, vocabularies: Mapping[str, object]) -> str:
         """Write a draft in place of any earlier one, and give the name of its class."""
         text, class_name = draft.text(self.path.name)
         (stage.folder / self.loader.name).write_text(text, encoding="utf-8")
         (stage.folder / self.path.name).unlink(missing_ok=True)
         checkpoint = Checkpoint({name: Tensor.of(values) for name, values in draft.tensors().items()})
         files.write(self._writer, checkpoint, stage.folder / self.path.name)
+        if vocabularies:
+            stage.check(Path(self.vocabulary.name))
+            content = json.dumps({"version": 1, "layers": vocabularies}, ensure_ascii=False, indent=1, default=str)
+            (stage.folder / self.vocabulary.name).write_text(content + "\n", encoding="utf-8")
         return class_name
 
 
@@ -75,7 +81,8 @@ def plan(draft: Draft) -> Iterator[PlanStep]:
     for name, member, path in draft.root.tensors():
         if member.is_borrowed:
             yield PlanStep("map", "the backbone", name, "by the plugin's key map")
-        elif member.sources and path not in member.fixed and path != "num_batches_tracked":
-            yield PlanStep("map", ", ".join(member.sources), name)
+        elif member.weights and path not in member.fixed and path != "num_batches_tracked":
+            sources = dict.fromkeys(original.name for edge in member.weights for original in edge.originals())
+            yield PlanStep("map", ", ".join(sources), name)
         else:
             yield PlanStep("fill", None, name, "a constant")

@@ -23,6 +23,8 @@ class TranslateRequest:
     #: By name, the user's own function or class, or MODULE:OBJECT.
     layers: Mapping[str, object] = field(default_factory=dict)
     keep_layout: bool = False
+    #: Whether to leave out the softmax in which the model ends.
+    logits: bool = False
     inputs: object = None
     reference: files.PathLike | None = None
     tolerance: float | None = None

@@ -10,7 +10,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from porter.declare.inputs import reading as given_inputs
-from porter.network.steps import MERGE_TIME, Edge, Network, Reading, Sizes, Step, users
+from porter.network.operators.arithmetic import Cast, Pointwise
+from porter.network.operators.arrangement import Gather
+from porter.network.operators.control import Conditional
+from porter.network.operators.layers import Embedding
+from porter.network.reading import Reading
+from porter.network.steps import Edge, Network, Sizes, Step, users
 from porter.support.arrays import Array, Inputs, listed
 from porter.support.errors import PorterError, some
 
@@ -19,12 +24,8 @@ _SAMPLES, _LARGE = 3, 100_000
 _MOST_VALUES = 1 << 28
 #: Sizes for dynamic axes. Each is tried until the source runs.
 _IMAGE_SIZES = ((64, 96), (128, 128), (224, 224), (256, 256), (299, 299), (512, 512))
-_LENGTHS = ((12, 9), (128, 128), (1024, 64), (16000, 64))
-_PASS_VALUES_ON = (
-    "tf.Cast", "tf.Reshape", "tf.ExpandDims", "tf.Squeeze", "tf.StridedSlice", "tf.Slice", "tf.Transpose",
-    "tf.ConcatV2", "tf.Pad", "tf.ReverseV2", "tf.Unpack", "tf.Split", MERGE_TIME,
-)  # fmt: skip
-_COMPARISONS = ("tf.NotEqual", "tf.Equal")
+_LENGTHS = ((12, 9), (128, 128), (256, 64), (512, 64), (1024, 64), (16000, 64))
+_COMPARISONS = (Pointwise("not_equal"), Pointwise("equal"))
 
 
 @dataclass
@@ -36,34 +37,55 @@ class _Use:
     #: The value that marks a masked step.
     masked: float | None = None
     is_arithmetic: bool = False
+    #: Whether it chooses a branch.
+    is_switch: bool = False
 
 
 def _table_length(step: Step, edge: Edge) -> int | None:
-    if step.kind == "Embedding":
-        return step.weights["embeddings"].shape[0]
-    if step.kind.startswith("tf.Gather") and edge is step.inputs[1]:
-        return step.inputs[0].shape[0]
-    return step.outputs[0].shape[-1] if step.kind in ("tf.OneHot", "tf.DenseBincount") else None
+    match step.operator:
+        case Embedding():
+            return step.weights["weight"].shape[0]
+        case Gather(axis) if edge is step.inputs[1]:
+            return step.inputs[0].shape[axis]
+        case Pointwise("equal") if step.inputs[1].is_constant and step.inputs[1].number is None:
+            # A one-hot code.
+            return step.outputs[0].shape[-1]
+    return None
 
 
 def _use_of(start: Edge, readers: Mapping[Edge, Sequence[Step]]) -> _Use:
     use, edges = _Use(), [start]
     for edge in edges:
         for step in readers.get(edge, ()):
-            numbers = [other.values for other in step.inputs if other.values is not None and other.values.size == 1]
-            if step.kind in _PASS_VALUES_ON:
-                edges += [output for output in step.outputs if output not in edges]
-            elif rows := _table_length(step, edge):
+            numbers = [other.number for other in step.inputs if other.number is not None]
+            if rows := _table_length(step, edge):
                 use.rows = min(rows, use.rows or rows)
-            elif step.kind in _COMPARISONS and numbers:
+            elif step.operator.moves or isinstance(step.operator, Cast):
+                edges += [output for output in step.outputs if output not in edges]
+            elif step.operator in _COMPARISONS and numbers:
                 use.masked = numbers[0].item()
-            elif step.kind != "tf.Shape":
+                edges += step.outputs if set(start.shape) <= {1} else []
+            elif isinstance(step.operator, Conditional):
+                use.is_switch |= edge is step.inputs[0]
+            else:
                 use.is_arithmetic = True
     return use
 
 
-def _random_input(generator: np.random.Generator, shape: Sequence[int], edge: Edge, use: _Use, *, mild: bool) -> Array:
-    is_image = len(shape) > 3
+def has_switch(reading: Reading) -> bool:
+    """Whether an input chooses between two branches."""
+    readers = users(reading.network.steps)
+    return any(_use_of(edge, readers).is_switch for edge in reading.network.inputs)
+
+
+def _switch(shape: Sequence[int], edge: Edge, use: _Use, *, switched: bool) -> Array:
+    usual = 1 if use.masked is None else use.masked
+    return np.full(shape, (usual // 2 if usual else 1) if switched else usual, edge.dtype)
+
+
+def _random_input(
+    generator: np.random.Generator, shape: Sequence[int], edge: Edge, use: _Use, *, mild: bool, is_image: bool
+) -> Array:
     if use.rows:
         values: Array = generator.integers(0, use.rows, shape)
         # An input that mixes indices with features must be float. The 0.25 keeps a perturbation from changing an index.
@@ -77,7 +99,7 @@ def _random_input(generator: np.random.Generator, shape: Sequence[int], edge: Ed
         )
     if mild:
         return generator.uniform(0.1, 1, shape).astype(np.float32)
-    values = generator.standard_normal(shape, np.float32)
+    values = np.asarray(generator.standard_normal(shape, np.float32))
     # A file does not say on which scale it was trained.
     if is_image and len(values) > 1:
         values[1] = generator.uniform(0, 255, shape[1:])
@@ -107,11 +129,31 @@ def _concrete_shape(shape: Sizes, count: int, sizes: Sequence[int]) -> list[int]
     return [size if size is not None else chosen.get(axis, count) for axis, size in enumerate(shape)]
 
 
-def candidates(reading: Reading, *, mild: bool) -> Iterator[list[Array]]:
-    """Yield sets of inputs to try, the smallest first. With `mild`, floats are small and positive."""
+def _concrete_shapes(reading: Reading, count: int, sizes: Sequence[int]) -> Iterator[list[int]]:
+    has_batch = any(shape[:1] == (None,) for shape in reading.shapes)
+    named: dict[str, int] = {}
+    for place, shape in enumerate(reading.shapes):
+        concrete = _concrete_shape(shape, count, sizes)
+        # A recurrent state has the batch as its second axis.
+        if has_batch and len(shape) == 3 and shape[0] and shape[1] is None:
+            concrete[1] = count
+        for axis, name in enumerate(reading.axis_names[place] if reading.axis_names else ()):
+            if shape[axis] is None and name.isidentifier():
+                concrete[axis] = named.setdefault(name, concrete[axis])
+            # A decoder's mask covers the cache and the new tokens.
+            if shape[axis] is None and ("+" in name or name.startswith("total")):
+                concrete[axis] = 2 * sizes[0]
+        yield concrete
+
+
+def candidates(reading: Reading, *, mild: bool, switched: bool = False) -> Iterator[list[Array]]:
+    """Yield sets of inputs to try, the smallest first.
+
+    With `mild`, floats are small and positive. With `switched`, an input that chooses a branch chooses the other.
+    """
     network, readers = reading.network, users(reading.network.steps)
     uses = [_use_of(edge, readers) for edge in network.inputs]
-    stated = next((shape[0] for shape in reading.shapes if shape and shape[0]), None)
+    stated = reading.shapes[0][0] if reading.shapes and reading.shapes[0] else None
     has_images = any(len(shape) > 3 and shape[1:].count(None) > 1 for shape in reading.shapes)
     is_large = any(math.prod(size or 1 for size in shape) > _LARGE for shape in reading.shapes)
     usual = _SAMPLES - is_large
@@ -120,14 +162,21 @@ def candidates(reading: Reading, *, mild: bool) -> Iterator[list[Array]]:
     # A graph may take one sample without saying so.
     for count, sizes in itertools.product(dict.fromkeys([stated or usual, stated or 1]), every):
         generator, arrays = np.random.default_rng(0), []
-        for edge, shape, use in zip(network.inputs, reading.shapes, uses, strict=True):
-            concrete = _concrete_shape(shape, count, sizes)
+        shapes = _concrete_shapes(reading, count, sizes)
+        for place, (edge, concrete, use) in enumerate(zip(network.inputs, shapes, uses, strict=True)):
             if math.prod(concrete) > _MOST_VALUES:
                 raise PorterError(
-                    f"the model's input {edge.label} has the shape {shape}, and porter makes up inputs of at most "
-                    f"{_MOST_VALUES:,} values. Correct the shape, or give real inputs with --input."
+                    f"the model's input {edge.label} has the shape {reading.shapes[place]}, and porter makes up "
+                    f"inputs of at most {_MOST_VALUES:,} values. Correct the shape, or give real inputs with --input."
                 )
-            values = _random_input(generator, concrete, edge, use, mild=mild)
+            if use.is_switch:
+                arrays.append(_switch(concrete, edge, use, switched=switched))
+                continue
+            is_state = place > 0 and any(edge.shape == output.shape for output in network.outputs)
+            values = _random_input(generator, concrete, edge, use, mild=mild, is_image=edge.rank > 3 and not is_state)
+            if place in reading.ranges:
+                low, high = reading.ranges[place]
+                values = (low + (high - low) * (0.5 + np.tanh(values / values.std() / 2) / 2)).astype(np.float32)
             marker = 0 if edge.dtype == "bool" else use.masked
             arrays.append(values if marker is None else _with_masked_steps(values, marker))
         yield arrays

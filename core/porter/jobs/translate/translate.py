@@ -1,7 +1,7 @@
 """`porter.translate`: read, write, prove, and only then hand over."""
 
 import keyword
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from porter.catalogue.registry import Registry
 from porter.declare.inputs import reading as input_files
 from porter.frameworks.opening import NeedsLayers
 from porter.jobs.delivery import Provenance, deliver_model
-from porter.jobs.translate import output, samples
+from porter.jobs.translate import endings, output, samples
 from porter.jobs.translate.comparison import BothModels, prove_translation
 from porter.jobs.translate.draft import Draft, Drafter
 from porter.jobs.translate.identifiers import identifier
@@ -18,9 +18,12 @@ from porter.jobs.translate.output import Translation
 from porter.jobs.translate.request import TranslateRequest, paths_among
 from porter.jobs.translate.translators import Translators
 from porter.mapping import names
-from porter.network.steps import Needs, Reading
+from porter.network import finder
+from porter.network.reading import Reading
+from porter.network.steps import Step
 from porter.proof.hunt.budget import factor_for
 from porter.running.calling import RunFailed
+from porter.running.runner import Runner
 from porter.support import modules, progress, reads
 from porter.support.arrays import Array
 from porter.support.errors import NeedsArguments, PorterError, some
@@ -49,13 +52,21 @@ def refusal_with_command(request: TranslateRequest, error: NeedsLayers) -> Porte
     return NeedsArguments(f"{error}\nWith the original of each in mine.py", missing, words)
 
 
-def refusal_of_steps(request: TranslateRequest, draft: Draft) -> PorterError:
+class _Refused(PorterError):
+    """One reading of the model has steps that cannot be written."""
+
+
+def refusal_of_steps(request: TranslateRequest, refused: Mapping[Step, str]) -> PorterError:
     groups: dict[str, list[str]] = {}
-    for step, reason in draft.attempt.refused.items():
-        groups.setdefault(f"{step.kind.removeprefix('tf.')}: {reason}", []).append(step.name)
+    for step, reason in refused.items():
+        groups.setdefault(f"{step.kind.rpartition('.')[2]}: {reason}", []).append(step.name)
     lines = [f"  {what} (at {some(list(dict.fromkeys(where)), 3)})" for what, where in groups.items()]
-    advice = "Cut a graph before or after them with --start and --end, or register translators with porter_layers."
-    return PorterError("\n".join([f"cannot translate {request.label}:", *lines, advice]))
+    is_tensorflow = not any(step.kind.startswith(("onnx.", "tflite.")) for step in refused)
+    cut = (
+        "Cut a graph before or after them with --start and --end" if is_tensorflow else "Export the model without them"
+    )
+    advice = f"{cut}, or register translators with porter_layers."
+    return _Refused("\n".join([f"cannot translate {request.label}:", *lines, advice]))
 
 
 def translate(
@@ -67,6 +78,7 @@ def translate(
     end: Sequence[str] | None = None,
     layers: Mapping[str, object] | None = None,
     keep_layout: bool = False,
+    logits: bool = False,
     inputs: object = None,
     reference: files.PathLike | None = None,
     tolerance: float | None = None,
@@ -75,10 +87,11 @@ def translate(
     only_given_inputs: bool = False,
     budget: float = 1,
 ) -> Translation:
-    """Write a Keras model or a TensorFlow graph as a PyTorch class, and prove it.
+    """Write a Keras, TensorFlow, TensorFlow Lite or ONNX model as a PyTorch class, and prove it.
 
     `source` is a Keras model, `MODULE:FACTORY`, or the path or `hf://` name of a saved model. `layers` gives the
-    original of each Lambda or custom layer. If the proof fails, `passed` is False and nothing is written.
+    original of each Lambda or custom layer. With `logits`, a last softmax is left out. If the proof
+    fails, `passed` is False and nothing is written.
     """
     request = TranslateRequest(
         source,
@@ -86,6 +99,7 @@ def translate(
         models.opening(start, end, weights),
         layers or {},
         keep_layout=keep_layout,
+        logits=logits,
         inputs=inputs,
         reference=reference,
         tolerance=tolerance,
@@ -104,8 +118,8 @@ def run(registry: Registry, request: TranslateRequest) -> Translation:
     will_read = [*input_files.files_of(request.inputs, request.reference), *paths_among(request.opening.weights)]
 
     def write_and_prove(stage: Stage) -> tuple[Translation, Provenance]:
-        best = _TranslateJob(registry, request, files_out, stage).best()
-        return best, Provenance(libraries=["tensorflow", "keras", "tf_keras", "torch"])
+        job = _TranslateJob(registry, request, files_out, stage)
+        return job.best(), Provenance(libraries=[*job.libraries, "torch"])
 
     return deliver_model(files_out, write_and_prove, will_read=will_read, force=request.force)
 
@@ -121,8 +135,6 @@ def _opened(registry: Registry, request: TranslateRequest) -> object:
         (model,) = models.opened(registry, [model], replace(request.opening, layers=layers))
     except NeedsLayers as error:
         raise refusal_with_command(request, error) from None
-    if isinstance(model, Path):
-        raise PorterError(f"{request.label} is an ONNX file. Name the Keras or TensorFlow model that it was made from.")
     return model
 
 
@@ -140,25 +152,20 @@ class _TranslateJob:
         self._framework = registry.framework_for(self._model, "source")
         self._translators = Translators(registry)
 
+    @property
+    def libraries(self) -> list[str]:
+        own = list(self._framework.requires)
+        return ["tensorflow", "keras", "tf_keras"] if "tensorflow" in own or "keras" in own else own
+
     def best(self) -> Translation:
         """A model may be read in several ways. A plainer one is tried if the most readable one fails."""
-        translators = self._translators
-        needs = Needs(translators.kinds, lambda step: translators.find(step) is not None, self._example())
         failed: Translation | None = None
         refusal: PorterError | None = None
-        for reading in self._framework.readings(self._model, needs):
+        for reading in self._readings():
             progress.say("Writing the code")
-            if self._request.rewrite:
-                reading.network = self._request.rewrite(reading.network)
-            reading.network.name = reading.network.name or self._request.out.stem
-            drafter = Drafter(reading.network, translators.find, self._request.keep_layout)
-            draft = drafter.draft()
-            if draft.attempt.refused:
-                refusal = refusal or refusal_of_steps(self._request, draft)
-                continue
             try:
-                result = self._attempt(reading, drafter, draft)
-            except RunFailed as error:
+                result = self._attempt(reading)
+            except (RunFailed, _Refused) as error:
                 refusal = refusal or error
                 continue
             if result.passed is not False or result.report.is_inconclusive:
@@ -166,18 +173,52 @@ class _TranslateJob:
             failed = result if failed is None else failed
         if failed is None:
             raise refusal or PorterError(
-                f"{self._request.label} is no Keras model or TensorFlow graph. Name one of those."
+                f"{self._request.label} is no Keras, TensorFlow, TensorFlow Lite or ONNX model. Name one of those."
             )
         return failed
+
+    def _readings(self) -> Iterator[Reading]:
+        for reading in self._framework.readings(self._model, self._translators.needs(self._example())):
+            network = reading.network
+            if reading.frees_batch and not self._request.verify:
+                continue
+            if any(step.unreadable for step in network.every_step()):
+                if not reading.frees_batch:
+                    yield reading
+                continue
+            if self._request.rewrite:
+                network = self._request.rewrite(network)
+            written: list[list[object]] = []
+            for formulas in finder.Formulas:
+                found = finder.with_layers(network, formulas)
+                if (kinds := [step.kind for step in found.every_step()]) not in written:
+                    written.append([*kinds])
+                    yield replace(reading, network=found)
 
     def _example(self) -> Mapping[str, Array] | Sequence[Array] | None:
         if self._request.inputs is not None:
             return samples.example(self._request.inputs)
         return samples.example(self._reference) if self._reference else None
 
-    def _attempt(self, reading: Reading, drafter: Drafter, draft: Draft) -> Translation:
-        class_name = self._output.write(self._stage, draft)
-        report = self._proof(reading, drafter, draft) if self._request.verify else Report()
+    def _attempt(self, reading: Reading) -> Translation:
+        request, network = self._request, reading.network
+        if unreadable := {step: step.unreadable for step in network.every_step() if step.unreadable}:
+            raise refusal_of_steps(request, unreadable)
+        network.name = network.name or request.out.stem
+        last = endings.of(network)
+        left_out = last if request.logits else {}
+        keep_layout = request.keep_layout or reading.keeps_layout
+        drafter = Drafter(endings.without(network, left_out), self._translators.find, keep_layout)
+        draft = drafter.draft()
+        if draft.attempt.refused:
+            raise refusal_of_steps(request, draft.attempt.refused)
+        class_name = self._output.write(self._stage, draft, reading.vocabularies)
+        report = self._proof(reading, drafter, draft, left_out) if request.verify else Report()
+        if report.passed is not False:
+            report.notes.extend(endings.notes(last, reading.output_names, are_left_out=request.logits))
+        if report.passed is not False and reading.vocabularies:
+            cut_off, path = some(list(reading.vocabularies), 3), self._output.vocabulary
+            report.notes.append(f"The class takes what {cut_off} made of the strings. {path} has the vocabulary.")
         inputs, outputs = draft.signature()
         result = Translation(
             replace(report, assumptions=[*reading.assumptions, *dict.fromkeys(draft.attempt.assumptions)]),
@@ -194,10 +235,13 @@ class _TranslateJob:
             result.adaptations.append(f"{what} ({where})" if where else what)
         return result
 
-    def _proof(self, reading: Reading, drafter: Drafter, draft: Draft) -> Report:
+    def _proof(self, reading: Reading, drafter: Drafter, draft: Draft, left_out: Mapping[int, Step]) -> Report:
         progress.say("Loading the translation")
-        target = self._registry.runner_for(modules.execute(self._stage.folder / self._output.loader.name).load())
-        source = self._registry.runner_for(self._model)
+        model = modules.execute(self._stage.folder / self._output.loader.name).load()
+        if left_out:
+            endings.put_back(model, left_out, draft.outputs)
+        target, oracle = self._registry.runner_for(model), self._model if reading.oracle is None else reading.oracle
+        source = oracle if isinstance(oracle, Runner) else self._registry.runner_for(oracle)
         with source.in_inference():
             models = BothModels(source, target, reading, drafter, draft)
             return prove_translation(models, self._request, self._standard, self._reference)

@@ -13,10 +13,6 @@ Order = tuple[int, ...]
 Length = int | Expression
 
 
-class Untranslatable(Exception):
-    """Raised by a translator that cannot write a step, with the reason."""
-
-
 @dataclass(frozen=True, eq=False)
 class Shuffle:
     """Features that were flattened channels first. The next weights must take them in that order."""
@@ -39,7 +35,7 @@ class Value:
     #: The source's axis for an image's channels, if that is known.
     channels: int | None = None
     shuffle: Shuffle | None = None
-    #: A constant's values, or an array of `Length`s, in the source's shape.
+    #: A constant's values, in the source's shape.
     known: Array | None = None
     #: Whether the code gives a Python number instead of a tensor.
     is_number: bool = False
@@ -53,7 +49,7 @@ class Value:
 
     @property
     def is_constant(self) -> bool:
-        return self.known is not None and self.known.dtype != object
+        return self.known is not None
 
     @property
     def is_float(self) -> bool:

@@ -53,10 +53,10 @@ def _bounds_of(point: Point, consumers: Mapping[Call, list[Call]]) -> Bounds:
 
 
 def evident(stored: ValueRange, call: Call) -> Bounds:
-    """What a range that starts at 0 suggests by itself. No calibration ends at exactly 6 without a ReLU6."""
+    """What a range that starts at 0 suggests by itself."""
     if not call.weights and not any(earlier.weights for earlier in call.ancestors()):
         return Bounds()
-    return Bounds(0, 6 if math.isclose(stored.high, 6, rel_tol=1e-5) else math.inf)
+    return Bounds(*stored.implied_clamp)
 
 
 class Clamps:

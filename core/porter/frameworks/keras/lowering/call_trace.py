@@ -15,10 +15,11 @@ from typing import Any
 import tensorflow as tf
 
 from porter.frameworks.keras.layers import Layer, children, intercepted, replaced, walk
-from porter.network.steps import MERGE_TIME, SPLIT_TIME
 
 #: The value of `training` in the trace. It is false, but can be told from a False that the author wrote.
 UNSTATED = 0
+#: The kinds of call that make one batch of all frames, and part them again.
+MERGE_TIME, SPLIT_TIME = "merge time", "split time"
 _SCOPE = re.compile(r"porter_call_(\d+)")
 _NODE_NAME = re.compile(r"[A-Za-z0-9][\w./-]*", re.ASCII)
 _FUSES_ACTIVATION = re.compile(r"(Einsum)?Dense|\w*Conv\dD(Transpose)?")

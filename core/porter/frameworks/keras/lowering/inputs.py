@@ -7,11 +7,9 @@ import tensorflow as tf
 
 from porter.frameworks.keras import running
 from porter.frameworks.keras.layers import Layer, children, walk
+from porter.network.reading import Example
 from porter.network.steps import Edge, Sizes
-from porter.support.arrays import Array
 from porter.support.errors import PorterError
-
-Example = Mapping[str, Array] | Sequence[Array] | None
 
 
 def _edge(place: int, label: str, shape: Sequence[int | None], dtype: Any) -> Edge:

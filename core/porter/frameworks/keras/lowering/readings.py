@@ -12,12 +12,14 @@ import tensorflow as tf
 
 from porter.frameworks.keras import repairs, running, training_only
 from porter.frameworks.keras.layers import Layer, class_names, walk
-from porter.frameworks.keras.lowering import inputs, layer_calls, layer_names
+from porter.frameworks.keras.lowering import inputs, layer_calls, layer_names, strings
 from porter.frameworks.keras.lowering.call_trace import UNSTATED, Watcher, is_stock
 from porter.frameworks.tf_graph import inlining
-from porter.frameworks.tf_graph.lowering import gradient_workaround, scratch
+from porter.frameworks.tf_graph.lowering import gradient_workaround
 from porter.frameworks.tf_graph.lowering.reader import GraphSource, LayerCall, Reader
-from porter.network.steps import Edge, Needs, Network, Reading, Sizes, Step, needed, users
+from porter.network.builder import Builder
+from porter.network.reading import Needs, Reading
+from porter.network.steps import Edge, Network, Sizes, constant, needed, weight
 from porter.running.recorder import leaves
 from porter.support.arrays import Array
 from porter.support.errors import PorterError
@@ -36,7 +38,8 @@ def readings(model: Layer, needs: Needs) -> Iterator[Reading]:
         raise PorterError(
             f"Keras runs on {running.backend_of(model)} here. To translate, set KERAS_BACKEND=tensorflow."
         )
-    problem, has_read = None, False
+    problem, has_read, whole = None, False, model
+    model, vocabularies = strings.from_ids_on(whole)
     for edges, shapes, named in inputs.alternatives(model, needs.example):
         try:
             traced = _trace(model, edges, named, needs)
@@ -44,7 +47,12 @@ def readings(model: Layer, needs: Needs) -> Iterator[Reading]:
             problem = error
             continue
         has_read = True
-        yield _reading(model, traced, edges, shapes, named, needs)
+        reading = _reading(model, traced, edges, shapes, named, needs)
+        past = repairs.history(whole)
+        reading.rebuilt, reading.assumptions = past.rebuilt, past.assumptions
+        reading.left_behind = past.left_behind | dict(reading.left_behind)
+        reading.oracle, reading.vocabularies = model if vocabularies else None, vocabularies
+        yield reading
     if problem and not has_read:
         raise PorterError(
             f"{model.name} cannot be traced: {failure(problem)}\nIts code must not branch on a tensor's values."
@@ -55,7 +63,7 @@ def _trace(model: Layer, edges: Sequence[Edge], named: bool, needs: Needs, train
     found = []
 
     def run(*tensors: Any) -> None:
-        watcher = Watcher(needs.kinds)
+        watcher = Watcher({*needs.kinds, *layer_calls.READERS})
         with ExitStack() as stack:
             watcher.watch(model, stack)
             result = running.call(model, inputs.structured(tensors, edges, named=named), training=training)
@@ -88,9 +96,8 @@ def _weights(model: Layer) -> dict[int, Edge]:
         values = np.asarray(variable.numpy())
         name += f" {len(found)}" if name in names else ""
         names.add(name)
-        found[key] = Edge(
-            values.shape, values.dtype.name, name, values, is_weight=True, trainable=key in trainable, label=label
-        )
+        found[key] = weight(values, name, label, trainable=key in trainable)
+        found[key].layer = label
     return found
 
 
@@ -99,16 +106,13 @@ def _captured(model: Layer, graph: Any, weights: Mapping[int, Edge]) -> dict[str
     by_handle = {id(_backend_variable(variable).handle): weights[id(variable)] for variable in model.weights}
     for variable in graph.variables:
         if id(variable.handle) not in by_handle:
-            values = np.asarray(variable.numpy())
-            by_handle[id(variable.handle)] = Edge(
-                values.shape, values.dtype.name, variable.name, values, is_weight=True
-            )
+            by_handle[id(variable.handle)] = weight(np.asarray(variable.numpy()), variable.name, trainable=False)
     known = {}
     for outside, placeholder in graph.captures:
         if id(outside) in by_handle:
             known[placeholder.name] = by_handle[id(outside)]
         elif outside.dtype != tf.resource:
-            known[placeholder.name] = scratch.constant(outside.numpy())
+            known[placeholder.name] = constant(outside.numpy())
     return known
 
 
@@ -118,8 +122,8 @@ def _reading(
     watcher, names, weights = traced.watcher, layer_names.Naming(), _weights(model)
     calls: list[LayerCall] = []
     for call in watcher.calls:
-        described = layer_calls.layer_call(call, weights) if call.results else None
-        if described and needs.accepts(described.step):
+        described = layer_calls.layer_call(call, weights, needs) if call.results else None
+        if described:
             described.step.name, described.step.owners = names.of_step(call)
             for edge in described.step.outputs:
                 edge.label = described.step.name
@@ -139,9 +143,12 @@ def _reading(
             lambda node: names.of_operation(watcher.call_behind(node)),
             layers,
         )
-        reader = Reader(source, known)
+        graph = Builder(needs)
+        reader = Reader(source, graph, known)
+        for edge in edges:
+            graph.given(edge)
         outputs = [reader.edge(tensor.name) for tensor in tensors]
-        network = Network(layer_names.class_name(model), edges, outputs, needed(reader.steps, outputs))
+        network = Network(layer_names.class_name(model), edges, outputs, needed(graph.steps, outputs))
         if not (shared := _shared_weights(network)):
             break
         calls = [call for call in calls if not shared.intersection(call.step.weights.values())]
@@ -159,11 +166,9 @@ def _reading(
         named=named,
     )
     reading.gradients = partial(_gradients, model, edges, named, weights)
-    past = repairs.history(model)
-    reading.rebuilt, reading.assumptions = past.rebuilt, past.assumptions
-    translated = {step.key for step in network.every_step()}
+    translated = {call.step.key for call in calls}
     changing = _training_dependent(traced, translated, partial(_trace, model, edges, named, needs, True))
-    reading.left_behind = past.left_behind | training_only.of_layers(model, changing)
+    reading.left_behind = training_only.of_layers(model, changing) | graph.left_behind
     reading.is_shapeless = inputs.is_shapeless(model)
     return reading
 
@@ -197,10 +202,14 @@ def _output_names(model: Layer, result: object, paths: Mapping[int, str]) -> lis
 def _shared_weights(network: Network) -> set[Edge]:
     """Find the layer weights that are also used elsewhere, as when a head reuses an embedding's table."""
 
-    def is_shared(edge: Edge, steps: Sequence[Step]) -> bool:
-        return any(edge in step.weights.values() for step in steps) and len({step.key for step in steps}) > 1
-
-    return {edge for edge, steps in users(network.every_step()).items() if edge.is_weight and is_shared(edge, steps)}
+    keys: dict[Edge, set[object]] = {}
+    owned: set[Edge] = set()
+    for step in network.every_step():
+        owned.update(original for edge in step.weights.values() for original in edge.originals())
+        for edge in (*step.operands, *step.weights.values()):
+            for original in edge.originals():
+                keys.setdefault(original, set()).add(step.key)
+    return {edge for edge in owned if len(keys[edge]) > 1}
 
 
 def _gradients(

@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError
 from porter.frameworks.keras import repairs
 from porter.frameworks.keras.lowering import readings as keras_readings
 from porter.frameworks.tf_graph.saved import SavedGraph
-from porter.network.steps import Needs, Reading
+from porter.network.reading import Needs, Reading
 from porter.support import requirements
 from porter.support.arrays import Array
 from porter.support.errors import PorterError
@@ -54,6 +54,7 @@ def _reordered(reading: Reading, inputs: Sequence[int], outputs: Sequence[int]) 
     """Put a reading's inputs and outputs in the signature's order."""
 
     def gradients(arrays: Sequence[Array], slopes: Sequence[Array]) -> Mapping[str, Array] | None:
+        assert reading.gradients
         return reading.gradients(
             [arrays[inputs.index(place)] for place in range(len(inputs))],
             [slopes[outputs.index(place)] for place in range(len(outputs))],

@@ -50,5 +50,6 @@ def results(reader: "Reader", node: Node, items: Sequence["Item"]) -> Sequence["
     if not stacked or not isinstance(last, Edge):
         return reader.unreadable(node, [], "it reads a list that porter cannot follow")
     if last is not reader.counter:
-        return [reader.gathered(node, stacked, last)]
-    return [reader.elements.setdefault(stacked, Edge(stacked.shape[1:], stacked.dtype, label="item"))]
+        return [reader.graph.gather(stacked, last)]
+    element = reader.graph.given(Edge(stacked.axes[1:], stacked.dtype, label="item"))
+    return [reader.elements.setdefault(stacked, element)]

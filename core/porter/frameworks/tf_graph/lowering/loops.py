@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 
 import tensorflow.compat.v1 as tf
 
-from porter.frameworks.tf_graph.lowering import scratch
 from porter.frameworks.tf_graph.lowering.lists import Listed
 from porter.frameworks.tf_graph.nodes import Node, Nodes, consumers, data_inputs, node_of, origin
-from porter.network.steps import LOOP, Edge, Network, free_edges, needed
+from porter.network import control_flow
+from porter.network.steps import Edge, Network, free_edges, needed
 
 if TYPE_CHECKING:
     from porter.frameworks.tf_graph.lowering.reader import Item, Reader
@@ -82,34 +82,15 @@ def _limits(inner: "Reader", condition: str) -> list[Edge | None]:
     if test.op != "Less" or inner.read(test.input[0]) is not inner.counter:
         return [None]
     limit = inner.edge(test.input[1])
-    return [None if any(limit in step.outputs for step in inner.steps) else limit]
-
-
-def _depends_on_values(outer: "Reader", limits: Sequence[Edge]) -> bool:
-    steps = needed([step for step in outer.steps if step.kind != "tf.Shape"], limits)
-    shapes = {step.outputs[0] for step in outer.steps if step.kind == "tf.Shape"}
-    return any(edge not in shapes for edge in free_edges(steps, limits))
-
-
-def _length(outer: "Reader", node: Node, sequence: Edge, axis: int = 0) -> Edge:
-    shape = outer.add(node, "tf.Shape", [sequence], [Edge((len(sequence.shape),), "int32")]).outputs[0]
-    return outer.gathered(node, shape, scratch.constant(axis))
-
-
-def _first_state(outer: "Reader", node: Node, initial: Edge, state: Edge, sequence: Edge) -> Edge:
-    """Broadcast an initial state that was made for one sample to the whole batch."""
-    if initial.shape == state.shape or len(sequence.shape) < 2:
-        return initial
-    sizes = [_length(outer, node, sequence, 1), *(scratch.constant(size or -1) for size in state.shape[1:])]
-    shape = outer.add(node, "tf.Pack", sizes, [Edge((len(sizes),), "int32")], axis=0).outputs[0]
-    return outer.add(node, "tf.BroadcastTo", [initial, shape], [Edge(state.shape, state.dtype)]).outputs[0]
+    return [None if inner.graph.maker(limit) and limit.items is None else limit]
 
 
 def read(outer: "Reader", node: Node) -> dict[str, "Item"]:
     """Add a loop step and return its results. It is assumed to run once per element, which the proof checks."""
     nodes = outer.source.nodes
     variables, condition = _tf1_loop(nodes, node) if "Exit" in node.op else _tf2_loop(outer, node)
-    inner = type(outer)(outer.source, {}, outer)
+    graph = outer.graph
+    inner = type(outer)(outer.source, graph.inner(), {}, outer)
     counter = inner.counter = Edge((), "int32", label="step")
     results: dict[str, Item] = {}
     counters, lists = [], []
@@ -122,9 +103,9 @@ def read(outer: "Reader", node: Node) -> dict[str, "Item"]:
             first = counter
             counters.append(variable)
         elif isinstance(first, Edge):
-            is_for_one = outer.source.frees_batch and len(first.shape) > 1 and first.shape[0] == 1
-            shape = (None, *first.shape[1:]) if is_for_one else first.shape
-            first = states[variable] = Edge(shape, first.dtype, label="state")
+            is_for_one = first.rank > 1 and first.shape[0] == 1
+            axes = (graph.batch, *first.axes[1:]) if graph.batch and is_for_one else first.axes
+            first = states[variable] = inner.graph.given(Edge(axes, first.dtype, label="state"))
         else:
             lists.append(variable)
         inner.known.update(dict.fromkeys(variable.inside, first))
@@ -135,34 +116,24 @@ def read(outer: "Reader", node: Node) -> dict[str, "Item"]:
         if isinstance(item := inner.read(variable.following), Listed) and item.written
     }
     outputs = [*(inner.edge(variable.following) for variable in states), *written.values()]
-    steps, sequences = needed(inner.steps, outputs), dict(inner.elements)
+    steps, sequences = needed(inner.graph.steps, outputs), dict(inner.elements)
     tests = _limits(inner, condition)
     limits = [edge for edge in tests if edge]
     ends = [name for variable in variables for name in variable.results]
     if len(limits) < len(tests):
         return dict.fromkeys(ends, outer.unreadable(node, [], "how often it runs depends on what it computes")[0])
-    may_end_early = bool(sequences) and _depends_on_values(outer, limits)
-    length = _length(outer, node, next(iter(sequences))) if sequences else limits[-1]
+    outer.move_to(node)
+    may_end_early = bool(sequences) and any(edge.values is None and edge.items is None for edge in limits)
+    length = next(iter(sequences)).axes[0] if sequences else graph.sizes(limits[-1])[0]
     taken = free_edges(steps, outputs)
     if counter in taken or not sequences:
-        count = None if length.values is None else int(length.values)
-        numbers = outer.add(
-            node, "tf.Range", [scratch.constant(0), length, scratch.constant(1)], [Edge((count,), "int32")]
-        )
-        sequences[numbers.outputs[0]] = counter
+        sequences[graph.count(length, "int32")] = counter
     own = [*sequences.values(), *states.values()]
-    others = [edge for edge in taken if edge not in own]
-    finals = [Edge(edge.shape, edge.dtype) for edge in states.values()]
-    stacks = [Edge((next(iter(sequences)).shape[0], *edge.shape), edge.dtype) for edge in written.values()]
-    firsts = [
-        _first_state(outer, node, outer.edge(variable.initial), state, next(iter(sequences)))
-        for variable, state in states.items()
-    ]
-    inputs = [*sequences, *firsts, *others]
-    step = outer.add(node, LOOP, inputs, [*finals, *stacks], sequences=len(sequences), states=len(states))
-    step.settings["may_end_early"] = may_end_early
-    step.body = Network("cell", [*own, *others], outputs, steps)
+    body = Network("cell", [*own, *(edge for edge in taken if edge not in own)], outputs, steps)
+    firsts = [control_flow.fitted(graph, outer.edge(variable.initial), state) for variable, state in states.items()]
+    found = control_flow.add_scan(graph, list(sequences), firsts, body, may_end_early=may_end_early)
 
-    ending: dict[_Variable, Item] = {**dict.fromkeys(lists, Listed()), **dict.fromkeys(counters, length)}
-    ending |= zip([*states, *written], [*finals, *map(Listed, stacks)], strict=True)
+    ending: dict[_Variable, Item] = {**dict.fromkeys(lists, Listed())}
+    ending |= dict.fromkeys(counters, graph.length(length, "int32"))
+    ending |= zip([*states, *written], [*found[: len(states)], *map(Listed, found[len(states) :])], strict=True)
     return results | {name: item for variable, item in ending.items() for name in variable.results}

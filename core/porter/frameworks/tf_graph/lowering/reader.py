@@ -1,21 +1,19 @@
 """Read a graph's nodes as steps, from its outputs backwards. Branches that cannot be taken are left out."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from porter.frameworks.tf_graph import inlining
-from porter.frameworks.tf_graph.lowering import lists, loops, scratch
-from porter.frameworks.tf_graph.lowering.constant_folding import ConstantFolder
+from porter.frameworks.tf_graph.lowering import foreign, lists, loops, names
 from porter.frameworks.tf_graph.lowering.lists import Listed
-from porter.frameworks.tf_graph.lowering.scratch import Scratch
-from porter.frameworks.tf_graph.lowering.settings import chosen_in, settings_of
+from porter.frameworks.tf_graph.lowering.operations import READERS
 from porter.frameworks.tf_graph.nodes import Node, data_inputs, full_name, node_of, output_types, split
-from porter.network.steps import Edge, Owner, Step
+from porter.network.builder import VAGUE, Builder
+from porter.network.steps import Edge, Owner, Step, constant
 
 #: None is a tensor in a branch that is not taken.
 Item = Edge | Listed | None
@@ -35,6 +33,8 @@ class LayerCall:
     inputs: Sequence[str]
     extras: Mapping[str, str]
     outputs: Sequence[str]
+    #: Is given the step with its real inputs. Adds the steps for it, and gives their results.
+    read: Callable[[Builder, Step], list[Edge]]
 
 
 @dataclass
@@ -47,17 +47,14 @@ class GraphSource:
     place: Callable[[str], tuple[str, tuple[Owner, ...]]]
     #: The layer calls, by the names of their output tensors.
     layers: Mapping[str, LayerCall] = field(default_factory=dict)
-    #: Whether to read a graph that was saved for one sample as if it took any batch size.
-    frees_batch: bool = False
-    scratch: Scratch = field(default_factory=Scratch)
-    folder: ConstantFolder = field(default_factory=ConstantFolder)
 
 
 class Reader:
-    def __init__(self, source: GraphSource, known: Mapping[str, Item], outer: "Reader | None" = None) -> None:
+    def __init__(
+        self, source: GraphSource, graph: Builder, known: Mapping[str, Item], outer: "Reader | None" = None
+    ) -> None:
         """`known` holds the inputs and weights. `outer` reads what lies around a loop."""
-        self.source, self.known, self.outer = source, dict(known), outer
-        self.steps: list[Step] = []
+        self.source, self.graph, self.known, self.outer = source, graph, dict(known), outer
         #: In a loop: its counter, and for each tensor that it steps through, the current element.
         self.counter: Edge | None = None
         self.elements: dict[Edge, Edge] = {}
@@ -104,16 +101,14 @@ class Reader:
         items = [self.known[name] for name in self._needs(tensor)]
         edges = [item for item in items if isinstance(item, Edge)]
         if call := self.source.layers.get(tensor):
-            extras = dict(zip(call.extras, edges[len(call.inputs) :], strict=True))
-            self.steps.append(replace(call.step, inputs=edges[: len(call.inputs)], extras=extras))
-            self.known.update(zip(call.outputs, call.step.outputs, strict=True))
+            self.known.update(zip(call.outputs, self._read_layer(call, edges), strict=True))
             return
         node = self.source.nodes[node_of(tensor)]
+        self.move_to(node)
         if node.op == "IdentityN":
             self.known[tensor] = items[0]
         elif node.op == "ShapeN":
-            attributes = {name: node.attr[name] for name in ("T", "out_type") if name in node.attr}
-            self.known[tensor] = self._add_operation(node, edges, "Shape", attributes)[0]
+            self.known[tensor] = self._shape(node, edges[0])
         elif node.op in loops.ENDS:
             self.known.update(loops.read(self, node))
         else:
@@ -127,7 +122,7 @@ class Reader:
         if node.op in _COPIES:
             return items[:1]
         if node.op == "Const":
-            return [scratch.constant(tf.make_ndarray(node.attr["value"].tensor), f"{node.name}:0")]
+            return [_constant(node)]
         if node.op in ("Enter", "RefEnter") and self.outer:
             return [self.outer.read(node.input[0])]
         if node.op in lists.OPERATIONS:
@@ -138,12 +133,10 @@ class Reader:
         if len(edges) < len(data_inputs(node)):
             return self.unreadable(node, edges, "it works on a list of tensors")
         if node.op == "ResourceGather":
-            return [self.gathered(node, edges[0], edges[1])]
+            return self._read_operation(node, edges, lambda: self.graph.gather(edges[0], edges[1]))
         if node.op == "VariableShape":
-            return [scratch.constant(np.array(edges[0].shape, tf.as_dtype(output_types(node)[0]).name))]
-        if node.op == "Reshape" and self.source.frees_batch:
-            edges[1] = _for_any_batch(*edges)
-        return self._add_operation(node, edges, node.op, node.attr)
+            return [self._shape(node, edges[0])]
+        return self._read_operation(node, edges)
 
     def _take_branch(self, node: Node, first: Item, edges: list[Edge]) -> Sequence[Item]:
         condition = edges[-1] if node.op in _SWITCHES else edges[0]
@@ -162,52 +155,46 @@ class Reader:
         self.source.nodes.update(inlining.expanded([call], self.source.functions))
         return name
 
-    def _add_operation(self, node: Node, inputs: list[Edge], kind: str, attributes: Mapping[str, Any]) -> list[Edge]:
-        try:
-            operation = self.source.scratch.operation(kind, attributes, inputs)
-        except (ValueError, TypeError):
-            return self.unreadable(node, inputs, "porter cannot work out its shapes")
+    def move_to(self, node: Node) -> None:
+        """Name the next steps after this node."""
+        self.graph.name, owners = self.source.place(node.name)
+        self.graph.owners = () if self.outer else owners
+
+    def _read_layer(self, call: LayerCall, edges: list[Edge]) -> list[Edge]:
+        self.graph.name, self.graph.owners = call.step.name, call.step.owners
+        if any(edge.dtype == VAGUE for edge in edges):
+            return self.graph.refuse(call.step.kind, edges, len(call.outputs), "")
+        extras = dict(zip(call.extras, edges[len(call.inputs) :], strict=True))
+        results = call.read(self.graph, replace(call.step, inputs=edges[: len(call.inputs)], extras=extras))
+        for edge, stated in zip(results, call.step.outputs, strict=True):
+            self._refine(edge, stated.shape)
+        return results
+
+    def _shape(self, node: Node, x: Edge) -> Edge:
+        return x if x.dtype == VAGUE else self.graph.lengths(x.axes, tf.as_dtype(output_types(node)[0]).name)
+
+    def _read_operation(self, node: Node, inputs: list[Edge], reader: Callable[[], Any] | None = None) -> list[Edge]:
+        source = foreign.described(node)
+        if node.op in READERS:
+            reader = partial(READERS[node.op], self.graph, source.settings, *inputs)
+        results = self.graph.read(source, inputs, len(output_types(node)), reader, partial(foreign.types, node, inputs))
         stated = node.attr["_output_shapes"].list.shape if "_output_shapes" in node.attr else ()
-        for tensor, shape in zip(
-            operation.outputs, () if self.source.frees_batch or kind != node.op else stated, strict=False
-        ):
-            if tensor.shape.is_compatible_with(tf.TensorShape(shape)):
-                tensor.set_shape(tf.TensorShape(shape))
-        outputs = [scratch.edge_for(tensor, f"{node.name}:{index}") for index, tensor in enumerate(operation.outputs)]
-        if folded := self.source.folder.fold(operation, inputs, outputs):
-            return folded
-        step = self.add(node, f"tf.{kind}", inputs, outputs, **settings_of(operation, inputs, outputs))
-        step.chosen = dict.fromkeys(chosen_in(operation), step.kind)
-        if operation.outputs[0].shape.rank is None:
-            step.unreadable = "the number of axes of its result is not fixed"
-        self.source.scratch.keep(step, operation)
-        return outputs
+        for edge, shape in zip(results, () if self.graph.batch else stated, strict=False):
+            self._refine(edge, [None if axis.size < 0 else axis.size for axis in shape.dim])
+        return results
 
-    def add(self, node: Node, kind: str, inputs: list[Edge], outputs: list[Edge], /, **settings: object) -> Step:
-        name, owners = self.source.place(node.name)
-        for edge in outputs:
-            edge.label = name
-        self.steps.append(Step(kind, name, inputs, outputs, settings, owners=() if self.outer else owners))
-        return self.steps[-1]
-
-    def gathered(self, node: Node, table: Edge, indices: Edge) -> Edge:
-        result = Edge((*indices.shape, *table.shape[1:]), table.dtype, f"{node.name}:0")
-        return self.add(node, "tf.GatherV2", [table, indices, scratch.constant(0)], [result]).outputs[0]
+    def _refine(self, edge: Edge, stated: Sequence[int | None]) -> None:
+        """Take over the lengths that only the graph's author knew, for a tensor that no step has read yet."""
+        if self.graph.steps and edge in self.graph.steps[-1].outputs and len(stated) == edge.rank:
+            both = zip(edge.axes, edge.shape, stated, strict=True)
+            edge.axes = tuple(size if known is not None or other is None else other for size, known, other in both)
 
     def unreadable(self, node: Node, inputs: list[Edge], reason: str) -> list[Edge]:
-        outputs = [Edge((), tf.as_dtype(dtype).base_dtype.name) for dtype in output_types(node)]
-        self.add(node, f"tf.{node.op}", inputs, outputs).unreadable = reason
-        return outputs
+        self.move_to(node)
+        return self.graph.refuse(f"tf.{node.op}", inputs, len(output_types(node)), reason)
 
 
-def _for_any_batch(x: Edge, shape: Edge) -> Edge:
-    """Rewrite a reshape's target so that its batch size of 1 becomes -1."""
-    if shape.values is None or not shape.values.size or shape.values[0] != 1 or x.shape[:1] != (None,):
-        return shape
-    sizes = shape.values.copy()
-    if -1 in sizes:
-        if None in x.shape[1:]:
-            return shape
-        sizes[sizes == -1] = math.prod(size or 0 for size in x.shape[1:]) // -sizes.prod()
-    sizes[0] = -1
-    return scratch.constant(sizes)
+def _constant(node: Node) -> Edge:
+    edge = constant(tf.make_ndarray(node.attr["value"].tensor), f"{node.name}:0")
+    edge.layer = names.of_layer(node.name)
+    return edge

@@ -1,0 +1,1 @@
+"""Read a TensorFlow Lite file as a network to translate."""

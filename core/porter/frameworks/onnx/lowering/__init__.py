@@ -1,0 +1,1 @@
+"""Read an ONNX file as a network to translate."""

@@ -1,1 +1,0 @@
-"""Translators for layers, which have Keras's names and settings."""
