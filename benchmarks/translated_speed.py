@@ -6,28 +6,31 @@ import time
 from functools import partial
 
 import torch
-import torchvision
 
 from timing import Cost, in_turns
 
 ROUNDS = 9
 
 
-def timed(model: torch.nn.Module, images: torch.Tensor) -> Cost:
+def timed(model: torch.nn.Module, *inputs: torch.Tensor) -> Cost:
     start = time.perf_counter()
     with torch.inference_mode():
-        model(images)
+        model(*inputs)
     return Cost(time.perf_counter() - start, 0)
 
 
-def main() -> None:
-    models = torchvision.models.resnet50().eval(), runpy.run_path(sys.argv[1])["load"]()
-    images = torch.rand(8, 3, 224, 224)
-    theirs, ours = (cost.seconds for cost in in_turns(ROUNDS, *(partial(timed, model, images) for model in models)))
+def compare(whose: str, library: torch.nn.Module, translated: torch.nn.Module, *inputs: torch.Tensor) -> None:
+    contestants = (partial(timed, model, *inputs) for model in (library, translated))
+    theirs, ours = (cost.seconds for cost in in_turns(ROUNDS, *contestants))
     goal = "1.1× (missed)" if ours > 1.1 * theirs else "1.1×"
-    print(
-        f"| Running it, against torchvision's class | {theirs:.2f} s | {ours:.2f} s | {ours / theirs:.2f}× | {goal} |"
-    )
+    print(f"| Running it, against {whose} class | {theirs:.2f} s | {ours:.2f} s | {ours / theirs:.2f}× | {goal} |")
+
+
+def main() -> None:
+    import torchvision
+
+    translated = runpy.run_path(sys.argv[1])["load"]()
+    compare("torchvision's", torchvision.models.resnet50().eval(), translated, torch.rand(8, 3, 224, 224))
 
 
 if __name__ == "__main__":

@@ -327,7 +327,7 @@ class Builder:
 
     def expand(self, x: Edge, lengths: Sequence[Size]) -> Edge:
         """Broadcast x and the shape against each other."""
-        target = broadcast([x.axes, tuple(lengths)])
+        target = broadcast([tuple(lengths), x.axes])
         own = (None,) * (len(target) - x.rank) + x.axes
         kept = [-1 if old == new and isinstance(new, Free) else new for old, new in zip(own, target, strict=True)]
         return self.add(Expand(tuple(kept)), x)

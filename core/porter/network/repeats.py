@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from porter.network.operators.arithmetic import Pointwise, Reduce
 from porter.network.operators.control import Nested
-from porter.network.operators.layers import Attention, Convolution, Pool, Recurrence
-from porter.network.steps import Edge, Owner, Step, users
+from porter.network.operators.layers import Attention, Convolution, MultiheadAttention, Pool, Recurrence
+from porter.network.steps import Edge, Owner, Step, free_edges, users
 from porter.support.ordering import sources_first
 
 _LONGEST = 160
@@ -25,6 +25,8 @@ _NAMES = {
 class _Occurrence(NamedTuple):
     start: int
     stop: int
+    #: Whether a tensor goes on along two paths within it.
+    has_fork: bool
 
 
 def _has_weights(step: Step) -> bool:
@@ -77,6 +79,8 @@ def _occurrences(
         places: dict[Edge, int] = {}
         live: set[Edge] = set()
         digest = inputs = layers = 0
+        read: set[Edge] = set()
+        has_fork = False
         for place in range(start, min(start + _LONGEST, len(steps))):
             step = steps[place]
             is_tied = calls[step.key] > 1 or any(edge.is_weight and len(readers[edge]) > 1 for edge in step.operands)
@@ -84,12 +88,14 @@ def _occurrences(
             inputs, layers = inputs + len(new), layers + weighted[place]
             if inputs > 1 or is_tied:
                 break
+            flowing = {edge for edge in step.operands if edge.values is None and edge not in shared}
+            has_fork, read = has_fork or not read.isdisjoint(flowing), read | flowing
             places |= dict.fromkeys(new, -1)
             digest = hash((digest, forms[place], *(places.get(edge, -2 - (edge in shared)) for edge in step.operands)))
             places |= {edge: 8 * (place - start) + number for number, edge in enumerate(step.outputs)}
             live = {edge for edge in (*live, *step.outputs) if last_read.get(edge, 0) > place}
             if inputs == 1 and len(live) == 1 and layers > 1:
-                yield digest, _Occurrence(start, place + 1)
+                yield digest, _Occurrence(start, place + 1, has_fork)
 
 
 def blocks(steps: Sequence[Step], outputs: Sequence[Edge]) -> tuple[list[Step], list[tuple[Owner, list[Step]]]]:
@@ -104,20 +110,13 @@ def blocks(steps: Sequence[Step], outputs: Sequence[Edge]) -> tuple[list[Step], 
     lines = [0.0]
     for step in steps:
         lines.append(lines[-1] + 0.5 + _has_weights(step))
-    readers, taken, calls = users(steps), [False] * len(steps), []
-    # How many tensors before each place go on along two paths.
-    forks = [0]
-    for step in steps:
-        forks.append(
-            forks[-1]
-            + any(edge.values is None and edge not in shared and readers[edge][0] is not step for edge in step.operands)
-        )
+    taken, calls = [False] * len(steps), []
 
     def still_free(found: list[_Occurrence]) -> list[_Occurrence]:
         kept: list[_Occurrence] = []
-        for start, stop in found:
-            if (not kept or kept[-1].stop <= start) and not any(taken[start:stop]):
-                kept.append(_Occurrence(start, stop))
+        for one in found:
+            if (not kept or kept[-1].stop <= one.start) and not any(taken[one.start : one.stop]):
+                kept.append(one)
         return kept
 
     def saving(found: list[_Occurrence]) -> float:
@@ -125,18 +124,28 @@ def blocks(steps: Sequence[Step], outputs: Sequence[Edge]) -> tuple[list[Step], 
 
     def merit(found: list[_Occurrence]) -> tuple[bool, float, bool]:
         """A block with a skip connection comes before the plain runs of layers within it."""
-        start, stop = found[0]
-        return forks[stop] > forks[start], saving(found), not isinstance(steps[start].operator, Pointwise)
+        return found[0].has_fork, saving(found), not isinstance(steps[found[0].start].operator, Pointwise)
 
     while candidates := [found for found in map(still_free, candidates) if saving(found) >= _LINES_OF_A_CLASS]:
         best = max(candidates, key=merit)
-        has_attention = any(isinstance(step.operator, Attention) for step in steps[slice(*best[0])])
-        class_name = "AttentionBlock" if has_attention else "Block"
-        for start, stop in best:
+        class_name = _class_name(steps[best[0].start : best[0].stop])
+        for start, stop, _ in best:
             taken[start:stop] = [True] * (stop - start)
             _name_plainly(steps[start:stop])
             calls.append((Owner("block", class_name, object()), steps[start:stop]))
     return steps, calls
+
+
+def _class_name(steps: Sequence[Step]) -> str:
+    if any(isinstance(step.operator, Attention | MultiheadAttention) for step in steps):
+        return "AttentionBlock"
+    given = set(free_edges(steps))
+    sums = [step for step in steps if step.operator == Pointwise("add")]
+    if any(not given.isdisjoint(step.inputs) for step in sums):
+        return "ResidualBlock"
+    has_branches = any(len(set(readers)) > 1 and edge.values is None for edge, readers in users(steps).items())
+    is_convolving = any(isinstance(step.operator, Convolution) for step in steps)
+    return "BranchedBlock" if has_branches else "ConvBlock" if is_convolving else "Block"
 
 
 def _name_plainly(steps: Sequence[Step]) -> None:

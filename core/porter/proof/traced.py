@@ -117,9 +117,15 @@ def _with_outputs(traced: Trace, plain: Trace) -> Trace:
 
 
 class TracedSource(TracedModel, Oracle[Trace]):
-    def __init__(self, runner: Runner, batches: Batches, space: InputSpace | None = None) -> None:
-        """`space` is for a caller that knows more about the inputs than the model declares."""
+    def __init__(
+        self, runner: Runner, batches: Batches, space: InputSpace | None = None, expansion: Expansion | None = None
+    ) -> None:
+        """`space` is for a caller that knows more about the inputs than the model declares.
+
+        `expansion` is for a lossy source from whose expansion the target was made.
+        """
         super().__init__(runner, "source")
+        self.expansion = expansion
         self._batches = batches
         self._space = space
         self.latest = Trace([])
@@ -182,6 +188,9 @@ class TracedComparison(Comparison[Trace, Trace]):
     ) -> None:
         """`outputs` names those to compare, if not all of them."""
         super().__init__(source, TracedTarget(target, source, layout))
+        if source.expansion:
+            # What the source's own rounding loses is no fault of the target.
+            self.precision, self.may_lose_all = source.expansion.precision, True
         self._standard = standard
         self._chosen = outputs
         self._layout = layout

@@ -4,6 +4,7 @@ import collections
 from collections.abc import Hashable, Iterable
 
 from porter.jobs.match import fused_layers, unit_kinds
+from porter.jobs.match.folds import norm_after
 from porter.jobs.match.unit import WeightUnit as WeightUnit
 from porter.jobs.match.unit_kinds import SECOND_STAGES
 from porter.running.trace import Call, Trace
@@ -147,11 +148,21 @@ def _leave_out(graph: Graph, other: Graph) -> None:
     graph.remove(unit for unit in unmatched if unit.is_constant or unit.name in held)
 
 
+def _set_norms_aside(source: Graph, target: Graph) -> None:
+    """An exporter folds a batch norm into the layer before it. The target's norm is then filled to change nothing."""
+    kept = {unit.colour() for unit in source.units if norm_after(unit)}
+    for unit in target.units:
+        if unit.kind in ("conv", "dense") and unit.colour() not in kept and (norm := norm_after(unit)):
+            unit.folded_norm = norm
+            target.remove([norm])
+    target.connect()
+
+
 def _attention_count(trace: Trace) -> int:
     return sum(call.kind == "attention" for call in trace.calls)
 
 
-def build(source: Trace, target: Trace) -> tuple[Graph, Graph]:
+def build(source: Trace, target: Trace, *, is_exported: bool = False) -> tuple[Graph, Graph]:
     """Build both graphs. Attention is split into its projections unless both models have it as one layer."""
     split = _attention_count(source) != _attention_count(target)
     theirs, ours = Graph(source, split_attention=split), Graph(target, split_attention=split)
@@ -162,6 +173,8 @@ def build(source: Trace, target: Trace) -> tuple[Graph, Graph]:
         step(ours, theirs)
     theirs.connect()
     ours.connect()
+    if is_exported:
+        _set_norms_aside(theirs, ours)
     fused_layers.cut_fused(theirs.units, ours.units, source.consumers() | target.consumers())
     for graph in (theirs, ours):
         graph.made = {call: [part for unit in own for part in unit.parts or [unit]] for call, own in graph.made.items()}

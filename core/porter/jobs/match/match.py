@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,6 +17,8 @@ from porter.frameworks.framework import Opening
 from porter.jobs.match.placement import Pairs, Placement, place
 from porter.jobs.match.search import Search
 from porter.jobs.match.unit import WeightUnit
+from porter.jobs.translate import stand_in
+from porter.jobs.translate.stand_in import StandIn
 from porter.mapping.names import brief
 from porter.mapping.plan import PlanStep
 from porter.proof import cases, target_layout, unreached
@@ -91,14 +93,19 @@ def match(
     """
     registry = Registry()
     standard, factor = standard_for(tolerance), factor_for(budget, only_given_inputs=only_given_inputs)
-    source_runner, target_runner = _runners(registry, source, target, models.opening(start, end, weights))
+    target_runner = _target_runner(registry, target)
+    source_runner, translated = _source_runner(registry, source, models.opening(start, end, weights))
     with source_runner.in_inference() as source_was_training, target_runner.in_inference() as target_was_training:
         progress.say("Tracing both models")
         batch = next(cases.for_runners(source_runner, target_runner, inputs, target_inputs))
-        fed, search, pairs = _search(source_runner, target_runner, batch, hints or {}, standard.tolerance)
+        paired = translated.runner if translated else source_runner
+        given = replace(batch, inputs=translated.fed(batch.inputs)) if translated else batch
+        fed, search, pairs = _search(paired, target_runner, given, hints or {}, standard.tolerance, bool(translated))
         theirs = search.source
         placement = place(pairs)
-        result = Match(Report(), _key_map(placement.steps, _guessed(search)), _steps=placement.steps, _pairs=pairs)
+        in_file = translated.names_in_file() if translated else {}
+        steps = [replace(step, source=in_file.get(step.source or "", step.source)) for step in placement.steps]
+        result = Match(Report(), _key_map(steps, _guessed(search)), _steps=steps, _pairs=pairs)
         result.ambiguous = [
             {"target": _names(doubt.group.target), "source": _names(doubt.group.source)} for doubt in search.doubts
         ]
@@ -108,19 +115,20 @@ def match(
         target_runner.assign(placement.weights)
         # The fused tensors are copies, which the proof has no room for in a large model.
         placement.weights.clear()
-        copied = _copy_idle_weights(search, result.key_map, source_runner, target_runner)
+        copied = _copy_idle_weights(search, result.key_map, paired, target_runner)
         result.key_map |= {name: name for name in copied}
         result.placed = True
         batches = partial(cases.for_runners, source_runner, target_runner, inputs, target_inputs)
-        comparison = TracedComparison(TracedSource(source_runner, batches), target_runner, standard)
+        oracle = TracedSource(source_runner, batches, expansion=translated.reading.expansion if translated else None)
+        comparison = TracedComparison(oracle, target_runner, standard)
         with (
-            _set_aside(theirs, source_runner),
+            _set_aside(theirs, paired),
             _set_aside(search.target, target_runner),
             prove(comparison, standard, budget=factor) as proof,
         ):
             result.report = traced_report(proof)
         result._runs = (
-            TracedRun(source_runner, batch.inputs, theirs),
+            TracedRun(paired, given.inputs, theirs),
             TracedRun(target_runner, fed, target_runner.trace(fed)),
         )
     notes = result.report.notes
@@ -138,7 +146,7 @@ def match(
 
 
 def _search(
-    source: Runner, target: Runner, batch: Batch, hints: Mapping[str, str], tolerance: float
+    source: Runner, target: Runner, batch: Batch, hints: Mapping[str, str], tolerance: float, is_exported: bool
 ) -> tuple[Inputs, Search, Pairs]:
     """Pair the layers, in float32 if possible, since 16 bits hide which agree. Also give the target's inputs."""
 
@@ -147,7 +155,7 @@ def _search(
         fed = batch.target_inputs
         if fed is None:
             fed = target_layout.arrangement(source, target, theirs, batch.inputs)(batch.inputs)
-        found = Search(theirs, target.checked_trace(fed, "target"), target, fed, tolerance)
+        found = Search(theirs, target.checked_trace(fed, "target"), target, fed, tolerance, is_exported=is_exported)
         return fed, found, found.run(hints)
 
     sides = {"source": TracedModel(source, "source"), "target": TracedModel(target, "target")}
@@ -215,21 +223,27 @@ def _torn(pairs: Pairs, target: Runner) -> list[str]:
     return lines
 
 
-def _runners(registry: Registry, source: object, target: object, opening: Opening) -> tuple[Runner, Runner]:
-    target_framework = registry.framework_for(target, "target")
-    target_runner = target_framework.runner_with_weights(target)
-    if target_runner is None or not target_framework.conventions.shows_layers:
+def _target_runner(registry: Registry, target: object) -> Runner:
+    framework = registry.framework_for(target, "target")
+    runner = framework.runner_with_weights(target)
+    if runner is None or not framework.conventions.shows_layers:
         raise PorterError("match needs a Keras model or a torch module to fill. Build the target in code.")
+    return runner
+
+
+def _source_runner(registry: Registry, source: object, opening: Opening) -> tuple[Runner, StandIn | None]:
+    """The layers of an ONNX or Lite file are paired by way of its translation. The file itself judges the result."""
     (source,) = models.opened(registry, [source], opening)
-    source_framework = registry.framework_for(source, "source")
-    source_runner = source_framework.runner_with_weights(source)
-    if source_runner is None or not source_runner.conventions.shows_layers:
-        raise PorterError(
-            "match needs a Keras model, a torch module or a saved graph as its source, and pairs their layers. It sees "
-            "none in an ONNX or Lite file, a function, or a graph with TensorFlow 1's loops or branches.\n"
-            "Fill the target yourself, and prove it with compare."
-        )
-    return source_runner, target_runner
+    runner = registry.framework_for(source, "source").runner_with_weights(source)
+    if runner and runner.conventions.shows_layers:
+        return runner, None
+    if runner is None and (translated := stand_in.of(registry, source)):
+        return translated.reading.oracle, translated
+    raise PorterError(
+        "match pairs the layers of two models. It sees none in a function, in a graph with TensorFlow 1's loops or "
+        "branches, or in an ONNX or Lite file that `porter translate` refuses.\n"
+        "Fill the target yourself, and prove it with compare."
+    )
 
 
 def _names(units: Iterable[WeightUnit]) -> list[str]:

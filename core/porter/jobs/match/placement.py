@@ -118,11 +118,28 @@ def _in_shape(values: Array, shape: tuple[int, ...]) -> Array:
     return values.T if transposed else values.reshape(shape)
 
 
+def _fill_idle_norm(placement: Placement, norm: WeightUnit, bias: Array | None) -> None:
+    """Fill a batch norm so that it only adds the bias."""
+    idle = {"gamma": 1, "beta": 0, "mean": 0 if bias is None else -bias, "variance": 1 - norm.call.config["epsilon"]}
+    roles = {role: np.zeros_like(like) + idle[role] for role, like in norm.roles().items()}
+    for slot in norm.slots:
+        placement.weights[slot.name] = slot.write(roles)
+        placement.steps.append(PlanStep("fill", None, slot.name, "the source has folded this norm"))
+        placement.changes[slot.name] = "set to leave its input unscaled, since the source has folded this norm"
+
+
 def place(pairs: Pairs) -> Placement:
     placement = Placement()
     # Both are keyed by the target's units. `own` has the target's tensors, and `given` the source's.
     own = {unit: unit.roles() for unit in pairs if unit.slots}
     given = {unit: _source_tensors(unit, pairs[unit], roles) for unit, roles in own.items()}
+
+    for unit in given:
+        if unit.folded_norm:
+            _fill_idle_norm(placement, unit.folded_norm, None if "bias" in own[unit] else given[unit].pop("bias", None))
+            if "bias" in pairs[unit].roles() and "bias" not in own[unit]:
+                where = f"into {_slot_of(unit.folded_norm, 'mean')}"
+                placement.steps.append(PlanStep("fold", _slot_of(pairs[unit], "bias"), None, where))
 
     for unit, roles in given.items():
         for role in [role for role in roles if role not in own[unit]]:

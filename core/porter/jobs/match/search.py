@@ -42,14 +42,23 @@ class _Score(NamedTuple):
 
 
 class Search:
-    def __init__(self, source: Trace, target: Trace, runner: Runner, inputs: Inputs, tolerance: float) -> None:
+    def __init__(
+        self,
+        source: Trace,
+        target: Trace,
+        runner: Runner,
+        inputs: Inputs,
+        tolerance: float,
+        *,
+        is_exported: bool = False,
+    ) -> None:
         self.source = source
         self.target = target
         self._runner = runner
         self._inputs = inputs
         self._tolerance = tolerance
         self._features = colours.structural_features(source, target)
-        theirs, ours = graph.build(source, target)
+        theirs, ours = graph.build(source, target, is_exported=is_exported)
         self._source_units, self._target_units = theirs.units, ours.units
         #: The constants of the source and of the target that the other has no place for.
         self.left = theirs.left, ours.left

@@ -67,6 +67,8 @@ class WeightUnit:
     offset: float = 0
     #: For a table of the source: how many of its rows the target has room for, if not all.
     first_rows: int | None = None
+    #: For a layer of the target: the batch norm after it, if the source has folded that into its layer.
+    folded_norm: "WeightUnit | None" = None
     #: Bit masks: this unit's own bit, and the bits of all the units upstream.
     bit: int = 0
     upstream: int = 0

@@ -180,6 +180,9 @@ class Class:
         ):
             count = len(list(run))
             items += [text] * count if count < _SHORTEST_RUN else [f"*({text} for _ in range({count}))"]
+        calls = [re.fullmatch(r"(\w+)\((\d+)\)", text) for text in items]
+        if len(items) > _SHORTEST_RUN and len({found and found[1] for found in calls}) == 1 and calls[0]:
+            items = [f"*({calls[0][1]}(width) for width in ({', '.join(found[2] for found in calls if found)}))"]
         if kind == "Sequential":
             return f"nn.Sequential({', '.join(items)})"
         return (

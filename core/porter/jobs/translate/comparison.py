@@ -88,14 +88,10 @@ class _TranslationComparison(TracedComparison):
     def __init__(
         self, models: BothModels, batches: Batches, standard: Standard, reference: Recording[Trace] | None
     ) -> None:
-        source = TracedSource(models.source, batches, models.input_space())
+        source = TracedSource(models.source, batches, models.input_space(), models.reading.expansion)
         source.description = models.reading.rebuilt or "the source's own model"
+        source.description += ", expanded to float32" if models.reading.expansion else ""
         super().__init__(source, models.target, standard, layout=models.layout())
-        if expansion := models.reading.expansion:
-            source.expansion, self.precision = expansion, expansion.precision
-            source.description += ", expanded to float32"
-            # What the file's own rounding loses is no fault of the translation.
-            self.may_lose_all = True
         self._models = models
         self._reference = reference
 

@@ -50,8 +50,8 @@ class TranslationOutput(ModelOutput):
 
     def __init__(self, registry: Registry, request: TranslateRequest) -> None:
         path = request.out.expanduser()
-        self._writer = files.format_for(registry, path)
-        super().__init__(path, self._writer.name, cache(partial(_source_hash, request)))
+        self._registry = registry
+        super().__init__(path, files.format_for(registry, path).name, cache(partial(_source_hash, request)))
         self.vocabulary = path.with_name(f"{path.stem}.vocabulary.json")
 
     def write(self, stage: Stage, draft: Draft, vocabularies: Mapping[str, object]) -> str:
@@ -59,13 +59,17 @@ class TranslationOutput(ModelOutput):
         text, class_name = draft.text(self.path.name)
         (stage.folder / self.loader.name).write_text(text, encoding="utf-8")
         (stage.folder / self.path.name).unlink(missing_ok=True)
-        checkpoint = Checkpoint({name: Tensor.of(values) for name, values in draft.tensors().items()})
-        files.write(self._writer, checkpoint, stage.folder / self.path.name)
+        write_weights(self._registry, draft, stage.folder / self.path.name)
         if vocabularies:
             stage.check(Path(self.vocabulary.name))
             content = json.dumps({"version": 1, "layers": vocabularies}, ensure_ascii=False, indent=1, default=str)
             (stage.folder / self.vocabulary.name).write_text(content + "\n", encoding="utf-8")
         return class_name
+
+
+def write_weights(registry: Registry, draft: Draft, path: Path) -> None:
+    checkpoint = Checkpoint({name: Tensor.of(values) for name, values in draft.tensors().items()})
+    files.write(files.format_for(registry, path), checkpoint, path)
 
 
 def _source_hash(request: TranslateRequest) -> str:

@@ -77,7 +77,7 @@ class Interval(NamedTuple):
             return len(range(size)[start:stop:stride])  # type: ignore[arg-type, index]
         if stride < 0:
             return size if self == Interval(stride=-1) else None
-        if start is not None and not isinstance(start, Free) and stop in (start + 1 or None,):
+        if not isinstance(start, Free) and stop == ((start or 0) + 1 or None):
             return 1
         first, last = _position(start or 0, size), size if stop is None else _position(stop, size)
         if first is None or last is None:

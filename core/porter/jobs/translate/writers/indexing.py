@@ -51,6 +51,10 @@ def _indexing(code: Code, indexing: Indexing, x: Value) -> Value:
     own = [indexing.indices[axis] for axis in x.order]
     flipped = [dim for dim, index in enumerate(own) if isinstance(index, Interval) and index.stride < 0]
     text = call(f"{x}.flip", *flipped) if flipped else str(x)
+    cut = {axis for axis, index in enumerate(indexing.indices) if index != Interval()}
+    is_border = all(isinstance(index, Interval) and index.stride == 1 for index in own)
+    if x.rank == 4 and x.channels is not None and cut.isdisjoint((0, x.channels)) and is_border:
+        code.comment("Crop the maps.")
     remaining = [axis for axis, index in enumerate(indexing.indices) if isinstance(index, Interval)]
     places = {axis: place for place, axis in enumerate(remaining)}
     result = code.result(text + _subscript(code, own), tuple(places[axis] for axis in x.order if axis in places))

@@ -82,6 +82,8 @@ def _pad(code: Code, pad: Pad, x: Value) -> Value:
             code.comment("Pad the channels.")
         elif any(isinstance(side, int) and side < 0 for pair in pads for side in pair):
             code.comment("A negative amount crops.")
+        elif x.rank > 3 and any(before != after for before, after in pads):
+            code.comment("The two ends are not padded alike.")
         return code.like(x, padded(x, pads, unless(pad.filling, 0)))
     if pad.mode in _TORCH_MODES and x.is_float and 2 <= x.rank <= 5:
         count = max(x.rank - 2, 1)
