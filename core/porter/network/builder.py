@@ -39,6 +39,8 @@ from porter.network.steps import (
     TensorType,
     Untranslatable,
     constant,
+    free_edges,
+    needed,
 )
 from porter.support.arrays import Array
 
@@ -81,6 +83,9 @@ class Builder:
 
     def maker(self, edge: Edge) -> Step | None:
         return self._makers.get(edge)
+
+    def is_from_inputs(self, edge: Edge) -> bool:
+        return edge.values is None and bool(free_edges(needed(self.steps, [edge]), [edge]))
 
     # Steps
 
@@ -227,6 +232,8 @@ class Builder:
 
     def reshape(self, x: Edge, lengths: Sequence[Size], *, is_stated: bool = True) -> Edge:
         """One of the lengths may be -1. Those that a file states may have been written for one sample."""
+        if is_stated and (place := self._moved_batch(x, lengths)) is not None:
+            return self.move_axis(x, x.axes.index(self.batch), place)
         target = self._for_any_batch(x, list(lengths)) if is_stated else list(lengths)
         total = sizes.product(x.axes)
         if -1 in target:
@@ -247,6 +254,13 @@ class Builder:
         operator = Reshape(start, x.rank - end, tuple(middle))
         stated = TensorType(target, x.dtype)
         return (folding.folded(self, operator, [x], [stated]) or self.append(operator, [x], [stated]).outputs)[0]
+
+    def _moved_batch(self, x: Edge, target: Sequence[Size]) -> int | None:
+        """For one sample, a converter writes a transpose of the batch axis as a reshape. Give its new place."""
+        if self.batch not in x.axes or list(target).count(1) != 1:
+            return None
+        is_moved = [size for size in x.axes if size != self.batch] == [size for size in target if size != 1]
+        return list(target).index(1) if is_moved else None
 
     def _for_any_batch(self, x: Edge, target: list[Size]) -> list[Size]:
         """Put the batch size into a shape that was written for one sample."""

@@ -7,6 +7,7 @@ from porter.network import sizes
 from porter.network.builder import Builder
 from porter.network.operators.arrangement import Interval, Reshape, Transpose
 from porter.network.operators.layers import (
+    BatchNorm,
     Convolution,
     ParametricRelu,
     Resize,
@@ -84,6 +85,16 @@ def parametric_relu(graph: Builder, x: Edge, slopes: Edge) -> Edge:
     if len(varying) > 1 or varying == [0] or not x.is_float:
         return graph.apply("where", graph.apply("greater", x, 0), x, graph.apply("multiply", x, slopes))
     return graph.add(ParametricRelu(varying[0] if varying else None), x, weight=graph.reshape(slopes, [-1]))
+
+
+def batch_norm(graph: Builder, x: Edge, norm: BatchNorm, weights: Sequence[Edge]) -> Edge:
+    """`weights` are in the order of its roles. torch's function takes no statistics that are computed from x."""
+    statistics = weights[2:]
+    if not any(graph.is_from_inputs(edge) for edge in statistics):
+        return graph.add(norm, x, **dict(zip(norm.roles, weights, strict=False)))
+    weight, bias, mean, variance = (graph.along(edge, norm.axis, x.rank) for edge in weights)
+    scale = graph.apply("multiply", graph.apply("rsqrt", graph.apply("add", variance, norm.epsilon)), weight)
+    return graph.apply("add", graph.apply("multiply", graph.apply("subtract", x, mean), scale), bias)
 
 
 def linear(graph: Builder, x: Edge, matrix: Edge, bias: Edge | None) -> Edge:

@@ -1,8 +1,12 @@
 """Each kind of Keras layer, in both versions of Keras."""
 
+import json
+from pathlib import Path
+
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 import tf_keras
 import torch
 
@@ -354,3 +358,27 @@ def test_a_crop_enlarges_an_image_that_is_too_small(k):
     translated = Translated(model)
     for x in (normal(2, 20, 31, 4), normal(2, 29, 7, 4), normal(2, 27, 25, 4)):
         assert_close(translated(first(x)), first(np.asarray(model(x))))
+
+
+@LIBRARIES
+def test_a_model_of_texts_is_translated_from_its_ids_on(k):
+    vectorize = k.layers.TextVectorization(output_sequence_length=6, name="words")
+    vectorize.adapt(["the cat sat", "the dog ran", "a café"])
+    layers = [k.layers.Embedding(12, 4), k.layers.GlobalAveragePooling1D(), k.layers.Dense(2)]
+    model = k.Sequential([k.Input((1,), dtype="string"), vectorize, *layers])
+    translated, saved = Translated(model), json.loads(Path("net.vocabulary.json").read_text(encoding="utf-8"))
+    words = saved["layers"]["words"]["vocabulary"]
+    ids = np.array([[*map(words.index, ["the", "café", "[UNK]"]), 0, 0, 0]])
+    assert_close(translated(ids), model(tf.constant([["the café flew"]])))
+    assert "net.vocabulary.json has the vocabulary" in str(translated.result)
+
+
+def test_a_repeated_block_is_written_once_and_numbers_read_as_they_were_meant():
+    image = keras.Input((8, 8, 3))
+    x = keras.layers.Conv2D(8, 1)(keras.layers.Rescaling(1 / 255)(image))
+    for width in (4, 8, 12, 4, 6):
+        branch = keras.layers.Conv2D(8, 3, padding="same")(keras.layers.Conv2D(width, 1, activation="relu")(x))
+        x = keras.layers.ReLU()(x + keras.layers.BatchNormalization()(branch))
+    translated = check(shaken(keras.Model(image, keras.layers.Cropping2D(((1, 0), (0, 2)))(x))))
+    assert translated.kinds.count("ResidualBlock") == 5 and translated.text.count("nn.Conv2d") == 3
+    assert "1 / 255" in translated.text and "# Crop" in translated.text

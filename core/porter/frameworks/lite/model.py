@@ -129,10 +129,10 @@ class LiteModel:
 
     @cached_property
     def unfused(self) -> "LiteModel":
-        """The same model, in which the fused activation of each float layer is an operator of its own."""
+        """The same model, in which the fused activation of each float layer and sum is an operator of its own."""
 
         def is_fused(operator: Any) -> bool:
-            is_layer = self.label_of(operator).endswith(("CONV_2D", "FULLY_CONNECTED"))
+            is_layer = self.label_of(operator).endswith(("CONV_2D", "FULLY_CONNECTED", "ADD"))
             is_float = is_layer and lite_files.type_of(self.tensors[operator.outputs[0]]) == "float32"
             return is_float and lite_files.activation_of(operator) in ("RELU", "RELU6", "RELU_N1_TO_1")
 

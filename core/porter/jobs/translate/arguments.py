@@ -66,8 +66,10 @@ def merged(templates: Sequence[Template]) -> tuple[str, list[str]] | None:
         text += column[0]
     widths = [column for column in varying if meanings[column] in ("channels", "features")]
     if len(widths) > 1 and widths[0] == columns[0]:
+        last = [column for column in columns if column in widths][-1]
+        if last != widths[0]:
+            meanings[last] = f"out_{meanings[last]}"
         meanings[widths[0]] = f"in_{meanings[widths[0]]}"
-        meanings[widths[-1]] = f"out_{meanings[widths[-1]]}" if len(widths) > 2 else meanings[widths[-1]]
     taken = Names({*MODULE_ATTRIBUTES, *re.findall(r"self\.(\w+)", "".join(first.pieces))}, "")
     varying.sort(key=lambda column: column not in widths)
     names = {column: taken.new(meanings[column]) for column in varying}

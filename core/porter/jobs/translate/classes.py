@@ -40,11 +40,13 @@ class Member:
     frozen: bool = False
     #: Whether it stays in inference mode.
     never_trains: bool = False
-    #: The weights that its tensors were made from.
-    weights: Sequence[Edge] = ()
+    #: The weights that its tensors were made from, by role.
+    weights: Mapping[str, Edge] = field(default_factory=dict)
     nested: "Class | None" = None
     #: Whether it is a library's class. Its tensors then come from a plugin's plan, which may have folded some.
     is_borrowed: bool = False
+    #: Whether it is one side of a conditional.
+    is_branch: bool = False
     #: Whether it is a constant that the author's state dict does not have.
     is_extra: bool = False
     #: Where it should go within its class, if not under its `hint`.

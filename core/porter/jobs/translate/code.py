@@ -22,6 +22,8 @@ def code_to_reorder(value: Value, order: Order) -> str:
     long = [axis for axis in value.order if value.shape[axis] != 1]
     stays_in_order = long == [axis for axis in order if axis in long]
     sizes = [value.shape[axis] for axis in order]
+    if stays_in_order and sizes == [value.shape[axis] for axis in value.order]:
+        return value.code
     if len(long) == 1 and None not in sizes:
         return call(f"{value}.reshape", *(size if size == 1 else -1 for size in sizes))
     kept = [axis for axis in value.order if axis in order]
@@ -147,7 +149,7 @@ class Code:
         key = (step.key, part, constructor)
         hint = f"{step.name}_{part}" if part else step.name
         member = Member(Role.MODULE, key, hint, constructor, tensors=tensors or {}, fixed=fixed, frozen=step.is_frozen)
-        member.never_trains, member.weights, member.path = step.never_trains, list(weights), self.inside(step.path)
+        member.never_trains, member.weights, member.path = step.never_trains, step.weights, self.inside(step.path)
         first = self.attempt.first_tensors.setdefault(key, member.tensors)
         if first is not member.tensors and not all(np.array_equal(first[name], member.tensors[name]) for name in first):
             # A shared layer gets its features in two orders, so its weights cannot absorb either.
@@ -185,7 +187,7 @@ class Code:
         role = Role.PARAMETER if edge.trainable else Role.BUFFER
         tensors = {"": storable(self.attempt.read(edge))}
         member = Member(
-            role, edge, edge.label or edge.name, tensors=tensors, weights=[edge], path=self.inside(edge.path)
+            role, edge, edge.label or edge.name, tensors=tensors, weights={"": edge}, path=self.inside(edge.path)
         )
         return Value(self.handle(member), edge.shape, edge.dtype, plain(len(edge.shape)))
 

@@ -113,7 +113,7 @@ class Drafter:
 
         found = {}
         for name, member, path in self._pass(read).root.tensors():
-            if not member.is_borrowed and all(edge.has_gradient for edge in member.weights):
+            if not member.is_borrowed and all(edge.has_gradient for edge in member.weights.values()):
                 found[name] = np.zeros_like(member.tensors[path]) if path in member.fixed else member.tensors[path]
         return found
 

@@ -9,6 +9,7 @@ from porter.jobs.translate.code import Attempt, Code
 from porter.jobs.translate.identifiers import GLOBALS, Expression
 from porter.jobs.translate.values import Value
 from porter.network.operators.arithmetic import Cast
+from porter.network.operators.control import Conditional
 from porter.network.steps import Edge, Network, Operator, Step, Untranslatable, users
 
 #: A function that puts an output in the layout in which it is returned.
@@ -100,6 +101,7 @@ def submodule(
     member = Member(
         Role.MODULE, (step.key, part), part or step.name, nested=nested, path=() if part else code.inside(step.path)
     )
+    member.is_branch = isinstance(step.operator, Conditional)
     handle = code.handle(member)
     owner = code.attempt.members[handle].nested
     assert owner

@@ -1,6 +1,7 @@
 """What a translation writes, and what it gives back."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -86,7 +87,10 @@ def plan(draft: Draft) -> Iterator[PlanStep]:
         if member.is_borrowed:
             yield PlanStep("map", "the backbone", name, "by the plugin's key map")
         elif member.weights and path not in member.fixed and path != "num_batches_tracked":
-            sources = dict.fromkeys(original.name for edge in member.weights for original in edge.originals())
+            # A recurrent layer's tensors lie in a wrapper, and have the number of their layer.
+            own = member.weights.get(re.sub(r"rnn\.|cell\.|_l0", "", path))
+            edges = [own] if own else member.weights.values()
+            sources = dict.fromkeys(original.name for edge in edges for original in edge.originals())
             yield PlanStep("map", ", ".join(sources), name)
         else:
             yield PlanStep("fill", None, name, "a constant")

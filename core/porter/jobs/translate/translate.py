@@ -11,7 +11,7 @@ from porter.declare.inputs import reading as input_files
 from porter.frameworks.opening import NeedsLayers
 from porter.jobs.delivery import Provenance, deliver_model
 from porter.jobs.translate import endings, output, samples
-from porter.jobs.translate.comparison import BothModels, prove_translation
+from porter.jobs.translate.comparison import BothModels, prove_translation, watch_branches
 from porter.jobs.translate.draft import Draft, Drafter
 from porter.jobs.translate.identifiers import identifier
 from porter.jobs.translate.output import Translation
@@ -243,5 +243,5 @@ class _TranslateJob:
         target, oracle = self._registry.runner_for(model), self._model if reading.oracle is None else reading.oracle
         source = oracle if isinstance(oracle, Runner) else self._registry.runner_for(oracle)
         with source.in_inference():
-            models = BothModels(source, target, reading, drafter, draft)
+            models = BothModels(source, target, reading, drafter, draft, watch_branches(model, draft))
             return prove_translation(models, self._request, self._standard, self._reference)

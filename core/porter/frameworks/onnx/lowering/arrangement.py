@@ -48,8 +48,12 @@ def _slice(node: OnnxNode, x: Edge, *given: Edge | None) -> Edge:
     first, last, axes, strides = [*given, None, None, None, None][:4]
     starts, stops = node.sizes("starts", first) or [], node.sizes("ends", last) or []
     every = zip(starts, stops, strides.stored().tolist() if strides else [1] * len(starts), strict=True)
-    intervals = [Interval(*bounds) for bounds in every]
-    return node.graph.index(x, dict(zip(node.axes(axes) or range(len(starts)), intervals, strict=True)))
+    indices = {}
+    for axis, (start, stop, stride) in zip(node.axes(axes) or range(len(starts)), every, strict=True):
+        # Where Python would take nothing, a backward slice starts at the first element.
+        is_early = stride < 0 and isinstance(start, int) and start < -1
+        indices[axis] = Interval(sizes.combined("max", x.axes[axis] + start, 0) if is_early else start, stop, stride)
+    return node.graph.index(x, indices)
 
 
 def _scatter(node: OnnxNode, x: Edge, indices: Edge, values: Edge) -> Edge:

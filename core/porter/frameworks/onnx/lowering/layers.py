@@ -95,8 +95,8 @@ def _global_pool(function: str, node: OnnxNode, x: Edge) -> Edge:
 
 def _batch_norm(node: OnnxNode, x: Edge, *weights: Edge) -> Edge:
     momentum = round(1 - float(node["momentum"]), 6)
-    named = zip(BatchNorm.roles, weights[: 2 if node.get("training_mode") else 4], strict=False)
-    return node.graph.add(BatchNorm(1, node["epsilon"], momentum), x, **dict(named))
+    norm = BatchNorm(1, node["epsilon"], momentum)
+    return compositions.batch_norm(node.graph, x, norm, weights[: 2 if node.get("training_mode") else 4])
 
 
 def _group_norm(node: OnnxNode, x: Edge, weight: Edge, bias: Edge) -> Edge:

@@ -95,8 +95,8 @@ def _pool(graph: Builder, settings: Settings, x: Edge, *, is_max: bool) -> Edge:
 
 def _batch_norm(graph: Builder, settings: Settings, x: Edge, *weights: Edge) -> Edge:
     """Keras 2 also uses it for layer norm, and some graphs for instance norm."""
-    named = zip(BatchNorm.roles, weights[: 2 if settings["is_training"] else 4], strict=False)
-    return graph.add(BatchNorm(_channels(settings, x), settings["epsilon"]), x, **dict(named))
+    norm = BatchNorm(_channels(settings, x), settings["epsilon"])
+    return compositions.batch_norm(graph, x, norm, weights[: 2 if settings["is_training"] else 4])
 
 
 def _response_norm(graph: Builder, settings: Settings, x: Edge) -> Edge:
