@@ -283,7 +283,8 @@ class Builder:
             for place, start in enumerate(starts)
             if isinstance(start, int) and isinstance(before, int) and start <= before
         ]
-        place = ones[0] if ones else fitting[-1] if fitting else 0
+        # In a loop, a first axis of length 1 is usually that of the steps.
+        place = ones[-1 if self.is_inner else 0] if ones else fitting[-1] if fitting else 0
         if not ones and place and starts[place] == before and target[place:] == single[axis + 1 :]:
             place -= 1
         return [size * batch if other == place else size for other, size in enumerate(target)]

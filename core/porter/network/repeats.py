@@ -124,7 +124,8 @@ def blocks(steps: Sequence[Step], outputs: Sequence[Edge]) -> tuple[list[Step], 
 
     def merit(found: list[_Occurrence]) -> tuple[bool, float, bool]:
         """A block with a skip connection comes before the plain runs of layers within it."""
-        return found[0].has_fork, saving(found), not isinstance(steps[found[0].start].operator, Pointwise)
+        # The calls count as free, so that a block comes before a run of several of it.
+        return found[0].has_fork, saving(found) + len(found), not isinstance(steps[found[0].start].operator, Pointwise)
 
     while candidates := [found for found in map(still_free, candidates) if saving(found) >= _LINES_OF_A_CLASS]:
         best = max(candidates, key=merit)

@@ -7,6 +7,7 @@ import pytest
 from translations.cases import CASES, fault
 
 ONCE_FAILED = (
+    "k2_live_autoregressive_forecaster",
     "k3_keras_image_preprocessing",
     "k3_keras_tabular_with_named_inputs",
     "k3_export_segmenter_of_any_size",

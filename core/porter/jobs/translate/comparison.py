@@ -1,7 +1,7 @@
 """Prove a written translation against its source, and against a reference if there is one."""
 
 import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -31,7 +31,7 @@ from porter.running.runner import Runner
 from porter.running.trace import Trace
 from porter.support import progress
 from porter.support.arrays import Array, Inputs, listed, rows, sample_count
-from porter.support.errors import PorterError, some
+from porter.support.errors import PorterError
 from porter.verdict.report import Report
 from porter.verdict.standard import Standard
 from porter.verdict.tally import Tally
@@ -48,8 +48,6 @@ class BothModels:
     reading: Reading
     drafter: Drafter
     draft: Draft
-    #: The paths of the target's branches that have not run yet.
-    untaken: Collection[str]
 
     @property
     def batch_size(self) -> int | None:
@@ -101,8 +99,6 @@ class _TranslationComparison(TracedComparison):
         super().check(proof)
         if self._reference and proof.tally.is_passing:
             self._check_reference(self._reference, proof.tally)
-        if proof.tally.is_passing and (untaken := self._models.untaken):
-            proof.tally.doubt(f"no input took the branch {some(sorted(untaken), 3)}. Give inputs that do with --input.")
         if proof.tally.is_passing:
             progress.say("Comparing the gradients")
             models = self._models
@@ -128,14 +124,6 @@ class _TranslationComparison(TracedComparison):
             return inputs
         kept = max(1, _GRADIENT_VALUES * count // sum(values.size for values in inputs))
         return [values[:kept] for values in inputs]
-
-
-def watch_branches(model: Any, draft: Draft) -> Collection[str]:
-    """Give the paths of the torch model's branches. Each is taken out of the result when it runs."""
-    untaken = {path for path, member in draft.root.walk() if member.is_branch}
-    for path in untaken:
-        model.get_submodule(path).register_forward_pre_hook(lambda *_, path=path: untaken.discard(path))
-    return untaken
 
 
 def prove_translation(

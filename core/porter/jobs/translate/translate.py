@@ -4,6 +4,7 @@ import keyword
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from porter.catalogue import files, models
 from porter.catalogue.registry import Registry
@@ -11,7 +12,7 @@ from porter.declare.inputs import reading as input_files
 from porter.frameworks.opening import NeedsLayers
 from porter.jobs.delivery import Provenance, deliver_model
 from porter.jobs.translate import endings, output, samples
-from porter.jobs.translate.comparison import BothModels, prove_translation, watch_branches
+from porter.jobs.translate.comparison import BothModels, prove_translation
 from porter.jobs.translate.draft import Draft, Drafter
 from porter.jobs.translate.identifiers import identifier
 from porter.jobs.translate.output import Translation
@@ -138,6 +139,14 @@ def _opened(registry: Registry, request: TranslateRequest) -> object:
     return model
 
 
+def _watch_branches(model: Any, draft: Draft) -> set[str]:
+    """Give the paths of the torch model's branches. Each is taken out of the set when it runs."""
+    untaken = {path for path, member in draft.root.walk() if member.is_branch}
+    for path in untaken:
+        model.get_submodule(path).register_forward_pre_hook(lambda *_, path=path: untaken.discard(path))
+    return untaken
+
+
 class _TranslateJob:
     def __init__(
         self, registry: Registry, request: TranslateRequest, files_out: output.TranslationOutput, stage: Stage
@@ -242,6 +251,9 @@ class _TranslateJob:
             endings.put_back(model, left_out, draft.outputs)
         target, oracle = self._registry.runner_for(model), self._model if reading.oracle is None else reading.oracle
         source = oracle if isinstance(oracle, Runner) else self._registry.runner_for(oracle)
+        untaken = _watch_branches(model, draft)
         with source.in_inference():
-            models = BothModels(source, target, reading, drafter, draft, watch_branches(model, draft))
-            return prove_translation(models, self._request, self._standard, self._reference)
+            models = BothModels(source, target, reading, drafter, draft)
+            report = prove_translation(models, self._request, self._standard, self._reference)
+        asleep = [f"no input took the branch {path}, so it is not proven" for path in sorted(untaken)]
+        return replace(report, asleep=[*report.asleep, *asleep]) if report.passed else report

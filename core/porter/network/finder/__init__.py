@@ -1,11 +1,13 @@
 """Find the layers in a network of single operations, whichever library it came from."""
 
 import itertools
+from collections.abc import Sequence
+from dataclasses import replace
 from enum import Enum, auto
 
 from porter.network.finder import attention, cells, layers, spelled_out
 from porter.network.finder.rewriter import Rewriter
-from porter.network.steps import Network
+from porter.network.steps import Network, Step
 
 
 class Formulas(Enum):
@@ -16,16 +18,20 @@ class Formulas(Enum):
     NONE = auto()
 
 
-def with_layers(network: Network, formulas: Formulas) -> Network:
-    """Give a copy in which steps with stored weights are layers."""
-    graph = Rewriter(network)
+def with_layers(network: Network, formulas: Formulas, outside: Sequence[Step] = ()) -> Network:
+    """Give a copy in which steps with stored weights are layers. For a body, `outside` has all the other steps."""
+    graph = Rewriter(network, outside)
     cells.find(graph)
     if formulas is not Formulas.NONE:
         spelled_out.find(graph, keeps_norms=formulas is Formulas.ALL_BUT_NORMS)
         attention.find(graph)
     layers.find(graph)
     for step in graph.network.steps:
-        step.bodies = [with_layers(graph.as_network(body), formulas) for body in step.bodies]
+        for place, body in enumerate(step.bodies):
+            own = set(body.every_step())
+            others = [*outside, *(other for other in network.every_step() if other not in own)]
+            found = with_layers(replace(body, is_frozen=network.is_frozen), formulas, others)
+            step.bodies = [*step.bodies[:place], found, *step.bodies[place + 1 :]]
     _shorten_names(graph.network)
     return graph.network
 

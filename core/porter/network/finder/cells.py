@@ -107,6 +107,9 @@ def _try_as_cell(graph: Rewriter, loop: Step) -> None:
     is_usual = scan.sequences == 1 and count in (1, 2) and len(body.outputs) <= len(body.inputs) == count + 1
     if scan.may_end_early or not is_usual or not 0 < len(stored) <= _MOST_WEIGHTS:
         return
+    # A layer would have copies of the weights, and untie them from their other uses.
+    if any(edge.is_weight and not set(graph.users[edge]) <= set(body.steps) for edge in stored):
+        return
     if any(edge.rank != 2 or not edge.shape[1] or edge.dtype != "float32" for edge in body.inputs):
         return
     generator, (x, *states) = np.random.default_rng(0), body.inputs

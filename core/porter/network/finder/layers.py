@@ -97,6 +97,9 @@ def _make_layer(graph: Rewriter, step: Step) -> None:
         step.operator, step.inputs = Embedding(), step.inputs[1:]
     step.extras = {name: edge for name, edge in step.extras.items() if name not in candidates}
     step.key = tuple(edge for edges in stored for edge in edges)
+    if isinstance(step.operator, Recurrence):
+        # Its two directions may be parts of the same stored tensors.
+        step.key = (step.key, weights["weight_hh"].stored().tobytes())
     _give(step, weights)
 
 

@@ -11,21 +11,21 @@ from porter.support.arrays import Array
 
 
 class Rewriter:
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: Network, outside: Sequence[Step]) -> None:
+        #: The weights that steps around this network read too.
+        self._read_outside = {edge: steps for edge, steps in users(outside).items() if edge.is_weight}
         steps = [replace(step, extras=dict(step.extras), weights=dict(step.weights)) for step in network.steps]
         self.network = replace(network, steps=steps)
         #: The new steps that go before a step.
         self._added: dict[Step, list[Step]] = {}
         self.refresh()
 
-    def as_network(self, body: Network) -> Network:
-        return replace(body, is_frozen=self.network.is_frozen)
-
     def refresh(self) -> None:
         network = self.network
         steps = [new for step in network.steps for new in (*self._added.get(step, ()), step)]
         network.steps, self._added = pruned(steps, network.outputs), {}
         self.users = users(network.every_step())
+        self.users |= {edge: [*self.users.get(edge, ()), *steps] for edge, steps in self._read_outside.items()}
         self.places = {step: place for place, step in enumerate(network.steps)}
         self.makers = {edge: step for step in network.steps for edge in step.outputs}
 

@@ -1,7 +1,5 @@
 """Translate ONNX's own conformance cases without a proof, and judge each by the outputs that come with it.
 
-    python benchmarks/onnx_conformance.py [--verbose] [PART_OF_A_NAME...]
-
 Integer and one-element inputs after the first, such as axes and shapes, are fixed as constants, as in real files.
 If porter still refuses a case, all its inputs after the first are fixed, as a layer's weights are.
 
@@ -10,9 +8,7 @@ functions do not meet. Such a case counts as "rounded" if it is off by at most `
 not as right.
 """
 
-import collections
 import runpy
-import sys
 import tempfile
 import warnings
 from concurrent.futures import ProcessPoolExecutor
@@ -117,14 +113,3 @@ def results(words=()):
     chosen = [case for case in cases() if not words or any(word in case[0] for word in words)]
     with ProcessPoolExecutor(2, get_context("spawn")) as pool:
         return list(pool.map(judge, chosen, chunksize=20))
-
-
-if __name__ == "__main__":
-    found = results([word for word in sys.argv[1:] if word != "--verbose"])
-    for name, _, outcome, details in found:
-        if outcome in ("wrong", "crashed") or (outcome == "refused" and "--verbose" in sys.argv):
-            print(f"{outcome:8} {name}: {details[:200]}")
-    translated = {operator for _, operators, outcome, _ in found if outcome == "right" for operator in operators}
-    alone = {operators[0] for _, operators, _, _ in found if len(operators) == 1}
-    print("Left out:", ", ".join(sorted(alone - translated)))
-    print(dict(collections.Counter(outcome for _, _, outcome, _ in found)), f"of {len(found)}")
