@@ -49,6 +49,7 @@ def test_a_window_wakes_on_a_longer_input():
     assert "a window of 12" in fails(windowed, {"mixed-0"}, {"attention"}).cause.message
 
 
+@pytest.mark.nightly
 def test_a_window_of_a_thousand_tokens_is_found_with_the_default_budget():
     fails(program(tiny_llama(), llama, tokens(), window=1000), {"mixed-0"}, {"attention"})
 

@@ -12,6 +12,7 @@ from helpers import DATA, python
 from porter.cli.app import app
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SLOW_PAGES = ("port", "onnx", "zoo", "debug", "applications")
 
 
 @pytest.fixture
@@ -35,7 +36,7 @@ def first_words(output):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, id=page.name, marks=[pytest.mark.nightly] * (page.stem in ("port", "onnx", "zoo", "debug")))
+        pytest.param(page, id=page.name, marks=[pytest.mark.nightly] * (page.stem in SLOW_PAGES))
         for page in PAGES
         if "```console" in page.read_text(encoding="utf-8")
     ],

@@ -378,6 +378,7 @@ class TestReplay:
         inputs = ROWS * np.where(np.arange(16) == 2, 400, 1).astype("f4")[:, None]
         fails(lossy_dump(source, copy.deepcopy(source).half(), inputs), {"at 1"}, {"non-finite"}, precision="float16")
 
+    @pytest.mark.nightly
     def test_a_program(self):
         assert passes(
             program(tiny_llama(), llama, tokens(), dtype="bfloat16"), precision="bfloat16", budget=0.05

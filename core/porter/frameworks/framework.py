@@ -94,6 +94,8 @@ class Framework:
 
     #: What `Flavour.framework` says, if not its name.
     family = ""
+    #: The modules that only some of its models need.
+    may_use: tuple[str, ...] = ()
     #: Set in a worker before it starts.
     environment: Mapping[str, str] = MappingProxyType({})
     #: The variables of `environment` that keep the user's values where the user's own class runs.

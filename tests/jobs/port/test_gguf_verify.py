@@ -132,6 +132,7 @@ def test_a_wrong_window_that_no_input_reaches_is_named():
     assert_cause(report, "attention", "sliding_window is 16384")
 
 
+@pytest.mark.nightly
 def test_the_rounding_of_far_rotary_angles_is_no_fault_but_a_base_that_is_slightly_off_is():
     """Large queries and keys make the attention sharp, so that it shows the last bits of the angles."""
     save_decoder("llama", head_dim=128, max_position_embeddings=2048)

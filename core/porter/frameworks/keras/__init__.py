@@ -42,6 +42,7 @@ class Keras(Framework):
     title = "Keras"
     family = "tf"
     requires = MappingProxyType({"tensorflow": "tf", "keras": "tf"})
+    may_use = ("tf_keras",)
     environment = MappingProxyType(
         {
             "KERAS_BACKEND": "tensorflow",

@@ -163,8 +163,7 @@ class _TranslateJob:
 
     @property
     def libraries(self) -> list[str]:
-        own = list(self._framework.requires)
-        return ["tensorflow", "keras", "tf_keras"] if "tensorflow" in own or "keras" in own else own
+        return [*self._framework.requires, *self._framework.may_use]
 
     def best(self) -> Translation:
         """A model may be read in several ways. A plainer one is tried if the most readable one fails."""

@@ -35,7 +35,7 @@ def from_ids_on(model: Layer) -> tuple[Layer, dict[str, dict[str, Any]]]:
     ids: dict[object, Any] = {}
     vocabularies: dict[str, dict[str, Any]] = {}
     for layer in children(model):
-        nodes = [node for node in layer._inbound_nodes if any(map(_is_text, tf.nest.flatten(node.input_tensors or [])))]
+        nodes = [node for node in layer._inbound_nodes if any(map(_is_text, tf.nest.flatten(node.input_tensors)))]
         if not nodes or type(layer).__name__ == "InputLayer":
             continue
         # A Sequential model connects its layers again for each one that is added.

@@ -31,7 +31,7 @@ _OLDEST, _DEEPEST = 7, 64
 
 
 @dataclass(frozen=True)
-class OnnxFile:
+class GraphFile:
     """What all the graphs of one file share."""
 
     #: Where its external data lies.
@@ -77,7 +77,7 @@ def _type_proto(edge: Edge | None) -> onnx.TypeProto:
 class Scope:
     """The tensors that one graph or function can name."""
 
-    file: OnnxFile
+    file: GraphFile
     graph: Builder
     known: MutableMapping[str, Any]
     versions: Mapping[str, int]

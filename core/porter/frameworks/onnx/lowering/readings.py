@@ -7,7 +7,7 @@ import onnx
 
 from porter.frameworks.onnx.lowering.nodes import dtype_name
 from porter.frameworks.onnx.lowering.paths import AuthorsModules
-from porter.frameworks.onnx.lowering.reader import OnnxFile, Scope, versions_in
+from porter.frameworks.onnx.lowering.reader import GraphFile, Scope, versions_in
 from porter.frameworks.onnx.runner import OnnxRunner
 from porter.frameworks.onnx.session import Session
 from porter.network.builder import Builder
@@ -51,7 +51,7 @@ def _reading(
         edge = Edge((batch, *shape[1:]) if batch else shape, dtype_name(declared.elem_type), name, label=name)
         given[name] = graph.given(edge)
     functions = {(function.domain, function.name, function.overload): function for function in model.functions}
-    file = OnnxFile(session.folder, functions, modules, expansion)
+    file = GraphFile(session.folder, functions, modules, expansion)
     outputs = Scope(file, graph, dict(given), versions_in(model)).read_graph(model.graph)
     if sequences := [name for name, item in zip(session.outputs, outputs, strict=True) if not isinstance(item, Edge)]:
         raise PorterError(f"the output {sequences[0]} of {session.path} is no tensor. Export the model without it.")
