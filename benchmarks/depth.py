@@ -14,6 +14,8 @@ _ROWS = {
     "llama": "`compare` a Llama with a fault in its last block",
     "cnn": "`compare` a residual CNN with a fault in its last block",
 }
+#: The seconds and MiB, by the target's framework.
+_SMOLLM2_GOALS = {"torch": (120, 4096), "nnx": (180, 5120), "mlx": (180, 5120)}
 
 
 def call_alone(work: str, depth: int) -> Cost:
@@ -42,9 +44,10 @@ def main() -> None:
             costs = in_turns(options.rounds, *(partial(call_alone, work, budget) for budget in (0, 1)))
             row("`compare` trained SmolLM2-135M with its twin: on the given input only, then with the hunt", *costs)
         else:
-            loading, matching = (measure(sys.executable, WORK, step) for step in ("load", "smollm2"))
-            missed = " (missed)" if matching.seconds > 120 else ""
-            row(f"Load trained SmolLM2-135M; then also `match` it, within 120 s{missed}", loading, matching, mib=4096)
+            for framework, (seconds, mib) in _SMOLLM2_GOALS.items():
+                loading, matching = (measure(sys.executable, WORK, step, framework) for step in ("load", "smollm2"))
+                goal = f"within {seconds} s" + " (missed)" * (matching.seconds > seconds)
+                row(f"Load trained SmolLM2-135M; then `match` it into {framework}, {goal}", loading, matching, mib=mib)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """One piece of work for depth.py. Prints the seconds that porter's call took, and the peak memory in MiB."""
 
 import copy
+import importlib
 import resource
 import sys
 import time
@@ -57,12 +58,18 @@ def seconds(work: str, depth: int) -> float:
     return time.perf_counter() - start
 
 
-def smollm2(*, match: bool) -> None:
-    source = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, use_cache=False)
-    target = decoder(
+def empty_smollm2(framework: str) -> object:
+    if framework != "torch":
+        return importlib.import_module(f"smollm2_{framework}").Decoder()
+    return decoder(
         depth=30, width=576, head=64, shared_heads=3, hidden=1536, vocabulary=49152, base=100000, epsilon=1e-5,
         tied=True, **META_STYLE,
     )  # fmt: skip
+
+
+def smollm2(framework: str, *, match: bool) -> None:
+    source = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, use_cache=False)
+    target = empty_smollm2(framework)
     texts = ["The quick brown fox jumps over the lazy dog, and then it runs into the forest to look for food."]
     tokens = np.array(transformers.AutoTokenizer.from_pretrained(SMOLLM2)(texts)["input_ids"])
     if match and not (found := porter.match(source, target, tokens)).passed:
@@ -83,7 +90,7 @@ def smollm2_twins(*, hunts: bool) -> float:
 
 if __name__ == "__main__":
     if sys.argv[1] in ("load", "smollm2"):
-        smollm2(match=sys.argv[1] == "smollm2")
+        smollm2(sys.argv[2], match=sys.argv[1] == "smollm2")
     else:
         seconds("cnn" if sys.argv[1] == "hunt" else sys.argv[1], 1)  # porter's own imports are lazy
         size = int(sys.argv[2])

@@ -33,8 +33,14 @@ from porter.formats.stacks import Stack
 from porter.frameworks.framework import Framework
 from porter.frameworks.keras.applications import is_preprocessed_so, keras_application, padded_symmetrically
 from porter.frameworks.torch.adapting import adapted, timm_arguments, timm_features, without_top
-from porter.running.recorder import Recorder
+from porter.running.calling import NotSupported, call_with
+from porter.running.immutable import ImmutableWeightsRunner
+from porter.running.operations import OperationSink, call_model, source_line
+from porter.running.recorder import Recorder, leaves, usual_slot
 from porter.running.runner import Runner
+from porter.running.slots import Slot, gate_roles
+from porter.running.survey import Operation
+from porter.running.trace import Call, Trace
 from porter.support.errors import PorterError
 
 if TYPE_CHECKING:
@@ -56,6 +62,7 @@ __all__ = [
     "TORCH",
     "Absent",
     "Architecture",
+    "Call",
     "Case",
     "Checkpoint",
     "ConfigTrait",
@@ -72,10 +79,14 @@ __all__ = [
     "Framework",
     "Hooks",
     "Ignore",
+    "ImmutableWeightsRunner",
     "JsonConfig",
     "Layer",
     "Listing",
     "Map",
+    "NotSupported",
+    "Operation",
+    "OperationSink",
     "PorterError",
     "Preprocess",
     "Probe",
@@ -84,12 +95,14 @@ __all__ = [
     "Rule",
     "Runner",
     "Settings",
+    "Slot",
     "Stack",
     "Tap",
     "Tensor",
     "Tied",
     "TimmConfig",
     "Tokens",
+    "Trace",
     "Trait",
     "TransformersConfig",
     "Translator",
@@ -98,18 +111,24 @@ __all__ = [
     "Unit",
     "Windows",
     "adapted",
+    "call_model",
+    "call_with",
     "decoder",
     "family",
     "fold_bias",
     "fold_epsilon",
     "fold_gamma",
     "fold_sum",
+    "gate_roles",
     "hookimpl",
     "is_preprocessed_so",
     "keras_application",
+    "leaves",
     "padded_symmetrically",
     "rounded_width",
+    "source_line",
     "timm_arguments",
     "timm_features",
+    "usual_slot",
     "without_top",
-]  # fmt: skip
+]

@@ -270,9 +270,3 @@ def test_a_format_that_is_not_read_is_named(what, data):
 
 def test_a_torch_package_is_named():
     refused(written("model.pt", torch_package()), "is a torch.package, which porter does not read")
-
-
-def test_orbax_is_named():
-    shutil.copytree(SAMPLES / "orbax", "run/100")
-    for path in ("run", "run/100", "run/100/_METADATA", "run/100/manifest.ocdbt"):
-        refused(path, "an Orbax checkpoint, which porter does not read")

@@ -24,7 +24,7 @@ from porter.support.errors import PorterError, unknown
 from porter.support.modules import import_file
 
 # The entry point groups.
-_ALWAYS_LOADED, _LOADED_ON_DEMAND = "porter", "porter.architectures"
+_ALWAYS_LOADED, _LOADED_ON_DEMAND, _FOR_MODELS = "porter", "porter.architectures", "porter.frameworks"
 
 
 class _BuiltIn:
@@ -69,7 +69,11 @@ class Registry:
         self._architectures: dict[str, tuple[str, Architecture]] | None = None
         for path in files:
             self._register(str(path), import_file(path))
-        entries = sorted(installed.entry_points(_ALWAYS_LOADED, _LOADED_ON_DEMAND), key=lambda entry: entry.name)
+        entries = sorted(
+            installed.entry_points(_ALWAYS_LOADED, _LOADED_ON_DEMAND, _FOR_MODELS), key=lambda entry: entry.name
+        )
+        #: The plugins that are loaded only when a model is to be run.
+        self._frameworks_waiting = [entry for entry in entries if entry.group == _FOR_MODELS]
         #: The plugins that are loaded only when their architecture is asked for, porter's own first.
         self._waiting = [entry for entry in entries if entry.group == _LOADED_ON_DEMAND]
         self._waiting.sort(key=lambda entry: not _is_shipped(entry))
@@ -151,6 +155,8 @@ class Registry:
     @cached_property
     def frameworks(self) -> dict[str, Framework]:
         """The frameworks by name, in the order in which they are tried on a model."""
+        while self._frameworks_waiting:
+            self._load(self._frameworks_waiting.pop(0))
         found = {name: declared.item for name, declared in self._by_name("porter_frameworks", Framework).items()}
         found[LAST_RESORT.name] = found.pop(LAST_RESORT.name)
         return found
@@ -160,7 +166,7 @@ class Registry:
             if framework.owns(model):
                 return framework
         raise PorterError(
-            f"the {side} is of the type {type(model).__name__}. Give a Keras model, a torch module or a function."
+            f"the {side} is of the type {type(model).__name__}. Give a torch, Keras, Flax or MLX model, or a function."
         )
 
     def runner_for(self, model: object, side: str = "model") -> Runner:

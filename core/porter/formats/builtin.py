@@ -23,6 +23,7 @@ FORMATS = (
     on_demand.NPY,
     on_demand.GGUF,
     on_demand.LITE,
+    on_demand.ORBAX,
     on_demand.KERAS_HDF5,
     on_demand.TORCH_STREAM,
     on_demand.TORCH_TAR,

@@ -5,7 +5,7 @@ from pathlib import Path
 
 _ORIGINAL = "Use the model that it was made from."
 _TO_ONNX = "Convert it to ONNX first."
-_ORBAX = ("an Orbax checkpoint", "Restore it with Orbax, and save it with flax.serialization.to_bytes.")
+_EARLY_ORBAX = ("an Orbax checkpoint without a _METADATA file", "Restore it with Orbax, and save it again.")
 _CAFFE = ("a Caffe model", "Convert it to ONNX, or save its blobs with numpy.savez.")
 _CORE_ML = ("a Core ML model", _ORIGINAL)
 _TORCH7 = ("a Lua Torch7 file", "Convert it to PyTorch first.")
@@ -16,8 +16,7 @@ _SIGNATURES = {
     rb"....PTMF": ("a PyTorch Mobile model", _ORIGINAL),
     rb"[fp]trt": ("a TensorRT engine", _ORIGINAL),
     rb"lmgg|fmgg|tjgg|algg": ("a GGML file, the format before GGUF", _ORIGINAL),
-    rb"\x0c\xdb(\x3a\x2a|\x20\xde|\x12\x34)": ("part of " + _ORBAX[0], _ORBAX[1]),
-    rb'\{\s*"(tree_metadata|item_handlers)"': ("part of " + _ORBAX[0], _ORBAX[1]),
+    rb"\x0c\xdb(\x3a\x2a|\x20\xde|\x12\x34)": ("one data file of an Orbax checkpoint", "Name its folder."),
     rb"\x08[\1-\x0f]\x12" + _LENGTH + rb"\x0a" + _LENGTH + rb"\x0a": _CORE_ML,
     rb"\x12\x01\0{14}": ("an MXNet parameter file", "Load it with mxnet.nd.load, and save it with numpy.savez."),
     rb"\0{16}[\2-\x40]\0\0\0\x08": ("a PaddlePaddle parameter file", _TO_ONNX),
@@ -32,10 +31,8 @@ _SIGNATURES = {
 }
 # Files and subfolders that identify a folder's format.
 _MARKS = {
-    "_CHECKPOINT_METADATA": _ORBAX,
-    "_METADATA": _ORBAX,
-    "manifest.ocdbt": _ORBAX,
-    "*/.zarray": ("a folder of Zarr arrays, as Orbax and T5X write", "Restore it, and save it with numpy.savez."),
+    "manifest.ocdbt": _EARLY_ORBAX,
+    "*/.zarray": ("a folder of Zarr arrays, as T5X writes", "Restore it, and save it with numpy.savez."),
     "Data/com.apple.CoreML": _CORE_ML,
     "coremldata.bin": _CORE_ML,
 }

@@ -22,7 +22,11 @@ USUAL_NAMES = (
     "flax_model.msgpack", f"flax_model.msgpack{INDEX}",
 )  # fmt: skip
 _BUNDLE_PART = re.compile(r"(.*)\.(meta|data-\d{5}-of-\d{5})")
-_SAVED_MODEL_PARTS = ("saved_model.pb", "saved_model.pbtxt", "keras_metadata.pb", "fingerprint.pb")
+#: The files that stand for their folder, a SavedModel or an Orbax checkpoint.
+_FOLDER_PARTS = (
+    "saved_model.pb", "saved_model.pbtxt", "keras_metadata.pb", "fingerprint.pb", "manifest.ocdbt",
+    "_CHECKPOINT_METADATA",
+)  # fmt: skip
 NUMBERED_SHARD = re.compile(r"(?i).*(-\d{5}-of-\d{5}\.(safetensors|bin|msgpack)|_\d{5}\.weights\.h5)")
 #: A pattern for the stems of the files that a trainer leaves beside the weights.
 OF_A_TRAINER = "training_args|optimizer|scheduler|scaler|rng_state|random_states"
@@ -90,7 +94,7 @@ def _for_name(path: Path, formats: Sequence[Format], notes: list[str]) -> Path:
             return found
         if part[2] != "meta" or _format_of(path, formats) is None:
             raise Missing(f"its index {part[1]}.index")
-    if path.name in _SAVED_MODEL_PARTS or (path.name == "checkpoint" and b"model_checkpoint_path" in head_of(path)):
+    if path.name in _FOLDER_PARTS or (path.name == "checkpoint" and b"model_checkpoint_path" in head_of(path)):
         return _in_folder(path.parent, formats, notes)
     return path
 
@@ -118,7 +122,8 @@ def _in_folder(folder: Path, formats: Sequence[Format], notes: list[str]) -> Pat
         return found
     files = sorted(file for file in folder.iterdir() if file.is_file() and not file.name.startswith("."))
     usual = next((folder / name for name in USUAL_NAMES if (folder / name).is_file()), None)
-    found = usual or _distributed_metadata(folder, files) or _only_checkpoint(folder, files, formats)
+    found = usual or _distributed_metadata(folder, files) or _orbax_metadata(folder, files)
+    found = found or _only_checkpoint(folder, files, formats)
     gone = f" The `checkpoint` file names {named}, which is not here." if named else ""
     notes.append(f"Read {found.relative_to(folder).as_posix()}.{gone}")
     return found
@@ -139,6 +144,18 @@ def _distributed_metadata(folder: Path, files: list[Path]) -> Path | None:
         names = some([file.name for file in found], 8)
         raise PorterError(f"{folder} holds a distributed checkpoint for each rank: {names}. Name one.")
     return found[0]
+
+
+def _orbax_metadata(folder: Path, files: list[Path]) -> Path | None:
+    """Find the metadata file of an Orbax checkpoint. The folder of a training step has a subfolder for each item."""
+    if (folder / "_METADATA").is_file():
+        return folder / "_METADATA"
+    is_step = not files or (folder / "_CHECKPOINT_METADATA").is_file()
+    items = [file for file in sorted(folder.glob("*/_METADATA")) if is_step and not file.parent.name.isdigit()]
+    if len(items) > 1:
+        names = some([item.parent.name for item in items], 8)
+        raise PorterError(f"{folder} holds {len(items)} Orbax checkpoints: {names}. Name one of these subfolders.")
+    return items[0] if items else None
 
 
 def _latest_tf_checkpoint(folder: Path) -> str | None:

@@ -127,6 +127,7 @@ NPZ = Format(
     write=_lazy("numpy_files", "write_npz"),
     extensions=(".npz",),
 )
+ORBAX = Format("orbax", lambda _, head: bool(re.match(rb'\{\s*"tree_metadata"', head)), _lazy("orbax", "read"))
 PICKLE = Format(
     "pickle",
     detect=lambda _, head: is_pickle(head),

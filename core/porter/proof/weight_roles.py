@@ -1,11 +1,12 @@
 """Read a traced layer's weights by their roles, such as gamma or bias, and write them back."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from porter.declare.folds import fold_sum
+from porter.running.slots import is_only_summed
 from porter.running.trace import Call
 from porter.support.arrays import Array
 
@@ -41,7 +42,7 @@ def fill(call: Call, given: Mapping[str, Array]) -> Filled | None:
     if own is None:
         return None
     roles = dict(given)
-    for role in list(_summed_biases(call, roles, own)):
+    for role in [role for role in roles if role not in own and is_only_summed(call.kind, role)]:
         roles |= fold_sum(role, role.replace("_hh", "_ih")).apply(roles, {}, {})
         del roles[role]
     for role, values in own.items():
@@ -53,9 +54,3 @@ def fill(call: Call, given: Mapping[str, Array]) -> Filled | None:
         role: values for role, values in roles.items() if role not in own and not np.all(values == neutral(role))
     }
     return Filled({slot.name: slot.write(roles) for slot in call.slots}, leftover)
-
-
-def _summed_biases(call: Call, given: Mapping[str, Array], own: Mapping[str, Array]) -> Iterator[str]:
-    """The two biases of these cells are only ever added."""
-    if call.kind in ("lstm", "rnn"):
-        yield from (role for role in given if "bias_hh" in role and role not in own)

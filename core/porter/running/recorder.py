@@ -146,12 +146,19 @@ class Recorder:
                 call.inputs.append(copied(tensor))
         return call
 
+    def is_computed(self, tensor: object) -> bool:
+        """Whether a recorded call made it."""
+        return id(tensor) in self._made
+
+    def weights_behind(self, tensors: object) -> dict[str, Array]:
+        """The weights that these tensors are, or were prepared from."""
+        prepared = (self._prepared.get(id(tensor)) for _, tensor in leaves(tensors))
+        return {name: self.read(variable) for found in prepared if found for name, variable in found.variables.items()}
+
     def _learned_state(self, tensor: object) -> None:
         """A weight that is handed to a layer as its first state would otherwise be in no call."""
-        if prepared := self._prepared.get(id(tensor)):
-            call = Call(next(iter(prepared.variables)), "op", "state", self._conventions)
-            call.weights = {name: self.read(variable) for name, variable in prepared.variables.items()}
-            self.end(call, tensor)
+        if weights := self.weights_behind(tensor):
+            self.end(Call(next(iter(weights)), "op", "state", self._conventions, weights=weights), tensor)
 
     def end(self, call: Call, result: object) -> None:
         for _, tensor in leaves(result):

@@ -259,6 +259,10 @@ class Runner:
         """Change some weights permanently."""
         raise NotSupported(f"porter does not change the weights of a {self.conventions.name} model.")
 
+    def filled_model(self) -> object | None:
+        """The model with the weights that were assigned, if that is another object than the one that it was given."""
+        return None
+
     def adapt(self, updates: Mapping[str, LowRank]) -> None:
         """From now on, add an update to the output of each layer that has one of these weights."""
         raise PorterError(f"porter cannot run an adapter on a {self.conventions.name} model. Merge it first.")

@@ -68,3 +68,8 @@ def gate_roles(parts: tuple[str, ...], gates: str, *, backward: bool) -> tuple[s
     """Such as `reverse_weight_ih_f`, for a recurrent layer."""
     direction = "reverse_" if backward else ""
     return tuple(f"{direction}{part}_{gate}" for part in parts for gate in gates)
+
+
+def is_only_summed(kind: str, role: str) -> bool:
+    """Whether a cell uses this bias only in a sum with its input's. A GRU's reset gate comes between one such pair."""
+    return "bias_hh" in role and (kind != "gru" or role.endswith(("_r", "_z")))

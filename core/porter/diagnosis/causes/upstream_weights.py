@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from porter.diagnosis import relation
 from porter.diagnosis.site import Finding, Site
-from porter.proof import views
+from porter.proof import views, weight_roles
 from porter.running.trace import Call
 from porter.support.arrays import Array
 
@@ -77,6 +77,12 @@ def _transposes(call: Call) -> Iterator[WeightChange]:
         if values.ndim == 2 and values.shape[0] == values.shape[1]:
             message = f"{name} must be transposed; then it agrees."
             yield WeightChange({name: values.T}, Finding("weights-permuted", message, call.name))
+    roles = weight_roles.canonical(call) if call.kind == "dense" else None
+    # A kernel with an axis for its heads can be reshaped from a matrix of any shape.
+    if roles and (name := next((name for name, values in call.weights.items() if values.ndim > 2), "")):
+        filled = weight_roles.fill(call, {**roles, "weight": roles["weight"].T.reshape(roles["weight"].shape)})
+        message = f"{name} was reshaped from a matrix that had to be transposed first; then it agrees."
+        yield from [WeightChange(filled.weights, Finding("weights-permuted", message, call.name))] if filled else ()
 
 
 def _from_source(site: Site, call: Call) -> Iterator[WeightChange]:
@@ -123,6 +129,9 @@ def explain(site: Site) -> Finding | None:
     upstream = [call for call in site.target.ancestors(lambda step: step not in pairing.agreed) if call.weights]
     upstream.sort(key=site.position)
     unpaired = [call for call in upstream if call not in pairing.agreed and call not in pairing.partners]
+    if site.target.weights and site.target.kind != site.source.kind:
+        # It is the last part of a larger layer of the source, so its weights were not compared.
+        unpaired.insert(0, site.target)
     # A branch's activation agrees with the other branch's too, so look through those.
     siblings = sorted({*upstream, *_nearest_layers(site.target)}, key=site.position)
     dense = [call for call in unpaired if call.kind == "dense"]

@@ -86,7 +86,6 @@ def run(
         if saver and saver is not target_framework:
             usual = " or ".join(dict.fromkeys([*target_framework.writes, ".safetensors"]))
             raise PorterError(f"cannot write {out} for a {target_framework.name} model. End its name in {usual}.")
-        runner = target_framework.runner(target)
         found = match(
             source,
             target,
@@ -99,7 +98,7 @@ def run(
         )
         if not found.placed:
             return found, {"output": None, "key_map_file": None, "plugin": None}
-        package = None
+        runner, package = target_framework.runner(found.model), None
         if plugin:
             package = writer.package(found, factories, (source_framework, target_framework), name)
         document = {"version": KEY_MAP_VERSION, "key_map": found.key_map, "plan": found.to_json()["plan"]}

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from porter.declare.folds import fold_bias, fold_gamma, fold_sum
 from porter.declare.rules import Fold
 from porter.jobs.match.unit import WeightUnit
+from porter.running.slots import is_only_summed
 
 
 class Choice(NamedTuple):
@@ -24,8 +25,7 @@ def norm_after(unit: WeightUnit) -> WeightUnit | None:
 
 def choose_fold(lacking: str, kind: str, held: Collection[str]) -> Choice | None:
     """Choose a fold for the role `lacking`. `held` has the roles of the layer and of the batch norm after it."""
-    # A GRU's reset gate comes between its two biases.
-    if "bias_hh" in lacking and kind != "gru":
+    if is_only_summed(kind, lacking):
         into = lacking.replace("_hh", "_ih")
         if into in held:
             return Choice(fold_sum(lacking, into), f'fold_sum("{lacking}", "{into}")')

@@ -53,6 +53,8 @@ class Match:
     #: Sets of layers that nothing told apart, as {"target": names, "source": names}.
     ambiguous: list[dict[str, list[str]]] = field(default_factory=list)
     placed: bool = False
+    #: The filled target. It is the object that was given, unless its framework's models cannot be changed.
+    model: Any = field(default=None, repr=False)
     _steps: list[PlanStep] = field(default_factory=list, repr=False)
     _pairs: Pairs = field(default_factory=dict, repr=False)
     #: The source's and the target's, once the weights are placed.
@@ -131,6 +133,8 @@ def match(
             TracedRun(paired, given.inputs, theirs),
             TracedRun(target_runner, fed, target_runner.trace(fed)),
         )
+    filled = target_runner.filled_model()
+    result.model = target if filled is None else filled
     notes = result.report.notes
     notes += _notes(search, placement)
     taken = {step.source for step in placement.steps}.union(search.left[0], copied)
@@ -227,7 +231,7 @@ def _target_runner(registry: Registry, target: object) -> Runner:
     framework = registry.framework_for(target, "target")
     runner = framework.runner_with_weights(target)
     if runner is None or not framework.conventions.shows_layers:
-        raise PorterError("match needs a Keras model or a torch module to fill. Build the target in code.")
+        raise PorterError("match needs a model with layers to fill, and a function has none. Build the target in code.")
     return runner
 
 
