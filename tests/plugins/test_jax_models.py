@@ -46,7 +46,7 @@ class Block(nnx.Module):
 
     @nnx.jit
     def __call__(self, x):
-        return self.norm(self.down(nnx.gelu(self.up(x), approximate=False))).astype(x.dtype)
+        return self.norm(self.down(nnx.gelu(self.up(x), approximate=False)))
 
 
 class Scanned(nnx.Module):

@@ -216,9 +216,9 @@ def by_same_calls(expanded: Trace, rounded: Trace) -> dict[Call, Array]:
 class AssignedExpansion(Expansion):
     """For a 16-bit model of any framework that can widen it and assign its weights."""
 
-    def __init__(self, runner: "Runner", precision: Precision, names: Sequence[str]) -> None:
+    def __init__(self, runner: "Runner", precision: Precision) -> None:
         self.precision = precision
-        self._runner, self._names = runner, names
+        self._runner = runner
         self._exact: dict[str, Array] = {}
 
     @classmethod
@@ -229,18 +229,15 @@ class AssignedExpansion(Expansion):
         precision = coarsest(map(sixteen_bits_of, weights.values())) or stated
         if precision is None or precision is Precision.QUANTIZED:
             return None
-        floats = {name: values for name, values in weights.items() if values.dtype.kind == "f"}
-        expansion = cls(
-            runner,
-            precision,
-            [name for name, values in floats.items() if np.array_equal(precision.rounded(values), values)],
-        )
+        expansion = cls(runner, precision)
         expansion.is_evident = any("16" in variable.dtype for variable in runner.variables().values())
         return expansion
 
     def weights(self) -> Iterator[RoundedWeight]:
-        for name, values in self._runner.weights_named(self._names).items():
-            yield RoundedWeight.of_floats(name, name.rpartition("/")[0] or name, values, self.precision.value)
+        # They are not listed earlier, since only a run shows which tensors stack several layers.
+        for name, values in self._runner.weights().items():
+            if values.dtype.kind == "f" and np.array_equal(self.precision.rounded(values), values):
+                yield RoundedWeight.of_floats(name, name.rpartition("/")[0] or name, values, self.precision.value)
 
     def put(self, name: str, values: Array) -> None:
         self._exact[name] = values
