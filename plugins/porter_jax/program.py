@@ -145,6 +145,8 @@ class _Cutter:
         first, modules = equations[0], self._modules(equations[0])
         name = str(key[0] if isinstance(key, tuple) else first.params.get("name") or first.primitive.name)
         name = name.rpartition(".")[2].strip("_")
+        if name == "max" and any(frame.function_name == "_compute_stats" for frame in _frames(first)):
+            name = "variance"  # Flax's norms only keep it from rounding below zero, which is no threshold to hunt
         layer = key if isinstance(key, ModuleCall) else None
         part = Part(equations, layer, modules[-1].path if modules else None, _LABELS.get(name, name), inputs, outputs)
         if key is first and (inner := inner_jaxpr(first)) is not None and not _is_library_call(first):

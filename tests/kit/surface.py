@@ -27,9 +27,14 @@ PARTLY_PUBLIC = {
     "porter.plugin.Framework": ["conventions", "requires", "writes", "owns", "runner", "fill"],
     "porter.plugin.Runner": ["conventions", "trace", "rerun", "weights", "assign"],
     "porter.plugin.Recorder": ["inputs", "begin", "end", "finish"],
+    "porter.plugin.ImmutableWeightsRunner": ["tensors", "put", "as_tensor", "as_array", "replaced"],
     "porter.plugin.Tokens": [],
     "porter.plugin.Fields": ["positive", "count", "choice", "invalid"],
 }
+
+
+# A plugin is handed these, and never makes one.
+MADE_BY_PORTER = ["porter.plugin.Call", "porter.plugin.Trace"]
 
 
 def signature_in_docs(name):
@@ -50,6 +55,8 @@ def parameters(name, function):
 
 def of_object(name, thing):
     yield name
+    if name in MADE_BY_PORTER:
+        return
     if name.rpartition(".")[2].isupper():
         for member in (member for member in dir(type(thing)) if not member.startswith("_")):
             if inspect.isfunction(method := getattr(type(thing), member)):

@@ -69,7 +69,7 @@ def like(model, **options):
 
 
 def test_layers_are_stacked_for_a_scan(matched):
-    assert matched.passed, matched.report
+    assert matched.passed and not matched.report.asleep, matched.report
     assert np.allclose(matched.model(ROWS[::-1]), outputs(torch_blocks(), ROWS[::-1].copy()), atol=1e-5)
 
 
@@ -196,3 +196,21 @@ def test_kernels_with_an_axis_for_heads_are_matched_and_diagnosed():
     out["kernel"] = out["kernel"].reshape(8, 8).T.reshape(2, 4, 8)
     report = porter.compare(source, Attention().bind(variables), ROWS)
     assert (report.first_divergence, report.cause.kind) == ("attention.out", "weights-permuted")
+
+
+def test_a_resize_in_a_function_is_diagnosed():
+    def halved(x):
+        return jax.image.resize(x, (len(x), x.shape[1] // 2, x.shape[2] // 2, 3), "bilinear")
+
+    class Halving(nn.Module):
+        def __init__(self, antialias):
+            super().__init__()
+            self.antialias = antialias
+
+        def forward(self, x):
+            size = x.shape[2] // 2, x.shape[3] // 2
+            return nn.functional.interpolate(x, size, mode="bilinear", antialias=self.antialias)
+
+    images = IMAGES.transpose(0, 2, 3, 1)
+    assert porter.compare(halved, Halving(antialias=True), images).passed
+    assert porter.compare(halved, Halving(antialias=False), images).cause.kind == "resize"

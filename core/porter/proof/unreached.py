@@ -17,6 +17,8 @@ from porter.verdict.measure import relative_error
 from porter.verdict.report import Cause
 from porter.verdict.tally import Tally
 
+_ROWS_AT_ONCE = 4096
+
 
 @dataclass(frozen=True)
 class WeightDifference:
@@ -64,8 +66,13 @@ def _agreeing(pairing: Pairing, *kinds: str) -> Iterator[tuple[Call, Call]]:
 
 
 def differing_rows(expected: Array, actual: Array, tolerance: float) -> Array:
-    expected, actual = (values.reshape(len(values), -1).astype(np.float64) for values in (expected, actual))
-    gaps, sizes = np.linalg.norm(expected - actual, axis=1), np.linalg.norm(expected, axis=1)
+    expected, actual = (values.reshape(len(values), -1) for values in (expected, actual))
+    gaps, sizes = np.empty(len(expected)), np.empty(len(expected))
+    # A whole table in float64 would take more memory than the rest of the proof.
+    for start in range(0, len(expected), _ROWS_AT_ONCE):
+        rows = slice(start, start + _ROWS_AT_ONCE)
+        wide = expected[rows].astype(np.float64)
+        gaps[rows], sizes[rows] = np.linalg.norm(wide - actual[rows], axis=1), np.linalg.norm(wide, axis=1)
     return np.asarray(~(gaps <= tolerance * np.maximum(sizes, np.median(sizes))))
 
 

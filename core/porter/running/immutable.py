@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from porter.formats import dtypes
+from porter.running import nudging
 from porter.running.runner import Runner, Variable, Weights
 from porter.support.arrays import Array
 
@@ -62,20 +63,32 @@ class ImmutableWeightsRunner(Runner):
     def variables(self) -> dict[str, Variable]:
         return {name: Variable(values.shape, values.dtype.name) for name, values in self._parts().items()}
 
-    def _changed(self, weights: Weights) -> dict[str, Any]:
-        own, changed = self.tensors(), dict[str, Array]()
+    def assign(self, weights: Weights) -> None:
+        by_tensor: dict[str, dict[tuple[int, ...], Array]] = {}
         for name, values in weights.items():
             stack, index = self.rows.get(name, (name, ()))
-            if not index:
-                changed[name] = np.array(values, self.as_array(own[name]).dtype)
-                continue
-            if stack not in changed:
-                changed[stack] = self.as_array(own[stack]).copy()
-            changed[stack][index] = values
-        return {name: self.as_tensor(changed.pop(name)) for name in list(changed)}
+            by_tensor.setdefault(stack, {})[index] = values
+        # One at a time, so that no second copy of the whole model is needed.
+        own = self.tensors()
+        for name, parts in by_tensor.items():
+            changed = self.as_array(own.pop(name)).copy()
+            for index, values in parts.items():
+                changed[index] = values
+            self.put({name: self.as_tensor(changed)})
 
-    def assign(self, weights: Weights) -> None:
-        self.put(self._changed(weights))
+    @contextmanager
+    def put_back(self, weights: Weights) -> Iterator[None]:
+        with self.replaced():
+            yield
+
+    @contextmanager
+    def nudged(self, seed: int) -> Iterator[None]:
+        generator = np.random.default_rng(seed)
+        with self.replaced():
+            for name, values in self.state().items():
+                if values.itemsize >= 4:
+                    self.put({name: self.as_tensor(nudging.nudged(generator, values))})
+            yield
 
     @contextmanager
     def replaced(self, weights: Weights | None = None) -> Iterator[None]:

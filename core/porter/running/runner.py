@@ -259,6 +259,16 @@ class Runner:
         """Change some weights permanently."""
         raise NotSupported(f"porter does not change the weights of a {self.conventions.name} model.")
 
+    @contextmanager
+    def put_back(self, weights: Weights) -> Iterator[None]:
+        """These are weights as the model has them now. After this context it has them again."""
+        # They may be the model's own memory.
+        before = {name: values.copy() for name, values in weights.items()}
+        try:
+            yield
+        finally:
+            self.assign(before)
+
     def filled_model(self) -> object | None:
         """The model with the weights that were assigned, if that is another object than the one that it was given."""
         return None

@@ -103,22 +103,19 @@ class Search:
                 if site.end.bit >= waiting[0].end.bit
             ]
         self._follow_flattening()
-        before = self._kept()
-        try:
+        with self._runner.put_back(self._tried_weights()):
             trials = Trials(
                 self._runner, self._inputs, self._tolerance, self.source.consumers() | self.target.consumers()
             )
             trials.load(self._pairs(self.groups))
             self.groups = self._with(trials.settle(ready))
-        finally:
-            self._runner.assign(before)
         return waiting[len(ready) :]
 
-    def _kept(self) -> dict[str, Array]:
-        """Copies of the weights that trials write to, since a trace may show the model's own memory. Tied ones once."""
+    def _tried_weights(self) -> dict[str, Array]:
+        """The weights that trials write to. Tied ones come once."""
         variables = self._runner.variables()
         stored = {slot.name: unit.call.weights[slot.name] for unit in self._target_units for slot in unit.slots}
-        return {name: values.copy() for name, values in stored.items() if variables[name].tied_to not in stored}
+        return {name: values for name, values in stored.items() if variables[name].tied_to not in stored}
 
     def _with(self, pairs: Pairs) -> list[Group]:
         marks = {unit: number for number, pair in enumerate(pairs.items()) for unit in pair}
