@@ -38,8 +38,7 @@ def describe(module: Any) -> Description:
     if own == "RNN" and _flax_class(module.cell) in _CELLS:
         kind, config["functions"] = _CELLS[_flax_class(module.cell)], ("tanh", "sigmoid")
     if kind == "conv_transpose":
-        # Otherwise its kernel is flipped against that of every other framework.
-        kind = kind if module.transpose_kernel else "other"
+        config["is_flipped"] = not module.transpose_kernel
     for name in ("epsilon", "eps"):
         if isinstance(getattr(module, name, None), float):
             config["epsilon"] = getattr(module, name)
@@ -52,7 +51,9 @@ def config_of(kind: str, equations: Iterable[Any]) -> dict[str, object]:
         options = by_name["conv_general_dilated"]
         stated = {"stride": "window_strides", "dilation": "rhs_dilation", "groups": "feature_group_count"}
         return {name: options[own] for name, own in stated.items()}
-    return {"training": "reduce_sum" in by_name} if kind == "batch_norm" else {}
+    if kind == "batch_norm":
+        return {"training": "reduce_sum" in by_name}
+    return {"draws": True} if "random_bits" in by_name else {}
 
 
 class Product(NamedTuple):
@@ -120,6 +121,8 @@ def find_slot(call: Call, name: str) -> Slot | None:
         return _recurrent_slot(call, name)
     if call.kind.endswith("_norm"):
         return Slot(name, (_NORM_ROLES[short],)) if short in _NORM_ROLES else None
+    if call.config.get("is_flipped") and short == "kernel":
+        return Slot(name, ("weight",), f"i o {window} -> {window} i o", flipped=tuple(range(rank - 2)))
     if call.kind.startswith("conv") and short == "kernel":
         return Slot(name, ("weight",), f"o i {window} -> {window} i o")
     if call.kind == "prelu":

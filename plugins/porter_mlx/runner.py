@@ -28,7 +28,7 @@ from porter.plugin import (
     source_line,
     usual_slot,
 )
-from porter_mlx import CONVENTIONS
+from porter_mlx import CONVENTIONS, quantized
 from porter_mlx.watching import Step, unchanging, watching
 
 Array = np.ndarray[Any, Any]
@@ -119,7 +119,9 @@ class MlxRunner(ImmutableWeightsRunner):
         self._model = model
 
     def tensors(self) -> dict[str, Any]:
-        return _floats(self._model.parameters())
+        """The scales of a quantized layer are no weights, but part of how one is stored."""
+        packed = {f"{path}.{part}" for path in quantized.layers_of(self._model) for part in ("scales", "biases")}
+        return {name: tensor for name, tensor in _floats(self._model.parameters()).items() if name not in packed}
 
     def put(self, tensors: Mapping[str, Any]) -> None:
         if tensors:
@@ -134,6 +136,21 @@ class MlxRunner(ImmutableWeightsRunner):
             values: Array = np.asarray(_VIEW(tensor, mx.uint16)).view(ml_dtypes.bfloat16)
             return values
         return np.asarray(unchanging(tensor))
+
+    def quantized_weights(self) -> Iterator[tuple[str, Array, Array]]:
+        for path, layer in quantized.layers_of(self._model).items():
+            yield f"{path}.weight", self.view(quantized.weight_of(layer)), self.view(quantized.steps_of(layer))
+
+    @contextmanager
+    def dequantized(self) -> Iterator[None]:
+        layers = quantized.layers_of(self._model)
+        try:
+            for path, layer in layers.items():
+                self._model.update_modules(tree_unflatten([(path, quantized.as_float(layer))]))
+            yield
+        finally:
+            for path, layer in layers.items():
+                self._model.update_modules(tree_unflatten([(path, layer)]))
 
     def entry_point(self) -> Callable[..., object]:
         function: Callable[..., object] = self._model.__call__

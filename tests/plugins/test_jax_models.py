@@ -214,3 +214,22 @@ def test_a_resize_in_a_function_is_diagnosed():
     images = IMAGES.transpose(0, 2, 3, 1)
     assert porter.compare(halved, Halving(antialias=True), images).passed
     assert porter.compare(halved, Halving(antialias=False), images).cause.kind == "resize"
+
+
+@pytest.mark.nightly
+def test_a_transposed_convolution_gets_its_kernel_flipped():
+    source = nn.Sequential(nn.ConvTranspose2d(3, 4, 2, 2)).eval()
+    target = nnx.Sequential(nnx.ConvTranspose(3, 4, (2, 2), (2, 2), rngs=nnx.Rngs(0)))
+    result = porter.match(source, target, IMAGES)
+    assert result.passed and "Flipped" in str(result), result.report
+    target.layers[0].kernel[...] = target.layers[0].kernel[::-1, ::-1]
+    assert porter.compare(source, target, IMAGES).cause.kind == "weights-permuted"
+
+
+@pytest.mark.nightly
+def test_dropout_that_is_left_on_is_named():
+    source, rngs = nn.Sequential(nn.Linear(8, 6), nn.ReLU(), nn.Linear(6, 3)).eval(), nnx.Rngs(0)
+    layers = nnx.Linear(8, 6, rngs=rngs), nnx.relu, nnx.Dropout(0.3, rngs=rngs), nnx.Linear(6, 3, rngs=rngs)
+    target = porter.match(source, nnx.Sequential(*layers), ROWS).model
+    report = porter.compare(source, target, ROWS)
+    assert (report.first_divergence, report.cause.kind) == ("layers.2", "training-mode")

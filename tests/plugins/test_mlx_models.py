@@ -106,3 +106,23 @@ def test_a_recurrent_layer_is_matched(kind):
 
     result = porter.match(Theirs(), Ours(), ROWS)
     assert result.passed, result.report
+
+
+@pytest.mark.parametrize(("bits", "dtype"), [(8, mx.float32), (4, mx.bfloat16)])
+def test_a_quantized_model_is_proven_up_to_its_rounding(bits, dtype):
+    torch.manual_seed(0)
+    source = nn.Sequential(
+        nn.Embedding(40, 64), nn.LayerNorm(64), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 8)
+    ).eval()
+    layers = mlx.nn.Embedding(40, 64), mlx.nn.LayerNorm(64), mlx.nn.Linear(64, 64), mlx.nn.ReLU(), mlx.nn.Linear(64, 8)
+    ids = np.random.default_rng(0).integers(0, 40, (3, 6))
+    target = porter.match(source, mlx.nn.Sequential(*layers), ids).model
+    target.set_dtype(dtype)
+    mlx.nn.quantize(target, 32, bits)
+    report = porter.compare(source, target, ids, precision="quantized")
+    assert report.passed and report.loss, str(report)
+    assert "--precision quantized" in porter.compare(source, target, ids).cause.message
+    target.layers[2].scales *= 1.5
+    report = porter.compare(source, target, ids, precision="quantized")
+    assert (report.passed, report.first_divergence) == (False, "layers.2")
+    assert isinstance(target.layers[2], mlx.nn.QuantizedLinear)

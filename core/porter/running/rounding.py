@@ -214,7 +214,7 @@ def by_same_calls(expanded: Trace, rounded: Trace) -> dict[Call, Array]:
 
 
 class AssignedExpansion(Expansion):
-    """For a 16-bit model of any framework that can widen it and assign its weights."""
+    """For a lossy model of any framework that can widen it and assign its weights."""
 
     def __init__(self, runner: "Runner", precision: Precision) -> None:
         self.precision = precision
@@ -226,6 +226,8 @@ class AssignedExpansion(Expansion):
         weights = runner.weights()
         if any(values.ndim > 1 and values.itemsize == 1 for values in weights.values()):
             raise NotSupported(f"porter cannot expand the quantized weights of a {runner.conventions.name} model")
+        if next(runner.quantized_weights(), None):
+            return cls(runner, Precision.QUANTIZED)
         precision = coarsest(map(sixteen_bits_of, weights.values())) or stated
         if precision is None or precision is Precision.QUANTIZED:
             return None
@@ -235,16 +237,21 @@ class AssignedExpansion(Expansion):
 
     def weights(self) -> Iterator[RoundedWeight]:
         # They are not listed earlier, since only a run shows which tensors stack several layers.
-        for name, values in self._runner.weights().items():
-            if values.dtype.kind == "f" and np.array_equal(self.precision.rounded(values), values):
-                yield RoundedWeight.of_floats(name, name.rpartition("/")[0] or name, values, self.precision.value)
+        floats = {name: values for name, values in self._runner.weights().items() if values.dtype.kind == "f"}
+        is_quantized = self.precision is Precision.QUANTIZED
+        narrow = coarsest(map(sixteen_bits_of, floats.values())) if is_quantized else self.precision
+        for name, values in floats.items():
+            if narrow and np.array_equal(narrow.rounded(values), values):
+                yield RoundedWeight.of_floats(name, name.rpartition("/")[0] or name, values, narrow.value)
+        for name, values, steps in self._runner.quantized_weights():
+            yield RoundedWeight(name, name.rpartition(".")[0], values, steps)
 
     def put(self, name: str, values: Array) -> None:
         self._exact[name] = values
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        with self._runner.widened(32):
+        with self._runner.dequantized(), self._runner.widened(32):
             before = self._runner.weights_named(list(self._exact))
             try:
                 self._runner.assign(self._exact)

@@ -196,6 +196,14 @@ class Runner:
             raise NotSupported(f"porter cannot take the rounding out of a {self.conventions.name} model")
         return AssignedExpansion.of(self, stated)
 
+    def quantized_weights(self) -> Iterator[tuple[str, Array, Array]]:
+        """For each: its name within `dequantized`, the real numbers that it stands for, and the step of each."""
+        yield from ()
+
+    def dequantized(self) -> AbstractContextManager[None]:
+        """Within this context, the quantized layers are float32 ones, whose weights can be assigned."""
+        return nullcontext()
+
     def stored_floats(self) -> Mapping[str, Array]:
         """Every float tensor that the model holds, also those that it would not save. They must not be changed."""
         return {name: values for name, values in self.weights().items() if values.dtype.kind == "f"}

@@ -33,6 +33,8 @@ class Slot:
     roles: tuple[str, ...]
     layout: str = ""
     axes: Mapping[str, int] = field(default_factory=dict)
+    #: The stored axes that run backwards.
+    flipped: tuple[int, ...] = ()
 
     @property
     def _stacked(self) -> bool:
@@ -43,12 +45,15 @@ class Slot:
         known = dict(self.axes)
         if self._stacked and len(layout.canonical[0]) == 1:
             known[layout.canonical[0][0]] = len(self.roles)
-        values = Layout(layout.stored, layout.canonical).write(stored, known)
+        values = Layout(layout.stored, layout.canonical).write(self._flip(stored), known)
         return dict(zip(self.roles, values if self._stacked else [values], strict=True))
 
     def write(self, roles: Mapping[str, Array]) -> Array:
         values = np.stack([roles[role] for role in self.roles]) if self._stacked else roles[self.roles[0]]
-        return parse(self.layout, values.ndim).write(values, self.axes)
+        return self._flip(parse(self.layout, values.ndim).write(values, self.axes))
+
+    def _flip(self, stored: Array) -> Array:
+        return np.flip(stored, self.flipped) if self.flipped else stored
 
 
 def short_name(name: str) -> str:

@@ -24,7 +24,8 @@ def _first_random_step(site: Site, call: Call, trace: Trace, again: Trace) -> Ca
         # An output's values are from a plain run, which may rightly differ from a traced one.
         if step in upstream and not (step.kind == "output" and step.parents):
             second = trace.same_call(step, again)
-            if second and _differ(step.outputs[0], second.outputs[0], site.tolerance):
+            # A model that is given its random key draws the same numbers in each run.
+            if step.config.get("draws") or (second and _differ(step.outputs[0], second.outputs[0], site.tolerance)):
                 # If both sides drew the same random numbers, randomness is not why they differ.
                 return None if step in site.pairing.agreed else step
     return None

@@ -57,6 +57,10 @@ def _slots_of(unit: WeightUnit, role: str) -> list[str]:
     return names
 
 
+def _is_flipped(unit: WeightUnit) -> bool:
+    return any(slot.flipped for slot in unit.slots)
+
+
 def _length(direction: Array, like: Array) -> Array:
     """Compute the L2 norm over the axes on which `like` has size 1."""
     axes = tuple(axis for axis in range(direction.ndim) if not like.ndim or like.shape[axis] == 1)
@@ -165,6 +169,8 @@ def place(pairs: Pairs) -> Placement:
                     placement.changes[name] = str(unit.change)
                 elif count := pairs[unit].first_rows:
                     placement.changes[name] = f"the first {count} rows only"
+                elif role == "weight" and _is_flipped(unit) != _is_flipped(pairs[unit]):
+                    placement.changes[name] = "flipped, since one model's layer runs through its kernel backwards"
                 elif role == "gamma" and unit.offset != pairs[unit].offset:
                     placement.changes[name] = "moved by 1, since one model's norm scales by 1 + weight"
             if role == "gamma" and unit.offset:
