@@ -41,7 +41,7 @@ def test_a_strangers_plugin_is_found_with_no_framework(tmp_path):
         (VARIANT.format("1 / 0"), "ZeroDivisionError"),
         (VARIANT.format("'mine'"), "list of Architecture"),
         (VARIANT.format("replace(base, name='s3fd')"), "already has"),
-        (VARIANT.format("replace(base, flavours=[replace(torch, framework='jax')])"), "flavours.0.framework"),
+        (VARIANT.format("replace(base, flavours=[replace(torch, framework='paddle')])"), "flavours.0.framework"),
         (VARIANT.format("rules(*torch.rules[:2])"), "no rule for conv3_3_norm.weight"),
         (VARIANT.format("rules(*torch.rules, torch.rules[0])"), "two rules"),
         (VARIANT.format("rules(Map('{conv}.weight', 'w', 'o i -> i x'))"), "each axis once"),
@@ -63,9 +63,14 @@ def test_a_plugin_that_names_its_architecture_loads_only_when_asked_for(tmp_path
     assert "loaded" in files_here()
 
 
-def test_a_port_imports_no_other_shipped_plugin():
+def test_a_port_imports_no_other_architecture():
     code = "import porter, sys; porter.port('vgg', verify=False); print(*(m for m in sys.modules if 'porter_' in m))"
-    assert python(code).split() == ["porter_vgg"]
+    assert python(code).split() == ["porter_vgg", "porter_jax", "porter_mlx"]
+
+
+def test_the_plugins_of_frameworks_import_no_framework():
+    code = "import sys, porter_jax, porter_mlx; print(*{'jax', 'flax', 'mlx'} & set(sys.modules))"
+    assert python(code).split() == []
 
 
 def test_an_entry_point_under_another_name_is_still_found(tmp_path):

@@ -72,7 +72,7 @@ class Registry:
         entries = sorted(
             installed.entry_points(_ALWAYS_LOADED, _LOADED_ON_DEMAND, _FOR_MODELS), key=lambda entry: entry.name
         )
-        #: The plugins that are loaded only when a model is to be run.
+        #: The plugins that are loaded only when a framework is looked for.
         self._frameworks_waiting = [entry for entry in entries if entry.group == _FOR_MODELS]
         #: The plugins that are loaded only when their architecture is asked for, porter's own first.
         self._waiting = [entry for entry in entries if entry.group == _LOADED_ON_DEMAND]
