@@ -3,6 +3,7 @@
 import functools
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from types import CodeType, MappingProxyType, ModuleType
 from typing import Any
 
@@ -36,9 +37,10 @@ def captured(function: Any) -> dict[str, object]:
     if code is None:
         return {}
     found = {name: function.__globals__[name] for name in _names_in(code) if name in function.__globals__}
-    return found | {
-        name: cell.cell_contents for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True)
-    }
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # the variable has no value yet
+            found[name] = cell.cell_contents
+    return found
 
 
 def _uses_jax(value: object, depth: int = 0) -> bool:

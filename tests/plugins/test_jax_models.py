@@ -9,6 +9,7 @@ from flax import linen, nnx, serialization
 from torch import nn
 
 import porter
+import porter_jax
 
 ROWS = np.random.default_rng(0).normal(size=(4, 5, 8)).astype(np.float32)
 IMAGES = np.random.default_rng(1).normal(size=(2, 3, 8, 12)).astype(np.float32)
@@ -233,3 +234,23 @@ def test_dropout_that_is_left_on_is_named():
     target = porter.match(source, nnx.Sequential(*layers), ROWS).model
     report = porter.compare(source, target, ROWS)
     assert (report.first_divergence, report.cause.kind) == ("layers.2", "training-mode")
+
+
+def test_a_function_with_an_unset_variable_is_no_trouble():
+    def halved(x):
+        return x / 2 if x.size else never_set
+
+    assert porter.compare(halved, lambda x: x * 0.5, ROWS).passed
+    never_set = None
+
+
+@pytest.mark.nightly
+def test_a_loader_fills_a_new_model():
+    def build():
+        return nnx.Sequential(nnx.Conv(3, 4, (3, 3), rngs=nnx.Rngs(0)), nnx.BatchNorm(4, rngs=nnx.Rngs(0)))
+
+    framework = porter_jax.Jax()
+    for make in (build, empty_convolutions):
+        weights = {name: values + 1 for name, values in framework.runner(make()).weights().items()}
+        filled = framework.runner(framework.fill(make(), weights)).weights()
+        assert len(weights) > 5 and all(np.array_equal(filled[name], weights[name]) for name in weights)
