@@ -5,14 +5,14 @@ from pathlib import Path
 import pytest
 
 import porter
-from porter.reports.page import render
+from porter.reports.page import write
 from runtimes import dump, llama, tiny_llama, tokens
 
 ABOUT = {"Source": "models.py:<b>net</b>", "Target": "dump.npz", "Input": "ids.npy"}
 
 
 def opened(browser, report):
-    Path("report.html").write_text(render(report, str(report).partition("\n")[0], (), (), ABOUT), encoding="utf-8")
+    write(Path("report.html"), report, str(report).partition("\n")[0], about=ABOUT)
     return browser("report.html")[0]
 
 

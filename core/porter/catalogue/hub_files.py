@@ -26,6 +26,7 @@ _CONFIGS = (
     "config.json", "preprocessor_config.json", "processor_config.json", "metadata.json", "modules.json",
     "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin",
 )  # fmt: skip
+_SENTENCE_STEP = re.compile(r"\d+_(Pooling|Dense)/(config\.json|model\.safetensors|pytorch_model\.bin)")
 _VARIABLES = "variables/variables.index"
 _SAVED_MODEL = ("saved_model.pb", "keras_metadata.pb", _VARIABLES)
 
@@ -64,6 +65,9 @@ def companions(files: Collection[str], name: str, local: Path, beside: Sequence[
     neighbours = [*_CONFIGS, *_named_inside(local)]
     same_folder = [posixpath.basename(file) for file in files if posixpath.dirname(file) == folder]
     neighbours += [file for glob in beside for file in fnmatch.filter(same_folder, glob)]
+    if posixpath.basename(folder) == "onnx":
+        neighbours += [f"../{name}" for name in beside]
+    neighbours += [file for file in files if _SENTENCE_STEP.fullmatch(file) and "modules.json" in same_folder]
     if ranks.NAME.fullmatch(base):
         neighbours += filter(ranks.NAME.fullmatch, same_folder)
     if base == _SAVED_MODEL[0]:

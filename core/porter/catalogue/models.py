@@ -6,14 +6,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from porter.catalogue import files
+from porter.catalogue import files, hub
 from porter.catalogue.registry import Registry
-from porter.formats import dumps, onnx_weights
+from porter.declare.inputs import text
+from porter.formats import dumps, onnx_weights, tokenizer_files
 from porter.formats.checkpoint import Checkpoint
 from porter.formats.detect import head_of, read_file
 from porter.formats.faults import reading
 from porter.frameworks import program
 from porter.frameworks.framework import Framework, Opening
+from porter.frameworks.torch import folders
+from porter.running.runner import Runner
 from porter.support import code_files, reads, requirements
 from porter.support.errors import PorterError
 from porter.support.modules import build_from
@@ -72,6 +75,28 @@ def protect(*given: object) -> None:
 def named(name: str) -> object:
     """Build the model if the argument is a factory. Otherwise return the argument, for `opened` to load."""
     return build_from(name) if is_factory(name) else name
+
+
+def with_tokenizers(inputs: object, *given: object) -> object:
+    """If the inputs are a text file, tell it the folders of the models that these arguments name."""
+    if text.file_of(inputs) is None:
+        return inputs
+    found = []
+    for name in (os.fspath(model) for model in given if isinstance(model, str | os.PathLike)):
+        if name.startswith(hub.SCHEME):
+            path = hub.fetch(name, tokenizer_files.NAMES)
+        else:
+            path = Path(name.rpartition(":")[0] if is_factory(name) else name).expanduser()
+        folder = path if path.is_dir() else path.parent
+        # A repository keeps its ONNX files in a folder of their own.
+        found += [folder, folder.parent] if folder.name == "onnx" else [folder]
+    return text.file_of(inputs, *found)
+
+
+def embed_sentences(runner: Runner) -> None:
+    """If the model was opened from the folder of a sentence encoder, have it give its embedding."""
+    if (folder := runner.folder()) and folders.is_sentence_encoder(folder):
+        runner.embed_sentences(folder)
 
 
 def in_other_runtime(registry: Registry, given: object, timeout: float | None) -> object:
@@ -137,8 +162,8 @@ def _located(registry: Registry, name: str) -> tuple[Path, Framework | None]:
     if checkpoint.format == onnx_weights.FORMAT.name:
         return checkpoint.path, None
     # On the hub, Keras 3 keeps a whole model as a folder.
-    folders = [checkpoint.path.parent] if _ADDRESS.match(name) else []
-    for candidate in (checkpoint.path, *folders):
+    parents = [checkpoint.path.parent] if _ADDRESS.match(name) else []
+    for candidate in (checkpoint.path, *parents):
         if framework := _framework_that_opens(registry, candidate):
             return candidate, framework
     raise PorterError(

@@ -38,7 +38,10 @@ def app() -> None:
 
 
 _ONNX = _Commands(
-    "onnx", [onnx.edit], help="Work on ONNX graphs.\n\nExample: porter onnx edit in.onnx -o out.onnx --batch N"
+    "onnx",
+    [onnx.export, onnx.edit],
+    help="Export a torch model to ONNX, or edit an ONNX graph.\n\n"
+    "Example: porter onnx export models.py:build --input x.npy -o model.onnx",
 )
 _ZOO = _Commands(
     "zoo",

@@ -21,7 +21,7 @@ _INPUTS = click.option(
     type=shared.PATH,
     required=True,
     metavar="PATH",
-    help="A .npy or .npz file, an image, or a folder, in the source's layout.",
+    help="An .npy or .npz file in the source's layout, an image, a folder, or a .txt file.",
 )
 _TARGET_INPUTS = click.option(
     "--target-input", "target_inputs", type=shared.PATH, metavar="PATH", help="The target's own inputs, if they differ."
@@ -90,6 +90,7 @@ def compare(
 
     Example: porter compare models.py:original models.py:rewrite --input batch.npy
     """
+    from porter.catalogue import models
     from porter.jobs.compare.compare import compare as compare_models
     from porter.verdict.text import of_report
 
@@ -100,7 +101,7 @@ def compare(
         report = compare_models(
             theirs,
             ours,
-            inputs,
+            models.with_tokenizers(inputs, source, target),
             target_inputs=target_inputs,
             tolerance=tolerance,
             precision=precision,

@@ -1,6 +1,6 @@
-"""The command onnx edit."""
+"""The commands onnx export and onnx edit."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,6 +11,85 @@ from porter.support import text
 
 if TYPE_CHECKING:
     from porter.jobs.onnx.edit import Edited
+    from porter.jobs.onnx.export.job import Exported
+
+
+@click.command("export")
+@click.argument("model", help="MODULE:FACTORY, or the folder or hf://OWNER/REPO of a timm or transformers model.")
+@click.option("-o", "--output", "out", type=shared.PATH, required=True, help="The .onnx file to write.")
+@click.option(
+    "--input",
+    "inputs",
+    type=shared.PATH,
+    metavar="PATH",
+    help="An .npy, .npz or .txt file, an image, or a folder. [default: made from a library's config]",
+)
+@click.option("--opset", type=int, default=18, metavar="N", help="The version of ONNX's operators. [default: 18]")
+@shared.TOLERANCE
+@shared.ONLY_GIVEN_INPUTS
+@shared.BUDGET
+@shared.REPORT
+@shared.FORCE
+@shared.JSON
+def export(
+    model: str,
+    out: Path,
+    inputs: Path | None,
+    opset: int,
+    tolerance: float | None,
+    only_given_inputs: bool,
+    budget: float,
+    report_file: Path | None,
+    force: bool,
+    as_json: bool,
+) -> None:
+    """Export a torch model to ONNX, and prove the file on each axis that it leaves free.
+
+    Example: porter onnx export models.py:build --input x.npy -o model.onnx
+    """
+    from porter.cli.compare import running_users_code
+    from porter.jobs.onnx.export import job
+
+    shared.check_report(report_file)
+    shared.require_inputs(inputs)
+    with running_users_code():
+        result = job.export(
+            model,
+            inputs,
+            out,
+            opset=opset,
+            tolerance=tolerance,
+            force=force,
+            only_given_inputs=only_given_inputs,
+            budget=budget,
+        )
+    lines = list(_lines_of_export(result, f"{out} gives the same outputs as {model}, in onnxruntime"))
+    facts = [f"The {axis} is fixed, since {reason}" for axis, reason in result.fixed.items()]
+    shared.write_report(report_file, result.report, lines[0], facts=facts, about=shared.about(model, out, inputs))
+    terminal.finish(result.to_json(), as_json, lines)
+
+
+def _signature(shapes: Mapping[str, Sequence[int | str]]) -> list[str]:
+    """Tensors of one shape share a line, and the layers of a cache are folded into one name."""
+    from porter.mapping import names
+
+    by_shape: dict[str, list[str]] = {}
+    for name, shape in shapes.items():
+        by_shape.setdefault(", ".join(map(str, shape)), []).append(name)
+    return [f"{', '.join(names.brief(alike))}: ({shape})" for shape, alike in by_shape.items()]
+
+
+def _lines_of_export(result: "Exported", claim: str) -> Iterator[str]:
+    from porter.verdict.text import of_report
+
+    headline, *findings = of_report(result.report, claim)
+    yield headline
+    yield from text.entry("fixed", [f"the {axis}, since {reason}" for axis, reason in result.fixed.items()])
+    if result.passed:
+        yield from text.entry("inputs", _signature(result.inputs))
+        yield from text.entry("outputs", _signature(result.outputs))
+    yield from findings
+    yield from text.entry("wrote", [str(result.output or "nothing")])
 
 
 @click.command("edit")
@@ -27,7 +106,7 @@ if TYPE_CHECKING:
 @click.option("--cut", multiple=True, metavar="TENSOR", help="End the graph here. Repeatable.")
 @click.option("--batch", metavar="N|NAME", help="A batch size, or a name for any.")
 @click.option("--recipe", type=shared.PATH, metavar="R.toml", help="A list of edits, made before the flags'.")
-@click.option("--input", "inputs", type=shared.PATH, metavar="PATH", help="Prove on this .npy or .npz.")
+@click.option("--input", "inputs", type=shared.PATH, metavar="PATH", help="Prove on this .npy, .npz or .txt file.")
 @shared.ONLY_GIVEN_INPUTS
 @shared.BUDGET
 @click.option("--no-verify", is_flag=True, help="Write the model without proving it.")
@@ -98,10 +177,10 @@ def edit(
         only_given_inputs=only_given_inputs,
         budget=budget,
     )
-    terminal.finish(result.to_json(), as_json, _lines(result))
+    terminal.finish(result.to_json(), as_json, _lines_of_edit(result))
 
 
-def _lines(result: "Edited") -> Iterator[str]:
+def _lines_of_edit(result: "Edited") -> Iterator[str]:
     from porter.verdict.text import of_report
 
     if result.passed is None:

@@ -72,7 +72,7 @@ def regress(
     if scheduler and jobs > 1:
         raise PorterError("on a cluster, the workers' threads decide how many cases run at once. Leave --jobs out.")
     shared.check_report(report_file)
-    shared.check_report(junit, ".xml")
+    shared.check_report(junit, [".xml"])
     limits = Limits(timeout, None if memory is None else int(memory * 2**30))
     registry = shared.registry(plugin_files, zoo)
     history = history or folders.data() / "history.sqlite"

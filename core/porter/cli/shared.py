@@ -22,7 +22,11 @@ FORCE = click.option("--force", is_flag=True, help="Replace files that already e
 ARCH = click.argument("arch", metavar="ARCH", help="The architecture; `porter list` shows them.")
 FROM = click.option("--from", "from_", metavar="F", help="The source's flavour, or tf or torch. [default: detected]")
 INPUT = click.option(
-    "--input", "inputs", type=PATH, metavar="PATH", help="A .npy or .npz file, an image, or a folder of them."
+    "--input",
+    "inputs",
+    type=PATH,
+    metavar="PATH",
+    help="An .npy or .npz file, an image, a folder of them, or a .txt file.",
 )
 REFERENCE = click.option("--reference", metavar="R.npz", help="Judge by recorded activations, not a live source.")
 OPTIONS = click.option("--option", multiple=True, metavar="K=V", help="Repeatable; `porter list ARCH` shows them.")
@@ -90,14 +94,13 @@ def require_inputs(*paths: Path | None) -> None:
         require_path(path.expanduser())
 
 
-def check_report(path: Path | None, *endings: str) -> None:
-    """A report replaces an earlier one, so its name must not be able to be anything else's."""
-    endings = endings or (".html", ".htm")
-    if path and path.suffix.lower() not in endings:
-        raise PorterError(f"the name of the report {path} must end in {endings[0]}.")
+def check_report(path: Path | None, endings: Sequence[str] = (".html", ".htm")) -> None:
+    """Refuse a report that cannot be written, before any work starts."""
     if path:
+        from porter.reports.page import require_name
         from porter.support.staging import staged
 
+        require_name(path, endings)
         with staged(path, may_replace=lambda _: True) as stage:
             stage.check(path.name)
 
@@ -117,7 +120,6 @@ def write_report(
     about: Mapping[str, str],
 ) -> None:
     if path:
-        from porter.reports.page import render
-        from porter.support.staging import write_text
+        from porter.reports import page
 
-        write_text(path, render(report, headline, steps, facts, about))
+        page.write(path, report, headline, steps, facts, about)

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -16,11 +16,15 @@ from porter.formats.hub_configs import read_json
 from porter.support import reads, requirements
 from porter.support.errors import PorterError
 
-REQUIRES = {"tokenizers": "gguf"}
+REQUIRES = {"tokenizers": "text"}
 #: What SentencePiece writes for a space.
 SPACE = "▁"
 DEFAULT_TEMPLATE = "default"
 _JSON, _MODEL = "tokenizer.json", "tokenizer.model"
+#: The vocabularies that older models have in place of those.
+_WORDS, _MERGES = "vocab.txt", {"vocab.json": "merges.txt", "encoder.json": "vocab.bpe"}
+#: Every file that a tokenizer is read from.
+NAMES = (_JSON, _MODEL, _WORDS, *_MERGES, *_MERGES.values(), "tokenizer_config.json", "special_tokens_map.json")
 _PLAIN = "The boats return, and he writes 12 names."
 _CONFIGS = ("special_tokens_map.json", "tokenizer_config.json")
 #: SentencePiece's codes for the kinds of piece, which GGUF shares, and for its own BPE.
@@ -61,7 +65,7 @@ class TokenizerFiles:
 
     @cached_property
     def _processor(self) -> Any:
-        requirements.require({"sentencepiece": "gguf"}, f"reading {self.path.with_name(_MODEL)}")
+        requirements.require({"sentencepiece": "text"}, f"reading {self.path.with_name(_MODEL)}")
         import sentencepiece
 
         with reading(self.path.with_name(_MODEL)):
@@ -224,6 +228,58 @@ def read(folder: Path) -> TokenizerFiles | None:
             folder, config.get("chat_template") or if_there("chat_template.json").get("chat_template")
         )
     return TokenizerFiles(path, document, sentencepiece, config, templates, stated)
+
+
+class LineEncoder(NamedTuple):
+    """Turns a line of text into a model's ids."""
+
+    #: It adds the special tokens too.
+    encode: Callable[[str], list[int]]
+    padding_id: int = 0
+    #: The most ids that the model is made for, if its files say so.
+    longest: int | None = None
+
+    def cut(self, line: str, length: int | None) -> list[int]:
+        """The ids of the line, shortened to the length that the model takes. The last may be special, and stays."""
+        ids, longest = self.encode(line), length or self.longest
+        return [*ids[: longest - 1], ids[-1]] if longest and len(ids) > longest else ids
+
+
+def line_encoder(folder: Path) -> LineEncoder | None:
+    """None if the folder has no tokenizer."""
+    configs = [
+        read_json(path) for name in ("tokenizer_config.json", "config.json") if (path := folder / name).is_file()
+    ]
+    config = {key: value for fields in configs for key, value in fields.items()}
+    limits = (config.get(key) for key in ("model_max_length", "max_position_embeddings", "n_positions"))
+    longest = min((limit for limit in limits if type(limit) is int and limit > 1), default=None)
+    if files := read(folder):
+        before, after = files.wrapping
+        padding = [*files.ids_of("pad"), *files.ids_of("eos"), 0][0]
+        return LineEncoder(lambda line: [*before, *files.encode(line), *after], padding, longest)
+    if (library := _from_vocabulary(folder, config)) is None:
+        return None
+    padding = library.token_to_id("[PAD]") or library.token_to_id("<pad>") or 0
+    return LineEncoder(lambda line: list(library.encode(line).ids), padding, longest)
+
+
+def _from_vocabulary(folder: Path, config: Mapping[str, Any]) -> Any:
+    """BERT's or GPT-2's tokenizer, for a folder that has only its vocabulary."""
+    choices = [[folder / _WORDS], *([folder / name for name in pair] for pair in _MERGES.items())]
+    paths = next((paths for paths in choices if all(path.is_file() for path in paths)), None)
+    if paths is None:
+        return None
+    reads.add(*paths)
+    requirements.require(REQUIRES, f"reading {paths[0]}")
+    import tokenizers
+
+    try:
+        if len(paths) == 1:
+            is_uncased = config.get("do_lower_case", b"\nThe\n" not in paths[0].read_bytes())
+            return tokenizers.BertWordPieceTokenizer(str(paths[0]), lowercase=bool(is_uncased))
+        return tokenizers.ByteLevelBPETokenizer(*map(str, paths))
+    except Exception as error:  # the library raises nothing narrower
+        raise PorterError(f"{paths[0]} is no valid vocabulary ({error}). Download it again.") from None
 
 
 def _bytes_of(path: Path) -> bytes:

@@ -84,20 +84,36 @@ class ModelOutput(Output):
         return [path for path in listed if path.is_file() and earlier.vouches_for(path)]
 
 
-@dataclass
-class Outcome:
-    """What a command that hands over a model gives back. The three paths are None if nothing was written."""
+@dataclass(repr=False)
+class JobResult:
+    """What a job gives back besides its report. It is shown as that report is."""
 
     report: "Report"
+    #: None if nothing was written.
     output: Path | None = field(default=None, kw_only=True)
-    loader: Path | None = field(default=None, kw_only=True)
-    record: Path | None = field(default=None, kw_only=True)
-    #: What was done to fit the target.
-    adaptations: list[str] = field(default_factory=list, kw_only=True)
 
     @property
     def passed(self) -> bool | None:
         return self.report.passed
+
+    def __bool__(self) -> bool:
+        return self.passed is not False
+
+    def __repr__(self) -> str:
+        return repr(self.report)
+
+    def _repr_html_(self) -> str:
+        return self.report._repr_html_()
+
+
+@dataclass(repr=False)
+class Outcome(JobResult):
+    """What a command that hands over a model gives back. The paths are None if nothing was written."""
+
+    loader: Path | None = field(default=None, kw_only=True)
+    record: Path | None = field(default=None, kw_only=True)
+    #: What was done to fit the target.
+    adaptations: list[str] = field(default_factory=list, kw_only=True)
 
     @property
     def first_divergence(self) -> str | None:
@@ -110,12 +126,6 @@ class Outcome:
     @property
     def needs_patch(self) -> bool | None:
         return False
-
-    def __bool__(self) -> bool:
-        return self.passed is not False
-
-    def __str__(self) -> str:
-        return str(self.report)
 
     def to_json(self) -> dict[str, Any]:
         paths = {"output": self.output, "loader": self.loader, "record": self.record}

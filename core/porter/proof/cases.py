@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from porter.declare.inputs import reading
+from porter.declare.inputs import reading, text
 from porter.declare.inputs.batch import Batch
 from porter.declare.inputs.reading import Samples
 from porter.declare.model import Model
@@ -40,6 +40,9 @@ def for_runners(
     source: Runner, target: Runner, inputs: object, target_inputs: object = None, *, may_split: bool = True
 ) -> Iterator[Batch]:
     """The batches for two models that have no plugin."""
+    if lines := text_for(inputs, source, target if target_inputs is None else source):
+        inputs = lines if may_split else replace(lines, lines_in_batch=None)
+    target_inputs = text_for(target_inputs, target, target) or target_inputs
     # A function may do its own batching, which is then part of what is compared.
     may_split = may_split and source.conventions.shows_layers and target.conventions.shows_layers
     theirs = _batched(inputs, source, may_split, None if target_inputs is not None else target)
@@ -52,6 +55,16 @@ def for_runners(
                 "the source's and the target's inputs have different numbers of samples. Give the same ones."
             )
         yield Batch("input", samples.inputs, samples.names, target_inputs=own.inputs)
+
+
+def text_for(given: object, source: Runner, target: Runner) -> text.TextFile | None:
+    """If the argument names a text file, fit it to the inputs that both models take."""
+    lines = text.file_of(given, *filter(None, (source.folder(), target.folder())))
+    if lines is None:
+        return None
+    lengths = (shape[1] for runner in (source, target) for shape in runner.input_shapes() if len(shape) == 2)
+    lines = replace(lines, length=next(filter(None, lengths), None))
+    return lines.for_models(source.input_names(), target.input_names())
 
 
 def _batched(given: object, runner: Runner, may_split: bool, other: Runner | None) -> Iterator[Samples]:

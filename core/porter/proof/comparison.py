@@ -129,6 +129,10 @@ class Comparison(Generic[Expected, Actual]):
         """Reverse `with_samples_first` for a variant of the given batch. None if the models are not meant for it."""
         return timeline.as_given(variant, given)
 
+    def required_leads(self, batch: Batch) -> Iterable[Lead]:
+        """What the result itself claims, and so must be tried whatever the budget. The batch is as it was given."""
+        return ()
+
     def leads(self, batch: Batch) -> Iterable[Lead]:
         """What the hunt should try besides its own leads."""
         return ()

@@ -177,7 +177,9 @@ class Proof(Generic[Studied]):
 
     def _run_batches(self, batches: Iterator[Batch]) -> None:
         varied = self._run_given(batches)
-        if self._budget and not self.tally.first_failure and not self.tally.is_in_doubt:
+        if not self.tally.first_failure:
+            self._follow(self.comparison.required_leads(varied or self.kept[0].batch))
+        if self._budget and not self.tally.is_refuted and not self.tally.is_in_doubt:
             if varied is None:
                 others = [Lead("varied values", [batch]) for batch in self.comparison.varied(self.kept[0].batch)]
                 self._follow(others)

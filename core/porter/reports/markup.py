@@ -3,9 +3,11 @@
 import html
 from collections.abc import Iterable, Sequence
 
+_COLOURS = "--line: #8884; --good: #1a7f37; --bad: #cf222e; --warn: #9a6700; --dot: #0969da;"
+_PAGE_STYLE = f"""
+:root {{ color-scheme: light dark; {_COLOURS} }}
+body {{ font: 15px/1.5 system-ui, sans-serif; max-width: 64rem; margin: 2rem auto; padding: 0 1rem; }}"""
 _STYLE = """
-:root { color-scheme: light dark; --line: #8884; --good: #1a7f37; --bad: #cf222e; --warn: #9a6700; --dot: #0969da; }
-body { font: 15px/1.5 system-ui, sans-serif; max-width: 64rem; margin: 2rem auto; padding: 0 1rem; }
 h1 { font-size: 1.5rem; overflow-wrap: anywhere; } h2 { font-size: 1.1rem; margin-top: 2rem; }
 table { border-collapse: collapse; width: 100%; font-size: 13px; }
 td, th { text-align: left; padding: .25rem .6rem; border-bottom: 1px solid var(--line); overflow-wrap: anywhere; }
@@ -55,11 +57,17 @@ def _row(cell_tag: str, cells: Sequence[object]) -> Markup:
     return tag("tr", [tag(cell_tag, cell) for cell in cells])
 
 
+def fragment(*body: object) -> str:
+    """A part of someone else's page. Its rules are nested, so that they style nothing around it."""
+    style = f".porter {{ max-width: 64rem; {_COLOURS} {_STYLE} }}"
+    return tag("div", tag("style", Markup(style)), body, class_="porter")
+
+
 def page(title: str, *body: object) -> str:
     head = [
         tag("meta", charset="utf-8"),
         tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
         tag("title", title),
-        tag("style", Markup(_STYLE)),
+        tag("style", Markup(_PAGE_STYLE + _STYLE)),
     ]
     return "<!doctype html>\n" + tag("html", tag("head", head), tag("body", body), lang="en") + "\n"

@@ -3,13 +3,16 @@
 import base64
 import io
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 
 from porter.mapping.plan import PlanStep
 from porter.reports import charts
-from porter.reports.markup import Markup, page, table, tag
+from porter.reports.markup import Markup, fragment, page, table, tag
 from porter.support.arrays import Array
+from porter.support.errors import PorterError
+from porter.support.staging import write_text
 from porter.verdict.loss import Loss
 from porter.verdict.report import ProbeResult, Report
 from porter.verdict.standard import WithinRounding
@@ -19,10 +22,32 @@ _STATES = {True: "passed", False: "failed", None: "skipped"}
 _LISTED_LAYERS = 10
 
 
-def render(
-    report: Report, headline: str, steps: Sequence[PlanStep], facts: Sequence[str], about: Mapping[str, str]
-) -> str:
+def require_name(path: Path, endings: Sequence[str] = (".html", ".htm")) -> None:
+    """A report replaces an earlier one, so its name must not be able to be anything else's."""
+    if path.suffix.lower() not in endings:
+        raise PorterError(f"the name of the report {path} must end in {endings[0]}.")
+
+
+def write(
+    path: Path,
+    report: Report,
+    headline: str,
+    steps: Sequence[PlanStep] = (),
+    facts: Sequence[str] = (),
+    about: Mapping[str, str] | None = None,
+) -> None:
     """`about` names the two models and the input."""
+    require_name(path)
+    write_text(path, page(headline, _body(report, headline, steps, facts, about or {})))
+
+
+def for_notebook(report: Report) -> str:
+    return fragment(_body(report, str(report).partition("\n")[0], (), (), {}))
+
+
+def _body(
+    report: Report, headline: str, steps: Sequence[PlanStep], facts: Sequence[str], about: Mapping[str, str]
+) -> list[object]:
     body: list[object] = [tag("h1", headline, class_=_STATES[report.passed], id="verdict")]
     body.append(tag("dl", [[tag("dt", role), tag("dd", name)] for role, name in about.items()], id="about"))
     if report.cause:
@@ -51,7 +76,7 @@ def render(
         body.append(_measurements(report.probes))
     if steps:
         body.append(_plan(steps))
-    return page(headline, body)
+    return body
 
 
 def _loss(loss: Loss) -> Markup:

@@ -36,7 +36,7 @@ def _is_installed(file: str) -> bool:
 
 
 @cache
-def _is_model_code(file: str) -> bool:
+def is_model_code(file: str) -> bool:
     if _is_installed(file):
         return not _FRAMEWORKS.search(file) and not file.startswith(_PORTER)
     return not file.startswith((_PORTER, "<frozen", sysconfig.get_path("stdlib")))
@@ -61,7 +61,7 @@ class CodeReader:
 
     def _on_call(self, frame: FrameType, *_: object) -> None:
         code = frame.f_code
-        if not _is_model_code(code.co_filename):
+        if not is_model_code(code.co_filename):
             return
         is_users = not _is_installed(code.co_filename)
         if code not in self._called:
@@ -119,7 +119,7 @@ def named_limit(name: str, value: object) -> Limit | None:
 
 def _users_classes(kind: type) -> list[type]:
     files = {base: getattr(sys.modules.get(base.__module__), "__file__", None) or "" for base in kind.__mro__[:-1]}
-    return [base for base, file in files.items() if _is_model_code(file) and not _is_installed(file)]
+    return [base for base, file in files.items() if is_model_code(file) and not _is_installed(file)]
 
 
 def _class_attributes(owner: object) -> dict[str, object]:

@@ -1,13 +1,14 @@
 """A runner in a worker process, and the proxy that stands for it."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Concatenate
 
 from porter.declare.conventions import Conventions
-from porter.declare.inputs.kind import Example
 from porter.declare.probes import Tap
 from porter.running.calling import into_model, is_raised_by_porter
+from porter.running.exporting import Blueprint, WrittenGraph
 from porter.running.runner import Runner, Variable, Weights
 from porter.running.survey import Operation, Survey
 from porter.running.trace import Call, Trace
@@ -51,6 +52,10 @@ class Runners:
     def rerun(self, name: str, handle: int, weights: Weights | None, config: Mapping[str, object]) -> list[Array]:
         outputs: list[Array] = self.run(name, "rerun", (self._calls[handle], weights), config)
         return outputs
+
+    def export(self, name: str, blueprint: Blueprint, path: Path) -> WrittenGraph:
+        """The guards are the framework's own objects, and stay here."""
+        return replace(self.runners[name].export(blueprint, path), guards=())
 
 
 class RemoteRunner(Runner):
@@ -135,5 +140,11 @@ class RemoteRunner(Runner):
     def save(self, path: Path, note: str) -> None:
         self.begin(Runner.save, path.absolute(), note)()
 
-    def export(self, examples: Sequence[Example], taps: Sequence[Tap], path: Path, opset: int, note: str) -> None:
-        self.begin(Runner.export, examples, taps, path.absolute(), opset, note)()
+    def completed_inputs(self, given: Inputs) -> Inputs:
+        return self.begin(Runner.completed_inputs, given)()
+
+    def embed_sentences(self, folder: Path) -> None:
+        self.begin(Runner.embed_sentences, folder.absolute())()
+
+    def export(self, blueprint: Blueprint, path: Path) -> WrittenGraph:
+        return self._worker.call(Runners.export, self.name, blueprint, path.absolute())

@@ -1,5 +1,6 @@
 """What porter asks of a running model, in its own process or behind a proxy."""
 
+import itertools
 import random
 import re
 import sys
@@ -14,11 +15,11 @@ import numpy as np
 
 from porter.declare.conventions import Conventions
 from porter.declare.inputs.batch import CallOrder
-from porter.declare.inputs.kind import Example
 from porter.declare.inputs.space import has_shape
 from porter.declare.probes import Tap
 from porter.running import nudging
 from porter.running.calling import NotSupported, into_model, reporting_model_errors
+from porter.running.exporting import Blueprint, WrittenGraph
 from porter.running.operations import Made, Operations, SinkMaker
 from porter.running.own_code import CodeReader, parameters_of
 from porter.running.rounding import AssignedExpansion, Expansion, Precision
@@ -46,6 +47,7 @@ def seeded_generators() -> Iterator[None]:
 
 Weights = Mapping[str, Array]
 
+_SINGLE_STEPS = 3
 _SUMS = re.compile(r"^(Reduce)?(Mean|Sum)$|Av(era)?ge?_?Pool", re.IGNORECASE)
 
 
@@ -162,6 +164,15 @@ class Runner:
 
     def entry_point(self) -> Callable[..., object] | None:
         """The Python function that takes the inputs, if the model has one."""
+        return None
+
+    def input_names(self) -> dict[str, bool]:
+        """The model's names for its inputs, each with whether it may be left out. Empty if they are not known."""
+        entry_point = self.entry_point()
+        return parameters_of(entry_point, 0) if entry_point else {}
+
+    def folder(self) -> Path | None:
+        """The folder that the model says it was loaded from."""
         return None
 
     def has_cache(self) -> bool:
@@ -348,9 +359,32 @@ class Runner:
         """Save the model in a format that only its library can write."""
         raise NotSupported(f"cannot write {path.name} for a {self.conventions.name} model.")
 
-    def export(self, examples: Sequence[Example], taps: Sequence[Tap], path: Path, opset: int, note: str) -> None:
+    def inputs_from_config(self) -> Inputs | None:
+        """Random inputs for a library's model, whose config states their shapes."""
+        return None
+
+    def completed_inputs(self, given: Inputs) -> Inputs:
+        """For a library's model: the given inputs under their names, with those that its users pass beside them."""
+        return given
+
+    def could_take(self, inputs: Inputs) -> bool:
+        """False if the model is sure to refuse inputs of these shapes. It computes nothing to find that out."""
+        return True
+
+    def embed_sentences(self, folder: Path) -> None:
+        """From now on, also give the embedding that the folder of a sentence encoder describes."""
+        raise NotSupported(f"porter does not pool the outputs of a {self.conventions.name} model.")
+
+    def export(self, blueprint: Blueprint, path: Path) -> WrittenGraph:
         """Export the model to ONNX."""
         raise NotSupported(f"a {self.conventions.name} model cannot be exported to ONNX.")
+
+
+def decoding_steps(length: int, *, splits_prompt: bool = False) -> list[tuple[int, int]]:
+    """Where each call of a decoder starts and ends: the prompt, perhaps in two parts, and then token by token."""
+    prompt = max(length - _SINGLE_STEPS, 1)
+    ends = {0, prompt // 2 if splits_prompt else 0, *range(prompt, length + 1)}
+    return list(itertools.pairwise(sorted(ends)))
 
 
 def _in_other_order(inputs: Inputs) -> Inputs:

@@ -1,6 +1,24 @@
-"""Format lines for a terminal, escaping any control characters that came from a file."""
+"""Read the text files that people type, and format lines for a terminal without a file's control characters."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from porter.support.errors import PorterError
+
+
+def read(path: Path, most_bytes: int) -> str:
+    import webencodings
+
+    try:
+        if path.stat().st_size > most_bytes:
+            raise PorterError(f"{path} is larger than {most_bytes:,} bytes. Is it the right file?")
+        # UTF-8, unless a byte order mark says otherwise. Notepad and PowerShell write one.
+        text: str = webencodings.decode(path.read_bytes(), "utf-8", errors="strict")[0]
+    except OSError as error:
+        raise PorterError(f"cannot read {path}: {error.strerror}. Check the path.") from None
+    except UnicodeDecodeError:
+        raise PorterError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def printable(text: str) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from porter.support import text as text_files
 from porter.support.errors import PorterError
 
 MAX_BYTES = 1 << 20
@@ -22,18 +23,7 @@ def read(path: Path, newest_version: int) -> dict[str, Any]:
 
 
 def text_of(path: Path) -> str:
-    import webencodings
-
-    try:
-        if path.stat().st_size > MAX_BYTES:
-            raise PorterError(f"{path} is larger than {MAX_BYTES:,} bytes. Is it the right file?")
-        # UTF-8, unless a byte order mark says otherwise. Notepad and PowerShell write one.
-        text: str = webencodings.decode(path.read_bytes(), "utf-8", errors="strict")[0]
-    except OSError as error:
-        raise PorterError(f"cannot read {path}: {error.strerror}. Check the path.") from None
-    except UnicodeDecodeError:
-        raise PorterError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return text_files.read(path, MAX_BYTES)
 
 
 def with_literal_paths(text: str, keys: Sequence[str]) -> str:

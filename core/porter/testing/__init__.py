@@ -1,20 +1,30 @@
-"""Tests for any plugin, from its declarations alone.
+"""porter inside a test: an assertion for any two models, and tests for any plugin from its declarations alone.
 
-from porter.testing import plugin_tests
+from porter.testing import assert_same, plugin_tests
 
+assert_same(source, target, inputs)
 TestMyNet = plugin_tests("my_net")
 """
 
 import os
 from collections.abc import Sequence
 from pathlib import Path
-
-import pytest
+from typing import Any
 
 from porter.catalogue.registry import Registry
-from porter.testing import plugin_checks
+from porter.jobs.compare.compare import compare
+from porter.verdict.report import Report
 
-__all__ = ["plugin_tests"]
+__all__ = ["assert_same", "plugin_tests"]
+
+
+def assert_same(source: object, target: object, inputs: object, **options: Any) -> Report:
+    """Raise `AssertionError` with the verdict, unless the models are proven equal. It takes what `compare` takes."""
+    __tracebackhide__ = True  # pytest then shows the user's line, and not this one
+    report = compare(source, target, inputs, **options)
+    if not report.passed:
+        raise AssertionError(str(report))
+    return report
 
 
 def plugin_tests(
@@ -29,6 +39,11 @@ def plugin_tests(
     The key maps of all flavours are checked. The models of `flavours`, by default all, are also run. Mutation
     corrupts two tensors for each rule, or with `every_tensor`, all of them.
     """
+    # Only these tests need pytest.
+    import pytest
+
+    from porter.testing import plugin_checks
+
     registry = Registry([Path(plugin_file)] if plugin_file else [])
     architecture = registry.architecture(arch)
     every = [flavour.name for flavour in architecture.flavours]

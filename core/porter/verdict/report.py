@@ -1,7 +1,9 @@
 """The result of comparing two models."""
 
 import math
+import os
 from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
 from typing import Any, Self
 
 from porter.support.arrays import Array
@@ -40,7 +42,7 @@ class Cause:
     message: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Report:
     """Whether two models agree, where they first do not, and why."""
 
@@ -68,14 +70,26 @@ class Report:
     asleep: list[str] = field(default_factory=list)
     #: What a target loses that is meant to be lossy. None unless it was found to be right with its rounding taken out.
     loss: Loss | None = None
-    standard: Standard = field(default_factory=WithinNoise, repr=False)
+    standard: Standard = field(default_factory=WithinNoise)
     #: The two sides of the first divergence, with channels first, for the picture on the page.
-    _evidence: tuple[Array, Array] | None = field(default=None, repr=False, compare=False)
+    _evidence: tuple[Array, Array] | None = field(default=None, compare=False)
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
+        """It is the verdict, since that is what a failed assertion or a prompt should show."""
         from porter.verdict import text
 
         return "\n".join(text.of_report(self, "the target gives the same outputs as the source"))
+
+    def _repr_html_(self) -> str:
+        from porter.reports import page
+
+        return page.for_notebook(self)
+
+    def write_html(self, path: str | os.PathLike[str]) -> None:
+        """Write the page that `--report` writes. An existing page is replaced."""
+        from porter.reports import page
+
+        page.write(Path(path).expanduser(), self, str(self).partition("\n")[0])
 
     def __bool__(self) -> bool:
         """Only a pass is true, so that `assert report` fails for models that differ."""

@@ -9,7 +9,7 @@ import numpy as np
 from porter.declare.cases import Case
 from porter.declare.inputs import pixels
 from porter.declare.inputs.batch import Batch
-from porter.declare.inputs.kind import BATCH_SIZE, Example, InputKind, Packed, Preprocessing
+from porter.declare.inputs.kind import BATCH_SIZE, InputKind, Packed, Preprocessing
 from porter.declare.inputs.reading import Samples, regrouped
 from porter.declare.inputs.space import InputSpace
 from porter.declare.preprocess import Preprocess
@@ -90,16 +90,6 @@ class Images(InputKind):
         if not size:
             return super().unpack(model, name, number, size, arrays)
         return _batch(model, name, pixels.tiled(arrays["tile"], size))
-
-    def export_examples(self, model: "Model") -> list[Example]:
-        size = model.architecture.cases[0].size_for(model.settings)
-        if size is None:
-            return super().export_examples(model)
-        larger = pixels.synthetic((size[0] + 8, size[1] + 14), count=3)
-        return [
-            Example(_batch(model, "", larger).inputs, {0: "batch", 2: "height", 3: "width"}),
-            Example(_batch(model, "", pixels.synthetic(size, count=3)).inputs, {0: "batch"}),
-        ]
 
     def slips(self) -> list[tuple[str, Callable[[Array], Array]]]:
         message = "with the input's channels reversed, the layer agrees: these weights take the other of RGB and BGR."

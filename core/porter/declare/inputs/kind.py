@@ -133,11 +133,6 @@ class InputKind:
             return Batch(name, {key: arrays[f"input{number}.{key}"] for key in names})
         return Batch(name, arrays[f"input{number}"])
 
-    def export_examples(self, model: "Model") -> list["Example"]:
-        """Inputs to trace an export on, the most general first. No proof uses their batch size."""
-        inputs = self.case(model, model.architecture.cases[0]).inputs
-        return [Example(each(lambda values: np.concatenate([values, values[:1]]), inputs), {0: "batch"})]
-
     def slips(self) -> list[tuple[str, Callable[[Array], Array]]]:
         """The usual mistakes in feeding it: what to say if a change to the canonical input mends a port."""
         return []
@@ -149,13 +144,6 @@ class InputKind:
     def described(self, model: "Model") -> str | None:
         """What `preprocess` does, for the verdict."""
         return None
-
-
-@dataclass(frozen=True)
-class Example:
-    inputs: Inputs
-    #: The axes that may have any length, and their names.
-    free_axes: Mapping[int, str]
 
 
 def _narrowed(values: Array) -> Array:

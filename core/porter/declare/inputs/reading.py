@@ -1,14 +1,14 @@
-"""The one reader of what users give as inputs: arrays, array files, images, and folders of either."""
+"""The one reader of what users give as inputs: arrays, array files, images, folders of either, and text."""
 
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from porter.declare.inputs import pixels
+from porter.declare.inputs import pixels, text
 from porter.formats import builtin, locate
 from porter.support import progress
 from porter.support.arrays import Array, Inputs, concatenated, copied, each, listed, rows, sample_count
@@ -34,7 +34,7 @@ class Samples:
 
 def require_path(path: Path) -> None:
     if not path.exists():
-        raise PorterError(f"the input {path} does not exist. Give a .npy or .npz file, an image, or a folder of them.")
+        raise PorterError(f"the input {path} does not exist. Give an .npy, .npz or .txt file, an image, or a folder.")
 
 
 def files_of(*given: object) -> Iterator[Path]:
@@ -53,6 +53,9 @@ def read(given: object, wanted: Sequence[str] = ()) -> Iterator[Samples]:
     require_path(path)
     if path.is_dir():
         yield from _in_folder(path)
+    elif lines := text.file_of(given):
+        for inputs, names in replace(lines, names=lines.names or wanted).batches():
+            yield Samples(inputs, names, str(path))
     elif _holds_arrays(path):
         inputs = _arrays_in(path, wanted)
         yield Samples(inputs, [f"{path.name}[{row}]" for row in range(sample_count(inputs) or 0)], str(path))

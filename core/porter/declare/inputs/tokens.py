@@ -8,7 +8,7 @@ import numpy as np
 
 from porter.declare.cases import Case
 from porter.declare.inputs.batch import Batch
-from porter.declare.inputs.kind import Example, InputKind
+from porter.declare.inputs.kind import InputKind
 from porter.declare.inputs.space import InputSpace
 from porter.support.arrays import Array, Inputs, each, listed
 from porter.support.errors import PorterError
@@ -86,16 +86,6 @@ class Tokens(InputKind):
                 f"{label} holds ids from {ids.min()} to {ids.max()}, but {model} has {size} tokens. Use its tokenizer."
             )
         return inputs
-
-    def export_examples(self, model: "Model") -> list[Example]:
-        size = model.architecture.cases[0].size_for(model.settings)
-        if size is None:
-            return super().export_examples(model)
-        count, length = size
-        return [
-            Example(self._drawn(model, (count + 1, max(length - 1, 2)), 0), {0: "batch", 1: "length"}),
-            Example(self._drawn(model, (count + 1, length), 0), {0: "batch"}),
-        ]
 
 
 def _whole_numbers(values: Array, label: str) -> Array:

@@ -1,5 +1,7 @@
 """Outputs that are missing, reordered or reshaped, and samples that are dropped."""
 
+import shlex
+
 import numpy as np
 
 from porter.diagnosis.site import Finding, contrast
@@ -56,6 +58,14 @@ def _cut(name: str, expected: Array, actual: Array, tolerance: float) -> Finding
     return contrast("output-structure", source, target, f"Give it {wanted}, or compare only the first {len(shared)}.")
 
 
+def _advice_to_choose(pairing: Pairing) -> str:
+    shared = [theirs.name.removeprefix("output ") for theirs, ours in pairing.outputs if ours]
+    if not shared or pairing.contract.chosen or pairing.contract.places:
+        return ""
+    flags = shlex.join(word for name in shared for word in ("--output", name))
+    return f"\nIf the target is not meant to give it, run `compare` with {flags}, or in Python outputs={shared}."
+
+
 def explain(pairing: Pairing, source: Call, target: Call | None) -> Finding | None:
     theirs, ours = pairing.source.outputs, pairing.target.outputs
     tolerance = pairing.tolerance
@@ -65,7 +75,8 @@ def explain(pairing: Pairing, source: Call, target: Call | None) -> Finding | No
     if target is None or (len(ours) < len(theirs) and not elsewhere and not is_paired_by_name):
         found = f" Its values are under {elsewhere[0]}." if elsewhere else ""
         listed = f"The source gives {some(list(theirs))}; the target gives {some(list(ours)) or 'nothing'}."
-        return Finding("output-structure", f"the output {source.name} is missing. {listed}{found}")
+        message = f"the output {source.name} is missing. {listed}{found}{_advice_to_choose(pairing)}"
+        return Finding("output-structure", message)
     if elsewhere:
         return Finding(
             "output-structure", f"the outputs are reordered: the source's {source.name} is the target's {elsewhere[0]}."

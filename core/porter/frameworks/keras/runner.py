@@ -91,6 +91,9 @@ class KerasRunner(Runner):
         called = {*self._called, ""}
         return [name for name in variables(self._model) if name.rpartition("/")[0] not in called]
 
+    def input_names(self) -> dict[str, bool]:
+        return {tensor.name: False for tensor in getattr(self._model, "inputs", None) or ()}
+
     def input_shapes(self) -> list[tuple[int | None, ...]]:
         return [tuple(tensor.shape) for tensor in getattr(self._model, "inputs", None) or ()]
 

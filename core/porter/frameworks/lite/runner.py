@@ -70,6 +70,9 @@ class LiteRunner(Runner):
     def expansion(self, stated: Precision | None) -> Expansion | None:
         return expansion.of(self._whole, self._running, lambda inputs: self._whole.run(self._feed(inputs), inner=True))
 
+    def input_names(self) -> dict[str, bool]:
+        return dict.fromkeys(self._whole.inputs, False)
+
     def input_shapes(self) -> list[tuple[int | None, ...]]:
         model = self._whole
         shapes = [lite_files.declared_shape(model.tensors[index]) for index in model.inputs.values()]

@@ -64,7 +64,7 @@ class Onnx(Framework):
         return self.runner(model.path)
 
     def definitions(self) -> list[str]:
-        return [renamed(pieces.OnnxModel, "OnnxModel")]
+        return [renamed(pieces.with_text_defaults, "with_text_defaults"), renamed(pieces.OnnxModel, "OnnxModel")]
 
     def loading(self, format_name: str) -> LoaderCode:
         return LoaderCode("return OnnxModel(path)")

@@ -1,4 +1,4 @@
-"""ONNX as a flavour: another flavour's model, exported, with each probe under its own name."""
+"""ONNX as a flavour: another flavour's model, exported, with each inner probe under its own name."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -12,6 +12,7 @@ from porter.declare.probes import Tap
 from porter.frameworks.framework import framework_of, needs
 from porter.frameworks.onnx import CONVENTIONS, Onnx
 from porter.mapping.sample import sample_model
+from porter.running.exporting import output_name
 from porter.support.errors import PorterError
 
 NAME = CONVENTIONS.name
@@ -26,6 +27,8 @@ def origin(architecture: Architecture) -> Flavour:
     able = [flavour for flavour in architecture.flavours if framework_of(flavour).exports_with is not None]
     if not able:
         raise PorterError(f"{architecture.name} has no torch flavour, from which ONNX is exported.")
+    # A language model's users expect the names and the cache of transformers.
+    able.sort(key=lambda flavour: "tokenizer.json" not in flavour.carries)
     model = sample_model(architecture, able[0])
     parts = {probe.name: probe.part for probe in model.probes()}
     uncalled = [parts[probe] for probe, tap in model.taps().items() if tap.feed]
@@ -47,5 +50,5 @@ def exported(model: Model, *, input_last: bool = False) -> Model:
 def _taps(architecture: Architecture, exported_from: Flavour, settings: Settings) -> Iterator[Tap]:
     taps = Model(architecture, exported_from, settings).taps()
     outputs = [probe for probe, tap in taps.items() if tap.output is not None]
-    for probe in taps:
-        yield Tap(probe, probe, output=outputs.index(probe) if probe in outputs else None)
+    for probe, tap in taps.items():
+        yield Tap(probe, output_name(tap), output=outputs.index(probe) if probe in outputs else None)

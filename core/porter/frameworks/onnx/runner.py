@@ -12,15 +12,16 @@ import numpy as np
 import onnx
 
 from porter.declare.probes import Tap
-from porter.frameworks.onnx import CONVENTIONS, expansion, external, layers
+from porter.frameworks.onnx import CONVENTIONS, decoding, expansion, external, layers
 from porter.frameworks.onnx.session import RuntimeFailed, Session, numpy_dtype
+from porter.running.exporting import PAST, PRESENT
 from porter.running.operations import Made, Node, SinkMaker, of_graph
 from porter.running.outputs import joined_samples
 from porter.running.rounding import Expansion, Precision
 from porter.running.runner import Runner, Weights
 from porter.running.trace import Call, Trace
 from porter.support.arrays import Array, Inputs, copied, listed
-from porter.support.errors import PorterError
+from porter.support.errors import PorterError, some
 
 # They read a tensor's shape, not its values.
 _NO_DATAFLOW = ("Shape", "Size")
@@ -38,6 +39,7 @@ class OnnxRunner(Runner):
         self._session = Session(path)
         self._input_last = input_last
         self._tapped: set[str] = set()
+        self._is_stepping = False
         self._layers_by_session = weakref.WeakKeyDictionary[Session, list[layers.OnnxLayer]]()
 
     @property
@@ -93,7 +95,8 @@ class OnnxRunner(Runner):
         return [name for node in self._graph.node for name in node.output if name]
 
     def input_shapes(self) -> list[tuple[int | None, ...]]:
-        return [tuple(size.dim_value or None for size in fed.shape.dim) for fed in self._session.inputs.values()]
+        declared = (self._session.inputs[name] for name in self.input_names())
+        return [tuple(size.dim_value or None for size in fed.shape.dim) for fed in declared]
 
     def declares(self, inputs: Inputs) -> bool:
         feed = self._feed(inputs)
@@ -112,28 +115,63 @@ class OnnxRunner(Runner):
     def weights(self) -> dict[str, Array]:
         return {name: copied(self._session.initializer(name)) for name in self._session.initializers}
 
+    def input_names(self) -> dict[str, bool]:
+        return {name: False for name in self._session.inputs if not name.startswith(PAST)}
+
+    def folder(self) -> Path:
+        return self._session.path.parent
+
+    def has_cache(self) -> bool:
+        return decoding.has_cache(self._session)
+
+    @contextmanager
+    def stepping(self) -> Iterator[None]:
+        before, self._is_stepping = self._is_stepping, True
+        try:
+            yield
+        finally:
+            self._is_stepping = before
+
     def _feed(self, inputs: Inputs) -> dict[str, Array]:
+        """A decoder's cache is left out, unless it was given."""
         declared, arrays = self._session.inputs, listed(inputs)
-        if isinstance(inputs, Mapping) and set(declared) <= set(inputs):
-            arrays = [inputs[name] for name in declared]
-        if len(arrays) != len(declared):
-            raise PorterError(f"{self._session.path} takes the inputs {', '.join(declared)}. Give one array for each.")
+        if isinstance(inputs, Mapping) and (set(declared) <= set(inputs) or "input_ids" in declared.keys() & inputs):
+            feed = {name: inputs[name] for name in declared if name in inputs}
+        else:
+            feed = dict(zip(declared, arrays, strict=False)) if len(arrays) <= len(declared) else {}
+        complete = decoding.completed(self._session, feed)
+        if len(complete) < len(declared) == len(arrays):
+            feed = complete = dict(zip(declared, arrays, strict=True))
+        if len(complete) < len(declared):
+            names = some(list(self.input_names()), 12)
+            raise PorterError(f"{self._session.path} takes the inputs {names}. Give one array for each.")
         if self._input_last:
-            arrays = [np.moveaxis(values, 1, -1) for values in arrays]
+            complete = {name: np.moveaxis(values, 1, -1) for name, values in complete.items()}
         return {
-            name: values.astype(numpy_dtype(declared[name]), order="C")
-            for name, values in zip(declared, arrays, strict=True)
+            name: complete[name].astype(numpy_dtype(declared[name]), order="C")
+            for name in declared
+            if name in feed or not name.startswith(PAST)
         }
+
+    def _outputs_for(self, feed: Mapping[str, Array]) -> list[str]:
+        """A cache that was not given is no output."""
+        is_given = len(feed) == len(self._session.inputs)
+        return [name for name in self._session.outputs if is_given or not name.startswith(PRESENT)]
+
+    def _run_whole(self, feed: dict[str, Array], names: Sequence[str], *, in_one_run: bool) -> dict[str, Any]:
+        if self._is_stepping and self.has_cache() and len(feed) < len(self._session.inputs):
+            return decoding.in_steps(self._session, feed, names)
+        return self._session.run(decoding.completed(self._session, feed), names, in_one_run=in_one_run)
 
     def _run(self, feed: dict[str, Array], names: Sequence[str], *, in_one_run: bool = False) -> dict[str, Any]:
         """A model exported for one sample is given them one by one."""
         count = len(max(feed.values(), key=np.ndim)) if self._session.fixed_batch() == 1 else 1
         if count == 1:
-            return self._session.run(feed, names, in_one_run=in_one_run)
+            return self._run_whole(feed, names, in_one_run=in_one_run)
         parts = []
         for row in range(count):
             sample = {name: values[row : row + 1] for name, values in feed.items()}
-            parts.append(self._session.run(sample, names, in_one_run=in_one_run))
+            parts.append(self._run_whole(sample, names, in_one_run=in_one_run))
         return {
             name: joined_samples([part[name] for part in parts]) if np.ndim(first) else first
             for name, first in parts[0].items()
@@ -154,7 +192,7 @@ class OnnxRunner(Runner):
         return {probe: copied(found[name]) for probe, name in names.items()}
 
     def _values(self, feed: dict[str, Array], *, inner: bool) -> dict[str, Array]:
-        computed = self._run(feed, self._session.outputs)
+        computed = self._run(feed, self._outputs_for(feed))
         # Some files break the specification in a way that only the runtime's optimiser mends, and taps turn that off.
         with suppress(RuntimeFailed):
             computed |= self._run(feed, [name for name in self.places() if name not in computed]) if inner else {}
@@ -197,7 +235,7 @@ class OnnxRunner(Runner):
             call.outputs = [values[name] for name in last.output if name in values]
             makers.update({name: call for name in last.output if name in values})
             calls.append(call)
-        for name in self._session.outputs:
+        for name in self._outputs_for(feed):
             if name in values:
                 parents = [makers[name]] if name in makers else []
                 calls.append(Call(name, "output", "output", CONVENTIONS, parents, [values[name]], [values[name]]))
@@ -223,7 +261,7 @@ class OnnxRunner(Runner):
             for node in self._graph.node
             if node.op_type not in _NO_DATAFLOW
         ]
-        return of_graph(recorder, nodes, values, {name: name for name in self._session.outputs})
+        return of_graph(recorder, nodes, values, {name: name for name in self._outputs_for(feed)})
 
     def _compute(self, node: onnx.NodeProto, arguments: Mapping[str, Any]) -> list[Array]:
         """Compute one node again. Its tensors are the arguments 0, 1 and so on."""

@@ -31,6 +31,9 @@ class SavedGraphRunner(Runner):
             inputs, outputs = list(model.ends.inputs.values()), list(model.ends.outputs.values())
             self._steps = Grouping(model.nodes, inputs, outputs, model.weight_names).steps()
 
+    def input_names(self) -> dict[str, bool]:
+        return dict.fromkeys(self._inputs, False)
+
     def input_shapes(self) -> list[tuple[int | None, ...]]:
         return [tuple(tensor.shape) for tensor in self._inputs.values() if tensor.shape.rank is not None]
 

@@ -10,6 +10,8 @@ from typing import Any
 from porter.support.errors import PorterError, some
 
 TIMM, TRANSFORMERS = "timm", "transformers"
+#: It lists the steps of a sentence encoder.
+SENTENCE_MODULES = "modules.json"
 _WEIGHTS = re.compile(
     r"(model|pytorch_model)(\.(?P<variant>[\w-]+))?\.(safetensors|bin)"
     r"|(model\.safetensors|pytorch_model\.bin)\.index(\.(?P<sharded_variant>[\w-]+))?\.json"
@@ -59,6 +61,12 @@ def read(path: Path) -> HubFolder | None:
 
 def _is_weights(file: Path) -> bool:
     return bool(_WEIGHTS.fullmatch(file.name)) and not _ONE_SHARD.search(file.name) and file.is_file()
+
+
+def is_sentence_encoder(folder: Path) -> bool:
+    """Whether sentence-transformers would pool what the folder's model gives."""
+    path = folder / SENTENCE_MODULES
+    return path.is_file() and b"Pooling" in path.read_bytes()
 
 
 def hazard(folder: HubFolder) -> str | None:

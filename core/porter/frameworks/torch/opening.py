@@ -103,6 +103,9 @@ def _with_transformers(folder: HubFolder) -> Any:
     import transformers
 
     names = folder.config.get("architectures")
+    # sentence-transformers loads the network without its head, whichever class the config names.
+    if names and "For" in str(names[0]) and folders.is_sentence_encoder(folder.path):
+        names = None
     kind = getattr(transformers, str(names[0]), None) if names else transformers.AutoModel
     if names and not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
         raise PorterError(f"{folder.path} is for {names[0]}, which is no model of this transformers.\n{OWN_FACTORY}")

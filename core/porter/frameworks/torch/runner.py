@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import nn
 
-from porter.declare.inputs.kind import Example
 from porter.declare.probes import Tap
-from porter.frameworks.torch import CONVENTIONS, decoding, expansion, running, tapping, tracing
+from porter.frameworks.torch import CONVENTIONS, decoding, expansion, library, running, tapping, tracing
 from porter.running import nudging
 from porter.running.calling import into_model
+from porter.running.exporting import Blueprint, WrittenGraph
 from porter.running.operations import Made, SinkMaker
 from porter.running.outputs import pick
 from porter.running.rounding import Expansion, Precision
@@ -191,7 +191,24 @@ class TorchRunner(Runner):
             for module in training:
                 module.training = True
 
-    def export(self, examples: Sequence[Example], taps: Sequence[Tap], path: Path, opset: int, note: str) -> None:
+    def folder(self) -> Path | None:
+        return library.folder_of(self._model)
+
+    def inputs_from_config(self) -> Inputs | None:
+        return library.made_inputs(self._model)
+
+    def completed_inputs(self, given: Inputs) -> Inputs:
+        return library.completed(self._model, given)
+
+    def could_take(self, inputs: Inputs) -> bool:
+        return running.could_take(self._model, inputs)
+
+    def embed_sentences(self, folder: Path) -> None:
+        from porter.frameworks.torch import sentences
+
+        sentences.attach(self._model, folder)
+
+    def export(self, blueprint: Blueprint, path: Path) -> WrittenGraph:
         from porter.frameworks.torch.export import export
 
-        export(self._model, examples, taps, path, opset, note)
+        return export(self._model, blueprint, path)

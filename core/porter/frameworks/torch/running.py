@@ -42,6 +42,19 @@ def call(model: nn.Module, tensors: Tensors) -> object:
     return call_with(model, uncompiled(model).forward, tensors)
 
 
+def could_take(model: nn.Module, inputs: Inputs) -> bool:
+    """Run on tensors that have only shapes. An error of those tensors themselves says nothing about the model."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    tensors = as_tensors(model, inputs)
+    try:
+        with undisturbed(model), FakeTensorMode(allow_non_fake_inputs=True):
+            call(model, tensors)
+    except Exception as error:
+        return type(error).__module__.startswith("torch")
+    return True
+
+
 def with_update(update: LowRank, _: nn.Module, inputs: Sequence[torch.Tensor], output: torch.Tensor) -> torch.Tensor:
     """A forward hook that runs a LoRA adapter beside its layer."""
     down, up = output.new_tensor(update.down), output.new_tensor(update.up)

@@ -17,6 +17,7 @@ from porter.proof.hunt.budget import factor_for
 from porter.proof.lossy.comparison import ExpandedComparison
 from porter.proof.traced import TracedComparison, TracedSource
 from porter.running.calling import CANNOT_RUN, NotSupported
+from porter.running.exporting import EMBEDDING
 from porter.running.rounding import Expansion, Precision, sixteen_bits_of
 from porter.running.runner import Runner
 from porter.support import progress
@@ -45,10 +46,10 @@ def compare(
     """Say whether two models compute the same thing, and if not, where they part and why.
 
     Each is a Keras model, a torch module, a function, the path or `hf://` name of a saved model, the path of a dump, or
-    `run:COMMAND`. `inputs` is an array, a tuple or a dict of arrays, or the path of an array, an image or a folder of
-    either, in the source's layout. `precision` says that the target is meant to be lossy: "float16", "bfloat16" or
-    "quantized". `timeout` is the seconds that one run of a program may take. `start` and `end` cut a saved graph, and
-    `weights` goes with a file that holds only an architecture.
+    `run:COMMAND`. `inputs` is an array, a tuple or a dict of arrays, or the path of an array, an image, a folder of
+    either or a text file, in the source's layout. `precision` says that the target is meant to be lossy: "float16",
+    "bfloat16" or "quantized". `timeout` is the seconds that one run of a program may take. `start` and `end` cut a
+    saved graph, and `weights` goes with a file that holds only an architecture.
     """
     stated = None if precision is None else Precision.named(precision)
     if stated and tolerance is not None:
@@ -57,10 +58,15 @@ def compare(
         )
     standard, factor = standard_for(tolerance), factor_for(budget, only_given_inputs=only_given_inputs)
     registry = Registry()
+    inputs = models.with_tokenizers(inputs, source, target)
+    target_inputs = models.with_tokenizers(target_inputs, target, source)
     given = [models.in_other_runtime(registry, model, timeout) for model in (source, target)]
     source, target = models.opened(registry, given, models.opening(start, end, weights))
     runners = registry.runner_for(source, "source"), registry.runner_for(target, "target")
     chosen = [outputs] if isinstance(outputs, str) else [str(name) for name in outputs or ()]
+    for name, runner, other in zip(given, runners, reversed(runners), strict=True):
+        if isinstance(name, str | os.PathLike) and EMBEDDING in {*chosen, *other.places()} - set(runner.places()):
+            models.embed_sentences(runner)
     both = _TwoModels(*runners, partial(cases.for_runners, *runners, inputs, target_inputs), chosen)
     report = both.up_to_rounding(stated, factor) if stated else both.as_they_are(standard, factor)
     return report if report.passed else both.with_rounding_considered(report, stated)

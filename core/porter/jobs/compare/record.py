@@ -94,7 +94,7 @@ def record(name: str, inputs: Path, out: Path, opening: Opening, *, force: bool)
         runner = registry.runner_for(models.opened(registry, [given], opening)[0])
         if not runner.is_live:
             raise PorterError(f"{name} holds arrays, and no model to run. Name a saved model, or MODULE:FACTORY.")
-        batch, *others = cases.for_runners(runner, runner, inputs, may_split=False)
+        batch, *others = cases.for_runners(runner, runner, models.with_tokenizers(inputs, name), may_split=False)
         if others:
             raise PorterError(f"a recording comes from one run, but {inputs} is a folder. Give one file.")
         model = TracedSource(runner, lambda: iter([batch]))

@@ -89,8 +89,8 @@ def run(
         found = match(
             source,
             target,
-            inputs,
-            target_inputs=target_inputs,
+            models.with_tokenizers(inputs, *factories),
+            target_inputs=models.with_tokenizers(target_inputs, *factories),
             hints=hints,
             tolerance=tolerance,
             only_given_inputs=only_given_inputs,

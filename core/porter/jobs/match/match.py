@@ -14,6 +14,7 @@ from porter.catalogue.registry import Registry
 from porter.declare.inputs.batch import Batch
 from porter.diagnosis.explain import traced_report
 from porter.frameworks.framework import Opening
+from porter.jobs.delivery import JobResult
 from porter.jobs.match.placement import Pairs, Placement, place
 from porter.jobs.match.search import Search
 from porter.jobs.match.unit import WeightUnit
@@ -43,11 +44,10 @@ class TracedRun(NamedTuple):
     trace: Trace
 
 
-@dataclass
-class Match:
+@dataclass(repr=False)
+class Match(JobResult):
     """What `porter.match` found. The target is filled only if `placed`."""
 
-    report: Report
     #: For each of the target's tensors, the source's; for one that is fused from several, a tuple of them.
     key_map: dict[str, str | tuple[str, ...]] = field(default_factory=dict)
     #: Sets of layers that nothing told apart, as {"target": names, "source": names}.
@@ -60,15 +60,8 @@ class Match:
     #: The source's and the target's, once the weights are placed.
     _runs: tuple[TracedRun, ...] = field(default=(), repr=False)
 
-    @property
-    def passed(self) -> bool | None:
-        return self.report.passed
-
     def __bool__(self) -> bool:
         return bool(self.report)
-
-    def __str__(self) -> str:
-        return str(self.report)
 
     def to_json(self) -> dict[str, Any]:
         found = {"placed": self.placed, "key_map": self.key_map, "ambiguous": self.ambiguous}
@@ -95,6 +88,7 @@ def match(
     """
     registry = Registry()
     standard, factor = standard_for(tolerance), factor_for(budget, only_given_inputs=only_given_inputs)
+    inputs, target_inputs = (models.with_tokenizers(given, source) for given in (inputs, target_inputs))
     target_runner = _target_runner(registry, target)
     source_runner, translated = _source_runner(registry, source, models.opening(start, end, weights))
     with source_runner.in_inference() as source_was_training, target_runner.in_inference() as target_was_training:

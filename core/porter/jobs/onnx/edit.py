@@ -1,15 +1,15 @@
 """`porter.onnx.edit`: apply, check, prove, and only then hand over."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from porter.catalogue import files
-from porter.declare.inputs import reading
+from porter.catalogue import files, models
+from porter.declare.inputs import reading, text
 from porter.formats import onnx_weights
 from porter.frameworks.onnx import Onnx
-from porter.jobs.delivery import Output, delivery, hand_over
+from porter.jobs.delivery import JobResult, Output, delivery, hand_over
 from porter.jobs.onnx import edits as kinds
 from porter.jobs.onnx import operators, preprocessing, rewiring, samples, storage
 from porter.jobs.onnx.batch import resize
@@ -33,21 +33,12 @@ _APPLY: dict[type, Callable[[EditedGraph, Any], None]] = {
 }
 
 
-@dataclass
-class Edited:
+@dataclass(repr=False)
+class Edited(JobResult):
     """What `porter.onnx.edit` did. `output` is None if the proof failed."""
 
-    report: Report
-    output: Path | None = None
     #: For each output that the edits changed on purpose, its relative change. None if its shape changed.
     moved: dict[str, float | None] = field(default_factory=dict)
-
-    @property
-    def passed(self) -> bool | None:
-        return self.report.passed
-
-    def __bool__(self) -> bool:
-        return self.passed is not False
 
     def to_json(self) -> dict[str, Any]:
         return {"output": self.output and str(self.output), "moved": self.moved, **self.report.to_json()}
@@ -65,7 +56,7 @@ def edit(
     only_given_inputs: bool = False,
     budget: float = 1,
 ) -> Edited:
-    """Apply the edits in order. `inputs` is an .npy or .npz for the edited model; else they are made up."""
+    """Apply the edits in order. `inputs` is an .npy, .npz or .txt for the edited model; else they are made up."""
     if not edits:
         raise PorterError("there is no edit to make. Give one, such as --rename OLD=NEW, or a --recipe.")
     if verify:
@@ -84,6 +75,7 @@ def edit(
                 f"{model}, edit {number} ({change.kind}): {error}\nSee the names with: {typed('inspect', model)}"
             ) from None
     draft.prune()
+    inputs = _as_one_batch(inputs, model, draft)
     proto = storage.with_fresh_shapes(draft.model, draft.moving(), rebatched=draft.rebatched)
 
     progress.say(f"Writing {destination}")
@@ -104,6 +96,15 @@ def edit(
             hand_over(output, stage)
             result.output = destination
     return result
+
+
+def _as_one_batch(inputs: files.PathLike | None, model: files.PathLike, draft: EditedGraph) -> files.PathLike | None:
+    """Fit a text file to the edited model. Any other inputs stay as they are."""
+    lines = text.file_of(models.with_tokenizers(inputs, model))
+    if lines is None:
+        return inputs
+    lengths = [value.shape[1] for value in draft.inputs() if value.shape and len(value.shape) == 2]
+    return replace(lines, lines_in_batch=None, length=next((size for size in lengths if isinstance(size, int)), None))
 
 
 def _feeds(

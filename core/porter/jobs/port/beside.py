@@ -10,16 +10,16 @@ from porter.formats import builtin, locate, ranks
 from porter.formats.checkpoint import Checkpoint
 from porter.formats.detect import read_file
 from porter.formats.hub_configs import is_usual_name
+from porter.frameworks.torch.folders import SENTENCE_MODULES, is_sentence_encoder
 from porter.jobs.port import adapter, tokenizers
 from porter.support import reads
 from porter.support.errors import NeedsArguments, PorterError, some
 
-_SENTENCE_MODULES = "modules.json"
 _UNFINISHED = re.compile(r"(?P<name>.+)\.(incomplete|part|partial|crdownload|aria2)")
 _MAY_HOLD_WEIGHTS = re.compile(r".*\.(safetensors|bin|pt|pth|pkl|joblib|ckpt)")
 _OF_A_TRAINER = re.compile(rf"({locate.OF_A_TRAINER})(_\d+)?\..*")
 _NAME_OF_A_WEIGHT = re.compile(r"weight|bias|kernel|coef_|embed|lora", re.IGNORECASE)
-_CONFIGS = ("preprocessor_config.json", "processor_config.json", _SENTENCE_MODULES, adapter.CONFIG)
+_CONFIGS = ("preprocessor_config.json", "processor_config.json", SENTENCE_MODULES, adapter.CONFIG)
 
 
 def is_left(name: str, leave: Sequence[str]) -> bool:
@@ -39,6 +39,12 @@ def has_adapter(checkpoint: Checkpoint, label: str) -> bool:
     return is_base and is_in_model_folder(checkpoint, label) and checkpoint.path.with_name(adapter.CONFIG).is_file()
 
 
+def sentence_folder(checkpoint: Checkpoint, label: str, leave: Sequence[str]) -> Path | None:
+    """The checkpoint's folder, if that makes it a sentence encoder and the user has not left that out."""
+    is_wanted = is_in_model_folder(checkpoint, label) and not is_left(SENTENCE_MODULES, leave)
+    return checkpoint.path.parent if is_wanted and is_sentence_encoder(checkpoint.path.parent) else None
+
+
 def require_whole(checkpoint: Checkpoint, label: str) -> None:
     """Refuse a checkpoint that is plainly only a part of a model."""
     path = checkpoint.path
@@ -50,9 +56,9 @@ def require_whole(checkpoint: Checkpoint, label: str) -> None:
         )
 
 
-def account(checkpoint: Checkpoint, label: str, leave: Sequence[str]) -> list[str]:
+def account(checkpoint: Checkpoint, label: str, leave: Sequence[str], *, pools: bool = False) -> list[str]:
     """Stop at a file that makes the model compute more than its port would. Give a note on those that were left."""
-    parts = dict(_other_parts(checkpoint))
+    parts = {name: why for name, why in _other_parts(checkpoint) if not (pools and name == SENTENCE_MODULES)}
     if stray := [name for name in parts if not is_left(name, leave)]:
         reasons = "".join(f"\n  {name} {parts[name]}" for name in stray)
         raise NeedsArguments(
@@ -67,8 +73,11 @@ def _other_parts(checkpoint: Checkpoint) -> Iterator[tuple[str, str]]:
     for file in sorted(filter(Path.is_file, folder.iterdir())):
         if file in checkpoint.files or file.name.startswith("."):
             continue
-        if file.name == _SENTENCE_MODULES:
-            yield file.name, "makes it a sentence encoder, which pools the network's output and may normalise it."
+        if file.name == SENTENCE_MODULES:
+            yield (
+                file.name,
+                "makes it a sentence encoder, which pools the network's output. Only --to onnx carries that over.",
+            )
         elif file.name == adapter.CONFIG:
             yield file.name, "describes an adapter."
         elif (unfinished := _UNFINISHED.fullmatch(file.name)) and not (folder / unfinished["name"]).exists():

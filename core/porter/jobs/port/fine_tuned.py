@@ -24,7 +24,7 @@ from porter.support import requirements
 from porter.support.errors import PorterError, typed
 
 
-@dataclass
+@dataclass(repr=False)
 class FineTuned(Translation):
     """What `porter.port` did with a model that has more than a plugin's network."""
 

@@ -75,7 +75,7 @@ def report_for(registry: Registry, source: Source, request: GgufRequest) -> Repo
     context = min(settings["context"], Copy(file, is_exact=True).context)
     with ExitStack() as stack:
         text = gguf_text.SourceText(source.checkpoint, source.label, source.leaves, settings["vocabulary"], stack)
-        given = cases.restartable(source.model, request.inputs) if request.inputs else None
+        given = cases.restartable(source.model, text.with_tokenizer(request.inputs)) if request.inputs else None
         batches = given or text.batches(partial(cases.for_flavour, source.model, None), context)
         oracle: FlavourOracle
         if request.reference:

@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
+from porter.catalogue.files import PathLike
 from porter.declare.inputs.batch import Batch
+from porter.declare.inputs.text import file_of
 from porter.formats import gguf_files, tokenizer_files
 from porter.formats.checkpoint import Checkpoint
 from porter.formats.gguf_files import Gguf
@@ -88,6 +91,13 @@ class SourceText:
         return (
             [number for number in next(self._reader.readings(_PASSAGE)) if number < self._rows] if self._reader else []
         )
+
+    def with_tokenizer(self, inputs: PathLike | None) -> PathLike | None:
+        """Give a text file this tokenizer. Each line runs alone, since padding would add to the loss."""
+        lines, reader = file_of(inputs), self._reader
+        if lines is None or reader is None:
+            return inputs
+        return replace(lines, encode=lambda line: next(reader.readings(line)), lines_in_batch=1)
 
     def batches(self, usual: Batches, context: float) -> Batches:
         """Batches of the `usual` shapes that fit the context, and that hold a text where there is a tokenizer."""

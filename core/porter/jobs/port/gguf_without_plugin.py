@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from porter.catalogue.files import PathLike
 from porter.catalogue.registry import Registry
 from porter.declare.inputs import reading
 from porter.declare.inputs.batch import Batch
@@ -93,7 +94,8 @@ def report_for(
         _round_like(runner, file)
         findings.keys += diagnosis.of_keys(file, _usual_keys(file, config), is_complete=False)
         findings.objections += _of_embedding(runner, file, request.standard)
-        batches = _given(request, exact.vocabulary) or text.batches(partial(_random_batches, exact.vocabulary), context)
+        given = _given(text.with_tokenizer(request.inputs), exact.vocabulary)
+        batches = given or text.batches(partial(_random_batches, exact.vocabulary), context)
         limits = _windows(config, context)
         named = {Limit(int(steps), name) for name, steps in {**limits, "": context}.items() if steps < math.inf}
         proof = GgufProof(
@@ -182,11 +184,11 @@ def _random_batches(vocabulary: int) -> Iterator[Batch]:
     return (Batch(case, generator.integers(vocabulary, size=shape)) for case, shape in _SHAPES.items())
 
 
-def _given(request: GgufRequest, vocabulary: int) -> Batches | None:
-    if request.inputs is None:
+def _given(inputs: PathLike | None, vocabulary: int) -> Batches | None:
+    if inputs is None:
         return None
     batches = []
-    for samples in reading.read(request.inputs, ["input_ids"]):
+    for samples in reading.read(inputs, ["input_ids"]):
         ids = only(samples.inputs) if not isinstance(samples.inputs, tuple) else samples.inputs[0]
         if ids.ndim != 2 or ids.dtype.kind not in "iu" or ids.min() < 0 or ids.max() >= vocabulary:
             raise PorterError(

@@ -34,7 +34,7 @@ _WITHOUT_SOURCE = (
 )
 
 
-@dataclass
+@dataclass(repr=False)
 class Port(Outcome):
     """What `porter.port` did."""
 
@@ -198,7 +198,7 @@ class _PortJob:
             oracle: FlavourOracle | None = None
             if request.reference:
                 oracle = lookup.reference(self._registry, request.reference, [source.model])
-            batches = cases.restartable(source.model, request.inputs)
+            batches = cases.restartable(source.model, source.with_tokenizer(request.inputs))
             target = stack.enter_context(Hosted(self._target, loader, own_class=bool(request.into)))
             progress.say(f"Writing {self._output.path} while the frameworks start")
             if request.verify and oracle is None:
@@ -223,7 +223,7 @@ class _PortJob:
         self._output.write(checkpoint, plan.target, stage.folder / self._output.path.name, target)
 
     def _prove(self, oracle: "FlavourOracle", target: "Hosted", stage: Stage) -> None:
-        from porter.jobs.port import gguf_text, stored_weights, streaming, trials
+        from porter.jobs.port import gguf_text, onnx_ports, stored_weights, streaming, trials
         from porter.proof.declared import DeclaredComparison
         from porter.proof.driver import prove
 
@@ -242,6 +242,9 @@ class _PortJob:
         with prove(comparison, standard, budget=request.budget) as proof:
             if self._source.checkpoint.stands_alone:
                 gguf_text.check_folder(proof.tally, self._source, stage.folder / self._output.path.name)
+            onnx_ports.check_embedding(
+                proof.tally, self._source, stage.folder / self._output.path.name, request.tolerance
+            )
             report = trials.explained_report(proof, result._plan if request.into else None)
             confirmed: set[str] = set()
             if report.passed and request.reference and target.author:

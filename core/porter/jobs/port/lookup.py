@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from porter.catalogue import files
@@ -36,9 +37,11 @@ def find(
     flavour: str | None,
     given: Mapping[str, object] | None,
     opened: Checkpoint | None = None,
+    *,
+    for_graph: bool = False,
 ) -> tuple[Source, Options]:
     """The options are those `given`, over any that a zoo entry has. `opened` saves opening the path again."""
-    options = parse(architecture, given)
+    options = replace(parse(architecture, given), for_graph=for_graph)
     if max(std := options.preprocess.get("std", [1])) < 1:
         scaled = spelled([255 * number for number in std])
         raise PorterError(f"mean and std are for pixels of 0..255, not 0..1. Multiply both by 255: std={scaled}")

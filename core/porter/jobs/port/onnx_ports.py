@@ -1,23 +1,27 @@
 """ONNX as the target of a port, and as either side of a verification."""
 
 import json
-from dataclasses import replace
 from pathlib import Path
 
 from porter.catalogue import record as records
 from porter.declare.architecture import Architecture
 from porter.declare.flavour import Flavour, conventions_of
+from porter.declare.inputs.batch import Batch
 from porter.declare.model import Model
+from porter.declare.probes import Tap
 from porter.formats.checkpoint import Checkpoint
 from porter.formats.onnx_graph import outline
 from porter.frameworks.onnx.flavour import exported, origin
+from porter.jobs.compare.compare import compare
+from porter.jobs.onnx.export.axes import Resizer, free_axes
 from porter.jobs.port.source import Source
 from porter.mapping.sample import sample_model
+from porter.proof import cases
 from porter.proof.hosted import Hosted
+from porter.running.exporting import DEFAULT_OPSET, EMBEDDING, Blueprint
 from porter.support import progress
 from porter.support.errors import PorterError
-
-DEFAULT_OPSET = 18
+from porter.verdict.tally import Tally
 
 
 class OnnxSource(Source):
@@ -45,14 +49,39 @@ class OnnxSource(Source):
         return f"{self.label} ran in onnxruntime, as it is."
 
 
-def export(model: Model, checkpoint: Checkpoint, path: Path, opset: int | None) -> None:
-    kind = model.input_kind
-    examples = [replace(example, inputs=kind.to_fed(model, example.inputs)) for example in kind.export_examples(model)]
+def export(model: Model, source: Source, checkpoint: Checkpoint, path: Path, opset: int | None) -> None:
+    """Export as `porter onnx export` does. The port's own proof then judges the file against the source."""
     with Hosted(model) as hosted:
         hosted.build_in_float32(checkpoint.items())
+        runner, taps = hosted.runner, list(hosted.taps.values())
+        if source.sentence_folder:
+            runner.embed_sentences(source.sentence_folder)
+            taps.append(Tap(EMBEDDING, EMBEDDING, output=EMBEDDING))
+        inputs = hosted.fed(next(cases.for_flavour(model, None)))
+        given = Batch("", runner.completed_inputs(inputs))
         progress.say("Exporting to ONNX")
-        taps = list(hosted.taps.values())
-        hosted.runner.export(examples, taps, path, opset or DEFAULT_OPSET, checkpoint.metadata["porter"])
+        axes = free_axes(runner, given)
+        while True:
+            example = Resizer(given, axes).with_sizes({}).inputs
+            name, note = model.input_kind.only_name(), checkpoint.metadata["porter"]
+            graph = runner.export(Blueprint(example, axes, opset or DEFAULT_OPSET, taps, name, note), path)
+            if not graph.constant_axes:
+                return
+            axes = [axis for axis in axes if axis.name not in graph.constant_axes]
+
+
+def check_embedding(tally: Tally, source: Source, path: Path, tolerance: float | None) -> None:
+    """Tell the tally if the file's embedding is not the sentence encoder's. No plugin has a probe for it."""
+    if source.sentence_folder is None or tally.is_refuted:
+        return
+    inputs = source.model.input_kind.to_fed(source.model, next(cases.for_flavour(source.model, None)).inputs)
+    report = compare(source.sentence_folder, path, inputs, tolerance=tolerance, outputs=[EMBEDDING])
+    if report.passed:
+        tally.notes.append(f"{EMBEDDING} is pooled as modules.json says, and agrees too.")
+    elif report.cause and report.is_inconclusive:
+        tally.doubt(report.cause.message)
+    elif report.cause:
+        tally.refute(report.cause, report.first_divergence)
 
 
 def as_source(architecture: Architecture, checkpoint: Checkpoint, label: str, like: Model | None) -> Source:

@@ -29,6 +29,8 @@ class Options:
     preprocess: dict[str, Any] = field(default_factory=dict)
     trim: bool = False
     weights_only: bool = False
+    #: The port is an ONNX graph, which can also hold what a sentence encoder does after its network.
+    for_graph: bool = False
 
 
 def parse(architecture: Architecture, given: Mapping[str, Any] | None) -> Options:

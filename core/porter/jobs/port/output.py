@@ -24,13 +24,12 @@ from porter.jobs.port import beside, stock, tokenizers
 from porter.jobs.port.request import PortRequest
 from porter.jobs.port.source import Source
 from porter.mapping.plan import Plan
+from porter.running.exporting import OLDEST_OPSET
 from porter.support import requirements
 from porter.support.errors import PorterError, some
 
 if TYPE_CHECKING:
     from porter.proof.hosted import Hosted
-
-_OLDEST_OPSET = 7
 
 
 class PortOutput(ModelOutput):
@@ -184,7 +183,7 @@ class OnnxFile(PortOutput):
     def write(self, checkpoint: Checkpoint, model: Model, path: Path, target: "Hosted | None") -> None:
         from porter.jobs.port import onnx_ports
 
-        onnx_ports.export(model, checkpoint, path, self._opset)
+        onnx_ports.export(model, self._source, checkpoint, path, self._opset)
 
 
 def _is_copy(path: Path, origin: Path) -> bool:
@@ -201,9 +200,9 @@ def choose(registry: Registry, source: Source, request: PortRequest) -> PortOutp
     architecture, to = source.model.architecture, request.to
     path = Path() if request.out is None else Path(request.out).expanduser()
     stem = f"{architecture.name}-untrained" if source.untrained else architecture.name
-    is_onnx = onnx_flavour.is_asked_for(to) or (not to and path.suffix.lower() == ".onnx")
-    if request.opset is not None and (not is_onnx or request.opset < _OLDEST_OPSET):
-        raise PorterError(f"--opset is for --to onnx, and takes {_OLDEST_OPSET} or more.")
+    is_onnx = request.is_for_onnx
+    if request.opset is not None and (not is_onnx or request.opset < OLDEST_OPSET):
+        raise PorterError(f"--opset is for --to onnx, and takes {OLDEST_OPSET} or more.")
     flavour = None
     if not is_onnx:
         flavour = architecture.choose(to)[0] if to else _default_flavour(architecture, source.model.flavour, path)

@@ -74,8 +74,12 @@ def recognised(
         adapter = adapters.read(checkpoint, leave)
         checkpoint = adapter.merged
         notes.append(f"Its LoRA adapter is merged into {len(adapter.updates)} weights, which are then float32.")
+    sentence_folder = beside.sentence_folder(checkpoint, label, leave) if options.for_graph else None
+    if sentence_folder:
+        # Its output has the embedding's shape, and would be mistaken for that.
+        options = replace(options, choices=replace(options.choices, leave=(*options.choices.leave, "pooler.*")))
     if beside.is_in_model_folder(checkpoint, label):
-        notes += beside.account(checkpoint, label, leave)
+        notes += beside.account(checkpoint, label, leave, pools=sentence_folder is not None)
     if record and (record.architecture != architecture.name or is_asked_for(record.flavour)):
         record = None
     known = _known(architecture, checkpoint, record, notes, stock)
@@ -136,12 +140,14 @@ def recognised(
     dropped = {stored[name]: reason for name, reason in found.dropped.items()}
     dropped |= dict.fromkeys(sorted(set(checkpoint) - set(stored.values())), "a constant of the graph")
     if left := [name for name, reason in found.dropped.items() if reason == LEFT]:
-        notes.append(f"Left behind, so the port is of the network alone: {some(brief(left))}.")
+        why = "since the embedding does not use it" if sentence_folder else "so the port is of the network alone"
+        notes.append(f"Left behind, {why}: {some(brief(left))}.")
     source = _kind_of(model)(
         label, checkpoint, model, names, dropped, assumed, notes, record, guesses=_sequentials(found)
     )
     source.is_part = bool(left or options.choices.ema or options.choices.prefix or options.weights_only)
     source.axes, source.adapter, source.leaves = axes, adapter, leave
+    source.sentence_folder = sentence_folder
     asked = [trait.name for trait in architecture.traits if trait.asked]
     source.unstated = [name for name in assumed if name in asked and name not in told]
     given = {**known.traits, **options.traits}

@@ -30,7 +30,7 @@ MAX_SAMPLES = 16
 
 def one_batch(source: Source, inputs: files.PathLike | None) -> tuple[Batch, list[str]]:
     """The first case, or as many of the user's samples as share the first one's size."""
-    batches = cases.for_flavour(source.model, inputs)
+    batches = cases.for_flavour(source.model, source.with_tokenizer(inputs))
     first = next(batches)
     taken, notes = [first.inputs], []
     for batch in batches if inputs else ():

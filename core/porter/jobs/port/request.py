@@ -3,8 +3,10 @@
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import KW_ONLY, dataclass, field
+from pathlib import Path
 
 from porter.catalogue import files
+from porter.frameworks.onnx.flavour import is_asked_for
 from porter.support.errors import PorterError
 from porter.verdict.standard import standard_for
 
@@ -35,6 +37,10 @@ class PortRequest:
     layers: Mapping[str, object] = field(default_factory=dict)
     #: Entered before such a model runs, which it does in the caller's process.
     in_this_process: Callable[[], AbstractContextManager[None]] = nullcontext
+
+    @property
+    def is_for_onnx(self) -> bool:
+        return is_asked_for(self.to) if self.to else Path(self.out or "").suffix.lower() == ".onnx"
 
     def check(self) -> None:
         standard_for(self.tolerance)

@@ -142,7 +142,9 @@ def run(
     if request.layers:
         raise PorterError("--layer is for a whole Keras model that is ported to timm or torchvision. Leave it out.")
     try:
-        source, options = lookup.find(registry, architecture, path, flavour, given, checkpoint)
+        source, options = lookup.find(
+            registry, architecture, path, flavour, given, checkpoint, for_graph=request.is_for_onnx
+        )
     except PorterError as error:
         held = identifying.likeliest(registry, checkpoint) if checkpoint is not None else []
         if held and architecture.name not in held:

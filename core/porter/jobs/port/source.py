@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from porter.catalogue import record as records
+from porter.catalogue.files import PathLike
 from porter.declare.flavour import Flavour, stock_traits
+from porter.declare.inputs import text
 from porter.declare.inputs.images import in_words
 from porter.declare.model import Model
 from porter.declare.spellings import spelled
@@ -69,6 +71,12 @@ class Source:
     adapter: "Adapter | None" = None
     #: The globs of what the user named to leave behind.
     leaves: tuple[str, ...] = ()
+    #: That of a sentence encoder whose port is to give its embedding.
+    sentence_folder: Path | None = None
+
+    def with_tokenizer(self, inputs: PathLike | None) -> PathLike | None:
+        """If the inputs are a text file, tell it where these weights lie."""
+        return text.file_of(inputs, *(file.parent for file in self.checkpoint.files[:1])) or inputs
 
     def read(self, name: str) -> Array:
         return self.checkpoint[self.stored[name]]

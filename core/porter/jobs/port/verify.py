@@ -98,7 +98,8 @@ def run(registry: Registry, request: VerifyRequest) -> Report:
     with ExitStack() as stack:
         oracle: FlavourOracle
         if source:
-            oracle = live = LiveSource(source, cases.restartable(source.model, request.inputs), stack, cached=True)
+            batches = cases.restartable(source.model, ported.with_tokenizer(source.with_tokenizer(request.inputs)))
+            oracle = live = LiveSource(source, batches, stack, cached=True)
         else:
             assert request.reference
             oracle = lookup.reference(registry, request.reference, _possible_sources(ported, request.from_))
@@ -115,6 +116,8 @@ def run(registry: Registry, request: VerifyRequest) -> Report:
         with prove(comparison, standard, budget=request.budget) as proof:
             if source and source.checkpoint.stands_alone:
                 gguf_text.check_folder(proof.tally, source, ported.checkpoint.path.parent)
+            if source:
+                onnx_ports.check_embedding(proof.tally, source, ported.checkpoint.path, request.tolerance)
             cause = _preprocessing_cause(proof, ported.label)
             report = proof.report().explained(cause) if cause else trials.explained_report(proof)
     notes = [ported.how_it_ran(), *ported.notes, *report.notes, *target_notes]
@@ -162,7 +165,9 @@ def _open(registry: Registry, architecture: Architecture, request: VerifyRequest
     other = None if not against or lookup.is_entry(against) else files.open_with(registry, against, beside)
     source = None
     if against and not (other is not None and _is_graph(other)):
-        source, options = lookup.find(registry, architecture, against, request.from_, request.options, other)
+        source, options = lookup.find(
+            registry, architecture, against, request.from_, request.options, other, for_graph=_is_graph(checkpoint)
+        )
     if _is_graph(checkpoint):
         ported = onnx_ports.as_source(architecture, checkpoint, label, source.model if source else None)
     else:

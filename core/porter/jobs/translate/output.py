@@ -19,7 +19,7 @@ from porter.support import hashing
 from porter.support.staging import Stage
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, repr=False)
 class Translation(Outcome):
     """What `porter.translate` did. Its `adaptations` list what only training uses, and was not carried over."""
 

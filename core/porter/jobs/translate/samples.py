@@ -10,12 +10,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from porter.declare.inputs import reading as given_inputs
+from porter.declare.inputs.text import TextFile
 from porter.network.operators.arithmetic import Cast, Pointwise
 from porter.network.operators.arrangement import Gather
 from porter.network.operators.control import Conditional
 from porter.network.operators.layers import Embedding
 from porter.network.reading import Reading
 from porter.network.steps import Edge, Network, Sizes, Step, users
+from porter.proof import cases
+from porter.running.runner import Runner
 from porter.support.arrays import Array, Inputs, listed
 from porter.support.errors import PorterError, some
 
@@ -194,6 +197,11 @@ def example(given: object) -> Mapping[str, Array] | Sequence[Array]:
     if isinstance(inputs, Mapping) and (by_number := numbered(inputs, "input")):
         return by_number
     return inputs if isinstance(inputs, Mapping) else listed(inputs)
+
+
+def of_text(lines: TextFile, source: Runner) -> Inputs:
+    """All the lines as one batch, since a translation takes its inputs by position."""
+    return next(cases.for_runners(source, source, lines, may_split=False)).inputs
 
 
 def numbered(arrays: Mapping[str, Array], word: str) -> list[Array]:

@@ -9,6 +9,7 @@ from typing import Any
 from porter.catalogue import files, models
 from porter.catalogue.registry import Registry
 from porter.declare.inputs import reading as input_files
+from porter.declare.inputs import text
 from porter.frameworks.opening import NeedsLayers
 from porter.jobs.delivery import Provenance, deliver_model
 from porter.jobs.translate import endings, output, samples
@@ -160,6 +161,8 @@ class _TranslateJob:
         self._model = _opened(registry, request)
         self._framework = registry.framework_for(self._model, "source")
         self._translators = Translators(registry)
+        if lines := text.file_of(models.with_tokenizers(request.inputs, request.source)):
+            self._request = replace(request, inputs=samples.of_text(lines, self._framework.runner(self._model)))
 
     @property
     def libraries(self) -> list[str]:
