@@ -17,7 +17,8 @@ from porter.formats.checkpoint import Array, Checkpoint, Format, Tensor
 from porter.formats.faults import FormatError, reading
 from porter.formats.tree import flatten, is_plain
 from porter.support import reads, swapping
-from porter.support.errors import PorterError, some
+from porter.support.errors import PorterError, WrongCommand, some
+from porter.support.modules import FACTORY
 from porter.support.staging import staged
 
 PathLike = str | os.PathLike[str]
@@ -40,6 +41,8 @@ def open_with(registry: Registry, path: PathLike, beside: Sequence[str] = ()) ->
     name = re.sub(r"^hf:[/\\]+", hub.SCHEME, name)
     if re.match(r"https?:[/\\]", name):
         raise PorterError(f"{name} is a URL. Download it first, or for the hub, write hf://OWNER/REPO/FILE.")
+    if FACTORY.fullmatch(name) and not name.startswith(hub.SCHEME) and not Path(name).expanduser().exists():
+        raise WrongCommand(f"{name} names Python code, and this command takes a file of weights.")
     local = hub.fetch(name, beside) if name.startswith(hub.SCHEME) else Path(name).expanduser()
     if not local.is_file():
         swapping.finish_interrupted(local.parent)
@@ -95,7 +98,8 @@ def format_for(registry: Registry, out: Path) -> Format:
     for ending, form in endings.items():
         if out.name.lower().endswith(ending):
             return form
-    raise PorterError(f"cannot tell which format to write {out} in. End its name in one of: {' '.join(endings)}")
+    kind = WrongCommand if out.suffix.lower() in (".onnx", ".gguf") else PorterError
+    raise kind(f"cannot tell which format to write {out} in. End its name in one of: {' '.join(endings)}")
 
 
 def write(form: Format, checkpoint: Checkpoint, path: Path) -> None:

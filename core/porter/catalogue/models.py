@@ -18,15 +18,14 @@ from porter.frameworks.framework import Framework, Opening
 from porter.frameworks.torch import folders
 from porter.running.runner import Runner
 from porter.support import code_files, reads, requirements
-from porter.support.errors import PorterError
-from porter.support.modules import build_from
+from porter.support.errors import PorterError, WrongCommand
+from porter.support.modules import FACTORY, build_from
 
 _ADDRESS = re.compile(r"(hf|https?):[/\\]")
 _PARTS_OF_A_FOLDER = (
     "*.pb", "*.pbtxt", "*.meta", "variables/*", "assets/*", "config.json", "metadata.json", "model*.weights.h5",
     "model*.safetensors", "pytorch_model*.bin", "*.index.json", "*.index", "*.data-*",
 )  # fmt: skip
-_FACTORY = re.compile(r".+:[^\W\d][\w.]*")
 
 
 def opening(
@@ -55,7 +54,7 @@ def is_factory(name: str) -> bool:
         return path.suffix == ".py"
     is_prefix = path.parent.is_dir() and any(file.name.startswith(f"{path.name}.") for file in path.parent.iterdir())
     is_module = name.isidentifier() and (not is_prefix or Path(f"{name}.py").exists())
-    return bool(_FACTORY.fullmatch(name)) or is_module or path.suffix == ".py"
+    return bool(FACTORY.fullmatch(name)) or is_module or path.suffix == ".py"
 
 
 def protect(*given: object) -> None:
@@ -109,9 +108,9 @@ def in_other_runtime(registry: Registry, given: object, timeout: float | None) -
     with reading(path):
         is_file = path.is_file()
     if is_file and (checkpoint := _as_dump_file(registry, path)) is not None:
-        if dumps.RESULT in checkpoint or not checkpoint.tensors or not _framework_that_opens(registry, path):
+        if dumps.RESULT in checkpoint or not checkpoint.tensors or not framework_that_opens(registry, path):
             return dumps.of_file(checkpoint, name)
-    elif dumps.is_folder_of_arrays(path) and not _framework_that_opens(registry, path):
+    elif dumps.is_folder_of_arrays(path) and not framework_that_opens(registry, path):
         return dumps.of_folder(path, name)
     return given
 
@@ -145,7 +144,7 @@ def opened(registry: Registry, given: Sequence[object], how: Opening) -> list[ob
     return models
 
 
-def _framework_that_opens(registry: Registry, path: Path) -> Framework | None:
+def framework_that_opens(registry: Registry, path: Path) -> Framework | None:
     with reading(path):
         return next((framework for framework in registry.frameworks.values() if framework.holds_model(path)), None)
 
@@ -153,9 +152,9 @@ def _framework_that_opens(registry: Registry, path: Path) -> Framework | None:
 def _located(registry: Registry, name: str) -> tuple[Path, Framework | None]:
     """Find a saved model's path and the framework that opens it. That is None for ONNX, which is used by path."""
     path = Path(name).expanduser()
-    if not _ADDRESS.match(name) and (framework := _framework_that_opens(registry, path)):
+    if not _ADDRESS.match(name) and (framework := framework_that_opens(registry, path)):
         return path, framework
-    if _FACTORY.fullmatch(name) and not name.startswith(files.ZOO) and is_factory(name):
+    if FACTORY.fullmatch(name) and not name.startswith(files.ZOO) and is_factory(name):
         raise PorterError(f"{name} does not exist. In Python, call a factory yourself and pass its model.")
     # This fetches it, finds the file in a folder, and says what is wrong with one that is damaged.
     checkpoint = files.open_with(registry, name)
@@ -164,11 +163,10 @@ def _located(registry: Registry, name: str) -> tuple[Path, Framework | None]:
     # On the hub, Keras 3 keeps a whole model as a folder.
     parents = [checkpoint.path.parent] if _ADDRESS.match(name) else []
     for candidate in (checkpoint.path, *parents):
-        if framework := _framework_that_opens(registry, candidate):
+        if framework := framework_that_opens(registry, candidate):
             return candidate, framework
-    raise PorterError(
-        f"{name} holds only weights ({checkpoint.format}), and no model that porter can run.\n"
-        "Name a function that builds the model and loads them, as MODULE:FACTORY, or name the file of its "
-        "architecture and give these with --weights. For an architecture in `porter list`, use `porter verify`. "
+    raise WrongCommand(
+        f"porter reads only weights from {name} ({checkpoint.format}), and needs a model that it can run. "
+        "Name a function that builds the model, as MODULE:FACTORY, or a Keras architecture with --weights. "
         "A dump of activations must be an .npz, a .safetensors or a folder of .npy files."
     )

@@ -1,5 +1,6 @@
 """Find the installed plugins, and hold what they declare."""
 
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -20,7 +21,7 @@ from porter.frameworks.builtin import FRAMEWORKS, LAST_RESORT
 from porter.frameworks.framework import Framework
 from porter.running.runner import Runner
 from porter.support import installed
-from porter.support.errors import PorterError, unknown
+from porter.support.errors import PorterError, WrongCommand, unknown
 from porter.support.modules import import_file
 
 # The entry point groups.
@@ -234,4 +235,6 @@ class Registry:
         for plugin, problem in self.problems:
             if plugin == wanted:
                 raise PorterError(f"the plugin {plugin} {problem}")
+        if re.search(r"[./\\:]", name) or Path(name).exists():
+            raise WrongCommand(f"{name} is no architecture. Put one from `porter list` before it, or `auto`.")
         raise unknown("architecture", name, sorted(self.unvalidated))

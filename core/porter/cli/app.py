@@ -12,7 +12,7 @@ import click
 
 from porter.cli import checkpoints, compare, onnx, port, record, regress, terminal, translate, zoo
 from porter.support import reads
-from porter.support.errors import NeedsArguments, PorterError
+from porter.support.errors import NeedsArguments, PorterError, WrongCommand
 
 
 def _show_version(_context: click.Context, _option: click.Parameter, wanted: bool) -> None:
@@ -31,7 +31,7 @@ class _Commands(click.Group):
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.option("--version", is_flag=True, expose_value=False, callback=_show_version, help="Show the version.")
 def app() -> None:
-    """Move a model's weights between TensorFlow, PyTorch and ONNX, and prove the result.
+    """Move a trained model between frameworks and runtimes, and prove the result.
 
     Example: porter port s3fd --from tf
     """
@@ -90,6 +90,12 @@ def main() -> NoReturn:
     sys.exit(status)
 
 
+def _directions(arguments: list[str]) -> str:
+    from porter.cli import directions
+
+    return directions.after(arguments)
+
+
 @reads.command()
 def _run(arguments: list[str]) -> int:
     as_json = "--json" in arguments
@@ -101,6 +107,8 @@ def _run(arguments: list[str]) -> int:
         return done.exit_code
     except NeedsArguments as error:
         return terminal.fail(error.after(["porter", *arguments]), error.exit_status, as_json)
+    except WrongCommand as error:
+        return terminal.fail(str(error) + _directions(arguments), error.exit_status, as_json)
     except PorterError as error:
         return terminal.fail(str(error), error.exit_status, as_json)
     except click.ClickException as error:
@@ -108,6 +116,8 @@ def _run(arguments: list[str]) -> int:
         if message.startswith("Usage:"):
             print(message, file=sys.stderr)
             return 2
+        if message.startswith(("No such command", "Missing argument")):
+            message += _directions(arguments)
         return terminal.fail(f"{message}\nSee: {where.command_path if where else 'porter'} --help", 2, as_json)
     except KeyboardInterrupt:
         return terminal.fail("interrupted. No partial file was left.", 130, as_json)

@@ -412,7 +412,8 @@ def _mismatch_message(found: Found, listing: Listing, label: str) -> str:
         count = f"{model.flavour.name}: {len(found.names) - len(found.misshapen)} of {total} tensors"
         lines = [f"{label} is not a complete {model.architecture.name} checkpoint ({count})"]
     rows = expand(model).rows
-    wanted = {shape for name in found.missing for shape in rows[name.removeprefix(found.prefix)].shapes(model)}
+    missing = [rows[own] for name in found.missing if (own := name.removeprefix(found.prefix)) in rows]
+    wanted = {shape for row in missing for shape in row.shapes(model)}
 
     def hint(name: str) -> str:
         renamed = listing.shapes.get(name) in wanted and nearest(name, found.missing[:50], 1)

@@ -26,6 +26,10 @@ class NeedsArguments(PorterError):
         return f"{self.reason}, {'run' if command else 'add'}:\n  {shlex.join([*command, *self.arguments])}"
 
 
+class WrongCommand(PorterError):
+    """What the user named is not for this command. The command line adds the commands that take it."""
+
+
 class WorkerError(PorterError):
     """A worker process crashed, or the model code in it failed."""
 

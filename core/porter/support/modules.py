@@ -4,6 +4,7 @@ import importlib
 import itertools
 import os
 import pickle
+import re
 import sys
 import traceback
 from collections.abc import Iterator
@@ -43,6 +44,10 @@ class Parcel(Generic[T]):
             execute(Path(self._file), self._module)
         content: T = pickle.loads(self._pickled)
         return content
+
+
+#: How `MODULE:FACTORY` is written.
+FACTORY = re.compile(r".+:[^\W\d][\w.]*")
 
 
 def failure(error: BaseException) -> str:

@@ -26,6 +26,7 @@ CONVENTIONS = Conventions("onnx", either_order=True)
 
 
 class Onnx(Framework):
+    title = "ONNX"
     requires = MappingProxyType({"onnxruntime": "onnx"})
     writes = MappingProxyType({".onnx": FORMAT.name})
     writes_weights = None

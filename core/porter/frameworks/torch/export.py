@@ -1,11 +1,8 @@
 """Export a torch module to ONNX with torch's own exporter, under the names that its users expect."""
 
 import inspect
-import io
-import logging
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from traceback import walk_tb
 from typing import Any
@@ -176,18 +173,6 @@ def _input_names(model: torch.nn.Module, example: running.Tensors, blueprint: Bl
     return ["input"] if len(example) == 1 else [f"input_{number}" for number in range(len(example))]
 
 
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """The exporter warns of things that the proof settles, and prints whole graphs when it fails."""
-    with ExitStack() as stack:
-        stack.enter_context(warnings.catch_warnings(action="ignore"))
-        stack.enter_context(redirect_stderr(io.StringIO()))
-        stack.enter_context(redirect_stdout(io.StringIO()))
-        stack.callback(logging.disable, logging.root.manager.disable)
-        logging.disable(logging.CRITICAL)
-        yield
-
-
 def _refusal(error: BaseException) -> PorterError:
     while error.__cause__:
         error = error.__cause__
@@ -276,7 +261,7 @@ def _shapes(values: Sequence[ir.Value]) -> dict[str, DeclaredShape]:
 
 def export(model: torch.nn.Module, blueprint: Blueprint, path: Path) -> WrittenGraph:
     log, opset = guards.GuardLog(_Flat.forward.__code__), blueprint.opset
-    with _quietly(), running.undisturbed(model), library.exportable(model):
+    with running.quietly(), running.undisturbed(model), library.exportable(model):
         flat = _Flat(running.uncompiled(model), blueprint)
         flat.training = False
         with running.undisturbed(model):

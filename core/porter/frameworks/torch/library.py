@@ -39,7 +39,7 @@ def exportable(model: nn.Module) -> Iterator[None]:
     """Within this context, a mixture of experts computes with operations that ONNX has."""
     usual = getattr(model.config, "_experts_implementation", None) if _is_of_transformers(model) else None
     with ExitStack() as stack:
-        if usual == "grouped_mm":
+        if usual in ("auto", "grouped_mm"):
             stack.callback(model.set_experts_implementation, usual)
             model.set_experts_implementation("batched_mm")
         yield

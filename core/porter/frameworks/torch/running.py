@@ -1,8 +1,11 @@
 """Call a torch module on numpy inputs, and leave it as it was."""
 
+import io
+import logging
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from typing import TypeAlias
 
 import numpy as np
@@ -42,13 +45,25 @@ def call(model: nn.Module, tensors: Tensors) -> object:
     return call_with(model, uncompiled(model).forward, tensors)
 
 
+@contextmanager
+def quietly() -> Iterator[None]:
+    """When torch traces a model, it warns of things that a proof settles, and prints whole graphs if it fails."""
+    with ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        stack.enter_context(redirect_stderr(io.StringIO()))
+        stack.enter_context(redirect_stdout(io.StringIO()))
+        stack.callback(logging.disable, logging.root.manager.disable)
+        logging.disable(logging.CRITICAL)
+        yield
+
+
 def could_take(model: nn.Module, inputs: Inputs) -> bool:
     """Run on tensors that have only shapes. An error of those tensors themselves says nothing about the model."""
     from torch._subclasses.fake_tensor import FakeTensorMode
 
     tensors = as_tensors(model, inputs)
     try:
-        with undisturbed(model), FakeTensorMode(allow_non_fake_inputs=True):
+        with quietly(), undisturbed(model), FakeTensorMode(allow_non_fake_inputs=True):
             call(model, tensors)
     except Exception as error:
         return type(error).__module__.startswith("torch")

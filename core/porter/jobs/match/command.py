@@ -13,7 +13,7 @@ from porter.jobs.delivery import Output, delivery, hand_over
 from porter.jobs.match.match import Match, match
 from porter.jobs.match.plugin import writer
 from porter.support import progress, reads
-from porter.support.errors import PorterError
+from porter.support.errors import PorterError, WrongCommand
 
 KEY_MAP_VERSION = 1
 
@@ -58,7 +58,9 @@ def run(
     """Weights are written only if they are proven. The map is kept whenever they were all placed."""
     registry = Registry()
     if not models.is_factory(factories[1]):
-        raise PorterError(f"match fills a model that is built in code. Give MODULE:FACTORY in place of {factories[1]}.")
+        raise WrongCommand(
+            f"match fills a model that is built in code. Give MODULE:FACTORY in place of {factories[1]}."
+        )
     if not models.is_factory(factories[0]):
         describable = (framework for framework in registry.frameworks.values() if framework.from_config)
         if plugin and not any(framework.holds_model(Path(factories[0]).expanduser()) for framework in describable):

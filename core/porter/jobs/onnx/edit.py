@@ -18,7 +18,7 @@ from porter.jobs.onnx.edits import Edit
 from porter.proof.hunt.budget import factor_for
 from porter.support import progress, reads, requirements
 from porter.support.arrays import Array
-from porter.support.errors import PorterError, typed
+from porter.support.errors import PorterError, WrongCommand, typed
 from porter.verdict.report import Report
 
 _APPLY: dict[type, Callable[[EditedGraph, Any], None]] = {
@@ -63,9 +63,7 @@ def edit(
         requirements.require(Onnx.requires, "proving the edit", "Or skip the proof with --no-verify.")
     source, destination = files.open(model), Path(out).expanduser()
     if source.format != onnx_weights.FORMAT.name:
-        raise PorterError(
-            f"{model} is {source.format}, not ONNX. Export it with: {typed('port', 'auto', model, '--to', 'onnx')}"
-        )
+        raise WrongCommand(f"{model} is {source.format}, not ONNX. Export it first.")
     draft = EditedGraph(storage.load(source.path))
     for number, change in enumerate(edits, 1):
         try:

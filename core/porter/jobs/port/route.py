@@ -20,10 +20,10 @@ from porter.mapping.listing import listing_of
 from porter.mapping.recognise import Found
 from porter.proof.hunt.budget import factor_for
 from porter.support import progress, reads
-from porter.support.errors import PorterError, some, typed
+from porter.support.errors import PorterError, WrongCommand, some, typed
 
 
-def no_match(registry: Registry, checkpoint: Checkpoint, label: str) -> PorterError:
+def no_match(registry: Registry, checkpoint: Checkpoint, label: str) -> WrongCommand:
     checkpoint = checkpoint.dequantized()
     every = identifying.likenesses(registry, checkpoint, thorough=True)
     lines = [f"{label} matches no installed architecture"]
@@ -31,14 +31,8 @@ def no_match(registry: Registry, checkpoint: Checkpoint, label: str) -> PorterEr
         lines += _why_not(nearest, checkpoint)
     else:
         lines.append("  nearest  none: it shares no tensor's name with any")
-    path = Path(label) if Path(label).exists() else checkpoint.path
-    if any(framework.family and framework.holds_model(path) for framework in registry.frameworks.values()):
-        lines.append(f"Write it as a PyTorch class with: {typed('translate', label, '-o', 'model.pt')}")
-    else:
-        lines.append(
-            "`porter translate` takes a whole Keras or TensorFlow model. With both models in code, use `porter match`."
-        )
-    return PorterError("\n".join(lines))
+    lines.append("Without a plugin, `porter translate` takes a saved model, and `porter match` two models in code.")
+    return WrongCommand("\n".join(lines))
 
 
 def _share(likeness: identifying.Likeness) -> float:

@@ -10,7 +10,7 @@ from porter.declare.inputs.reading import require_path
 from porter.frameworks.framework import Opening
 from porter.network.steps import Network
 from porter.support import requirements
-from porter.support.errors import PorterError
+from porter.support.errors import PorterError, WrongCommand
 
 _ENDINGS = (".pt", ".pth")
 
@@ -44,7 +44,7 @@ class TranslateRequest:
     def check(self) -> None:
         """Refuse what can be refused before any framework starts."""
         if self.out.suffix not in _ENDINGS:
-            raise PorterError(f"cannot write {self.out}. End its name in {' or '.join(_ENDINGS)}.")
+            raise WrongCommand(f"cannot write {self.out}. End its name in {' or '.join(_ENDINGS)}.")
         if not self.verify and (self.reference or self.tolerance is not None):
             raise PorterError(
                 "--no-verify skips the proof, so --reference and --tolerance would do nothing. Choose one."

@@ -28,7 +28,7 @@ from porter.running.calling import RunFailed
 from porter.running.runner import Runner
 from porter.support import modules, progress, reads
 from porter.support.arrays import Array
-from porter.support.errors import NeedsArguments, PorterError, some
+from porter.support.errors import NeedsArguments, PorterError, WrongCommand, some
 from porter.support.staging import Stage
 from porter.verdict.report import Report
 from porter.verdict.standard import standard_for
@@ -183,8 +183,8 @@ class _TranslateJob:
                 return result
             failed = result if failed is None else failed
         if failed is None:
-            raise refusal or PorterError(
-                f"{self._request.label} is no Keras, TensorFlow, TensorFlow Lite or ONNX model. Name one of those."
+            raise refusal or WrongCommand(
+                f"{self._request.label} is no Keras, TensorFlow, TensorFlow Lite or ONNX model."
             )
         return failed
 

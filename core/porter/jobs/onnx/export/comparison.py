@@ -179,7 +179,8 @@ class AxesComparison(FileComparison):
                 continue
             if str(far) not in tried:
                 lead = tried[str(far)] = self._lead(far)
-                lead.variants = list(map(self.with_samples_first, lead.variants))
+                taken = [batch for batch in lead.variants if self.oracle.runner.could_take(batch.inputs)]
+                lead.variants = list(map(self.with_samples_first, taken))
                 yield lead
                 if self._graph.has_cache and lead.judged:
                     yield Lead(_TOPIC, [replace(lead.judged, order=CallOrder.STEPPED)], is_required=True)
@@ -190,7 +191,11 @@ class AxesComparison(FileComparison):
         return [name for name, leads in self._by_axis.items() if not leads]
 
     def untried(self) -> Iterator[Untried]:
-        settled = {guard for guard, lead in self._far_leads.items() if lead.judged or lead.rejected_by_source}
+        settled = {
+            guard
+            for guard, lead in self._far_leads.items()
+            if lead.judged or not lead.variants or lead.variants[-1] in lead.rejected_by_source
+        }
         settled |= {guard for guard, options in self._breaches if self._is_near(options[0])}
         for guard, (sizes, *_) in self._breaches:
             if guard not in settled:

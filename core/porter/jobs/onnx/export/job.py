@@ -11,7 +11,7 @@ from porter.catalogue.registry import Registry
 from porter.declare.inputs import reading
 from porter.declare.inputs.batch import Batch
 from porter.diagnosis.explain import traced_report
-from porter.frameworks.framework import Framework, Opening
+from porter.frameworks.framework import Opening
 from porter.frameworks.onnx import Onnx
 from porter.jobs.delivery import JobResult, Output, delivery, hand_over
 from porter.jobs.onnx.export.axes import Resizer, free_axes
@@ -33,7 +33,7 @@ from porter.running.exporting import (
 )
 from porter.running.runner import Runner
 from porter.support import progress, reads, requirements
-from porter.support.errors import NeedsArguments, PorterError, typed
+from porter.support.errors import NeedsArguments, PorterError, WrongCommand
 from porter.verdict.report import Cause, Report
 from porter.verdict.standard import Standard, standard_for
 from porter.verdict.tally import refuted
@@ -82,7 +82,7 @@ def export(
     with delivery(output, will_read=reading.files_of(inputs), force=force) as stage:
         inputs = models.with_tokenizers(inputs, model)
         progress.say("Opening the model")
-        runner = _opened(Registry(), model, out)
+        runner = _opened(Registry(), model)
         with runner.in_inference() as was_training, runner.widened(32) as is_widened:
             batches = _batches(runner, inputs, model)
             result = _Export(runner, batches, stage.folder / output.path.name, standard).run(opset, factor)
@@ -96,29 +96,18 @@ def export(
     return result
 
 
-def _opened(registry: Registry, given: object, out: files.PathLike) -> Runner:
+def _opened(registry: Registry, given: object) -> Runner:
     built = models.named(given) if isinstance(given, str) else given
     (model,) = models.opened(registry, [built], Opening())
     framework = registry.framework_for(model, "model")
     if framework.exports_with is None:
-        raise _refusal(framework, given, out)
+        name = given if isinstance(given, str | os.PathLike) else "this"
+        kind = framework.title or framework.name
+        raise WrongCommand(f"porter exports torch modules, and {name} is in another form ({kind}).")
     runner = framework.runner(model)
     if isinstance(built, str | os.PathLike):
         models.embed_sentences(runner)
     return runner
-
-
-def _refusal(framework: Framework, given: object, out: files.PathLike) -> PorterError:
-    name = os.fspath(given) if isinstance(given, str | os.PathLike) else "MODEL"
-    if isinstance(framework, Onnx):
-        return PorterError(f"{name} is an ONNX file already. To change it, see: {typed('onnx', 'edit', '--help')}")
-    start = f"porter exports torch modules, and {name} is a {framework.title or framework.name} model."
-    if type(framework).readings is Framework.readings:
-        return PorterError(f"{start} Write it as a torch module, and fill that with `porter match`.")
-    return PorterError(
-        f"{start} Translate it first, and then export that:\n  {typed('translate', name, '-o', 'model.pt')}\n"
-        f"  {typed('onnx', 'export', 'model_pt.py:load', '--input', 'X.npy', '-o', out)}"
-    )
 
 
 def _batches(runner: Runner, inputs: object, model: object) -> Batches:
