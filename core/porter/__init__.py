@@ -1,4 +1,4 @@
-"""Move a model's weights between TensorFlow, PyTorch and ONNX, and prove the result.
+"""Move a trained model between frameworks and runtimes, and prove the result.
 
 The public interface is `__all__` here and in `porter.plugin`. Every other module is internal.
 """

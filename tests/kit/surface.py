@@ -73,7 +73,9 @@ def of_object(name, thing):
     elif inspect.isclass(thing):
         fields = dataclasses.is_dataclass(thing)
         yield from parameters(name, thing) if fields and name.startswith("porter.plugin") else ()
-        inherited = [name for base in thing.__mro__[1:] if base.__name__ == "Outcome" for name in vars(base)]
+        inherited = [
+            name for base in thing.__mro__[1:] if base.__name__ in ("Outcome", "JobResult") for name in vars(base)
+        ]
         members = {*vars(thing), *inherited, *([item.name for item in dataclasses.fields(thing)] if fields else [])}
         if name.startswith("porter.plugin") and fields:
             members -= {item.name for item in dataclasses.fields(thing)}

@@ -12,7 +12,7 @@ from helpers import DATA, python
 from porter.cli.app import app
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-SLOW_PAGES = ("port", "onnx", "zoo", "debug", "applications")
+SLOW_PAGES = ("port", "onnx", "export", "zoo", "debug", "applications")
 
 
 @pytest.fixture
