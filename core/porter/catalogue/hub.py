@@ -9,6 +9,8 @@ from porter.support import progress, requirements
 from porter.support.errors import PorterError
 
 SCHEME = "hf://"
+#: A repository keeps its ONNX files in this folder, and its tokenizer above that.
+ONNX_FOLDER = "onnx"
 # Any other revision with a slash has it quoted, as %2F.
 _ADDRESS = re.compile(
     r"(?P<repository>[\w.-]+/[\w.-]+)"

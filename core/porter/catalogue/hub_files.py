@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
+from porter.catalogue.hub import ONNX_FOLDER
 from porter.formats import onnx_locations, ranks, shards
 from porter.formats.faults import reading
 from porter.formats.locate import OF_A_TRAINER, USUAL_NAMES
@@ -65,7 +66,7 @@ def companions(files: Collection[str], name: str, local: Path, beside: Sequence[
     neighbours = [*_CONFIGS, *_named_inside(local)]
     same_folder = [posixpath.basename(file) for file in files if posixpath.dirname(file) == folder]
     neighbours += [file for glob in beside for file in fnmatch.filter(same_folder, glob)]
-    if posixpath.basename(folder) == "onnx":
+    if posixpath.basename(folder) == ONNX_FOLDER:
         neighbours += [f"../{name}" for name in beside]
     neighbours += [file for file in files if _SENTENCE_STEP.fullmatch(file) and "modules.json" in same_folder]
     if ranks.NAME.fullmatch(base):

@@ -87,8 +87,7 @@ def with_tokenizers(inputs: object, *given: object) -> object:
         else:
             path = Path(name.rpartition(":")[0] if is_factory(name) else name).expanduser()
         folder = path if path.is_dir() else path.parent
-        # A repository keeps its ONNX files in a folder of their own.
-        found += [folder, folder.parent] if folder.name == "onnx" else [folder]
+        found += [folder, folder.parent] if folder.name == hub.ONNX_FOLDER else [folder]
     return text.file_of(inputs, *found)
 
 

@@ -8,10 +8,12 @@ from typing import NamedTuple
 
 from porter.catalogue import hub, models
 from porter.catalogue.registry import Registry
+from porter.frameworks.onnx.flavour import is_asked_for
 from porter.support.errors import PorterError, typed
 
 #: The flags whose value is a file, but no model.
 _NO_MODEL = ("-o", "--output", "--input", "--target-input", "--reference", "--report", "--weights", "--plugin-file")
+_OF_ONNX = ("onnx", "export")
 _FACTORY = "model.py:load"
 _WITH_PLUGIN = "If `porter list` has the architecture"
 _WITH_FACTORY = "With a function that builds the model and loads its weights"
@@ -55,8 +57,8 @@ class _Wish:
         self._inputs = after.get("--input")
         out = after.get("-o") or after.get("--output") or (words[2] if words[0] == "convert" and words[2:] else "")
         ending = Path(out).suffix.lower()
-        self._onnx_file = out if ending == ".onnx" and words[:2] != ["onnx", "edit"] else "model.onnx"
-        self._wants_onnx = ending == ".onnx" or after.get("--to") == "onnx" or words[0] in ("onnx", "export")
+        self._onnx_file = out if ending == ".onnx" and "edit" not in words[:2] else "model.onnx"
+        self._wants_onnx = ending == ".onnx" or is_asked_for(after.get("--to")) or words[0] in _OF_ONNX
         self._wants_gguf = ending == ".gguf" or after.get("--to") == "gguf"
         registry = Registry()
         own = [word for flag, word in itertools.pairwise(words) if flag not in _NO_MODEL and word != out]

@@ -247,6 +247,8 @@ class LineEncoder(NamedTuple):
 
 def line_encoder(folder: Path) -> LineEncoder | None:
     """None if the folder has no tokenizer."""
+    if not any((folder / name).is_file() for name in NAMES):
+        return None
     configs = [
         read_json(path) for name in ("tokenizer_config.json", "config.json") if (path := folder / name).is_file()
     ]

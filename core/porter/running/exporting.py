@@ -1,6 +1,6 @@
 """What a runner is asked to export to ONNX, and what it says about the graph that it wrote."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -81,6 +81,15 @@ class WrittenGraph:
     @property
     def has_cache(self) -> bool:
         return any(name.startswith(PAST) for name in self.inputs)
+
+    def bound_axes(self, blueprint: Blueprint) -> Iterator[str]:
+        """The axes at whose neighbouring sizes the model would have given another graph."""
+        traced = {axis.name: axis.size_in(blueprint.example) for axis in blueprint.axes}
+        shaping = [guard for guard in self.guards if guard.is_structural and guard.holds(traced)]
+        for axis in blueprint.axes:
+            others = [traced | {axis.name: size} for size in (axis.other_size, 2 * traced[axis.name])]
+            if not all(guard.holds(sizes) for guard in shaping for sizes in others):
+                yield axis.name
 
 
 def output_name(tap: Tap) -> str:

@@ -1,6 +1,6 @@
 """Run a decoder's ONNX file as a generation loop does, with its cache under the names that those loops expect."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
@@ -19,6 +19,12 @@ def _slots(session: Session) -> list[str]:
 def has_cache(session: Session) -> bool:
     slots = _slots(session)
     return bool(slots) and "input_ids" in session.inputs and all(PRESENT + slot in session.outputs for slot in slots)
+
+
+def are_of_text(given: Collection[str], declared: Collection[str]) -> bool:
+    """Whether both have the names of transformers, so that inputs go by name even if only one side has some."""
+    strays = {name for name in given if name not in declared}
+    return "input_ids" in given and strays <= {"attention_mask", "token_type_ids", "position_ids"}
 
 
 def completed(session: Session, feed: Mapping[str, Array]) -> dict[str, Array]:

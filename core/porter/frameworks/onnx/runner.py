@@ -135,13 +135,11 @@ class OnnxRunner(Runner):
     def _feed(self, inputs: Inputs) -> dict[str, Array]:
         """A decoder's cache is left out, unless it was given."""
         declared, arrays = self._session.inputs, listed(inputs)
-        if isinstance(inputs, Mapping) and (set(declared) <= set(inputs) or "input_ids" in declared.keys() & inputs):
+        if isinstance(inputs, Mapping) and (declared.keys() <= inputs.keys() or decoding.are_of_text(inputs, declared)):
             feed = {name: inputs[name] for name in declared if name in inputs}
         else:
             feed = dict(zip(declared, arrays, strict=False)) if len(arrays) <= len(declared) else {}
         complete = decoding.completed(self._session, feed)
-        if len(complete) < len(declared) == len(arrays):
-            feed = complete = dict(zip(declared, arrays, strict=True))
         if len(complete) < len(declared):
             names = some(list(self.input_names()), 12)
             raise PorterError(f"{self._session.path} takes the inputs {names}. Give one array for each.")

@@ -14,6 +14,7 @@ from porter.declare.inputs.images import in_words
 from porter.declare.model import Model
 from porter.formats import on_demand, onnx_weights
 from porter.formats.checkpoint import Checkpoint
+from porter.formats.onnx_graph import outline
 from porter.frameworks.framework import needs
 from porter.jobs.port import file_model, gguf_text, lookup, onnx_ports, recognition, route, stored_weights, trials
 from porter.jobs.port.live_source import LiveSource
@@ -27,6 +28,7 @@ from porter.proof.declared import DeclaredComparison, DeclaredProof, FlavourOrac
 from porter.proof.driver import prove
 from porter.proof.hosted import Hosted
 from porter.proof.hunt.budget import factor_for
+from porter.running.exporting import EMBEDDING
 from porter.support import progress, requirements
 from porter.support.errors import PorterError
 from porter.verdict.report import Cause, Report
@@ -166,7 +168,13 @@ def _open(registry: Registry, architecture: Architecture, request: VerifyRequest
     source = None
     if against and not (other is not None and _is_graph(other)):
         source, options = lookup.find(
-            registry, architecture, against, request.from_, request.options, other, for_graph=_is_graph(checkpoint)
+            registry,
+            architecture,
+            against,
+            request.from_,
+            request.options,
+            other,
+            for_graph=_gives_embedding(checkpoint),
         )
     if _is_graph(checkpoint):
         ported = onnx_ports.as_source(architecture, checkpoint, label, source.model if source else None)
@@ -179,6 +187,10 @@ def _open(registry: Registry, architecture: Architecture, request: VerifyRequest
 
 def _is_graph(checkpoint: Checkpoint) -> bool:
     return checkpoint.format == onnx_weights.FORMAT.name
+
+
+def _gives_embedding(checkpoint: Checkpoint) -> bool:
+    return _is_graph(checkpoint) and any(output["name"] == EMBEDDING for output in outline(checkpoint.path)["outputs"])
 
 
 def _possible_sources(ported: Source, from_: str | None) -> list[Model]:

@@ -36,6 +36,10 @@ def _with_size(batch: Batch, anatomy: Anatomy, places: Places, size: int) -> Bat
     return with_arrays(batch, batch.case, arrays)
 
 
+def in_words(sizes: AxisSizes) -> str:
+    return " and ".join(f"a {name} of {size:,}" for name, size in sizes.items())
+
+
 class Resizer:
     """Makes inputs of other sizes that have content like the given batch's."""
 
@@ -60,8 +64,7 @@ class Resizer:
         batch = self.given
         for name, size in (self.usual_sizes | dict(sizes)).items():
             batch = _with_size(batch, self._anatomy, self.axes[name].places, size)
-        case = " and ".join(f"a {name.replace('_', ' ')} of {size:,}" for name, size in sizes.items())
-        return replace(batch, case=case, samples=())
+        return replace(batch, case=in_words(sizes), samples=())
 
 
 def free_axes(runner: Runner, given: Batch) -> list[FreeAxis]:

@@ -13,7 +13,7 @@ from porter.proof.contract import OutputPlace
 from porter.proof.hunt import values
 from porter.proof.hunt.lead import Lead
 from porter.proof.traced import KnownLayout, TracedComparison, TracedSource
-from porter.running.exporting import BATCH, PAST, PRESENT, AxisSizes, Guard, WrittenGraph
+from porter.running.exporting import BATCH, PAST, AxisSizes, Guard, WrittenGraph
 from porter.running.runner import Runner
 from porter.running.trace import Trace
 from porter.support.arrays import listed
@@ -36,12 +36,9 @@ class Untried(NamedTuple):
     guard: Guard
     sizes: AxisSizes
 
-    def __str__(self) -> str:
-        return " and ".join(f"a {name} of {size:,}" for name, size in self.sizes.items())
-
 
 class _ExportedLayout(KnownLayout):
-    """The file has the model's tensors in their order, and lacks any output that is a Python value."""
+    """The file gives the model's outputs in their order, and moves no axis."""
 
     def places(self, source: Trace) -> dict[str, OutputPlace]:
         ranks = {name: call.outputs[0].ndim for name, call in source.outputs.items()}
@@ -77,8 +74,7 @@ class FileComparison(TracedComparison):
         self._graph = graph
 
     def described(self, report: Report) -> Report:
-        notes = [note for note in report.notes if PRESENT not in note]
-        return super().described(replace(report, notes=[*self._graph.notes, *notes]))
+        return super().described(replace(report, notes=[*self._graph.notes, *report.notes]))
 
 
 class AxesComparison(FileComparison):

@@ -14,7 +14,7 @@ from porter.diagnosis.explain import traced_report
 from porter.frameworks.framework import Opening
 from porter.frameworks.onnx import Onnx
 from porter.jobs.delivery import JobResult, Output, delivery, hand_over
-from porter.jobs.onnx.export.axes import Resizer, free_axes
+from porter.jobs.onnx.export.axes import Resizer, free_axes, in_words
 from porter.jobs.onnx.export.comparison import AxesComparison, FileComparison
 from porter.proof import cases
 from porter.proof.comparison import Batches
@@ -199,12 +199,12 @@ class _Export:
         wrong = dict.fromkeys(comparison.unproven_axes(), "it could not be judged at any other size.")
         asleep = []
         for untried in comparison.untried():
-            where = untried.guard.line or "one of torch's operations"
+            size, where = in_words(untried.sizes), untried.guard.line or "one of torch's operations"
             if untried.guard.is_structural:
-                reason = f"the budget did not allow {untried}, at which the model takes another path, in {where}"
+                reason = f"the budget did not allow {size}, at which the model takes another path, in {where}"
                 wrong |= dict.fromkeys(untried.sizes, reason)
             else:
-                asleep.append(f"no input had {untried}, at which torch takes another path, in {where}")
+                asleep.append(f"no input had {size}, at which torch takes another path, in {where}")
         return replace(report, asleep=[*report.asleep, *asleep[:2]]), wrong
 
     def _wrong_axes(self, graph: WrittenGraph, file: Runner, failing: Batch | None, report: Report) -> dict[str, str]:
@@ -237,4 +237,4 @@ class _Export:
         lines = [guard.line for guard in sorted(broken, key=lambda guard: not guard.is_structural) if guard.line]
         if lines:
             return f"the export assumes its size in {lines[0]}"
-        return f"the export is wrong at a {name} of {sizes[name]:,}" + (f", in {otherwise}" if otherwise else ".")
+        return f"the export is wrong at {in_words(sizes)}" + (f", in {otherwise}" if otherwise else ".")
