@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 
+import porter
 from runtimes import (
     Case,
     Logits,
@@ -176,3 +177,20 @@ def test_exchanged_queries_and_keys_between_two_models():
     for tensor in target.transformer.h[1].attn.c_attn.parameters():
         tensor.data = torch.cat([tensor.data[..., 32:64], tensor.data[..., :32], tensor.data[..., 64:]], -1)
     assert Case(source, target, tokens(), 0).compare().cause.kind in ("weights-swapped", "weights-permuted")
+
+
+@pytest.mark.parametrize(
+    ("ddof", "axis", "at", "words"), [(1, -1, "normed", "the unbiased variance"), (0, 1, "shares", "over axis 1")]
+)
+def test_another_variance_or_another_axis_of_a_softmax(ddof, axis, at, words):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.LayerNorm(16), nn.Linear(16, 7), nn.Softmax(-1), nn.Linear(7, 3)).eval()
+    nn.init.normal_(model[0].bias)
+    x, weights = torch.randn(2, 7, 16).numpy(), {name: tensor.numpy() for name, tensor in model.state_dict().items()}
+    normed = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True, ddof=ddof) + 1e-5) + weights["0.bias"]
+    scores = normed @ weights["1.weight"].T + weights["1.bias"]
+    shares = np.exp(scores) / np.exp(scores).sum(axis, keepdims=True)
+    output = shares @ weights["3.weight"].T + weights["3.bias"]
+    np.savez("dump.npz", normed=normed, scores=scores, shares=shares, output=output)
+    report = porter.compare(model, "dump.npz", x)
+    assert report.first_divergence == at and words in report.cause.message

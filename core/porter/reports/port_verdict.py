@@ -54,9 +54,10 @@ def _what_ran(result: "Port") -> str:
         return f"your own class, {result._into}"
     if flavour.rewritten and not stock.patches and not stock.arguments:
         return f"{flavour.name}'s model as the plugin rewrote it"
-    if stock.needs_patch:
+    # Agreeing with the default class on the test inputs does not make the model that class.
+    if stock.patches:
         return f"the {flavour.name} class, with its {' and '.join(stock.patches)} patched by load()"
-    if stock.arguments and not stock.default_agrees:
+    if stock.arguments:
         return f"the {flavour.name} class, built with {_traits(stock.arguments)}"
     return f"the unmodified {flavour.name} class"
 

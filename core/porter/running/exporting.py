@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from porter.declare.probes import Tap
 from porter.support.arrays import Inputs, listed
+from porter.support.errors import PorterError
 
 OLDEST_OPSET, DEFAULT_OPSET = 7, 18
 BATCH, LENGTH = "batch", "length"
@@ -17,6 +18,10 @@ EMBEDDING = "sentence_embedding"
 AxisSizes = Mapping[str, int]
 #: A number for each fixed axis, and a name for each free one.
 DeclaredShape = list[int | str]
+
+
+class ExporterFailed(PorterError):
+    """The exporter raised an error. It may succeed with fewer free axes."""
 
 
 class AxisPlace(NamedTuple):

@@ -35,7 +35,7 @@ class Net(nn.Module):
         super().__init__()
         torch.manual_seed(0)
         self.step, self.conv, self.linear = step, nn.Conv2d(3, 4, 3, padding=1), nn.Linear(4, 3)
-        self.lstm = nn.LSTM(4, 4, batch_first=True)
+        self.lstm = nn.LSTM(4, 4, batch_first=True) if step is recurrent else None
         self.eval()
 
     def forward(self, x):
@@ -107,6 +107,33 @@ def test_an_axis_is_free_only_if_the_file_is_right_on_it(step, given, declared, 
     line = f"{Path(__file__).name}:{step.__code__.co_firstlineno + 1}: return"
     assert len(result.fixed) == sum(isinstance(size, int) for size in declared) - 1
     assert all(line in reason for reason in result.fixed.values()), result.fixed
+
+
+def test_an_axis_that_stops_the_exporter_is_fixed():
+    def looks_up_its_length(net, x):
+        return net.linear(x) * {6: 2}.get(x.shape[1], 3)
+
+    result = porter.onnx.export(Net(looks_up_its_length), SEQUENCES, "out.onnx")
+    assert result.passed and result.inputs == {"x": ["batch", 6, 4]} and ".get(x.shape[1]" in result.fixed["length"]
+    with pytest.raises(porter.PorterError, match="torch cannot export.*linalg_eig"):
+        porter.onnx.export(Net(lambda net, x: torch.linalg.eigvals(x[:, :4]).real), SEQUENCES, "other.onnx")
+
+
+def test_a_time_major_model_with_its_state():
+    torch.manual_seed(0)
+    model, x, state = nn.GRU(4, 5, 2).eval(), torch.randn(11, 3, 4), torch.randn(2, 3, 5)
+    result = porter.onnx.export(model, (torch.randn(7, 2, 4), torch.randn(2, 2, 5)), "out.onnx")
+    assert result.inputs == {"input": ["length", "batch", 4], "hx": [2, "batch", 5]}
+    assert error(model(x, state)[0].detach(), outputs_of({"input": x, "hx": state})["output_0"]) < 1e-5
+
+
+def test_a_first_axis_that_another_input_indexes():
+    class Graph(nn.Linear):
+        def forward(self, nodes, edges):
+            return super().forward(nodes[edges[0]] - nodes[edges[1]])
+
+    result = porter.onnx.export(Graph(4, 3), (SEQUENCES[0], torch.tensor([[0, 5, 3], [4, 1, 2]])), "out.onnx")
+    assert result.passed and isinstance(result.inputs["nodes"][0], str) and isinstance(result.inputs["edges"][1], str)
 
 
 def test_the_command_names_the_line_and_leaves_no_local_path_in_the_file():

@@ -210,7 +210,7 @@ class _Comparison:
             return None
         by_position = self._ours.result.reshape(self._samples, -1, *self._ours.result.shape[1:]).swapaxes(1, 2)
         usual = (by_position, by_position.swapaxes(0, 1))
-        if not is_mixed_up or any(self._agree(order.ravel(), fed.ravel()) for order in usual):
+        if not is_mixed_up or any(relative_error(order.ravel(), fed.ravel()) <= views.ROUNDING for order in usual):
             return None
         change = "Move the head axis behind the positions before you reshape."
         moves = [step for step in side.following(self._ours.mix) if step in side.steps and only_moves(step)]

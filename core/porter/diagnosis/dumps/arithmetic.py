@@ -16,6 +16,12 @@ from porter.running.trace import Call
 from porter.support.arrays import Array
 
 _LARGEST_EPSILON = 1e-2
+#: By whether the variance is unbiased, and whether epsilon is added after the root.
+_NORM_FORMS = {
+    (True, False): "takes the unbiased variance",
+    (False, True): "adds epsilon after the root",
+    (True, True): "takes the unbiased variance, and adds epsilon after the root",
+}
 _OVERFLOWS = "overflows there, as float16 does", "Compute that step in float32."
 
 
@@ -69,6 +75,39 @@ def _epsilon_in_constants(
         scaling: changed(lambda gain: gain * ratio),
         shifting: changed(lambda term: offset + (term - offset) * ratio),
     }
+
+
+def of_norm_forms(calls: Sequence[Call]) -> Iterator[Convention]:
+    for call in calls:
+        epsilon = call.arguments.get("eps", call.arguments.get("epsilon"))
+        if "layernorm" in plain_name(call.label) and isinstance(epsilon, float):
+            for (unbiased, after_root), runtime in _NORM_FORMS.items():
+                change = {call: partial(_with_other_spread, epsilon, unbiased, after_root)}
+                model = "divides by the root of the biased variance plus epsilon"
+                yield Convention("norm-form", model, runtime, "Normalise as the source does.", change)
+
+
+def _with_other_spread(
+    epsilon: float, unbiased: bool, after_root: bool, call: Call, inputs: list[Array], _: Read
+) -> list[Array]:
+    values, (normed, *others) = inputs[0], redone(call, inputs)
+    bias = redone(call, [np.zeros_like(values), *inputs[1:]])[0]
+    variance = values.var(-1, keepdims=True, ddof=int(unbiased))
+    spread = np.sqrt(variance) + epsilon if after_root else np.sqrt(variance + epsilon)
+    return [bias + (normed - bias) * np.sqrt(values.var(-1, keepdims=True) + epsilon) / spread, *others]
+
+
+def of_softmax_axes(calls: Sequence[Call]) -> Iterator[Convention]:
+    for call in calls:
+        if "softmax" not in plain_name(call.label):
+            continue
+        rank = call.outputs[0].ndim
+        for name, own in call.arguments.items():
+            if name not in ("dim", "axis") or not isinstance(own, int):
+                continue
+            for other in (axis for axis in range(rank) if axis != own % rank):
+                words = f"takes a softmax over axis {own % rank} of {rank}", f"takes it over axis {other}"
+                yield Convention("operation", *words, "Use the source's axis.", {call: with_arguments({name: other})})
 
 
 def of_activations(flow: Dataflow, calls: Sequence[Call]) -> Iterator[Convention]:

@@ -127,6 +127,8 @@ class _DumpSearch:
             return
         yield from heads.of_attention(flow, calls, _first_wrong_positions(first))
         yield from arithmetic.of_epsilons(calls)
+        yield from arithmetic.of_norm_forms(calls)
+        yield from arithmetic.of_softmax_axes(calls)
         yield from arithmetic.of_activations(flow, calls)
         yield from geometry.of_windows(calls)
         yield from geometry.of_inputs(calls)

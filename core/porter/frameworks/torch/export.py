@@ -12,6 +12,7 @@ import torch
 
 from porter.declare.probes import Tap
 from porter.frameworks.torch import decoding, guards, library, running, tapping
+from porter.running.calling import reporting_model_errors
 from porter.running.exporting import (
     BATCH,
     LENGTH,
@@ -20,6 +21,7 @@ from porter.running.exporting import (
     AxisSizes,
     Blueprint,
     DeclaredShape,
+    ExporterFailed,
     WrittenGraph,
     output_name,
 )
@@ -184,9 +186,9 @@ def _refusal(error: BaseException) -> PorterError:
             "Write that with torch.where or torch.cond."
         )
     reason = str(error).strip().partition("\n")[0][:_LONGEST_REASON]
-    return PorterError(
+    return ExporterFailed(
         f"torch cannot export the model ({type(error).__name__}: {reason}){where}\n"
-        "Write that step with other operations, or try another --opset."
+        "Write the operation in another way, or export the model's torch.jit.script."
     )
 
 
@@ -212,6 +214,22 @@ def _traced(flat: _Flat, output_names: Sequence[str], opset: int, path: Path) ->
     model, tensors = flat.model if flat.is_script else flat, tuple(flat.example.values())
     torch.onnx.export(model, tensors, str(path), dynamo=False, dynamic_axes=flat.axes, opset_version=opset, **names)
     return ir.load(path)
+
+
+def _graph(flat: _Flat, output_names: Sequence[str], opset: int, path: Path) -> ir.Model:
+    """The older exporter does not tell what it assumed, so the model is captured even where that one is used."""
+    if flat.is_script:
+        return _traced(flat, output_names, opset, path)
+    flat.first_call = _FirstCall()
+    # The newer exporter bakes the length into what follows a recurrent layer.
+    if opset >= _FIRST_DYNAMO_OPSET and not any(isinstance(part, torch.nn.RNNBase) for part in flat.modules()):
+        return _captured(flat, output_names, opset)
+    try:
+        _captured(flat, output_names, max(opset, _FIRST_DYNAMO_OPSET))
+    except Exception:
+        if not flat.first_call.outputs:
+            raise
+    return _traced(flat, output_names, opset, path)
 
 
 def _declare(model: ir.Model, flat: _Flat, symbols: Mapping[Any, str]) -> None:
@@ -264,22 +282,15 @@ def export(model: torch.nn.Module, blueprint: Blueprint, path: Path) -> WrittenG
     with running.quietly(), running.undisturbed(model), library.exportable(model):
         flat = _Flat(running.uncompiled(model), blueprint)
         flat.training = False
-        with running.undisturbed(model):
+        with running.undisturbed(model), reporting_model_errors("the model failed on the inputs to trace it on"):
             flat(*flat.example.values())
         output_names = list(flat.first_call.outputs)
         try:
-            if flat.is_script:
-                exported = _traced(flat, output_names, opset, path)
-            else:
-                flat.first_call = _FirstCall()
-                with log.listening():
-                    exported = _captured(flat, output_names, max(opset, _FIRST_DYNAMO_OPSET))
-            inputs = _shapes(exported.graph.inputs)
-            # Older opsets were captured too, since the exporter that traces does not tell what it assumed.
-            if opset < _FIRST_DYNAMO_OPSET and not flat.is_script:
-                exported = _traced(flat, output_names, opset, path)
+            with log.listening():
+                exported = _graph(flat, output_names, opset, path)
         except Exception as error:
             raise _refusal(flat.first_call.error or error) from None
+    inputs = _shapes(exported.graph.inputs)
     if exported.opset_imports[""] != opset:
         raise PorterError(f"torch cannot export this model at opset {opset}. Try --opset {_FIRST_DYNAMO_OPSET}.")
     symbols = flat.first_call.symbols(flat.axes)

@@ -105,7 +105,9 @@ def of(batch: Batch, space: InputSpace, *, takes_images: bool | None) -> ImageSi
     if declared is not None:
         sides = [[axis for axis in axes if axis < values.ndim] for values, axes in zip(arrays, declared, strict=True)]
         sides = [axes if values.ndim > 2 else [] for values, axes in zip(arrays, sides, strict=True)]
-        return ImageSizes(batch, [sides], is_declared=True, min_side=space.min_length) if any(sides) else None
+        # Without a window that slides over it, one free axis is the length of a batch of heads.
+        are_images = any(len(axes) > (takes_images is False) for axes in sides)
+        return ImageSizes(batch, [sides], is_declared=True, min_side=space.min_length) if are_images else None
     if not (min(first.shape[1], first.shape[-1]) <= 4 if takes_images is None else takes_images):
         return None
     guesses = [first.shape[2:], first.shape[1:-1]]

@@ -1,18 +1,21 @@
 """Find the axes that a model leaves free, by running it on other sizes."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from porter.declare.inputs.batch import Batch
+from porter.proof import views
 from porter.proof.hunt import values as hunted_values
 from porter.proof.hunt.anatomy import Anatomy, Meaning, with_arrays, with_samples
 from porter.proof.hunt.timeline import Timeline
 from porter.running.calling import CANNOT_RUN
 from porter.running.exporting import BATCH, LENGTH, AxisPlace, AxisSizes, FreeAxis
 from porter.running.runner import Runner
-from porter.support.arrays import listed, sample_count
+from porter.support.arrays import Array, listed, sample_count
+from porter.support.errors import PorterError
+from porter.verdict.measure import relative_error
 
 Places = tuple[AxisPlace, ...]
 
@@ -55,8 +58,8 @@ class Resizer:
     def usual_sizes(self) -> dict[str, int]:
         """The given sizes, with few samples. An exporter takes a size of one for a constant, so none is one."""
         sizes = self.sizes_of(self.given)
-        if BATCH in sizes:
-            sizes[BATCH] = min(sizes[BATCH], _FEW_SAMPLES)
+        if BATCH in sizes and self.axes[BATCH].other_size == _FEW_SAMPLES:
+            sizes[BATCH] = _FEW_SAMPLES
         return {name: self.axes[name].other_size if size == 1 else size for name, size in sizes.items()}
 
     def with_sizes(self, sizes: AxisSizes) -> Batch:
@@ -74,7 +77,7 @@ def free_axes(runner: Runner, given: Batch) -> list[FreeAxis]:
 class _AxisSearch:
     def __init__(self, runner: Runner, given: Batch) -> None:
         self._runner = runner
-        self._batch = given
+        self._given = self._batch = given
         self._anatomy = Anatomy(given)
         self._shapes = [values.shape for values in listed(given.inputs)]
         self._every = [AxisPlace(array, axis) for array, shape in enumerate(self._shapes) for axis in range(len(shape))]
@@ -84,10 +87,30 @@ class _AxisSearch:
     def _size(self, place: AxisPlace) -> int:
         return int(self._shapes[place.array][place.axis])
 
-    def _first_output(self, batch: Batch) -> tuple[int, ...]:
+    def _first_output(self, batch: Batch) -> Array:
         with self._runner.seeded():
             outputs = self._runner.checked_trace(batch.inputs, "model", inner=False).outputs
-        return next((call.outputs[0].shape for call in outputs.values()), ())
+        if not outputs:
+            raise PorterError("the model returns no tensor. Have it return one, or several in a tuple or a dict.")
+        return next(iter(outputs.values())).outputs[0]
+
+    def _holds_samples(self, places: Places) -> bool:
+        """Whether reversing the inputs along these axes only moves the values of the output."""
+        arrays = listed(self._given.inputs)
+        for array, axis in places:
+            arrays[array] = np.flip(arrays[array], axis).copy()
+        try:
+            both = [self._first_output(batch) for batch in (self._given, with_arrays(self._given, "", arrays))]
+        except CANNOT_RUN:
+            return False
+        return relative_error(*(np.sort(output, None) for output in both)) <= views.ROUNDING
+
+    def _has_time_first(self, groups: Iterable[Places]) -> bool:
+        by_start = {group[0]: group for group in groups}
+        first, second = by_start.get(AxisPlace(0, 0)), by_start.get(AxisPlace(0, 1))
+        if not first or not second or len(self._shapes[0]) > 3:
+            return False
+        return not self._holds_samples(first) and self._holds_samples(second)
 
     def _other_size(self, places: Places) -> int | None:
         """A size on which the model runs. It may need a multiple of some number, or have a largest size."""
@@ -100,7 +123,7 @@ class _AxisSearch:
 
     def _runs_on(self, batch: Batch) -> bool:
         try:
-            shape = self._first_output(batch)
+            shape = self._first_output(batch).shape
         except CANNOT_RUN:
             return False
         # `view(-1, 784)` runs on a larger image too, and makes several samples of it.
@@ -126,7 +149,7 @@ class _AxisSearch:
 
     def run(self) -> list[FreeAxis]:
         # This also reports a model that does not run on the given inputs.
-        shape = self._first_output(self._batch)
+        shape = self._first_output(self._batch).shape
         self._has_rows = bool(shape) and shape[:1] == self._shapes[0][:1]
         found: dict[Places, int] = {}
         for place in self._every:
@@ -141,19 +164,23 @@ class _AxisSearch:
                     break
         return [FreeAxis(name, group, found[group]) for group, name in zip(found, self._names(found), strict=True)]
 
-    def _names(self, groups: Iterable[Places]) -> Iterator[str]:
-        inputs = self._batch.inputs
-        labels = list(inputs) if isinstance(inputs, Mapping) else [f"input_{n}" for n in range(len(self._shapes))]
-        starts, used = [group[0] for group in groups], set()
+    def _labels(self) -> list[str]:
+        if isinstance(self._given.inputs, Mapping):
+            return [name.removesuffix("_input_ids") for name in self._given.inputs]
+        names = list(self._runner.input_names())
+        return names if len(names) >= len(self._shapes) else [f"input_{number}" for number in range(len(self._shapes))]
+
+    def _names(self, groups: Collection[Places]) -> Iterator[str]:
+        starts, labels, used = [group[0] for group in groups], self._labels(), set()
+        first, second = (LENGTH, BATCH) if self._has_time_first(groups) else (BATCH, LENGTH)
         for array, axis in starts:
             siblings = [other.axis for other in starts if other.array == array and other.axis]
             if axis == 0:
-                name = BATCH
+                name = first
             elif len(self._shapes[array]) > 3:
                 name = dict(zip(siblings, _SIDES.get(len(siblings), ()), strict=False)).get(axis, "size")
             else:
-                name = LENGTH if axis == siblings[0] else f"axis_{axis}"
-            label = labels[array].removesuffix("_input_ids")
-            choices = [name, f"{label}_{name}", f"{label}_axis_{axis}"]
+                name = second if axis == siblings[0] else f"axis_{axis}"
+            choices = [name, f"{labels[array]}_{name}", f"{labels[array]}_axis_{axis}"]
             used.add(name := next(choice for choice in choices if choice not in used))
             yield name

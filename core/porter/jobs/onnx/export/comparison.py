@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
 from porter.declare.inputs.batch import Batch, CallOrder
@@ -13,7 +14,7 @@ from porter.proof.contract import OutputPlace
 from porter.proof.hunt import values
 from porter.proof.hunt.lead import Lead
 from porter.proof.traced import KnownLayout, TracedComparison, TracedSource
-from porter.running.exporting import BATCH, PAST, AxisSizes, Guard, WrittenGraph
+from porter.running.exporting import BATCH, LENGTH, PAST, AxisSizes, Guard, WrittenGraph
 from porter.running.runner import Runner
 from porter.running.trace import Trace
 from porter.support.arrays import listed
@@ -166,6 +167,11 @@ class AxesComparison(FileComparison):
                     for name in sizes:
                         self._by_axis[name].append(lead)
 
+    @cached_property
+    def _has_attention(self) -> bool:
+        """A long input's positions then round in proportion to their number."""
+        return self.oracle.survey(self._resizer.with_sizes({})).positions > 0
+
     def leads(self, batch: Batch) -> Iterator[Lead]:
         yield from super().leads(batch)
         tried: dict[str, Lead] = {}
@@ -177,6 +183,8 @@ class AxesComparison(FileComparison):
                 lead = tried[str(far)] = self._lead(far)
                 taken = [batch for batch in lead.variants if self.oracle.runner.could_take(batch.inputs)]
                 lead.variants = list(map(self.with_samples_first, taken))
+                if LENGTH in far[0] and self._has_attention:
+                    lead.positions = dict.fromkeys(lead.variants, far[0][LENGTH])
                 yield lead
                 if self._graph.has_cache and lead.judged:
                     yield Lead(_TOPIC, [replace(lead.judged, order=CallOrder.STEPPED)], is_required=True)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -23,12 +24,13 @@ from porter.proof.hunt.anatomy import with_samples
 from porter.proof.hunt.budget import factor_for
 from porter.running.calling import RunFailed
 from porter.running.exporting import (
-    BATCH,
     DEFAULT_OPSET,
     OLDEST_OPSET,
     AxisSizes,
     Blueprint,
     DeclaredShape,
+    ExporterFailed,
+    FreeAxis,
     WrittenGraph,
 )
 from porter.running.runner import Runner
@@ -150,23 +152,46 @@ class _Export:
     def run(self, opset: int, budget: float) -> Exported:
         while True:
             progress.say("Exporting to ONNX")
-            resizer = self._resizer
-            blueprint = Blueprint(resizer.with_sizes({}).inputs, list(resizer.axes.values()), opset)
-            graph = self._model.export(blueprint, self._path)
-            wrong = {
-                name: self._blamed(graph, name, {name: resizer.axes[name].other_size}) for name in graph.constant_axes
-            }
+            try:
+                graph = self._written(self._resizer, opset)
+            except ExporterFailed as failure:
+                self._fix(self._axes_that_stop_the_exporter(failure, opset))
+                continue
+            axes = self._resizer.axes
+            wrong = {name: self._blamed(graph, name, {name: axes[name].other_size}) for name in graph.constant_axes}
             if not wrong:
                 report, wrong = self._proven(graph, budget)
             if not wrong:
                 return Exported(report, graph.inputs, graph.outputs, self._fixed)
             self._fix(wrong)
 
+    def _written(self, resizer: Resizer, opset: int) -> WrittenGraph:
+        blueprint = Blueprint(resizer.with_sizes({}).inputs, list(resizer.axes.values()), opset)
+        return self._model.export(blueprint, self._path)
+
+    def _axes_that_stop_the_exporter(self, failure: ExporterFailed, opset: int) -> dict[str, str]:
+        """Free the axes one by one. If the exporter fails with none free, the failure stands."""
+        given, axes = self._resizer.given, list(self._resizer.axes.values())
+
+        def can_export(free: list[FreeAxis]) -> bool:
+            with suppress(ExporterFailed):
+                return len(free) < len(axes) and bool(self._written(Resizer(given, free), opset))
+            return False
+
+        if not can_export([]):
+            raise failure
+        free: list[FreeAxis] = []
+        for axis in axes:
+            if can_export([*free, axis]):
+                free.append(axis)
+        reason = " ".join(str(failure).splitlines()[:-1])
+        return {axis.name: f"with that axis free, {reason}" for axis in axes if axis not in free}
+
     def _fix(self, reasons: Mapping[str, str]) -> None:
         given = self._resizer.given
         for name, reason in reasons.items():
             sizes = sorted({sizes[name] for sizes in self._given_sizes})
-            if len(sizes) > 1 and name != BATCH:
+            if len(sizes) > 1 and self._resizer.axes[name].places[0].axis:
                 raise PorterError(
                     f"the file cannot keep the {name} free, since {reason}\nYour inputs have {sizes[0]} to {sizes[-1]} "
                     "there. Give inputs of the one size that the file is to take, or change that line."
