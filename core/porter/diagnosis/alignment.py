@@ -11,7 +11,7 @@ import numpy as np
 from porter.proof import views
 from porter.running.operations import plain_name
 from porter.running.trace import Call, Trace
-from porter.support.arrays import Array
+from porter.support.arrays import MASKED, Array
 
 _SYNONYMS = {
     "add": "biasadd",
@@ -30,7 +30,6 @@ _SYNONYMS = {
 }
 _SHOWN = 3
 _UNNAMED = re.compile(r"\d+|self|other|exponent")
-_MASKED = -9e3
 # Operations that only change how values are stored.
 _SILENT = ("clone", "expand", "broadcastto", "alias", "detach", "identity", "update", "contiguous")
 
@@ -158,9 +157,9 @@ def hide_masked(trace: Trace) -> None:
     """Set a mask's huge negative values to -inf in place, so that they neither hide the scores nor differ."""
     for call in trace.calls:
         for values in call.outputs:
-            if values.dtype.kind == "f" and values.size and values.min() < _MASKED:
-                masked = values < _MASKED
-                if np.abs(values[~masked]).max(initial=0) < -_MASKED / 10:
+            if values.dtype.kind == "f" and values.size and values.min() < MASKED:
+                masked = values < MASKED
+                if np.abs(values[~masked]).max(initial=0) < -MASKED / 10:
                     values[masked] = -np.inf
 
 

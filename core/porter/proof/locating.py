@@ -9,7 +9,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from porter.support.arrays import Array, Shape
+from porter.support.arrays import MASKED, Array, Shape
 
 Name = TypeVar("Name", bound=Hashable)
 #: An order of the axes that are longer than 1.
@@ -18,8 +18,6 @@ Order = tuple[int, ...]
 _SAMPLES = 384
 # So many of the nearest are measured again exactly, since a product of float32 matrices cannot rank them.
 _NEAREST = 64
-# Masks add -1e4 or less, and runtimes differ in how much less.
-_MASKED = -9e3
 _LEAST_LIKENESS = 0.4
 
 
@@ -55,7 +53,7 @@ def _sketch(values: Array, order: Order) -> Array:
     """Square roots keep a few huge values, as language models have, from deciding alone."""
     values = values.reshape(_squeezed(values.shape))
     sample = np.atleast_1d(values[_sampled_places(values.shape, order)] if order else values).real.astype(np.float64)
-    sample[~(np.isfinite(sample) & (sample > _MASKED))] = 0
+    sample[~(np.isfinite(sample) & (sample > MASKED))] = 0
     return np.asarray(np.sign(sample) * np.sqrt(np.minimum(np.abs(sample), 1e30)), np.float32)
 
 

@@ -10,6 +10,8 @@ Array = NDArray[Any]
 Shape = tuple[int, ...]
 Inputs = Array | tuple[Array, ...] | Mapping[str, Array]
 
+#: A mask that is added to scores hides with a value below this. Runtimes differ in how far below.
+MASKED = -9e3
 _BAND = 32
 
 

@@ -306,3 +306,13 @@ def test_no_conformance_case_is_wrong():
     outcomes = {name: outcome for name, _, outcome, _ in onnx_conformance.results()}
     assert [name for name in outcomes if outcomes[name] == "wrong"] == []
     assert list(outcomes.values()).count("right") > 1605
+
+
+def test_other_external_weights_do_not_replace_a_translation():
+    torch.onnx.export(nn.Linear(32, 32), (torch.zeros(2, 32),), "model.onnx", dynamo=False)
+    onnx.save(onnx.load("model.onnx"), "model.onnx", save_as_external_data=True, location="weights")
+    for _ in range(2):
+        porter.translate("model.onnx", "out.pt", verify=False)
+    Path("weights").write_bytes(bytes(Path("weights").stat().st_size))
+    with pytest.raises(porter.PorterError, match="--force"):
+        porter.translate("model.onnx", "out.pt", verify=False)

@@ -1,5 +1,6 @@
 """What a translation writes, and what it gives back."""
 
+import glob
 import json
 import re
 from collections.abc import Iterator, Mapping
@@ -10,7 +11,9 @@ from typing import Any
 
 from porter.catalogue import files
 from porter.catalogue.registry import Registry
+from porter.formats import onnx_locations
 from porter.formats.checkpoint import Checkpoint, Tensor
+from porter.formats.faults import reading
 from porter.jobs.delivery import ModelOutput, Outcome
 from porter.jobs.translate.draft import Draft
 from porter.jobs.translate.request import TranslateRequest, paths_among
@@ -74,12 +77,26 @@ def write_weights(registry: Registry, draft: Draft, path: Path) -> None:
 
 
 def _source_hash(request: TranslateRequest) -> str:
-    """The hash is empty for a model that is neither a file nor a SavedModel."""
-    found: list[Path] = []
-    for path in paths_among(request.source, request.opening.weights):
-        found += [path] if path.is_file() else sorted([*path.glob("saved_model.*"), *path.glob("variables/*")])
+    """The hash is empty for a model that is in no file."""
+    found = [file for path in paths_among(request.source, request.opening.weights) for file in _files_of(path)]
     hashes = [hashing.of_file(file) for file in found if file.is_file()]
     return hashing.of_json(hashes) if hashes else ""
+
+
+def _files_of(path: Path) -> list[Path]:
+    """Two models may differ only in the files that hold their weights."""
+    if not path.is_file():
+        parts = path.parent.glob(f"{glob.escape(path.name)}.data-*")
+        return sorted([*path.glob("saved_model.*"), *path.glob("variables/*"), *parts])
+    if path.suffix.lower() != ".onnx":
+        return [path]
+    with reading(path):
+        return [path, *(path.parent / name for name in sorted(onnx_locations.locations(path)) if _is_beside(name))]
+
+
+def _is_beside(location: str) -> bool:
+    """The reader refuses any other place."""
+    return not Path(location).is_absolute() and ".." not in Path(location).parts
 
 
 def plan(draft: Draft) -> Iterator[PlanStep]:

@@ -10,10 +10,8 @@ import numpy as np
 
 from porter.declare.inputs.batch import Batch
 from porter.running.survey import Survey, input_key
-from porter.support.arrays import Array, each, is_pixels, listed, sample_count
+from porter.support.arrays import MASKED, Array, each, is_pixels, listed, sample_count
 
-# A mask that is added to the scores hides with a value below this.
-_HIDING = -9e3
 # A larger table holds words, some of which have a meaning of their own.
 _FEW_ROWS = 16
 _NEARLY_WHITE = 0.8
@@ -113,7 +111,7 @@ def _field(values: Array, name: str, arrays: Sequence[Array], surveys: Sequence[
         values.dtype.kind == "f"
         and not is_binary(values)
         and not are_shares(values)
-        and not values.min() < _HIDING * 1e4
+        and not values.min() < MASKED * 1e4
     ):
         return Field(Meaning.SIGNAL)
     if are_integers and values.ndim == 1 and not is_first and _are_lengths(values, arrays[0]):
@@ -134,7 +132,7 @@ def are_shares(values: Array) -> bool:
 
 def _mask(values: Array, name: str) -> Field | None:
     lowest = float(values.min())
-    if lowest < _HIDING and ((values == 0) | (values == lowest)).all():
+    if lowest < MASKED and ((values == 0) | (values == lowest)).all():
         return Field(Meaning.MASK, shown=0, hidden=lowest)
     if not is_binary(values):
         return None

@@ -10,17 +10,16 @@ from porter.proof.dumps.replay import Dataflow, Point, points_of, redone
 from porter.proof.lossy.ranges import Bounds
 from porter.running.calling import CANNOT_RUN
 from porter.running.trace import Call, Trace
-from porter.support.arrays import Array
+from porter.support.arrays import MASKED, Array
 from porter.verdict.loss import LayerLoss
 from porter.verdict.measure import relative_error
 
-_MASKED = -9e3
 _GLANCE = 16
 
 
 def _error(exact: Array, rounded: Array, bounds: Bounds) -> float:
     """A mask's -3e38 becomes -inf or -65504, which is no loss."""
-    shown = ~((exact < _MASKED) & (rounded < _MASKED) & ~np.isclose(exact, rounded, 0.5))
+    shown = ~((exact < MASKED) & (rounded < MASKED) & ~np.isclose(exact, rounded, 0.5))
     return relative_error(np.clip(exact[shown], *bounds), rounded[shown]) if exact[shown].any() else 0.0
 
 

@@ -11,14 +11,12 @@ import numpy as np
 
 from porter.proof.lossy.originals import Original, Originals
 from porter.running.rounding import Expansion, RoundedWeight
-from porter.support.arrays import Array
+from porter.support.arrays import MASKED, Array
 from porter.verdict.measure import relative_error
 from porter.verdict.standard import Standard
 
 # A tensor of which this share is in place has no other layout or scale: the rest of it is wrong.
 _MOSTLY = 0.9
-# Masks hold this much or more, whatever a converter has clipped them to.
-_HUGE = 9e3
 
 
 @dataclass(frozen=True)
@@ -52,7 +50,7 @@ def restore(expansion: Expansion, originals: Originals, standard: Standard) -> l
 
 def _is_plain(values: Array) -> bool:
     """Whether the values are such as 1, 6, 0.125 or a mask's, which were very likely not rounded."""
-    mantissas, _ = np.frexp(np.where(np.abs(values) < _HUGE, values, 0))
+    mantissas, _ = np.frexp(np.where(np.abs(values) < -MASKED, values, 0))
     return bool(((16 * mantissas == np.rint(16 * mantissas)) | (values == np.rint(values))).all())
 
 
