@@ -72,8 +72,11 @@ class Part:
         values = dict(zip(self.inputs, inputs, strict=True))
         for equation in self.equations:
             operands = [literal(x.val) if isinstance(x, core.Literal) else values[x] for x in equation.invars]
+            bound = equation.primitive.get_bind_params(equation.params)
+            # Before JAX 0.10, the functions that a primitive calls came first, and apart from its parameters.
+            functions, parameters = bound if isinstance(bound, tuple) else ((), bound)
             with equation.ctx.manager:
-                results = equation.primitive.bind(*operands, **equation.primitive.get_bind_params(equation.params))
+                results = equation.primitive.bind(*functions, *operands, **parameters)
             values.update(
                 zip(equation.outvars, results if equation.primitive.multiple_results else [results], strict=True)
             )

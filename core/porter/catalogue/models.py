@@ -165,7 +165,7 @@ def _located(registry: Registry, name: str) -> tuple[Path, Framework | None]:
         if framework := framework_that_opens(registry, candidate):
             return candidate, framework
     raise WrongCommand(
-        f"porter reads only weights from {name} ({checkpoint.format}), and needs a model that it can run. "
+        f"porter reads only weights from {name} ({checkpoint.format}), and needs a model that it can run.\n"
         "Name a function that builds the model, as MODULE:FACTORY, or a Keras architecture with --weights. "
         "A dump of activations must be an .npz, a .safetensors or a folder of .npy files."
     )

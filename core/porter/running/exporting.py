@@ -79,6 +79,8 @@ class WrittenGraph:
     #: The axes that were to be free, and that the exporter made constant.
     constant_axes: Sequence[str] = ()
     guards: Sequence[Guard] = ()
+    #: From a worker, in place of the guards: the axes that those bind.
+    doubtful_axes: Sequence[str] = ()
     #: The model's line for each node, where it is known.
     lines: Mapping[str, str] = field(default_factory=dict)
     notes: Sequence[str] = ()

@@ -54,9 +54,9 @@ class Runners:
         return outputs
 
     def export(self, name: str, blueprint: Blueprint, path: Path) -> WrittenGraph:
-        """The guards are the framework's own objects and stay here, so the axes that they bind count as constant."""
+        """The guards are the framework's own objects and stay here, so only the axes that they bind are told."""
         graph = self.runners[name].export(blueprint, path)
-        return replace(graph, guards=(), constant_axes=[*graph.constant_axes, *graph.bound_axes(blueprint)])
+        return replace(graph, guards=(), doubtful_axes=list(graph.bound_axes(blueprint)))
 
 
 class RemoteRunner(Runner):

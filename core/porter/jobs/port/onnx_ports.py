@@ -57,17 +57,20 @@ def export(model: Model, source: Source, checkpoint: Checkpoint, path: Path, ops
         if source.sentence_folder:
             runner.embed_sentences(source.sentence_folder)
             taps.append(Tap(EMBEDDING, EMBEDDING, output=EMBEDDING))
-        inputs = hosted.fed(next(cases.for_flavour(model, None)))
+        inputs, *others = map(hosted.fed, cases.for_flavour(model, None))
         given = Batch("", runner.completed_inputs(inputs))
         progress.say("Exporting to ONNX")
         axes = free_axes(runner, given)
+        # The port's proof tries other sizes on the axes that the plugin's cases vary.
+        varied = {axis.name for axis in axes for other in others if axis.size_in(other) != axis.size_in(inputs)}
         while True:
             example = Resizer(given, axes).with_sizes({}).inputs
             name, note = model.input_kind.only_name(), checkpoint.metadata["porter"]
             graph = runner.export(Blueprint(example, axes, opset or DEFAULT_OPSET, taps, name, note), path)
-            if not graph.constant_axes:
+            fixed = {*graph.constant_axes, *(set(graph.doubtful_axes) - varied)}
+            if not fixed:
                 return
-            axes = [axis for axis in axes if axis.name not in graph.constant_axes]
+            axes = [axis for axis in axes if axis.name not in fixed]
 
 
 def check_embedding(tally: Tally, source: Source, path: Path, tolerance: float | None) -> None:

@@ -23,7 +23,7 @@ from porter.support import progress, reads
 from porter.support.errors import PorterError, WrongCommand, some, typed
 
 
-def no_match(registry: Registry, checkpoint: Checkpoint, label: str) -> WrongCommand:
+def no_match(registry: Registry, checkpoint: Checkpoint, label: str) -> PorterError:
     checkpoint = checkpoint.dequantized()
     every = identifying.likenesses(registry, checkpoint, thorough=True)
     lines = [f"{label} matches no installed architecture"]
@@ -31,6 +31,10 @@ def no_match(registry: Registry, checkpoint: Checkpoint, label: str) -> WrongCom
         lines += _why_not(nearest, checkpoint)
     else:
         lines.append("  nearest  none: it shares no tensor's name with any")
+    path = Path(label) if Path(label).exists() else checkpoint.path
+    if any(framework.family and framework.holds_model(path) for framework in registry.frameworks.values()):
+        lines.append(f"Write it as a PyTorch class with: {typed('translate', label, '-o', 'model.pt')}")
+        return PorterError("\n".join(lines))
     lines.append("Without a plugin, `porter translate` takes a saved model, and `porter match` two models in code.")
     return WrongCommand("\n".join(lines))
 
