@@ -152,7 +152,7 @@ def test_an_onnx_decoder_as_the_source():
     source = tiny_llama()
     case = dump(source, llama, tokens(), "dump.npz", wrong_at="q_turned-0", base=5e5)
     case.source = "source.onnx"
-    torch.onnx.export(Logits(source).eval(), (torch.as_tensor(tokens()),), case.source, verbose=False)
+    torch.onnx.export(Logits(source).eval(), (torch.as_tensor(tokens()),), case.source, dynamo=True, verbose=False)
     fails(case, {"q_turned-0"}, {"positions"})
 
 

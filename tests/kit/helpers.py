@@ -1,5 +1,6 @@
 """Run the real command, as a user would."""
 
+import importlib.metadata
 import json
 import os
 import subprocess
@@ -9,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pytest
+from packaging.version import Version
 
 TESTS = Path(__file__).parents[1]
 DATA = TESTS / "data"
@@ -69,3 +72,10 @@ def shuffled(values, seed=0):
 
 def files_here():
     return sorted(path.name for path in Path().iterdir())
+
+
+def is_older(package, version):
+    return Version(importlib.metadata.version(package)) < Version(version)
+
+
+NEEDS_NEW_KERAS = pytest.mark.skipif(is_older("keras", "3.16"), reason="older versions cannot build or trace its model")

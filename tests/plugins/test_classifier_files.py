@@ -59,7 +59,7 @@ def test_every_way_that_keras_saves(upstream, tmp_path, version, source, builder
     same_bits(ported(name, tmp_path / "notop.weights.h5")[0], headless(expected))
     for path in tmp_path.glob("tuned*"):
         with pytest.raises(porter.PorterError, match=r"(?s)mine/kernel.*--option leave"):
-            ported(name, path)
+            porter.port(name, path, to="slim", verify=False)
         same_bits(ported(name, path, leave="mine/*")[0], headless(expected))
     assert run("port", name, tmp_path / "tuned.keras", "--option", "leave=*", "--json").json["passed"]
 

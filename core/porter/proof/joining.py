@@ -136,7 +136,9 @@ def joined(trace: Trace, cuts: Cuts, other: Trace) -> Trace:
         call.parents = [parent for parent in dict.fromkeys(parents) if parent is not call]
         if call in steps_of:
             call.inputs = _joined_inputs(call, steps_of[call], shapes)
-    return replace(trace, calls=_in_order(calls), unjoined=trace)
+    # Outputs without names are paired by their order, so they keep it.
+    inner = [call for call in _in_order(calls) if call.kind != "output"]
+    return replace(trace, calls=inner + [call for call in calls if call.kind == "output"], unjoined=trace)
 
 
 def _joined_inputs(call: Call, steps: Steps, shapes: Collection[Shape]) -> list[Array]:

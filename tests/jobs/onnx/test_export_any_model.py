@@ -15,7 +15,7 @@ import transformers
 from torch import nn
 
 import porter
-from helpers import error, files_here, run
+from helpers import error, files_here, is_older, run
 from porter.frameworks.torch import export as exporter
 from text_kit import LINES, padded, saved, tokenizer
 
@@ -106,7 +106,9 @@ def test_an_axis_is_free_only_if_the_file_is_right_on_it(step, given, declared, 
     assert error(net(x).detach(), outputs_of({"x": x})["output"]) < 1e-5
     line = f"{Path(__file__).name}:{step.__code__.co_firstlineno + 1}: return"
     assert len(result.fixed) == sum(isinstance(size, int) for size in declared) - 1
-    assert all(line in reason for reason in result.fixed.values()), result.fixed
+    # Older versions take it for granted that no size is 1, and note no condition.
+    if step is not differs_for_one_sample or not is_older("torch", "2.8"):
+        assert all(line in reason for reason in result.fixed.values()), result.fixed
 
 
 def test_an_axis_that_stops_the_exporter_is_fixed():

@@ -127,7 +127,7 @@ def test_a_padding_that_a_saved_model_does_not_state_is_tried_at_odd_sizes():
 def test_a_saved_model_of_one_size_is_checked_at_that_size():
     model = calibrated(shaken(backbone(keras, pooling="avg")), IMAGES)
     model.export("exported")
-    assert "checked against the file's own model" in porter.port("mobilenet_v2", "exported").report.oracle
+    assert "agrees with the file's own model" in porter.port("mobilenet_v2", "exported").report.oracle
 
 
 def test_the_command_for_a_lambda_keeps_the_backbone():

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from helpers import is_older
 from translations.cases import CASES, fault
 
 ONCE_FAILED = (
@@ -21,4 +22,6 @@ ONCE_FAILED = (
     "name", [pytest.param(name, marks=[] if name in ONCE_FAILED else pytest.mark.nightly) for name in CASES]
 )
 def test_a_case(name):
+    if name == "k3_keras_tabular_with_named_inputs" and is_older("keras", "3.16"):
+        pytest.skip("older versions cannot run its model")
     assert fault(name, Path.cwd()) == ""

@@ -10,6 +10,7 @@ import tensorflow as tf
 import tf_keras
 import torch
 
+from helpers import NEEDS_NEW_KERAS, is_older
 from translation_kit import Translated, assert_close, chain, check, first, normal, shaken
 
 LIBRARIES = pytest.mark.parametrize("k", [tf_keras, keras], ids=["keras2", "keras3"])
@@ -177,6 +178,8 @@ FOR_FRAMES = {
 @LIBRARIES
 @pytest.mark.parametrize("name", CHAINS)
 def test_a_chain_of_layers(k, name):
+    if name == "transposed" and is_older("keras", "3.16"):
+        pytest.skip("older versions refuse an output_padding of 0")
     shape, layers = CHAINS[name](k.layers)
     translated = check(chain(k, shape, *layers))
     assert any("gradients of" in note for note in translated.result.report.notes)
@@ -251,7 +254,7 @@ def test_merges(k):
     )
 
 
-@pytest.mark.parametrize("k", [pytest.param(tf_keras, marks=pytest.mark.nightly), keras], ids=["keras2", "keras3"])
+@LIBRARIES
 def test_masks_reach_every_layer_that_takes_one(k):
     n, ids = k.layers, k.Input((None,), dtype="int32")
     x = n.Embedding(11, 4, mask_zero=True)(ids)
@@ -293,7 +296,9 @@ def test_a_stateful_layer_goes_on_where_it_stopped(k):
     translated = Translated(model)
     for seed in range(3):
         assert_close(translated(normal(2, 3, 2, seed=seed)), model(normal(2, 3, 2, seed=seed)))
-    torch.export.export(translated.model, (torch.ones(2, 3, 2),))
+    # Older versions give an exported LSTM's state one axis too many.
+    if not is_older("torch", "2.8"):
+        torch.export.export(translated.model, (torch.ones(2, 3, 2),))
 
 
 @LIBRARIES
@@ -352,6 +357,7 @@ def test_a_subclassed_model_with_a_tied_head(k):
     assert sum(weight.numel() for weight in translated.model.parameters()) == model.count_params()
 
 
+@NEEDS_NEW_KERAS
 @LIBRARIES
 def test_a_crop_enlarges_an_image_that_is_too_small(k):
     model = chain(k, ANY_IMAGE, k.layers.Conv2D(4, 1), k.layers.GroupNormalization(2), k.layers.CenterCrop(24, 20))

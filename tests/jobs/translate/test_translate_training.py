@@ -8,6 +8,7 @@ import tf_keras
 import torch
 
 import porter
+from helpers import NEEDS_NEW_KERAS
 from translation_kit import Translated, assert_close, chain, first, normal, shaken
 
 LIBRARIES = pytest.mark.parametrize("k", [tf_keras, keras], ids=["keras2", "keras3"])
@@ -100,6 +101,7 @@ def test_what_does_not_carry_over_is_listed(k):
     assert set(dropped.sum((1, 2, 3)).tolist()) == {0, 48}
 
 
+@NEEDS_NEW_KERAS
 def test_a_path_that_only_training_takes_is_listed():
     k = keras
 

@@ -15,7 +15,7 @@ import tf_keras
 import torch
 
 import porter
-from helpers import run
+from helpers import NEEDS_NEW_KERAS, run
 from porter.frameworks.keras.lowering import stock_layers
 from porter.jobs.translate.identifiers import MODULE_ATTRIBUTES
 from porter.network.operators.layers import Window
@@ -68,6 +68,7 @@ def test_theano_flipped_no_locally_connected_layer():
     check(model, source=stamped(model, "2.2.4", "theano"))
 
 
+@NEEDS_NEW_KERAS
 def test_a_setting_that_no_translator_reads_is_not_passed_over(monkeypatch):
     x = keras.Input((5, 8))
     check(keras.Model(x, keras.layers.MultiHeadAttention(2, 4, use_gate=True)(x, x)))

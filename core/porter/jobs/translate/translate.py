@@ -22,7 +22,7 @@ from porter.jobs.translate.translators import Translators
 from porter.mapping import names
 from porter.network import finder
 from porter.network.reading import Reading
-from porter.network.steps import Step
+from porter.network.steps import Network, Step
 from porter.proof.hunt.budget import factor_for
 from porter.running.calling import RunFailed
 from porter.running.runner import Runner
@@ -197,14 +197,22 @@ class _TranslateJob:
                 if not reading.frees_batch:
                     yield reading
                 continue
-            if self._request.rewrite:
-                network = self._request.rewrite(network)
             written: list[list[object]] = []
             for formulas in finder.Formulas:
                 found = finder.with_layers(network, formulas)
                 if (kinds := [step.kind for step in found.every_step()]) not in written:
                     written.append([*kinds])
-                    yield replace(reading, network=found)
+                    if rewritten := self._rewritten(found, is_fallback=len(written) > 1):
+                        yield replace(reading, network=rewritten)
+
+    def _rewritten(self, network: Network, *, is_fallback: bool) -> Network | None:
+        """A plainer reading may have lost the layers that the rewrite looks for. The earlier verdict then stands."""
+        try:
+            return self._request.rewrite(network) if self._request.rewrite else network
+        except PorterError:
+            if is_fallback:
+                return None
+            raise
 
     def _example(self) -> Mapping[str, Array] | Sequence[Array] | None:
         if self._request.inputs is not None:
