@@ -62,6 +62,10 @@ def differs_when_huge(net, x):
     return net.conv(x) * (2 if x.shape[2] > 50_000 else 1)
 
 
+def leaves_torch_when_huge(net, x):
+    return net.conv(torch.from_numpy(2 * x.numpy()) if x.shape[2] > 50_000 else x)
+
+
 def differs_for_one_sample(net, x):
     return net.conv(x) * (2 if x.shape[0] == 1 else 1)
 
@@ -91,6 +95,7 @@ def branches_to_no_effect(net, x):
         (counts_pixels, IMAGE, ["batch", 3, 16, 16], (5, 3, 16, 16)),
         (differs_when_tall, IMAGE, ["batch", 3, 16, "width"], (2, 3, 16, 400)),
         (differs_when_huge, IMAGE, ["batch", 3, 16, "width"], (2, 3, 16, 9)),
+        (leaves_torch_when_huge, IMAGE, ["batch", 3, 16, "width"], (2, 3, 16, 9)),
         (differs_for_one_sample, IMAGE, [1, 3, "height", "width"], (1, 3, 7, 9)),
         (pads_odd_widths, IMAGE, ["batch", 3, "height", 16], (2, 3, 7, 16)),
         (works_in_chunks, SEQUENCES, ["batch", 6, 4], (7, 6, 4)),

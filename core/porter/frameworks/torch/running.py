@@ -2,6 +2,7 @@
 
 import io
 import logging
+import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,6 +19,8 @@ from porter.running.runner import LowRank, Weights
 from porter.support.arrays import Array, Inputs, listed, needs_float64
 
 Tensors: TypeAlias = dict[str, torch.Tensor] | tuple[torch.Tensor, ...]
+
+_OF_FAKE_TENSORS = re.compile(r"(?i)fake|meta|subclass|numpy|data.dependent|storage")
 
 
 def state_of(module: nn.Module, prefix: str = "") -> dict[str, torch.Tensor]:
@@ -66,7 +69,7 @@ def could_take(model: nn.Module, inputs: Inputs) -> bool:
         with quietly(), undisturbed(model), FakeTensorMode(allow_non_fake_inputs=True):
             call(model, tensors)
     except Exception as error:
-        return type(error).__module__.startswith("torch")
+        return type(error).__module__.startswith("torch") or bool(_OF_FAKE_TENSORS.search(str(error)))
     return True
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from porter.declare.inputs.batch import Batch, CallOrder
 from porter.declare.inputs.space import InputSpace
-from porter.jobs.onnx.export.axes import Resizer
+from porter.jobs.onnx.export.axes import Resizer, in_words
 from porter.proof.comparison import Batches, Look
 from porter.proof.contract import OutputPlace
 from porter.proof.hunt import values
@@ -89,7 +89,9 @@ class AxesComparison(FileComparison):
         self._usual = resizer.usual_sizes
         self._by_axis: dict[str, list[Lead]] = {name: [] for name in self._usual}
         self._breaches = [(guard, sizes) for guard in graph.guards for sizes in self._breaking(guard)]
-        self._far_leads: dict[Guard, Lead] = {}
+        self._tried_far: set[Guard] = set()
+        #: The far sizes that the model refused to run on.
+        self._rejected: list[AxisSizes] = []
 
     def _breaking(self, guard: Guard) -> Iterator[Sequence[AxisSizes]]:
         """For each way of resizing the guard's axes, the nearest sizes at which it does not hold."""
@@ -98,10 +100,8 @@ class AxesComparison(FileComparison):
         for names in dict.fromkeys([*((name,) for name in sorted(guard.axes)), tuple(sorted(guard.axes))]):
             usual = self._usual[names[0]]
             candidates = self._candidates(usual, guard.numbers)
-            larger, smaller = (
-                [size for size in candidates if size > usual],
-                [size for size in candidates if size < usual],
-            )
+            larger = [size for size in candidates if size > usual]
+            smaller = [size for size in candidates if size < usual]
             for sizes in (larger, smaller[::-1]):
                 options = (dict.fromkeys(names, size) for size in sizes)
                 broken = [
@@ -121,14 +121,19 @@ class AxesComparison(FileComparison):
         at_numbers = [size for number in numbers for size in (number - 1, number, number + 1, 2 * number)]
         # A model that takes only multiples of some number needs round sizes.
         rounded = [size + -size % usual for size in at_numbers]
-        powers = [2**power for power in range(21)]
+        powers = [base * 2**power for base in (1, usual) for power in range(21)]
         return sorted({size for size in [*nearby, *multiples, *at_numbers, *rounded, *powers, 3] if size > 0})
 
     def _is_real(self, sizes: AxisSizes) -> bool:
         growth = math.prod(size / self._usual[name] for name, size in sizes.items())
-        return (
-            growth * max(array[:1].size for array in listed(self._resizer.given.inputs) if array.ndim) <= _MOST_VALUES
-        )
+        sample = max(array[:1].size for array in listed(self._resizer.given.inputs) if array.ndim)
+        return growth * sample <= _MOST_VALUES
+
+    def _few(self, options: Sequence[AxisSizes]) -> list[AxisSizes]:
+        """The first options, and a whole multiple of the usual sizes for a model that takes no others."""
+        first = list(options[:_MOST_VARIANTS])
+        whole = [sizes for sizes in options if all(size % self._usual[name] == 0 for name, size in sizes.items())]
+        return first + [sizes for sizes in whole[:1] if sizes not in first]
 
     def _is_near(self, sizes: AxisSizes) -> bool:
         return math.prod(size / self._usual[name] for name, size in sizes.items()) <= _NEAR
@@ -139,14 +144,12 @@ class AxesComparison(FileComparison):
 
     def _near_options(self) -> Iterator[Sequence[AxisSizes]]:
         for name, usual in self._usual.items():
-            smaller = (1,) if name == BATCH else (usual // 8, usual // 4, usual // 2)
-            for sizes in ((usual + 1, 2 * usual, self._resizer.axes[name].other_size), smaller):
+            smaller = (usual // 8, usual // 4, usual // 2)
+            smaller_first = (1, *smaller) if name in (BATCH, LENGTH) else smaller
+            for sizes in ((usual + 1, 2 * usual, self._resizer.axes[name].other_size), smaller_first):
                 yield [{name: size} for size in dict.fromkeys(sizes) if size not in (0, usual)]
         for _, options in self._breaches:
-            near = list(filter(self._is_near, options))
-            # Whole multiples come last, for a model that takes no others.
-            whole = [sizes for sizes in near if all(size % self._usual[name] == 0 for name, size in sizes.items())]
-            yield near[:_MOST_VARIANTS] + [sizes for sizes in whole[:1] if sizes not in near[:_MOST_VARIANTS]]
+            yield self._few(list(filter(self._is_near, options)))
 
     def required_leads(self, batch: Batch) -> Iterator[Lead]:
         if self._graph.has_cache:
@@ -176,35 +179,34 @@ class AxesComparison(FileComparison):
         yield from super().leads(batch)
         tried: dict[str, Lead] = {}
         for guard, options in self._breaches:
-            far = [sizes for sizes in options[:_MOST_VARIANTS] if max(sizes.values()) <= _LONGEST_TRIED]
+            far = [sizes for sizes in self._few(options) if max(sizes.values()) <= _LONGEST_TRIED]
             if self._is_near(options[0]) or not far:
                 continue
             if str(far) not in tried:
                 lead = tried[str(far)] = self._lead(far)
-                taken = [batch for batch in lead.variants if self.oracle.runner.could_take(batch.inputs)]
-                lead.variants = list(map(self.with_samples_first, taken))
+                lead.variants = list(map(self.with_samples_first, lead.variants))
                 if LENGTH in far[0] and self._has_attention:
                     lead.positions = dict.fromkeys(lead.variants, far[0][LENGTH])
                 yield lead
                 if self._graph.has_cache and lead.judged:
                     yield Lead(_TOPIC, [replace(lead.judged, order=CallOrder.STEPPED)], is_required=True)
-            self._far_leads.setdefault(guard, tried[str(far)])
+            if tried[str(far)].judged:
+                self._tried_far.add(guard)
+            rejected = {batch.case for batch in tried[str(far)].rejected_by_source}
+            self._rejected += [sizes for sizes in far if in_words(sizes) in rejected]
 
     def unproven_axes(self) -> list[str]:
         """The axes that could not be judged at any other size."""
         return [name for name, leads in self._by_axis.items() if not leads]
 
     def untried(self) -> Iterator[Untried]:
-        settled = {
-            guard
-            for guard, lead in self._far_leads.items()
-            if lead.judged or not lead.variants or lead.variants[-1] in lead.rejected_by_source
-        }
-        settled |= {guard for guard, options in self._breaches if self._is_near(options[0])}
-        for guard, (sizes, *_) in self._breaches:
-            if guard not in settled:
-                settled.add(guard)
+        settled = self._tried_far | {guard for guard, options in self._breaches if self._is_near(options[0])}
+        for guard, options in self._breaches:
+            for sizes in self._few(options):
+                if guard in settled or sizes in self._rejected:
+                    continue
                 if self.oracle.runner.could_take(self._resizer.with_sizes(sizes).inputs):
+                    settled.add(guard)
                     yield Untried(guard, sizes)
 
     def described(self, report: Report) -> Report:

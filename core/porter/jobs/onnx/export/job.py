@@ -24,6 +24,7 @@ from porter.proof.hunt.anatomy import with_samples
 from porter.proof.hunt.budget import factor_for
 from porter.running.calling import RunFailed
 from porter.running.exporting import (
+    BATCH,
     DEFAULT_OPSET,
     OLDEST_OPSET,
     AxisSizes,
@@ -191,7 +192,7 @@ class _Export:
         given = self._resizer.given
         for name, reason in reasons.items():
             sizes = sorted({sizes[name] for sizes in self._given_sizes})
-            if len(sizes) > 1 and self._resizer.axes[name].places[0].axis:
+            if len(sizes) > 1 and (name != BATCH or self._resizer.axes[name].places[0].axis):
                 raise PorterError(
                     f"the file cannot keep the {name} free, since {reason}\nYour inputs have {sizes[0]} to {sizes[-1]} "
                     "there. Give inputs of the one size that the file is to take, or change that line."
