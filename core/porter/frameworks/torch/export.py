@@ -27,6 +27,7 @@ from porter.running.exporting import (
 )
 from porter.running.outputs import pick
 from porter.running.recorder import leaves
+from porter.support.arrays import listed
 from porter.support.errors import PorterError
 
 # The exporter built on torch.export starts here. Older opsets need the one that traces.
@@ -53,7 +54,7 @@ class _Flat(torch.nn.Module):
         self._taps = sorted(blueprint.taps, key=lambda tap: tap.output is None)
         example = running.as_tensors(model, blueprint.example)
         self._keys = list(example) if isinstance(example, Mapping) else None
-        self.example = dict(zip(_input_names(model, example, blueprint), _listed(example), strict=True))
+        self.example = dict(zip(_input_names(model, example, blueprint), listed(example), strict=True))
         self._own_count = len(self.example)
         #: For each input, the name of each free axis.
         self.axes: dict[str, dict[int, str]] = {name: {} for name in self.example}
@@ -154,10 +155,6 @@ def _with_numbers_as_tensors(result: Any) -> Any:
     if isinstance(result, int | torch.SymInt):
         return torch.scalar_tensor(result, dtype=torch.int64)
     return torch.scalar_tensor(result) if isinstance(result, float | torch.SymFloat) else result
-
-
-def _listed(tensors: running.Tensors) -> list[torch.Tensor]:
-    return list(tensors.values() if isinstance(tensors, Mapping) else tensors)
 
 
 def _input_names(model: torch.nn.Module, example: running.Tensors, blueprint: Blueprint) -> list[str]:

@@ -12,7 +12,6 @@ from porter.declare.probes import Tap
 from porter.formats.checkpoint import Checkpoint
 from porter.formats.onnx_graph import outline
 from porter.frameworks.onnx.flavour import exported, origin
-from porter.jobs.compare.compare import compare
 from porter.jobs.onnx.export.axes import Resizer, free_axes
 from porter.jobs.port.source import Source
 from porter.mapping.sample import sample_model
@@ -63,9 +62,9 @@ def export(model: Model, source: Source, checkpoint: Checkpoint, path: Path, ops
         axes = free_axes(runner, given)
         # The port's proof tries other sizes on the axes that the plugin's cases vary.
         varied = {axis.name for axis in axes for other in others if axis.size_in(other) != axis.size_in(inputs)}
+        name, note = model.input_kind.only_name(), checkpoint.metadata["porter"]
         while True:
             example = Resizer(given, axes).with_sizes({}).inputs
-            name, note = model.input_kind.only_name(), checkpoint.metadata["porter"]
             graph = runner.export(Blueprint(example, axes, opset or DEFAULT_OPSET, taps, name, note), path)
             fixed = {*graph.constant_axes, *(set(graph.doubtful_axes) - varied)}
             if not fixed:
@@ -77,6 +76,8 @@ def check_embedding(tally: Tally, source: Source, path: Path, tolerance: float |
     """Tell the tally if the file's embedding is not the sentence encoder's. No plugin has a probe for it."""
     if source.sentence_folder is None or tally.is_refuted:
         return
+    from porter.jobs.compare.compare import compare  # it loads the diagnosis, which a passing proof does not need
+
     inputs = source.model.input_kind.to_fed(source.model, next(cases.for_flavour(source.model, None)).inputs)
     report = compare(source.sentence_folder, path, inputs, tolerance=tolerance, outputs=[EMBEDDING])
     if report.passed:
