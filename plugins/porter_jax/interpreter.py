@@ -1,7 +1,7 @@
 """Run a program part by part, into its calls and through each step of its scans."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -43,6 +43,14 @@ def _numbered(path: str, stack: str, step: int) -> str:
 def _shared_path(names: Sequence[str]) -> str:
     levels = zip(*(name.split(".")[:-1] for name in names), strict=False)
     return ".".join(level[0] for level in itertools.takewhile(lambda level: len(set(level)) == 1, levels))
+
+
+def _scan_inputs(options: Mapping[str, Any], inputs: list[Any]) -> Sequence[list[Any]]:
+    """What all steps share, the first state, and the sequences. JAX 0.11 changed how a scan tells them apart."""
+    if "ft_in" in options:
+        return [list(group) for group in options["ft_in"].update(inputs).unpack()]
+    fixed, carried = options["num_consts"], options["num_consts"] + options["num_carry"]
+    return inputs[:fixed], inputs[fixed:carried], inputs[carried:]
 
 
 class Interpreter:
@@ -102,8 +110,7 @@ class Interpreter:
     def _scan(self, part: Part, inputs: list[Any], place: _Place) -> list[Any]:
         assert part.body
         options = part.equations[0].params
-        fixed, carried = options["num_consts"], options["num_consts"] + options["num_carry"]
-        shared, state, sequences = inputs[:fixed], inputs[fixed:carried], inputs[carried:]
+        shared, state, sequences = _scan_inputs(options, inputs)
         stacked = [stored.name for x in sequences if (stored := self.weight_of(x))]
         path, rows = _shared_path(stacked), []
         for step in range(options["length"])[:: -1 if options["reverse"] else 1]:

@@ -324,3 +324,10 @@ def test_a_wide_tolerance_does_not_make_other_values_a_reordering():
     other = porter.compare(lambda x: x, lambda x: 0.8 * x + 0.6 * noise[: len(x)], x, tolerance=0.3)
     turned = porter.compare(lambda x: x, lambda x: x[:, ::-1], x, tolerance=0.3)
     assert "order" not in other.cause.message and "another order" in turned.cause.message
+
+
+def test_the_epsilon_of_a_norm_that_otherwise_changes_nothing():
+    source = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 4, 3)).eval()
+    target = copy.deepcopy(source)
+    target[1].eps = 1e-3
+    check(porter.compare(source, target, normal(2, 3, 8, 8)), "norm-epsilon", "eps=0.001", "1")

@@ -28,6 +28,16 @@ _SYNONYMS = {
     "gather": "embedding|resourcegather|indexselect",
     "where": "maskedfill",
 }
+#: The cause to report when an operation gets the same operands on both sides but differs in these arguments.
+_KINDS_OF_ARGUMENTS = {
+    "norm-epsilon": "eps|epsilon",
+    "activation": "use_gelu|approximate|negative_slope|activations",
+    "resize": "align_corners|half_pixel_centers|coordinate_transformation_mode|nearest_mode|antialias",
+    "dilation": "dilations?",
+    "stride": "strides?",
+    "recurrence": "linear_before_reset|direction|batch_first|reverse",
+    "attention": "num_heads?|is_causal",
+}
 _SHOWN = 3
 _UNNAMED = re.compile(r"\d+|self|other|exponent")
 # Operations that only change how values are stored.
@@ -38,6 +48,21 @@ def common_name(call: Call) -> str:
     """Return a name for the operation that is the same in every framework, if it is a common one."""
     name = plain_name(call.label)
     return next((common for common, others in _SYNONYMS.items() if re.fullmatch(others, name)), name)
+
+
+def differing_arguments(first: Call, second: Call) -> set[str]:
+    names = {*first.arguments, *second.arguments}
+    return {name for name in names if first.arguments.get(name) != second.arguments.get(name)}
+
+
+def kind_of_difference(first: Call, second: Call) -> str:
+    """The cause to report when two calls of one operation give different results on the same operands."""
+    differing = differing_arguments(first, second)
+    if differing and first.conventions.name == second.conventions.name:
+        for kind, pattern in _KINDS_OF_ARGUMENTS.items():
+            if all(re.fullmatch(pattern, name) for name in differing):
+                return kind
+    return "padding" if common_name(second) == "pad" else "operation"
 
 
 def as_text(call: Call, shown: Collection[str] | None = None) -> str:

@@ -19,7 +19,7 @@ from porter.proof.judge import Answered, Judge, Judged, if_it_runs, stepped_asid
 from porter.proof.lossy import measuring
 from porter.proof.narrow import NarrowCheck, WideRun
 from porter.proof.prefetch import Prefetched
-from porter.running.calling import CANNOT_RUN, RunFailed
+from porter.running.calling import CANNOT_RUN, RunFailed, is_gpu_out_of_memory
 from porter.running.rounding import Precision
 from porter.support import progress
 from porter.support.arrays import Array, listed, sample_count
@@ -227,6 +227,8 @@ class Proof(Generic[Studied]):
                 if not (reason := self._tally_derived(lead, answered, actual)):
                     break
                 reasons.append(reason)
+            elif is_gpu_out_of_memory(error):
+                reasons.append("the GPU runs out of memory")
             elif batch not in lead.untrained and (lead.is_required or self._target.declares(batch)):
                 self._refute_for_failing(batch, error, is_declared=not lead.is_required)
                 return

@@ -35,6 +35,11 @@ class RunFailed(PorterError):
         self.at = at
 
 
+def is_gpu_out_of_memory(error: PorterError) -> bool:
+    """In the words of torch, JAX and TensorFlow. Such a run says nothing about the model."""
+    return any(words in str(error) for words in ("CUDA out of memory", "RESOURCE_EXHAUSTED", "ResourceExhaustedError"))
+
+
 #: The errors with which a model rejects a run, in this process or in a worker. Anything else is a bug.
 CANNOT_RUN = (NotSupported, RunFailed, ModelFailed)
 

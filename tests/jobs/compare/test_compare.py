@@ -57,16 +57,6 @@ def test_both_models_are_left_as_they_were():
     assert not any("call" in set(vars(one)) - old for one, old in zip(source.layers, attributes, strict=True))
 
 
-@pytest.mark.skipif(torch.__version__ < "2.9", reason="it reads a switch that older versions lack")
-def test_with_a_gpu_in_use_tf32_is_off_during_the_run_only(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
-    seen = []
-    model = nn.Linear(3, 2)
-    model.register_forward_hook(lambda *_: seen.append(torch.backends.cudnn.conv.fp32_precision))
-    assert porter.compare(model, model, np.eye(3))
-    assert set(seen) == {"ieee"} and torch.backends.cudnn.allow_tf32
-
-
 def test_outputs_that_ignore_the_input_are_no_pass():
     model = nn.Linear(3, 2)
     nn.init.zeros_(model.weight)

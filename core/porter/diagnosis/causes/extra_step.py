@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from porter.diagnosis.alignment import Stretch, common_name, described
+from porter.diagnosis.alignment import Stretch, common_name, described, kind_of_difference
 from porter.diagnosis.site import Finding, Site, Stretches, contrast
 from porter.proof import views
 from porter.running.trace import Call
@@ -20,7 +20,9 @@ def explain(site: Site, sides: Stretches, extra: list[Call], at: str, *, in_sour
         source, target = words if in_source else words[::-1]
         if extra[0].arguments == idle.arguments:
             target += ", with another constant"
-        return contrast("operation", source, target, "Make it compute what the source's does.", at)
+        return contrast(
+            kind_of_difference(extra[0], idle), source, target, "Make it compute what the source's does.", at
+        )
     if later := _same_step_later(extra[0], own, other):
         layer = site.source.name if in_source else site.target.name
         early, late = f"computes {steps} before {layer}", f"has that step after the layer: {described([later])}"

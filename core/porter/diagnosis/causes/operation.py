@@ -1,13 +1,23 @@
 """Find the first operation whose result the other model never computes, and say how it differs."""
 
 import collections
-import re
 from collections.abc import Sequence
 
 import numpy as np
 
 from porter.diagnosis import relation
-from porter.diagnosis.alignment import Stretch, as_text, common_name, described, has_makers, maker, only_moves, where
+from porter.diagnosis.alignment import (
+    Stretch,
+    as_text,
+    common_name,
+    described,
+    differing_arguments,
+    has_makers,
+    kind_of_difference,
+    maker,
+    only_moves,
+    where,
+)
 from porter.diagnosis.causes import extra_step, positions
 from porter.diagnosis.site import Finding, Site, Stretches, contrast
 from porter.proof import views
@@ -16,16 +26,6 @@ from porter.support.arrays import Array
 from porter.verdict.measure import relative_error
 
 _SHOWN = 3
-#: The cause to report when an operation gets the same operands on both sides but differs in these arguments.
-_KINDS_OF_ARGUMENTS = {
-    "norm-epsilon": "eps|epsilon",
-    "activation": "use_gelu|approximate|negative_slope|activations",
-    "resize": "align_corners|half_pixel_centers|coordinate_transformation_mode|nearest_mode|antialias",
-    "dilation": "dilations?",
-    "stride": "strides?",
-    "recurrence": "linear_before_reset|direction|batch_first|reverse",
-    "attention": "num_heads?|is_causal",
-}
 _MAY_OVERFLOW = ("pow", "mul", "exp", "square", "matmul", "sum", "add", "tocopy", "cast")
 
 
@@ -145,17 +145,11 @@ def _same_operation(site: Site, sides: Stretches, theirs: Call, ours: Call, has_
 
 
 def _other_arguments(site: Site, theirs: Call, ours: Call) -> Finding | None:
-    names = {*theirs.arguments, *ours.arguments}
-    differing = {name for name in names if theirs.arguments.get(name) != ours.arguments.get(name)}
+    differing = differing_arguments(theirs, ours)
     shapes = [call.inputs[0].shape for call in (theirs, ours)]
     if not differing and theirs.label == ours.label and shapes[0] == shapes[1]:
         return None
-    kind = "padding" if common_name(ours) == "pad" else "operation"
-    if theirs.conventions.name == ours.conventions.name:
-        for named, pattern in _KINDS_OF_ARGUMENTS.items():
-            if differing and all(re.fullmatch(pattern, name) for name in differing):
-                kind = named
-    elif ours.weights:
+    if theirs.conventions.name != ours.conventions.name and ours.weights:
         return None  # two frameworks never name a layer's settings alike
     # An axis means something else in another shape.
     on = [f" on {shape}" if shapes[0] != shapes[1] else "" for shape in shapes]
@@ -163,6 +157,7 @@ def _other_arguments(site: Site, theirs: Call, ours: Call) -> Finding | None:
         f"computes {as_text(call, differing or None)}{shape}{where(call)}"
         for call, shape in zip((theirs, ours), on, strict=True)
     )
+    kind = kind_of_difference(theirs, ours)
     return contrast(kind, source, target, "Make it compute what the source's does.", site.place_of(ours))
 
 

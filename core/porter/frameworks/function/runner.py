@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 
+from porter.frameworks import gpus
 from porter.frameworks.function import CONVENTIONS
 from porter.running.calling import call_with, into_model
 from porter.running.recorder import Recorder
@@ -20,8 +21,12 @@ class FunctionRunner(Runner):
         self._convert: Callable[[Array], Array] = copied
 
     def _call(self, inputs: Inputs, convert: Callable[[Array], Array]) -> object:
-        given = each(lambda values: into_model(convert, values), inputs)
-        return call_with(self._function, self._function, given if isinstance(given, dict | tuple) else (given,))
+        def run() -> object:
+            given = each(lambda values: into_model(convert, values), inputs)
+            return call_with(self._function, self._function, given if isinstance(given, dict | tuple) else (given,))
+
+        gpus.rehearse(run)
+        return run()
 
     def entry_point(self) -> Callable[..., object]:
         return self._function

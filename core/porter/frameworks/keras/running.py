@@ -70,12 +70,9 @@ def _compiled(config: ModuleType, run: Callable[..., object], /, *positional: ob
         config.run_functions_eagerly(True)
 
 
-def _run_eagerly_without_tf32(tf: ModuleType, model: Layer, stack: ExitStack) -> None:
-    experimental = tf.config.experimental
+def _run_eagerly(tf: ModuleType, model: Layer, stack: ExitStack) -> None:
     stack.callback(tf.config.run_functions_eagerly, tf.config.functions_run_eagerly())
-    stack.callback(experimental.enable_tensor_float_32_execution, experimental.tensor_float_32_execution_enabled())
     tf.config.run_functions_eagerly(True)
-    experimental.enable_tensor_float_32_execution(False)
     for _, layer in walk(model):
         if (hasattr(layer, "kernel_size") and getattr(layer, "groups", 1) > 1) or hasattr(layer, "node_def"):
             stack.enter_context(intercepted(layer, partial(_compiled, tf.config)))
@@ -139,12 +136,12 @@ def restoring_state(model: Layer, others: Sequence[Any] = ()) -> Iterator[None]:
 
 @contextmanager
 def undisturbed(model: Layer, name: str, weights: Weights | None) -> Iterator[None]:
-    """Run eagerly, without TF32 and with some weights replaced. Afterwards the model is as it was."""
+    """Run eagerly and with some weights replaced. Afterwards the model is as it was."""
     weights = weights or {}
     known = variables(model, name) if weights else {}
     with ExitStack() as stack:
         if tf := sys.modules.get("tensorflow"):
-            _run_eagerly_without_tf32(tf, model, stack)
+            _run_eagerly(tf, model, stack)
         if weights:
             stack.callback(refresh_statistics, model)
         stack.enter_context(restoring_state(model, [known[key] for key in weights]))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from porter.frameworks import gpus
 from porter.frameworks.keras import CONVENTIONS, running
 from porter.frameworks.keras.layers import (
     Layer,
@@ -182,6 +183,9 @@ def trace(model: Layer, inputs: Inputs, weights: Weights | None, inner: bool, fi
     tensors = running.as_tensors(model, inputs)
     if not model.built:
         running.call(model, tensors)
+    if running.backend_of(model) == "torch":
+        with undisturbed(model, "", weights):
+            gpus.rehearse(lambda: running.call(model, running.as_tensors(model, inputs)))
     known = variables(model) if inner else {}
     with undisturbed(model, "", weights), ExitStack() as stack:
         if first is not None:

@@ -209,7 +209,9 @@ def _captured(flat: _Flat, output_names: Sequence[str], opset: int) -> ir.Model:
 def _traced(flat: _Flat, output_names: Sequence[str], opset: int, path: Path) -> ir.Model:
     names = {"input_names": list(flat.example), "output_names": output_names}
     model, tensors = flat.model if flat.is_script else flat, tuple(flat.example.values())
-    torch.onnx.export(model, tensors, str(path), dynamo=False, dynamic_axes=flat.axes, opset_version=opset, **names)
+    # This exporter ends the process if it makes its own constants on a GPU.
+    with torch.device("cpu"):
+        torch.onnx.export(model, tensors, str(path), dynamo=False, dynamic_axes=flat.axes, opset_version=opset, **names)
     return ir.load(path)
 
 

@@ -15,7 +15,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from porter.frameworks.torch import CONVENTIONS, running
+from porter.frameworks.torch import CONVENTIONS, cuda, running
 from porter.running.calling import into_model
 from porter.running.operations import Made, OperationSink, SinkMaker, call_model, model_frames, source_line
 from porter.running.recorder import Recorder, leaves
@@ -119,6 +119,9 @@ class _Recording(_DispatchWatcher):
         return constants
 
     def __torch_dispatch__(self, function: Any, _: object, positional: Any = (), named: Any = None) -> object:
+        if in_steps := cuda.UNFUSED.get(function.overloadpacket.__name__):
+            with self:
+                return in_steps(*positional, **(named or {}))
         may_overwrite = self._sink.is_replayable and function._schema.is_mutable
         overwritten = self._before_writing(function, positional, named or {}) if may_overwrite else {}
         result = into_model(function, *positional, **(named or {}))
@@ -131,7 +134,8 @@ class _Recording(_DispatchWatcher):
         label = name.strip("_")
         operation = self._located(label) if self._sink.needs_place(label) else Operation("", label)
         others = {name: value for name, value in (given | (named or {})).items() if name in _NO_MEANING}
-        kernel = partial(_compute, function, others)
+        device = next((tensor.device for _, tensor in leaves(result) if torch.is_tensor(tensor)), None)
+        kernel = partial(_compute, function, others, device)
         self._sink.record(operation, arguments | overwritten, result, in_place=written is not None, kernel=kernel)
         # Writing into a view changes the tensor that it is part of.
         if written is not None and written._base is not None:
@@ -141,21 +145,21 @@ class _Recording(_DispatchWatcher):
         return result
 
 
-def _as_tensors(value: object, *, may_share: bool) -> object:
+def _as_tensors(value: object, device: torch.device | None, *, may_share: bool) -> object:
     if isinstance(value, list):
-        return [_as_tensors(item, may_share=may_share) for item in value]
+        return [_as_tensors(item, device, may_share=may_share) for item in value]
     if not isinstance(value, np.ndarray):
         return value
     is_plain = value.flags.writeable and min(value.strides, default=0) >= 0
-    return torch.from_numpy(value if may_share and is_plain else value.copy())
+    return torch.from_numpy(value if may_share and is_plain else value.copy()).to(device)
 
 
-def _compute(function: Any, others: Mapping[str, object], arguments: Mapping[str, object]) -> list[Array]:
-    """Compute one operation again, on the processor."""
+def _compute(
+    function: Any, others: Mapping[str, object], device: torch.device | None, arguments: Mapping[str, object]
+) -> list[Array]:
+    """Compute one operation again where it ran, since some kernels exist only on a GPU."""
     may_share = not function._schema.is_mutable
-    named = {name: _as_tensors(value, may_share=may_share) for name, value in {**others, **arguments}.items()}
-    if "device" in named:
-        named["device"] = torch.device("cpu")
+    named = {name: _as_tensors(value, device, may_share=may_share) for name, value in {**others, **arguments}.items()}
     with torch.no_grad():
         return [copied(tensor) for _, tensor in leaves(into_model(function, **named))]
 
@@ -187,11 +191,11 @@ def _in_any_block(operation: Operation) -> Operation:
 
 def _unfused(stack: ExitStack) -> None:
     stack.enter_context(sdpa_kernel(SDPBackend.MATH))
-    stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
-    torch.backends.mha.set_fastpath_enabled(False)
+    running.without_fused_transformer(stack)
 
 
 def watch(model: nn.Module, inputs: Inputs, make_sink: SinkMaker[Made], *, fused: bool) -> Made:
+    running.rehearse(model, inputs)
     model = running.uncompiled(model)
     shared = _SharedValues(model)
     sink: OperationSink[Made] = make_sink(lambda tensor: shared.view(tensor) if sink.is_replayable else _view(tensor))

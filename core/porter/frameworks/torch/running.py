@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from porter.frameworks import gpus
 from porter.running.calling import call_with, into_model
 from porter.running.recorder import leaves
 from porter.running.runner import LowRank, Weights
@@ -90,20 +91,10 @@ def run_eagerly(stack: ExitStack) -> None:
         stack.enter_context(torch.compiler.set_stance("force_eager"))
 
 
-def _without_tf32(stack: ExitStack) -> None:
-    """Only where a GPU is in use, since torch's old and new switches refuse to be mixed."""
-    if not torch.cuda.is_initialized():
-        return
-    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-    if not hasattr(matmul, "fp32_precision"):
-        for backend in (matmul, cudnn):
-            stack.callback(setattr, backend, "allow_tf32", backend.allow_tf32)
-            backend.allow_tf32 = False
-        return
-    for owner in (matmul, cudnn.conv, cudnn.rnn):
-        if owner.fp32_precision == "tf32":
-            stack.callback(setattr, owner, "fp32_precision", "tf32")
-            owner.fp32_precision = "ieee"
+def without_fused_transformer(stack: ExitStack) -> None:
+    """Until the stack closes."""
+    stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+    torch.backends.mha.set_fastpath_enabled(False)
 
 
 def _keep_attributes(module: nn.Module, stack: ExitStack) -> None:
@@ -138,7 +129,7 @@ def replaced_values(model: nn.Module, change: Callable[[torch.Tensor], torch.Ten
 
 @contextmanager
 def undisturbed(model: nn.Module, weights: Weights | None = None) -> Iterator[None]:
-    """Run without gradients or TF32, and undo what the run does to the buffers and attributes."""
+    """Run without gradients, and undo what the run does to the buffers and attributes."""
     weights = weights or {}
     state = state_of(model) if weights else {}
     changing = [*model.buffers(), *(state[name] for name in weights)]
@@ -146,7 +137,6 @@ def undisturbed(model: nn.Module, weights: Weights | None = None) -> Iterator[No
     # All are copied before any is written, since they may be a trace's views of these same tensors.
     given = {name: torch.tensor(np.asarray(values, order="C")) for name, values in weights.items()}
     with torch.no_grad(), ExitStack() as stack:
-        _without_tf32(stack)
         for module in model.modules():
             _keep_attributes(module, stack)
         try:
@@ -157,6 +147,17 @@ def undisturbed(model: nn.Module, weights: Weights | None = None) -> Iterator[No
             for tensor, before in kept:
                 if not torch.equal(tensor, before):
                     tensor.copy_(before)
+
+
+def rehearse(model: nn.Module, inputs: Inputs, weights: Weights | None = None, first: Inputs | None = None) -> None:
+    """Raise the error that the CPU would, before a model on a GPU runs on these inputs, after those in `first`."""
+
+    def run() -> None:
+        with undisturbed(model, weights):
+            for given in [inputs] if first is None else [first, inputs]:
+                call(model, as_tensors(model, given))
+
+    gpus.rehearse(run)
 
 
 def gradients(
@@ -178,6 +179,6 @@ def gradients(
         terms = [(output * output.new_tensor(slope)).sum() for (_, output), slope in outputs if output.requires_grad]
         if terms:
             results = torch.autograd.grad(sum(terms), free, materialize_grads=True)
-            found = {id(tensor): result.detach().numpy() for tensor, result in zip(free, results, strict=True)}
+            found = {id(tensor): result.detach().cpu().numpy() for tensor, result in zip(free, results, strict=True)}
     arrays = [found.get(id(tensor), np.broadcast_to(np.float32(0), tensor.shape)) for tensor in every]
     return arrays[: len(tensors)], dict(zip(parameters, arrays[len(tensors) :], strict=True))

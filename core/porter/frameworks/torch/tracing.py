@@ -180,6 +180,7 @@ def uncopied(tensor: torch.Tensor) -> Array:
 
 def trace(model: nn.Module, inputs: Inputs, weights: Weights | None, inner: bool, first: Inputs | None = None) -> Trace:
     """`first` is for a call before the one that is recorded."""
+    running.rehearse(model, inputs, weights, first)
     if inner:
         model = running.uncompiled(model)
     recorder = Recorder(CONVENTIONS, find_slot, copied if weights else uncopied)

@@ -9,6 +9,7 @@ from functools import partial
 from porter.catalogue import models
 from porter.catalogue.registry import Registry
 from porter.diagnosis.explain import dump_report, traced_report
+from porter.frameworks import gpus
 from porter.proof import cases
 from porter.proof.comparison import Batches
 from porter.proof.driver import prove
@@ -68,8 +69,9 @@ def compare(
         if isinstance(name, str | os.PathLike) and EMBEDDING in {*chosen, *other.places()} - set(runner.places()):
             models.embed_sentences(runner)
     both = _TwoModels(*runners, partial(cases.for_runners, *runners, inputs, target_inputs), chosen)
-    report = both.up_to_rounding(stated, factor) if stated else both.as_they_are(standard, factor)
-    return report if report.passed else both.with_rounding_considered(report, stated)
+    with gpus.full_precision():
+        report = both.up_to_rounding(stated, factor) if stated else both.as_they_are(standard, factor)
+        return report if report.passed else both.with_rounding_considered(report, stated)
 
 
 def _expansion(runner: Runner) -> Expansion | None:

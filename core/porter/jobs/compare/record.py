@@ -14,6 +14,7 @@ from porter.declare.inputs import reading
 from porter.formats import dumps
 from porter.formats.checkpoint import Checkpoint, Tensor
 from porter.formats.unique import UniqueNames
+from porter.frameworks import gpus
 from porter.frameworks.framework import Opening
 from porter.jobs.delivery import Output, delivery, hand_over
 from porter.proof import cases
@@ -98,7 +99,7 @@ def record(name: str, inputs: Path, out: Path, opening: Opening, *, force: bool)
         if others:
             raise PorterError(f"a recording comes from one run, but {inputs} is a folder. Give one file.")
         model = TracedSource(runner, lambda: iter([batch]))
-        with model.widened(32):
+        with gpus.full_precision(), model.widened(32):
             trace = model.run(batch, Look.INSIDE)
         arrays, count = _arrays(batch.inputs, trace), len(listed(batch.inputs))
         keys, ends = list(arrays), len(arrays) - len(trace.outputs)

@@ -13,6 +13,7 @@ from porter.catalogue import models
 from porter.catalogue.registry import Registry
 from porter.declare.inputs.batch import Batch
 from porter.diagnosis.explain import traced_report
+from porter.frameworks import gpus
 from porter.frameworks.framework import Opening
 from porter.jobs.delivery import JobResult
 from porter.jobs.match.placement import Pairs, Placement, place
@@ -91,7 +92,11 @@ def match(
     inputs, target_inputs = (models.with_tokenizers(given, source) for given in (inputs, target_inputs))
     target_runner = _target_runner(registry, target)
     source_runner, translated = _source_runner(registry, source, models.opening(start, end, weights))
-    with source_runner.in_inference() as source_was_training, target_runner.in_inference() as target_was_training:
+    with (
+        gpus.full_precision(),
+        source_runner.in_inference() as source_was_training,
+        target_runner.in_inference() as target_was_training,
+    ):
         progress.say("Tracing both models")
         batch = next(cases.for_runners(source_runner, target_runner, inputs, target_inputs))
         paired = translated.runner if translated else source_runner

@@ -10,6 +10,7 @@ from porter.catalogue import files, models
 from porter.catalogue.registry import Registry
 from porter.declare.inputs import reading as input_files
 from porter.declare.inputs import text
+from porter.frameworks import gpus
 from porter.frameworks.opening import NeedsLayers
 from porter.jobs.delivery import Provenance, deliver_model
 from porter.jobs.translate import endings, output, samples
@@ -121,7 +122,8 @@ def run(registry: Registry, request: TranslateRequest) -> Translation:
 
     def write_and_prove(stage: Stage) -> tuple[Translation, Provenance]:
         job = _TranslateJob(registry, request, files_out, stage)
-        return job.best(), Provenance(libraries=[*job.libraries, "torch"])
+        with gpus.full_precision():
+            return job.best(), Provenance(libraries=[*job.libraries, "torch"])
 
     return deliver_model(files_out, write_and_prove, will_read=will_read, force=request.force)
 

@@ -12,6 +12,7 @@ from porter.catalogue.registry import Registry
 from porter.declare.inputs import reading
 from porter.declare.inputs.batch import Batch
 from porter.diagnosis.explain import traced_report
+from porter.frameworks import gpus
 from porter.frameworks.framework import Opening
 from porter.frameworks.onnx import Onnx
 from porter.jobs.delivery import JobResult, Output, delivery, hand_over
@@ -86,7 +87,7 @@ def export(
         inputs = models.with_tokenizers(inputs, model)
         progress.say("Opening the model")
         runner = _opened(Registry(), model)
-        with runner.in_inference() as was_training, runner.widened(32) as is_widened:
+        with gpus.full_precision(), runner.in_inference() as was_training, runner.widened(32) as is_widened:
             batches = _batches(runner, inputs, model)
             result = _Export(runner, batches, stage.folder / output.path.name, standard).run(opset, factor)
         if was_training:
