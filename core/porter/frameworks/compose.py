@@ -53,7 +53,8 @@ def compose(model: Model, weights: str = "", format_name: str = "", code: str = 
 
 def _usage(model: Model, preprocessing: Preprocessing | None) -> str:
     if preprocessing:
-        return f"outputs = model(preprocess(images))  # images: {preprocessing.takes}"
+        given = preprocessing.argument
+        return f"outputs = model(preprocess({given}))  # {given}: {preprocessing.takes}"
     return f"outputs = model({arguments(model)})"
 
 

@@ -9,7 +9,7 @@ from porter.declare.spellings import spelled
 from porter.frameworks.compose import arguments
 from porter.mapping.plan import Plan
 from porter.support.text import entry, table
-from porter.verdict.text import findings, headline_without_pass, percent
+from porter.verdict.text import findings, headline_of_pass, headline_without_pass
 
 if TYPE_CHECKING:
     from porter.jobs.port.job import Port
@@ -40,10 +40,7 @@ def _headline(result: "Port") -> str:
         return "Ported, but NOT PROVEN: --no-verify skipped the proof"
     if not result.passed:
         return f"{headline_without_pass(result.report)}. No weights were written."
-    if loss := result.report.loss:
-        lost = f"{loss.precision.rounding_in_words}, which loses {percent(loss.error)}"
-        return f"Proven up to {lost}: the port gives the same outputs as the source, in {_what_ran(result)}"
-    return f"Proven: the port gives the same outputs as the source, in {_what_ran(result)}"
+    return headline_of_pass(result.report, f"the port gives the same outputs as the source, in {_what_ran(result)}")
 
 
 def _what_ran(result: "Port") -> str:
@@ -103,9 +100,9 @@ def of_port(result: "Port") -> Iterator[str]:
         yield from entry("wrote", [f"{result.output}, {result.loader}, {result.record}"])
         folder = f", in {result.loader.parent}" if result.loader.parent.name else ""
         yield f"Load it{folder}:"
-        if kind.preprocessing(plan.target):
+        if preprocessing := kind.preprocessing(plan.target):
             yield f"  from {result.loader.stem} import load, preprocess"
-            yield "  outputs = load()(preprocess(images))"
+            yield f"  outputs = load()(preprocess({preprocessing.argument}))"
         else:
             yield f"  from {result.loader.stem} import load"
             yield f"  outputs = load()({arguments(plan.target)})"

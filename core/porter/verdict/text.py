@@ -36,7 +36,8 @@ def of_report(report: Report, claim: str) -> Iterator[str]:
 def headline_of_pass(report: Report, claim: str) -> str:
     if not report.loss:
         return f"Proven: {claim}"
-    return f"Proven up to {report.loss.precision.rounding_in_words}, which loses {percent(report.loss.error)}: {claim}"
+    rounding, error = report.loss.precision.rounding_in_words, percent(report.loss.error)
+    return f"Proven up to {rounding}, which moves the outputs by {error}: {claim}"
 
 
 def headline_without_pass(report: Report) -> str:

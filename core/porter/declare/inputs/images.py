@@ -100,6 +100,7 @@ class Images(InputKind):
         if not model.conventions.channels_last:
             expression = f"np.ascontiguousarray({expression}.transpose(0, 3, 1, 2))"
         return Preprocessing(
+            "images",
             "uint8 RGB, (N, H, W, 3)",
             "From uint8 RGB (N, H, W, 3) to the input that these weights were trained on.",
             expression,

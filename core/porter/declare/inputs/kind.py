@@ -26,6 +26,8 @@ ONLY_INPUT = "input"
 class Preprocessing:
     """A loader's `preprocess` function."""
 
+    #: What the examples call its argument.
+    argument: str
     #: What it takes, for the loader's docstring.
     takes: str
     summary: str
@@ -162,4 +164,4 @@ class Arrays(InputKind):
         if self.names(model):
             return None
         summary = "The plugin declares no preprocessing, so the input passes unchanged."
-        return Preprocessing("in this model's own layout and scale", summary, "np.asarray(images)")
+        return Preprocessing("x", "in this model's own layout and scale", summary, "np.asarray(images)")

@@ -165,7 +165,7 @@ class _TwoModels:
             detail = (
                 f"{report.cause.message.partition('. ')[0].rstrip('.')}.\n" if report.cause.kind == "precision" else ""
             )
-            agree = f"That loses {percent(lossy.loss.error)}, and apart from it the models agree on these inputs."
+            agree = f"That moves the outputs by {percent(lossy.loss.error)}. Otherwise they agree on these inputs."
             return report.explained(Cause("precision", f"{is_lossy}. {agree}\n{detail}If that is meant, add {flag}."))
         if lossy.cause is None or lossy.is_inconclusive:
             return report.explained(
