@@ -24,8 +24,12 @@ os.environ.pop("PORTER_DEBUG", None)
 
 @pytest.fixture(autouse=True)
 def empty_working_folder(tmp_path_factory, monkeypatch):
-    monkeypatch.chdir(tmp_path_factory.mktemp("work"))
+    folder = tmp_path_factory.mktemp("work")
+    monkeypatch.chdir(folder)
     monkeypatch.setenv("PORTER_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
+    yield
+    # The nightly tests write more than 40 GB in all.
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 @pytest.fixture(scope="session")
