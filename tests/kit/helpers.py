@@ -31,12 +31,12 @@ class Done:
         return json.loads(self.out)
 
 
-def run(*arguments, status=0, without=(), path=None, cwd=None):
+def run(*arguments, status=0, without=(), path=None, cwd=None, command=COMMAND):
     """`without` makes modules look uninstalled. `path` adds a folder of installed packages."""
     with tempfile.TemporaryDirectory() as site:
         Path(site, "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({list(without)}))")
         env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, filter(None, [without and site, path])))}
-        done = subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, env=env, cwd=cwd)
+        done = subprocess.run([*command, *map(str, arguments)], capture_output=True, text=True, env=env, cwd=cwd)
     assert "Traceback" not in done.stderr
     assert done.returncode == status, done.stdout[-3000:] + done.stderr[-3000:]
     return Done(done.returncode, done.stdout, done.stderr)
