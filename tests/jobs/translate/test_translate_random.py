@@ -1,5 +1,8 @@
 """Random models from the supported layers, and in the nightly run, all of keras.applications."""
 
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
 import keras
 import numpy as np
 import pytest
@@ -100,10 +103,7 @@ def calibrated(model, images):
     return model
 
 
-@pytest.mark.nightly
-@pytest.mark.parametrize("name", [name for name in dir(keras.applications) if name[0].isupper()])
-def test_keras_applications(name):
-    keras.backend.clear_session()
+def translate_application(name):
     keras.utils.set_random_seed(0)
     images = 128 + 50 * normal(4, 96, 96, 3) * np.linspace(0.2, 1, 4, dtype=np.float32)[:, None, None, None]
     model = getattr(keras.applications, name)(weights=None, input_shape=(96, 96, 3), classes=10)
@@ -111,3 +111,11 @@ def test_keras_applications(name):
     custom = {type(layer).__name__: type(layer) for layer in model.layers if "applications" in type(layer).__module__}
     translated = Translated("model.keras", inputs=images[:2], layers=custom)
     assert_close(translated(first(images[2:])), model(images[2:]))
+
+
+@pytest.mark.nightly
+@pytest.mark.parametrize("name", [name for name in dir(keras.applications) if name[0].isupper()])
+def test_keras_applications(name):
+    # One process that ran them all would grow to 12 GB.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        pool.submit(translate_application, name).result()
