@@ -42,15 +42,26 @@ def test_shortcuts_are_off_during_the_run_only(tf32):
 
 
 @pytest.mark.skipif(is_older("torch", "2.9"), reason="older versions have only one switch")
-def test_tf32_that_was_turned_on_with_the_new_switch():
-    script = """
-import numpy, torch, porter
-matmul, seen = torch.backends.cuda.matmul, set()
-matmul.fp32_precision = "tf32"
+@pytest.mark.parametrize(
+    "turn_on", ["matmul.fp32_precision = 'tf32'", "backends.fp32_precision = 'tf32'", "matmul.allow_tf32 = True"]
+)
+def test_each_of_torchs_switches_is_left_as_it_was(turn_on):
+    script = f"""
+import numpy, porter
+from torch import backends
+matmul, seen = backends.cuda.matmul, set()
+state = lambda: (matmul.fp32_precision, backends.mkldnn.matmul.fp32_precision)
+def states():
+    general, now = backends.fp32_precision, state()
+    backends.fp32_precision = "ieee"
+    after_a_change, backends.fp32_precision = state(), general
+    return now, after_a_change
+{turn_on}
+before = states()
 porter.compare(lambda x: seen.add(matmul.fp32_precision) or x, lambda x: x, numpy.eye(3))
-print(*seen, matmul.fp32_precision)
+print(*seen, states() == before)
 """
-    assert python(script).split() == ["ieee", "tf32"]
+    assert python(script).split() == ["ieee", "True"]
 
 
 def test_a_derived_input_that_the_gpu_has_no_room_for_is_skipped():

@@ -28,17 +28,26 @@ def turn_off_shortcuts(stack: ExitStack) -> None:
 
 
 def _without_tf32(stack: ExitStack) -> None:
-    """torch has an old switch and a new one, and raises an error if the two are mixed."""
+    """torch has an old switch and new ones, and raises an error if the two kinds are mixed."""
     try:
-        before = torch.get_float32_matmul_precision()
+        old = torch.get_float32_matmul_precision()
     except RuntimeError:
-        matmul = torch.backends.cuda.matmul
-        stack.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
-        matmul.fp32_precision = "ieee"
-        return
-    if before != "highest":
-        stack.callback(torch.set_float32_matmul_precision, before)
+        old = "highest"
+    has_new = hasattr(torch.backends, "fp32_precision")
+    for switch in (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul) if has_new else ():
+        if old != "highest" or switch.fp32_precision in ("tf32", "bf16"):
+            stack.callback(_restore, switch, switch.fp32_precision)
+            switch.fp32_precision = "ieee"
+    if old != "highest":
+        stack.callback(torch.set_float32_matmul_precision, old)
         torch.set_float32_matmul_precision("highest")
+
+
+def _restore(switch: Any, value: str) -> None:
+    """A switch that followed torch's general one goes on following it."""
+    switch.fp32_precision = "none"
+    if switch.fp32_precision != value:
+        switch.fp32_precision = value
 
 
 class _CheckingOnCpu(TorchDispatchMode):
