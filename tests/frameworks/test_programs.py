@@ -2,6 +2,7 @@
 
 import gc
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -94,7 +95,10 @@ time.sleep(600)
     with pytest.raises(porter.PorterError, match="(?s)did not end within 4 seconds.*--timeout.*waiting for the GPU"):
         porter.compare(nn.Tanh(), script(TANH.format(hang)), ROWS, timeout=4)
     child = int(Path("child").read_text())
-    assert not psutil.pid_exists(child) or psutil.Process(child).status() == psutil.STATUS_ZOMBIE
+    # A killed process ends only when it is next scheduled.
+    with suppress(psutil.NoSuchProcess):
+        _, alive = psutil.wait_procs([psutil.Process(child)], timeout=5)
+        assert all(process.status() == psutil.STATUS_ZOMBIE for process in alive)
 
 
 @pytest.mark.parametrize(

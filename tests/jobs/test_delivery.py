@@ -138,7 +138,9 @@ def command_line(monkeypatch, in_process):
     monkeypatch.setattr("porter.cli.app._handle_signals", lambda _: None)
     monkeypatch.setattr("os.environ", os.environ.copy())
     monkeypatch.syspath_prepend(Path.cwd())
-    return lambda *words: _run(list(map(str, words)))
+    yield lambda *words: _run(list(map(str, words)))
+    # Its file goes with the working folder.
+    sys.modules.pop("lab_plugin", None)
 
 
 @pytest.mark.parametrize("writer", WRITERS, ids=lambda writer: writer.__name__)
